@@ -1,0 +1,95 @@
+"""Automatic differentiation of imperative code.
+
+>>> w.attach_grad()
+>>> with autograd.record():
+...     loss = ops.sum((x @ w) ** 2)
+>>> loss.backward()
+>>> w.grad.get()
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
+from typing import Any
+
+from neonish import ops
+from neonish.core.context import attributed_to, context, scoped
+from neonish.core.tape import backpropagate
+from neonish.core.tensor import Tensor
+
+__all__ = [
+    "backward",
+    "gradients",
+    "is_recording",
+    "is_training",
+    "pause",
+    "predict_mode",
+    "record",
+    "train_mode",
+]
+
+
+def record(train_mode: bool = True) -> AbstractContextManager[None]:
+    """Record the ops of a block for `backward`. Layers are in training mode, unless told not."""
+    return scoped(recording=True, training=train_mode)
+
+
+def pause(train_mode: bool = False) -> AbstractContextManager[None]:
+    """Stop recording for the length of a block."""
+    return scoped(recording=False, training=train_mode)
+
+
+def train_mode() -> AbstractContextManager[None]:
+    """Put layers in training mode, whether or not ops are recorded."""
+    return scoped(training=True)
+
+
+def predict_mode() -> AbstractContextManager[None]:
+    """Put layers in inference mode, whether or not ops are recorded."""
+    return scoped(training=False)
+
+
+def is_recording() -> bool:
+    return context.recording
+
+
+def is_training() -> bool:
+    return context.training
+
+
+def backward(head: Tensor, head_gradient: Any = None, retain_graph: bool = False) -> None:
+    """Store the gradient of `head` in the `grad` of each attached tensor that it depends on.
+
+    The head gradient is ones unless one is given. Saved activations are freed on the way, unless
+    `retain_graph` asks to keep them for another call.
+    """
+    for leaf, gradient in _leaf_gradients(head, head_gradient, retain_graph).items():
+        with scoped(recording=False), attributed_to(leaf.layer, "bprop"):
+            leaf.grad.set(leaf.grad + gradient if leaf.grad_mode == "add" else gradient)
+
+
+def gradients(
+    head: Tensor, leaves: Iterable[Tensor], head_gradient: Any = None, retain_graph: bool = False
+) -> list[Any]:
+    """Return the gradient of `head` for each of `leaves`, or None where it has no influence."""
+    found = _leaf_gradients(head, head_gradient, retain_graph)
+    return [found.get(leaf) for leaf in leaves]
+
+
+def _leaf_gradients(head: Tensor, head_gradient: Any, retain: bool) -> dict[Tensor, Any]:
+    if not head.requires_grad:
+        raise RuntimeError(
+            "backward: this tensor was not computed inside autograd.record() from a parameter, "
+            "or from any tensor on which attach_grad() was called"
+        )
+    with head.backend, scoped(recording=False), attributed_to(None, "bprop"):
+        if head_gradient is None:
+            seed = ops.full(head.shape, 1, head.dtype)
+        else:
+            seed = ops.cast(head_gradient, head.dtype)
+        if seed.shape != head.shape:
+            raise ValueError(
+                f"backward: the head gradient has shape {seed.shape}, the tensor {head.shape}"
+            )
+    return backpropagate(head, seed, retain)

@@ -1,0 +1,60 @@
+"""What surrounds a call to an op: the backend, the mode, the open trace and the current layer."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import TYPE_CHECKING, Any
+
+from neonish.core.graph import Origin
+from neonish.errors import Phase
+
+if TYPE_CHECKING:
+    from neonish.backends.base import Backend
+    from neonish.core.trace import Trace
+
+
+class Context(threading.local):
+    def __init__(self) -> None:
+        self.backends: list[Backend] = []  # the open `with backend:` blocks
+        self.recording = False
+        self.training = False
+        self.trace: Trace | None = None
+        self.origin = Origin()
+
+
+context = Context()
+_default_backend: Backend | None = None
+
+
+@contextmanager
+def scoped(**changes: Any) -> Iterator[None]:
+    """Change fields of the context for the length of a block."""
+    before = {name: getattr(context, name) for name in changes}
+    vars(context).update(changes)
+    try:
+        yield
+    finally:
+        vars(context).update(before)
+
+
+def attributed_to(layer: str | None, phase: Phase | None = None) -> AbstractContextManager[None]:
+    """Name `layer` as the origin of the ops in a block."""
+    return scoped(origin=Origin((layer,) if layer else (), phase or context.origin.phase))
+
+
+def set_default_backend(backend: Backend | None) -> None:
+    global _default_backend
+    _default_backend = backend
+
+
+def find_backend() -> Backend | None:
+    return context.backends[-1] if context.backends else _default_backend
+
+
+def current_backend() -> Backend:
+    backend = find_backend()
+    if backend is None:
+        raise RuntimeError("there is no backend yet: call neonish.backends.gen_backend() first")
+    return backend

@@ -1,0 +1,40 @@
+"""The one way in: every op is validated here, then run or traced, and recorded for autograd."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from neonish.core.context import context, current_backend
+from neonish.core.graph import Node
+from neonish.core.op import OPS
+from neonish.core.tape import Record
+from neonish.core.tensor import Tensor
+
+
+def apply(name: str, *inputs: Tensor, **attrs: Any) -> Tensor:
+    """Call the op `name`. Attributes are numbers, strings, None, or tuples of those."""
+    return apply_many(name, *inputs, **attrs)[0]
+
+
+def apply_many(name: str, *inputs: Tensor, **attrs: Any) -> tuple[Tensor, ...]:
+    """`apply`, for an op with several outputs."""
+    op, trace, origin = OPS[name], context.trace, context.origin
+    backend = trace.backend if trace else inputs[0].backend if inputs else current_backend()
+    for tensor in inputs:
+        if tensor.backend is not backend:
+            raise ValueError(
+                f"{origin.describe(name)}: its tensors are on two backends, {backend} and "
+                f"{tensor.backend}; use model.to(backend) or backend.array(tensor)"
+            )
+    values = tuple([trace.value_of(x) if trace else x.value for x in inputs])
+    try:
+        inferred = op.infer(*values, **attrs)
+    except (ValueError, TypeError) as error:
+        raise type(error)(f"{origin.describe(name)}: {error}") from None
+    results = inferred if isinstance(inferred, tuple) else (inferred,)
+    node = Node(name, values, results, attrs, origin)
+
+    outputs = trace.add(node) if trace else backend.execute(node, inputs)
+    if context.recording and op.gradient and any(tensor.requires_grad for tensor in inputs):
+        Record(op, inputs, outputs, attrs)
+    return outputs

@@ -1,0 +1,68 @@
+"""How the elements of a tensor are arranged in memory.
+
+Shapes are always logical, (N, C, *spatial). A layout is a backend's private business.
+"""
+
+from __future__ import annotations
+
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+Shape = tuple[int, ...]
+
+
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def round_up(count: int, multiple: int) -> int:
+    return ceil_div(count, multiple) * multiple
+
+
+class Layout(NamedTuple):
+    """An arrangement of (N, C, *spatial), with C padded by zeros to a multiple of `block`.
+
+    - plain:         (N, C, *spatial), for any number of axes
+    - channels_last: (N, *spatial, padded C)
+    - blocked:       (N, padded C / block, *spatial, block)
+
+    Whoever writes a tensor writes its padding too, so that readers can rely on the zeros.
+    """
+
+    kind: Literal["plain", "channels_last", "blocked"]
+    block: int = 1
+
+    def __str__(self) -> str:
+        return self.kind if self.block == 1 else f"{self.kind}{self.block}"
+
+    def stored_shape(self, shape: Shape) -> Shape:
+        if self.kind == "plain":
+            return shape
+        n, channels, *spatial = shape
+        if self.kind == "channels_last":
+            return (n, *spatial, round_up(channels, self.block))
+        return (n, ceil_div(channels, self.block), *spatial, self.block)
+
+    def pack(self, array: np.ndarray) -> np.ndarray:
+        """Rearrange a logical array into its stored form."""
+        if self.kind == "plain":
+            return array
+        n, channels, *spatial = array.shape
+        padded = np.zeros((n, round_up(channels, self.block), *spatial), array.dtype)
+        padded[:, :channels] = array
+        if self.kind == "channels_last":
+            return np.moveaxis(padded, 1, -1)
+        blocks = ceil_div(channels, self.block)
+        return np.moveaxis(padded.reshape(n, blocks, self.block, *spatial), 2, -1)
+
+    def unpack(self, stored: np.ndarray, shape: Shape) -> np.ndarray:
+        """The inverse of `pack`."""
+        if self.kind == "plain":
+            return stored
+        n, channels, *spatial = shape
+        moved = np.moveaxis(stored, -1, 1 if self.kind == "channels_last" else 2)
+        return moved.reshape(n, round_up(channels, self.block), *spatial)[:, :channels]
+
+
+PLAIN = Layout("plain")

@@ -1,0 +1,258 @@
+"""The tensor: data on a backend, or a placeholder for it while a function is being traced."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+
+import neonish  # operators are ops, and ops are built on tensors: they are looked up when called
+from neonish.core.context import context
+from neonish.core.layout import PLAIN, Layout, Shape
+from neonish.core.revision import Revised
+
+if TYPE_CHECKING:
+    from neonish.backends.base import Backend
+    from neonish.core.buffer import Buffer
+    from neonish.core.graph import Value
+    from neonish.core.tape import Record
+
+
+def _operator(op: str, reflected: bool = False) -> Callable[..., Tensor]:
+    def method(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        operands = (*args, self) if reflected else (self, *args)
+        return getattr(neonish.ops, op)(*operands, **kwargs)
+
+    method.__doc__ = f"See `neonish.ops.{op}`."
+    return method
+
+
+class Tensor(Revised):
+    """An array on a backend, with NumPy's operators. Make one with `backend.array`.
+
+    Ops return new tensors and never views. Only `set` and item assignment change one in place.
+    """
+
+    __array_ufunc__ = None  # so that `array * tensor` comes to us
+
+    name: str | None = None  # of a layer's tensor: its attribute
+    layer: str | None = None  # and the layer's name
+    logits: tuple[str, Tensor] | None = None  # the softmax or sigmoid that made it, and its input
+    labels: Tensor | None = None  # of a one-hot tensor: the class indices
+    source: tuple[Record, int] | None = None  # the recorded call that made it, and which output
+    grad_mode: Literal["write", "add"] | None = None
+    _grad: Any = None
+    _frozen = False
+    _optimizer_state: dict[str, Tensor] | None = None
+
+    def __init__(
+        self, backend: Backend, value: Value, buffer: Buffer | None = None, layout: Layout = PLAIN
+    ) -> None:
+        self.backend = backend
+        self.value = value
+        self.layout = layout
+        self._buffer = buffer
+
+    @property
+    def shape(self) -> Shape:
+        return self.value.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.value.dtype
+
+    @property
+    def ndim(self) -> int:
+        return self.value.ndim
+
+    @property
+    def size(self) -> int:
+        return self.value.size
+
+    # Data
+
+    @property
+    def is_placeholder(self) -> bool:
+        return self._buffer is None
+
+    @property
+    def buffer(self) -> Buffer:
+        if self._buffer is None:
+            raise _read_in_trace_error()
+        return self._buffer
+
+    def get(self) -> np.ndarray:
+        """A NumPy copy."""
+        if context.trace:
+            raise _read_in_trace_error()
+        return self.backend.read(self.buffer, self.value, self.layout)
+
+    asnumpyarray = get
+
+    def set(self, values: Any) -> Tensor:
+        """Overwrite the contents with a tensor, an array or a number, which is broadcast."""
+        neonish.ops.assign(self, values)
+        return self
+
+    fill = copy_from = set
+
+    def item(self) -> Any:
+        return self.get().item()
+
+    def alias(self) -> Tensor:
+        """The same data under another name, without history. For the library's own use."""
+        if context.trace:
+            return Tensor(self.backend, context.trace.value_of(self))
+        return Tensor(self.backend, self.value, self.buffer, self.layout)
+
+    def make_plain(self) -> None:
+        """Store the data in the plain layout, as all tensors that plans read or write do."""
+        if self.layout != PLAIN:
+            self._buffer, self.layout = self.backend.convert(self, PLAIN).buffer, PLAIN
+
+    def move_to(self, backend: Backend) -> None:
+        """Move this very tensor, with its gradient and optimizer state, to another backend."""
+        if backend is not self.backend:
+            moved = backend.array(self.get())
+            self.backend, self.value = backend, moved.value
+            self._buffer, self.layout = moved.buffer, moved.layout
+            self.revise()
+        for companion in (self._grad, *self.optimizer_state.values()):
+            if companion is not None:
+                companion.move_to(backend)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        if copy is False:
+            raise ValueError("a tensor cannot become a NumPy array without a copy")
+        return np.asarray(self.get(), dtype)
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __bool__(self) -> bool:
+        return bool(self.get())
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("a tensor with no axes has no length")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return (self[row] for row in range(len(self)))
+
+    def __repr__(self) -> str:
+        if self.is_placeholder or context.trace:
+            return f"Tensor({self.value}, traced)"
+        data = np.array2string(self.get(), separator=", ", prefix="Tensor(")
+        return f"Tensor({data}, {self.value}, {self.backend.name})"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        twin = self.backend.array(self.get(), self.dtype)
+        twin.name, twin.layer = self.name, self.layer
+        twin.grad_mode, twin._frozen = self.grad_mode, self._frozen
+        for key, state in self.optimizer_state.items():
+            twin.optimizer_state[key] = state.__deepcopy__(memo)
+        return twin
+
+    # Gradients
+
+    def attach_grad(self, mode: Literal["write", "add"] = "write") -> None:
+        """Have `backward` overwrite `grad`, or with "add" add to it."""
+        if mode not in ("write", "add"):
+            raise ValueError(f"attach_grad: the mode is 'write' or 'add', not {mode!r}")
+        if self.dtype.kind in "biu":
+            raise TypeError(f"attach_grad: a tensor of {self.dtype} has no gradient")
+        self.grad_mode, self.source, self._grad = mode, None, None
+        self.revise()
+
+    @property
+    def grad(self) -> Any:
+        """The gradient that `backward` left (at first zeros), or None without `attach_grad`."""
+        if self._grad is None and self.grad_mode:
+            self._grad = self.backend.zeros(self.shape, self.dtype)
+        return self._grad
+
+    @property
+    def frozen(self) -> bool:
+        """A frozen parameter gets neither a gradient nor an update."""
+        return self._frozen
+
+    @frozen.setter
+    def frozen(self, frozen: bool) -> None:
+        if frozen != self._frozen:
+            self._frozen = frozen
+            self.revise()
+
+    @property
+    def requires_grad(self) -> bool:
+        return self.source is not None or (self.grad_mode is not None and not self._frozen)
+
+    @property
+    def optimizer_state(self) -> dict[str, Tensor]:
+        """What optimizers keep for this parameter. It travels with it, to files and backends."""
+        if self._optimizer_state is None:
+            self._optimizer_state = {}
+        return self._optimizer_state
+
+    def backward(self, head_gradient: Any = None, retain_graph: bool = False) -> None:
+        """See `neonish.autograd.backward`."""
+        neonish.autograd.backward(self, head_gradient, retain_graph)
+
+    # Operators
+
+    __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
+    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", reflected=True)
+    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", reflected=True)
+    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", reflected=True)
+    __pow__, __rpow__ = _operator("power"), _operator("power", reflected=True)
+    __matmul__, __rmatmul__ = _operator("matmul"), _operator("matmul", reflected=True)
+    __and__, __rand__ = _operator("logical_and"), _operator("logical_and", reflected=True)
+    __or__, __ror__ = _operator("logical_or"), _operator("logical_or", reflected=True)
+    __neg__, __abs__, __invert__ = _operator("negative"), _operator("abs"), _operator("logical_not")
+    __lt__, __le__ = _operator("less"), _operator("less_equal")
+    __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
+    __eq__ = _operator("equal")  # type: ignore[assignment]
+    __ne__ = _operator("not_equal")  # type: ignore[assignment]
+    __hash__ = object.__hash__
+    __getitem__ = _operator("index")
+
+    sum, mean, var = _operator("sum"), _operator("mean"), _operator("var")
+    max, min = _operator("max"), _operator("min")
+    argmax, argmin = _operator("argmax"), _operator("argmin")
+    astype, take, detach = _operator("cast"), _operator("take"), _operator("detach")
+
+    def __setitem__(self, key: Any, values: Any) -> None:
+        neonish.ops.assign(self, values, key)
+
+    def reshape(self, *shape: Any) -> Tensor:
+        return neonish.ops.reshape(self, shape[0] if len(shape) == 1 else shape)
+
+    def transpose(self, *axes: Any) -> Tensor:
+        return neonish.ops.transpose(self, axes[0] if len(axes) == 1 else axes or None)
+
+    @property
+    def T(self) -> Tensor:
+        return self.transpose()
+
+
+def _read_in_trace_error() -> RuntimeError:
+    package = str(Path(neonish.__file__).parent)
+    frames = [
+        frame for frame in traceback.extract_stack() if not frame.filename.startswith(package)
+    ]
+    where = f" at {frames[-1].filename}:{frames[-1].lineno}: `{frames[-1].line}`" if frames else ""
+    if context.trace is None:
+        return RuntimeError(
+            f"a tensor from inside a traced function is used after the trace{where}. "
+            "It never had data; return it from the function instead."
+        )
+    return RuntimeError(
+        f"a tensor's value is read inside a traced function{where}. The function runs once, on "
+        "placeholders, and is then replayed. Use ops.where for a choice, or return the tensor."
+    )

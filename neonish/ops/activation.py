@@ -1,0 +1,181 @@
+"""Activation functions, softmax and cross-entropy."""
+
+from __future__ import annotations
+
+from neonish.core.dispatch import apply
+from neonish.core.graph import Value
+from neonish.core.op import define
+from neonish.core.tensor import Tensor
+from neonish.ops.elementwise import define_elementwise, exp, expm1, where
+from neonish.ops.indexing import as_indices, require_in_range, take
+from neonish.ops.operands import Operand, as_tensor, floats, is_float, one_axis, refuse
+
+define_elementwise("relu", lambda dy, y, x: apply("relu_grad", dy, y))
+define_elementwise("relu_grad")  # (dy, y): 0 where y <= 0, and dy elsewhere
+define_elementwise("sigmoid", lambda dy, y, x: dy * y * (1 - y))
+define_elementwise("tanh", lambda dy, y, x: dy * (1 - y * y))
+define_elementwise("softplus", lambda dy, y, x: dy * sigmoid(x))
+define_elementwise("gelu", lambda dy, y, x, **attrs: apply("gelu_grad", dy, x, **attrs))
+define_elementwise("gelu_grad")  # (dy, x)
+
+
+def relu(x: Operand) -> Tensor:
+    """max(x, 0). The gradient at 0 is 0."""
+    return apply("relu", *floats(x))
+
+
+def leaky_relu(x: Operand, negative_slope: float = 0.01) -> Tensor:
+    """x where it is positive, and `negative_slope` * x elsewhere."""
+    (x,) = floats(x)
+    return where(x > 0, x, x * negative_slope)
+
+
+def elu(x: Operand, alpha: float = 1.0) -> Tensor:
+    """x where it is positive, and `alpha` * (exp(x) - 1) elsewhere."""
+    (x,) = floats(x)
+    return where(x > 0, x, alpha * expm1(where(x > 0, 0, x)))
+
+
+def gelu(x: Operand, approximate: str = "none") -> Tensor:
+    """x * P(Z <= x) for a standard normal Z, or with "tanh" the usual approximation of that."""
+    if approximate not in ("none", "tanh"):
+        raise refuse("gelu", f"approximate is 'none' or 'tanh', not {approximate!r}")
+    return apply("gelu", *floats(x), approximate=approximate)
+
+
+def sigmoid(x: Operand) -> Tensor:
+    """1 / (1 + exp(-x)). The result remembers `x`, for a cross-entropy that may follow."""
+    (x,) = floats(x)
+    y = apply("sigmoid", x)
+    y.logits = "sigmoid", x
+    return y
+
+
+def tanh(x: Operand) -> Tensor:
+    """The hyperbolic tangent."""
+    return apply("tanh", *floats(x))
+
+
+def softplus(x: Operand, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
+    """log(1 + exp(beta * x)) / beta, and x itself where beta * x exceeds `threshold`."""
+    (x,) = floats(x)
+    scaled = x if beta == 1 else x * beta
+    y = apply("softplus", scaled)
+    return where(scaled > threshold, x, y if beta == 1 else y / beta)
+
+
+def _like_first(x: Value, *others: Value, **attrs: object) -> Value:
+    return Value(x.shape, x.dtype)
+
+
+define(
+    "softmax",
+    _like_first,
+    lambda saved, dy: [
+        saved.output * (dy - (dy * saved.output).sum(saved.attrs["axis"], keepdims=True))
+    ],
+)
+define(
+    "log_softmax",
+    _like_first,
+    lambda saved, dy: [dy - exp(saved.output) * dy.sum(saved.attrs["axis"], keepdims=True)],
+)
+
+
+def softmax(x: Operand, axis: int = -1) -> Tensor:
+    """exp(x) / sum(exp(x)) along an axis. Along the last, the result remembers its logits."""
+    (x,) = floats(x)
+    axis = one_axis("softmax", axis, x.ndim)
+    y = apply("softmax", x, axis=axis)
+    if axis == x.ndim - 1:
+        y.logits = "softmax", x
+    return y
+
+
+def log_softmax(x: Operand, axis: int = -1) -> Tensor:
+    """x - log(sum(exp(x))) along an axis."""
+    (x,) = floats(x)
+    return apply("log_softmax", x, axis=one_axis("log_softmax", axis, x.ndim))
+
+
+def _infer_cross_entropy(logits: Value, labels: Value, ignore_index: int | None) -> Value:
+    if logits.shape[:-1] != labels.shape:
+        raise ValueError(
+            f"logits {logits.shape} need labels {logits.shape[:-1]}, not {labels.shape}"
+        )
+    return Value(labels.shape, logits.dtype)
+
+
+# (logits (..., C), labels (...)) -> a loss for each label; 0 for one outside [0, C) or ignored
+define(
+    "cross_entropy",
+    _infer_cross_entropy,
+    lambda saved, dy: [apply("cross_entropy_grad", *saved.inputs, dy, **saved.attrs)],
+)
+define("cross_entropy_grad", _like_first)  # (logits, labels, dy)
+
+
+def label_losses(logits: Tensor, labels: Tensor, ignore_index: int | None = None) -> Tensor:
+    """-log softmax(logits)[label], with the classes along the last axis."""
+    labels = as_indices(labels)
+    require_in_range("cross_entropy", "label", labels, logits.shape[-1], ignore=ignore_index)
+    return apply("cross_entropy", logits, labels, ignore_index=ignore_index)
+
+
+def cross_entropy(
+    input: Operand,
+    target: Operand,
+    weight: Operand | None = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+) -> Tensor:
+    """The cross-entropy of logits (N, C, ...) with class indices (N, ...) or probabilities.
+
+    `weight` (C,) weighs the classes. A mean over targets that are all ignored is 0.
+    """
+    if reduction not in ("mean", "sum", "none"):
+        raise refuse("cross_entropy", f"reduction is 'mean', 'sum' or 'none', not {reduction!r}")
+    if not 0 <= label_smoothing <= 1:
+        raise refuse("cross_entropy", f"label_smoothing is within [0, 1], not {label_smoothing}")
+    (logits,) = floats(input)
+    target = as_tensor(target, logits.backend)
+    soft = is_float(target.dtype)
+    if soft and target.shape != logits.shape:
+        raise refuse(
+            "cross_entropy",
+            f"float targets are probabilities, shaped like the logits {logits.shape}, not "
+            f"{target.shape}; class indices must be integers",
+        )
+    if logits.ndim > 2:
+        classes_last = (0, *range(2, logits.ndim), 1)
+        logits = logits.transpose(classes_last)
+        target = target.transpose(classes_last) if soft else target
+    classes = logits.shape[-1]
+    weights = None if weight is None else as_tensor(weight, logits.backend, logits.dtype)
+    if weights is not None and weights.shape != (classes,):
+        raise refuse(
+            "cross_entropy", f"{classes} classes need as many weights, not {weights.shape}"
+        )
+
+    def expected_loss(probabilities: Operand) -> Tensor:
+        terms = log_softmax(logits) * probabilities
+        return -(terms if weights is None else terms * weights).sum(-1)
+
+    if soft:
+        losses = expected_loss(target * (1 - label_smoothing) + label_smoothing / classes)
+        total = as_tensor(losses.size, logits.backend, logits.dtype)
+    else:
+        losses = label_losses(logits, target, ignore_index)
+        counted = target != ignore_index
+        shares = counted.astype(logits.dtype)
+        if weights is not None:
+            shares = shares * take(weights, where(counted, target, 0), axis=0)
+            losses = losses * shares
+        if label_smoothing:
+            smoothed = where(counted, expected_loss(label_smoothing / classes), 0)
+            losses = losses * (1 - label_smoothing) + smoothed
+        total = shares.sum()
+    if reduction == "mean":
+        return losses.sum() / where(total == 0, 1, total)
+    return losses.sum() if reduction == "sum" else losses

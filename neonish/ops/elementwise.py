@@ -1,0 +1,226 @@
+"""Ops that work on each element alone, with NumPy's broadcasting."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from neonish.core.context import context, current_backend, scoped
+from neonish.core.dispatch import apply
+from neonish.core.graph import Value
+from neonish.core.layout import Shape
+from neonish.core.op import Gradient, Saved, define
+from neonish.core.tensor import Tensor
+from neonish.ops.operands import BOOL, Operand, as_tensor, backend_of, floats, promote, refuse
+
+Unary = Callable[[Operand], Tensor]
+Binary = Callable[[Operand, Operand], Tensor]
+
+
+def broadcast_shape(*values: Value) -> Shape:
+    shapes = [value.shape for value in values]
+    if all(shape == shapes[0] for shape in shapes):
+        return shapes[0]
+    try:
+        return np.broadcast_shapes(*shapes)
+    except ValueError:
+        raise ValueError(f"the shapes {' and '.join(map(str, shapes))} do not broadcast") from None
+
+
+def unbroadcast(gradient: Tensor, shape: Shape) -> Tensor:
+    """Sum a gradient over the axes along which its tensor was repeated."""
+    if gradient.shape == shape:
+        return gradient
+    padded = (1,) * (gradient.ndim - len(shape)) + shape
+    repeated = [axis for axis, size in enumerate(padded) if size != gradient.shape[axis]]
+    return gradient.sum(repeated).reshape(shape)
+
+
+def define_elementwise(
+    name: str, *partials: Callable[..., Tensor] | None, result: np.dtype | int = 0
+) -> None:
+    """Add an op. `partials[i](dy, y, *inputs, **attrs)` is the gradient of input i.
+
+    `result` is the output's type, or the position of the input whose type it takes.
+    """
+
+    def infer(*values: Value, **attrs: Any) -> Value:
+        dtype = values[result].dtype if isinstance(result, int) else result
+        return Value(broadcast_shape(*values), dtype)
+
+    def of_input(saved: Saved, dy: Tensor, rule: Callable[..., Tensor], x: Tensor) -> Tensor:
+        return unbroadcast(rule(dy, saved.output, *saved.inputs, **saved.attrs), x.shape)
+
+    def gradient(saved: Saved, dy: Tensor) -> list[Gradient]:
+        pairs = zip(partials, saved.inputs, strict=False)
+        return [partial(of_input, saved, dy, rule, x) if rule else None for rule, x in pairs]
+
+    define(name, infer, gradient if partials else None, elementwise=True)
+
+
+def _unary(name: str, doc: str, at_least: str, *partials: Any, **traits: Any) -> Unary:
+    """Add an op with one input, and return its public function."""
+    define_elementwise(name, *partials, **traits)
+
+    def function(x: Operand) -> Tensor:
+        return apply(name, *promote(x, at_least=at_least))
+
+    function.__name__, function.__qualname__, function.__doc__ = name, name, doc
+    return function
+
+
+def _binary(name: str, doc: str, at_least: str, *partials: Any, **traits: Any) -> Binary:
+    """Add an op with two inputs of one type, and return its public function."""
+    define_elementwise(name, *partials, **traits)
+
+    def function(a: Operand, b: Operand) -> Tensor:
+        return apply(name, *promote(a, b, at_least=at_least))
+
+    function.__name__, function.__qualname__, function.__doc__ = name, name, doc
+    return function
+
+
+def _share(dy: Tensor, wins: Tensor, ties: Tensor) -> Tensor:
+    return dy * (wins + 0.5 * ties)
+
+
+# fmt: off
+add = _binary("add", "`a` + `b`.", "int",
+    lambda dy, y, a, b: dy,
+    lambda dy, y, a, b: dy)
+subtract = _binary("subtract", "`a` - `b`.", "int",
+    lambda dy, y, a, b: dy,
+    lambda dy, y, a, b: -dy)
+multiply = _binary("multiply", "`a` * `b`.", "int",
+    lambda dy, y, a, b: dy * b,
+    lambda dy, y, a, b: dy * a)
+divide = _binary("divide", "`a` / `b`.", "float",
+    lambda dy, y, a, b: dy / b,
+    lambda dy, y, a, b: -dy * y / b)
+maximum = _binary("maximum", "The larger of `a` and `b`; a tie shares the gradient.", "int",
+    lambda dy, y, a, b: _share(dy, a > b, a == b),
+    lambda dy, y, a, b: _share(dy, b > a, a == b))
+minimum = _binary("minimum", "The smaller of `a` and `b`; a tie shares the gradient.", "int",
+    lambda dy, y, a, b: _share(dy, a < b, a == b),
+    lambda dy, y, a, b: _share(dy, b < a, a == b))
+
+negative = _unary("negative", "-`x`.", "int", lambda dy, y, x: -dy)
+abs = _unary("abs", "The magnitude of `x`.", "int", lambda dy, y, x: dy * sign(x))
+sign: Unary = _unary("sign", "-1, 0 or 1, as the sign of `x`.", "int", lambda dy, y, x: dy * 0)
+floor = _unary("floor", "`x` rounded down.", "float", lambda dy, y, x: dy * 0)
+rint = _unary("rint", "`x` rounded, halves to even.", "float", lambda dy, y, x: dy * 0)
+exp = _unary("exp", "e to the `x`.", "float", lambda dy, y, x: dy * y)
+expm1 = _unary("expm1", "exp(`x`) - 1, exact near 0.", "float", lambda dy, y, x: dy * exp(x))
+log = _unary("log", "The natural logarithm of `x`.", "float", lambda dy, y, x: dy / x)
+log1p = _unary("log1p", "log(1 + `x`), exact near 0.", "float", lambda dy, y, x: dy / (1 + x))
+sqrt = _unary("sqrt", "The square root of `x`.", "float", lambda dy, y, x: dy * 0.5 / y)
+sin = _unary("sin", "The sine of `x`.", "float", lambda dy, y, x: dy * cos(x))
+cos: Unary = _unary("cos", "The cosine of `x`.", "float", lambda dy, y, x: -dy * sin(x))
+
+equal = _binary("equal", "`a` == `b`.", "bool", result=BOOL)
+not_equal = _binary("not_equal", "`a` != `b`.", "bool", result=BOOL)
+less = _binary("less", "`a` < `b`.", "bool", result=BOOL)
+less_equal = _binary("less_equal", "`a` <= `b`.", "bool", result=BOOL)
+greater = _binary("greater", "`a` > `b`.", "bool", result=BOOL)
+greater_equal = _binary("greater_equal", "`a` >= `b`.", "bool", result=BOOL)
+logical_and = _binary("logical_and", "Are `a` and `b` both true?", "bool", result=BOOL)
+logical_or = _binary("logical_or", "Is `a` or `b` true?", "bool", result=BOOL)
+logical_not = _unary("logical_not", "Is `x` false?", "bool", result=BOOL)
+isfinite = _unary("isfinite", "Is `x` neither NaN nor infinite?", "float", result=BOOL)
+
+define_elementwise("power",
+    lambda dy, y, a, b: dy * where(b == 0, 0, b * a ** (b - 1)),
+    lambda dy, y, a, b: dy * where(a == 0, 0, y * log(a)))
+define_elementwise("where",
+    None,
+    lambda dy, y, condition, a, b: where(condition, dy, 0),
+    lambda dy, y, condition, a, b: where(condition, 0, dy),
+    result=1)
+define_elementwise("copy", lambda dy, y, x: dy)
+# fmt: on
+
+define(
+    "cast",
+    lambda x, dtype: Value(x.shape, np.dtype(dtype)),
+    lambda saved, dy: [cast(dy, saved.inputs[0].dtype)],
+    elementwise=True,
+)
+define("full", lambda shape, value, dtype: Value(shape, np.dtype(dtype)), elementwise=True)
+
+
+def _infer_broadcast_to(x: Value, shape: Shape) -> Value:
+    result = Value(shape, x.dtype)
+    if broadcast_shape(x, result) != shape:
+        raise ValueError(f"the shape {x.shape} does not broadcast to {shape}")
+    return result
+
+
+define(
+    "broadcast_to",
+    _infer_broadcast_to,
+    lambda saved, dy: [unbroadcast(dy, saved.inputs[0].shape)],
+    elementwise=True,
+)
+
+
+def power(a: Operand, b: Operand) -> Tensor:
+    """`a` to the power of `b`."""
+    if isinstance(b, (int, float)) and b == 2:
+        return square(a if isinstance(b, int) else floats(a)[0])
+    return apply("power", *floats(a, b))
+
+
+def square(x: Operand) -> Tensor:
+    """`x` * `x`."""
+    x = as_tensor(x)
+    return x * x
+
+
+def where(condition: Operand, a: Operand, b: Operand) -> Tensor:
+    """`a` where the condition holds, and `b` elsewhere."""
+    with backend_of((condition, a, b)):
+        return apply("where", as_tensor(condition, dtype=BOOL), *promote(a, b))
+
+
+def clip(x: Operand, low: Operand | None = None, high: Operand | None = None) -> Tensor:
+    """`x`, held between the bounds that are given. NaN stays NaN."""
+    x = as_tensor(x, backend_of((x, low, high)))
+    if low is not None:
+        x = where(x < low, low, x)
+    return x if high is None else where(x > high, high, x)
+
+
+def cast(x: Operand, dtype: Any) -> Tensor:
+    """`x` as another type. Floats become integers by truncation."""
+    return as_tensor(x, dtype=np.dtype(dtype))
+
+
+def detach(x: Operand) -> Tensor:
+    """The values of `x`, through which no gradient flows."""
+    if context.trace:
+        return as_tensor(x).alias()
+    with scoped(recording=False):
+        return apply("copy", as_tensor(x))
+
+
+def full(shape: int | Sequence[int], value: float, dtype: Any = None) -> Tensor:
+    """A tensor of one repeated number, by default of the current backend's float type."""
+    dtype = current_backend().dtype if dtype is None else np.dtype(dtype)
+    number = np.asarray(value, dtype).item()
+    return apply("full", shape=_as_shape("full", shape), value=number, dtype=dtype.name)
+
+
+def broadcast_to(x: Operand, shape: int | Sequence[int]) -> Tensor:
+    """`x`, repeated along new axes and axes of size 1."""
+    x, shape = as_tensor(x), _as_shape("broadcast_to", shape)
+    return x if x.shape == shape else apply("broadcast_to", x, shape=shape)
+
+
+def _as_shape(op: str, shape: int | Sequence[int]) -> Shape:
+    sizes = tuple(int(size) for size in np.atleast_1d(shape))
+    if any(size < 0 for size in sizes):
+        raise refuse(op, f"the shape {sizes} has a negative size")
+    return sizes

@@ -1,0 +1,199 @@
+"""Picking elements by position: `take`, `embedding`, and NumPy's `x[...]`.
+
+A kernel cannot raise, so a bad index never reaches memory (it reads as zeros), and a separate op
+finds it. Eagerly that is an error at once. In a plan it closes the gate, and is an error when the
+host next looks.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from neonish.core.context import context
+from neonish.core.dispatch import apply
+from neonish.core.graph import Value
+from neonish.core.op import Gradient, Saved, define
+from neonish.core.tensor import Tensor
+from neonish.core.trace import IndexCheck
+from neonish.ops.elementwise import where
+from neonish.ops.operands import INT32, INT64, Operand, as_tensor, is_float, one_axis, refuse
+
+
+def _infer_take(x: Value, indices: Value, axis: int = 0, padding_idx: int | None = None) -> Value:
+    return Value((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]), x.dtype)
+
+
+def _take_gradient(saved: Saved, dy: Tensor) -> Sequence[Gradient]:
+    x, indices = saved.inputs
+    return [apply("take_grad", dy, indices, axis=saved.attrs["axis"], shape=x.shape, skip=None)]
+
+
+def _embedding_gradient(saved: Saved, dy: Tensor) -> Sequence[Gradient]:
+    ids, table = saved.inputs
+    skip = saved.attrs["padding_idx"]
+    return [None, apply("take_grad", dy, ids, axis=0, shape=table.shape, skip=skip)]
+
+
+define("take", _infer_take, _take_gradient)
+define("embedding", lambda ids, table, padding_idx: _infer_take(table, ids), _embedding_gradient)
+# (dy, indices) -> zeros of `shape`, plus dy at the indices along `axis`, other than `skip`
+define("take_grad", lambda dy, indices, axis, shape, skip: Value(shape, dy.dtype))
+# (indices) -> (flat position, value) of the first one outside [low, high) but not `ignore`; (-1, 0)
+define("find_invalid", lambda indices, low, high, ignore: Value((2,), INT64))
+
+
+def as_indices(x: Operand) -> Tensor:
+    """`x` as int32 or int64, the two types that kernels take indices in."""
+    x = as_tensor(x)
+    if is_float(x.dtype):
+        raise TypeError(
+            f"{context.origin.describe('indexing')}: indices are integers, not {x.dtype}"
+        )
+    return x if x.dtype in (INT32, INT64) else x.astype(INT64)
+
+
+def require_in_range(
+    op: str, noun: str, indices: Tensor, count: int, low: int = 0, ignore: int | None = None
+) -> None:
+    """Make it an error, which names the index and its row, if one is outside [low, count)."""
+    who, shape = context.origin.describe(op), indices.shape
+
+    def explain(position: int, index: int) -> str:
+        row = f" in row {position // math.prod(shape[1:])} of the batch" if shape else ""
+        return f"{who}: {noun} {index}{row} is out of range; it must be from {low} to {count - 1}"
+
+    finding = apply("find_invalid", indices, low=low, high=count, ignore=ignore)
+    check = IndexCheck(finding, explain)
+    if context.trace:
+        context.trace.index_checks.append(check)
+    else:
+        check.raise_if_failed(finding.get().tolist())
+
+
+def _from_the_front(op: str, x: Tensor, indices: Operand, axis: int) -> Tensor:
+    """Checked indices into an axis of `x`, the negative ones counted from its end."""
+    indices, size = as_indices(as_tensor(indices, x.backend)), x.shape[axis]
+    require_in_range(op, "index", indices, size, low=-size)
+    return where(indices < 0, indices + size, indices)
+
+
+def take(x: Operand, indices: Operand, axis: int | None = None) -> Tensor:
+    """The elements at `indices` along an axis, or of the flat tensor."""
+    x = as_tensor(x)
+    if axis is None:
+        x, axis = x.reshape(-1), 0
+    axis = one_axis("take", axis, x.ndim)
+    return apply("take", x, _from_the_front("take", x, indices, axis), axis=axis)
+
+
+def embedding(input: Operand, weight: Operand, padding_idx: int | None = None) -> Tensor:
+    """The rows of `weight` (V, F) that the ids pick. Row `padding_idx` gets no gradient."""
+    table = as_tensor(weight, input.backend if isinstance(input, Tensor) else None)
+    if table.ndim != 2:
+        raise refuse("embedding", f"the table has two axes, not the shape {table.shape}")
+    ids, rows = as_indices(as_tensor(input, table.backend)), table.shape[0]
+    if padding_idx is not None:
+        if not -rows <= padding_idx < rows:
+            raise refuse("embedding", f"a table of {rows} rows has no padding row {padding_idx}")
+        padding_idx = int(padding_idx) % rows
+    require_in_range("embedding", "id", ids, rows)
+    return apply("embedding", ids, table, padding_idx=padding_idx)
+
+
+def one_hot(labels: Operand, num_classes: int) -> Tensor:
+    """Rows of zeros with a one at each label. The result remembers its labels."""
+    labels = as_indices(labels)
+    require_in_range("one_hot", "label", labels, num_classes)
+    classes = labels.backend.array(np.arange(num_classes), labels.dtype)
+    rows = (labels.reshape((*labels.shape, 1)) == classes).astype(labels.backend.dtype)
+    rows.labels = labels
+    return rows
+
+
+def index(x: Operand, key: Any) -> Tensor:
+    """`x[key]`, by NumPy's rules. A boolean mask must be known, so it cannot be a traced one."""
+    x = as_tensor(x)
+    entries = _one_entry_per_axis(x, key)
+    fancy = any(isinstance(entry, Tensor) for entry in entries)
+
+    start: list[int] = []
+    step, lengths, shape = [], [], []
+    picked: dict[int, Tensor] = {}  # by axis of the sliced tensor
+    for entry in entries:
+        if entry is None:
+            shape.append(1)
+            continue
+        size = x.shape[len(start)]
+        if isinstance(entry, int) and not -size <= entry < size:
+            raise IndexError(f"index {entry} is outside axis {len(start)} of the shape {x.shape}")
+        if isinstance(entry, slice):
+            span = range(size)[entry]
+        elif fancy:  # beside an index array, NumPy treats an integer as one too
+            span, picked[len(shape)] = range(size), as_tensor(entry, x.backend)
+        else:
+            span = range(size)[int(entry) :][:1]
+        start.append(span.start if span else 0)
+        step.append(span.step)
+        lengths.append(len(span))
+        if fancy or isinstance(entry, slice):
+            shape.append(len(span))
+    if tuple(lengths) != x.shape or any(stride < 0 for stride in step):
+        x = apply("slice", x, start=tuple(start), step=tuple(step), shape=tuple(lengths))
+    return _pick(x.reshape(shape), picked) if fancy else x.reshape(shape)
+
+
+def _one_entry_per_axis(x: Tensor, key: Any) -> list[int | slice | Tensor | None]:
+    """The key with `...` written out and masks turned into indices. None takes no axis."""
+    entries: list[Any] = []
+    for entry in key if isinstance(key, tuple) else (key,):
+        if entry is None or entry is Ellipsis or isinstance(entry, slice):
+            entries.append(entry)
+        elif isinstance(entry, (int, np.integer)):
+            entries.append(int(entry))
+        else:
+            array = entry if isinstance(entry, Tensor) else np.asarray(entry)
+            if array.dtype.kind == "b":
+                entries.append(np.asarray(array))
+            else:
+                entries.append(as_tensor(array, x.backend, None if array.size else INT64))
+
+    def axes_taken(entry: Any) -> int:
+        if isinstance(entry, np.ndarray):
+            return entry.ndim
+        return int(entry is not None and entry is not Ellipsis)
+
+    spare = x.ndim - sum(map(axes_taken, entries))
+    ellipses = sum(entry is Ellipsis for entry in entries)
+    if spare < 0 or ellipses > 1:
+        raise IndexError(f"too many indices for the shape {x.shape}")
+    written: list[Any] = []
+    for entry in entries if ellipses else [*entries, Ellipsis]:
+        if entry is Ellipsis:
+            written += [slice(None)] * spare
+        elif isinstance(entry, np.ndarray):
+            axis = sum(map(axes_taken, written))
+            if entry.shape != x.shape[axis : axis + entry.ndim]:
+                raise IndexError(f"a mask of shape {entry.shape} does not fit {x.shape}")
+            written += [x.backend.array(positions) for positions in entry.nonzero()]
+        else:
+            written.append(entry)
+    return written
+
+
+def _pick(x: Tensor, picked: dict[int, Tensor]) -> Tensor:
+    """Index several axes at once: merge them into one, and take from that."""
+    axes = list(picked)
+    flat: Any = None
+    for axis, indices in picked.items():
+        positions = _from_the_front("index", x, indices, axis).astype(INT64)
+        flat = positions if flat is None else flat * x.shape[axis] + positions
+    first = axes[0]
+    if axes[-1] - first >= len(axes):  # not side by side: NumPy puts the new axes in front
+        x, first = x.transpose([*axes, *(i for i in range(x.ndim) if i not in axes)]), 0
+    last = first + len(axes)
+    merged = x.reshape((*x.shape[:first], math.prod(x.shape[first:last]), *x.shape[last:]))
+    return apply("take", merged, flat, axis=first)

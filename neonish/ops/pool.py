@@ -1,0 +1,134 @@
+"""Max and average pooling over the spatial axes of (N, C, *spatial)."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from neonish.core.dispatch import apply
+from neonish.core.graph import Value
+from neonish.core.layout import Shape, ceil_div
+from neonish.core.op import Gradient, Saved, define
+from neonish.core.tensor import Tensor
+from neonish.ops.conv import Ints
+from neonish.ops.operands import INT32, Operand, floats, per_axis, refuse
+
+MAX_POOLS = ("max_pool2d", "max_pool3d")
+AVG_POOLS = ("avg_pool2d", "avg_pool3d")
+
+
+def pooled_sizes(
+    sizes: Shape,
+    kernel_size: Shape,
+    stride: Shape,
+    padding: Shape,
+    ceil_mode: bool,
+    dilation: Shape | None = None,
+    **divisor: Any,
+) -> Shape:
+    """The number of windows along each spatial axis."""
+    counts = []
+    axes = zip(sizes, kernel_size, stride, padding, dilation or (1,) * len(sizes), strict=True)
+    for size, taps, step, margin, gap in axes:
+        room = size + 2 * margin - gap * (taps - 1) - 1
+        count = (ceil_div(room, step) if ceil_mode else room // step) + 1
+        if ceil_mode and (count - 1) * step >= size + margin:
+            count -= 1
+        if count < 1:
+            raise ValueError(f"the window {kernel_size} does not fit into the input's {sizes}")
+        cells = np.arange(count)[:, None] * step - margin + np.arange(taps) * gap
+        if not ((cells >= 0) & (cells < size)).any(axis=1).all():
+            raise ValueError(f"with padding {padding}, a {kernel_size} window would be all padding")
+        counts.append(count)
+    return tuple(counts)
+
+
+def _infer_pool(x: Value, **attrs: Any) -> Value:
+    return Value((*x.shape[:2], *pooled_sizes(x.shape[2:], **attrs)), x.dtype)
+
+
+def _infer_index(x: Value, **attrs: Any) -> Value:
+    dtype = np.dtype(np.uint8) if math.prod(attrs["kernel_size"]) <= 256 else INT32
+    return Value(_infer_pool(x, **attrs).shape, dtype)
+
+
+def _infer_grad(dy: Value, *index: Value, shape: Shape, **attrs: Any) -> Value:
+    return Value(shape, dy.dtype)
+
+
+def _max_gradient(saved: Saved, dy: Tensor) -> Sequence[Gradient]:
+    (x,) = saved.inputs
+    index = apply("max_pool_index", x, **saved.attrs)
+    return [apply("max_pool_grad", dy, index, shape=x.shape, **saved.attrs)]
+
+
+def _avg_gradient(saved: Saved, dy: Tensor) -> Sequence[Gradient]:
+    return [apply("avg_pool_grad", dy, shape=saved.inputs[0].shape, **saved.attrs)]
+
+
+for _name in MAX_POOLS:
+    define(_name, _infer_pool, _max_gradient)
+for _name in AVG_POOLS:
+    define(_name, _infer_pool, _avg_gradient)
+# (x) -> which cell of each window, counted in row order, holds its first NaN or else first maximum.
+# An op of its own, so that inference has none; in training it is fused with the pooling.
+define("max_pool_index", _infer_index)
+define("max_pool_grad", _infer_grad)  # (dy, index)
+define("avg_pool_grad", _infer_grad)  # (dy)
+
+
+def _pool(
+    op: str, ndim: int, x: Operand, size: Ints, stride: Ints | None, padding: Ints, **attrs: Any
+) -> Tensor:
+    (x,) = floats(x)
+    if x.ndim == ndim + 1:  # one sample, without a batch axis
+        return _pool(op, ndim, x[None], size, stride, padding, **attrs)[0]
+    if x.ndim != ndim + 2:
+        raise refuse(op, f"the input needs {ndim + 2} axes, not the shape {x.shape}")
+    if "dilation" in attrs:
+        attrs["dilation"] = per_axis(op, "dilation", attrs["dilation"], ndim, least=1)
+    if attrs.get("divisor_override") == 0:
+        raise refuse(op, "divisor_override cannot be 0")
+    return apply(
+        op,
+        x,
+        kernel_size=per_axis(op, "kernel_size", size, ndim, least=1),
+        stride=per_axis(op, "stride", size if stride is None else stride, ndim, least=1),
+        padding=per_axis(op, "padding", padding, ndim, least=0),
+        **attrs,
+    )
+
+
+# fmt: off
+def max_pool2d(input: Operand, kernel_size: Ints, stride: Ints | None = None, padding: Ints = 0,
+               dilation: Ints = 1, ceil_mode: bool = False) -> Tensor:
+    """The maximum of each window of (N, C, H, W). The first one in row order gets the gradient."""
+    return _pool("max_pool2d", 2, input, kernel_size, stride, padding,
+                 dilation=dilation, ceil_mode=ceil_mode)
+
+
+def max_pool3d(input: Operand, kernel_size: Ints, stride: Ints | None = None, padding: Ints = 0,
+               dilation: Ints = 1, ceil_mode: bool = False) -> Tensor:
+    """`max_pool2d` for (N, C, D, H, W)."""
+    return _pool("max_pool3d", 3, input, kernel_size, stride, padding,
+                 dilation=dilation, ceil_mode=ceil_mode)
+
+
+def avg_pool2d(input: Operand, kernel_size: Ints, stride: Ints | None = None, padding: Ints = 0,
+               ceil_mode: bool = False, count_include_pad: bool = True,
+               divisor_override: int | None = None) -> Tensor:
+    """The mean of each window of (N, C, H, W)."""
+    return _pool("avg_pool2d", 2, input, kernel_size, stride, padding, ceil_mode=ceil_mode,
+                 count_include_pad=count_include_pad, divisor_override=divisor_override)
+
+
+def avg_pool3d(input: Operand, kernel_size: Ints, stride: Ints | None = None, padding: Ints = 0,
+               ceil_mode: bool = False, count_include_pad: bool = True,
+               divisor_override: int | None = None) -> Tensor:
+    """`avg_pool2d` for (N, C, D, H, W)."""
+    return _pool("avg_pool3d", 3, input, kernel_size, stride, padding, ceil_mode=ceil_mode,
+                 count_include_pad=count_include_pad, divisor_override=divisor_override)
+# fmt: on
