@@ -1,0 +1,1 @@
+"""From a traced graph to a plan that replays it: the passes, kernel choice and memory planning."""

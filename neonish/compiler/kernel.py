@@ -1,0 +1,57 @@
+"""What a backend gives the compiler for one node. Provisional."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from neonish.core.buffer import Buffer
+from neonish.core.layout import Layout
+
+#: One launch, with all its arguments fixed. A backend may know a faster way to run its own kind.
+Call = Callable[[], Any]
+
+
+class Unsupported(Exception):
+    """A kernel does not take a node. The message says why, and the next kernel is asked."""
+
+
+class Operands(NamedTuple):
+    """The memory of one node. Scratch holds nothing from one call to the next."""
+
+    inputs: Sequence[Buffer]
+    outputs: Sequence[Buffer]
+    scratch: Buffer
+    packed: Buffer
+
+
+@dataclass(frozen=True)
+class Packing:
+    """A kernel's first stage, which rearranges some inputs (weights) into `Operands.packed`.
+
+    A plan in which those inputs do not change from run to run does this only when they have.
+    """
+
+    inputs: tuple[int, ...]
+    nbytes: int
+    bind: Callable[[Operands], Sequence[Call]]
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One way to compute a node. It has done its set-up, and only lacks the addresses.
+
+    Nodes with equal signatures share a kernel, so `bind` may be called many times.
+    """
+
+    name: str
+    bind: Callable[[Operands], Sequence[Call]]
+    input_layouts: Sequence[Layout] = ()  # what it needs; missing entries are plain
+    output_layouts: Sequence[Layout] = ()
+    scratch_bytes: int = 0
+    packing: Packing | None = None
+    in_place: frozenset[tuple[int, int]] = frozenset()  # (output, input) that may share memory
+    sources: Sequence[Any] = ()  # to be compiled before `bind`; the backend does many at a time
+    tile: int = 1  # a fast algorithm mixes the rounding errors, and NaNs, of so many pixels a side
+    slow_because: str | None = None  # a reason for a SlowPathWarning

@@ -1,0 +1,52 @@
+"""Decide how each updated input gets its next value: written in place, or copied at the end."""
+
+from __future__ import annotations
+
+from neonish.compiler.choose_kernels import Choices
+from neonish.core.graph import Graph, Node, Origin, Value
+
+
+def storage_roots(graph: Graph, choices: Choices) -> dict[Value, Value]:
+    """For each value, the one whose memory it uses: itself, or what it is a view of."""
+    roots = {value: value for value in graph.inputs}
+    for node in graph.nodes:
+        for value in node.outputs:
+            roots[value] = value if node in choices.kernels else roots[node.inputs[0]]
+    return roots
+
+
+def plan_updates(graph: Graph, choices: Choices) -> tuple[Graph, dict[Value, Value]]:
+    """Return a graph whose updates need no further step, and {new value: input it overwrites}.
+
+    A node writes straight into the input if nobody reads the old value afterwards.
+    """
+    makers = graph.producers()
+    roots = storage_roots(graph, choices)
+
+    def copy_of(value: Value) -> Value:
+        copy = Value(value.shape, value.dtype)
+        origin = makers[value].origin if value in makers else Origin(phase="update")
+        choices.add(Node("copy", (value,), (copy,), origin=origin))
+        roots[copy] = copy
+        return copy
+
+    # A result that is itself an updated input must be saved before that is overwritten.
+    saved = {v: copy_of(v) for v in dict.fromkeys(graph.results) if roots[v] in graph.updates}
+    graph = graph.rewritten((), saved).rewritten(choices.nodes)
+    made_at = {value: i for i, node in enumerate(graph.nodes) for value in node.outputs}
+    last_read = {roots[value]: i for i, node in enumerate(graph.nodes) for value in node.inputs}
+
+    def can_overwrite(old: Value, new: Value) -> bool:
+        if new not in made_at or last_read.get(old, -1) > made_at[new]:
+            return False
+        node = graph.nodes[made_at[new]]
+        reads = (i for i, value in enumerate(node.inputs) if roots[value] is old)
+        return all((node.outputs.index(new), i) in choices.kernels[node].in_place for i in reads)
+
+    overwrites: dict[Value, Value] = {}
+    updates = {}
+    for old, new in graph.updates.items():
+        if roots[new] in overwrites or not can_overwrite(old, roots[new]):
+            new = copy_of(new)
+        overwrites[roots[new]], updates[old] = old, new
+    return Graph(graph.inputs, tuple(choices.nodes), graph.outputs, updates), overwrites
