@@ -1,0 +1,188 @@
+"""What all layers share: lazy building, names, and finding their tensors and sublayers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+
+from neonish.core import tree
+from neonish.core.configurable import Configurable
+from neonish.core.context import attributed_to, context, scoped
+from neonish.core.tensor import Tensor
+from neonish.initializers import Constant, Initializer
+from neonish.ops.operands import as_tensor, backend_of
+
+_taps: ContextVar[dict[str, Any] | None] = ContextVar("taps", default=None)
+
+
+@contextmanager
+def tapped() -> Iterator[dict[str, Any]]:
+    """Collect the outputs of the layers that are called in a block, by name."""
+    outputs: dict[str, Any] = {}
+    token = _taps.set(outputs)
+    try:
+        yield outputs
+    finally:
+        _taps.reset(token)
+
+
+class Layer(Configurable):
+    """A function with parameters. Subclasses write `build` and `forward`, and never a gradient.
+
+    Tensors among a layer's attributes are its own: parameters if they have a gradient attached,
+    and state if not. Layers among its attributes, also inside lists, are its sublayers.
+
+    >>> class Scale(Layer):
+    ...     def build(self, in_shape):
+    ...         self.gain = self.parameter(in_shape, Constant(1))
+    ...
+    ...     def forward(self, x):
+    ...         return x * self.gain
+    """
+
+    live_attributes = frozenset({"name", "position", "in_shape", "out_shape"})
+    name: str | None = None
+    position = 0  # in its model, counting all layers depth first
+    in_shape: Any = None  # of one sample, once the layer is built
+    out_shape: Any = None
+
+    def __init__(self, name: str | None = None) -> None:
+        self.name = name
+
+    def build(self, in_shape: Any) -> None:
+        """Make the parameters. Called once, with the shape of one sample of the first input."""
+
+    def forward(self, x: Any) -> Any:
+        """Compute a batch with ops. `autograd.is_training()` tells the mode."""
+        raise NotImplementedError(f"{type(self).__name__} must define forward(x)")
+
+    def __call__(self, x: Any, *args: Any, **kwargs: Any) -> Any:
+        self.watch()
+        inputs, structure = tree.flatten(x)
+        backend = context.trace.backend if context.trace else None
+        with backend or backend_of([*self.tensors().values(), *inputs]), attributed_to(self.label):
+            x = tree.unflatten(structure, map(as_tensor, inputs))
+            if not self.is_built:
+                self.build_for(sample_shape(x))
+            y = self.forward(x, *args, **kwargs)
+        if self.out_shape is None:
+            self.out_shape = sample_shape(y)
+        if (taps := _taps.get()) is not None:
+            taps[self.label] = y
+        return y
+
+    @property
+    def label(self) -> str:
+        """What messages call this layer."""
+        return self.name or type(self).__name__
+
+    @property
+    def is_built(self) -> bool:
+        return self.in_shape is not None
+
+    def build_for(self, in_shape: Any) -> None:
+        with scoped(trace=None, recording=False):
+            try:
+                self.build(in_shape)
+            except ValueError as error:
+                if f"layer '{self.label}'" in str(error):
+                    raise
+                raise ValueError(f"layer '{self.label}': {error}") from error
+        self.in_shape = in_shape
+        self.label_tensors()
+
+    def label_tensors(self) -> None:
+        for name, tensor in self.tensors().items():
+            tensor.name, tensor.layer = name, self.label
+
+    def parameter(self, shape: int | Iterable[int], init: Any) -> Tensor:
+        """A new parameter. `init` is an initializer, or the values themselves."""
+        shape = tuple(np.atleast_1d(shape).astype(int).tolist())  # type: ignore[arg-type]
+        tensor = self.be.empty(shape)
+        (init if isinstance(init, Initializer) else Constant(init)).fill(tensor)
+        tensor.attach_grad()
+        return tensor
+
+    def tensors(self) -> dict[str, Tensor]:
+        """This layer's own parameters and state, by attribute."""
+        return {
+            name: value
+            for name, value in vars(self).items()
+            if isinstance(value, Tensor) and not value.is_placeholder and not name.startswith("_")
+        }
+
+    def sublayers(self) -> list[Layer]:
+        public = [value for name, value in vars(self).items() if not name.startswith("_")]
+        return [item for item in flattened(public) if isinstance(item, Layer)]
+
+    def walk(self) -> list[Layer]:
+        """This layer and all the layers below it, depth first, each once."""
+        return list(dict.fromkeys([self, *(low for sub in self.sublayers() for low in sub.walk())]))
+
+    def parameters(self) -> Parameters:
+        """The parameters of this layer and its sublayers, including those not yet built."""
+        return Parameters(self)
+
+    @property
+    def has_params(self) -> bool:
+        return any(tensor.grad_mode for tensor in self.tensors().values())
+
+
+class Parameters:
+    """A live view of a layer's parameters: it can be handed to a trainer before they exist."""
+
+    def __init__(self, root: Layer) -> None:
+        self.root = root
+
+    def existing(self) -> list[Tensor]:
+        found = (t for layer in self.root.walk() for t in layer.tensors().values() if t.grad_mode)
+        return list(dict.fromkeys(found))
+
+    def __iter__(self) -> Iterator[Tensor]:
+        if not any(layer.is_built for layer in self.root.walk()):
+            raise RuntimeError(
+                f"'{self.root.label}' has no parameters yet, since their shapes follow from the "
+                "input: call it on a batch, or initialize the model, first"
+            )
+        return iter(self.existing())
+
+    def __len__(self) -> int:
+        return len(list(iter(self)))
+
+    def __getitem__(self, index: Any) -> Any:
+        return list(iter(self))[index]
+
+
+def flattened(items: Any) -> Iterator[Any]:
+    """The contents of lists and tuples, however they are nested."""
+    if isinstance(items, (list, tuple)):
+        for item in items:
+            yield from flattened(item)
+    else:
+        yield items
+
+
+def sample_shape(batch: Any) -> Any:
+    """The shape of one sample of a tensor, or a list of those for several tensors."""
+    if isinstance(batch, (list, tuple)):
+        return [sample_shape(part) for part in batch]
+    return tuple(getattr(batch, "shape", ())[1:])
+
+
+def name_layers(root: Layer) -> None:
+    """Number the layers, and call each unnamed one `<Class>_<count of that class so far>`."""
+    layers = root.walk()
+    taken = {layer.name for layer in layers}
+    counts: dict[str, int] = {}
+    for position, layer in enumerate(layers):
+        layer.position = position
+        kind = type(layer).__name__
+        while layer.name is None:
+            counts[kind] = counts.get(kind, -1) + 1
+            if (candidate := f"{kind}_{counts[kind]}") not in taken:
+                layer.name = candidate
+        layer.label_tensors()

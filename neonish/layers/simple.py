@@ -1,0 +1,57 @@
+"""Layers without parameters."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from neonish import autograd
+from neonish.core.configurable import Configurable
+from neonish.core.tensor import Tensor
+from neonish.layers.base import Layer
+from neonish.ops.operands import floats
+from neonish.ops.random import drop
+
+
+class Activation(Layer):
+    """Applies a transform: `Rectlin()`, say, or any function of ops."""
+
+    def __init__(self, transform: Callable[[Tensor], Tensor], name: str | None = None) -> None:
+        if isinstance(transform, type) or not callable(transform):
+            raise TypeError(f"an activation is an object such as Rectlin(), not {transform!r}")
+        super().__init__(name)
+        self.transform = transform
+
+    def forward(self, x: Tensor) -> Tensor:
+        if isinstance(self.transform, Configurable):
+            self.transform.watch()
+        return self.transform(x)
+
+
+class Dropout(Layer):
+    """In training, keeps each element with probability `keep`. Inference multiplies by `keep`.
+
+    With `compat_mode="caffe"`, training divides by `keep` instead.
+    """
+
+    def __init__(self, keep: float = 0.5, name: str | None = None) -> None:
+        if not 0 < keep <= 1:
+            raise ValueError(f"Dropout: keep is the probability of keeping, in (0, 1], not {keep}")
+        super().__init__(name)
+        self.keep = keep
+
+    def build(self, in_shape: Any) -> None:
+        # Outside a model a layer has no position, so it draws a stream of its own.
+        stream = self.position or self.be.rng.randint(2**16, 2**31)
+        self.random_state = self.be.array([self.be.rng_seed, stream, 0], np.int64)
+
+    def forward(self, x: Tensor) -> Tensor:
+        (x,) = floats(x)
+        scales_in_training = self.be.compat_mode == "caffe"
+        if self.keep == 1:
+            return x
+        if autograd.is_training():
+            return drop(x, self.keep, 1 / self.keep if scales_in_training else 1, self.random_state)
+        return x if scales_in_training else x * self.keep

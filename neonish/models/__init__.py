@@ -1,0 +1,5 @@
+"""The model, and ready-made networks."""
+
+from neonish.models.model import Model
+
+__all__ = ["Model"]

@@ -1,0 +1,110 @@
+"""What all optimizers share: the learning rate, clipping, and state that lives on the parameter."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from neonish import ops
+from neonish.core.configurable import Configurable
+from neonish.core.context import attributed_to, context, scoped
+from neonish.core.tensor import Tensor
+from neonish.optimizers.schedules import Progress, Schedule
+
+
+class Optimizer(Configurable):
+    """Subclasses write `rule` with ops. The compiler fuses it into one sweep per parameter.
+
+    `gradient_clip_value` clamps each element of a gradient, and `param_clip_value` each new
+    weight. `gradient_clip_norm` shrinks the step when the joint L2 norm of all the gradients,
+    taken before clamping, exceeds it.
+    """
+
+    live_attributes = frozenset({"learning_rate", "schedule", "name"})
+
+    def __init__(
+        self,
+        learning_rate: float = 1.0,
+        schedule: Schedule | None = None,
+        gradient_clip_norm: float | None = None,
+        gradient_clip_value: float | None = None,
+        param_clip_value: float | None = None,
+        stochastic_round: bool = False,
+        name: str | None = None,
+    ) -> None:
+        if stochastic_round:
+            raise ValueError(
+                "stochastic_round is not supported: weights are kept in float32 instead"
+            )
+        if not learning_rate >= 0:
+            raise ValueError(f"the learning rate cannot be {learning_rate}")
+        self.learning_rate, self.schedule, self.name = learning_rate, schedule, name
+        self.gradient_clip_norm = gradient_clip_norm
+        self.gradient_clip_value = gradient_clip_value
+        self.param_clip_value = param_clip_value
+        self._progress = Progress()
+        self._rates: dict[Any, tuple[float, Tensor]] = {}  # by backend
+
+    def rule(self, param: Tensor, gradient: Tensor, rate: Tensor, shrink: Tensor | None) -> Tensor:
+        """The new weights. `shrink` is the factor that clipping by norm asks for, if it is on."""
+        raise NotImplementedError(f"{type(self).__name__} must define rule()")
+
+    def state(self, param: Tensor, name: str, scalar: bool = False) -> Tensor:
+        """A tensor that is kept with `param`, at first zeros: like it, or an int64 counter."""
+        if name not in param.optimizer_state:
+            shape, dtype = ((), "int64") if scalar else (param.shape, param.dtype)
+            param.optimizer_state[name] = param.backend.zeros(shape, dtype)
+        return param.optimizer_state[name]
+
+    def advance_to(self, progress: Progress) -> None:
+        """Say where the next update stands, for the schedule."""
+        self._progress = progress
+
+    @property
+    def current_rate(self) -> float:
+        if self.schedule is None:
+            return self.learning_rate
+        return self.schedule.rate_at(self.learning_rate, self._progress)
+
+    def update(self, params: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
+        """Take one step. The gradients are already averaged over the batch."""
+        self.watch()
+        if not params:
+            return
+        with scoped(recording=False):
+            with attributed_to(None, "update"):
+                rate = self._rate_tensor(params[0].backend)
+                shrink = self._shrink_factor(gradients)
+            for param, gradient in zip(params, gradients, strict=True):
+                with attributed_to(param.layer, "update"):
+                    clamped = _clamp(gradient, self.gradient_clip_value)
+                    param.set(
+                        _clamp(self.rule(param, clamped, rate, shrink), self.param_clip_value)
+                    )
+
+    def _rate_tensor(self, backend: Any) -> Tensor:
+        """The rate as a tensor, so that a plan need not be traced again when it changes."""
+
+        def refresh() -> None:
+            rate, (stored, tensor) = self.current_rate, self._rates[backend]
+            if rate != stored:
+                self._rates[backend] = rate, tensor.set(rate)
+
+        if backend not in self._rates:
+            self._rates[backend] = self.current_rate, backend.array(float(self.current_rate))
+        if context.trace:
+            context.trace.before_replay.append(refresh)
+        else:
+            refresh()
+        return self._rates[backend][1]
+
+    def _shrink_factor(self, gradients: Sequence[Tensor]) -> Tensor | None:
+        if not self.gradient_clip_norm:
+            return None
+        first, *others = ((gradient**2).sum() for gradient in gradients)
+        norm = ops.sqrt(sum(others, first))
+        return self.gradient_clip_norm / ops.maximum(norm, self.gradient_clip_norm)
+
+
+def _clamp(x: Tensor, bound: float | None) -> Tensor:
+    return ops.clip(x, -abs(bound), abs(bound)) if bound else x

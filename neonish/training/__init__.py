@@ -1,0 +1,1 @@
+"""Running a model over data: the traced step, its guard, the loop of epochs, and evaluation."""

@@ -1,0 +1,81 @@
+"""A model's outputs and metrics over a data set."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from neonish import autograd, ops
+from neonish.backends.base import Backend
+from neonish.compiler.function import CompiledFunction
+from neonish.core import tree
+from neonish.core.configurable import Configurable
+from neonish.core.context import attributed_to
+from neonish.core.tensor import Tensor
+from neonish.data.iterator import Batch
+from neonish.layers import GeneralizedCost, Layer
+from neonish.layers.base import tapped
+from neonish.transforms.targets import aligned
+
+
+class Scores(np.ndarray):
+    """One value for each name of a metric. A single one can also be used as a float."""
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else str(self)
+
+    def __round__(self, digits: int | None = None) -> float:
+        return round(float(self), digits)
+
+
+class Inference:
+    """Runs a network in inference mode, and keeps its plans."""
+
+    def __init__(self, net: Layer, backend: Backend) -> None:
+        self.net, self.backend = net, backend
+        self._outputs = CompiledFunction(self._batch_outputs, backend)
+        self._sums = CompiledFunction(self._batch_sums, backend)
+
+    def outputs(self, inputs: Iterable[Any], layer: str | None = None) -> Any:
+        """The outputs for all batches of inputs, joined. Images are flattened."""
+        with autograd.predict_mode():
+            parts = [tree.flatten(self._outputs.run(x, layer).result(Tensor.get)) for x in inputs]
+        columns = zip(*(arrays for arrays, _ in parts), strict=True)
+        return tree.unflatten(parts[0][1], [np.concatenate(column) for column in columns])
+
+    def scores(self, batches: Iterable[Batch], measure: Callable[..., Any]) -> Scores:
+        """The means of a metric, or of a cost layer, over all rows."""
+        pending = []
+        with autograd.predict_mode():
+            for x, t in batches:
+                pending.append(self.backend.read_later(self._sums.run(x, t, measure).results[0]))
+        *totals, count = np.array([sums.get() for sums in pending], np.float64).sum(axis=0)
+        return (np.array(totals) / max(count, 1)).astype(self.backend.dtype).view(Scores)
+
+    def _batch_outputs(self, x: Any, layer: str | None) -> Any:
+        with tapped() as by_layer:
+            y = self.net(x)
+        if layer is not None and layer not in by_layer:
+            raise ValueError(f"there is no layer {layer!r}; the layers are {', '.join(by_layer)}")
+        chosen = y if layer is None else by_layer[layer]
+        return tree.map_leaves(lambda out: ops.flatten(out) if out.ndim > 3 else out, chosen)
+
+    def _batch_sums(self, x: Any, t: Any, measure: Callable[..., Any]) -> Tensor:
+        """The sum over the batch's rows of each value, and then the number of rows."""
+        y = self.net(x)
+        if isinstance(measure, GeneralizedCost):
+            terms = measure.terms(y, t)
+            return ops.stack([terms.total, terms.rows])
+        if isinstance(measure, Configurable):
+            measure.watch()
+        with attributed_to("metric"):
+            y, t = aligned("the metric", y, t)
+            rows = math.prod(y.shape[:-1])
+            values, _ = tree.flatten(measure(y, t))
+            return ops.stack([*(ops.mean(value) * rows for value in values), rows])

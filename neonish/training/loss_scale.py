@@ -1,0 +1,29 @@
+"""Dynamic loss scaling, which keeps fp16 gradients inside their narrow range."""
+
+from __future__ import annotations
+
+from neonish import ops
+from neonish.backends.base import Backend
+from neonish.core.tensor import Tensor
+from neonish.core.trace import Trace
+
+INITIAL_SCALE = 2.0**15
+STEPS_BEFORE_GROWING = 2000
+
+
+class LossScale:
+    """A factor for the cost. It halves when a gradient overflows, and doubles after a calm run."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.scale = backend.array(INITIAL_SCALE)
+        self.calm_steps = backend.array(0, "int32")
+
+    def excuses(self, trace: Trace, overflowed: Tensor, active: Tensor) -> Tensor:
+        """Adapt the scale, if `active`. Is this an overflow that a smaller scale may cure?"""
+        excused = overflowed & (self.scale > 1)
+        grow = self.calm_steps + 1 >= STEPS_BEFORE_GROWING
+        scale = self.scale * ops.where(excused, 0.5, ops.where(grow, 2.0, 1.0))
+        calm_steps = ops.where(excused | grow, 0, self.calm_steps + 1)
+        for state, new in ((self.scale, scale), (self.calm_steps, calm_steps)):
+            trace.assign(state, ops.where(active, new, state), gated=False)
+        return excused

@@ -1,0 +1,69 @@
+"""Activation functions."""
+
+from __future__ import annotations
+
+from neonish import ops
+from neonish.core.configurable import Configurable
+from neonish.core.tensor import Tensor
+
+
+class Transform(Configurable):
+    """A function of one tensor. Subclasses write `__call__` with ops, and get its gradient."""
+
+    def __init__(self, name: str | None = None) -> None:
+        self.name = name
+
+    def __call__(self, x: Tensor) -> Tensor:
+        raise NotImplementedError(f"{type(self).__name__} must define __call__(x)")
+
+
+class Identity(Transform):
+    """x."""
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return x
+
+
+class Rectlin(Transform):
+    """x where it is positive, and `slope` * x elsewhere."""
+
+    def __init__(self, slope: float = 0, name: str | None = None) -> None:
+        super().__init__(name)
+        self.slope = slope
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return ops.leaky_relu(x, self.slope) if self.slope else ops.relu(x)
+
+
+class Tanh(Transform):
+    """The hyperbolic tangent."""
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return ops.tanh(x)
+
+
+class Logistic(Transform):
+    """1 / (1 + exp(-x)). It always has its true gradient, so `shortcut` changes nothing."""
+
+    def __init__(self, name: str | None = None, shortcut: bool = False) -> None:
+        super().__init__(name)
+        self.shortcut = shortcut
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return ops.sigmoid(x)
+
+
+class Softmax(Transform):
+    """Probabilities over a sample's features, or each step's in a sequence. Images are flattened.
+
+    `axis` and `epsilon` are neon's, where axis 0 held the features.
+    """
+
+    def __init__(self, axis: int = 0, name: str | None = None, epsilon: float = 2**-23) -> None:
+        if axis not in (0, -1):
+            raise ValueError(f"Softmax works on the features, not on axis {axis}; see ops.softmax")
+        super().__init__(name)
+        self.axis, self.epsilon = axis, epsilon
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return ops.softmax(ops.flatten(x) if x.ndim > 3 else x)
