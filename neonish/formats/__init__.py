@@ -1,0 +1,1 @@
+"""The files that hold models: neonish's checkpoints, neon's pickles, and ONNX."""
