@@ -1,0 +1,263 @@
+"""An inference graph for any batch size, as plain data that can be stored and replayed.
+
+Values are numbered: first the inputs, then the arrays, then each step's outputs in turn. A stored
+graph names ops and holds no code. `neonish.formats.graph_capture` makes one from a model.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from neonish.core import tree
+from neonish.core.context import context, scoped
+from neonish.core.dispatch import apply_many
+from neonish.core.graph import Origin, Value
+from neonish.core.layout import Shape
+from neonish.core.op import OPS
+from neonish.core.tensor import Tensor
+from neonish.layers.base import Layer
+from neonish.ops.indexing import require_in_range
+from neonish.ops.operands import INT64, is_float
+
+VERSION = 1
+#: 0, 1, ..., count - 1. Not in the op table: elsewhere such a tensor is simply data.
+ARANGE = "arange"
+_WORD = re.compile(r"\w{1,32}", re.ASCII)
+
+
+@dataclass(frozen=True)
+class PerBatch:
+    """The number `times` * batch size + `plus`."""
+
+    times: float
+    plus: float = 0
+
+
+def at_batch(item: Any, batch: int) -> Any:
+    """An attribute or a shape, as it is for one batch size."""
+    if isinstance(item, tuple):
+        return tuple(at_batch(part, batch) for part in item)
+    return item.times * batch + item.plus if isinstance(item, PerBatch) else item
+
+
+class Step(NamedTuple):
+    """One op. Numbers among its attributes may be `PerBatch`."""
+
+    op: str
+    inputs: tuple[int, ...]
+    attrs: Mapping[str, Any]
+    layer: str = ""
+
+    def attrs_at(self, batch: int) -> dict[str, Any]:
+        return {name: at_batch(item, batch) for name, item in self.attrs.items()}
+
+
+@dataclass(frozen=True)
+class PortableGraph:
+    """What a model computes in inference mode."""
+
+    samples: tuple[Value, ...]  # of each input, without the batch axis
+    arrays: Mapping[str, Any]  # tensors or NumPy arrays; a model's own go by `named_tensors`
+    steps: tuple[Step, ...]
+    outputs: Any  # the number of a value, or a list or dict of such
+
+    def values(self, batch: int) -> list[Value]:
+        """The shape and type of every value. A step that does not fit its inputs is refused."""
+        known = [Value((batch, *sample.shape), sample.dtype) for sample in self.samples]
+        known += [Value(array.shape, array.dtype) for array in self.arrays.values()]
+        for step in self.steps:
+            try:
+                known += _infer(step, known, batch)
+            except (ValueError, TypeError, LookupError, ArithmeticError) as error:
+                where = Origin((step.layer,) if step.layer else ()).describe(step.op)
+                raise ValueError(f"{where}, for a batch of {batch}: {error}") from None
+        return known
+
+    def output_numbers(self) -> list[int]:
+        found: list[int] = []
+        _map_outputs(found.append, self.outputs)
+        return found
+
+    def to_data(self) -> dict[str, Any]:
+        """Everything but the contents of `arrays`, as strict JSON can hold it."""
+        return {
+            "version": VERSION,
+            "inputs": [{"shape": list(v.shape), "dtype": v.dtype.name} for v in self.samples],
+            "arrays": list(self.arrays),
+            "steps": [
+                {
+                    "op": step.op,
+                    "inputs": list(step.inputs),
+                    "attrs": {name: _encode(item) for name, item in step.attrs.items()},
+                    "layer": step.layer,
+                }
+                for step in self.steps
+            ],
+            "outputs": self.outputs,
+        }
+
+    @classmethod
+    def from_data(cls, data: Any, arrays: Mapping[str, Any]) -> PortableGraph:
+        """The inverse of `to_data`. Of `arrays`, it takes those that the graph names."""
+        try:
+            if data["version"] != VERSION:
+                raise ValueError(
+                    f"its version is {data['version']!r}, and this one reads {VERSION}"
+                )
+            if missing := [name for name in data["arrays"] if name not in arrays]:
+                raise ValueError(f"it lacks the arrays {', '.join(map(str, missing))}")
+            graph = cls(
+                tuple(Value(_sizes(v["shape"]), _dtype(v["dtype"])) for v in data["inputs"]),
+                {name: arrays[name] for name in data["arrays"]},
+                tuple(map(_decode_step, data["steps"])),
+                data["outputs"],
+            )
+            count = len(graph.values(batch=64))
+            if not graph.samples or max(_sizes(graph.output_numbers())) >= count:
+                raise ValueError("its inputs or outputs are missing")
+        except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+            cause = f"it lacks the entry {error}" if isinstance(error, KeyError) else error
+            raise ValueError(f"the stored graph cannot be used: {cause}") from None
+        return graph
+
+
+class GraphLayer(Layer):
+    """Replays a `PortableGraph` as ops. It predicts and exports, but has nothing to train."""
+
+    def __init__(self, graph: PortableGraph, name: str | None = None) -> None:
+        super().__init__(name)
+        self._graph = graph
+        self._tensors: dict[str, Tensor] = {}
+
+    def build(self, in_shape: Any) -> None:
+        self._tensors = {name: self.be.array(array) for name, array in self._graph.arrays.items()}
+
+    def tensors(self) -> dict[str, Tensor]:
+        return self._tensors
+
+    def forward(self, x: Any) -> Any:
+        graph, (known, _) = self._graph, tree.flatten(x)
+        given, wanted = [part.shape[1:] for part in known], [v.shape for v in graph.samples]
+        if given != wanted:
+            raise ValueError(
+                f"the stored graph takes samples of {', '.join(map(str, wanted))}, not "
+                f"{', '.join(map(str, given))}; other shapes need the classes of its layers"
+            )
+        batch = len(known[0])
+        graph.values(batch)
+        known = [
+            p.astype(self.be.dtype_for(v.dtype)) for p, v in zip(known, graph.samples, strict=True)
+        ]
+        known += self._tensors.values()
+        for step in graph.steps:
+            with scoped(origin=Origin((step.layer,)) if step.layer else context.origin):
+                known += self._replay(
+                    step.op, [known[i] for i in step.inputs], step.attrs_at(batch)
+                )
+        return _map_outputs(known.__getitem__, graph.outputs)
+
+    def _replay(self, op: str, inputs: list[Tensor], attrs: dict[str, Any]) -> Sequence[Any]:
+        if op == ARANGE:
+            return [self.be.array(np.arange(attrs["count"], dtype=INT64))]
+        if op == "find_invalid":
+            require_in_range("lookup", "id", *inputs, attrs["high"], attrs["low"], attrs["ignore"])
+            return [None]
+        if "dtype" in attrs and is_float(np.dtype(attrs["dtype"])):
+            attrs["dtype"] = self.be.dtype.name
+        outputs = apply_many(op, *inputs, **attrs)
+        if op == "sigmoid" or (op == "softmax" and attrs["axis"] == inputs[0].ndim - 1):
+            outputs[0].logits = op, inputs[0]
+        return outputs
+
+
+def _map_outputs(function: Any, outputs: Any) -> Any:
+    if isinstance(outputs, dict):
+        return {name: _map_outputs(function, part) for name, part in outputs.items()}
+    if isinstance(outputs, list):
+        return [_map_outputs(function, part) for part in outputs]
+    return function(outputs)
+
+
+def _infer(step: Step, known: list[Value], batch: int) -> Sequence[Value]:
+    inputs, attrs = [known[number] for number in step.inputs], step.attrs_at(batch)
+    if step.op == ARANGE:
+        return [Value(_sizes([attrs["count"]]), INT64)]
+    if "dtype" in attrs:
+        _dtype(attrs["dtype"])
+    inferred = OPS[step.op].infer(*inputs, **attrs)
+    outputs = inferred if isinstance(inferred, tuple) else (inferred,)
+    for value in outputs:
+        _sizes(value.shape)
+    if not _stays_in_bounds(step.op, inputs, outputs[0], attrs):
+        raise ValueError(f"{attrs} does not fit the inputs {inputs}")
+    return outputs
+
+
+def _stays_in_bounds(op: str, inputs: list[Value], y: Value, attrs: dict[str, Any]) -> bool:
+    """What the public functions of `ops` see to, and shape rules and kernels take for granted."""
+    if "axis" in attrs and not all(0 <= i < inputs[0].ndim for i in np.ravel(attrs["axis"])):
+        return False
+    if op == "reshape":
+        return inputs[0].size == y.size
+    if op == "transpose":
+        return sorted(attrs["axes"]) == list(range(inputs[0].ndim))
+    if op == "matmul":
+        return inputs[0].shape[:-2] == inputs[1].shape[:-2]
+    if op in ("slice", "unslice"):
+        whole, part = (inputs[0], y) if op == "slice" else (y, inputs[0])
+        axes = list(zip(attrs["start"], attrs["step"], part.shape, whole.shape, strict=True))
+        return not part.size or all(
+            0 <= start < size and 0 <= start + (count - 1) * step < size
+            for start, step, count, size in axes
+        )
+    return True
+
+
+def _sizes(items: Any) -> Shape:
+    if not all(type(item) is int and item >= 0 for item in items):
+        raise ValueError(f"{items!r} are not whole numbers of at least 0")
+    return tuple(items)
+
+
+def _dtype(name: Any) -> np.dtype:
+    if not re.fullmatch(r"bool|u?int(8|16|32|64)|float(16|32|64)", name):
+        raise ValueError(f"{name!r} is not a tensor's type")
+    return np.dtype(name)
+
+
+def _encode(item: Any) -> Any:
+    if isinstance(item, tuple):
+        return [_encode(part) for part in item]
+    if isinstance(item, PerBatch):
+        return {"times_batch": item.times, "plus": item.plus}
+    if isinstance(item, np.generic):
+        item = item.item()
+    return {"float": str(item)} if isinstance(item, float) and not math.isfinite(item) else item
+
+
+def _decode(item: Any) -> Any:
+    if isinstance(item, list):
+        return tuple(map(_decode, item))
+    if isinstance(item, dict) and "float" in item:
+        return float(item["float"])
+    if isinstance(item, dict):
+        if not {type(item["times_batch"]), type(item["plus"])} <= {int, float}:
+            raise ValueError(f"{item!r} is not a multiple of the batch size")
+        return PerBatch(item["times_batch"], item["plus"])
+    if isinstance(item, str) and not _WORD.fullmatch(item):  # attributes reach generated C
+        raise ValueError(f"the attribute {item!r} is not a plain word")
+    return item
+
+
+def _decode_step(entry: Any) -> Step:
+    op = entry["op"]
+    if op != ARANGE and (op not in OPS or OPS[op].communicates or op == "convert" or "_grad" in op):
+        raise ValueError(f"{op!r} is not an op of inference in this version")
+    attrs = {_decode(name): _decode(item) for name, item in entry["attrs"].items()}
+    return Step(op, _sizes(entry["inputs"]), attrs, str(entry["layer"]))
