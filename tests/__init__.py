@@ -1,0 +1,1 @@
+"""The tests. Those of one area of the library share a folder."""
