@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from neonish.data.iterator import Batch, DataIterator
+from neonish.data.augment import Augmentation
+from neonish.data.rows import RowIterator
+from neonish.data.transform import Transform
 
 
-class ArrayIterator(DataIterator):
+class ArrayIterator(RowIterator):
     """Serves the rows of `X`, or of each array in a list, with their targets.
 
     Args:
@@ -20,7 +22,13 @@ class ArrayIterator(DataIterator):
             it, the target is the input.
         lshape: the shape of a flat row: (C, H, W), or for a sequence neon's (F, T).
         shuffle: take the rows in a new order in every training epoch.
+        augment: an `Augmentation` of images in training, or its text: `"pad=4,flip"`.
+        workers: background threads; by default one if there is augmentation.
+        seed: for shuffling and augmentation; by default the backend's.
+        device_id: the card that pins the batches' memory on `gpu`.
     """
+
+    start = 0  # neon's offset into the data: here every pass begins at the first row
 
     def __init__(
         self,
@@ -33,33 +41,43 @@ class ArrayIterator(DataIterator):
         *,
         shuffle: bool = False,
         batch_size: int | None = None,
+        augment: Augmentation | str | None = None,
+        workers: int | None = None,
+        seed: int | None = None,
+        device_id: int | None = None,
     ) -> None:
-        super().__init__(name, batch_size)
-        self._several = isinstance(X, (list, tuple)) and all(np.ndim(part) > 1 for part in X)
-        self._inputs = [_shaped(np.asarray(part), lshape) for part in (X if self._several else [X])]
-        self.ndata = len(self._inputs[0])
-        self.lshape, self.shuffle = lshape, shuffle
-        shapes = [part.shape[1:] for part in self._inputs]
-        self.shape = shapes if self._several else shapes[0]
-        self._targets = None if y is None else np.asarray(y)
-        if y is not None and make_onehot:
-            self._targets, self.nclass = _labels(np.asarray(y), nclass), nclass
-        for other in (*self._inputs, self._targets):
-            if other is not None and len(other) != self.ndata:
+        several = isinstance(X, (list, tuple)) and all(np.ndim(part) > 1 for part in X)
+        #: The arrays as they were given, under neon's names. They stay on the host.
+        self.Xdev = [np.asarray(part) for part in (X if several and len(X) else [X])]
+        self.ydev = None if y is None else np.asarray(y)
+        self.lshape, self.make_onehot = lshape, make_onehot
+        inputs: list[Any] = [_shaped(part, lshape) for part in self.Xdev]
+        for other in (*inputs, self.ydev):
+            if other is not None and other.dtype.kind not in "biuf":
+                raise TypeError(f"ArrayIterator: the arrays must hold numbers, not {other.dtype}")
+            if other is not None and other.shape[:1] != inputs[0].shape[:1]:
                 raise ValueError(
-                    f"ArrayIterator: {self.ndata} samples, but an array of {len(other)} rows"
+                    f"ArrayIterator: {len(inputs[0])} samples, but an array of "
+                    f"{len(other) if other.ndim else 'no'} rows"
                 )
-        self._seed = self._backend.rng_seed if self._backend else 0
-
-    def batches(self, epoch: int | None = None, start: int = 0) -> Iterator[Batch]:
-        size, order = self.batch_size, None
-        if self.shuffle and epoch is not None:
-            order = np.random.RandomState([self._seed, epoch]).permutation(self.ndata)
-        for first in range(start * size, self.ndata, size):
-            rows = slice(first, first + size) if order is None else order[first : first + size]
-            inputs = [part[rows] for part in self._inputs]
-            x = inputs if self._several else inputs[0]
-            yield x, x if self._targets is None else self._targets[rows]
+        targets, labelled = self.ydev, self.ydev is not None and make_onehot
+        if targets is not None and labelled:
+            targets = checked_labels("ArrayIterator", targets, nclass)
+        augmentation = Augmentation.parse(augment)
+        white = 255 if inputs[0].dtype == np.uint8 else None
+        unscaled = Transform(None, augmentation, white, std=(1 / (white or 1),))
+        super().__init__(
+            inputs if several else inputs[0],
+            targets,
+            nclass if labelled else None,
+            transform=unscaled if augmentation else None,
+            shuffle=shuffle,
+            workers=workers,
+            seed=seed,
+            name=name,
+            batch_size=batch_size,
+            device_id=device_id,
+        )
 
 
 def _shaped(X: np.ndarray, lshape: Sequence[int] | None) -> np.ndarray:
@@ -75,16 +93,15 @@ def _shaped(X: np.ndarray, lshape: Sequence[int] | None) -> np.ndarray:
     return shaped.swapaxes(1, 2) if len(lshape) == 2 else shaped
 
 
-def _labels(y: np.ndarray, nclass: int | None) -> np.ndarray:
+def checked_labels(who: str, y: np.ndarray, nclass: int | None) -> np.ndarray:
+    """`y` as int32, without a trailing axis of one."""
     if nclass is None:
-        raise AttributeError(
-            "ArrayIterator: labels need nclass; other targets need make_onehot=False"
-        )
+        raise AttributeError(f"{who}: labels need nclass; other targets need make_onehot=False")
     labels = y[:, 0] if y.ndim == 2 and y.shape[1] == 1 else y
     wrong = np.argwhere(~((labels >= 0) & (labels < nclass) & (labels == np.floor(labels))))
     if len(wrong):
         raise ValueError(
-            f"ArrayIterator: the label {labels[tuple(wrong[0])]} in row {wrong[0][0]} is out of "
+            f"{who}: the label {labels[tuple(wrong[0])]} in row {wrong[0][0]} is out of "
             f"range; labels are whole numbers from 0 to {nclass - 1}"
         )
     return labels.astype(np.int32)

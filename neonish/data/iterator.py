@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import Any
+import copy
+import numbers
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from neonish import ops
 from neonish.core import tree
 from neonish.core.context import current_backend, find_backend
 from neonish.core.layout import ceil_div
+
+if TYPE_CHECKING:
+    from neonish.backends.base import Backend
 
 #: (x, t): host arrays with the samples along axis 0, or lists of them. Integer t are labels.
 Batch = tuple[Any, Any]
@@ -16,23 +23,69 @@ Batch = tuple[Any, Any]
 DEFAULT_BATCH_SIZE = 128
 
 
+class Shard(tuple[Any, Any]):
+    """One rank's rows of a batch: they start at `first_row` of its `global_rows`."""
+
+    first_row: int
+    global_rows: int
+
+    @classmethod
+    def of(cls, batch: Batch, first_row: int, global_rows: int) -> Shard:
+        shard = cls(batch)
+        shard.first_row, shard.global_rows = first_row, global_rows
+        return shard
+
+
+def shard_rows(count: int, rank: int, size: int) -> slice:
+    """The rows of a batch that fall to a rank. The first `count % size` ranks get one more."""
+    each, left = divmod(count, size)
+    first = rank * each + min(rank, left)
+    return slice(first, first + each + (rank < left))
+
+
+def check_whole(name: str, value: Any, least: int) -> None:
+    """Refuse an argument that is neither None nor a whole number of at least `least`."""
+    if value is not None and not (isinstance(value, numbers.Integral) and int(value) >= least):
+        raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}")
+
+
 class DataIterator:
     """A data set, served in batches. The last batch is short: no sample is dropped or repeated.
 
-    Subclasses set `ndata` and `shape`, and write `batches`.
+    Subclasses set `ndata` and `shape`, and write `batches`, or as in neon `__iter__`.
+
+    Args:
+        batch_size: by default the backend's.
+        device_id: the card that pins the batches' memory on `gpu`, or -1 for none. It does not
+            choose where the model runs.
     """
 
     ndata: int
     shape: Any  # of one sample, as the model gets it; a list for several inputs
     nclass: int | None = None  # set if the targets are labels
 
-    def __init__(self, name: str | None = None, batch_size: int | None = None) -> None:
-        if batch_size is not None and batch_size < 1:
-            raise ValueError(f"batch_size must be at least 1, not {batch_size}")
+    # For neon's iterators, which need not call `__init__`.
+    name: str | None = None
+    device_id: int | None = None
+    _batch_size: int | None = None
+    _nbatches: int | None = None
+    _backend: Backend | None = None
+    _passes = 0
+
+    def __init__(
+        self, name: str | None = None, batch_size: int | None = None, device_id: int | None = None
+    ) -> None:
+        check_whole("batch_size", batch_size, 1)
+        check_whole("device_id", device_id, -1)
         self.name = name
+        self.device_id = device_id
         self._batch_size = batch_size
         self._backend = find_backend()
-        self._passes = 0
+
+    @property
+    def be(self) -> Backend:
+        """The backend under which it was made, or else the current one."""
+        return self._backend or current_backend()
 
     @property
     def batch_size(self) -> int:
@@ -40,9 +93,18 @@ class DataIterator:
         backend = self._backend or find_backend()
         return self._batch_size or (backend and backend.bsz) or DEFAULT_BATCH_SIZE
 
+    @batch_size.setter
+    def batch_size(self, size: int) -> None:
+        check_whole("batch_size", size, 1)
+        self._batch_size = size
+
     @property
     def nbatches(self) -> int:
-        return ceil_div(self.ndata, self.batch_size)
+        return ceil_div(self.ndata, self.batch_size) if self._nbatches is None else self._nbatches
+
+    @nbatches.setter
+    def nbatches(self, count: int) -> None:
+        self._nbatches = count
 
     def batches(self, epoch: int | None = None, start: int = 0) -> Iterator[Batch]:
         """The batches of a training epoch from number `start` on, or with None the data as it is.
@@ -52,8 +114,44 @@ class DataIterator:
         """
         raise NotImplementedError(f"{type(self).__name__} must define batches(epoch, start)")
 
+    def shard(self, rank: int, size: int) -> DataIterator:
+        """An iterator over one rank's rows of each batch. The ranks' rows add up to the batch."""
+        if not 0 <= rank < size:
+            raise ValueError(f"shard: there is no rank {rank} among {size}")
+        return _Sharded(self, rank, size)
+
+    def _shards(self, epoch: int | None, start: int, rank: int, size: int) -> Iterator[Batch]:
+        """Iterators that can read some rows without the others do better than this."""
+        for batch in self.batches(epoch, start):
+            arrays, structure = tree.flatten(tuple(batch))
+            own = shard_rows(len(arrays[0]), rank, size)
+            rows = tree.unflatten(structure, [array[own] for array in arrays])
+            yield Shard.of(rows, own.start, len(arrays[0]))
+
+    def _empty(self, shape: Sequence[int], dtype: Any) -> np.ndarray:
+        """Memory for a batch, of the kind that the backend uploads fastest."""
+        backend = find_backend() or self._backend
+        if backend is None or not all(shape):
+            return np.empty(shape, dtype)
+        return backend.empty_batch(shape, dtype, self.device_id)
+
+    def _pinned(self, batch: Batch) -> Batch:
+        """The batch, moved into pinned memory if a card was named for that."""
+        if self.device_id is None or self.device_id < 0:
+            return batch
+
+        def moved(array: np.ndarray) -> np.ndarray:
+            twin = self._empty(array.shape, array.dtype)
+            twin[...] = array
+            return twin
+
+        return tree.map_leaves(moved, batch)
+
     def __len__(self) -> int:
         return self.nbatches
+
+    def __bool__(self) -> bool:
+        return True
 
     def __iter__(self) -> Iterator[Batch]:
         """The next epoch as tensors, for a hand-written loop. Labels come as one-hot rows."""
@@ -74,3 +172,20 @@ class DataIterator:
 
     def reset(self) -> None:
         """Every pass starts at the beginning, so there is nothing to do."""
+
+
+class _Sharded(DataIterator):
+    """`ndata`, `nbatches` and `batch_size` stay those of all ranks together."""
+
+    def __init__(self, whole: DataIterator, rank: int, size: int) -> None:
+        super().__init__(whole.name, whole.batch_size, whole.device_id)
+        self.ndata, self.nbatches = whole.ndata, whole.nbatches
+        self.shape, self.nclass = copy.copy(whole.shape), whole.nclass
+        self._whole, self._rank, self._size = whole, rank, size
+
+    def batches(self, epoch: int | None = None, start: int = 0) -> Iterator[Batch]:
+        return self._whole._shards(epoch, start, self._rank, self._size)
+
+
+#: neon's name for the base of user-written iterators.
+NervanaDataIterator = DataIterator

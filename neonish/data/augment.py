@@ -1,0 +1,122 @@
+"""Random changes to a batch of images, (N, C, H, W), as a function of the numbers drawn for it."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, fields
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from PIL import Image
+
+#: What each column of an image's uniform draws decides. A change keeps its column whichever others
+#: are on.
+_TOP, _LEFT, _FLIP, _ANGLE, _ZOOM, _ZOOM_Y, _ZOOM_X, _BRIGHTNESS, _CONTRAST, _SATURATION = range(10)
+DRAWS = 10
+
+_USUAL = {"flip": 1, "pad": 4, "shift": 4, "crop": 0.8, "rotate": 10, "jitter": 0.2}
+_MOST = {"flip": 1, "pad": 1024, "shift": 1024, "crop": 1, "rotate": 180, "jitter": 1}
+_LUMA = np.array([0.299, 0.587, 0.114], np.float32).reshape(3, 1, 1)
+
+
+@dataclass(frozen=True)
+class Augmentation:
+    """How training images are varied. As text it reads `"pad=4,flip,rotate=10"`.
+
+    Args:
+        flip: mirror half of the images, left to right.
+        pad: add this many black pixels on each side, and take a random window of the old size.
+        shift: the same, but the border repeats the edge.
+        crop: take a random window with this share of each side or more, and enlarge it.
+        rotate: by up to this many degrees either way.
+        jitter: change brightness, contrast and saturation by up to this share.
+    """
+
+    flip: bool = False
+    pad: int = 0
+    shift: int = 0
+    crop: float = 0.0
+    rotate: float = 0.0
+    jitter: float = 0.0
+
+    def __post_init__(self) -> None:
+        for name, most in _MOST.items():
+            value, whole = getattr(self, name), name in ("flip", "pad", "shift")
+            if not 0 <= value <= most or (whole and value != int(value)):
+                kind = "a whole number " if whole else ""
+                raise ValueError(f"augment: {name} must be {kind}from 0 to {most}, not {value}")
+        if self.pad and self.shift:
+            raise ValueError("augment: pad and shift are two ways to fill one border; choose one")
+
+    @classmethod
+    def parse(cls, spec: Augmentation | str | None) -> Augmentation:
+        if isinstance(spec, Augmentation):
+            return spec
+        if not isinstance(spec, (str, type(None))):
+            raise TypeError(f"augment must be text such as 'pad=4,flip', not {spec!r}")
+        chosen: dict = {}
+        for item in filter(None, (part.strip() for part in (spec or "").split(","))):
+            name, _, value = (part.strip() for part in item.partition("="))
+            if name == "none":
+                continue
+            if name not in _USUAL:
+                raise ValueError(f"augment: there is no {name!r}; choose from {', '.join(_USUAL)}")
+            try:
+                number = float(value or _USUAL[name])
+            except ValueError:
+                raise ValueError(f"augment: {name} takes a number, not {value!r}") from None
+            chosen[name] = int(number) if number.is_integer() else number
+        return cls(**chosen)
+
+    def __bool__(self) -> bool:
+        return any(getattr(self, field.name) for field in fields(self))
+
+    def move(self, images: np.ndarray, size: tuple[int, int], draws: np.ndarray) -> np.ndarray:
+        """The changes of geometry. They end in a window of `size`, in the images' own type."""
+        if self.rotate or self.crop:
+            images = self._warp(images, draws)
+        if border := int(self.pad or self.shift):
+            widths = ((0, 0), (0, 0), (border, border), (border, border))
+            images = np.pad(images, widths, "edge") if self.shift else np.pad(images, widths)
+        windows = sliding_window_view(images, size, axis=(2, 3))  # type: ignore[call-overload]
+        top, left = ((draws[:, [_TOP, _LEFT]] * windows.shape[2:4]).astype(int)).T
+        images = windows[np.arange(len(images)), :, top, left]
+        if self.flip:
+            mirrored = draws[:, _FLIP] < 0.5
+            images[mirrored] = images[mirrored, :, :, ::-1]
+        return images
+
+    def recolour(self, images: np.ndarray, draws: np.ndarray, white: float | None) -> None:
+        """The changes of colour, in place on floats. Values stay between 0 and `white`."""
+        if not self.jitter:
+            return
+        factors = 1 + self.jitter * (2 * draws[:, [_BRIGHTNESS, _CONTRAST, _SATURATION]] - 1)
+        brightness, contrast, saturation = factors.T.astype(np.float32)[..., None, None, None]
+        grey = (images * _LUMA).sum(1, keepdims=True) if images.shape[1] == 3 else images.copy()
+        level = grey.mean(axis=(1, 2, 3), keepdims=True)
+        # Saturation blends with the grey image, contrast with its mean, brightness with black.
+        images *= brightness * contrast * saturation
+        images += brightness * (contrast * (1 - saturation) * grey + (1 - contrast) * level)
+        if white is not None:
+            np.clip(images, 0, white, out=images)
+
+    def _warp(self, images: np.ndarray, draws: np.ndarray) -> np.ndarray:
+        height, width = images.shape[2:]
+        images = images if images.dtype == np.uint8 else images.astype(np.float32)
+        warped = np.empty(images.shape, images.dtype)
+        for image, result, draw in zip(images, warped, draws, strict=True):
+            angle = math.radians(self.rotate * (2 * draw[_ANGLE] - 1))
+            zoom = 1 - (1 - self.crop) * draw[_ZOOM] if self.crop else 1
+            cos, sin = zoom * math.cos(angle), zoom * math.sin(angle)
+            # The result's centre comes from (x, y) in the image.
+            x = width * (0.5 + (1 - zoom) * (draw[_ZOOM_X] - 0.5))
+            y = height * (0.5 + (1 - zoom) * (draw[_ZOOM_Y] - 0.5))
+            matrix = (
+                *(cos, sin, x - (cos * width + sin * height) / 2),
+                *(-sin, cos, y - (cos * height - sin * width) / 2),
+            )
+            for channel, plane in enumerate(image):
+                result[channel] = Image.fromarray(plane).transform(
+                    (width, height), Image.Transform.AFFINE, matrix, Image.Resampling.BILINEAR
+                )
+        return warped

@@ -1,0 +1,146 @@
+"""Any Python iterable of batches as a data set."""
+
+from __future__ import annotations
+
+import itertools
+import numbers
+from collections.abc import Iterable, Iterator, Sized
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from neonish.core import tree
+from neonish.core.tensor import Tensor
+from neonish.data.arrays import ArrayIterator
+from neonish.data.iterator import Batch, DataIterator
+
+
+def as_iterator(
+    data: Any, batch_size: int | None = None, device_id: int | None = None
+) -> DataIterator:
+    """`data` as an iterator that a model can use. One that is such already is returned as it is.
+
+    Args:
+        data: an array of samples; a list of them, one for each input; a tuple `(X, y)`; an
+            iterable of batches `(x, t)`, such as PyTorch's DataLoader; or a function that returns
+            a new such iterable for each pass.
+        batch_size: for arrays. An iterable's batches stay as they are.
+    """
+    if isinstance(data, DataIterator) and type(data).__iter__ is DataIterator.__iter__:
+        return data
+    if isinstance(data, (str, bytes, Path)):
+        raise TypeError(f"{data!r} is a name, not data: read it with neonish.data.load first")
+    sizes: dict[str, Any] = {"batch_size": batch_size, "device_id": device_id}
+    if isinstance(data, tuple) and len(data) == 2 and _is_array(data[1]):
+        X, y = _host(data[0]), _host(data[1])
+        if y.dtype.kind in "iu" and y.size and y.size == len(y):
+            return ArrayIterator(X, y, max(int(y.max()), 0) + 1, **sizes)
+        return ArrayIterator(X, y, make_onehot=False, **sizes)
+    if _is_array(data) or (isinstance(data, list) and data and all(map(_is_array, data))):
+        return ArrayIterator(_host(data), **sizes)
+    if isinstance(data, Iterable) or callable(data):
+        return IterableIterator(data, device_id=device_id)
+    raise TypeError(f"data must be arrays or an iterable of batches, not {type(data).__name__}")
+
+
+class IterableIterator(DataIterator):
+    """Serves the batches of an iterable, which decides their size and order.
+
+    If it does not tell its length, `ndata` and `nbatches` are 0 until a pass has ended.
+    """
+
+    def __init__(self, source: Any, name: str | None = None, device_id: int | None = None) -> None:
+        super().__init__(name or getattr(source, "name", None), None, device_id)
+        self._source = source
+        self._spent = False
+        items = self._open()
+        first = next(items, None)
+        if first is None:
+            raise ValueError(f"the {type(source).__name__} that was given as data has no batches")
+        # Only an iterator cannot be asked again for the batch that shows the shapes.
+        self._opened: Iterator[Any] | None = None
+        x, t = self._batch(first, 0)
+        if isinstance(source, Iterator) and not hasattr(source, "reset"):
+            self._opened = itertools.chain([(x, t)], items)
+        self.shape = [part.shape[1:] for part in x] if isinstance(x, list) else x.shape[1:]
+        self.batch_size = len(tree.flatten(x)[0][0])
+        self.nbatches = int(getattr(source, "nbatches", 0) or _length(source))
+        self.ndata = int(getattr(source, "ndata", 0) or _length(getattr(source, "sampler", None)))
+
+    def batches(self, epoch: int | None = None, start: int = 0) -> Iterator[Batch]:
+        if epoch is not None and hasattr(self._source, "set_epoch"):
+            self._source.set_epoch(epoch)
+        items, self._opened = self._opened or self._open(), None
+        count = samples = 0
+        for count, item in enumerate(items, start=1):
+            batch = self._batch(item, count - 1)
+            samples += len(tree.flatten(batch)[0][0])
+            if count > start:
+                yield self._pinned(batch)
+        if not count:
+            raise ValueError(_USED_UP)
+        self.nbatches, self.ndata = count, samples
+
+    def _open(self) -> Iterator[Any]:
+        source = self._source
+        if hasattr(source, "reset"):
+            source.reset()
+        elif isinstance(source, Iterator):
+            if self._spent:
+                raise ValueError(_USED_UP)
+            self._spent = True
+        return iter(source if isinstance(source, Iterable) else source())
+
+    def _batch(self, item: Any, index: int) -> Batch:
+        """Copies, since the source may refill its buffers while a step still needs them."""
+        parts = list(item) if isinstance(item, (tuple, list)) else [item]
+        if not 1 <= len(parts) <= 2 or isinstance(item, dict):
+            raise TypeError(
+                f"batch {index} must be (x, t) or x alone, with a list as x for several inputs, "
+                f"not a {type(item).__name__} of {len(item)}"
+            )
+        x, t = _host(parts[0], copy=True), _host(parts[-1], copy=True)
+        arrays, _ = tree.flatten((x, t))
+        if wrong := [array.dtype for array in arrays if array.dtype.kind not in "biuf"]:
+            raise TypeError(f"batch {index} must hold numbers, not {wrong[0]}")
+        if len({array.shape[:1] for array in arrays}) > 1 or not arrays[0].ndim:
+            raise ValueError(
+                f"batch {index} has arrays of {' and '.join(str(a.shape) for a in arrays)}; the "
+                "samples must run along the first axis of each (in neon it was the last)"
+            )
+        if not len(arrays[0]):
+            raise ValueError(f"batch {index} has no samples")
+        return x, t
+
+
+_USED_UP = (
+    "the data has no batches left: a generator can be read only once. Pass a list, an object "
+    "with __iter__, or the function that makes the generator"
+)
+
+
+def _length(source: Any) -> int:
+    try:
+        return len(source) if isinstance(source, Sized) else 0
+    except (TypeError, AttributeError):  # a DataLoader over a stream, or an iterator without ndata
+        return 0
+
+
+def _is_array(item: Any) -> bool:
+    """An array or tensor of any library, or a nested list of numbers."""
+    if isinstance(item, list):
+        while isinstance(item, list) and item:
+            item = item[0]
+        return isinstance(item, numbers.Number)
+    return isinstance(item, Tensor) or hasattr(item, "__array__")
+
+
+def _host(item: Any, copy: bool = False) -> Any:
+    if isinstance(item, Tensor):
+        return item.get()
+    if isinstance(item, (tuple, list)) and item and all(getattr(x, "shape", ()) for x in item):
+        return [_host(part, copy) for part in item]
+    if hasattr(item, "detach"):  # PyTorch
+        item = item.detach().cpu().numpy()
+    return np.array(item) if copy else np.asarray(item)

@@ -1,0 +1,125 @@
+"""Batches from anything whose rows can be read in any order."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, Protocol
+
+import numpy as np
+
+from neonish.data.iterator import Batch, DataIterator, Shard, check_whole, shard_rows
+from neonish.data.transform import DRAWS, Transform
+from neonish.data.workers import default_workers, in_order
+
+
+class Rows(Protocol):
+    """An array, or what stands for one that is on disk. It is indexed by an array of rows."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def dtype(self) -> np.dtype: ...
+
+    def __getitem__(self, rows: Any, /) -> np.ndarray: ...
+
+
+class RowIterator(DataIterator):
+    """Shuffles, reads and transforms rows. Batches do not depend on the number of workers.
+
+    Args:
+        inputs: a list for several.
+        targets: without them, the target is the input.
+        rows: the rows to serve; by default all.
+        workers: how many batches are made at once in the background. By default none for plain
+            arrays, and otherwise as many as the work calls for.
+        seed: for shuffling and augmentation; by default the backend's.
+    """
+
+    names: Sequence[str] = ()  # of the samples, where they are to be reported
+
+    def __init__(
+        self,
+        inputs: Rows | list[Rows],
+        targets: Rows | None = None,
+        nclass: int | None = None,
+        *,
+        rows: np.ndarray | None = None,
+        transform: Transform | None = None,
+        shuffle: bool = False,
+        workers: int | None = None,
+        seed: int | None = None,
+        name: str | None = None,
+        batch_size: int | None = None,
+        device_id: int | None = None,
+    ) -> None:
+        super().__init__(name, batch_size, device_id)
+        check_whole("workers", workers, 0)
+        check_whole("seed", seed, 0)
+        self._several = isinstance(inputs, list)
+        self._inputs = inputs if isinstance(inputs, list) else [inputs]
+        self._targets, self._rows, self._transform = targets, rows, transform
+        self.ndata = self._inputs[0].shape[0] if rows is None else len(rows)
+        self.nclass, self.shuffle = nclass, shuffle
+        shapes = [part.shape[1:] for part in self._inputs]
+        if transform:
+            shapes[0] = transform.out_shape(shapes[0])
+        self.shape = shapes if self._several else shapes[0]
+        self.seed = (self._backend.rng_seed if self._backend else 0) if seed is None else seed
+        self.workers = self._usual_workers() if workers is None else workers
+
+    def _usual_workers(self) -> int:
+        if any(getattr(part, "is_costly", False) for part in self._inputs):
+            return default_workers()
+        in_memory = all(isinstance(part, np.ndarray) for part in self._inputs)
+        return int(not in_memory or bool(self._transform and self._transform.augmentation))
+
+    def batches(self, epoch: int | None = None, start: int = 0) -> Iterator[Batch]:
+        return self._shards(epoch, start, 0, 0)
+
+    def _shards(self, epoch: int | None, start: int, rank: int, size: int) -> Iterator[Batch]:
+        """With a `size` of 0, whole batches."""
+        order = self._rows
+        if self.shuffle and epoch is not None:
+            shuffled = np.random.RandomState([self.seed, epoch]).permutation(self.ndata)
+            order = shuffled if order is None else order[shuffled]
+        places: list[tuple[int, int]] = []
+
+        def jobs(batch_size: int) -> Iterator[Callable[[], Batch]]:
+            for first in range(start * batch_size, self.ndata, batch_size):
+                count = min(batch_size, self.ndata - first)
+                own = shard_rows(count, rank, size or 1)
+                span = slice(first + own.start, first + own.stop)
+                places.append((own.start, count))
+                draws = self._draws(epoch, first, count)
+                yield self._job(
+                    span if order is None else order[span], None if draws is None else draws[own]
+                )
+
+        for batch in in_order(jobs(self.batch_size), self.workers):
+            batch = batch if self._transform else self._pinned(batch)
+            place = places.pop(0)
+            yield Shard.of(batch, *place) if size else batch
+
+    def _draws(self, epoch: int | None, first: int, count: int) -> np.ndarray | None:
+        if epoch is None or not (self._transform and self._transform.is_random):
+            return None
+        return np.random.RandomState([self.seed, epoch, first, 1]).random_sample((count, DRAWS))
+
+    def _job(self, rows: slice | np.ndarray, draws: np.ndarray | None) -> Callable[[], Batch]:
+        """The buffer is taken here, on the thread that the backend belongs to."""
+        if isinstance(rows, slice) and not isinstance(self._inputs[0], np.ndarray):
+            rows = np.arange(rows.start, rows.stop)
+        out = None
+        if self._transform:
+            count = rows.stop - rows.start if isinstance(rows, slice) else len(rows)
+            out = self._empty((count, *(self.shape[0] if self._several else self.shape)), "f4")
+        return partial(self._read, rows, draws, out)
+
+    def _read(self, rows: Any, draws: np.ndarray | None, out: np.ndarray | None) -> Batch:
+        inputs = [part[rows] for part in self._inputs]
+        if self._transform and out is not None:
+            inputs[0] = self._transform.apply(inputs[0], draws, out)
+        x = inputs if self._several else inputs[0]
+        return x, x if self._targets is None else self._targets[rows]

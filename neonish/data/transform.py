@@ -1,0 +1,101 @@
+"""From stored samples to what the model sees: a window, augmentation, and standardising."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from neonish.data.augment import DRAWS, Augmentation
+
+__all__ = ["DRAWS", "Transform", "fit_standardization"]
+
+IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+STANDARDIZATIONS = ("dataset", "image", "imagenet", "none")
+
+
+@dataclass(frozen=True)
+class Transform:
+    """Gives float32 (x / white - mean) / std, for each channel of images or else each feature.
+
+    Args:
+        size: the window taken from larger images: the middle, or in training a random one.
+        white: the value of a white pixel, if that is known.
+        per_image: take the mean and deviation of each image by itself instead.
+    """
+
+    size: tuple[int, int] | None = None
+    augmentation: Augmentation = field(default_factory=Augmentation)
+    white: float | None = None
+    mean: Sequence[float] = (0.0,)
+    std: Sequence[float] = (1.0,)
+    per_image: bool = False
+
+    @property
+    def is_random(self) -> bool:
+        return bool(self.augmentation or self.size)
+
+    def out_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        if self.is_random and len(shape) != 3:
+            raise ValueError(f"augment needs images, (C, H, W), but the samples are {shape}")
+        return (shape[0], *self.size) if self.size else shape
+
+    def apply(self, x: np.ndarray, draws: np.ndarray | None, out: np.ndarray) -> np.ndarray:
+        """Fill `out`. Without `draws`, nothing is left to chance."""
+        if not len(x):
+            return out
+        if draws is not None:
+            x = self.augmentation.move(x, (out.shape[2], out.shape[3]), draws)
+        elif self.size:
+            top, left = (x.shape[2] - self.size[0]) // 2, (x.shape[3] - self.size[1]) // 2
+            x = x[:, :, top : top + self.size[0], left : left + self.size[1]]
+        unit = self.white or 1
+        per_entry = (-1, 1, 1) if out.ndim == 4 else (-1,)
+        mean, std = (np.reshape(v, per_entry) * unit for v in (self.mean, self.std))
+        if x.dtype.itemsize > 4 and draws is None and not self.per_image:
+            out[...] = (x - mean) / std  # float32 would lose a small spread about a large mean
+            return out
+        out[...] = x
+        if draws is not None:
+            self.augmentation.recolour(out, draws, self.white)
+        if self.per_image:
+            flat = out.reshape(len(out), -1)
+            flat -= flat.mean(axis=1, keepdims=True)
+            spread = np.sqrt(np.square(flat).mean(axis=1, keepdims=True))
+            flat /= np.maximum(spread, np.float32(unit / 255))  # a blank image stays blank
+        else:
+            out -= mean.astype(np.float32)
+            out *= (1 / std).astype(np.float32)
+        return out
+
+
+def fit_standardization(how: Any, sample: np.ndarray, white: float | None) -> dict[str, Any]:
+    """The `mean`, `std` and `per_image` of a `Transform`, as plain lists.
+
+    Args:
+        how: one of `STANDARDIZATIONS`, or (mean, std).
+        sample: of the training data.
+    """
+    axis = 1 if sample.ndim == 4 else sample.ndim - 1
+    if not isinstance(how, str):
+        mean, std = (np.ravel(values).astype(float) for values in how)
+    elif how == "dataset":
+        columns = np.moveaxis(sample, axis, -1).reshape(-1, sample.shape[axis])
+        scaled = columns.astype(float) / (white or 1)
+        mean, std = scaled.mean(axis=0), scaled.std(axis=0)
+        std[np.ptp(scaled, axis=0) == 0] = 1
+    elif how == "imagenet":
+        mean, std = map(np.array, IMAGENET)
+    elif how in STANDARDIZATIONS:
+        mean, std = np.zeros(1), np.ones(1)
+    else:
+        raise ValueError(f"standardize is one of {', '.join(STANDARDIZATIONS)}, not {how!r}")
+    if {len(mean), len(std)} - {1, sample.shape[axis]} or not np.all(std > 0):
+        raise ValueError(
+            f"standardize={how!r} does not suit samples of {sample.shape[1:]}: it needs a mean "
+            f"and a positive deviation for each of their {sample.shape[axis]} channels or features"
+        )
+    per_image = isinstance(how, str) and how == "image"
+    return {"mean": mean.tolist(), "std": std.tolist(), "per_image": per_image}
