@@ -79,7 +79,9 @@ def run_eagerly(backend, case, inputs, heads, layout=None):
         tensors = [upload(x, x.shape == inputs[0].shape) for x in inputs]
         results = forward_and_backward(case, tensors, [upload(head, True) for head in heads])
         for tensor, given in zip(tensors, inputs, strict=True):
-            np.testing.assert_array_equal(tensor.get(), given, "an input was changed")
+            np.testing.assert_array_equal(
+                tensor.get(), given.astype(tensor.dtype), "an input was changed"
+            )
         return {name: tensor.get() for name, tensor in results.items()}
 
 
@@ -88,9 +90,13 @@ def run_as_plan(backend, case, inputs, heads):
     compiled = CompiledFunction(lambda x, dy: forward_and_backward(case, x, dy), backend)
     with backend, _allowing(case):
         state = backend.random_state.get()
-        compiled([x * 0.5 + 1 if is_float(x) else x for x in inputs], [1 - dy for dy in heads])
+        compiled(*tree.map_leaves(_altered, (inputs, heads)))
         backend.random_state.set(state)
         return {name: tensor.get() for name, tensor in compiled(inputs, heads).items()}
+
+
+def _altered(array):
+    return np.asarray(array * 0.5 + 1) if is_float(array) else array
 
 
 @contextmanager

@@ -39,7 +39,7 @@ class Ops:
 
 
 def run_on_pytorch(case, inputs, heads):
-    tensors = [torch.tensor(x) for x in inputs]
+    tensors = [torch.tensor(x.astype(np.int64) if x.dtype == np.int32 else x) for x in inputs]
     leaves = {i: tensors[i].requires_grad_() for i in differentiated(case, inputs)}
     returned = case.torch(*tensors) if callable(case.torch) else case.function(Ops(), *tensors)
     outputs = list(_tensors_in(returned))

@@ -30,7 +30,7 @@ def assert_pytorch_agrees(case):
 def assert_finite_differences_agree(case):
     """Along a random direction for each input, so that two runs test a whole gradient."""
     inputs, heads, expected = sample(case)
-    rng, step = np.random.default_rng(0), 1e-6
+    rng, step = np.random.default_rng(0), 1e-8 if case.kinks else 1e-6
 
     def objective(position, shift):
         with referee() as backend, autograd.train_mode():
