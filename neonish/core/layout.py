@@ -66,3 +66,4 @@ class Layout(NamedTuple):
 
 
 PLAIN = Layout("plain")
+Layouts = tuple[Layout, ...]

@@ -1,0 +1,177 @@
+"""The `mkl` backend."""
+
+from __future__ import annotations
+
+import ctypes
+import itertools
+import os
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, TypeVar
+
+from neonish.backends.host import HostBackend
+from neonish.backends.mkl import dnnl, fusions, libraries, machine
+from neonish.backends.mkl.calls import NativeCall, address_of, pack_arguments
+from neonish.backends.mkl.kernels import KERNELS
+from neonish.backends.mkl.toolchain import CompileError, Source, Toolchain, find_compiler, source
+from neonish.compiler.kernel import Call, Kernel, Unsupported
+from neonish.core.graph import Graph, Node
+from neonish.core.layout import Layout
+from neonish.errors import BackendUnavailable, SlowPathWarning
+
+T = TypeVar("T")
+
+_COST_OF_MISSING = {
+    "the C compiler": "elementwise work, max pooling, costs and updates run on NumPy, and "
+    "convolutions without Winograd: several times slower in all",
+    "oneDNN": "grouped, dilated and 3-D convolutions run on NumPy",
+    "oneMKL": "large matrix products run on oneDNN, or without it on our own kernel",
+}
+_said_missing: set[str] = set()
+
+
+class MklBackend(HostBackend):
+    """Runs on what it finds of three parts, and says once which are missing.
+
+    A kernel's maker asks for a part through `need_compiler`, `need_dnnl` or `need_mkl`, which
+    decline the node if it is not there.
+    """
+
+    name = "mkl"
+    kernels = KERNELS
+
+    def __init__(self, threads: int | None = None, **options: Any) -> None:
+        super().__init__(threads=threads or machine.default_threads(), **options)
+        self.isa = machine.choose_isa()
+        self.lanes = self.isa.lanes
+        #: The layout of images between layers: one vector holds `lanes` channels of one pixel.
+        self.blocked = Layout("blocked", self.lanes)
+        self.missing: dict[str, str] = {}
+        limit = self.isa.name if os.environ.get("NEONISH_ISA") else None
+        self._mkl = self._optional("oneMKL", lambda: libraries.load_mkl(limit))
+        self._dnnl = self._optional("oneDNN", lambda: dnnl.load(limit))
+        self._toolchain = self._optional("the C compiler", self._start_toolchain)
+        if not self._toolchain and not self._dnnl:
+            causes = ". ".join(f"{part}: {cause}" for part, cause in self.missing.items())
+            raise BackendUnavailable(f"the mkl backend needs a C compiler or oneDNN. {causes}.")
+        for part in self.missing.keys() - _said_missing:
+            _said_missing.add(part)
+            message = f"mkl runs without {part} ({self.missing[part]}), so {_COST_OF_MISSING[part]}"
+            warnings.warn(
+                message, UserWarning if self._toolchain else SlowPathWarning, stacklevel=2
+            )
+        self._set_mkl_threads = self._mkl.library.MKL_Set_Num_Threads_Local if self._mkl else None
+
+    def _optional(self, part: str, load: Callable[[], T]) -> T | None:
+        try:
+            return load()
+        except (libraries.Missing, CompileError) as error:
+            self.missing[part] = str(error)
+            return None
+
+    def _start_toolchain(self) -> Toolchain:
+        compiler = find_compiler()
+        if compiler is None:
+            raise libraries.Missing("none was found; install gcc, or name one in CC")
+        libraries.openmp()
+        toolchain = Toolchain(compiler, self.isa)
+        self._replay = toolchain.library(source("replay.c")).replay
+        self._replay.argtypes = ctypes.c_void_p, ctypes.c_int64, ctypes.c_int, ctypes.c_void_p
+        self._replay.restype = ctypes.c_int64
+        return toolchain
+
+    def need_compiler(self) -> Toolchain:
+        return self._need(self._toolchain, "the C compiler")
+
+    def need_dnnl(self) -> dnnl.Dnnl:
+        return self._need(self._dnnl, "oneDNN")
+
+    def need_mkl(self) -> libraries.Mkl:
+        return self._need(self._mkl, "oneMKL")
+
+    def _need(self, found: T | None, part: str) -> T:
+        if found is None:
+            raise Unsupported(f"{part} is missing")
+        return found
+
+    def source(self, file: str, **macros: object) -> Source:
+        """A file of the `c` folder with its macros, for `Kernel.sources` and for `call`."""
+        self.need_compiler()
+        return source(file, **macros)
+
+    def call(self, source: Source, entry: str, keep: Any = None, /, **arguments: Any) -> NativeCall:
+        """A call of `void entry(const T *a)`, with T's fields given by name. Buffers are pointers."""
+        function = address_of(getattr(self.need_compiler().library(source), entry))
+        packed = pack_arguments(source, entry, arguments)
+        return NativeCall(function, [ctypes.addressof(packed)], (packed, keep))
+
+    def own_threads(self) -> AbstractContextManager[None]:
+        """A block in which OpenMP has this backend's thread count, which oneDNN plans for."""
+        return libraries.openmp().threads(self.threads) if self._dnnl else nullcontext()
+
+    def passes(self) -> Sequence[Callable[[Graph], Graph]]:
+        return fusions.passes(self) if self._toolchain else ()
+
+    def candidates(self, node: Node, offered: tuple[Layout, ...]) -> Iterator[Kernel]:
+        remaining = super().candidates(node, offered)
+        while True:
+            with self.own_threads():
+                kernel = next(remaining, None)
+            if kernel is None:
+                return
+            yield kernel
+
+    def build(self, kernels: Sequence[Kernel]) -> None:
+        sources = [needed for kernel in kernels for needed in kernel.sources]
+        if primitives := [needed for needed in sources if isinstance(needed, dnnl.Primitive)]:
+            with self.own_threads():
+                for primitive in primitives:
+                    primitive.instantiate()
+        if self._toolchain:
+            self._toolchain.build(needed for needed in sources if isinstance(needed, Source))
+
+    def sequence(self, calls: Sequence[Call]) -> Call:
+        parts: list[Call] = []
+        for native, group in itertools.groupby(calls, lambda call: isinstance(call, NativeCall)):
+            members: list[Any] = list(group)
+            parts += [self._native_sequence(members)] if native else members
+        return parts[0] if len(parts) == 1 else super().sequence(parts)
+
+    def _native_sequence(self, calls: list[NativeCall]) -> Call:
+        openmp, threads, set_mkl_threads = libraries.openmp(), self.threads, self._set_mkl_threads
+        words = [word for call in calls for word in call.step()]
+        steps = (ctypes.c_int64 * len(words))(*words)
+
+        def run() -> None:
+            if openmp.broken_by_fork:
+                raise RuntimeError(
+                    "mkl cannot run in a forked process with this old libgomp; use the 'spawn' "
+                    "start method, or start neonish before importing PyTorch"
+                )
+            if self._toolchain:
+                if failure := self._replay(steps, len(calls), threads, set_mkl_threads):
+                    calls[failure // 256].check(failure % 256)
+                return
+            with openmp.threads(threads):
+                for call in calls:
+                    call()
+
+        return run
+
+    def describe(self) -> dict[str, str]:
+        found = {
+            "cpu": machine.cpu_field("model name") or "unknown",
+            "instruction set": f"{self.isa.name} ({self.lanes} lanes)",
+            "threads": str(self.threads),
+            "OpenMP": ", ".join(
+                libraries.loaded_paths("libgomp") + libraries.loaded_paths("libiomp")
+            ),
+        }
+        for part, library in (("oneMKL", self._mkl), ("oneDNN", self._dnnl)):
+            if library:
+                found[part] = f"{library.version} ({library.path})"
+        if self._toolchain:
+            found["the C compiler"] = f"{self._toolchain.version} ({self._toolchain.command[0]})"
+        missing = {part: f"missing: {cause}" for part, cause in self.missing.items()}
+        return super().describe() | found | missing

@@ -1,0 +1,112 @@
+/* Elementary functions of one float, good to a few units in the last place.
+ *
+ * They have no branches and call nothing, so a loop under `#pragma omp simd` that uses them is
+ * vectorised. NaN in gives NaN out. Only power, sin and cos are left to the C library.
+ */
+#pragma once
+#include "vector.h"
+
+INLINE float from_bits(unsigned bits) { return (union { unsigned u; float f; }){.u = bits}.f; }
+INLINE unsigned to_bits(float x) { return (union { float f; unsigned u; }){.f = x}.u; }
+INLINE float two_to_the(int n) { return from_bits((unsigned)(n + 127) << 23); }
+INLINE float clamp(float x, float low, float high) {
+    x = x < low ? low : x;
+    return x > high ? high : x;
+}
+
+INLINE float nn_sqrt(float x) { return __builtin_sqrtf(x); }
+INLINE float nn_floor(float x) { return __builtin_floorf(x); }
+INLINE float nn_rint(float x) { return __builtin_rintf(x); }
+INLINE float nn_sin(float x) { return __builtin_sinf(x); }
+INLINE float nn_cos(float x) { return __builtin_cosf(x); }
+INLINE float nn_power(float x, float y) { return __builtin_powf(x, y); }
+
+/* Split x = n ln 2 + r with |r| <= ln 2 / 2, and return exp(r) - 1 by its Taylor series. */
+INLINE float reduced_expm1(float x, int *n) {
+    const float rounder = 12582912.0f; /* 1.5 * 2^23: adding it leaves a whole number */
+    const float shifted = x * 1.44269504f + rounder, whole = shifted - rounder;
+    *n = (int)(to_bits(shifted) - to_bits(rounder));
+    const float r = (x - whole * 0.693359375f) + whole * 2.12194440e-4f;
+    float p = 1.0f / 5040;
+    p = p * r + 1.0f / 720;
+    p = p * r + 1.0f / 120;
+    p = p * r + 1.0f / 24;
+    p = p * r + 1.0f / 6;
+    p = p * r + 0.5f;
+    return p * r * r + r;
+}
+
+INLINE float nn_exp(float x) {
+    int n;
+    const float p = reduced_expm1(clamp(x, -104.0f, 89.0f), &n);
+    return (p + 1) * two_to_the(n >> 1) * two_to_the(n - (n >> 1)); /* 2^n alone may overflow */
+}
+
+INLINE float nn_expm1(float x) {
+    int n;
+    const float p = reduced_expm1(clamp(x, -20.0f, 89.0f), &n), half = two_to_the(n - 1);
+    return 2 * (p * half + (half - 0.5f));
+}
+
+/* With x = 2^n m and m near 1, log m = 2 atanh((m - 1) / (m + 1)). */
+INLINE float nn_log(float x) {
+    const int n = (int)(to_bits(x) - to_bits(0.70710678f)) >> 23;
+    const float m = from_bits(to_bits(x) - ((unsigned)n << 23));
+    const float s = (m - 1) / (m + 1), q = s * s;
+    const float series = q * (2.0f / 3 + q * (2.0f / 5 + q * (2.0f / 7 + q * (2.0f / 9))));
+    float y = n * 0.693359375f + ((s * series - n * 2.12194440e-4f) + 2 * s);
+    y = x < INFINITY ? y : x;
+    y = x < 0 ? __builtin_nanf("") : y;
+    return x == 0 ? -INFINITY : y;
+}
+
+INLINE float nn_log1p(float x) {
+    const float u = 1 + x, lost = (x - (u - 1)) / u;
+    return nn_log(u) + ((u > 0) & (u < INFINITY) ? lost : 0.0f);
+}
+
+INLINE float nn_tanh(float x) {
+    const float e = nn_expm1(-2 * __builtin_fabsf(x));
+    return __builtin_copysignf(e / (2 + e), x);
+}
+
+INLINE float nn_sigmoid(float x) {
+    const float small = nn_exp(-__builtin_fabsf(x));
+    return (x < 0 ? small : 1.0f) / (1 + small);
+}
+
+INLINE float nn_softplus(float x) { return (x < 0 ? 0.0f : x) + nn_log1p(nn_exp(-__builtin_fabsf(x))); }
+
+/* P(Z <= x) for a standard normal Z, given bell = exp(-x^2 / 2). The polynomial is a least-squares
+ * fit of exp(z^2) erfc(z) / t, with t = 1 / (1 + z / 2), for z from 0 to 11. */
+INLINE float normal_cdf(float x, float bell) {
+    const float t = 1 / (1 + 0.35355339f * __builtin_fabsf(x)), u = t - 0.5f;
+    float p = 3.760095306e-02f;
+    p = p * u - 1.382366031e-02f;
+    p = p * u - 7.597942494e-02f;
+    p = p * u + 5.369212688e-02f;
+    p = p * u + 9.796486957e-02f;
+    p = p * u - 1.036505148e-01f;
+    p = p * u - 1.720417554e-01f;
+    p = p * u + 1.457682937e-01f;
+    p = p * u + 5.589434443e-01f;
+    p = p * u + 6.871606866e-01f;
+    p = p * u + 5.107913547e-01f;
+    const float tail = 0.5f * t * p * bell;
+    return x < 0 ? tail : 1 - tail;
+}
+
+INLINE float nn_gelu_none(float x) { return x * normal_cdf(x, nn_exp(-0.5f * x * x)); }
+
+INLINE float nn_gelu_none_slope(float x) {
+    const float bell = nn_exp(-0.5f * x * x);
+    return normal_cdf(x, bell) + x * bell * 0.39894228f;
+}
+
+INLINE float tanh_share(float x) { return nn_sigmoid(1.59576912f * (x + 0.044715f * x * x * x)); }
+INLINE float nn_gelu_tanh(float x) { return x * tanh_share(x); }
+
+INLINE float nn_gelu_tanh_slope(float x) {
+    const float s = tanh_share(x);
+    return s + x * s * (1 - s) * 1.59576912f * (1 + 0.134145f * x * x);
+}

@@ -1,0 +1,57 @@
+/* Picking by position. INDEX is the type of the indices. One out of range touches no memory. */
+#include "vector.h"
+
+/* `table` is [outer][length][inner], and `picked` is [outer][count][inner]. */
+typedef struct {
+    void *table, *picked;
+    const INDEX *indices;
+    i64 outer, length, inner, count, itemsize, skip;
+} take_args;
+
+void take(const take_args *a) {
+    const i64 bytes = a->inner * a->itemsize;
+#pragma omp parallel for schedule(static) if (a->outer * a->count * a->inner >= PARALLEL_ELEMENTS)
+    for (i64 i = 0; i < a->outer * a->count; i++) {
+        const i64 index = a->indices[i % a->count];
+        char *to = (char *)a->picked + i * bytes;
+        if (index < 0 || index >= a->length) __builtin_memset(to, 0, bytes);
+        else __builtin_memcpy(to, (char *)a->table + (i / a->count * a->length + index) * bytes, bytes);
+    }
+}
+
+/* Each thread owns a range of the table's rows, so repeated indices add up in one order. */
+void take_grad(const take_args *a) {
+    const i64 rows = a->outer * a->length, inner = a->inner;
+#pragma omp parallel if ((rows + a->outer * a->count) * inner >= PARALLEL_ELEMENTS)
+    {
+        const i64 thread = omp_get_thread_num(), threads = omp_get_num_threads();
+        const i64 first = share(rows, thread, threads), end = share(rows, thread + 1, threads);
+        __builtin_memset((float *)a->table + first * inner, 0, (end - first) * inner * sizeof(float));
+        for (i64 outer = first < end ? first / a->length : a->outer; outer * a->length < end; outer++)
+            for (i64 i = 0; i < a->count; i++) {
+                const i64 index = a->indices[i], row = outer * a->length + index;
+                if (index < 0 || index >= a->length || index == a->skip || row < first || row >= end) continue;
+                float *to = (float *)a->table + row * inner;
+                const float *from = (const float *)a->picked + (outer * a->count + i) * inner;
+#pragma omp simd
+                for (i64 j = 0; j < inner; j++) to[j] += from[j];
+            }
+    }
+}
+
+typedef struct {
+    const INDEX *indices;
+    i64 *finding;
+    i64 count, low, high, ignore;
+} find_args;
+
+void find_invalid(const find_args *a) {
+    a->finding[0] = -1, a->finding[1] = 0;
+    for (i64 i = 0; i < a->count; i++) {
+        const i64 index = a->indices[i];
+        if ((index < a->low || index >= a->high) && index != a->ignore) {
+            a->finding[0] = i, a->finding[1] = index;
+            return;
+        }
+    }
+}

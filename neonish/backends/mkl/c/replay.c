@@ -1,0 +1,62 @@
+/* Make a plan's calls one after the other, without returning to Python in between. */
+#include "vector.h"
+
+void omp_set_num_threads(int);
+
+/* A function whose arguments are all pointers or integers. */
+typedef struct {
+    void *function;
+    i64 returns_status, count, argument[13];
+} step;
+
+/* Arithmetic on denormals is a hundred times slower, and gradients often decay into them. So
+ * each thread treats them as zeros while a plan runs, and gets its own mode back afterwards. */
+static __thread unsigned long own_mode;
+
+static void flush_denormals(void) {
+#if defined __x86_64__
+    own_mode = __builtin_ia32_stmxcsr();
+    __builtin_ia32_ldmxcsr(own_mode | 0x8040);
+#elif defined __aarch64__
+    __asm__ volatile("mrs %0, fpcr" : "=r"(own_mode));
+    __asm__ volatile("msr fpcr, %0" : : "r"(own_mode | 1ul << 24));
+#endif
+}
+
+static void restore_mode(void) {
+#if defined __x86_64__
+    __builtin_ia32_ldmxcsr(own_mode);
+#elif defined __aarch64__
+    __asm__ volatile("msr fpcr, %0" : : "r"(own_mode));
+#endif
+}
+
+static int call(const step *s) {
+    const i64 *x = s->argument;
+    if (s->count == 1) return ((void (*)(i64))s->function)(x[0]), 0;
+    if (s->count <= 5) return ((int (*)(i64, i64, i64, i64, i64))s->function)(x[0], x[1], x[2], x[3], x[4]);
+    return ((int (*)(i64, i64, i64, i64, i64, i64, i64, i64, i64, i64, i64, i64, i64))s->function)(
+        x[0], x[1], x[2], x[3], x[4], x[5], x[6], x[7], x[8], x[9], x[10], x[11], x[12]);
+}
+
+/* Returns 0, or 256 times the position of the call that failed plus its status. The thread counts
+ * are put back too, since other libraries and other backends share the runtime. */
+i64 replay(const step *steps, i64 count, int threads, int (*set_mkl_threads)(int)) {
+    const int omp_before = omp_get_max_threads();
+    const int mkl_before = set_mkl_threads ? set_mkl_threads(threads) : 0;
+    omp_set_num_threads(threads);
+#pragma omp parallel
+    flush_denormals();
+
+    i64 failure = 0;
+    for (i64 i = 0; i < count && !failure; i++) {
+        const int status = call(steps + i);
+        if (steps[i].returns_status && status) failure = 256 * i + (status & 255);
+    }
+
+#pragma omp parallel
+    restore_mode();
+    omp_set_num_threads(omp_before);
+    if (set_mkl_threads) set_mkl_threads(mkl_before);
+    return failure;
+}

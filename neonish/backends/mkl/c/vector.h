@@ -1,0 +1,109 @@
+/* Vectors of LANES floats, in GCC's and Clang's portable vector extensions.
+ *
+ * The build defines LANES (16 for AVX-512, 8 for AVX2, else 4) and REGISTERS (how many vector
+ * registers there are). No system header is included: that alone would double the time to compile.
+ */
+#pragma once
+
+typedef long long i64;
+typedef unsigned char u8;
+
+typedef float vf __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef int vi __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef double vd __attribute__((vector_size(8 * LANES), aligned(8), may_alias));
+typedef short vs __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
+typedef u8 vb __attribute__((vector_size(LANES), aligned(1), may_alias));
+
+#define INLINE static inline __attribute__((always_inline))
+#define NOINLINE static __attribute__((noinline))
+#define UNROLL _Pragma("GCC unroll 64")
+#define INFINITY __builtin_inff()
+
+/* Below this many elements, waking the other threads costs more than they save. */
+#define PARALLEL_ELEMENTS 16384
+
+int omp_get_thread_num(void);
+int omp_get_num_threads(void);
+int omp_get_max_threads(void);
+
+INLINE i64 lesser(i64 a, i64 b) { return a < b ? a : b; }
+INLINE i64 greater(i64 a, i64 b) { return a > b ? a : b; }
+INLINE i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
+
+/* Where part `part` of `parts` nearly equal ones begins, in `count` things. */
+INLINE i64 share(i64 count, i64 part, i64 parts) { return count * part / parts; }
+
+INLINE vf splat(float x) { return x - (vf){0}; }
+INLINE vf load(const float *p) { return *(const vf *)p; }
+INLINE void store(float *p, vf x) { *(vf *)p = x; }
+INLINE vf choose(vi mask, vf yes, vf no) { return (vf)((mask & (vi)yes) | (~mask & (vi)no)); }
+INLINE vf keep(vi mask, vf x) { return (vf)(mask & (vi)x); }
+INLINE vf relu(vf x) { return keep(~(x < 0), x); } /* NaN stays NaN */
+
+/* A mask of the first `count` lanes. */
+INLINE vi first_lanes(i64 count) {
+    vi lane;
+    UNROLL for (int i = 0; i < LANES; i++) lane[i] = i;
+    return lane < (int)lesser(count, LANES);
+}
+
+/* `count` floats and then zeros. It reads a whole vector, which every buffer has room for. */
+INLINE vf load_first(const float *p, i64 count) { return keep(first_lanes(count), load(p)); }
+
+INLINE void store_first(float *p, vf x, i64 count) {
+    if (count >= LANES) store(p, x);
+    else for (int i = 0; i < count; i++) p[i] = x[i];
+}
+
+INLINE float sum_lanes(vf x) {
+    float total = 0;
+#pragma omp simd reduction(+ : total)
+    for (int i = 0; i < LANES; i++) total += x[i];
+    return total;
+}
+
+INLINE vf square_root(vf x) {
+    for (int i = 0; i < LANES; i++) x[i] = __builtin_sqrtf(x[i]);
+    return x;
+}
+
+/* GCC 12 converts between bytes and ints lane by lane, unless it is led through shorts. */
+INLINE vi load_bytes(const u8 *p) {
+#if LANES == 16 && !defined __clang__
+    typedef char bytes __attribute__((vector_size(16), aligned(1), may_alias));
+    return __builtin_ia32_pmovzxbd512_mask(*(const bytes *)p, (vi){0}, -1);
+#else
+    return __builtin_convertvector(__builtin_convertvector(*(const vb *)p, vs), vi);
+#endif
+}
+
+INLINE void store_bytes(u8 *p, vi x) {
+    *(vb *)p = __builtin_convertvector(__builtin_convertvector(x, vs), vb);
+}
+
+/* Transpose LANES vectors in place, by log2(LANES) rounds of interleaving. */
+INLINE void transpose(vf rows[LANES]) {
+#if LANES == 16
+#define LOW_HALVES 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23
+#define HIGH_HALVES 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31
+#elif LANES == 8
+#define LOW_HALVES 0, 8, 1, 9, 2, 10, 3, 11
+#define HIGH_HALVES 4, 12, 5, 13, 6, 14, 7, 15
+#else
+#define LOW_HALVES 0, 4, 1, 5
+#define HIGH_HALVES 2, 6, 3, 7
+#endif
+#ifdef __clang__
+#define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (vi){__VA_ARGS__})
+#endif
+    UNROLL for (int round = 0; round < __builtin_ctz(LANES); round++) {
+        vf mixed[LANES];
+        UNROLL for (int i = 0; i < LANES / 2; i++) {
+            mixed[2 * i] = SHUFFLE(rows[i], rows[i + LANES / 2], LOW_HALVES);
+            mixed[2 * i + 1] = SHUFFLE(rows[i], rows[i + LANES / 2], HIGH_HALVES);
+        }
+        UNROLL for (int i = 0; i < LANES; i++) rows[i] = mixed[i];
+    }
+}

@@ -1,0 +1,157 @@
+"""Convolution on oneDNN: any rank, grouping, stride and dilation."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from neonish.backends.mkl import dnnl
+from neonish.backends.mkl.backend import MklBackend
+from neonish.backends.mkl.dnnl import Arg, dims
+from neonish.backends.mkl.kernels import KERNELS
+from neonish.backends.table import require
+from neonish.compiler.kernel import Call, Kernel, Operands, Packing, Unsupported
+from neonish.core.graph import Node, Value
+from neonish.core.layout import PLAIN, Layout, Layouts, Shape, round_up
+from neonish.ops.conv import CONVOLUTIONS, TRANSPOSED_CONVOLUTIONS, conv_values
+
+CHANNELS_LAST = Layout("channels_last")
+
+
+def _primitive(backend: MklBackend, node: Node, layouts: Sequence[Layout | None]) -> dnnl.Primitive:
+    """The primitive for `node`, with x and y in `layouts` and the weights left to oneDNN."""
+    library, attrs = backend.need_dnnl(), node.attrs
+    x, w, y = conv_values(node)
+    source, target = map(library.describe, (x.shape, y.shape), layouts)
+    weights = library.describe(_grouped(w, attrs["groups"]), None)
+    gaps = dims([step - 1 for step in attrs["dilation"]])
+    window = dims(attrs["stride"]), gaps, dims(attrs["padding"]), dims(attrs["padding"])
+    biased = node.op in CONVOLUTIONS and len(node.inputs) == 3
+    bias = library.describe(w.shape[:1], PLAIN) if biased else None
+    direct = dnnl.CONVOLUTION_DIRECT
+    forward = library.primitive(
+        "convolution_forward", dnnl.FORWARD_TRAINING, direct, source, weights, bias, target, *window
+    )
+    if node.op in CONVOLUTIONS:
+        return forward
+    if node.op == "conv_weight_grad":
+        tensors = source, weights, None, target
+        return library.primitive(
+            "convolution_backward_weights", direct, *tensors, *window, forward.descriptor
+        )
+    return library.primitive(
+        "convolution_backward_data", direct, source, weights, target, *window, forward.descriptor
+    )
+
+
+def _grouped(w: Value, groups: int) -> Shape:
+    return (groups, w.shape[0] // groups, *w.shape[1:]) if groups > 1 else w.shape
+
+
+def _roles(node: Node) -> tuple[Arg, Arg, Arg]:
+    """oneDNN's names for the x, w and y of `conv_values`."""
+    if node.op in CONVOLUTIONS:
+        return Arg.SRC, Arg.WEIGHTS, Arg.DST
+    if node.op == "conv_weight_grad":
+        return Arg.SRC, Arg.DIFF_WEIGHTS, Arg.DIFF_DST
+    return Arg.DIFF_SRC, Arg.WEIGHTS, Arg.DIFF_DST
+
+
+def _choose(backend: MklBackend, node: Node) -> tuple[dnnl.Primitive, list[Layout]]:
+    """Let oneDNN pick the layouts. If it picks one that our kernels lack, offer it those."""
+    library, (x, _, y), (x_role, _, y_role) = backend.need_dnnl(), conv_values(node), _roles(node)
+    known = backend.blocked, CHANNELS_LAST, PLAIN
+    found = []
+    for asked in (None, CHANNELS_LAST, PLAIN):
+        try:
+            primitive = _primitive(backend, node, (asked, asked))
+        except Unsupported:
+            continue
+        layouts = [
+            next(
+                (
+                    own
+                    for own in known
+                    if library.same(primitive.memory(role), library.describe(value.shape, own))
+                ),
+                None,
+            )
+            for role, value in ((x_role, x), (y_role, y))
+        ]
+        if layouts[0] and layouts[1]:
+            found.append((primitive, [layouts[0], layouts[1]]))
+            if not primitive.slow_because:
+                return found[-1]
+    require(found, "oneDNN has no implementation of it")
+    return found[0]
+
+
+@KERNELS.register(
+    *CONVOLUTIONS, *TRANSPOSED_CONVOLUTIONS, "conv_input_grad", "conv_weight_grad", rank=5
+)
+def dnnl_convolution(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
+    library, (x, w, y), (x_role, w_role, y_role) = (
+        backend.need_dnnl(),
+        conv_values(node),
+        _roles(node),
+    )
+    require(x.dtype == np.float32, "it is not float32")
+    require(x.size, "it is empty")
+    primitive, (x_layout, y_layout) = _choose(backend, node)
+    plain, own = (
+        library.describe(_grouped(w, node.attrs["groups"]), PLAIN),
+        primitive.memory(w_role),
+    )
+    name, weight_bytes = f"onednn:{primitive.implementation}", round_up(library.nbytes(own), 64)
+    reorder = (
+        library.reorder(own, plain)
+        if node.op == "conv_weight_grad"
+        else library.reorder(plain, own)
+    )
+    scratch_bytes = max(primitive.scratch_bytes, reorder.scratch_bytes)
+    common: dict[str, Any] = {
+        "sources": [primitive, reorder],
+        "slow_because": primitive.slow_because,
+    }
+
+    if node.op == "conv_weight_grad":
+
+        def bind_weight_grad(o: Operands) -> list[Call]:
+            dw, scratch = o.scratch, o.scratch.part(weight_bytes, scratch_bytes)
+            return [
+                primitive.bind({x_role: o.inputs[0], y_role: o.inputs[1], w_role: dw}, scratch),
+                reorder.bind({Arg.SRC: dw, Arg.DST: o.outputs[0]}, scratch),
+            ]
+
+        return Kernel(
+            name, bind_weight_grad, [x_layout, y_layout], [], weight_bytes + scratch_bytes, **common
+        )
+
+    forward = node.op in CONVOLUTIONS
+    roles, layouts = (
+        ((x_role, y_role), (x_layout, y_layout))
+        if forward
+        else ((y_role, x_role), (y_layout, x_layout))
+    )
+    add_bias = None
+    if not forward and len(node.inputs) == 3:  # a transposed convolution's, which is added after
+        vector = Value(x.shape[1:2] + (1,) * (x.ndim - 2), x.dtype)
+        addition = Node("add", (Value(x.shape, x.dtype), vector), (x,))
+        add_bias = backend.kernel_for(addition, (x_layout, PLAIN))
+        require(add_bias.output_layouts[0] == x_layout, "the C compiler is missing")
+        common["sources"] += add_bias.sources
+
+    def pack(o: Operands) -> list[Call]:
+        return [reorder.bind({Arg.SRC: o.inputs[1], Arg.DST: o.packed}, o.scratch)]
+
+    def bind(o: Operands) -> list[Call]:
+        buffers = {roles[0]: o.inputs[0], roles[1]: o.outputs[0], w_role: o.packed}
+        if forward and len(o.inputs) == 3:
+            buffers[Arg.BIAS] = o.inputs[2]
+        after = add_bias.bind(o._replace(inputs=[o.outputs[0], o.inputs[2]])) if add_bias else []
+        return [primitive.bind(buffers, o.scratch), *after]
+
+    packing = Packing((1,), weight_bytes, pack)
+    return Kernel(name, bind, layouts[:1], layouts[1:], scratch_bytes, packing, **common)

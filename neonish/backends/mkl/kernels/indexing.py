@@ -1,0 +1,61 @@
+"""Picking by position."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from neonish.backends.codegen.expressions import C_TYPES
+from neonish.backends.mkl.backend import MklBackend
+from neonish.backends.mkl.kernels import KERNELS
+from neonish.backends.mkl.kernels.reduce import around
+from neonish.backends.table import require
+from neonish.compiler.kernel import Call, Kernel, Operands
+from neonish.core.graph import Node
+from neonish.core.layout import Layouts
+
+
+@KERNELS.register("take", "embedding", "take_grad")
+def take(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
+    position = 0 if node.op == "embedding" else 1
+    indices, other = node.inputs[position], node.inputs[1 - position]
+    backward = node.op == "take_grad"
+    require(not backward or other.dtype == np.float32, "it is not float32")
+    source = backend.source("indexing.c", INDEX=C_TYPES[indices.dtype.name])
+    skip = node.attrs.get("skip")
+    arguments = around(node.output if backward else other, node.attrs.get("axis", 0))
+    arguments.update(
+        count=indices.size, itemsize=other.dtype.itemsize, skip=-1 if skip is None else skip
+    )
+    entry = "take_grad" if backward else "take"
+
+    def bind(o: Operands) -> list[Call]:
+        table, picked = (o.inputs[1 - position], o.outputs[0])[:: -1 if backward else 1]
+        return [
+            backend.call(
+                source, entry, table=table, picked=picked, indices=o.inputs[position], **arguments
+            )
+        ]
+
+    return Kernel(entry, bind, sources=[source])
+
+
+@KERNELS.register("find_invalid")
+def find_invalid(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
+    (indices,), attrs = node.inputs, dict(node.attrs)
+    source = backend.source("indexing.c", INDEX=C_TYPES[indices.dtype.name])
+    if attrs["ignore"] is None:
+        attrs["ignore"] = attrs["low"] if attrs["low"] < attrs["high"] else -(2**63)
+
+    def bind(o: Operands) -> list[Call]:
+        return [
+            backend.call(
+                source,
+                "find_invalid",
+                indices=o.inputs[0],
+                finding=o.outputs[0],
+                count=indices.size,
+                **attrs,
+            )
+        ]
+
+    return Kernel("find_invalid", bind, sources=[source])

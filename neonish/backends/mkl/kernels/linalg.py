@@ -1,0 +1,108 @@
+"""Matrix products, from oneMKL or oneDNN."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from neonish.backends.mkl import dnnl, machine
+from neonish.backends.mkl.backend import MklBackend
+from neonish.backends.mkl.calls import NativeCall, address_of
+from neonish.backends.mkl.dnnl import Arg
+from neonish.backends.mkl.dnnl_kernel import dnnl_kernel
+from neonish.backends.mkl.kernels import KERNELS
+from neonish.backends.mkl.sweep import Sweep, copy_sweep, zero_sweep
+from neonish.backends.table import require
+from neonish.compiler.kernel import Call, Kernel, Operands
+from neonish.core.graph import Node
+from neonish.core.layout import PLAIN, Layouts
+
+
+class Product(NamedTuple):
+    """A stack of products of (M, K) and (K, N), each stored in row order or transposed."""
+
+    stack: int
+    M: int
+    N: int
+    K: int
+    transpose_a: bool
+    transpose_b: bool
+
+    @classmethod
+    def of(cls, node: Node) -> Product:
+        a, y = node.inputs[0], node.output
+        require(y.dtype == np.float32, "it is not float32")
+        require(a.size and y.size, "it is empty")
+        if node.op == "linear":
+            return cls(1, y.size // y.shape[-1], y.shape[-1], a.shape[-1], False, True)
+        rows, columns = y.shape[-2:]
+        count = math.prod(y.shape[:-2])
+        return cls(count, rows, columns, a.size // (count * rows), **node.attrs)
+
+
+@KERNELS.register("matmul", "linear", rank=-2)
+def empty_product(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
+    y = node.output
+    require(not (node.inputs[0].size and y.size), "it is not empty")
+    if len(node.inputs) == 3:
+        bias = _bias_sweep(backend, node)
+        return Kernel("empty", lambda o: [bias.bind([o.inputs[2].address, o.outputs[0].address])])
+    zeros = zero_sweep(backend, y.dtype, (y.size,), (1,))
+    return Kernel("empty", lambda o: [zeros.bind([o.outputs[0].address])])
+
+
+def _bias_sweep(backend: MklBackend, node: Node) -> Sweep:
+    """Fill each row of the output with the bias."""
+    y = node.output
+    return copy_sweep(
+        backend, y.dtype, (math.prod(y.shape[:-1]), y.shape[-1]), (0, 1), (y.shape[-1], 1)
+    )
+
+
+@KERNELS.register("matmul", "linear")
+def mkl_gemm(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
+    """BLAS is column-major, so it is asked for y^T = b^T a^T."""
+    p, library = Product.of(node), backend.need_mkl().library
+    require(p.stack == 1, "it is a stack of products")
+    require(
+        "Intel" in machine.cpu_field("vendor_id") or "oneDNN" in backend.missing,
+        "oneDNN is faster on this CPU",
+    )
+    bias = _bias_sweep(backend, node) if len(node.inputs) == 3 else None
+    leading = p.K if p.transpose_b else p.N, p.M if p.transpose_a else p.K, p.N
+    n, m, k, ldb, lda, ldc = sizes = [ctypes.c_int64(size) for size in (p.N, p.M, p.K, *leading)]
+    trans_b, trans_a = flags = [
+        ctypes.c_char(b"T" if t else b"N") for t in (p.transpose_b, p.transpose_a)
+    ]
+    alpha, beta = scales = ctypes.c_float(1), ctypes.c_float(bias is not None)
+    at = ctypes.addressof
+
+    def bind(o: Operands) -> list[Call]:
+        a, b, y = o.inputs[0].address, o.inputs[1].address, o.outputs[0].address
+        head = map(at, (trans_b, trans_a, n, m, k, alpha))
+        arguments = [*head, b, at(ldb), a, at(lda), at(beta), y, at(ldc)]
+        product = NativeCall(address_of(library.sgemm_64), arguments, (sizes, flags, scales))
+        return [bias.bind([o.inputs[2].address, y]), product] if bias else [product]
+
+    return Kernel("mkl:sgemm", bind, sources=[bias.source] if bias else [])
+
+
+@KERNELS.register("matmul", "linear", rank=1)
+def dnnl_matmul(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
+    p, library = Product.of(node), backend.need_dnnl()
+
+    def matrices(rows: int, columns: int, transposed: bool = False) -> dnnl.Handle:
+        strides = (1, rows) if transposed else (columns, 1)
+        return library.strided((p.stack, rows, columns), (rows * columns, *strides))
+
+    primitive = library.primitive(
+        "matmul",
+        matrices(p.M, p.K, p.transpose_a),
+        matrices(p.K, p.N, p.transpose_b),
+        library.describe((1, 1, p.N), PLAIN) if len(node.inputs) == 3 else None,
+        matrices(p.M, p.N),
+    )
+    return dnnl_kernel(primitive, (Arg.SRC, Arg.WEIGHTS, Arg.BIAS), (Arg.DST,))

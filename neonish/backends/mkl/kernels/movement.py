@@ -1,0 +1,123 @@
+"""Transposes, slices, joins and changes of layout: all are strided copies."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+from collections.abc import Sequence
+
+from neonish.backends.codegen.loops import dense_strides
+from neonish.backends.mkl.backend import MklBackend
+from neonish.backends.mkl.calls import NativeCall, address_of
+from neonish.backends.mkl.kernels import KERNELS
+from neonish.backends.mkl.sweep import Sweep, copy_sweep, zero_sweep
+from neonish.compiler.kernel import Call, Kernel, Operands
+from neonish.core.graph import Node, Value
+from neonish.core.layout import PLAIN, Layout, Layouts, Shape, round_up
+
+#: A sweep, and for each of its operands (the node's buffer, a first element in it). The node's
+#: buffers count inputs first.
+Piece = tuple[Sweep, Sequence[tuple[int, int]]]
+
+
+def _kernel(name: str, node: Node, pieces: Sequence[Piece], *layouts: Layouts) -> Kernel:
+    itemsize = node.output.dtype.itemsize
+
+    def bind(o: Operands) -> list[Call]:
+        buffers = [*o.inputs, *o.outputs]
+        return [
+            sweep.bind([buffers[i].address + first * itemsize for i, first in places])
+            for sweep, places in pieces
+        ]
+
+    inputs, outputs = layouts or ((), ())
+    return Kernel(name, bind, inputs, outputs, sources=[sweep.source for sweep, _ in pieces])
+
+
+@KERNELS.register("reshape")
+def reshape(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
+    """Only eager code comes here. In a plan, a reshape is a view."""
+    nbytes = node.output.nbytes()
+    move = address_of(ctypes.memmove)
+    return Kernel(
+        "copy", lambda o: [NativeCall(move, [o.outputs[0].address, o.inputs[0].address, nbytes])]
+    )
+
+
+@KERNELS.register("transpose")
+def transpose(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
+    y, strides = node.output, dense_strides(node.inputs[0].shape)
+    permuted = tuple(strides[axis] for axis in node.attrs["axes"])
+    sweep = copy_sweep(backend, y.dtype, y.shape, permuted, dense_strides(y.shape))
+    return _kernel("strided_copy", node, [(sweep, [(0, 0), (1, 0)])])
+
+
+def _window(whole: Value, start: Shape, step: Shape) -> tuple[int, Shape]:
+    """The first element and the strides of a slice of `whole`."""
+    strides = dense_strides(whole.shape)
+    first = sum(position * stride for position, stride in zip(start, strides, strict=True))
+    return first, tuple(by * stride for by, stride in zip(step, strides, strict=True))
+
+
+@KERNELS.register("slice")
+def part(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
+    y = node.output
+    first, strides = _window(node.inputs[0], node.attrs["start"], node.attrs["step"])
+    sweep = copy_sweep(backend, y.dtype, y.shape, strides, dense_strides(y.shape))
+    return _kernel("strided_copy", node, [(sweep, [(0, first), (1, 0)])])
+
+
+@KERNELS.register("unslice")
+def unslice(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
+    (x,), y = node.inputs, node.output
+    first, strides = _window(y, node.attrs["start"], node.attrs["step"])
+    zeros = zero_sweep(backend, y.dtype, (y.size,), (1,))
+    sweep = copy_sweep(backend, y.dtype, x.shape, dense_strides(x.shape), strides)
+    return _kernel("strided_copy", node, [(zeros, [(1, 0)]), (sweep, [(0, 0), (1, first)])])
+
+
+@KERNELS.register("concatenate")
+def concatenate(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
+    y, axis = node.output, node.attrs["axis"]
+    whole_blocks = axis == 1 and all(x.shape[1] % backend.lanes == 0 for x in node.inputs[:-1])
+    layout = backend.blocked if whole_blocks and backend.blocked in offered else PLAIN
+    strides = dense_strides(layout.stored_shape(y.shape))
+    pieces, first = [], 0
+    for i, x in enumerate(node.inputs):
+        shape = layout.stored_shape(x.shape)
+        sweep = copy_sweep(backend, y.dtype, shape, dense_strides(shape), strides)
+        pieces.append((sweep, [(i, 0), (len(node.inputs), first)]))
+        first += shape[axis] * strides[axis]
+    return _kernel("strided_copy", node, pieces, (layout,) * len(offered), (layout,))
+
+
+def _block_strides(layout: Layout, shape: Shape, block: int) -> Shape:
+    """The strides of (sample, block of channels, pixel, channel within the block)."""
+    channels, pixels = round_up(shape[1], layout.block), math.prod(shape[2:])
+    if layout.kind == "channels_last":
+        return channels * pixels, block, channels, 1
+    within = (1, pixels) if layout == PLAIN else (block, 1)
+    return channels * pixels, block * pixels, *within
+
+
+@KERNELS.register("convert")
+def convert(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
+    y, target = node.output, node.attrs["layout"]
+    (samples, channels, *_), pixels, block = y.shape, math.prod(y.shape[2:]), backend.lanes
+    sides = [_block_strides(layout, y.shape, block) for layout in (*offered, target)]
+    whole, rest = divmod(channels, block)
+
+    def copy(first_block: int, blocks: int, lanes: int) -> Piece:
+        shape, strides = (samples, blocks, pixels, lanes), sides
+        if target == PLAIN:  # the innermost loop follows the target
+            shape, *strides = [(s[0], s[1], s[3], s[2]) for s in (shape, *sides)]
+        places = [(i, first_block * side[1]) for i, side in enumerate(sides)]
+        return copy_sweep(backend, y.dtype, shape, *strides), places
+
+    pieces = [copy(0, whole, block)] if whole else []
+    if rest and target.kind == "blocked":
+        zeros = zero_sweep(backend, y.dtype, (samples, 1, pixels, block), sides[1])
+        pieces.append((zeros, [(1, whole * sides[1][1])]))
+    if rest:
+        pieces.append(copy(whole, 1, rest))
+    return _kernel(f"convert:{offered[0]}>{target}", node, pieces, offered, (target,))

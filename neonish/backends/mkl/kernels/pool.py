@@ -1,0 +1,88 @@
+"""Pooling. oneDNN's maximum drops NaNs, so only its average is used."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from neonish.backends.mkl import dnnl
+from neonish.backends.mkl.backend import MklBackend
+from neonish.backends.mkl.dnnl import Arg, dims
+from neonish.backends.mkl.dnnl_kernel import dnnl_kernel
+from neonish.backends.mkl.kernels import KERNELS
+from neonish.backends.table import require
+from neonish.compiler.kernel import Call, Kernel, Operands
+from neonish.core.graph import Node, Value
+from neonish.core.layout import Layouts, Shape, ceil_div
+from neonish.ops.pool import AVG_POOLS, MAX_POOLS
+
+FUSED_POOL = "fused_pool"  # a max pooling and its index
+
+
+def _image_and_pooled(node: Node) -> tuple[Value, Value]:
+    x, y = node.inputs[0], node.output
+    return (y, x) if node.op.endswith("_grad") else (x, y)
+
+
+@KERNELS.register(
+    *MAX_POOLS, *AVG_POOLS, FUSED_POOL, "max_pool_index", "max_pool_grad", "avg_pool_grad"
+)
+def blocked_pool(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
+    image, pooled = _image_and_pooled(node)
+    require(image.dtype == np.float32, "it is not float32")
+    attrs, backward = node.members[0].attrs, node.op.endswith("_grad")
+    entry = ("avg_pool" if node.op.startswith("avg") else "max_pool") + "_grad" * backward
+    source = backend.source(
+        "pool.c", INDEX_BYTES=1 if math.prod(attrs["kernel_size"]) <= 256 else 4
+    )
+
+    def three(sizes: Shape, missing: int = 1) -> Shape:
+        return (missing,) * (3 - len(sizes)) + sizes
+
+    arguments = {
+        "planes": image.shape[0] * ceil_div(image.shape[1], backend.lanes),
+        "size": three(image.shape[2:]),
+        "count": three(pooled.shape[2:]),
+        "taps": three(attrs["kernel_size"]),
+        "stride": three(attrs["stride"]),
+        "padding": three(attrs["padding"], 0),
+        "dilation": three(attrs.get("dilation", ())),
+        "divisor": attrs.get("divisor_override") or 0,
+        "count_padding": attrs.get("count_include_pad", False),
+    }
+
+    def bind(o: Operands) -> list[Call]:
+        values = (*node.inputs, *node.outputs)
+        buffers = {
+            "image" if value is image else "pooled" if value.dtype.kind == "f" else "index": buffer
+            for value, buffer in zip(values, (*o.inputs, *o.outputs), strict=True)
+        }
+        return [backend.call(source, entry, **buffers, **arguments)]
+
+    return Kernel(entry, bind, [backend.blocked] * 2, [backend.blocked] * 2, sources=[source])
+
+
+@KERNELS.register(*AVG_POOLS, "avg_pool_grad", rank=1)
+def dnnl_average(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
+    library, attrs, (image, pooled) = backend.need_dnnl(), node.attrs, _image_and_pooled(node)
+    require(image.dtype == np.float32 and image.size, "it is empty, or not float32")
+    require(not attrs["ceil_mode"] and not attrs["divisor_override"], "oneDNN lacks its options")
+    require(
+        all(map(int.__lt__, attrs["padding"], attrs["kernel_size"])), "oneDNN lacks its padding"
+    )
+    layout = offered[0]
+    algorithm = (
+        dnnl.AVG_INCLUDING_PADDING if attrs["count_include_pad"] else dnnl.AVG_EXCLUDING_PADDING
+    )
+    window = attrs["stride"], attrs["kernel_size"], (), attrs["padding"], attrs["padding"]
+    common = (
+        algorithm,
+        *(library.describe(v.shape, layout) for v in (image, pooled)),
+        *map(dims, window),
+    )
+    forward = library.primitive("pooling_forward", dnnl.FORWARD_TRAINING, *common)
+    if node.op in AVG_POOLS:
+        return dnnl_kernel(forward, [Arg.SRC], [Arg.DST], [layout], [layout])
+    backward = library.primitive("pooling_backward", *common, forward.descriptor)
+    return dnnl_kernel(backward, [Arg.DIFF_DST], [Arg.DIFF_SRC], [layout], [layout])

@@ -1,0 +1,31 @@
+"""Dropout masks."""
+
+from __future__ import annotations
+
+import math
+
+from neonish.backends.mkl.backend import MklBackend
+from neonish.backends.mkl.kernels import KERNELS
+from neonish.compiler.kernel import Call, Kernel, Operands
+from neonish.core.graph import Node
+from neonish.core.layout import Layouts
+
+
+@KERNELS.register("random_mask")
+def random_mask(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
+    source, y = backend.source("random.c"), node.output
+    sizes = {
+        "size": y.size,
+        "row_size": math.prod(y.shape[1:]),
+        "threshold": node.attrs["threshold"],
+    }
+
+    def bind(o: Operands) -> list[Call]:
+        state, first_row = o.inputs
+        return [
+            backend.call(
+                source, "random_mask", state=state, first_row=first_row, mask=o.outputs[0], **sizes
+            )
+        ]
+
+    return Kernel("philox", bind, sources=[source])

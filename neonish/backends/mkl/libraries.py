@@ -1,0 +1,142 @@
+"""Find and load oneMKL, oneDNN and the one OpenMP runtime that they share with our kernels."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import site
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from neonish.errors import BackendUnavailable
+
+REMEDY = "run ./prepare_mkl.sh in neonish's folder"
+OLDEST_MKL = 2024
+_MKL_THREADING_GNU, _MKL_SEQUENTIAL = 3, 1
+_OMP_PAUSE_SOFT = 1
+
+
+class Missing(Exception):
+    """A library is not there. `mkl` then runs on the rest."""
+
+
+def loaded_paths(name: str) -> list[str]:
+    """The shared libraries in this process whose file name contains `name`."""
+    try:
+        lines = Path("/proc/self/maps").read_text().splitlines()
+    except OSError:
+        return []
+    paths = (line.split(None, 5)[-1] for line in lines)
+    return list(dict.fromkeys(path for path in paths if name in os.path.basename(path)))
+
+
+def _installed(pattern: str) -> list[str]:
+    """Matching libraries where wheels and conda put them."""
+    prefixes = dict.fromkeys(
+        [sys.prefix, f"{sys.prefix}/local", site.getuserbase(), sys.base_prefix]
+    )
+    return [str(path) for prefix in prefixes for path in sorted(Path(prefix, "lib").glob(pattern))]
+
+
+@contextmanager
+def _environment(**defaults: str) -> Iterator[None]:
+    """Set those of the variables that the user has not, while a library reads them."""
+    added = {name: value for name, value in defaults.items() if name not in os.environ}
+    os.environ.update(added)
+    try:
+        yield
+    finally:
+        for name in added:
+            del os.environ[name]
+
+
+class OpenMp:
+    """GNU's runtime. If PyTorch has loaded its copy, the loader hands us that same one."""
+
+    def __init__(self) -> None:
+        try:
+            self.library = ctypes.CDLL("libgomp.so.1", ctypes.RTLD_GLOBAL)
+        except OSError as error:
+            raise Missing(f"{error}; install libgomp1") from error
+        # A forked child inherits the pool's bookkeeping but not its threads, and would wait for
+        # them for ever. So the pool is disbanded before a fork. It forms again when needed.
+        self.broken_by_fork = False
+        if hasattr(self.library, "omp_pause_resource_all"):
+            os.register_at_fork(before=lambda: self.library.omp_pause_resource_all(_OMP_PAUSE_SOFT))
+        else:
+            os.register_at_fork(after_in_child=lambda: setattr(self, "broken_by_fork", True))
+
+    @contextmanager
+    def threads(self, count: int) -> Iterator[None]:
+        before = self.library.omp_get_max_threads()
+        self.library.omp_set_num_threads(count)
+        try:
+            yield
+        finally:
+            self.library.omp_set_num_threads(before)
+
+
+@cache
+def openmp() -> OpenMp:
+    return OpenMp()
+
+
+@dataclass(frozen=True)
+class Mkl:
+    library: ctypes.CDLL
+    path: str
+    version: str
+
+
+@cache
+def load_mkl(isa: str | None) -> Mkl:
+    """oneMKL on GNU's OpenMP. `isa` holds it to an instruction set, if it has not run yet."""
+    openmp()
+    limit = {"MKL_ENABLE_INSTRUCTIONS": "AVX2"} if isa == "avx2" else {}
+    with _environment(MKL_THREADING_LAYER="GNU", **limit):
+        try:
+            import mkl as service
+        except ImportError as error:
+            raise Missing(f"{error}; {REMEDY}") from error
+        found: Any = service.get_version()
+    version = f"{found['MajorVersion']}.{found['UpdateVersion']}"
+    path = next(iter(loaded_paths("libmkl_rt")), "libmkl_rt.so")
+    if found["MajorVersion"] < OLDEST_MKL:
+        raise BackendUnavailable(
+            f"oneMKL {version} ({path}) is too old: {OLDEST_MKL} or later is needed. "
+            f"Take it off LD_LIBRARY_PATH if it is there, or {REMEDY}."
+        )
+    library = ctypes.CDLL(path)
+    if library.MKL_Set_Threading_Layer(_MKL_THREADING_GNU) not in (
+        _MKL_THREADING_GNU,
+        _MKL_SEQUENTIAL,
+    ):
+        raise Missing(
+            "it already runs on another OpenMP runtime, whose threads would compete with ours; "
+            "set MKL_THREADING_LAYER=GNU"
+        )
+    return Mkl(library, path, version)
+
+
+def load_dnnl() -> tuple[ctypes.CDLL, str]:
+    """The library that `NEONISH_DNNL` names, or else the installed oneDNN, and its path."""
+    if named := os.environ.get("NEONISH_DNNL"):
+        try:
+            return ctypes.CDLL(named), named
+        except OSError as error:
+            raise BackendUnavailable(
+                f"NEONISH_DNNL names no library that loads: {error}"
+            ) from error
+    openmp()
+    problem = "libdnnl.so.3 was not found"
+    for path in (*_installed("libdnnl.so.3"), "libdnnl.so.3"):
+        try:
+            return ctypes.CDLL(path), path
+        except OSError as error:
+            problem = str(error) if os.path.isabs(path) else problem
+    raise Missing(f"{problem}; {REMEDY}")

@@ -1,0 +1,120 @@
+"""Generate one pass over strided operands, from elementwise nodes and `sweep.c`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from neonish.backends.codegen.expressions import C_TYPES, statements
+from neonish.backends.codegen.loops import Loop, collapse
+from neonish.backends.mkl.calls import NativeCall
+from neonish.backends.table import require
+from neonish.core.graph import Node, Value
+from neonish.core.layout import Shape, ceil_div, round_up
+
+if TYPE_CHECKING:
+    from neonish.backends.mkl.backend import MklBackend
+
+TASK_ELEMENTS = 8192
+MAX_OUTER_LOOPS = 8
+_GATHER_COLUMNS = 64  # so many cache lines stay in L1 while a transposition reads across them
+
+
+class Sweep:
+    """`members` over `shape`. `strides` has a row for each input and then for each output."""
+
+    def __init__(
+        self,
+        backend: MklBackend,
+        members: Sequence[Node],
+        inputs: Sequence[Value],
+        outputs: Sequence[Value],
+        shape: Shape,
+        strides: Sequence[Shape],
+    ) -> None:
+        self._backend = backend
+        outer, rows, columns = _arrange(collapse(shape, strides))
+        require(len(outer) <= MAX_OUTER_LOOPS, "its tensors have too many axes that do not merge")
+        code = statements(members, inputs, outputs)
+
+        before_task = [
+            f"const {c_type} k{i} = a->{'real' if c_type == 'float' else 'whole'}[{i}];"
+            for i, (c_type, _) in enumerate(code.constants)
+        ]
+        before_row, loads, stores = [], [], []
+        for j, (value, stride) in enumerate(zip((*inputs, *outputs), columns.strides, strict=True)):
+            c_type = C_TYPES[value.dtype.name]
+            element = f"p{j}[{ {0: '0', 1: 'i'}.get(stride, f'i * column_stride[{j}]') }]"
+            before_row.append(f"{c_type} *p{j} = ROW({c_type}, {j});")
+            if j >= len(inputs):
+                stores.append(f"{element} = y{j - len(inputs)};")
+            else:
+                (loads if stride else before_row).append(f"const {c_type} x{j} = {element};")
+        self.source = backend.source(
+            "sweep.c",
+            OPERANDS=len(strides),
+            CONSTANTS=max(1, len(code.constants)),
+            COLUMNS=backend.lanes if columns.length == backend.lanes and rows.length > 1 else 0,
+            BEFORE_TASK=" ".join(before_task),
+            BEFORE_ROW=" ".join(before_row),
+            ELEMENT=" ".join([*loads, *code.lines, *stores]),
+        )
+
+        widest = TASK_ELEMENTS if {*columns.strides} <= {0, 1} else _GATHER_COLUMNS
+        task_columns = (
+            round_up(ceil_div(columns.length, ceil_div(columns.length, widest) or 1), 16) or 1
+        )
+        self._outer_strides = np.array([loop.strides for loop in outer], np.int64)
+        self._arguments = {
+            "row_stride": rows.strides,
+            "column_stride": columns.strides,
+            "outer_stride": self._outer_strides.ctypes.data,
+            "outer_loops": len(outer),
+            "outer_length": [loop.length for loop in outer],
+            "outer_count": math.prod(loop.length for loop in outer),
+            "rows": rows.length,
+            "columns": columns.length,
+            "task_rows": ceil_div(TASK_ELEMENTS, task_columns),
+            "task_columns": task_columns,
+            "real": [float(number) for _, number in code.constants],
+            "whole": [0 if c_type == "float" else int(n) for c_type, n in code.constants],
+        }
+
+    def bind(self, addresses: Sequence[int], keep: object = None) -> NativeCall:
+        return self._backend.call(
+            self.source, "sweep", (self, keep), data=addresses, **self._arguments
+        )
+
+
+def _arrange(loops: list[Loop]) -> tuple[list[Loop], Loop, Loop]:
+    """(outer loops, rows, columns). In a transposition, the rows follow the input's memory."""
+    *outer, columns = loops
+    if not outer:
+        columns = (
+            columns if columns.length > 1 else Loop(columns.length, (1,) * len(columns.strides))
+        )
+        return [], Loop(1, columns.strides), columns
+    rows = outer[-1]
+    if columns.strides[0] not in (0, 1):
+        rows = min(outer, key=lambda loop: abs(loop.strides[0]))
+    outer.remove(rows)
+    return outer, rows, columns
+
+
+def copy_sweep(
+    backend: MklBackend, dtype: np.dtype, shape: Shape, source: Shape, target: Shape
+) -> Sweep:
+    """Copy between two strided views."""
+    require(dtype.name in C_TYPES, f"there is no kernel for {dtype}")
+    x, y = Value(shape, dtype), Value(shape, dtype)
+    return Sweep(backend, [Node("copy", (x,), (y,))], [x], [y], shape, [source, target])
+
+
+def zero_sweep(backend: MklBackend, dtype: np.dtype, shape: Shape, strides: Shape) -> Sweep:
+    """Fill a strided view with zeros."""
+    require(dtype.name in C_TYPES, f"there is no kernel for {dtype}")
+    y = Value(shape, dtype)
+    return Sweep(backend, [Node("full", (), (y,), {"value": 0})], [], [y], shape, [strides])
