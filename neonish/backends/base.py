@@ -14,6 +14,7 @@ from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
+from neonish.backends import portable
 from neonish.backends.host_kernel import host_kernel, override_kernel
 from neonish.backends.table import KernelTable
 from neonish.compiler.kernel import Call, Kernel, Operands, Unsupported
@@ -24,6 +25,7 @@ from neonish.core.layout import PLAIN, Layout
 from neonish.core.op import OPS
 from neonish.core.revision import Revised
 from neonish.core.tensor import Tensor
+from neonish.core.workers import world
 from neonish.errors import SlowPathWarning
 
 KERNEL_CACHE_ENTRIES = 2048
@@ -75,6 +77,7 @@ class Backend(Revised, ABC):
         self.compat_mode = compat_mode
         self.deterministic = deterministic
         self.tune = tune
+        rng_seed = world().seed if rng_seed is None else rng_seed  # workers shuffle alike
         self.rng_seed = secrets.randbits(32) if rng_seed is None else rng_seed
         self.rng = np.random.RandomState(self.rng_seed)
         #: Names of passes to leave out, to find the one that is wrong. Set it before tracing.
@@ -275,7 +278,8 @@ class Backend(Revised, ABC):
         if self.is_overridden(node):
             yield _complete(override_kernel(self, node, offered, self.overrides[node.op]), node)
         refusals = []
-        for maker in self.kernels.makers(node.op) if self.kernels else ():
+        own = self.kernels.makers(node.op) if self.kernels else ()
+        for maker in (*own, *portable.KERNELS.makers(node.op)):
             try:
                 yield _complete(maker(self, node, offered), node)
             except Unsupported as refusal:

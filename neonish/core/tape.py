@@ -57,6 +57,11 @@ class Record:
         ]
 
 
+def _sum(a: Any, b: Any) -> Any:
+    """A leaf's gradient may be row-sparse, which can add a tensor but cannot be added to one."""
+    return a + b if isinstance(b, Tensor) else b + a
+
+
 def backpropagate(head: Tensor, head_gradient: Tensor, retain: bool = False) -> dict[Tensor, Any]:
     """The gradient of every leaf that `head` depends on, in the order in which they are reached."""
     leaves: dict[Tensor, Any] = {}
@@ -64,7 +69,7 @@ def backpropagate(head: Tensor, head_gradient: Tensor, retain: bool = False) -> 
 
     def deliver(tensor: Tensor, gradient: Any) -> None:
         if tensor.source is None:
-            leaves[tensor] = leaves[tensor] + gradient if tensor in leaves else gradient
+            leaves[tensor] = _sum(leaves[tensor], gradient) if tensor in leaves else gradient
         else:
             record, position = tensor.source
             slots = flowing.setdefault(record, [None] * record.output_count)

@@ -40,9 +40,12 @@ class Tensor(Revised):
 
     name: str | None = None  # of a layer's tensor: its attribute
     layer: str | None = None  # and the layer's name
+    layer_class: str | None = None  # and its class
+    lengths: Tensor | None = None  # of a padded batch of sequences: the real steps of each row
     logits: tuple[str, Tensor] | None = None  # the softmax or sigmoid that made it, and its input
     labels: Tensor | None = None  # of a one-hot tensor: the class indices
     source: tuple[Record, int] | None = None  # the recorded call that made it, and which output
+    whole_shape: Shape | None = None  # if it is one worker's shard: the shape that all add up to
     grad_mode: Literal["write", "add"] | None = None
     _grad: Any = None
     _frozen = False
@@ -154,7 +157,8 @@ class Tensor(Revised):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         twin = self.backend.array(self.get(), self.dtype)
-        twin.name, twin.layer = self.name, self.layer
+        twin.name, twin.layer, twin.whole_shape = self.name, self.layer, self.whole_shape
+        twin.layer_class = self.layer_class
         twin.grad_mode, twin._frozen = self.grad_mode, self._frozen
         for key, state in self.optimizer_state.items():
             twin.optimizer_state[key] = state.__deepcopy__(memo)

@@ -19,7 +19,7 @@ def assign(target: Tensor, values: Operand, key: Any = Ellipsis) -> None:
         raise RuntimeError("assign: autograd has recorded this tensor; use ops.where for a new one")
     backend = target.backend
     whole = key is Ellipsis or (isinstance(key, slice) and key == slice(None))
-    target.logits = target.labels = None
+    target.logits = target.labels = target.lengths = None
     if whole and context.trace is None and not isinstance(values, Tensor):
         try:
             array = np.broadcast_to(np.asarray(values), target.shape)

@@ -101,7 +101,7 @@ class MklBackend(HostBackend):
         return source(file, **macros)
 
     def call(self, source: Source, entry: str, keep: Any = None, /, **arguments: Any) -> NativeCall:
-        """A call of `void entry(const T *a)`, with T's fields given by name. Buffers are pointers."""
+        """A call of `void entry(const T *a)`, with T's fields by name. A buffer is a pointer."""
         function = address_of(getattr(self.need_compiler().library(source), entry))
         packed = pack_arguments(source, entry, arguments)
         return NativeCall(function, [ctypes.addressof(packed)], (packed, keep))

@@ -10,6 +10,8 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+from neonish.core.workers import world
+
 
 class Isa(NamedTuple):
     name: str
@@ -66,11 +68,11 @@ def l2_bytes() -> int:
 
 
 def default_threads() -> int:
-    """`OMP_NUM_THREADS`, or else one for each core that affinity and the CPU quota allow."""
+    """`OMP_NUM_THREADS`, or else this rank's share of the cores that affinity and quota allow."""
     asked = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
     if asked.isdigit() and int(asked):
         return int(asked)
-    return max(1, math.floor(min(_cores(), cpu_quota())))
+    return max(1, math.floor(min(_cores(), cpu_quota())) // world().ranks_sharing_cpus)
 
 
 def _cores() -> int:
