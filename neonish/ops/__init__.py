@@ -16,6 +16,7 @@ from neonish.ops.activation import (
     softplus,
     tanh,
 )
+from neonish.ops.attention import scaled_dot_product_attention
 from neonish.ops.conv import conv1d, conv2d, conv3d, conv_transpose2d, conv_transpose3d
 from neonish.ops.elementwise import (
     abs,
@@ -72,6 +73,7 @@ from neonish.ops.norm import batch_norm
 from neonish.ops.pool import avg_pool2d, avg_pool3d, max_pool2d, max_pool3d
 from neonish.ops.random import dropout
 from neonish.ops.reduce import all_finite, argmax, argmin, max, mean, min, std, sum, var
+from neonish.ops.row_norm import layer_norm
 
 __all__ = [
     "abs",
@@ -111,6 +113,7 @@ __all__ = [
     "greater_equal",
     "index",
     "isfinite",
+    "layer_norm",
     "leaky_relu",
     "less",
     "less_equal",
@@ -138,6 +141,7 @@ __all__ = [
     "relu",
     "reshape",
     "rint",
+    "scaled_dot_product_attention",
     "sigmoid",
     "sign",
     "sin",

@@ -1,0 +1,78 @@
+"""A model's weights as plain arrays, and as safetensors files."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from neonish.core.tensor import Tensor
+from neonish.formats.safetensors import read_safetensors, write_safetensors
+
+if TYPE_CHECKING:
+    from neonish.models.model import Model
+
+_MOST_LISTED = 20
+
+
+def _weights(model: Model) -> dict[str, Tensor]:
+    if not model.is_built:
+        raise ValueError(
+            "the model has no weights yet, since their shapes follow from the input: call "
+            "model.initialize(shape) first"
+        )
+    return {name: t for name, t in model.named_tensors().items() if t.name != "random_state"}
+
+
+def state_dict(model: Model) -> dict[str, np.ndarray]:
+    """Copies of the parameters and running statistics, by `layer.attribute`."""
+    return {name: tensor.get() for name, tensor in _weights(model).items()}
+
+
+def load_state_dict(
+    model: Model, state: Mapping[str, Any] | str | os.PathLike[str], strict: bool = True
+) -> tuple[list[str], list[str]]:
+    """Take the weights from a dict of arrays or a safetensors file: all of them, or none.
+
+    Returns the names that `state` lacks, and those that the model lacks. Either kind is an error
+    if `strict`. Another shape always is.
+    """
+    weights = _weights(model)
+    given = state if isinstance(state, Mapping) else read_safetensors(state)
+    arrays = {name: np.asarray(array) for name, array in given.items()}
+    missing = [name for name in weights if name not in arrays]
+    unexpected = [name for name in arrays if name not in weights]
+    shared = [(name, weights[name], arrays[name]) for name in weights if name in arrays]
+    problems = {
+        "other shapes": [
+            f"{name}: the model has {tensor.shape}, the state {array.shape}"
+            for name, tensor, array in shared
+            if tensor.shape != array.shape
+        ],
+        "other types": [
+            f"{name}: the model has {tensor.dtype}, the state {array.dtype}"
+            for name, tensor, array in shared
+            if not np.can_cast(array.dtype, tensor.dtype, "same_kind")
+        ],
+        "missing": [f"{name} {weights[name].shape}" for name in missing if strict],
+        "unexpected": [f"{name} {arrays[name].shape}" for name in unexpected if strict],
+    }
+    if any(problems.values()):
+        report = "".join(_listed(title, lines) for title, lines in problems.items() if lines)
+        raise ValueError(f"the weights do not fit the model, which is unchanged{report}")
+    for _, tensor, array in shared:
+        tensor.set(array)
+    return missing, unexpected
+
+
+def save_safetensors(model: Model, path: str | os.PathLike[str]) -> None:
+    """Write the `state_dict` to a safetensors file."""
+    write_safetensors(path, state_dict(model))
+
+
+def _listed(title: str, lines: list[str]) -> str:
+    if len(lines) > _MOST_LISTED:
+        lines = [*lines[:_MOST_LISTED], f"and {len(lines) - _MOST_LISTED} more"]
+    return f"\n{title}:" + "".join(f"\n  {line}" for line in lines)

@@ -1,0 +1,214 @@
+"""Scaled dot-product attention, as one op so that no kernel need hold all the scores at once.
+
+For each sample and head, with queries Q (T, D), keys K (S, D) and values V (S, E):
+
+    P = softmax(scale * Q K^T + mask),    Y = dropout(P) V
+
+With dP = dropout(dY V^T) and dS = scale * P * (dP - sum(P * dP)), the gradients are dQ = dS K,
+dK = dS^T Q and dV = dropout(P)^T dY. They compute P again. Dropout draws the numbers that
+`neonish.ops.random` gives to a tensor of (N, H, T, S).
+
+The op's tensors are (N, H, length, size) if `heads_first`, and else (N, length, H, size), which is
+how a projection leaves them.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from neonish.core.context import context
+from neonish.core.dispatch import apply, apply_many
+from neonish.core.graph import Node, Value
+from neonish.core.layout import Shape
+from neonish.core.op import Gradient, Saved, define
+from neonish.core.tensor import Tensor
+from neonish.ops.activation import softmax
+from neonish.ops.elementwise import broadcast_to, where
+from neonish.ops.operands import BOOL, Operand, as_tensor, floats, is_float, refuse
+from neonish.ops.random import drop
+
+ATTENTION, ATTENTION_GRAD = "scaled_dot_product_attention", "scaled_dot_product_attention_grad"
+T = TypeVar("T")
+
+
+class Sizes(NamedTuple):
+    batch: int
+    heads: int
+    queries: int
+    keys: int
+    key_size: int
+    value_size: int
+
+
+def sizes_of(node: Node) -> Sizes:
+    """The sizes of an attention node, or of its gradient's."""
+    q, k, v = node.inputs[node.op == ATTENTION_GRAD :][:3]
+    return _sizes(q, k, v, node.attrs["heads_first"])
+
+
+def optional_inputs(rest: Sequence[T]) -> tuple[T | None, T | None, T | None]:
+    """What may follow q, k and v: the mask, and for dropout the random state and the first row."""
+    mask = rest[0] if len(rest) % 2 else None
+    return (mask, rest[-2], rest[-1]) if len(rest) > 1 else (mask, None, None)
+
+
+def _sizes(q: Value, k: Value, v: Value, heads_first: bool) -> Sizes:
+    head, length = (1, 2) if heads_first else (2, 1)
+    return Sizes(
+        q.shape[0], q.shape[head], q.shape[length], k.shape[length], q.shape[3], v.shape[3]
+    )
+
+
+def _infer(q: Value, k: Value, v: Value, *rest: Value, heads_first: bool, **attrs: Any) -> Value:
+    head = 1 if heads_first else 2
+    if not q.ndim == k.ndim == v.ndim == 4 or k.shape[:3] != v.shape[:3]:
+        raise ValueError(f"the keys {k.shape} and the values {v.shape} do not pair up")
+    if any(q.shape[axis] != k.shape[axis] for axis in (0, head, 3)):
+        raise ValueError(f"the queries {q.shape} do not suit the keys {k.shape}")
+    scores = _sizes(q, k, v, heads_first)[:4]
+    mask, _, _ = optional_inputs(rest)
+    if mask and (mask.ndim != 4 or not _broadcasts(mask.shape, scores)):
+        raise ValueError(f"the mask {mask.shape} does not broadcast to the scores {scores}")
+    return Value((*q.shape[:3], v.shape[3]), q.dtype)
+
+
+def _broadcasts(shape: Shape, target: Shape) -> bool:
+    pairs = zip(reversed(shape), reversed(target), strict=False)
+    return len(shape) <= len(target) and all(size in (1, wanted) for size, wanted in pairs)
+
+
+def _infer_grad(dy: Value, *inputs: Value, **attrs: Any) -> tuple[Value, ...]:
+    return tuple(Value(x.shape, x.dtype) for x in inputs[:3])
+
+
+def _gradient(saved: Saved, dy: Tensor) -> Sequence[Gradient]:
+    return apply_many(ATTENTION_GRAD, dy, *saved.inputs, **saved.attrs)
+
+
+def _flops(node: Node) -> int:
+    sizes = sizes_of(node)
+    products = 2 if node.op == ATTENTION_GRAD else 1
+    return 2 * products * math.prod(sizes[:4]) * (sizes.key_size + sizes.value_size)
+
+
+# (q, k, v, [mask], [state, first_row]); attrs: scale, is_causal, keep, heads_first
+define(ATTENTION, _infer, _gradient, flops=_flops)
+define(ATTENTION_GRAD, _infer_grad, flops=_flops)  # (dy, the same) -> dq, dk, dv
+
+
+def additive_mask(mask: Operand, like: Tensor) -> Tensor:
+    """What to add to the scores. In a boolean mask, true lets a query see a key."""
+    mask = as_tensor(mask, like.backend)
+    if mask.dtype != BOOL and not is_float(mask.dtype):
+        raise TypeError(
+            f"{context.origin.describe(ATTENTION)}: the mask holds booleans, or floats to add to "
+            f"the scores, not {mask.dtype}"
+        )
+    return (where(mask, 0.0, -math.inf) if mask.dtype == BOOL else mask).astype(like.dtype)
+
+
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    *,
+    is_causal: bool,
+    keep: float,
+    state: Tensor | None,
+    heads_first: bool,
+    scale: float | None = None,
+) -> Tensor:
+    """Attention on tensors of four axes. If `keep` < 1, dropout advances the random `state`."""
+    scale = 1 / math.sqrt(max(q.shape[-1], 1)) if scale is None else float(scale)
+    if mask is not None and mask.requires_grad and context.recording:
+        order = (0, 1, 2, 3) if heads_first else (0, 2, 1, 3)
+        q, k, v = (x.transpose(order) for x in (q, k, v))
+        weights = _weights(q @ k.transpose(0, 1, 3, 2) * scale + mask, is_causal)
+        if state is not None and keep < 1:
+            weights = drop(weights, keep, 1 / keep if keep else 0, state)
+        return (weights @ v).transpose(order)
+    rest = [] if mask is None else [mask]
+    if state is not None and keep < 1:
+        rest += [state + 0, q.backend.first_row]  # a copy, for the gradient to draw from as well
+        state.set(state + np.array([0, 0, 1]))
+    attrs = {"scale": scale, "is_causal": bool(is_causal), "keep": float(keep)}
+    return apply(ATTENTION, q, k, v, *rest, **attrs, heads_first=heads_first)
+
+
+def _weights(scores: Tensor, is_causal: bool) -> Tensor:
+    """P, written out. The gradient of a learned mask is as large as the scores in any case."""
+    if is_causal:
+        scores = where(np.tri(*scores.shape[2:], dtype=bool), scores, -math.inf)
+    blind = scores.max(-1, keepdims=True) == -math.inf
+    return where(blind, 0, softmax(where(blind, 0, scores)))
+
+
+def scaled_dot_product_attention(
+    query: Operand,
+    key: Operand,
+    value: Operand,
+    attn_mask: Operand | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """softmax(query @ key^T * scale + mask) @ value, for (..., T, D), (..., S, D) and (..., S, E).
+
+    `attn_mask` broadcasts to (..., T, S): booleans that are true where a query may see a key, or
+    floats to add. With `is_causal`, query i sees no key beyond i. A query that sees no key at all
+    gives zeros. `scale` is 1 / sqrt(D) by default. With `enable_gqa`, the keys and values may have
+    fewer heads (axis -3), each of which serves a run of the queries' heads.
+    """
+    if not 0 <= dropout_p <= 1:
+        raise refuse(ATTENTION, f"dropout_p is a probability, not {dropout_p}")
+    q, k, v = floats(query, key, value)
+    shapes = f"the queries {q.shape}, keys {k.shape} and values {v.shape}"
+    if min(q.ndim, k.ndim, v.ndim) < (3 if enable_gqa else 2):
+        raise refuse(ATTENTION, f"{shapes} need at least {3 if enable_gqa else 2} axes each")
+    if q.shape[-1] != k.shape[-1] or k.shape[-2] != v.shape[-2]:
+        raise refuse(ATTENTION, f"{shapes} are not (..., T, D), (..., S, D) and (..., S, E)")
+    if enable_gqa:
+        k, v = _shared_heads(k, q.shape[-3]), _shared_heads(v, q.shape[-3])
+    try:
+        stack = np.broadcast_shapes(*(x.shape[:-2] for x in (q, k, v)))
+    except ValueError:
+        raise refuse(ATTENTION, f"the leading axes of {shapes} do not broadcast") from None
+
+    def folded(x: Tensor, leading: Shape) -> Tensor:
+        full = broadcast_to(x, leading + x.shape[-2:])
+        return full.reshape(math.prod(leading[:1]), math.prod(leading[1:]), *x.shape[-2:])
+
+    mask = None if attn_mask is None else additive_mask(attn_mask, q)
+    if mask is not None:
+        scores = (*stack, q.shape[-2], k.shape[-2])
+        if not _broadcasts(mask.shape, scores):
+            raise refuse(ATTENTION, f"the mask {mask.shape} does not broadcast to {scores}")
+        mask = mask.reshape((1,) * (len(scores) - mask.ndim) + mask.shape)
+        leading = mask.shape[:-2]
+        mask = folded(mask, leading if math.prod(leading[1:]) == 1 else leading[:1] + stack[1:])
+    y = attend(
+        folded(q, stack),
+        folded(k, stack),
+        folded(v, stack),
+        mask,
+        is_causal=is_causal,
+        keep=1 - dropout_p,
+        state=q.backend.random_state if dropout_p else None,
+        heads_first=True,
+        scale=scale,
+    )
+    return y.reshape(stack + y.shape[2:])
+
+
+def _shared_heads(x: Tensor, heads: int) -> Tensor:
+    *leading, own, length, size = x.shape
+    if not own or heads % own:
+        raise refuse(ATTENTION, f"{own} heads cannot be shared among {heads} heads of queries")
+    repeated = broadcast_to(x[..., None, :, :], (*leading, own, heads // own, length, size))
+    return repeated.reshape(*leading, heads, length, size)

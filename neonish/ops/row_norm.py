@@ -1,0 +1,69 @@
+"""Layer normalisation of (..., F), with statistics for each row.
+
+With r = 1 / sqrt(var + eps) and z = (x - mean) * r, the output is y = weight * z + bias. With
+g = dy * weight, dx = r * (g - mean(g) - z * mean(g * z)). A row is in cache while it is worked on,
+so the gradient computes its statistics again, and the forward pass keeps nothing but x.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from neonish.core.dispatch import apply, apply_many
+from neonish.core.graph import Value
+from neonish.core.op import Gradient, Saved, define
+from neonish.core.tensor import Tensor
+from neonish.ops.elementwise import full
+from neonish.ops.operands import Operand, as_tensor, floats, refuse
+
+
+def _infer(x: Value, weight: Value, bias: Value, eps: float) -> Value:
+    if not x.ndim or not weight.shape == bias.shape == x.shape[-1:]:
+        raise ValueError(f"the weight {weight.shape} and bias {bias.shape} do not suit {x.shape}")
+    return Value(x.shape, x.dtype)
+
+
+def _infer_grad(dy: Value, x: Value, weight: Value, eps: float) -> tuple[Value, ...]:
+    return tuple(Value(like.shape, x.dtype) for like in (x, weight, weight))
+
+
+def _gradient(saved: Saved, dy: Tensor) -> Sequence[Gradient]:
+    return apply_many("layer_norm_grad", dy, *saved.inputs[:2], **saved.attrs)
+
+
+define("layer_norm", _infer, _gradient)
+define("layer_norm_grad", _infer_grad)  # (dy, x, weight) -> dx, dweight, dbias
+
+
+def layer_norm(
+    input: Operand,
+    normalized_shape: int | Sequence[int],
+    weight: Operand | None = None,
+    bias: Operand | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    """weight * (input - mean) / sqrt(var + eps) + bias, over the last axes.
+
+    Those have the sizes `normalized_shape`, as do `weight` and `bias`. The variance is biased.
+    """
+    (x,) = floats(input)
+    shape = tuple(int(size) for size in np.atleast_1d(normalized_shape))
+    if not shape or x.shape[-len(shape) :] != shape:
+        raise refuse("layer_norm", f"the input {x.shape} does not end in the sizes {shape}")
+    features = math.prod(shape)
+
+    def vector(name: str, given: Operand | None, default: float) -> Tensor:
+        if given is None:
+            return full(features, default, x.dtype)
+        tensor = as_tensor(given, dtype=x.dtype)
+        if tensor.shape != shape:
+            raise refuse("layer_norm", f"the {name} needs the shape {shape}, not {tensor.shape}")
+        return tensor.reshape(features)
+
+    with x.backend:
+        vectors = vector("weight", weight, 1), vector("bias", bias, 0)
+    rows = x.reshape((*x.shape[: -len(shape)], features))
+    return apply("layer_norm", rows, *vectors, eps=float(eps)).reshape(x.shape)
