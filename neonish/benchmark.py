@@ -1,0 +1,296 @@
+"""Time a model's steps, as a whole and layer by layer, and leave the model as it was."""
+
+from __future__ import annotations
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from neonish import autograd
+from neonish.compiler.function import CompiledFunction, Program
+from neonish.compiler.profile import Cost, Part, time_parts, time_phases
+from neonish.core.tensor import Tensor
+from neonish.data import as_iterator
+from neonish.data.iterator import Batch, DataIterator, check_whole
+from neonish.log import logger
+from neonish.optimizers.schedules import Progress
+from neonish.training.step import TrainingStep, sample_count
+
+if TYPE_CHECKING:
+    from neonish.layers import GeneralizedCost
+    from neonish.models import Model
+    from neonish.optimizers import Optimizer
+
+__all__ = ["Benchmark"]
+
+Series = Mapping[str, Sequence[float]]  # for each row of a table, its milliseconds in each step
+STATISTICS: tuple[Callable[..., Any], ...] = (np.mean, np.median, np.min, np.max)
+_PHASES = ("fprop", "bprop", "update")
+_WIDEST_OPS = 44
+
+
+@dataclass
+class Timings:
+    """What `measure` found. As in neon, "fprop" includes the cost and "bprop" the update."""
+
+    batch_size: int
+    steps: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
+    loading: list[float] = field(default_factory=list)
+    parts: dict[Part, list[Cost]] = field(default_factory=lambda: defaultdict(list))
+
+    def by_layer(self) -> dict[str, list[float]]:
+        """The rows "fprop <layer>" and "bprop <layer>"."""
+        rows: dict[str, np.ndarray] = {}
+        for part, costs in self.parts.items():
+            row = f"{_neon_phase(part.phase)} {part.layer or '(shared)'}"
+            rows[row] = rows.get(row, 0) + np.array([cost.ms for cost in costs])
+        return {row: ms.tolist() for row, ms in rows.items()}
+
+    def profile(self) -> list[dict[str, Any]]:
+        """The median time and rate of each layer's kernels, with the layers in their order."""
+        layers = list(dict.fromkeys(part.layer.split("+")[0] for part in self.parts))
+        rows = []
+        for part, costs in sorted(
+            self.parts.items(),
+            key=lambda item: (layers.index(item[0].layer.split("+")[0]), _PHASES.index(item[0][1])),
+        ):
+            ms, flops = np.median(costs, axis=0).tolist()
+            rate = flops / ms / 1e6 if flops and ms else None
+            rows.append(part._asdict() | {"ms": ms, "gflops": rate})
+        return rows
+
+
+def measure(
+    model: Model,
+    dataset: Any,
+    inference: bool = False,
+    cost: GeneralizedCost | None = None,
+    optimizer: Optimizer | None = None,
+    niterations: int = 20,
+    nskip: int = 2,
+    layers: bool = False,
+) -> Timings:
+    """Run `nskip` steps and time `niterations` more, all on batches as large as the first."""
+    check_whole("niterations", niterations, 1)
+    check_whole("nskip", nskip, 0)
+    with model.be:
+        data = as_iterator(dataset)
+    prepare = _forward_pass(model) if inference else _training_step(model, cost, optimizer)
+    model.initialize(data)
+    batches, timings = _full_batches(data), Timings(0)
+    with _undoing(model) as remember:
+        for iteration in range(-nskip, niterations):
+            start = time.perf_counter()
+            batch = next(batches)
+            loading_ms = (time.perf_counter() - start) * 1e3
+            program, arrays = prepare(batch)
+            if remember(program) or iteration < 0:
+                program.run(arrays)  # which also packs the weights that stay the same
+                program.raise_for_bad_indices()
+            if iteration >= 0:
+                program.feed(arrays)
+                timings.batch_size = sample_count(batch[0])
+                timings.loading.append(loading_ms)
+                _time_step(program, timings, inference, layers)
+    return timings
+
+
+def _time_step(program: Program, timings: Timings, inference: bool, layers: bool) -> None:
+    phases = time_phases(program.plan)
+    total = sum(phases.values())
+    if inference:
+        timings.steps["fprop"].append(total)
+    else:
+        fprop = phases.get("fprop", 0)
+        for row, ms in (("fprop", fprop), ("bprop", total - fprop), ("iteration", total)):
+            timings.steps[row].append(ms)
+    if layers:  # in a run of its own, since reading the clock so often takes time too
+        for part, cost in time_parts(program.plan).items():
+            timings.parts[part].append(cost)
+
+
+def _neon_phase(phase: str) -> str:
+    return "fprop" if phase == "fprop" else "bprop"
+
+
+Prepare = Callable[[Batch], tuple[Program, list[Any]]]
+
+
+def _training_step(
+    model: Model, cost: GeneralizedCost | None, optimizer: Optimizer | None
+) -> Prepare:
+    cost, optimizer = cost or model.cost, optimizer or model.optimizer
+    if cost is None or optimizer is None:
+        raise ValueError("benchmark: give a cost and an optimizer, or inference=True")
+    step = TrainingStep(model, cost, optimizer, model.be)
+    return lambda batch: step.prepare(batch, Progress(model.epoch_index, model.step_index))
+
+
+def _forward_pass(model: Model) -> Prepare:
+    compiled = CompiledFunction(model, model.be)
+
+    def prepare(batch: Batch) -> tuple[Program, list[Any]]:
+        with autograd.predict_mode():
+            return compiled.prepare(batch[0])
+
+    return prepare
+
+
+def _full_batches(data: DataIterator) -> Iterator[Batch]:
+    """The data over and over, without the short last batch, which would flatter the figures."""
+    size = 0
+    while True:
+        served = False
+        for batch in data.batches():
+            size = size or sample_count(batch[0])
+            if sample_count(batch[0]) == size:
+                served = True
+                yield batch
+        if not served:
+            raise ValueError("benchmark: the data has no batch left; it must be able to start over")
+
+
+@contextmanager
+def _undoing(model: Model) -> Iterator[Callable[[Program], bool]]:
+    """Put back what the programs that were remembered have changed, even after an error.
+
+    The function that remembers a program says whether it is a new one.
+    """
+    backend = model.be
+    state_names = {t: set(t.optimizer_state) for t in model.named_tensors().values()}
+    saved: dict[Tensor, Tensor] = {}
+    known: set[Program] = set()
+
+    def remember(program: Program) -> bool:
+        if program in known:
+            return False
+        known.add(program)
+        for value in program.traced.graph.updates:
+            if (tensor := program.traced.captured[value]) not in saved:
+                saved[tensor] = backend.duplicate(tensor)
+        return True
+
+    try:
+        yield remember
+    finally:
+        for tensor, before in saved.items():
+            backend.copy(tensor.buffer, before.buffer, tensor.value.nbytes())
+            tensor.buffer.version += 1
+        for tensor in model.named_tensors().values():
+            for name in set(tensor.optimizer_state) - state_names.get(tensor, set()):
+                del tensor.optimizer_state[name]
+
+
+def summarise(
+    series: Series, functions: Sequence[Callable[..., Any]] = STATISTICS
+) -> dict[str, dict[str, float]]:
+    def name(function: Callable[..., Any]) -> str:
+        return {"amin": "min", "amax": "max"}.get(function.__name__, function.__name__)
+
+    return {row: {name(f): float(f(ms)) for f in functions} for row, ms in series.items()}
+
+
+def format_table(summary: Mapping[str, Mapping[str, float]]) -> str:
+    """neon's table, widened for long names."""
+    width = max(11, *map(len, summary))
+    titles = [name.title() for name in next(iter(summary.values()))]
+    header = " | ".join([f"| {'Func':^{width}}", *(f"{t:^11}" for t in (*titles, "Units"))]) + " |"
+    rows = [
+        " | ".join([f"| {row:{width}}", *(f" {ms:<10.5g}" for ms in of.values()), "   msec     |"])
+        for row, of in summary.items()
+    ]
+    rule = "-" * len(header)
+    return "\n".join([rule, header, rule, *rows, rule])
+
+
+def format_profile(timings: Timings) -> str:
+    """A line for each kernel of each layer, and how their sum compares with a whole step."""
+    profile = timings.profile()
+    total = sum(row["ms"] for row in profile)
+    lines = [("Layer", "Phase", "Ops", "Kernel", "ms", "Share", "GFLOP/s")]
+    for row in profile:
+        ops = (
+            row["ops"] if len(row["ops"]) <= _WIDEST_OPS else f"{row['ops'][: _WIDEST_OPS - 3]}..."
+        )
+        rate = "" if row["gflops"] is None else f"{row['gflops']:.1f}"
+        figures = f"{row['ms']:.3f}", f"{row['ms'] / (total or 1):.1%}", rate
+        lines.append((_shorten(row["layer"]), row["phase"], ops, row["kernel"], *figures))
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    text = ["  ".join(map("{:{}{}}".format, line, "<<<<>>>", widths)).rstrip() for line in lines]
+    step = np.median(timings.steps.get("iteration") or timings.steps["fprop"])
+    return "\n".join([*text, f"The rows add up to {total:.3f} ms; a step takes {step:.3f} ms."])
+
+
+def _shorten(layer: str) -> str:
+    first, *others = layer.split("+")
+    return f"{first}+{len(others)} more" if len(others) > 2 else layer or "(shared)"
+
+
+def benchmark(
+    model: Model,
+    dataset: Any,
+    inference: bool = False,
+    cost: GeneralizedCost | None = None,
+    optimizer: Optimizer | None = None,
+    niterations: int = 20,
+    nskip: int = 2,
+    layers: bool = False,
+) -> dict[str, dict[str, float]]:
+    """Show neon's table of step times, and return it: `{row: {"mean", "median", "min", "max"}}`.
+
+    The rows are "fprop", "bprop" and "iteration", or with `inference` "fprop" alone, all in
+    milliseconds and without the loading of data. `layers` adds "fprop <layer>" and
+    "bprop <layer>", where a fused kernel names all of its layers, and shows each kernel's rate.
+    """
+    timings = measure(model, dataset, inference, cost, optimizer, niterations, nskip, layers)
+    summary = summarise(timings.steps)
+    shown = [format_table(summary), *([format_profile(timings)] if layers else [])]
+    for line in "\n".join(shown).splitlines():
+        logger.display(line)
+    return summary | summarise(timings.by_layer())
+
+
+class Benchmark:
+    """Times each of a model's steps, with the cost and the optimizer that the model holds.
+
+    >>> stats = Benchmark(model).time(data, niterations=10)
+    >>> Benchmark.print_stats(stats, nskip=2)
+    """
+
+    def __init__(self, model: Model, time_layers: bool = True) -> None:
+        self.model, self.time_layers = model, time_layers
+
+    def time(
+        self, dataset: Any, inference: bool = False, niterations: int = 20
+    ) -> dict[str, list[float]]:
+        """Each step's milliseconds for "data_loading", and for the rows of `Model.benchmark`."""
+        timings = measure(
+            self.model,
+            dataset,
+            inference,
+            niterations=niterations,
+            nskip=0,
+            layers=self.time_layers,
+        )
+        return {"data_loading": timings.loading, **timings.steps, **timings.by_layer()}
+
+    @staticmethod
+    def print_stats(
+        stats: Series,
+        functions: Sequence[Callable[..., Any]] | None = None,
+        output: Callable[[str], object] | None = None,
+        nskip: int = 0,
+    ) -> dict[str, dict[str, float]]:
+        """Show a table with a column for each function, through `output` or else the logger."""
+        kept = {row: times[nskip:] for row, times in stats.items()}
+        if not kept or not all(map(len, kept.values())):
+            raise ValueError(f"print_stats: nskip={nskip} leaves no step to describe")
+        summary = summarise(kept, functions or STATISTICS)
+        for line in format_table(summary).splitlines():
+            (output or logger.display)(line)
+        return summary
