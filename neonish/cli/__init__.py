@@ -18,12 +18,13 @@ from types import ModuleType
 from typing import NoReturn
 
 import neonish
+from neonish.core.workers import WorkerError
 from neonish.errors import BackendUnavailable, NumericalError
 
 __all__ = ["main"]
 
 #: Errors whose message is written for the user. Any other is a bug, and keeps its traceback.
-USER_ERRORS = (ValueError, TypeError, OSError, ImportError, BackendUnavailable, NumericalError)
+USER_ERRORS = (ValueError, TypeError, OSError, ImportError, BackendUnavailable, NumericalError, WorkerError)
 
 
 class _Parser(argparse.ArgumentParser):

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import glob
 import os
+import platform
 import secrets
 import shutil
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -20,7 +23,9 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
     if target.exists() and not target.is_file():
         raise IsADirectoryError(f"cannot write {path}: it is a folder or a device, not a file")
     target.parent.mkdir(parents=True, exist_ok=True)
-    temporary = target.with_name(f".{target.name[:40]}.{secrets.token_hex(4)}.tmp")
+    prefix = f".{target.name[:40]}.{zlib.crc32(platform.node().encode()):08x}."
+    temporary = target.with_name(f"{prefix}{os.getpid()}.{secrets.token_hex(4)}.tmp")
+    _remove_leftovers(target.parent, prefix)
     try:
         temporary.touch(exist_ok=False)
         yield temporary
@@ -37,6 +42,16 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
             temporary.unlink()
     with suppress(OSError):  # not every file system can sync a folder
         _sync(target.parent)
+
+
+def _remove_leftovers(folder: Path, prefix: str) -> None:
+    """Delete the temporary files of this host's processes that were killed while they wrote."""
+    for leftover in folder.glob(f"{glob.escape(prefix)}*.tmp") if os.name == "posix" else ():
+        with suppress(OSError, ValueError, OverflowError):
+            try:
+                os.kill(int(leftover.name.removeprefix(prefix).split(".")[0]), 0)
+            except ProcessLookupError:
+                leftover.unlink()
 
 
 def _sync(path: Path) -> None:

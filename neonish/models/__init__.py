@@ -1,5 +1,8 @@
 """The model, and ready-made networks."""
 
+from neonish.models.finetune import freeze
+from neonish.models.hub import pretrained
+from neonish.models.language import generate
 from neonish.models.model import Model
 
-__all__ = ["Model"]
+__all__ = ["Model", "freeze", "generate", "pretrained"]

@@ -1,36 +1,55 @@
-"""The model: layers, and the calls that train and use them."""
+"""The model: layers, and the calls that train, use and save them."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from neonish import autograd
 from neonish.backends.base import Backend
+from neonish.benchmark import benchmark
+from neonish.callbacks import Callback, Callbacks
 from neonish.core import tree
 from neonish.core.context import context, current_backend
 from neonish.core.tensor import Tensor
-from neonish.core.trace import trace
-from neonish.data import ArrayIterator, DataIterator
+from neonish.data import DataIterator, as_iterator
+from neonish.formats.checkpoint import Checkpoint, stored_graph
 from neonish.layers import GeneralizedCost, Layer, Sequential
 from neonish.layers.base import name_layers
+from neonish.models import state
+from neonish.models.files import open_saved
+from neonish.models.summary import Summary, summarise, trace_sample
 from neonish.optimizers import Optimizer
-from neonish.training import loop
 from neonish.training.guard import Guard
+from neonish.training.history import History, Journal, MeanCost
 from neonish.training.inference import Inference, Scores
+from neonish.training.loop import Hooks, Loop
 from neonish.training.step import TrainingStep
+
+Path = str | os.PathLike[str]
 
 
 class Model(Layer):
-    """A network of `layers`: a list, however nested, or one container.
+    """A network. Its parameters are made when it first sees data, on the backend current then.
 
-    Its parameters are made when it first sees data, on the backend that is current then.
+    Args:
+        layers: a list, however nested, or one container; or the path of a checkpoint or of one of
+            neon's files; or neon's description of a model.
+        dataset: an iterator or a sample's shape, to make the parameters at once.
+        weights_only: of a file, leave out the optimizer's state and the random state.
+        classes: the custom classes and functions that a checkpoint uses. Without them the model
+            predicts and exports, but does not train.
+
+    >>> model = Model([Affine(100, activation=Rectlin()), Affine(10, activation=Softmax())])
+    >>> model.fit(train, GeneralizedCost(CrossEntropyMulti()), Adam(), num_epochs=5)
     """
 
     live_attributes = Layer.live_attributes | {
-        *("cost", "optimizer", "epoch_index", "step_index", "finished", "total_cost")
+        *("cost", "optimizer", "epoch_index", "step_index", "finished", "total_cost"),
+        *("nbatches", "ndata", "journal", "metadata"),
     }
 
     def __init__(
@@ -40,22 +59,40 @@ class Model(Layer):
         weights_only: bool = False,
         name: str = "model",
         optimizer: Optimizer | None = None,
+        *,
+        classes: Iterable[Any] = (),
     ) -> None:
         super().__init__(name)
-        is_container = isinstance(layers, Layer) and hasattr(layers, "layers")
-        self.layers = layers if is_container else Sequential(layers)
-        self.optimizer = optimizer
         self.cost: GeneralizedCost | None = None
+        self.optimizer = optimizer
         self.epoch_index = 0  # epochs done
         self.step_index = 0  # steps done, over all epochs
-        self.finished = False  # a callback sets this to end `fit`
-        self.total_cost = float("nan")  # the mean over the last epoch
+        self.finished = False  # a callback sets this to end `fit` after the current epoch
+        self.total_cost = MeanCost("nan")  # the mean over the last epoch
+        self.nbatches = self.ndata = 0  # of the training data
+        self.journal = Journal()
+        #: Whatever JSON can hold, such as class names. It travels with checkpoints.
+        self.metadata: dict[str, Any] = {}
         self._backend: Backend | None = None
         self._step: TrainingStep | None = None
         self._inference: Inference | None = None
+        self._loop: Loop | None = None
+        self._recorded: Any = None
+
+        saved = open_saved(layers) if isinstance(layers, (str, os.PathLike, Mapping)) else None
+        if saved:
+            has_own_forward = type(self).forward is not Model.forward
+            layers, self.cost, saved_optimizer = saved.build(classes, has_own_forward)
+            self.optimizer = optimizer or saved_optimizer
+        is_container = isinstance(layers, Layer) and hasattr(layers, "layers")
+        self.layers = layers if is_container else Sequential(layers)
         name_layers(self)
         if dataset is not None:
             self.initialize(dataset)
+        if saved:
+            saved.restore(self, load_states=not weights_only)
+
+    # As a layer
 
     @property
     def be(self) -> Backend:
@@ -64,6 +101,11 @@ class Model(Layer):
             held = (tensor for layer in self.walk() for tensor in layer.tensors().values())
             return next((tensor.backend for tensor in held), None) or current_backend()
         return self._backend
+
+    @property
+    def is_plain_model(self) -> bool:
+        """Is it `layers` and nothing more, so that they describe it? Provisional."""
+        return type(self).forward is Model.forward
 
     def __call__(self, x: Any, *args: Any, **kwargs: Any) -> Any:
         with context.trace.backend if context.trace else self.be:
@@ -79,28 +121,24 @@ class Model(Layer):
         return self.layers(tree.map_leaves(as_floats, x))
 
     def initialize(self, dataset: Any, cost: GeneralizedCost | None = None) -> None:
-        """Make the parameters for an iterator's samples, or for a shape. Later calls do nothing."""
+        """Make the parameters for some data, or for one sample's shape. Later calls do nothing.
+
+        The shape of a sequence is (T, F). For several inputs, give a list of shapes.
+        """
         self.cost = cost or self.cost
         if self.is_built and self.out_shape is not None:
             return
-
-        def sample(shape: Any) -> Any:
-            if isinstance(shape, list):
-                return [sample(part) for part in shape]
-            return np.empty((1, *np.atleast_1d(shape)), np.float32)
-
-        with autograd.train_mode():
-            trace(self.be, self, sample(getattr(dataset, "shape", dataset)))
+        shape = dataset if _is_shape(dataset) else self._iterator(dataset).shape
+        self.in_shape = None  # left over, if an earlier call failed
+        trace_sample(self, shape, training=True)
 
     def named_tensors(self) -> dict[str, Tensor]:
         """All parameters and state, as `layer.attribute`."""
         found: dict[str, Tensor] = {}
-        for layer in self.walk():
+        for position, layer in enumerate(self.walk()):
             for attribute, tensor in layer.tensors().items():
                 key = f"{layer.label}.{attribute}"
-                found[f"{layer.label}#{layer.position}.{attribute}" if key in found else key] = (
-                    tensor
-                )
+                found[f"{layer.label}#{position}.{attribute}" if key in found else key] = tensor
         return found
 
     def to(self, backend: Backend) -> Model:
@@ -110,36 +148,165 @@ class Model(Layer):
         self._backend, self._step, self._inference = backend, None, None
         return self
 
-    def training_step(self, cost: GeneralizedCost, optimizer: Optimizer) -> TrainingStep:
+    def summary(self) -> Summary:
+        """A table, to be printed, of each layer's output shape, parameters and FLOPs."""
+        return summarise(self)
+
+    # Training
+
+    def fit(
+        self,
+        dataset: Any,
+        cost: GeneralizedCost | None = None,
+        optimizer: Optimizer | None = None,
+        num_epochs: int | None = None,
+        callbacks: Callbacks | Sequence[Callback] | None = None,
+        *,
+        audit: bool | float = True,
+        on_fault: str = "raise",
+    ) -> History:
+        """Train until `num_epochs` are done in all, counting those of earlier calls.
+
+        Args:
+            dataset: an iterator, `(X, y)`, or any iterable of batches.
+            cost: by default the model's, from an earlier call or a checkpoint.
+            optimizer: likewise.
+            callbacks: a list stands for `Callbacks(model, progress_bar=False)` with those added.
+            audit: recompute some of the kernels' results in float64 as training goes.
+            on_fault: "fallback" replaces a kernel that is found to be wrong, and goes on.
+        """
+        if not isinstance(num_epochs, (int, np.integer)) or num_epochs < 0:
+            raise ValueError(f"fit: num_epochs must be a whole number, not {num_epochs!r}")
+        hooks, data = self._hooks(callbacks), self._iterator(dataset)
+        with self.be:
+            self.initialize(data)
+            step = self.training_step(cost or self.cost, optimizer or self.optimizer)
+            guard = Guard(step)
+            self.cost, self.optimizer = step.cost, step.optimizer
+            hooks.prepare(self)
+            self._loop = Loop(self, data, guard, hooks)
+            try:
+                return self._loop.run(num_epochs, lambda: self._epoch_fit(data, hooks))
+            finally:
+                self._loop = None
+
+    def _epoch_fit(self, dataset: DataIterator, callbacks: Hooks) -> None:
+        """One epoch. As in neon, a subclass can replace it, and then calls the minibatch hooks."""
+        assert self._loop
+        self._loop.train_epoch()
+
+    def training_step(self, cost: Any, optimizer: Any) -> TrainingStep:
         """The compiled step that `fit` runs. Provisional."""
+        if stand_in := stored_graph(self):
+            raise ValueError(stand_in.cannot_train)
+        if not isinstance(cost, GeneralizedCost):
+            raise TypeError(f"the cost is a GeneralizedCost(costfunc) or the like, not {cost!r}")
+        if not isinstance(optimizer, Optimizer):
+            raise TypeError(f"the optimizer is an object such as Adam(), not {optimizer!r}")
         step = self._step
         if step is None or step.cost is not cost or step.optimizer is not optimizer:
             step = self._step = TrainingStep(self, cost, optimizer, self.be)
         return step
+
+    def fprop(self, x: Any, inference: bool = False) -> Any:
+        """One batch, batch first and op by op. In training mode it is recorded for `bprop`."""
+        with autograd.predict_mode() if inference else autograd.record():
+            y = self(x)
+        self._recorded = None if inference else y
+        return y
+
+    def bprop(self, delta: Any) -> None:
+        """Leave in each parameter's `grad` the gradient for `delta`, that of the last `fprop`."""
+        outputs, self._recorded = self._recorded, None
+        if outputs is None:
+            raise RuntimeError("bprop must follow an fprop that is not for inference")
+        with self.be, autograd.record():
+            pairs = zip(tree.flatten(outputs)[0], tree.flatten(delta)[0], strict=True)
+            first, *others = ((y * head.reshape(y.shape)).sum() for y, head in pairs)
+            total = sum(others, first)
+        total.backward()
+
+    def benchmark(
+        self,
+        dataset: Any,
+        inference: bool = False,
+        cost: GeneralizedCost | None = None,
+        optimizer: Optimizer | None = None,
+        niterations: int = 20,
+        nskip: int = 2,
+        layers: bool = False,
+    ) -> dict[str, dict[str, float]]:
+        """Show and return neon's table of step times. `layers` adds a row for each layer."""
+        return benchmark(self, dataset, inference, cost, optimizer, niterations, nskip, layers)
+
+    # Inference
 
     def inference(self) -> Inference:
         """The compiled forward pass that `eval` and `get_outputs` run. Provisional."""
         self._inference = self._inference or Inference(self, self.be)
         return self._inference
 
-    def fit(
-        self, dataset: DataIterator, cost: GeneralizedCost, optimizer: Optimizer, num_epochs: int
-    ) -> loop.History:
-        """Train until `num_epochs` are done in all, counting those of earlier calls."""
-        self.cost, self.optimizer = cost, optimizer
-        self.initialize(dataset)
-        return loop.fit(self, dataset, Guard(self.training_step(cost, optimizer)), num_epochs)
-
-    def eval(self, dataset: DataIterator, metric: Callable[..., Any]) -> Scores:
-        """The metric's values over a data set, one for each of its names."""
-        return self.inference().scores(dataset.batches(), metric)
+    def eval(self, dataset: Any, metric: Callable[..., Any]) -> Scores:
+        """The means over a data set of a metric, one for each of its names, or of a cost layer."""
+        return self.inference().scores(self._iterator(dataset).batches(), metric)
 
     def get_outputs(self, dataset: Any, layer: str | None = None) -> Any:
         """The outputs for an iterator or an array, of the model or of the named layer.
 
         They are (samples, features), with images flattened, or (samples, T, features).
         """
-        if not isinstance(dataset, DataIterator):
-            with self.be:
-                dataset = ArrayIterator(dataset)
-        return self.inference().outputs((x for x, _ in dataset.batches()), layer)
+        return self.inference().outputs((x for x, _ in self._iterator(dataset).batches()), layer)
+
+    # Files
+
+    def save_params(self, param_path: Path, keep_states: bool = True) -> None:
+        """Write a checkpoint, in HDF5 whatever the suffix. The old file stays until it is whole.
+
+        The states are what only further training needs: the optimizer's and the random ones.
+        """
+        Checkpoint.of(self, keep_states).write(param_path)
+
+    def load_params(self, param_path: Path, load_states: bool = True) -> None:
+        """Load a checkpoint or one of neon's files, matching layers by their position.
+
+        The count of epochs comes along. If the file does not fit, no weight is changed.
+        """
+        self._restore(open_saved(param_path), load_states)
+
+    def _restore(self, saved: Any, load_states: bool) -> None:
+        position = self.epoch_index, self.step_index, self.journal
+        saved.restore(self, load_states)
+        if self._loop:  # a callback takes back earlier weights, and the run goes on
+            self.epoch_index, self.step_index, self.journal = position
+
+    def state_dict(self) -> dict[str, np.ndarray]:
+        """Copies of the parameters and running statistics, by `layer.attribute`."""
+        return state.state_dict(self)
+
+    def load_state_dict(
+        self, arrays: Mapping[str, Any] | Path, strict: bool = True
+    ) -> tuple[list[str], list[str]]:
+        """Take the weights from a dict or a safetensors file. Returns (missing, unexpected)."""
+        return state.load_state_dict(self, arrays, strict)
+
+    def save_safetensors(self, path: Path) -> None:
+        """Write the `state_dict` to a safetensors file."""
+        state.save_safetensors(self, path)
+
+    def _iterator(self, dataset: Any) -> DataIterator:
+        with self.be:
+            return as_iterator(dataset)
+
+    def _hooks(self, callbacks: Any) -> Hooks:
+        if callbacks is None or isinstance(callbacks, Hooks):
+            return callbacks or Hooks()
+        hooks = Callbacks(self, progress_bar=False)
+        for callback in callbacks if isinstance(callbacks, Iterable) else [callbacks]:
+            hooks.add_callback(callback)
+        return hooks
+
+
+def _is_shape(item: Any) -> bool:
+    if isinstance(item, (tuple, list)):
+        return all(map(_is_shape, item))
+    return isinstance(item, (int, np.integer))

@@ -1,45 +1,209 @@
-"""The loop over epochs and batches."""
+"""The loop over epochs and batches.
+
+Steps are started ahead of their costs, which the guard hands over as they arrive. The loop waits
+for them only at the end of an epoch, and around a step that a callback has asked to see.
+"""
 
 from __future__ import annotations
 
+import signal
 import warnings
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from time import perf_counter
 from typing import TYPE_CHECKING
 
-import numpy as np
-
-from neonish.data.iterator import DataIterator
+from neonish.data.iterator import Batch, DataIterator
+from neonish.core.workers import world
 from neonish.optimizers.schedules import Progress
 from neonish.training.guard import Guard, Outcome
+from neonish.training.history import Epoch, History, MeanCost
+from neonish.training.signals import DeferredSignals
 
 if TYPE_CHECKING:
     from neonish.models.model import Model
 
-
-@dataclass
-class History:
-    """What one call of `fit` did."""
-
-    costs: list[float] = field(default_factory=list)  # of each step, before its update
-    epoch_costs: list[float] = field(default_factory=list)  # weighted by sample count
+PROGRESS_SECONDS = 0.1
+STEPS_BETWEEN_VOTES = 16  # several ranks have to stop at one step, so they vote on a signal
 
 
-def fit(model: Model, data: DataIterator, guard: Guard, num_epochs: int) -> History:
-    history = History()
-    if model.epoch_index >= num_epochs:
-        warnings.warn(
-            f"fit has nothing to do: num_epochs is a total, and {model.epoch_index} are done",
-            stacklevel=3,
-        )
-    while model.epoch_index < num_epochs and not model.finished:
-        outcomes: list[Outcome] = []
-        for batch in data.batches(model.epoch_index):
-            outcomes += guard.submit(batch, Progress(model.epoch_index, model.step_index))
+class Hooks:
+    """What the loop calls, with nothing behind it. `Callbacks` fills it in."""
+
+    #: Is there a hook for single steps? If not, the loop does not even ask `wants_step`.
+    watches_steps = False
+    #: Does `on_interrupt` save the model?
+    saves = False
+
+    def prepare(self, model: Model) -> None:
+        """Before the loop looks at the model: the moment to load a checkpoint."""
+
+    def on_train_begin(self, epochs: int) -> None: ...
+
+    def on_epoch_begin(self, epoch: int) -> None: ...
+
+    def wants_step(self, hook: str, minibatch: int) -> bool:
+        return False
+
+    def on_minibatch_begin(self, epoch: int, minibatch: int) -> None: ...
+
+    def on_minibatch_end(self, epoch: int, minibatch: int) -> None: ...
+
+    def on_progress(self) -> None: ...
+
+    def on_epoch_end(self, epoch: int) -> None: ...
+
+    def on_interrupt(self) -> None: ...
+
+    def on_train_end(self) -> None: ...
+
+    def close(self) -> None:
+        """After training, however it ended."""
+
+
+class _Interrupted(Exception):
+    """A signal has come, and training stands between two steps."""
+
+
+class Loop:
+    """One call of `fit`."""
+
+    def __init__(self, model: Model, data: DataIterator, guard: Guard, hooks: Hooks) -> None:
+        self.model, self.data, self.guard, self.hooks = model, data, guard, hooks
+        self.history = History()
+        self._world = world()
+        self._signals = DeferredSignals([signal.SIGINT, *[signal.SIGTERM] * hooks.saves])
+
+    def run(self, num_epochs: int, train_epoch: Callable[[], None]) -> History:
+        model, hooks = self.model, self.hooks
+        self._find_position()
+        self._adopt_loss_scale()
+        with self._signals:
+            try:
+                hooks.on_train_begin(num_epochs)
+                self._warn_if_idle(num_epochs)
+                while model.epoch_index < num_epochs and not self._anyone(model.finished):
+                    self._run_epoch(train_epoch)
+                    self._stop_if_signalled()
+                hooks.on_train_end()
+            except _Interrupted:
+                hooks.on_interrupt()
+                self._signals.pending = self._signals.pending or signal.SIGINT  # another rank's
+            finally:
+                model.journal.is_resuming = model.journal.is_closing_epoch = False
+                hooks.close()
+        return self.history
+
+    def _warn_if_idle(self, num_epochs: int) -> None:
+        if (done := self.model.epoch_index) >= num_epochs:
+            reason = f"the number of epochs ({num_epochs}) is a total, and {done} are done"
+        elif self.model.finished:
+            reason = "training has been stopped early, so model.finished is set"
+        else:
+            return
+        warnings.warn(f"fit has nothing to do: {reason}", stacklevel=4)
+
+    def _find_position(self) -> None:
+        """Go on where the journal ends, if this is the data that it speaks of."""
+        model, data, journal = self.model, self.data, self.model.journal
+        journal.rewind(model.epoch_index)
+        same_size = not (journal.ndata and data.ndata) or journal.ndata == data.ndata
+        if (part := journal.unfinished) and part.costs:
+            if not same_size or journal.batch_size != data.batch_size:
+                warnings.warn(
+                    f"epoch {part.index} starts again: it was left after {len(part.costs)} batches "
+                    f"of {journal.batch_size} from {journal.ndata} samples, and now there are "
+                    f"batches of {data.batch_size} from {data.ndata}",
+                    stacklevel=4,
+                )
+                journal.epochs.pop()
+        journal.is_resuming &= same_size
+        if journal.is_resuming and journal.seed is not None and hasattr(data, "seed"):
+            data.seed = journal.seed
+        journal.ndata, journal.batch_size = data.ndata, data.batch_size
+        model.nbatches, model.ndata = data.nbatches, data.ndata
+        journal.seed = getattr(data, "seed", None)
+
+    def _adopt_loss_scale(self) -> None:
+        if loss_scale := self.guard.step.loss_scale:
+            live = {"scale": loss_scale.scale, "calm_steps": loss_scale.calm_steps}
+            for name, tensor in live.items():
+                tensor.set(self.model.journal.loss_scale.get(name, tensor))
+            self.model.journal.loss_scale = live
+
+    def _run_epoch(self, train_epoch: Callable[[], None]) -> None:
+        model = self.model
+        model.journal.rewind(model.epoch_index)
+        if not model.journal.unfinished:
+            model.journal.epochs.append(Epoch(model.epoch_index))
+        epoch = model.journal.current
+        done, seconds, started = len(epoch.costs), epoch.seconds, perf_counter()
+        self.hooks.on_epoch_begin(epoch.index)
+        train_epoch()
+        model.nbatches, model.ndata = self.data.nbatches, self.data.ndata  # a stream's are now known
+        epoch.seconds, epoch.is_complete = seconds + perf_counter() - started, True
+        model.total_cost = MeanCost(epoch.cost)
+        self.history.costs += epoch.costs[done:]
+        self.history.epochs.append(epoch)
+        model.journal.is_closing_epoch = True
+        try:
+            self.hooks.on_epoch_end(epoch.index)
+        finally:
+            model.journal.is_closing_epoch = False
+            model.epoch_index = epoch.index + 1
+
+    def train_epoch(self) -> None:
+        """Take the steps that are left of the current epoch."""
+        model, epoch = self.model, self.model.journal.current
+        first_step = model.step_index - len(epoch.costs)
+        batches = iter(self.data.batches(epoch.index, len(epoch.costs)))
+        try:
+            self._take_steps(epoch, batches)
+            self._record(epoch, self.guard.drain())
+        except BaseException as error:
+            with suppress(Exception):  # steps that are under way still count; the first error wins
+                self._record(epoch, self.guard.drain())
+            model.step_index = first_step + len(epoch.costs)
+            if self._signals.pending and isinstance(error, (OSError, EOFError, RuntimeError)):
+                raise _Interrupted from error  # the signal has reached the data's workers too
+            raise
+        finally:
+            getattr(batches, "close", lambda: None)()
+
+    def _take_steps(self, epoch: Epoch, batches: Iterable[Batch]) -> None:
+        model, guard, hooks, signals = self.model, self.guard, self.hooks, self._signals
+        watched, alone = hooks.watches_steps, self._world.size == 1
+        idle_since = perf_counter()
+        origin, next_report = idle_since - epoch.seconds, idle_since
+        for number, batch in enumerate(batches, start=len(epoch.costs)):
+            epoch.data_seconds += perf_counter() - idle_since
+            if watched and hooks.wants_step("on_minibatch_begin", number):
+                self._record(epoch, guard.drain())
+                hooks.on_minibatch_begin(epoch.index, number)
+            self._record(epoch, guard.submit(batch, Progress(epoch.index, model.step_index)))
             model.step_index += 1
-        outcomes += guard.drain()
-        costs, samples = zip(*outcomes, strict=True)
-        model.total_cost = float(np.average(costs, weights=samples))
-        history.costs += costs
-        history.epoch_costs.append(model.total_cost)
-        model.epoch_index += 1
-    return history
+            if watched and hooks.wants_step("on_minibatch_end", number):
+                self._record(epoch, guard.drain())
+                epoch.seconds = perf_counter() - origin
+                hooks.on_minibatch_end(epoch.index, number)
+            if signals.pending if alone else number % STEPS_BETWEEN_VOTES == 0:
+                self._record(epoch, guard.drain())
+                epoch.seconds = perf_counter() - origin
+                self._stop_if_signalled()
+            if (idle_since := perf_counter()) >= next_report:
+                epoch.seconds, next_report = idle_since - origin, idle_since + PROGRESS_SECONDS
+                hooks.on_progress()
+                idle_since = perf_counter()
+
+    def _record(self, epoch: Epoch, outcomes: list[Outcome]) -> None:
+        for outcome in outcomes:
+            epoch.add(outcome.cost, outcome.samples)
+            if getattr(outcome, "parts", ()):
+                self.model.journal.parts.append(outcome.parts)
+
+    def _stop_if_signalled(self) -> None:
+        if self._anyone(self._signals.pending is not None):
+            raise _Interrupted
+
+    def _anyone(self, flag: bool) -> bool:
+        return flag if self._world.size == 1 else any(self._world.all_gather(flag))

@@ -1,0 +1,173 @@
+"""Callbacks that run the model on other data between epochs, and those that stop it early."""
+
+from __future__ import annotations
+
+import math
+import time
+import warnings
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import h5py
+import numpy as np
+
+from neonish import autograd
+from neonish.callbacks.base import Callback, Frequency, slot_of
+from neonish.callbacks.data import create_epoch_series
+from neonish.compiler.function import CompiledFunction
+from neonish.data import as_iterator
+from neonish.layers import BatchNorm
+from neonish.log import logger
+
+if TYPE_CHECKING:
+    from neonish.models.model import Model
+
+
+class _Evaluation(Callback):
+    """Keeps scores both in the model's journal, for checkpoints, and in `callback_data`."""
+
+    def __init__(self, eval_set: Any, epoch_freq: Frequency = 1) -> None:
+        super().__init__(epoch_freq)
+        self.eval_set = as_iterator(eval_set)
+
+    def _create(self, data: h5py.File, model: Model, epochs: int, path: str, score: str) -> None:
+        series = create_epoch_series(data, path, epochs, self.epoch_freq)
+        for earlier in model.journal.epochs:
+            slot = slot_of(earlier.index, self.epoch_freq)
+            if slot is not None and slot < len(series):
+                series[slot] = earlier.scores.get(score, math.nan)
+
+    def _store(self, data: h5py.File, model: Model, path: str, score: str, value: float) -> None:
+        model.journal.current.scores[score] = value
+        data[path][slot_of(model.journal.current.index, self.epoch_freq)] = value
+
+
+class LossCallback(_Evaluation):
+    """Writes `cost/loss`, the mean cost on `eval_set` in inference mode, and `time/loss`."""
+
+    def on_train_begin(self, callback_data: h5py.File, model: Model, epochs: int) -> None:
+        self._create(callback_data, model, epochs, "cost/loss", "loss")
+        callback_data.create_dataset("time/loss", callback_data["cost/loss"].shape)
+
+    def on_epoch_end(self, callback_data: h5py.File, model: Model, epoch: int) -> None:
+        assert model.cost
+        started = time.perf_counter()
+        loss = float(model.eval(self.eval_set, model.cost)[0])
+        self._store(callback_data, model, "cost/loss", "loss", loss)
+        callback_data["time/loss"][slot_of(epoch, self.epoch_freq)] = time.perf_counter() - started
+
+
+class MetricCallback(_Evaluation):
+    """Writes `metrics/<name>` for each of the metric's names, and logs them at the level INFO."""
+
+    def __init__(self, eval_set: Any, metric: Any, epoch_freq: Frequency = 1) -> None:
+        super().__init__(eval_set, epoch_freq)
+        self.metric = metric
+        own_name = getattr(metric, "__name__", type(metric).__name__)
+        self.metric_names = list(getattr(metric, "metric_names", ()) or [own_name])
+
+    def on_train_begin(self, callback_data: h5py.File, model: Model, epochs: int) -> None:
+        for name in dict.fromkeys(self.metric_names):
+            self._create(callback_data, model, epochs, f"metrics/{name}", name)
+
+    def on_epoch_end(self, callback_data: h5py.File, model: Model, epoch: int) -> None:
+        values = model.eval(self.eval_set, self.metric).tolist()
+        if len(values) != len(self.metric_names):
+            raise ValueError(
+                f"the metric gives {len(values)} values, but its metric_names are "
+                f"{self.metric_names}"
+            )
+        for name, value in zip(self.metric_names, values, strict=True):
+            self._store(callback_data, model, f"metrics/{name}", name, value)
+            logger.info("%s: %s", name, value)
+
+
+class LossWatcher(Callback):
+    """Acts on each new validation loss. A resumed run first shows it the earlier ones."""
+
+    def observe(self, model: Model, loss: float, is_new: bool) -> None:
+        raise NotImplementedError
+
+    def on_train_begin(self, callback_data: h5py.File, model: Model, epochs: int) -> None:
+        self._has_warned = False
+        for loss in model.journal.earlier_scores("loss"):
+            self.observe(model, loss, is_new=False)
+
+    def on_epoch_end(self, callback_data: h5py.File, model: Model, epoch: int) -> None:
+        if found := self._get_cached_epoch_loss(callback_data, model, epoch):
+            self.observe(model, model.journal.current.scores.get("loss", found["cost"]), True)
+        elif "cost/loss" not in callback_data and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                f"{type(self).__name__} does nothing without a validation loss: give Callbacks an "
+                "eval_set and an eval_freq",
+                stacklevel=2,
+            )
+
+
+class EarlyStopCallback(LossWatcher):
+    """Calls `state, stop = stop_func(state, validation_loss)`, at first with the state None."""
+
+    def __init__(self, stop_func: Callable[[Any, float], tuple[Any, bool]]) -> None:
+        super().__init__()
+        self.stop_func = stop_func
+        self.stop_state: Any = None
+
+    def on_train_begin(self, callback_data: h5py.File, model: Model, epochs: int) -> None:
+        self.stop_state, self._stop = None, False
+        super().on_train_begin(callback_data, model, epochs)
+        model.finished |= self._stop
+
+    def observe(self, model: Model, loss: float, is_new: bool) -> None:
+        self.stop_state, stop = self.stop_func(self.stop_state, loss)
+        self._stop = bool(stop)
+        if stop and is_new:
+            model.finished = True
+            logger.info("Stopping early, at a validation loss of %g", loss)
+
+
+class PatienceCallback(EarlyStopCallback):
+    """Stops once `patience` evaluations in a row have brought no new lowest validation loss."""
+
+    def __init__(self, patience: int) -> None:
+        if patience < 1:
+            raise ValueError(f"patience is a number of evaluations, at least 1, not {patience}")
+        super().__init__(self._count)
+        self.patience = patience
+
+    def _count(self, state: tuple[float, int] | None, loss: float) -> tuple[Any, bool]:
+        lowest, waited = state or (math.inf, 0)
+        lowest, waited = (loss, 0) if loss < lowest else (lowest, waited + 1)
+        return (lowest, waited), waited >= self.patience
+
+
+class BatchNormTuneCallback(Callback):
+    """Replaces the batch norms' running statistics by plain means over the batches of `tune_set`.
+
+    With B batches, the variance is then multiplied by B / (B - 1). Frozen layers are left alone.
+    """
+
+    def __init__(self, tune_set: Any, epoch_freq: Frequency = 1) -> None:
+        super().__init__(epoch_freq)
+        self.tune_set = as_iterator(tune_set)
+
+    def on_train_begin(self, callback_data: h5py.File, model: Model, epochs: int) -> None:
+        self._forward = CompiledFunction(model, model.be)
+
+    def on_epoch_end(self, callback_data: h5py.File, model: Model, epoch: int) -> None:
+        norms = [layer for layer in model.walk() if isinstance(layer, BatchNorm)]
+        norms = [norm for norm in norms if not norm.gamma.frozen and norm.rho < 1]
+        sums = [np.zeros((2, *norm.gmean.shape)) for norm in norms]
+        count = 0
+        for x, _ in self.tune_set.batches() if norms else ():
+            for norm in norms:  # from zero, one step leaves (1 - rho) times the batch's statistics
+                norm.gmean.set(0)
+                norm.gvar.set(0)
+            with autograd.train_mode():
+                self._forward.run(x)
+            for norm, total in zip(norms, sums, strict=True):
+                total += np.stack([norm.gmean.get(), norm.gvar.get()]) / (1 - norm.rho)
+            count += 1
+        for norm, (means, variances) in zip(norms, sums, strict=True):
+            norm.gmean.set(means / count)
+            norm.gvar.set(variances / max(count - 1, 1))
