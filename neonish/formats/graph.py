@@ -94,7 +94,7 @@ class PortableGraph:
                 {
                     "op": step.op,
                     "inputs": list(step.inputs),
-                    "attrs": {name: _encode(item) for name, item in step.attrs.items()},
+                    "attrs": {name: encode_attribute(item) for name, item in step.attrs.items()},
                     "layer": step.layer,
                 }
                 for step in self.steps
@@ -194,12 +194,12 @@ def _infer(step: Step, known: list[Value], batch: int) -> Sequence[Value]:
     outputs = inferred if isinstance(inferred, tuple) else (inferred,)
     for value in outputs:
         _sizes(value.shape)
-    if not _stays_in_bounds(step.op, inputs, outputs[0], attrs):
+    if not stays_in_bounds(step.op, inputs, outputs[0], attrs):
         raise ValueError(f"{attrs} does not fit the inputs {inputs}")
     return outputs
 
 
-def _stays_in_bounds(op: str, inputs: list[Value], y: Value, attrs: dict[str, Any]) -> bool:
+def stays_in_bounds(op: str, inputs: list[Value], y: Value, attrs: dict[str, Any]) -> bool:
     """What the public functions of `ops` see to, and shape rules and kernels take for granted."""
     if "axis" in attrs and not all(0 <= i < inputs[0].ndim for i in np.ravel(attrs["axis"])):
         return False
@@ -231,9 +231,9 @@ def _dtype(name: Any) -> np.dtype:
     return np.dtype(name)
 
 
-def _encode(item: Any) -> Any:
+def encode_attribute(item: Any) -> Any:
     if isinstance(item, tuple):
-        return [_encode(part) for part in item]
+        return [encode_attribute(part) for part in item]
     if isinstance(item, PerBatch):
         return {"times_batch": item.times, "plus": item.plus}
     if isinstance(item, np.generic):
@@ -241,9 +241,9 @@ def _encode(item: Any) -> Any:
     return {"float": str(item)} if isinstance(item, float) and not math.isfinite(item) else item
 
 
-def _decode(item: Any) -> Any:
+def decode_attribute(item: Any) -> Any:
     if isinstance(item, list):
-        return tuple(map(_decode, item))
+        return tuple(map(decode_attribute, item))
     if isinstance(item, dict) and "float" in item:
         return float(item["float"])
     if isinstance(item, dict):
@@ -259,5 +259,7 @@ def _decode_step(entry: Any) -> Step:
     op = entry["op"]
     if op != ARANGE and (op not in OPS or OPS[op].communicates or op == "convert" or "_grad" in op):
         raise ValueError(f"{op!r} is not an op of inference in this version")
-    attrs = {_decode(name): _decode(item) for name, item in entry["attrs"].items()}
+    attrs = {
+        decode_attribute(name): decode_attribute(item) for name, item in entry["attrs"].items()
+    }
     return Step(op, _sizes(entry["inputs"]), attrs, str(entry["layer"]))

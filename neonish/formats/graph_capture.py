@@ -36,14 +36,18 @@ class BatchDependence(ValueError):
     """A model depends on its batch size in a way that one graph cannot express."""
 
 
-def capture(model: Model) -> PortableGraph:
-    """The inference graph of a built model. Carried state starts from zeros in every batch."""
+def capture(model: Model, shape: Any = None) -> PortableGraph:
+    """The inference graph of a built model. Carried state starts from zeros in every batch.
+
+    `shape` is that of one sample (a list for several inputs), by default the model's own.
+    """
     if not model.is_built:
         raise ValueError("the model has no weights yet: fit it, or call initialize(shape), first")
-    samples = _sample_types(model)
+    shape = model.in_shape if shape is None else shape
+    samples = _sample_types(model, shape)
     for sizes in _BATCH_SIZES:
         try:
-            return _Fit(model, samples, sizes).graph()
+            return _Fit(model, shape, samples, sizes).graph()
         except BatchDependence as error:
             failure = error
     raise BatchDependence(f"the model cannot be given a free batch size: {failure}")
@@ -66,31 +70,31 @@ def fit_line(items: Sequence[Any], sizes: Sequence[int]) -> Any:
     raise BatchDependence(f"{list(items)} do not follow the batch sizes {list(sizes)} in a line")
 
 
-def _trace(model: Model, samples: Sequence[Value], batch: int) -> Traced:
+def _trace(model: Model, shape: Any, samples: Sequence[Value], batch: int) -> Traced:
     parts = (np.broadcast_to(v.dtype.type(0), (batch, *v.shape)) for v in samples)
 
     def nested(shape: Any) -> Any:
         return [nested(part) for part in shape] if isinstance(shape, list) else next(parts)
 
     with autograd.predict_mode(), stateless():
-        traced = trace(model.be, model, nested(model.in_shape))
+        traced = trace(model.be, model, nested(shape))
     traced.graph = drop_dead_nodes(replace(traced.graph, updates={}))
     return traced
 
 
-def _sample_types(model: Model) -> list[Value]:
+def _sample_types(model: Model, shape: Any) -> list[Value]:
     """Inputs are floats, unless the model refuses those or only ever turns them into integers."""
 
     def leaves(shape: Any) -> list[Any]:
         return [s for part in shape for s in leaves(part)] if isinstance(shape, list) else [shape]
 
-    shapes = leaves(model.in_shape)
+    shapes = leaves(shape)
     refusals = []
     for dtypes in itertools.islice(
         itertools.product((model.be.dtype, INT64), repeat=len(shapes)), 64
     ):
         try:
-            traced = _trace(model, list(map(Value, shapes, dtypes)), _BATCH_SIZES[0][0])
+            traced = _trace(model, shape, list(map(Value, shapes, dtypes)), _BATCH_SIZES[0][0])
         except TypeError as error:
             refusals.append(error)
             continue
@@ -110,9 +114,11 @@ def _sample_types(model: Model) -> list[Value]:
 class _Fit:
     """Walks several traces side by side. A tuple of values, one from each, is one value here."""
 
-    def __init__(self, model: Model, samples: Sequence[Value], sizes: Sequence[int]) -> None:
+    def __init__(
+        self, model: Model, shape: Any, samples: Sequence[Value], sizes: Sequence[int]
+    ) -> None:
         self.samples, self.sizes = tuple(samples), sizes
-        self.traces = [_trace(model, samples, batch) for batch in sizes]
+        self.traces = [_trace(model, shape, samples, batch) for batch in sizes]
         self.names = {tensor: name for name, tensor in model.named_tensors().items()}
         self.arrays: dict[str, Any] = {}
         self.steps: list[Step] = []

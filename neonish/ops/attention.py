@@ -56,6 +56,27 @@ def optional_inputs(rest: Sequence[T]) -> tuple[T | None, T | None, T | None]:
     return (mask, rest[-2], rest[-1]) if len(rest) > 1 else (mask, None, None)
 
 
+def operand_names(node: Node) -> list[str]:
+    """What the formulae call a node's inputs, and then its outputs."""
+    before, after = (["dy"], ["dq", "dk", "dv"]) if node.op == ATTENTION_GRAD else ([], ["y"])
+    given = optional_inputs(node.inputs[len(before) + 3 :])
+    optional = [name for name, x in zip(("mask", "state", "first_row"), given, strict=True) if x]
+    return [*before, "q", "k", "v", *optional, *after]
+
+
+def kernel_settings(node: Node) -> dict[str, Any]:
+    """A node's sizes and attributes, as native kernels take them. A repeated axis has stride 0."""
+    mask = dict(zip(operand_names(node), node.inputs, strict=False)).get("mask")
+    shape, keep = mask.shape if mask else (1, 1, 1, 1), node.attrs["keep"]
+    return {
+        **sizes_of(node)._asdict(),
+        **{name: node.attrs[name] for name in ("scale", "is_causal", "heads_first")},
+        "mask_strides": [math.prod(shape[i + 1 :]) * (shape[i] > 1) for i in range(4)],
+        "threshold": round(keep * 2**32),
+        "boost": 1 / keep if keep else 0.0,
+    }
+
+
 def _sizes(q: Value, k: Value, v: Value, heads_first: bool) -> Sizes:
     head, length = (1, 2) if heads_first else (2, 1)
     return Sizes(

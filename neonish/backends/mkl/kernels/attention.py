@@ -1,0 +1,45 @@
+"""Attention, in memory that grows only in proportion to the length."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from neonish.backends.mkl.backend import MklBackend
+from neonish.backends.mkl.kernels import KERNELS
+from neonish.backends.table import require
+from neonish.compiler.kernel import Call, Kernel, Operands
+from neonish.core.graph import Node
+from neonish.core.layout import Layouts, round_up
+from neonish.ops.attention import (
+    ATTENTION,
+    ATTENTION_GRAD,
+    Sizes,
+    kernel_settings,
+    operand_names,
+    sizes_of,
+)
+
+
+def _workspace_floats(sizes: Sizes, panel: int) -> int:
+    """Of `workspace` in attention.c."""
+    keys, key_width, value_width = (round_up(size, panel) for size in sizes[3:])
+    per_key = 2 * (key_width + value_width) + 2 * panel + panel // 4
+    return keys * per_key + 5 * panel * max(key_width, value_width)
+
+
+@KERNELS.register(ATTENTION, ATTENTION_GRAD)
+def attention(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
+    require(node.output.dtype == np.float32, "it is not float32")
+    sizes, names = sizes_of(node), operand_names(node)
+    source = backend.source("attention.c", DROPOUT="state" in names)
+    parts = min(backend.threads, sizes.batch * sizes.heads)
+    part_floats = round_up(_workspace_floats(sizes, panel=2 * backend.lanes), 16)
+    settings = kernel_settings(node) | {"parts": parts, "part_floats": part_floats}
+
+    def bind(o: Operands) -> list[Call]:
+        buffers = dict(zip(names, (*o.inputs, *o.outputs), strict=True))
+        return [backend.call(source, "attention", scratch=o.scratch, **buffers, **settings)]
+
+    return Kernel(
+        "blocked_attention", bind, scratch_bytes=4 * parts * part_floats, sources=[source]
+    )

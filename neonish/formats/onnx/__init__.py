@@ -1,0 +1,33 @@
+"""Export to ONNX. It starts from the graph of ops, so custom layers need do nothing for it."""
+
+from __future__ import annotations
+
+import json
+import os
+from typing import TYPE_CHECKING, Any
+
+from neonish.extras import require_extra
+from neonish.formats.atomic import replacing
+from neonish.formats.graph_capture import capture
+
+if TYPE_CHECKING:
+    from neonish.models.model import Model
+
+__all__ = ["export_onnx"]
+
+
+def export_onnx(model: Model, path: str | os.PathLike[str], input_shape: Any = None) -> Any:
+    """Write what a model computes in inference mode, for any batch size. Returns the ModelProto.
+
+    `input_shape` is that of one sample, by default the one that the model was built for.
+    """
+    onnx = require_extra("onnx", "onnx", "exporting to ONNX")
+    from neonish.formats.onnx.convert import to_onnx
+
+    proto = to_onnx(capture(model, input_shape), model.label)
+    metadata = {key: json.dumps(value) for key, value in getattr(model, "metadata", {}).items()}
+    onnx.helper.set_model_props(proto, metadata)
+    onnx.checker.check_model(proto)
+    with replacing(path) as temporary:
+        temporary.write_bytes(proto.SerializeToString())
+    return proto

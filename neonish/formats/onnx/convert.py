@@ -1,0 +1,96 @@
+"""From a portable graph to an ONNX model."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from onnx import helper
+
+import neonish
+from neonish.core.graph import Origin
+from neonish.formats.graph import PerBatch, PortableGraph, Step
+from neonish.formats.graph_capture import BatchDependence, fit_line
+from neonish.formats.onnx import forms, network_forms  # noqa: F401  (they fill the table)
+from neonish.formats.onnx.builder import FORMS, Builder, NoForm, Wire
+
+OPSET, IR_VERSION = 18, 8
+MOST_BYTES = 2**31 - 2**24  # protobuf's limit on a message, less room for the nodes
+_BATCH_SIZES = 64, 65, 97
+
+
+def to_onnx(graph: PortableGraph, name: str) -> Any:
+    nbytes = sum(array.size * array.dtype.itemsize for array in graph.arrays.values())
+    if nbytes > MOST_BYTES:
+        raise ValueError(f"the weights take {nbytes / 2**30:.1f} GiB, and an ONNX file holds 2 GiB")
+    kinds = [
+        (_free_shape([value.shape for value in column]), column[0].dtype)
+        for column in zip(*map(graph.values, _BATCH_SIZES), strict=True)
+    ]
+    wires: list[Wire] = []
+
+    def define(*names: str) -> None:
+        wires.extend(Wire(name, *kinds[len(wires)]) for name in names)
+
+    results = graph.output_numbers()
+    output_names = _numbered("output", len(results))
+    define(*_numbered("input", len(graph.samples)))
+    builder = Builder(wires, output_names)
+    define(*(builder.constant(array, key) for key, array in graph.arrays.items()))
+    for step in graph.steps:
+        builder.scope = step.layer or name
+        made = _convert(builder, step, [wires[number] for number in step.inputs])
+        define(*(made if isinstance(made, tuple) else [made]))
+
+    outputs = [wires[i]._replace(name=new) for i, new in zip(results, output_names, strict=True)]
+    for number, output in zip(results, outputs, strict=True):
+        builder.nodes.append(helper.make_node("Identity", [wires[number].name], [output.name]))
+    nodes, needed = [], set(output_names)
+    for node in reversed(builder.nodes):
+        if needed.intersection(node.output):
+            nodes.append(node)
+            needed.update(filter(None, node.input))
+    body = helper.make_graph(
+        nodes[::-1],
+        name,
+        [_declared(wire) for wire in wires[: len(graph.samples)]],
+        [_declared(wire) for wire in outputs],
+        [array for array in builder.initializers if array.name in needed],
+    )
+    return helper.make_model(
+        body,
+        opset_imports=[helper.make_opsetid("", OPSET)],
+        ir_version=IR_VERSION,
+        producer_name="neonish",
+        producer_version=neonish.__version__,
+    )
+
+
+def _convert(builder: Builder, step: Step, inputs: Sequence[Wire]) -> Any:
+    where = Origin((step.layer,) if step.layer else ()).describe(step.op)
+    if step.op not in FORMS:
+        raise ValueError(f"{where} has no ONNX form")
+    try:
+        return FORMS[step.op](builder, *inputs, **step.attrs)
+    except NoForm as error:
+        raise ValueError(f"{where} has no ONNX form {error}") from None
+
+
+def _free_shape(shapes: Sequence[tuple[int, ...]]) -> tuple[Any, ...]:
+    try:
+        return fit_line(shapes, _BATCH_SIZES)
+    except BatchDependence as error:
+        raise BatchDependence(f"the model cannot be given a free batch size: {error}") from None
+
+
+def _numbered(stem: str, count: int) -> list[str]:
+    return [stem] if count == 1 else [f"{stem}_{i}" for i in range(count)]
+
+
+def _declared(wire: Wire) -> Any:
+    def size(item: Any) -> Any:
+        return "batch" if item == PerBatch(1) else None if isinstance(item, PerBatch) else item
+
+    dtype = helper.np_dtype_to_tensor_dtype(np.dtype(wire.dtype))
+    return helper.make_tensor_value_info(wire.name, dtype, [size(item) for item in wire.shape])

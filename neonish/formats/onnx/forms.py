@@ -1,0 +1,180 @@
+"""The ONNX forms of the ops that NumPy has too: elementwise, movement, indexing and reductions."""
+
+from __future__ import annotations
+
+import math
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from neonish.formats.graph import ARANGE
+from neonish.formats.onnx.builder import Builder, Form, Wire, affine, form
+
+Sizes = tuple[Any, ...]
+
+# fmt: off
+_SAME_MEANING = {
+    "add": "Add", "subtract": "Sub", "multiply": "Mul", "divide": "Div", "power": "Pow",
+    "maximum": "Max", "minimum": "Min", "negative": "Neg", "abs": "Abs", "sign": "Sign",
+    "floor": "Floor", "rint": "Round", "exp": "Exp", "log": "Log", "sqrt": "Sqrt", "sin": "Sin",
+    "cos": "Cos", "tanh": "Tanh", "sigmoid": "Sigmoid", "softplus": "Softplus", "relu": "Relu",
+    "copy": "Identity", "softmax": "Softmax", "log_softmax": "LogSoftmax", "concatenate": "Concat",
+    "take": "Gather",
+}
+_COMPARISONS = {
+    "equal": "Equal", "less": "Less", "less_equal": "LessOrEqual", "greater": "Greater",
+    "greater_equal": "GreaterOrEqual",
+}
+_LOGIC = {"logical_and": "And", "logical_or": "Or", "logical_not": "Not"}
+# fmt: on
+
+
+def _widened(b: Builder, x: Wire) -> Any:
+    """Runtimes leave out many kernels for booleans and narrow integers."""
+    return x if x.dtype.kind == "f" or x.dtype in (np.int32, np.int64) else b.cast(x, np.int64)
+
+
+def _narrowed(b: Builder, y: str, like: Wire) -> str:
+    return (
+        y if like.dtype.kind == "f" or like.dtype in (np.int32, np.int64) else b.cast(y, like.dtype)
+    )
+
+
+def _same(op: str) -> Form:
+    return lambda b, *x, **attrs: _narrowed(
+        b, b(op, *(_widened(b, one) for one in x), **attrs), x[0]
+    )
+
+
+def _comparison(op: str) -> Form:
+    return lambda b, *x: b(op, *(_widened(b, one) for one in x))
+
+
+def _logic(op: str) -> Form:
+    return lambda b, *x: b(op, *(b.cast(one, bool) for one in x))
+
+
+for _table, _make in ((_SAME_MEANING, _same), (_COMPARISONS, _comparison), (_LOGIC, _logic)):
+    for _ours, _theirs in _table.items():
+        form(_ours)(_make(_theirs))
+
+
+@form()
+def not_equal(b: Builder, x: Wire, y: Wire) -> str:
+    return b("Not", _comparison("Equal")(b, x, y))
+
+
+@form()
+def isfinite(b: Builder, x: Wire) -> str:
+    return b("Less", b("Abs", x), x.dtype.type(math.inf))
+
+
+@form()
+def expm1(b: Builder, x: Wire) -> str:
+    """tanh(x / 2) * (exp(x) + 1), which unlike exp(x) - 1 keeps its digits near 0."""
+    number = x.dtype.type
+    return b("Mul", b("Tanh", b("Mul", x, number(0.5))), b("Add", b("Exp", x), number(1)))
+
+
+@form()
+def log1p(b: Builder, x: Wire) -> str:
+    """Near 0, where log(1 + x) has lost its digits, 2 * atanh(x / (2 + x))."""
+    number = x.dtype.type
+    near = b("Atanh", b("Div", x, b("Add", x, number(2))))
+    far = b("Log", b("Add", x, number(1)))
+    return b("Where", b("Less", b("Abs", x), number(0.5)), b("Add", near, near), far)
+
+
+@form()
+def where(b: Builder, condition: Wire, x: Wire, y: Wire) -> str:
+    return _narrowed(b, b("Where", condition, _widened(b, x), _widened(b, y)), x)
+
+
+@form()
+def cast(b: Builder, x: Wire, dtype: str) -> str:
+    return b.cast(x.name, dtype)
+
+
+@form()
+def full(b: Builder, shape: Sizes, value: Any, dtype: str) -> str:
+    number = b.numbers(value, dtype)
+    return b("Expand", number, b.numbers(shape)) if shape else number
+
+
+@form(ARANGE)
+def arange(b: Builder, count: Any) -> str:
+    return b("Range", np.int64(0), b.numbers(count), np.int64(1))
+
+
+@form()
+def broadcast_to(b: Builder, x: Wire, shape: Sizes) -> str:
+    return b("Expand", x, b.numbers(shape))
+
+
+@form()
+def reshape(b: Builder, x: Wire, shape: Sizes) -> str:
+    return b.reshape(x, shape)
+
+
+@form()
+def transpose(b: Builder, x: Wire, axes: Sizes) -> str:
+    return b("Transpose", x, perm=axes)
+
+
+@form("slice")
+def part(b: Builder, x: Any, start: Sizes, step: Sizes, shape: Sizes) -> str:
+    """An end of -1 would count from the back, so an axis that runs backwards is turned first."""
+    first, strides = list(start), [abs(stride) for stride in step]
+    turned = [axis for axis, stride in enumerate(step) if stride < 0]
+    for axis in turned:
+        first[axis] = affine(start[axis], -1, affine(x.shape[axis], plus=-1))
+    if turned:
+        back, beyond = [-1] * len(turned), [-(2**62)] * len(turned)
+        x = b("Slice", x, *map(b.numbers, (back, beyond, turned, back)))
+    ends = list(map(affine, shape, strides, first))
+    return b("Slice", x, *map(b.numbers, (first, ends, range(len(shape)), strides)))
+
+
+@form()
+def unslice(b: Builder, x: Wire, start: Sizes, step: Sizes, shape: Sizes) -> str:
+    """Inference meets this op only as `ops.pad`, whose steps are 1."""
+    assert set(step) <= {1}
+    after = [
+        affine(affine(n, plus=at), -1, size)
+        for n, at, size in zip(x.shape, start, shape, strict=True)
+    ]
+    return _narrowed(b, b("Pad", _widened(b, x), b.numbers([*start, *after])), x)
+
+
+@form()
+def embedding(b: Builder, ids: Wire, table: Wire, padding_idx: int | None) -> str:
+    return b("Gather", table, ids)
+
+
+@form()
+def find_invalid(b: Builder, indices: Wire, **bounds: Any) -> str:
+    return ""  # nothing reads it: a runtime checks the indices of Gather itself
+
+
+@form("sum")
+def total(b: Builder, x: Wire, axis: Sizes) -> str:
+    return b("ReduceSum", x, b.numbers(axis))
+
+
+@form("max")
+def largest(b: Builder, x: Wire, axis: Sizes) -> str:
+    return _narrowed(b, b("ReduceMax", _widened(b, x), b.numbers(axis)), x)
+
+
+@form()
+def argmax(b: Builder, x: Wire, axis: Sizes) -> str:
+    return b("ArgMax", _widened(b, x), axis=axis[0])
+
+
+@form()
+def all_finite(b: Builder, *tensors: Wire) -> str:
+    faults = (
+        b("ReduceSum", b.cast(b("Not", isfinite(b, x)), np.int64), keepdims=0) for x in tensors
+    )
+    return b("Equal", reduce(lambda x, y: b("Add", x, y), faults), np.int64(0))

@@ -1,0 +1,116 @@
+import sys
+
+import numpy as np
+import pytest
+
+from neonish import ops
+from neonish.formats.onnx import export_onnx
+from neonish.layers import Activation, Layer
+from neonish.models import Model
+from neonish.models.workloads import WORKLOADS
+from tests.ops.cases import CASES
+from tests.ops.harness import draw_inputs, forward, is_float
+
+onnx = pytest.importorskip("onnx", reason='pip install ".[onnx]"')
+onnxruntime = pytest.importorskip("onnxruntime", reason="ONNX Runtime is the referee")
+
+
+def exported(model, path, **options):
+    """The exported model, as a function of arrays."""
+    export_onnx(model, path / "model.onnx", **options)
+    return runnable(path / "model.onnx")
+
+
+def runnable(file):
+    onnx.checker.check_model(file, full_check=True)
+    settings = onnxruntime.SessionOptions()
+    settings.intra_op_num_threads, settings.log_severity_level = 1, 3
+    session = onnxruntime.InferenceSession(file, settings)
+    types = {"tensor(float)": np.float32, "tensor(int64)": np.int64}
+
+    def run(*arrays):
+        pairs = zip(session.get_inputs(), arrays, strict=True)
+        return session.run(None, {wire.name: x.astype(types[wire.type]) for wire, x in pairs})
+
+    return run
+
+
+def assert_matches(got, wanted, tolerance=1e-4):
+    assert got.shape == wanted.shape
+    largest = np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
+    np.testing.assert_allclose(got, wanted, tolerance, tolerance * largest)
+
+
+class Constants(Layer):
+    """Runs an op's case on fixed inputs, whatever the batch."""
+
+    def __init__(self, case, inputs):
+        super().__init__("case")
+        self._case, self._inputs = case, inputs
+
+    def forward(self, x):
+        return forward(self._case, [self.be.array(array) for array in self._inputs])
+
+
+def is_ordinary(case):
+    """What a runtime makes of NaN, of empty tensors and of a mean of 1e4 is its own affair."""
+    inputs = draw_inputs(case, np.random.default_rng(0))
+    plain = all(np.isfinite(x).all() and x.size for x in inputs if is_float(x))
+    return plain and "dropout" not in case.name and case.name != "layer_norm-large-mean"
+
+
+@pytest.mark.parametrize("case", list(filter(is_ordinary, CASES)), ids=repr)
+def test_the_cases_of_every_op(cpu, tmp_path, case):
+    inputs = draw_inputs(case, np.random.default_rng(0))
+    model, x = Model([Constants(case, inputs)]), np.zeros((1, 1))
+    wanted = [y.get() for y in model(x)]
+    for got, one in zip(exported(model, tmp_path)(x), wanted, strict=True):
+        assert got.dtype == one.dtype
+        assert_matches(got * 1, one * 1)
+
+
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_every_workload(mkl, tmp_path, name):
+    workload = WORKLOADS[name]
+    model = workload.model()
+    model.initialize(workload.in_shape)
+    for key, tensor in model.named_tensors().items():
+        if key.endswith(("gamma", "gvar")):  # so that deep residual sums leave softmax unsaturated
+            tensor.set(mkl.rng.uniform(0.5, 1, tensor.shape) * (2 if "gvar" in key else 1))
+    x, _ = workload.random_data(2)
+    wanted = model.get_outputs(x)
+    assert np.median(wanted.max(-1)) < 0.999
+    assert_matches(exported(model, tmp_path)(x)[0], wanted)
+
+
+CUSTOM = {
+    "merged axes": lambda x: ops.softmax(x.reshape(-1, 3)).reshape(x.shape),
+    "batch mean": lambda x: x - x.mean(0),
+    "reversed": lambda x: x[::-1, 4::-2],
+    "padded rows": lambda x: ops.pad(x, [(1, 2), (0, 1)]),
+    "ones": lambda x: ops.concatenate([x, np.ones((len(x), 2)), ops.full((len(x), 1), 3)], 1),
+    "row numbers": lambda x: x[np.arange(len(x)), x.argmax(1)].reshape(-1, 1),
+    "pairs": lambda x: (x @ x.T).reshape(len(x), 1, len(x)).max(2),
+}
+
+
+@pytest.mark.parametrize("name", CUSTOM)
+def test_custom_layers_take_any_batch_size(cpu, tmp_path, name):
+    model = Model([Activation(CUSTOM[name])], (6,))
+    run = exported(model, tmp_path)
+    for batch in (1, 6, 7):
+        x = cpu.rng.randn(batch, 6)
+        assert_matches(run(x)[0], model(x).get())
+
+
+def test_an_op_without_a_form_is_named_and_nothing_is_written(cpu, tmp_path):
+    model = Model([Activation(lambda x: ops.dropout(x, 0.5), name="noise")], (4,))
+    with pytest.raises(ValueError, match="random_mask in layer 'noise' has no ONNX form"):
+        export_onnx(model, tmp_path / "model.onnx")
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_missing_library_gives_the_install_command(cpu, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnx", None)
+    with pytest.raises(ImportError, match=r'pip install "\.\[onnx\]"'):
+        export_onnx(Model([Activation(ops.relu)], (4,)), tmp_path / "model.onnx")
