@@ -18,14 +18,18 @@ Matrix = tuple[int, int]
 
 
 class Initializer(Configurable):
-    """Subclasses provide `draw`."""
+    """Subclasses write `draw`, or as in neon `fill(param)`, with `self.be.rng` for randomness."""
+
+    freezes_layer = False  # whether a layer that has this as its `init` is left out of training
 
     def __init__(self, name: str | None = None) -> None:
         self.name = name
 
     def draw(self, shape: Matrix, rng: np.random.RandomState) -> np.ndarray:
         """A matrix of starting values."""
-        raise NotImplementedError(f"{type(self).__name__} must define draw(shape, rng)")
+        raise NotImplementedError(
+            f"{type(self).__name__} must define draw(shape, rng) or fill(param)"
+        )
 
     def fill(self, param: Tensor) -> None:
         """Overwrite a tensor, whose first axis is taken for the rows."""
@@ -49,6 +53,13 @@ class Constant(Initializer):
         ):
             raise ValueError(f"the initial values have the shape {values.shape}, not {shape}")
         return values.reshape(shape)
+
+
+class Array(Constant):
+    """A given array, in the shape of the matrix."""
+
+    def __init__(self, val: Any, name: str | None = None) -> None:
+        super().__init__(val, name)
 
 
 class Uniform(Initializer):
@@ -106,3 +117,26 @@ class Kaiming(_ByFan):
 
     def draw(self, shape: Matrix, rng: np.random.RandomState) -> np.ndarray:
         return rng.normal(0, math.sqrt(2 / self.fan(shape)), shape)
+
+
+class Orthonormal(Initializer):
+    """`scale` times a random matrix whose rows, or columns if they are fewer, are orthonormal."""
+
+    def __init__(self, scale: float = 1.1, name: str | None = None) -> None:
+        super().__init__(name)
+        self.scale = scale
+
+    def draw(self, shape: Matrix, rng: np.random.RandomState) -> np.ndarray:
+        left, _, right = np.linalg.svd(rng.normal(0, 1, shape), full_matrices=False)
+        return self.scale * (left @ right)
+
+
+class IdentityInit(_ByFan):
+    """The identity, then columns of zeros. As in neon, a layer with this `init` is frozen."""
+
+    freezes_layer = True
+
+    def draw(self, shape: Matrix, rng: np.random.RandomState) -> np.ndarray:
+        if shape[0] > shape[1]:
+            raise ValueError(f"IdentityInit needs at least as many columns as rows, not {shape}")
+        return np.eye(*shape)

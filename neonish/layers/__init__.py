@@ -1,28 +1,81 @@
 """Layers: parameters, and a few ops that use them. Tensors are batch first."""
 
+from neonish.aliases import neon_names
 from neonish.layers.base import Layer
-from neonish.layers.containers import MergeSum, Sequential, SkipNode
-from neonish.layers.conv import Conv, Convolution, Convolution_bias
-from neonish.layers.cost import GeneralizedCost
+from neonish.layers.containers import (
+    BranchNode,
+    MergeBroadcast,
+    MergeMultistream,
+    MergeSum,
+    Sequential,
+    SingleOutputTree,
+    SkipNode,
+    Tree,
+)
+from neonish.layers.conv import Conv, Convolution, Convolution_bias, Deconv, Deconvolution
+from neonish.layers.cost import GeneralizedCost, GeneralizedCostMask, Multicost
 from neonish.layers.dense import Affine, Bias, Linear
-from neonish.layers.norm import BatchNorm
+from neonish.layers.embedding import LookupTable
+from neonish.layers.norm import LRN, BatchNorm
+from neonish.layers.over_time import BiSum, RecurrentLast, RecurrentMean, RecurrentSum
 from neonish.layers.pool import Pooling
-from neonish.layers.simple import Activation, Dropout
+from neonish.layers.recurrent import GRU, LSTM, BiLSTM, BiRNN, DeepBiLSTM, DeepBiRNN, Recurrent
+from neonish.layers.seq2seq import Seq2Seq
+from neonish.layers.simple import Activation, DataTransform, Dropout, Reshape
+from neonish.layers.transformer import (
+    GPT,
+    LayerNorm,
+    MultiHeadAttention,
+    PositionEmbedding,
+    TransformerBlock,
+)
 
 __all__ = [
+    "GPT",
+    "GRU",
+    "LRN",
+    "LSTM",
     "Activation",
     "Affine",
     "BatchNorm",
+    "BiLSTM",
+    "BiRNN",
+    "BiSum",
     "Bias",
+    "BranchNode",
     "Conv",
     "Convolution",
     "Convolution_bias",
+    "DataTransform",
+    "Deconv",
+    "Deconvolution",
+    "DeepBiLSTM",
+    "DeepBiRNN",
     "Dropout",
     "GeneralizedCost",
+    "GeneralizedCostMask",
     "Layer",
+    "LayerNorm",
     "Linear",
+    "LookupTable",
+    "MergeBroadcast",
+    "MergeMultistream",
     "MergeSum",
+    "MultiHeadAttention",
+    "Multicost",
     "Pooling",
+    "PositionEmbedding",
+    "Recurrent",
+    "RecurrentLast",
+    "RecurrentMean",
+    "RecurrentSum",
+    "Reshape",
+    "Seq2Seq",
     "Sequential",
+    "SingleOutputTree",
     "SkipNode",
+    "TransformerBlock",
+    "Tree",
 ]
+
+__getattr__ = neon_names(__name__)

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from neonish.core import tree
 from neonish.core.configurable import Configurable
 from neonish.core.context import attributed_to, context, scoped
+from neonish.core.sequences import Sequences
 from neonish.core.tensor import Tensor
 from neonish.initializers import Constant, Initializer
+from neonish.layers import neon_weights
 from neonish.ops.operands import as_tensor, backend_of
+from neonish.ops.sequences import with_lengths
 
 _taps: ContextVar[dict[str, Any] | None] = ContextVar("taps", default=None)
 
@@ -35,6 +38,7 @@ class Layer(Configurable):
 
     Tensors among a layer's attributes are its own: parameters if they have a gradient attached,
     and state if not. Layers among its attributes, also inside lists, are its sublayers.
+    A padded input has `lengths`, which an output (N, T, F) with as many steps inherits.
 
     >>> class Scale(Layer):
     ...     def build(self, in_shape):
@@ -49,6 +53,9 @@ class Layer(Configurable):
     position = 0  # in its model, counting all layers depth first
     in_shape: Any = None  # of one sample, once the layer is built
     out_shape: Any = None
+    #: The attributes that hold a row of state for each row of the batch, once it has been seen.
+    per_row_state: ClassVar[frozenset[str]] = frozenset()
+    _once_built: Callable[[], None] | None = None
 
     def __init__(self, name: str | None = None) -> None:
         self.name = name
@@ -58,17 +65,24 @@ class Layer(Configurable):
 
     def forward(self, x: Any) -> Any:
         """Compute a batch with ops. `autograd.is_training()` tells the mode."""
-        raise NotImplementedError(f"{type(self).__name__} must define forward(x)")
+        problem = f"{type(self).__name__} must define forward(x)"
+        if hasattr(self, "fprop"):
+            problem += (
+                ": neon's configure, fprop and bprop are not supported, and become build(in_shape) "
+                "and forward(x); see docs/from-neon.md"
+            )
+        raise NotImplementedError(problem)
 
     def __call__(self, x: Any, *args: Any, **kwargs: Any) -> Any:
         self.watch()
         inputs, structure = tree.flatten(x)
         backend = context.trace.backend if context.trace else None
         with backend or backend_of([*self.tensors().values(), *inputs]), attributed_to(self.label):
-            x = tree.unflatten(structure, map(as_tensor, inputs))
+            x = _received(tree.unflatten(structure, map(as_tensor, inputs)))
             if not self.is_built:
                 self.build_for(sample_shape(x))
             y = self.forward(x, *args, **kwargs)
+        _hand_on_lengths(x, y)
         if self.out_shape is None:
             self.out_shape = sample_shape(y)
         if (taps := _taps.get()) is not None:
@@ -88,22 +102,35 @@ class Layer(Configurable):
         with scoped(trace=None, recording=False):
             try:
                 self.build(in_shape)
+                if self._once_built:
+                    self._once_built()
+                    self._once_built = None
             except ValueError as error:
                 if f"layer '{self.label}'" in str(error):
                     raise
                 raise ValueError(f"layer '{self.label}': {error}") from error
+        if getattr(vars(self).get("init"), "freezes_layer", False):
+            for tensor in self.tensors().values():
+                tensor.frozen = True
         self.in_shape = in_shape
         self.label_tensors()
 
     def label_tensors(self) -> None:
         for name, tensor in self.tensors().items():
-            tensor.name, tensor.layer = name, self.label
+            tensor.name, tensor.layer, tensor.layer_class = name, self.label, type(self).__name__
+
+    def initial_values(self, shape: int | Iterable[int], init: Any) -> np.ndarray:
+        """What `init` gives for a shape. As in neon, it fills a vector as a column."""
+        shape = tuple(np.atleast_1d(shape).astype(int).tolist())  # type: ignore[arg-type]
+        if isinstance(init, type):
+            raise TypeError(f"an initializer is an object: write {init.__name__}(...)")
+        tensor = self.be.zeros((*shape, 1, 1)[: max(len(shape), 2)])
+        (init if isinstance(init, Initializer) else Constant(init)).fill(tensor)
+        return tensor.get().reshape(shape)
 
     def parameter(self, shape: int | Iterable[int], init: Any) -> Tensor:
         """A new parameter. `init` is an initializer, or the values themselves."""
-        shape = tuple(np.atleast_1d(shape).astype(int).tolist())  # type: ignore[arg-type]
-        tensor = self.be.empty(shape)
-        (init if isinstance(init, Initializer) else Constant(init)).fill(tensor)
+        tensor = self.be.array(self.initial_values(shape, init))
         tensor.attach_grad()
         return tensor
 
@@ -131,6 +158,43 @@ class Layer(Configurable):
     def has_params(self) -> bool:
         return any(tensor.grad_mode for tensor in self.tensors().values())
 
+    def reset_state(self) -> None:
+        """Forget what this layer and its sublayers carry from one batch to the next."""
+        for layer in self.walk():
+            for name in layer.per_row_state & layer.tensors().keys():
+                getattr(layer, name).set(0)
+
+    # neon's view of the parameters
+
+    @property
+    def dW(self) -> Tensor:
+        """The gradient that `backward` left for W."""
+        return self.tensors()["W"].grad
+
+    def get_params(self) -> Any:
+        """((parameter, gradient), optimizer states); a list of those if there are several."""
+        entries = [
+            ((tensor, tensor.grad), list(tensor.optimizer_state.values()))
+            for tensor in self.tensors().values()
+            if tensor.grad_mode
+        ]
+        return entries[0] if len(entries) == 1 else entries
+
+    def neon_matrices(self, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """Arrays shaped like this layer's tensors, arranged as neon stored them. Provisional."""
+        return {name: array.reshape(len(array), -1) for name, array in arrays.items()}
+
+    def load_weights(self, layer_dict: Mapping[str, Any], load_states: bool = True) -> None:
+        """Take the `params` and `states` of a layer in one of neon's files, now or once built."""
+
+        def load() -> None:
+            neon_weights.prepare(self, layer_dict, load_states)()
+
+        if self.is_built:
+            load()
+        else:
+            self._once_built = load
+
 
 class Parameters:
     """A live view of a layer's parameters: it can be handed to a trainer before they exist."""
@@ -157,6 +221,21 @@ class Parameters:
         return list(iter(self))[index]
 
 
+def _received(x: Any) -> Any:
+    """An input as `forward` sees it: each `Sequences` has become one tensor with `lengths`."""
+    if isinstance(x, Sequences):
+        return with_lengths(x)
+    if type(x) in (list, tuple):
+        return type(x)(map(_received, x))
+    return {key: _received(part) for key, part in x.items()} if type(x) is dict else x
+
+
+def _hand_on_lengths(x: Any, y: Any) -> None:
+    is_padded = isinstance(x, Tensor) and x.lengths is not None
+    if is_padded and isinstance(y, Tensor) and y.lengths is None and y.shape[:-1] == x.shape[:2]:
+        y.lengths = x.lengths
+
+
 def flattened(items: Any) -> Iterator[Any]:
     """The contents of lists and tuples, however they are nested."""
     if isinstance(items, (list, tuple)):
@@ -168,6 +247,8 @@ def flattened(items: Any) -> Iterator[Any]:
 
 def sample_shape(batch: Any) -> Any:
     """The shape of one sample of a tensor, or a list of those for several tensors."""
+    if isinstance(batch, Sequences):
+        return sample_shape(batch.values)
     if isinstance(batch, (list, tuple)):
         return [sample_shape(part) for part in batch]
     return tuple(getattr(batch, "shape", ())[1:])

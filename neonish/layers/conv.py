@@ -6,12 +6,15 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from neonish import ops
 from neonish.core.layout import Shape
 from neonish.core.tensor import Tensor
-from neonish.initializers import Kaiming
+from neonish.initializers import Initializer, Kaiming
 from neonish.layers.base import Layer
 from neonish.layers.compound import CompoundLayer
+from neonish.layers.dense import Bias
 from neonish.layers.geometry import Spacing, spacing
 
 FilterShape = Sequence[int] | Mapping[str, int]
@@ -63,7 +66,11 @@ class Convolution(Layer):
         return tuple(taps), filters, keywords
 
     def build(self, in_shape: Shape) -> None:
-        taps, filters, _ = self.geometry(len(in_shape) - 1)
+        taps, filters = self.checked_geometry(in_shape)
+        self.W = self.filters(filters, in_shape[0] // self.groups, taps)
+
+    def checked_geometry(self, in_shape: Shape) -> tuple[Shape, int]:
+        taps, filters, _ = self.geometry(max(len(in_shape) - 1, 2))
         if len(in_shape) != len(taps) + 1:
             raise ValueError(
                 f"a {taps} filter needs samples of (channels, {len(taps)} spatial axes), not "
@@ -73,15 +80,20 @@ class Convolution(Layer):
             raise ValueError(
                 f"{self.groups} groups do not divide {in_shape[0]} and {filters} channels"
             )
-        self.W = self.filters(filters, in_shape[0] // self.groups, taps)
+        return taps, filters
 
     def filters(self, count: int, channels: int, taps: Shape) -> Tensor:
         """A (count, channels, *taps) parameter. Initializers see neon's matrix, its transpose."""
         init = Kaiming() if self.init is None else self.init
-        matrix = self.parameter((channels * math.prod(taps), count), init)
-        return self.parameter(
-            (count, channels, *taps), matrix.get().T.reshape(count, channels, *taps)
-        )
+        shape = count, channels, *taps
+        if not isinstance(init, Initializer) and np.shape(init) == shape:
+            return self.parameter(shape, init)
+        matrix = self.initial_values((channels * math.prod(taps), count), init)
+        return self.parameter(shape, matrix.T.reshape(shape))
+
+    def neon_matrices(self, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        matrices = super().neon_matrices(arrays)
+        return {**matrices, "W": matrices["W"].T}
 
     def forward(self, x: Tensor) -> Tensor:
         convolve = ops.conv3d if self.W.ndim == 5 else ops.conv2d
@@ -112,6 +124,34 @@ class Convolution_bias(Convolution):
         self.weight_bias = self.parameter(self.W.shape[0], self.bias)
 
 
+class Deconvolution(Convolution):
+    """The transpose of a `Convolution`: a side X becomes (X - 1) * stride - 2 * padding + span.
+
+    The span is dilation * (R - 1) + 1. The last entry of `fshape` counts the output channels K.
+    W is (C, K, R, S).
+    """
+
+    def __init__(
+        self,
+        fshape: FilterShape,
+        strides: Spacing = None,
+        padding: Spacing = None,
+        dilation: Spacing = None,
+        init: Any = None,
+        bsum: bool = False,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(fshape, strides, padding, dilation, init, name=name)
+
+    def build(self, in_shape: Shape) -> None:
+        taps, channels = self.checked_geometry(in_shape)
+        self.W = self.filters(in_shape[0], channels, taps)
+
+    def forward(self, x: Tensor) -> Tensor:
+        spread = ops.conv_transpose3d if self.W.ndim == 5 else ops.conv_transpose2d
+        return spread(x, self.W, **self.geometry(self.W.ndim - 2)[2])
+
+
 class Conv(CompoundLayer):
     """A convolution, a bias (if `bias` is an initializer) or `BatchNorm`, then an `Activation`.
 
@@ -138,3 +178,24 @@ class Conv(CompoundLayer):
             else Convolution_bias(*common, bias=bias, name=name, groups=groups)
         )
         super().__init__([main], bias, batch_norm, activation, name)
+
+
+class Deconv(CompoundLayer):
+    """A `Deconvolution`, a `Bias` or `BatchNorm`, then an `Activation`, named as in `Affine`."""
+
+    def __init__(
+        self,
+        fshape: FilterShape,
+        init: Any = None,
+        strides: Spacing = None,
+        padding: Spacing = None,
+        dilation: Spacing = None,
+        bias: Any = None,
+        batch_norm: bool = False,
+        activation: Callable[[Tensor], Tensor] | None = None,
+        name: str | None = None,
+    ) -> None:
+        layers: list[Layer] = [Deconvolution(fshape, strides, padding, dilation, init, name=name)]
+        if bias is not None:
+            layers.append(Bias(bias, name=name and f"{name}_bias"))
+        super().__init__(layers, bias, batch_norm, activation, name)

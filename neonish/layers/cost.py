@@ -3,32 +3,47 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from neonish import autograd, ops
+from neonish.core import tree
 from neonish.core.configurable import Configurable
 from neonish.core.context import attributed_to
 from neonish.core.tensor import Tensor
-from neonish.transforms.targets import aligned
+from neonish.layers.containers import scale_gradient
+from neonish.ops.operands import as_tensor, is_float, refuse
+from neonish.transforms.targets import aligned_steps, summed
+
+CostFunction = Callable[[Tensor, Tensor], Tensor]
+_LOGIT_OF_ZERO = -1e4
 
 
 class CostTerms(NamedTuple):
     """Sums over a batch. Those of several batches, or of several workers, can be added up."""
 
-    total: Tensor  # of the reported cost, over rows: samples, or the steps of sequences
+    total: Tensor  # of the reported cost, over rows: samples, or the real steps of sequences
     rows: Tensor | float  # how many that is
     objective: Tensor  # what `fit` differentiates, after dividing it by the number of samples
+    parts: tuple[Tensor, ...] = ()  # of a `Multicost`: each cost's own total, for as many rows
+
+
+def _at_least_one(rows: Tensor | float) -> Tensor | float:
+    return ops.maximum(rows, 1) if isinstance(rows, Tensor) else max(rows, 1)
 
 
 class GeneralizedCost(Configurable):
     """Applies a cost function: `CrossEntropyMulti()`, say, or any function (y, t) of ops.
 
     That gets outputs and targets of one shape, and returns the cost of each row, or their mean.
+    The padding of sequences does not count.
     """
 
-    def __init__(
-        self, costfunc: Callable[[Tensor, Tensor], Tensor], name: str | None = None
-    ) -> None:
+    live_attributes = frozenset({"cost"})
+
+    def __init__(self, costfunc: CostFunction, name: str | None = None) -> None:
         if isinstance(costfunc, type) or not callable(costfunc):
             raise TypeError(f"a cost function is an object such as SumSquared(), not {costfunc!r}")
         self.costfunc, self.name = costfunc, name
@@ -41,16 +56,128 @@ class GeneralizedCost(Configurable):
         """The mean cost of a batch."""
         terms = self.terms(y, t)
         with attributed_to(self.label):
-            return terms.total / terms.rows
+            return terms.total / _at_least_one(terms.rows)
 
     def terms(self, y: Any, t: Any) -> CostTerms:
+        if type(y) is list and all(isinstance(part, Tensor) for part in y):
+            raise ValueError(f"the model has {len(y)} outputs, which need a Multicost")
+        with attributed_to(self.label):
+            return self._summed(*aligned_steps("the cost", y, t))
+
+    def _summed(self, y: Tensor, t: Tensor, real: Tensor | None, weight: float = 1) -> CostTerms:
         self.watch()
         if isinstance(self.costfunc, Configurable):
             self.costfunc.watch()
+        rows = math.prod(y.shape[:-1])
+        total = _times(summed("the cost", self.costfunc(y, t), rows, real), weight)
+        count = rows if real is None else real.astype(total.dtype).sum()
+        return CostTerms(total, count, _times(total, getattr(self.costfunc, "scale", 1)))
+
+    def get_cost(self, y: Any, t: Any) -> np.ndarray:
+        """The mean cost as a (1, 1) array, which is also kept in `cost`."""
+        with autograd.pause():
+            self.cost = self(y, t).get().reshape(1, 1)
+        return self.cost
+
+    def get_errors(self, y: Any, t: Any) -> Any:
+        """The gradient for the outputs `y` of the cost that is summed over the batch."""
+        outputs, structure = tree.flatten(y)
+        leaves = [ops.detach(output) for output in outputs]
+        for leaf, output in zip(leaves, outputs, strict=True):
+            leaf.lengths = getattr(output, "lengths", None)
+            leaf.attach_grad()
+        with autograd.record():
+            objective = self.terms(tree.unflatten(structure, leaves), t).objective
+        return tree.unflatten(structure, autograd.gradients(objective, leaves))
+
+
+def _times(x: Tensor, factor: float) -> Tensor:
+    return x if factor == 1 else x * factor
+
+
+class GeneralizedCostMask(GeneralizedCost):
+    """A cost whose target is (t, mask), with a mask for each output or for each row.
+
+    Where the mask is 0, output and target count as 0, though the row still counts in the mean.
+    Elsewhere the mask multiplies the gradient. `weights` multiplies cost and gradient.
+    """
+
+    def __init__(
+        self, costfunc: CostFunction, weights: float = 1.0, name: str | None = None
+    ) -> None:
+        super().__init__(costfunc, name)
+        self.weights = weights
+
+    def terms(self, y: Any, t: Any) -> CostTerms:
+        if type(t) not in (list, tuple) or len(t) != 2:
+            raise ValueError("GeneralizedCostMask: the target is a pair, (targets, mask)")
         with attributed_to(self.label):
-            y, t = aligned("the cost", y, t)
-            values = self.costfunc(y, t)
-            rows = math.prod(y.shape[:-1])
-            total = values.sum() if values.ndim else values * rows
-            scale = getattr(self.costfunc, "scale", 1)
-            return CostTerms(total, rows, total if scale == 1 else total * scale)
+            y = as_tensor(y)
+            t, mask = (as_tensor(part, y.backend) for part in t)
+            if not is_float(t.dtype) and t.size == mask.size:  # a masked label may be anything
+                t = ops.where(mask.reshape(t.shape) == 0, 0, t)
+            y, t, real = aligned_steps("the cost", y, t)
+            if len(mask) != len(y) or mask.size not in (y.size, y.size // y.shape[-1]):
+                raise refuse("the cost", f"a mask of {mask.shape} does not fit outputs {y.shape}")
+            mask = mask.reshape(*y.shape[:-1], -1).astype(y.dtype)
+            return self._summed(_masked(y, mask), ops.where(mask == 0, 0, t), real, self.weights)
+
+
+def _masked(y: Tensor, mask: Tensor) -> Tensor:
+    """`y`, with zeros where the mask has them, and still with its logits for a cross-entropy."""
+    made_by, source = y.logits or (None, y)
+    source = scale_gradient(source, mask)
+    if made_by == "sigmoid":
+        return ops.sigmoid(ops.where(mask == 0, _LOGIT_OF_ZERO, source))
+    masked = ops.where(mask == 0, 0, ops.softmax(source) if made_by else source)
+    masked.logits = (made_by, source) if made_by else None
+    return masked
+
+
+class Multicost(GeneralizedCost):
+    """The weighted sum of a cost for each output of a `Tree`, with one target or a list of them.
+
+    A lone output, as a `SingleOutputTree` has in inference, gets the first cost, unweighted.
+    """
+
+    def __init__(
+        self,
+        costs: Sequence[GeneralizedCost],
+        weights: Sequence[float] | None = None,
+        name: str | None = None,
+    ) -> None:
+        if not costs or not all(isinstance(cost, GeneralizedCost) for cost in costs):
+            raise TypeError(f"Multicost takes a list of GeneralizedCost, not {costs!r}")
+        if weights is not None and len(weights) != len(costs):
+            raise ValueError(f"Multicost: {len(costs)} costs need as many weights, not {weights}")
+        super().__init__(costs[0].costfunc, name)
+        self.costs = list(costs)
+        self.weights = [1.0] * len(costs) if weights is None else list(weights)
+
+    def terms(self, y: Any, t: Any) -> CostTerms:
+        self.watch()
+        targets = self._targets(t)
+        if not isinstance(y, (list, tuple)):
+            return self.costs[0].terms(y, targets[0])
+        if len(y) != len(self.costs):
+            raise ValueError(f"Multicost has {len(self.costs)} costs for {len(y)} outputs")
+        jobs = zip(self.costs, y, targets, strict=True)
+        first, *others = each = [cost.terms(output, target) for cost, output, target in jobs]
+        with attributed_to(self.label):
+            rescaled = (one.total * (first.rows / _at_least_one(one.rows)) for one in others)
+            parts = first.total, *rescaled
+            objective = self._weighted([one.objective for one in each])
+            return CostTerms(self._weighted(parts), first.rows, objective, parts)
+
+    def _targets(self, t: Any) -> list[Any]:
+        is_list = type(t) in (list, tuple)
+        all_masked = all(isinstance(cost, GeneralizedCostMask) for cost in self.costs)
+        if not is_list or (all_masked and type(t[0]) not in (list, tuple)):
+            return [t] * len(self.costs)
+        if len(t) != len(self.costs):
+            raise ValueError(f"Multicost has {len(self.costs)} costs for {len(t)} targets")
+        return list(t)
+
+    def _weighted(self, values: Sequence[Tensor]) -> Tensor:
+        first, *others = map(_times, values, self.weights)
+        return sum(others, first)

@@ -1,4 +1,4 @@
-"""Batch normalisation."""
+"""Batch normalisation, and local response normalisation."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ from neonish import autograd, ops
 from neonish.core.layout import Shape
 from neonish.core.tensor import Tensor
 from neonish.layers.base import Layer
+from neonish.ops.norm import track
+from neonish.ops.sequences import without_padding
 
 
 def channel_count(in_shape: Shape) -> int:
@@ -18,7 +20,7 @@ class BatchNorm(Layer):
 
     Training takes the batch's mean and biased variance, and keeps running averages of them for
     inference: gmean = rho * gmean + (1 - rho) * mean, and gvar likewise. While gamma is frozen,
-    training uses the running averages too.
+    training uses the running averages too. The padding of sequences is not counted.
     """
 
     def __init__(
@@ -39,7 +41,49 @@ class BatchNorm(Layer):
     def forward(self, x: Tensor) -> Tensor:
         rows = x.reshape(-1, x.shape[-1]) if x.ndim == 3 else x
         training = autograd.is_training() and not self.gamma.frozen
+        if training and x.ndim == 3 and x.lengths is not None:
+            return self._over_real_steps(x, x.lengths)
         y = ops.batch_norm(
             rows, self.gmean, self.gvar, self.gamma, self.beta, training, 1 - self.rho, self.eps
         )
         return y.reshape(x.shape)
+
+    def _over_real_steps(self, x: Tensor, lengths: Tensor) -> Tensor:
+        count = ops.maximum(lengths.sum(), 1)
+        mean = without_padding(x, lengths).sum((0, 1)) / count
+        centred = without_padding(x - mean, lengths)
+        var = (centred**2).sum((0, 1)) / count
+        track(self.gmean, mean, 1 - self.rho)
+        track(self.gvar, var, 1 - self.rho)
+        return centred * (self.gamma / ops.sqrt(var + self.eps)) + self.beta
+
+
+class LRN(Layer):
+    """x * (1 + ascale / depth * S)^-bpower, with S the sum of x^2 over `depth` nearby channels.
+
+    `alpha` and `beta` are not the constants of the usual formula. As in neon, they do nothing.
+    """
+
+    def __init__(
+        self,
+        depth: int,
+        alpha: float = 1.0,
+        beta: float = 0.0,
+        ascale: float = 1.0,
+        bpower: float = 1.0,
+        name: str | None = None,
+    ) -> None:
+        if depth < 1 or depth % 2 == 0:
+            raise ValueError(f"LRN: the window is centred, so depth is odd and not {depth}")
+        super().__init__(name)
+        self.depth, self.ascale, self.bpower = depth, ascale, bpower
+
+    def build(self, in_shape: Shape) -> None:
+        if len(in_shape) < 3:
+            raise ValueError(f"LRN needs samples of (C, H, W) or (C, D, H, W), not {in_shape}")
+
+    def forward(self, x: Tensor) -> Tensor:
+        channels, reach = x.shape[1], self.depth // 2
+        squares = ops.pad(x * x, [(0, 0), (reach, reach), *[(0, 0)] * (x.ndim - 2)])
+        first, *others = (squares[:, i : i + channels] for i in range(self.depth))
+        return x * (1 + self.ascale / self.depth * sum(others, first)) ** -self.bpower

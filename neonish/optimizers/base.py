@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from neonish import ops
@@ -34,7 +34,8 @@ class Optimizer(Configurable):
     ) -> None:
         if stochastic_round:
             raise ValueError(
-                "stochastic_round is not supported: weights are kept in float32 instead"
+                "stochastic_round is not supported: weights are kept in float32 instead "
+                "(in most optimizers it is the first argument; the rate is learning_rate=...)"
             )
         if not learning_rate >= 0:
             raise ValueError(f"the learning rate cannot be {learning_rate}")
@@ -81,6 +82,15 @@ class Optimizer(Configurable):
                     param.set(
                         _clamp(self.rule(param, clamped, rate, shrink), self.param_clip_value)
                     )
+
+    def optimize(self, layer_list: Iterable[Any], epoch: int) -> None:
+        """neon's way to take a step: from the layers' gradients, summed over a full batch."""
+        params = [param for layer in layer_list for param in layer.parameters() if not param.frozen]
+        if params and not params[0].backend.bsz:
+            raise ValueError("optimize divides by the backend's batch_size, which is not set")
+        self.advance_to(Progress(epoch, self._progress.step))
+        self.update(params, [param.grad / param.backend.bsz for param in params])
+        self.advance_to(Progress(epoch, self._progress.step + 1))
 
     def _rate_tensor(self, backend: Any) -> Tensor:
         """The rate as a tensor, so that a plan need not be traced again when it changes."""

@@ -45,6 +45,87 @@ class GradientDescentMomentum(Optimizer):
         return param + (self.momentum_coef * velocity - step if self.nesterov else velocity)
 
 
+class RMSProp(Optimizer):
+    """s = decay_rate * s + (1 - decay_rate) * g^2;  w -= lr * g / (sqrt(s + epsilon) + epsilon).
+
+    As in neon, the first argument is not the rate.
+    """
+
+    def __init__(
+        self,
+        stochastic_round: bool = False,
+        decay_rate: float = 0.95,
+        learning_rate: float = 2e-3,
+        epsilon: float = 1e-6,
+        gradient_clip_norm: float | None = None,
+        gradient_clip_value: float | None = None,
+        param_clip_value: float | None = None,
+        name: str | None = None,
+        schedule: Schedule | None = None,
+    ) -> None:
+        clipping = gradient_clip_norm, gradient_clip_value, param_clip_value
+        super().__init__(learning_rate, schedule, *clipping, stochastic_round, name)
+        self.decay_rate, self.epsilon = decay_rate, epsilon
+
+    def rule(self, param: Tensor, gradient: Tensor, rate: Tensor, shrink: Tensor | None) -> Tensor:
+        s = self.state(param, "mean_square")
+        s.set(self.decay_rate * s + (1 - self.decay_rate) * gradient * gradient)
+        return param - _shrunk(rate, shrink) * gradient / (
+            ops.sqrt(s + self.epsilon) + self.epsilon
+        )
+
+
+class Adagrad(Optimizer):
+    """s += g^2;  w -= lr * g / sqrt(s + epsilon). As in neon, the rate is not first."""
+
+    def __init__(
+        self,
+        stochastic_round: bool = False,
+        learning_rate: float = 0.01,
+        epsilon: float = 1e-6,
+        gradient_clip_norm: float | None = None,
+        gradient_clip_value: float | None = None,
+        param_clip_value: float | None = None,
+        name: str | None = None,
+        schedule: Schedule | None = None,
+    ) -> None:
+        clipping = gradient_clip_norm, gradient_clip_value, param_clip_value
+        super().__init__(learning_rate, schedule, *clipping, stochastic_round, name)
+        self.epsilon = epsilon
+
+    def rule(self, param: Tensor, gradient: Tensor, rate: Tensor, shrink: Tensor | None) -> Tensor:
+        s = self.state(param, "sum_square")
+        s.set(s + gradient * gradient)
+        return param - _shrunk(rate, shrink) * gradient / ops.sqrt(s + self.epsilon)
+
+
+class Adadelta(Optimizer):
+    """u = g * sqrt((b + epsilon) / (a + epsilon));  w -= u.
+
+    a is the running mean of g^2, this step included, and b that of the earlier u^2.
+    """
+
+    def __init__(
+        self,
+        stochastic_round: bool = False,
+        decay: float = 0.95,
+        epsilon: float = 1e-6,
+        param_clip_value: float | None = None,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(
+            param_clip_value=param_clip_value, stochastic_round=stochastic_round, name=name
+        )
+        self.decay, self.epsilon = decay, epsilon
+
+    def rule(self, param: Tensor, gradient: Tensor, rate: Tensor, shrink: Tensor | None) -> Tensor:
+        a, b = self.state(param, "mean_square"), self.state(param, "mean_square_step")
+        a.set(self.decay * a + (1 - self.decay) * gradient * gradient)
+        step = gradient * ops.sqrt((b + self.epsilon) / (a + self.epsilon))
+        b.set(self.decay * b + (1 - self.decay) * step * step)
+        return param - _shrunk(rate, shrink) * step
+
+
 class Adam(Optimizer):
     """m and v are running means of g and g^2, with the decays `beta_1` and `beta_2`.
 
@@ -79,9 +160,11 @@ class Adam(Optimizer):
         m.set(self.beta_1 * m + (1 - self.beta_1) * gradient)
         v.set(self.beta_2 * v + (1 - self.beta_2) * gradient * gradient)
         rate = rate * ops.sqrt(warmth(self.beta_2, t)) / warmth(self.beta_1, t)
-        return param - (rate if shrink is None else rate * shrink) * m / (
-            ops.sqrt(v) + self.epsilon
-        )
+        return param - _shrunk(rate, shrink) * m / (ops.sqrt(v) + self.epsilon)
+
+
+def _shrunk(rate: Tensor, shrink: Tensor | None) -> Tensor:
+    return rate if shrink is None else rate * shrink
 
 
 def warmth(decay: float, t: Tensor) -> Tensor:

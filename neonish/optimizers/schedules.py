@@ -43,5 +43,46 @@ class Schedule(Configurable):
         else:
             changes = epoch // self.step_config if self.step_config else 0
         if isinstance(self.change, Sequence):
-            return self.change[changes - 1] if changes else learning_rate
+            in_order = sorted(zip(self.step_config, self.change, strict=True))  # type: ignore[arg-type]
+            return in_order[changes - 1][1] if changes else learning_rate
         return learning_rate * self.change**changes
+
+
+class StepSchedule(Schedule):
+    """From epoch `step_config[i]` on, the rate is `change[i]`."""
+
+    def __init__(self, step_config: Sequence[int], change: Sequence[float]) -> None:
+        if not isinstance(change, Sequence):
+            raise ValueError(f"StepSchedule: change is a list of rates, not {change!r}")
+        super().__init__(step_config, change)
+
+
+class PowerSchedule(Schedule):
+    """The rate is multiplied by `change` after every `step_config` epochs."""
+
+    def __init__(self, step_config: int, change: float) -> None:
+        if isinstance(step_config, Sequence) or step_config < 1:
+            raise ValueError(f"PowerSchedule: step_config counts epochs, and is not {step_config}")
+        super().__init__(step_config, change)
+
+
+class ExpSchedule(Schedule):
+    """rate / (1 + decay * epoch). The name is neon's."""
+
+    def __init__(self, decay: float) -> None:
+        self.decay = decay
+
+    def get_learning_rate(self, learning_rate: float, epoch: int) -> float:
+        return learning_rate / (1 + self.decay * epoch)
+
+
+class PolySchedule(Schedule):
+    """rate * (1 - epoch / total_epochs)^power, and 0 from then on."""
+
+    def __init__(self, total_epochs: int, power: float) -> None:
+        if total_epochs <= 0:
+            raise ValueError(f"PolySchedule: total_epochs is positive, not {total_epochs}")
+        self.total_epochs, self.power = total_epochs, power
+
+    def get_learning_rate(self, learning_rate: float, epoch: int) -> float:
+        return learning_rate * max(1 - epoch / self.total_epochs, 0) ** self.power

@@ -1,6 +1,17 @@
 """Activations, costs and metrics: functions of ops."""
 
-from neonish.transforms.activation import Identity, Logistic, Rectlin, Softmax, Tanh, Transform
+from neonish.aliases import neon_names
+from neonish.transforms.activation import (
+    Explin,
+    Identity,
+    Logistic,
+    Normalizer,
+    Rectlin,
+    Rectlinclip,
+    Softmax,
+    Tanh,
+    Transform,
+)
 from neonish.transforms.cost import (
     Cost,
     CrossEntropyBinary,
@@ -8,29 +19,38 @@ from neonish.transforms.cost import (
     MeanSquared,
     SumSquared,
 )
+from neonish.transforms.gelu import GELU
 from neonish.transforms.metric import (
     Accuracy,
     LogLoss,
     Metric,
     Misclassification,
+    PrecisionRecall,
     TopKMisclassification,
 )
 
 __all__ = [
+    "GELU",
     "Accuracy",
     "Cost",
     "CrossEntropyBinary",
     "CrossEntropyMulti",
+    "Explin",
     "Identity",
     "LogLoss",
     "Logistic",
     "MeanSquared",
     "Metric",
     "Misclassification",
+    "Normalizer",
+    "PrecisionRecall",
     "Rectlin",
+    "Rectlinclip",
     "Softmax",
     "SumSquared",
     "Tanh",
     "TopKMisclassification",
     "Transform",
 ]
+
+__getattr__ = neon_names(__name__)

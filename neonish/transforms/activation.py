@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from neonish import ops
+from neonish.aliases import neon_names
 from neonish.core.configurable import Configurable
 from neonish.core.tensor import Tensor
 
@@ -33,6 +34,39 @@ class Rectlin(Transform):
 
     def __call__(self, x: Tensor) -> Tensor:
         return ops.leaky_relu(x, self.slope) if self.slope else ops.relu(x)
+
+
+class Rectlinclip(Transform):
+    """`Rectlin`, but at most `xcut`."""
+
+    def __init__(self, slope: float = 0, name: str | None = None, xcut: float = 20.0) -> None:
+        super().__init__(name)
+        self.slope, self.xcut = slope, xcut
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return ops.clip(Rectlin(self.slope)(x), high=self.xcut)
+
+
+class Explin(Transform):
+    """The ELU: x where it is positive, and `alpha` * (exp(x) - 1) elsewhere."""
+
+    def __init__(self, alpha: float = 1.0, name: str | None = None) -> None:
+        super().__init__(name)
+        self.alpha = alpha
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return ops.elu(x, self.alpha)
+
+
+class Normalizer(Transform):
+    """x / `divisor`."""
+
+    def __init__(self, name: str | None = None, divisor: float = 128.0) -> None:
+        super().__init__(name)
+        self.divisor = divisor
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return x / self.divisor
 
 
 class Tanh(Transform):
@@ -67,3 +101,6 @@ class Softmax(Transform):
 
     def __call__(self, x: Tensor) -> Tensor:
         return ops.softmax(ops.flatten(x) if x.ndim > 3 else x)
+
+
+__getattr__ = neon_names(__name__)

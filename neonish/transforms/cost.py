@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
+
+import numpy as np
 
 from neonish import ops
+from neonish.aliases import neon_names
 from neonish.core.configurable import Configurable
 from neonish.core.tensor import Tensor
 from neonish.ops.activation import label_losses
+from neonish.ops.operands import refuse
 from neonish.transforms.targets import aligned
 
 
@@ -23,7 +28,10 @@ class Cost(Configurable):
         self.name = name
 
     def __call__(self, y: Tensor, t: Tensor) -> Tensor:
-        raise NotImplementedError(f"{type(self).__name__} must define __call__(y, t)")
+        raise NotImplementedError(
+            f"{type(self).__name__} must define __call__(y, t), with ops over the last axis; "
+            "neon's func and funcgrad are not supported"
+        )
 
 
 def _weighted(weights: Tensor, logs: Tensor) -> Tensor:
@@ -48,14 +56,41 @@ def cross_entropy(y: Tensor, t: Tensor) -> Tensor:
 
 
 class CrossEntropyMulti(Cost):
-    """-sum(t * log(y)), in nats or with `usebits` in bits."""
+    """-sum(t * log(y)), in nats or with `usebits` in bits.
 
-    def __init__(self, scale: float = 1, usebits: bool = False) -> None:
+    `label_smoothing` spreads that share of t evenly over the classes, and `class_weights` then
+    multiply it. The mean is over the rows, not over their weights.
+    """
+
+    def __init__(
+        self,
+        scale: float = 1,
+        usebits: bool = False,
+        label_smoothing: float = 0.0,
+        class_weights: Iterable[float] | None = None,
+    ) -> None:
+        weights = None if class_weights is None else [float(w) for w in class_weights]
+        if not 0 <= label_smoothing <= 1:
+            raise ValueError(f"label_smoothing is within [0, 1], not {label_smoothing}")
+        if not all(0 <= weight < math.inf for weight in weights or ()):
+            raise ValueError(f"class_weights are finite and at least 0, not {weights}")
         super().__init__()
         self.scale, self.usebits = scale, usebits
+        self.label_smoothing, self.class_weights = label_smoothing, weights
 
     def __call__(self, y: Tensor, t: Tensor) -> Tensor:
-        nats = cross_entropy(*aligned("CrossEntropyMulti", y, t))
+        y, t = aligned("CrossEntropyMulti", y, t)
+        classes = t.shape[-1]
+        if self.label_smoothing:
+            t = t * (1 - self.label_smoothing) + self.label_smoothing / classes
+        if self.class_weights is not None:
+            if (count := len(self.class_weights)) != classes:
+                raise refuse(
+                    "CrossEntropyMulti",
+                    f"{classes} classes need as many class_weights, not {count}",
+                )
+            t = t * np.array(self.class_weights)
+        nats = cross_entropy(y, t)
         return nats / math.log(2) if self.usebits else nats
 
 
@@ -88,3 +123,6 @@ class MeanSquared(Cost):
     def __call__(self, y: Tensor, t: Tensor) -> Tensor:
         y, t = aligned("MeanSquared", y, t)
         return ((y - t) ** 2).mean(-1) / 2
+
+
+__getattr__ = neon_names(__name__)

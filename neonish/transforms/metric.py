@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from neonish import ops
+from neonish.core import tree
 from neonish.core.configurable import Configurable
+from neonish.core.context import attributed_to
 from neonish.core.tensor import Tensor
 from neonish.transforms.cost import cross_entropy
-from neonish.transforms.targets import aligned, labels_of
+from neonish.transforms.targets import aligned, aligned_steps, labels_of, summed
 
 
 class Metric(Configurable):
@@ -70,3 +74,50 @@ class TopKMisclassification(Metric):
         ahead, level = ((rank).astype(y.dtype).sum(-1) for rank in (y > own, y == own))
         errors = [1 - ops.clip((k - ahead) / level, 0, 1) for k in (1, self.k)]
         return [cross_entropy(y, t), *errors]
+
+
+class PrecisionRecall(Metric):
+    """Precision and recall, averaged over the classes within each batch.
+
+    The outputs count as they are, or with `binarize` as a one for the largest and zeros.
+    """
+
+    metric_names = ["Precision", "Recall"]  # noqa: RUF012
+
+    def __init__(self, num_classes: int, binarize: bool = False, epsilon: float = 1e-6) -> None:
+        self.num_classes, self.binarize, self.epsilon = num_classes, binarize, epsilon
+
+    def __call__(self, y: Tensor, t: Tensor, real: Tensor | None = None) -> list[Tensor]:
+        y, t = aligned("PrecisionRecall", y, t)
+        if y.shape[-1] != self.num_classes:
+            raise ValueError(
+                f"PrecisionRecall: num_classes is {self.num_classes}, but the outputs are {y.shape}"
+            )
+        if self.binarize:
+            y = ops.one_hot(y.argmax(-1), self.num_classes)
+        if real is not None:
+            y, t = (ops.where(real[..., None], x, 0) for x in (y, t))
+        rows = range(y.ndim - 1)
+        hits = (y * t).sum(rows)
+        return [(hits / (total.sum(rows) + self.epsilon)).mean() for total in (y, t)]
+
+
+def metric_sums(metric: Callable[..., Any], y: Any, t: Any) -> list[Tensor | float]:
+    """The sum over a batch's rows of each of a metric's values, and then the number of rows.
+
+    The rows are the samples, or the real steps of sequences. Of a tree, the trunk is scored.
+    """
+    if isinstance(metric, type):
+        raise TypeError(f"a metric is an object: write {metric.__name__}()")
+    if isinstance(metric, Configurable):
+        metric.watch()
+    y, t = (part[0] if type(part) in (list, tuple) else part for part in (y, t))
+    with attributed_to("metric"):
+        y, t, real = aligned_steps("the metric", y, t)
+        rows = math.prod(y.shape[:-1])
+        count = rows if real is None else real.astype(y.dtype).sum()
+        if isinstance(metric, PrecisionRecall):  # of the whole batch, so it masks by itself
+            return [*(mean * count for mean in metric(y, t, real)), count]
+        values, _ = tree.flatten(metric(y, t))
+        per_row = (v.astype(y.dtype) if v.shape == y.shape[:-1] else ops.mean(v) for v in values)
+        return [*(summed("the metric", value, rows, real) for value in per_row), count]

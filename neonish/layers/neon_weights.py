@@ -1,0 +1,123 @@
+"""Fill one layer from its entry in a file of neon's.
+
+A layer only says how its tensors map to neon's matrices, in `neon_matrices`. Sending the
+elements' positions through that gives the way back.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from neonish.core.tensor import Tensor
+
+if TYPE_CHECKING:
+    from neonish.layers.base import Layer
+
+#: What each of neon's optimizers kept for a parameter, in order, by the names that it has here.
+STATE_NAMES = {
+    "GradientDescentMomentum": ("velocity",),
+    "RMSProp": ("mean_square",),
+    "Adagrad": ("sum_square",),
+    "Adam": ("m", "v"),
+    "Adadelta": ("mean_square", "mean_square_step"),  # its third is scratch
+}
+_KNOWN_BY_COUNT = {2: "Adam", 3: "Adadelta"}
+
+
+class PackedWeights(Tensor):
+    """A copy of a layer's parameters as neon's matrix W. What is written to it reaches them."""
+
+    def __init__(self, layer: Layer, matrix: Tensor) -> None:
+        super().__init__(matrix.backend, matrix.value, matrix.buffer)
+        self._owner = layer
+
+    def __setitem__(self, key: Any, values: Any) -> None:
+        super().__setitem__(key, values)
+        self._owner.load_weights({"params": {"W": self.get()}}, load_states=False)
+
+    def set(self, values: Any) -> Tensor:
+        self[...] = values
+        return self
+
+    fill = copy_from = copy = set
+
+
+def prepare(layer: Layer, entry: Mapping[str, Any], load_states: bool) -> Callable[[], None]:
+    """Check that `entry` fits a built layer, and return the function that copies it in.
+
+    `entry["optimizer"]` names the class of the optimizer that made `entry["states"]`.
+    """
+    tensors = {
+        name: tensor
+        for name, tensor in layer.tensors().items()
+        if tensor.dtype.kind == "f" and name not in layer.per_row_state
+    }
+    ends = np.cumsum([0, *(tensor.size for tensor in tensors.values())])
+    positions = {
+        name: np.arange(end - tensor.size, end).reshape(tensor.shape)
+        for (name, tensor), end in zip(tensors.items(), ends[1:], strict=True)
+    }
+    arranged = layer.neon_matrices(positions) if tensors else {}
+
+    def unpacked(matrices: Mapping[str, Any]) -> dict[str, np.ndarray]:
+        flat = np.zeros(ends[-1])
+        for key, matrix in matrices.items():
+            flat[arranged[key]] = _checked(layer, key, matrix, arranged[key].shape)
+        return {name: flat[where] for name, where in positions.items()}
+
+    params = entry.get("params") or {}
+    if missing := sorted(set(arranged) - set(params)):
+        raise ValueError(f"layer '{layer.label}': the file has no {', '.join(missing)} for it")
+    weights = unpacked({key: params[key] for key in arranged})
+    trained = [key for key in arranged if key not in tensors or tensors[key].grad_mode]
+    found = _named_states(layer, entry, trained) if load_states else {}
+    states = {name: unpacked(matrices) for name, matrices in found.items()}
+
+    def copy_in() -> None:
+        for name, tensor in tensors.items():
+            tensor.set(weights[name])
+            if load_states and tensor.grad_mode:
+                tensor.optimizer_state.clear()
+                for key, arrays in states.items():
+                    tensor.optimizer_state[key] = tensor.backend.array(arrays[name])
+                tensor.revise()
+
+    return copy_in
+
+
+def _checked(layer: Layer, key: str, matrix: Any, shape: tuple[int, ...]) -> np.ndarray:
+    array = np.asarray(matrix)
+    if shape[1:] == (1,) and array.ndim == 1:
+        array = array[:, None]
+    if array.shape != shape or array.dtype.kind not in "fiu":
+        raise ValueError(
+            f"layer '{layer.label}': its {key} is {shape} in neon's layout, but the file has "
+            f"{array.dtype} {array.shape}"
+        )
+    return array
+
+
+def _named_states(
+    layer: Layer, entry: Mapping[str, Any], trained: Sequence[str]
+) -> dict[str, dict[str, Any]]:
+    """{the state's name: {the parameter's key: matrix}}."""
+    states = entry.get("states") or []
+    per_param = states if len(trained) > 1 else [states]
+    if not any(len(arrays) for arrays in per_param):
+        return {}
+    names = STATE_NAMES.get(entry.get("optimizer") or _KNOWN_BY_COUNT.get(len(per_param[0]), ""))
+    if names is None or len(per_param) != len(trained) or min(map(len, per_param)) < len(names):
+        warnings.warn(
+            f"layer '{layer.label}': its optimizer state is left out, since the file does not "
+            f"attribute it to one of {', '.join(STATE_NAMES)}",
+            stacklevel=2,
+        )
+        return {}
+    return {
+        name: {key: arrays[i] for key, arrays in zip(trained, per_param, strict=True)}
+        for i, name in enumerate(names)
+    }

@@ -1,0 +1,56 @@
+"""Different optimizers for different layers."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from neonish.core.tensor import Tensor
+from neonish.optimizers.base import Optimizer
+from neonish.optimizers.schedules import Progress
+
+
+class MultiOptimizer(Optimizer):
+    """Gives each layer the optimizer under its name, or else its class's name, or else "default".
+
+    The name of an `Affine` is that of its `Linear` alone. A `Conv` with a bias is of the class
+    `Convolution_bias`. Each optimizer clips by the norm of its own gradients.
+    """
+
+    def __init__(self, optimizer_mapping: Mapping[str, Optimizer], name: str | None = None) -> None:
+        if "default" not in optimizer_mapping:
+            raise ValueError("MultiOptimizer: the mapping needs an optimizer under 'default'")
+        for key, optimizer in optimizer_mapping.items():
+            if not isinstance(key, str) or not isinstance(optimizer, Optimizer):
+                raise TypeError(
+                    f"MultiOptimizer maps names to optimizers, not {key!r} to {optimizer!r}"
+                )
+        super().__init__(name=name)
+        self.optimizer_mapping = dict(optimizer_mapping)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("learning_rate", "schedule") and "optimizer_mapping" in vars(self):
+            raise AttributeError(f"set the {name} of an optimizer in optimizer_mapping instead")
+        super().__setattr__(name, value)
+
+    def optimizer_for(self, param: Tensor) -> Optimizer:
+        keys = param.layer, param.layer_class, "default"
+        return next(self.optimizer_mapping[k] for k in keys if k and k in self.optimizer_mapping)
+
+    @property
+    def current_rate(self) -> float:
+        return self.optimizer_mapping["default"].current_rate
+
+    def advance_to(self, progress: Progress) -> None:
+        super().advance_to(progress)
+        for optimizer in self.optimizer_mapping.values():
+            optimizer.advance_to(progress)
+
+    def update(self, params: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
+        self.watch()
+        shares: defaultdict[Optimizer, dict[Tensor, Tensor]] = defaultdict(dict)
+        for param, gradient in zip(params, gradients, strict=True):
+            shares[self.optimizer_for(param)][param] = gradient
+        for optimizer, share in shares.items():
+            optimizer.update(list(share), list(share.values()))
