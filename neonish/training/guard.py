@@ -1,17 +1,40 @@
-"""Run steps ahead of their reports, and stop at the first that the gate refused."""
+"""Run steps ahead of their reports, audit some, and look into any that the gate refused."""
 
 from __future__ import annotations
 
+import math
+import numbers
+import warnings
 from collections import deque
-from typing import NamedTuple
+from collections.abc import Hashable, Sequence
+from time import perf_counter
+from typing import Any, NamedTuple
 
 from neonish.backends.base import Pending
+from neonish.compiler.function import Program
+from neonish.consistency.audit import DEFAULT_SHARE, audit_of
+from neonish.consistency.blame import Diagnosis, blame_backend, blame_chance, diagnose
+from neonish.consistency.conversions import run_and_time_conversions
+from neonish.consistency.examination import examine
+from neonish.consistency.fault import Fault
+from neonish.consistency.inspection import Snapshot, written_by
+from neonish.core.workers import world
 from neonish.data.iterator import Batch
-from neonish.errors import NumericalError
 from neonish.optimizers.schedules import Progress
 from neonish.training.step import TrainingStep, sample_count
 
+ON_FAULT = ("raise", "fallback")
 MAX_STEPS_AHEAD = 8
+
+#: A spike is a cost above SPIKE_FACTOR times the recent peak, plus SPIKE_MARGIN times the first.
+#: The margin is for the end of a run, where one hard sample can multiply a tiny cost.
+SPIKE_FACTOR, SPIKE_MARGIN = 3.0, 0.25
+_PEAK_DECAY = 0.99
+
+#: Workers audit together, so they vote on it: at first on every step, and then on every so many.
+_EARLY_VOTES, _STEPS_BETWEEN_VOTES = 4, 32
+_WORKERS_STEPS_AHEAD = 2
+_MOST_RETRIES = 2  # of a step that goes wrong in a way that no replay shows
 
 
 class Outcome(NamedTuple):
@@ -19,6 +42,7 @@ class Outcome(NamedTuple):
 
     cost: float
     samples: int
+    parts: tuple[float, ...] = ()  # of a `Multicost`
 
 
 class _Started(NamedTuple):
@@ -28,39 +52,172 @@ class _Started(NamedTuple):
 
 
 class Guard:
-    """Keeps each batch until its report is in, so that a refused step can be looked into."""
+    """Keeps each batch until its report is in, so that a refused step can be looked into.
 
-    def __init__(self, step: TrainingStep) -> None:
-        self.step = step
+    Args:
+        audit: True rechecks samples of the kernels' outputs within 2% of the time, and a number
+            below 1 within that share. 1 checks all of every step, and False nothing.
+        on_fault: "raise", or "fallback" to replace a wrong kernel, warn, and redo the step.
+    """
+
+    def __init__(
+        self, step: TrainingStep, audit: bool | float = True, on_fault: str = "raise"
+    ) -> None:
+        if not (isinstance(audit, numbers.Real) and 0 <= float(audit) <= 1):
+            raise ValueError(f"audit is True, False or a share of time up to 1, not {audit!r}")
+        if on_fault not in ON_FAULT:
+            raise ValueError(f"on_fault is 'raise' or 'fallback', not {on_fault!r}")
+        self.step, self.on_fault = step, on_fault
+        self._share = DEFAULT_SHARE if audit is True else float(audit)
+        self._alone = world().size == 1
         self._started: deque[_Started] = deque()
+        self._done: list[Outcome] = []
+        self._count, self._samples = 0, 0  # steps submitted, and the size of the latest
+        self._peak, self._margin, self._limit = -math.inf, math.nan, math.inf
+        self._given_up: set[Hashable] = set()
+        step.cost_limit.set(math.inf)
+        step.halted.set(False)
 
     def submit(self, batch: Batch, progress: Progress) -> list[Outcome]:
         """Start a step, and return the outcomes that have become known, oldest first."""
-        program, arrays = self.step.prepare(batch, progress)
-        program.run(arrays)
-        report = self.step.backend.read_later(program.results[0])
-        self._started.append(_Started(batch, progress, report))
-        return self._collect(MAX_STEPS_AHEAD)
+        self._start(batch, progress)
+        self._collect(MAX_STEPS_AHEAD if self._alone else _WORKERS_STEPS_AHEAD)
+        done, self._done = self._done, []
+        return done
 
     def drain(self) -> list[Outcome]:
-        """Wait for all the steps that were started."""
-        return self._collect(0)
+        """Wait for all the steps that were started. After an error, return those before it."""
+        self._collect(0)
+        done, self._done = self._done, []
+        return done
 
-    def _collect(self, most_left: int) -> list[Outcome]:
-        outcomes = []
-        while self._started and (len(self._started) > most_left or self._started[0].report.ready()):
-            started = self._started.popleft()
-            cost, halted = started.report.get().tolist()
-            if halted:
-                self._explain(started, cost)
-            outcomes.append(Outcome(cost, sample_count(started.batch[0])))
-        return outcomes
+    def _start(self, batch: Batch, progress: Progress) -> None:
+        program, arrays = self.step.prepare(batch, progress)
+        if self._share and self._is_audit_due(program, batch):
+            self._collect(0)
+            program = self._run_audited(batch, progress)
+        else:
+            program.feed(arrays)
+            run_and_time_conversions(program)
+        report = self.step.backend.read_later(program.results[0])
+        self._started.append(_Started(batch, progress, report))
 
-    def _explain(self, refused: _Started, cost: float) -> None:
-        program, arrays = self.step.prepare(refused.batch, refused.progress)
-        program.run(arrays)  # still halted, so this changes nothing
-        self._started.clear()
-        self.step.halted.set(False)
-        program.raise_for_bad_indices()
-        step = refused.progress.step
-        raise NumericalError(f"step {step}: the cost ({cost}) or a gradient is not finite", step)
+    def _collect(self, most_left: int) -> None:
+        started = self._started
+        while started and (len(started) > most_left or (self._alone and started[0].report.ready())):
+            oldest = started.popleft()
+            report = oldest.report.get().tolist()
+            if not report[1]:
+                self._record(oldest.batch, report)
+                continue
+            later = list(started)  # the gate has kept these from changing anything
+            started.clear()
+            self._record(oldest.batch, self._redo(oldest.batch, oldest.progress, report[0]))
+            for batch, progress, _ in later:
+                self._start(batch, progress)
+
+    def _record(self, batch: Batch, report: list[float]) -> None:
+        cost = report[0]
+        self._done.append(Outcome(cost, sample_count(batch[0]), tuple(report[2:])))
+        if not self._margin > 0:
+            self._margin = SPIKE_MARGIN * abs(cost)
+        self._peak = max(abs(cost), _PEAK_DECAY * self._peak)
+        limit = SPIKE_FACTOR * self._peak + self._margin
+        if limit and not 0.9 * limit <= self._limit <= 1.1 * limit:  # or each step would write it
+            self._set_limit(limit)
+
+    def _set_limit(self, limit: float) -> None:
+        self._limit = limit
+        self.step.cost_limit.set(limit if limit < 1e38 else math.inf)
+
+    # The audit
+
+    def _is_audit_due(self, program: Program, batch: Batch) -> bool:
+        is_due = self._share == 1 or audit_of(program.plan).is_due()
+        if self._alone or self._share == 1:
+            return is_due
+        count, before = self._count, self._samples
+        self._count, self._samples = count + 1, sample_count(batch[0])
+        votes = count < _EARLY_VOTES or count % _STEPS_BETWEEN_VOTES == 0 or self._samples != before
+        return votes and any(world().all_gather(is_due, "a vote on an audit"))
+
+    def _run_audited(
+        self, batch: Batch, progress: Progress, cured: Sequence[Fault] = ()
+    ) -> Program:
+        """Take a step, unless it has a fault. What replaces a `cured` kernel is checked whole."""
+        suspects = {layer for fault in cured for layer in fault.layer.split("+")}
+        while True:
+            program, arrays = self.step.prepare(batch, progress)
+            since, before = perf_counter(), Snapshot(written_by(program))
+            try:
+                faults = self._audit(program, arrays, progress.step, since, suspects)
+                diagnosis = blame_backend(faults)
+            except BaseException:  # half a step must not stay
+                before.restore()
+                raise
+            if diagnosis is None:
+                return program
+            before.restore()
+            self._cure(diagnosis)
+            suspects.update(layer for fault in faults for layer in fault.layer.split("+"))
+
+    def _audit(
+        self, program: Program, arrays: list[Any], step: int, since: float, suspects: set[str]
+    ) -> list[Fault]:
+        if self._share == 1:
+            return examine(program, arrays, step, keep=True).faults
+        program.feed(arrays)
+        audit = audit_of(program.plan)
+        fault = audit.run(program, step, self._share or DEFAULT_SHARE, since, suspects)
+        return [fault] if fault else []
+
+    # A refused step
+
+    def _redo(self, batch: Batch, progress: Progress, cost: float) -> list[float]:
+        """Find out why a step was refused. If it can be taken after all, return its report."""
+        was_spike, retries = math.isfinite(cost) and cost > 0.999 * self._limit, 0
+        self._set_limit(math.inf)
+        while True:
+            self.step.halted.set(False)
+            program, arrays = self.step.prepare(batch, progress)
+            diagnosis = diagnose(program, arrays, progress.step, cost)
+            if diagnosis is None and not was_spike:
+                diagnosis = Diagnosis(blame_chance(program, progress.step, cost, cost), (), True)
+            if diagnosis is None:
+                self._margin = max(self._margin, cost)  # this model has such spikes
+                program.run(arrays)
+            else:
+                retries += diagnosis.error.layer is None
+                if retries > _MOST_RETRIES:
+                    raise diagnosis.error
+                self._cure(diagnosis)
+                program = self._run_audited(batch, progress, diagnosis.faults)
+            report = program.results[0].get().tolist()
+            if not report[1]:
+                return report
+            cost, was_spike = report[0], False
+
+    def _cure(self, diagnosis: Diagnosis) -> None:
+        """Have the backend do without what is wrong, or else raise."""
+        if self.on_fault == "raise" or not diagnosis.is_curable:
+            raise diagnosis.error
+        backend, given_up = self.step.backend, len(self._given_up)
+        for fault in diagnosis.faults:
+            if fault.kind == "rewrite":
+                self._given_up.add(fault.kernel)
+                backend.disabled_passes.add(fault.kernel)
+                backend.revise()
+            elif fault.evidence and fault.kernel != "reference":
+                self._given_up.add((fault.evidence.node.signature(), fault.kernel))
+                backend.ban(fault.evidence.node, fault.evidence.kernel)
+            else:
+                continue
+            _warn(f"{fault}\nTraining redoes the step, and goes on without {fault.kernel} there.")
+        if diagnosis.error.layer is None:
+            _warn(f"{diagnosis.error} Training redoes it, and goes on.")
+        elif diagnosis.faults and len(self._given_up) == given_up:
+            raise diagnosis.error
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=2)

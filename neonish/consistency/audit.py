@@ -1,0 +1,124 @@
+"""Recheck a run's kernels as it goes, since a cost that is wrong from the first step never jumps.
+
+An audited step is the real step, launched in pieces with the referee looking at a sample of some
+nodes' outputs in between. It makes the same calls on the same memory, so no result changes.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Hashable, Iterator
+from time import perf_counter
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from neonish.compiler.function import Program
+from neonish.compiler.plan import Launcher, Plan
+from neonish.consistency.fault import Fault
+from neonish.consistency.inspection import Inspection, calls_of, mark_as_run
+from neonish.consistency.regions import Region
+from neonish.core.graph import Value
+from neonish.core.layout import Shape
+from neonish.core.op import communicates
+
+#: Of a run's time. The promise is 2%, and the caches that an audit leaves cold take the rest.
+DEFAULT_SHARE = 0.015
+
+_WORK_PER_PASS = 2e7  # elements, shared out among the nodes of a plan
+_LEAST_WORK = 3e4  # for one output: below this, Python takes longer than NumPy
+_TURN_SECONDS = 0.005  # at least, for one turn of the rotation
+#: On a first step, velocities and biases are zero, which hides what is done with them. So a plan
+#: gets a second pass two steps later, if its first was quick.
+_SECOND_PASS_STEP, _QUICK_SECONDS = 2, 0.6
+
+
+class Audit:
+    """Where the audit of one plan stands. It lasts as long as the plan, across calls of `fit`."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._count = len(plan.launchers)
+        outputs = sum(len(one.node.outputs) for one in plan.launchers)
+        self._most_work = max(_WORK_PER_PASS / outputs, _LEAST_WORK)
+        self._sample_shapes: dict[Hashable, list[Shape]] = {}
+        self._rng = np.random.default_rng(0)
+        self._passes = 0  # over all nodes at once
+        self._next_node = 0  # of the rotation
+        self._steps_to_pass: float = 0
+        self._due_at = math.inf
+
+    def is_due(self) -> bool:
+        """Should the coming step be audited? Ask once for each step."""
+        self._steps_to_pass -= 1
+        return self._steps_to_pass < 0 or perf_counter() >= self._due_at
+
+    def run(
+        self, program: Program, step: int, share: float, since: float, suspects: Collection[str]
+    ) -> Fault | None:
+        """Take the step that has been fed, and return the first fault that shows.
+
+        Args:
+            share: of the time from now on, for further turns.
+            since: when the work for this audit began, by `perf_counter`.
+            suspects: layers whose nodes are to be checked whole.
+        """
+        backend, launchers = program.backend, program.plan.launchers
+        is_pass = self._steps_to_pass < 0 or not self._passes
+        spent = perf_counter() - since
+        allowed = math.inf if is_pass else spent + max(_TURN_SECONDS, 3 * spent)
+        launched, fault = 0, None
+        for position in range(0 if is_pass else self._next_node, self._count):
+            launcher = launchers[position]
+            if not communicates(launcher.node):
+                backend.launch(calls_of(launchers[launched:position]))
+                start = perf_counter()
+                inspection = Inspection(backend, launcher)
+                spent += perf_counter() - start
+                backend.launch(calls_of([launcher]))
+                launched, start = position + 1, perf_counter()
+                is_suspect = any(layer in suspects for layer in launcher.node.origin.layers)
+                sample = None if is_suspect else dict(self._sample(launcher, inspection))
+                fault = inspection.fault(step, sample)
+                spent += perf_counter() - start
+            if fault:
+                break  # and the next turn begins here again
+            self._next_node = (position + 1) % self._count
+            if spent >= allowed:
+                break
+        backend.launch(calls_of(launchers[launched:]))  # other workers may be waiting for these
+        mark_as_run(program)
+
+        if is_pass and not fault:
+            self._passes += 1
+            again = self._passes == 1 and spent < _QUICK_SECONDS
+            self._steps_to_pass = _SECOND_PASS_STEP - 1 if again else math.inf
+        self._due_at = (
+            perf_counter() + (0 if fault else _TURN_SECONDS if is_pass else spent) / share
+        )
+        return fault
+
+    def _sample(self, launcher: Launcher, inspection: Inspection) -> Iterator[tuple[Value, Region]]:
+        node = launcher.node
+        if (key := node.signature()) not in self._sample_shapes:
+            self._sample_shapes[key] = [
+                inspection.referee.sample_shape(output, self._most_work) for output in node.outputs
+            ]
+        for output, sizes in zip(node.outputs, self._sample_shapes[key], strict=True):
+            yield output, tuple(map(self._span, sizes, output.shape))
+
+    def _span(self, size: int, whole: int) -> range:
+        """The last positions come first, since kernels go wrong in their tails most of all."""
+        last = whole - size
+        at_random = last and self._passes
+        start = min(int(self._rng.integers(-(-whole // size))) * size, last) if at_random else last
+        return range(start, start + size)
+
+
+_audits: WeakKeyDictionary[Plan, Audit] = WeakKeyDictionary()
+
+
+def audit_of(plan: Plan) -> Audit:
+    audit = _audits.get(plan)
+    if audit is None:
+        audit = _audits[plan] = Audit(plan)
+    return audit

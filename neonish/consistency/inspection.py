@@ -1,0 +1,119 @@
+"""Run one node of a plan under the referee's eyes, and put a program's state back afterwards."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from neonish.compiler.function import Program
+from neonish.compiler.kernel import Call
+from neonish.compiler.plan import Launcher
+from neonish.consistency.fault import Evidence, Fault
+from neonish.consistency.referee import Referee
+from neonish.consistency.regions import Region, Stored, crop, whole
+from neonish.consistency.rounding import Arithmetic
+from neonish.core.buffer import Buffer
+from neonish.core.graph import Value
+from neonish.core.op import communicates
+from neonish.core.tensor import Tensor
+from neonish.ops.operands import is_float
+
+if TYPE_CHECKING:
+    from neonish.backends.base import Backend
+
+
+def calls_of(launchers: Iterable[Launcher]) -> list[Call]:
+    return [call for one in launchers for call in (*one.preparation, *one.calls)]
+
+
+def overlap(first: Buffer, second: Buffer) -> bool:
+    ends = first.address + first.nbytes, second.address + second.nbytes
+    return max(first.address, second.address) < min(ends)
+
+
+def written_by(program: Program) -> list[Tensor]:
+    """The weights and other state that a run replaces."""
+    return [program.traced.captured[value] for value in program.traced.graph.updates]
+
+
+def mark_as_run(program: Program) -> None:
+    """Do what `Plan.run` does besides launching: tell other plans that the state has changed."""
+    for tensor in written_by(program):
+        tensor.buffer.version += 1
+
+
+class Snapshot:
+    """Copies of some tensors, kept on their backend."""
+
+    def __init__(self, tensors: Iterable[Tensor]) -> None:
+        self._copies = {tensor: tensor.backend.duplicate(tensor) for tensor in tensors}
+
+    def restore(self) -> None:
+        for tensor, copy in self._copies.items():
+            tensor.backend.copy(tensor.buffer, copy.buffer, tensor.value.nbytes(tensor.layout))
+            tensor.buffer.version += 1
+
+
+class Inspection:
+    """One launch of one node. Make this before the launch, and ask for the verdict right after."""
+
+    def __init__(self, backend: Backend, launcher: Launcher) -> None:
+        self.backend, self.launcher = backend, launcher
+        node, kernel, operands = launcher.node, launcher.kernel, launcher.operands
+        places = zip(
+            (*operands.inputs, *operands.outputs),
+            (*node.inputs, *node.outputs),
+            (*kernel.input_layouts, *kernel.output_layouts),
+            strict=True,
+        )
+        self.stored = {value: Stored(backend, at, value, layout) for at, value, layout in places}
+        self._overwritten = {
+            value: self.stored[value].read(whole(value)).copy()
+            for value, buffer in zip(node.inputs, operands.inputs, strict=True)
+            if any(overlap(buffer, output) for output in operands.outputs)
+        }
+        self.referee = Referee(node, self.read, Arithmetic(backend.precision, kernel.tile))
+
+    def read(self, value: Value, region: Region) -> np.ndarray:
+        if value in self._overwritten:
+            return crop(self._overwritten[value], region)
+        return self.stored[value].read(region)
+
+    def fault(self, step: int, sample: Mapping[Value, Region] | None = None) -> Fault | None:
+        """What is wrong with the outputs. A `sample` can acquit, but only the whole can convict."""
+        node, kernel = self.launcher.node, self.launcher.kernel
+        if communicates(node) or (sample and not self.referee.judge(sample)):
+            return None
+        verdict = self.referee.judge()
+        if verdict:
+            problem = "the kernel's result is wrong"
+        elif not sample and any(map(self._has_dirty_padding, node.outputs)):
+            problem = "the kernel leaves other values than zero in its output's padding"
+        else:
+            return None
+        inputs, outputs = (
+            [self.read(value, whole(value)).copy() for value in values]
+            for values in (node.inputs, node.outputs)
+        )
+        return Fault.at(
+            self.backend.name,
+            step,
+            node,
+            verdict.members if verdict else (),
+            kernel=kernel.name,
+            kind="kernel",
+            problem=problem,
+            mismatch=verdict.mismatch if verdict else None,
+            evidence=Evidence(self.backend, node, kernel, inputs, outputs),
+        )
+
+    def _has_dirty_padding(self, output: Value) -> bool:
+        stored = self.stored[output]
+        if output.nbytes(stored.layout) == output.nbytes() or not is_float(output.dtype):
+            return False
+        operands = (self.read(value, whole(value)) for value in self.stored)
+        if not all(np.isfinite(array).all() for array in operands):  # NaN times zero is NaN
+            return False
+        return np.count_nonzero(stored.raw()) != np.count_nonzero(stored.read(whole(output)))

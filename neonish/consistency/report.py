@@ -1,0 +1,85 @@
+"""What `neonish.check` found."""
+
+from __future__ import annotations
+
+import shlex
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from neonish.consistency.fault import Fault
+
+_MOST_LISTED = 5
+
+
+@dataclass
+class StepCosts:
+    """One step, which every backend took from the same weights.
+
+    `drift` is how far each backend's change of the weights and other state is from that of the
+    traced graph in float64, in relative L2. Rounding alone makes that large in a deep network.
+    """
+
+    step: int
+    float64: float
+    costs: dict[str, float]
+    drift: dict[str, float]
+
+
+@dataclass
+class Report:
+    """The costs of each step, and the faults. Printed, it says all of that in words."""
+
+    nodes: dict[str, int] = field(default_factory=dict)  # checked in a step, on each backend
+    steps: list[StepCosts] = field(default_factory=list)
+    faults: list[Fault] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    reproducer: str | None = None  # the file that `neonish check` wrote for the first fault
+
+    @property
+    def ok(self) -> bool:
+        return not self.faults
+
+    @property
+    def first(self) -> Fault | None:
+        """The earliest fault, or None if all is well."""
+        return self.faults[0] if self.faults else None
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def as_dict(self) -> dict[str, Any]:
+        """The same facts as plain data."""
+        return {
+            "ok": self.ok,
+            "first": self.first.as_dict() if self.first else None,
+            "nodes": self.nodes,
+            "steps": [asdict(step) for step in self.steps],
+            "faults": [fault.as_dict() for fault in self.faults],
+            "notes": self.notes,
+            "reproducer": self.reproducer,
+        }
+
+    def __str__(self) -> str:
+        paragraphs = [self._table()] if self.steps else []
+        paragraphs += self.notes
+        if self.first:
+            paragraphs.append(f"FAULT at {self.first}")
+            if others := self.faults[1:]:
+                listed = [f"  {fault.place} [{fault.kernel}]" for fault in others[:_MOST_LISTED]]
+                paragraphs.append("\n".join([f"and {len(others)} more, starting with", *listed]))
+            if self.reproducer:
+                command = f"neonish check {shlex.quote(self.reproducer)}"
+                paragraphs.append(f"To run this kernel again, on any machine: {command}")
+        else:
+            checked = ", ".join(f"{count} on {name}" for name, count in self.nodes.items())
+            paragraphs.append(f"OK: every kernel agrees with float64 (nodes checked: {checked})")
+        return "\n\n".join(paragraphs)
+
+    def _table(self) -> str:
+        names = list(self.nodes)
+        rows = [["step", "float64", *names, *(f"drift {name}" for name in names)]]
+        for step in self.steps:
+            costs = [f"{cost:.7g}" for cost in (step.float64, *map(step.costs.__getitem__, names))]
+            rows.append([str(step.step), *costs, *(f"{step.drift[name]:.1e}" for name in names)])
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        return "\n".join("  ".join(map(str.rjust, row, widths)) for row in rows)

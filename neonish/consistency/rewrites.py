@@ -1,0 +1,134 @@
+"""Does a compiled graph still mean what was traced? No kernel takes part in this.
+
+Values get numbers, equal where the same op is applied to the same operands. That proves most of a
+compiled graph right at no cost. What a pass has really changed is computed both ways in float64,
+where rounding is too small to send a ReLU or a pooling window another way.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from neonish.backends import reference
+from neonish.consistency.referee import Mismatch, compare
+from neonish.core.graph import Graph, Node, Value
+from neonish.core.op import communicates
+from neonish.ops.operands import is_float
+
+Arrays = Mapping[Value, np.ndarray]
+
+_NEGLIGIBLE = 1e-12  # of a sum's largest term in float64; the terms are unknown, and taken to be 1
+
+
+def interpret(
+    nodes: Sequence[Node],
+    given: Arrays,
+    wanted: Collection[Value],
+    widen: bool = True,
+    tick: Callable[[], object] = lambda: None,
+) -> dict[Value, np.ndarray]:
+    """Run table ops on the reference, and keep only what is `wanted` or still to be read.
+
+    What other workers contribute cannot be recomputed here, so it must be among the `given`.
+    """
+    known = dict(given)
+    last_read = {value: node for node in nodes for value in (*node.outputs, *node.inputs)}
+    for node in nodes:
+        if not communicates(node):
+            results = reference.evaluate(node, [known[value] for value in node.inputs], widen)
+            known.update(zip(node.outputs, results, strict=True))
+        for value in (*node.inputs, *node.outputs):
+            if last_read[value] is node and value not in wanted:
+                known.pop(value, None)
+        tick()
+    return known
+
+
+class WrongRewrite(NamedTuple):
+    node: Node
+    member: Node
+    mismatch: Mismatch
+
+
+class Translation:
+    """`compiled` beside `traced`. `needed` are the values of `traced` that `first_error` takes."""
+
+    def __init__(self, traced: Graph, compiled: Graph) -> None:
+        self._numbers: dict[Hashable, Value] = {}
+        #: The first value of `traced` that is known, or due, to equal each value of either graph.
+        self._same: dict[Value, Value] = {value: value for value in traced.inputs}
+        for node in traced.nodes:
+            for value, key in zip(node.outputs, self._keys(node), strict=True):
+                self._same[value] = self._numbers.setdefault(key, value)
+            self._pass_through(node)
+        self._of_traced = dict(self._same)
+        self._changed: list[tuple[Node, Node]] = []
+        self._makers = {v: (n, m) for n in compiled.nodes for m in n.members for v in m.outputs}
+        for node in compiled.nodes:
+            for member in node.members:
+                self._follow(node, member)
+        ends = [*zip(compiled.outputs, traced.outputs, strict=True)]
+        ends += [(compiled.updates.get(old, old), new) for old, new in traced.updates.items()]
+        self._ends = [(a, b) for a, b in ends if self._same[a] is not self._of_traced[b]]
+        self._fallback = compiled.nodes[-1], compiled.nodes[-1].members[-1]
+        touched = [v for _, m in self._changed for v in (*m.inputs, *m.outputs)]
+        touched += [value for pair in self._ends for value in pair]
+        self.needed = {self._same[value] for value in touched} & self._of_traced.keys()
+
+    def _keys(self, node: Node) -> list[Hashable]:
+        attrs = repr(sorted(node.attrs.items()))
+        call = node.op, attrs, tuple(self._same[value] for value in node.inputs)
+        return [(call, i, value.shape) for i, value in enumerate(node.outputs)]
+
+    def _pass_through(self, node: Node) -> bool:
+        """Give the output of an op that changes nothing, in float64, the number of its input."""
+        floats = all(is_float(value.dtype) for value in (*node.inputs, *node.outputs))
+        if node.op in ("convert", "copy") or (node.op == "cast" and floats):
+            self._same[node.output] = self._same[node.inputs[0]]
+            return True
+        return False
+
+    def _follow(self, node: Node, member: Node) -> None:
+        if communicates(member):
+            self._same.update((v, self._of_traced.get(v, v)) for v in member.outputs)
+            return
+        if not self._pass_through(member):
+            for value, key in zip(member.outputs, self._keys(member), strict=True):
+                self._same[value] = self._numbers.get(key, value)
+                if key not in self._numbers and (node, member) not in self._changed[-1:]:
+                    self._changed.append((node, member))
+        for value in (v for v in member.outputs if v in self._of_traced):
+            if self._same[value] is not self._of_traced[value]:
+                self._same[value] = self._of_traced[value]
+                if (node, member) not in self._changed[-1:]:
+                    self._changed.append((node, member))
+
+    def first_error(self, exact: Arrays) -> WrongRewrite | None:
+        """The first place where the graphs part, given the `needed` values in float64."""
+        known = dict(exact)
+        for node, member in self._changed:
+            inputs = [known[self._same[value]] for value in member.inputs]
+            results = reference.evaluate(member, inputs, widen=True)
+            for value, result in zip(member.outputs, results, strict=True):
+                if self._same[value] not in self._of_traced:
+                    known[self._same[value]] = result
+                elif mismatch := _difference(result, known[self._same[value]]):
+                    return WrongRewrite(node, member, mismatch)
+        for got, expected in self._ends:
+            if mismatch := _difference(known[self._same[got]], known[self._same[expected]]):
+                return WrongRewrite(*self._makers.get(got, self._fallback), mismatch)
+        return None
+
+
+def _difference(got: np.ndarray, expected: np.ndarray) -> Mismatch | None:
+    if not got.size:
+        return None
+    got, expected = np.asarray(got, np.float64), np.asarray(expected, np.float64)
+    with np.errstate(all="ignore"):
+        # A pass may move a product past a choice, which changes where a NaN goes, and only that.
+        if not np.isfinite(got.sum()) and not np.isfinite(expected.sum()):
+            return None
+        return compare(got, expected, np.full(got.shape, _NEGLIGIBLE), summed=True)
