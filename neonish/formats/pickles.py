@@ -1,0 +1,153 @@
+"""Read pickles that hold only data: NumPy arrays, numbers, strings and plain containers.
+
+A pickle is a program that calls functions by name. Here no name is ever imported: each must be in
+a table of stand-ins that can only make data. Not even NumPy sees the file's description of a type
+or an array before it is checked, since a forged one could point it at arbitrary memory.
+"""
+
+from __future__ import annotations
+
+import gzip
+import math
+import os
+import pickle
+import re
+import zlib
+from collections import OrderedDict
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+_PLAIN_TYPE = re.compile(r"[biufcSUO]\d{1,9}")
+_DAMAGE = (
+    *(pickle.UnpicklingError, EOFError, zlib.error, gzip.BadGzipFile, MemoryError, OverflowError),
+    *(ValueError, TypeError, AttributeError, LookupError, RecursionError),
+)
+
+
+class _Refused(Exception):
+    """The file asks for something other than data."""
+
+
+class _Type:
+    """Stands for `numpy.dtype`."""
+
+    def __init__(self, code: Any, *flags: Any) -> None:
+        if not isinstance(code, str) or not _PLAIN_TYPE.fullmatch(code):
+            raise _Refused(f"the NumPy type {code!r}")
+        self.dtype = np.dtype(object if code[0] == "O" else code)
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        if state[1] in ("<", ">"):
+            self.dtype = self.dtype.newbyteorder(state[1])
+
+
+class _Array:
+    """Stands for `numpy.ndarray`, which a pickle makes empty and then fills."""
+
+    def __init__(self, *placeholders: Any) -> None:
+        self.contents: np.ndarray | None = None
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        shape, kind, is_fortran, data = state[-4:]
+        self.contents = _array(data, kind, shape, "F" if is_fortran else "C")
+
+
+def _array(data: Any, kind: _Type, shape: Any, order: Any = "C") -> np.ndarray:
+    if kind.dtype.hasobject:
+        if not isinstance(data, list) or len(data) != math.prod(shape):
+            raise ValueError(f"an array of the shape {shape} lacks its elements")
+        return np.fromiter(data, object, len(data)).reshape(shape)
+    return np.frombuffer(_bytes(data), kind.dtype).reshape(shape, order=order).copy(order)
+
+
+def _bytes(data: Any = b"", encoding: str = "latin1") -> bytes:
+    """Python 2 wrote bytes as text, and so does protocol 2."""
+    if encoding not in ("latin1", "latin-1"):
+        raise _Refused(f"the codec {encoding!r}")
+    return data.encode("latin1") if isinstance(data, str) else bytes(memoryview(data))
+
+
+_NUMPY = {
+    "multiarray._reconstruct": _Array,
+    "multiarray.scalar": lambda kind, data: _array(data, kind, ())[()],
+    "numeric._frombuffer": _array,
+}
+_BUILTINS = {"set": set, "frozenset": frozenset, "complex": complex, "bytes": _bytes}
+_STAND_INS: dict[str, Any] = {
+    "numpy.ndarray": _Array,
+    "numpy.dtype": _Type,
+    "_codecs.encode": _bytes,
+    "collections.OrderedDict": OrderedDict,
+    **{f"numpy.{core}.{k}": v for core in ("core", "_core") for k, v in _NUMPY.items()},
+    **{f"{home}.{k}": v for home in ("builtins", "__builtin__") for k, v in _BUILTINS.items()},
+}
+
+
+class _Maker:
+    """A stand-in as the file gets it: something to call, with no attribute that can be set."""
+
+    __slots__ = ("_name",)
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __call__(self, *args: Any) -> Any:
+        return _STAND_INS[self._name](*args)
+
+    def __setstate__(self, state: Any) -> None:
+        raise _Refused(f"a change to {self._name}")
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> _Maker:
+        if f"{module}.{name}" not in _STAND_INS:
+            raise _Refused(f"{module}.{name}")
+        return _Maker(f"{module}.{name}")
+
+
+def _resolved(item: Any, seen: dict[int, tuple[Any, Any]]) -> Any:
+    """`item` with real arrays and types in place of the stand-ins. Shared parts stay shared."""
+    if isinstance(item, (int, float, str, bytes)):
+        return item
+    if id(item) not in seen:
+        result = item
+        if isinstance(item, _Maker) or (isinstance(item, _Array) and item.contents is None):
+            raise ValueError("it holds a class, or an array without contents")
+        if isinstance(item, (_Array, _Type)):
+            result = _resolved(item.contents, seen) if isinstance(item, _Array) else item.dtype
+        elif isinstance(item, np.ndarray) and item.dtype.hasobject:
+            elements = (_resolved(element, seen) for element in item.flat)
+            result = np.fromiter(elements, object, item.size).reshape(item.shape)
+        elif isinstance(item, dict):
+            result = type(item)((key, _resolved(value, seen)) for key, value in item.items())
+        elif isinstance(item, (list, tuple)):
+            result = type(item)(_resolved(element, seen) for element in item)
+        seen[id(item)] = item, result
+    return seen[id(item)][1]
+
+
+def open_maybe_gzipped(path: str | os.PathLike[str]) -> IO[bytes]:
+    """A file for reading, decompressed if its first bytes say that it is gzipped."""
+    path = Path(path).expanduser()
+    with path.open("rb") as file:
+        is_gzipped = file.read(2) == b"\x1f\x8b"
+    return gzip.open(path) if is_gzipped else path.open("rb")  # type: ignore[return-value]
+
+
+def load(source: str | os.PathLike[str] | IO[bytes]) -> Any:
+    """The data in a pickle from Python 2 or 3. Anything else in it is refused by name."""
+    if isinstance(source, (str, os.PathLike)):
+        with open_maybe_gzipped(source) as file:
+            return load(file)
+    name = getattr(source, "name", "the pickle")
+    try:
+        return _resolved(_Unpickler(source, encoding="latin1").load(), {})
+    except _Refused as refusal:
+        raise ValueError(
+            f"{name} asks for {refusal}, which is refused: a pickle may hold only NumPy arrays and "
+            "plain containers, and nothing in it is ever run"
+        ) from None
+    except _DAMAGE as error:
+        raise ValueError(f"{name} is not a pickle of data, or is damaged: {error}") from error

@@ -1,0 +1,87 @@
+"""Replay what neon 2.6 computed, from its own files, on every backend."""
+
+import json
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from neonish import optimizers, transforms
+from neonish.data import ArrayIterator
+from neonish.formats import neon_pickle
+from neonish.layers import GeneralizedCost
+from neonish.models import Model
+
+GOLDEN = Path(__file__).parent / "golden"
+NAMES = sorted(path.stem for path in GOLDEN.glob("*.json"))
+#: Their training depends on a quirk of neon's that is corrected here; see docs/from-neon.md.
+OUTPUTS_ONLY = {"lookup_lstm_stateful", "mlp_logistic_plain", "mlp_wraparound"}
+
+
+def make(item):
+    if not isinstance(item, dict):
+        return item
+    if "type" not in item:
+        return {key: make(value) for key, value in item.items()}
+    package = optimizers if item["type"] in optimizers.__all__ else transforms
+    return getattr(package, item["type"])(**make(item["config"]))
+
+
+def load(path, weights_only=True):
+    description = neon_pickle.read(path)
+    model = Model(neon_pickle.build_layers(description))
+    neon_pickle.load_weights(model, description, not weights_only)
+    return model
+
+
+def read_case(name):
+    case = SimpleNamespace(**json.loads((GOLDEN / f"{name}.json").read_text()))
+    with np.load(GOLDEN / f"{name}.npz") as arrays:
+        case.arrays = dict(arrays)
+    case.data = ArrayIterator(
+        case.arrays["X"],
+        case.arrays.get("y"),
+        nclass=case.nclass,
+        lshape=case.lshape and tuple(case.lshape),
+        make_onehot=case.make_onehot,
+        batch_size=case.batch_size,
+    )
+    return case
+
+
+def assert_close(got, wanted, what):
+    np.testing.assert_allclose(got, wanted, rtol=1e-5, atol=1e-5, err_msg=what)
+
+
+def test_all_cases_are_here():
+    assert len(NAMES) == 25
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_matches_neon(backend, name):
+    case = read_case(name)
+    recorded = case.arrays
+    model = load(GOLDEN / f"{name}.start.prm")
+    end = load(GOLDEN / f"{name}.end.prm", weights_only=False)
+    assert_close(model.get_outputs(case.data), recorded["out_before"], "outputs before")
+    if name in OUTPUTS_ONLY:
+        assert_close(end.get_outputs(case.data), recorded["out_after"], "outputs after")
+        return
+
+    cost = GeneralizedCost(make(case.cost))
+    history = model.fit(case.data, cost, make(case.optimizer), case.epochs)
+    assert_close(history.costs, recorded["costs"], "costs")
+    assert_close(history.epoch_costs, recorded["epoch_costs"], "epoch costs")
+    assert_close(model.get_outputs(case.data), recorded["out_after"], "outputs after")
+    if "misclass_after" in recorded:
+        top1, top2 = transforms.Misclassification(), transforms.TopKMisclassification(2)
+        assert_close(model.eval(case.data, top1), recorded["misclass_after"], "top 1")
+        assert_close(model.eval(case.data, top2), recorded["top2_after"], "top 2")
+
+    pairs = zip(model.named_tensors().values(), end.named_tensors().items(), strict=True)
+    for got, (key, wanted) in pairs:
+        assert_close(got.get(), wanted.get(), key)
+        assert set(got.optimizer_state) - {"t"} == set(wanted.optimizer_state)
+        for state, values in wanted.optimizer_state.items():
+            assert_close(got.optimizer_state[state].get(), values.get(), f"{key}: {state}")
