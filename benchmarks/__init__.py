@@ -1,0 +1,1 @@
+"""Scripts that measure neonish beside its peers. README.md lists them."""

@@ -1,0 +1,135 @@
+"""The networks as plain data, from which each library builds its own.
+
+A layer is (kind, *arguments). For the workloads neonish runs its own `WORKLOADS`, and a test holds
+the two descriptions to the same parameters and arithmetic.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+BATCHES = 4  # that a contender cycles through
+
+
+class Network(NamedTuple):
+    layers: list
+    in_shape: tuple[int, ...]
+    classes: int
+    batch_size: int
+    optimizer: str = "sgd"  # with rate 0.01 and momentum 0.9; "adam" and "adamw" have rate 0.001
+    vocabulary: int | None = None
+    label_per_step: bool = False
+
+    @property
+    def takes_images(self) -> bool:
+        return len(self.in_shape) == 3
+
+    def random_batches(self) -> tuple[np.ndarray, np.ndarray]:
+        """Inputs and labels, each with the axes (BATCHES, batch_size, ...)."""
+        rng, shape = np.random.default_rng(0), (BATCHES, self.batch_size, *self.in_shape)
+        labels = rng.integers(self.classes, size=shape if self.label_per_step else shape[:2])
+        if self.vocabulary:
+            return rng.integers(self.vocabulary, size=shape, dtype=np.int32), labels
+        return rng.standard_normal(shape, np.float32), labels
+
+
+RELU, NORM, MEAN, POOL = ("relu",), ("batch_norm",), ("mean",), ("max_pool", 2, 2, 0)
+
+
+def conv(size, filters, stride=1, padding=0, groups=1, bias=True):
+    return "conv", size, filters, stride, padding, groups, bias
+
+
+def normed(size, filters, stride=1, groups=1):
+    return [conv(size, filters, stride, size // 2, groups, bias=False), NORM]
+
+
+def hidden(units):
+    return [("dense", units), RELU]
+
+
+def pooled(*stages):
+    return [layer for stage in stages for layer in (conv(*stage), RELU, POOL)]
+
+
+def _cifar_stage(filters):
+    same = conv(3, filters, padding=1)
+    return [same, RELU, same, POOL, RELU, ("dropout", 0.25)]
+
+
+def _resnet20():
+    layers = [*normed(3, 16), RELU]
+    for filters in (16, 32, 64):
+        for stride in (1 if filters == 16 else 2, 1, 1):
+            body = [*normed(3, filters, stride), RELU, *normed(3, filters)]
+            layers += [("residual", body, normed(1, filters, 2) if stride > 1 else []), RELU]
+    return [*layers, MEAN]
+
+
+def _resnet50():
+    layers = [*normed(7, 64, 2), RELU, ("max_pool", 3, 2, 1)]
+    for width, blocks in ((64, 3), (128, 4), (256, 6), (512, 3)):
+        for block in range(blocks):
+            stride = 1 if block or width == 64 else 2
+            body = [*normed(1, width), RELU, *normed(3, width, stride), RELU, *normed(1, 4 * width)]
+            layers += [("residual", body, [] if block else normed(1, 4 * width, stride)), RELU]
+    return [*layers, MEAN]
+
+
+def classifier(features, in_shape, classes, batch_size, **traits):
+    return Network([*features, ("dense", classes)], in_shape, classes, batch_size, **traits)
+
+
+WORKLOADS = {
+    "mlp": classifier(hidden(100), (784,), 10, 128),
+    "mnist-cnn": classifier([*pooled((5, 20), (5, 50)), *hidden(500)], (1, 28, 28), 10, 64),
+    "cifar-cnn": classifier(
+        [*_cifar_stage(50), *_cifar_stage(100), *hidden(512), ("dropout", 0.5)], (3, 32, 32), 10, 64
+    ),
+    "gtsrb": classifier(
+        [*pooled((5, 64, 2), (3, 512, 1, 1)), MEAN, ("dropout", 0.5)], (3, 49, 49), 43, 128
+    ),
+    "idsia": classifier([*pooled((3, 100), (4, 150), (3, 250)), *hidden(200)], (3, 48, 48), 43, 64),
+    "resnet20": classifier(_resnet20(), (3, 32, 32), 10, 128),
+    "resnet50": classifier(_resnet50(), (3, 224, 224), 1000, 8),
+    "gru": classifier(
+        [("embedding", 30000, 125), ("gru", 100)], (150,), 2, 64, optimizer="adam", vocabulary=30000
+    ),
+    # (vocabulary, length, width, heads, blocks)
+    "gpt-mini": Network([("gpt", 65, 128, 256, 4, 4)], (128,), 65, 16, "adamw", 65, True),
+}
+CONVNETS = [name for name, network in WORKLOADS.items() if network.takes_images]
+
+
+def _trunk(in_shape, batch_size, *layers):
+    """Behind a first layer, so that the input's gradient is needed too."""
+    activated = [part for layer in layers for part in (layer, RELU)]
+    return classifier([*activated, MEAN], in_shape, 10, batch_size)
+
+
+def _separable(filters, stride=1):
+    return [*normed(3, filters, stride, filters), RELU, *normed(1, 2 * filters), RELU]
+
+
+#: Shapes that no kernel was tuned for.
+OFF_LIST = {
+    "narrow-3x3": _trunk((3, 40, 40), 24, *[conv(3, n, padding=1) for n in (7, 9, 12)]),
+    "odd-3x3": _trunk((5, 27, 31), 13, *[conv(3, n, padding=1) for n in (23, 41, 67)]),
+    "wide-3x3": _trunk((32, 7, 7), 6, *[conv(3, n, padding=1) for n in (384, 640)]),
+    "batch-1": _trunk((3, 96, 96), 1, *[conv(3, n, padding=1) for n in (32, 48, 48)]),
+    "strided": _trunk((3, 65, 65), 20, *[conv(3, n, 2, 1) for n in (24, 72, 144)]),
+    "7x7": _trunk((4, 36, 36), 10, conv(7, 30, padding=3), conv(7, 30)),
+    "1x1": _trunk((24, 28, 28), 20, *[conv(1, n) for n in (144, 40, 240)]),
+    "grouped": _trunk((8, 20, 20), 24, conv(1, 96), *[conv(3, 96, 1, 1, n) for n in (4, 24)]),
+    "depthwise": classifier(
+        [*normed(3, 36, 2), RELU, *_separable(36), *_separable(72, 2), MEAN], (3, 64, 64), 10, 16
+    ),
+    "wide-mlp": classifier([*hidden(1500), *hidden(700)], (1000,), 100, 200),
+    "mlp-batch-3": classifier([*hidden(333), *hidden(333)], (77,), 7, 3),
+}
+
+
+def find(name: str, batch_size: int | None = None, pixels: int | None = None) -> Network:
+    network = (WORKLOADS | OFF_LIST)[name]
+    in_shape = (network.in_shape[0], pixels, pixels) if pixels else network.in_shape
+    return network._replace(in_shape=in_shape, batch_size=batch_size or network.batch_size)

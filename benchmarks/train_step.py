@@ -1,0 +1,105 @@
+"""One training step of each workload, through `Model.fit`, beside PyTorch and JAX.
+
+"Speed-up" is the best peer's median step over ours, and "by means" the same for the mean step.
+"Of peak" is the direct algorithm's arithmetic over that of the fastest library's GEMM in the same
+time, so that Winograd can take it past 100%.
+"""
+
+import argparse
+import statistics
+from pathlib import Path
+
+from benchmarks import harness, networks
+from benchmarks.harness import MALLOC, OURS, Contender
+from benchmarks.runners.ours import step_gflop
+
+PEERS = {
+    "torch": ("pytorch:train", {}),
+    "torch-nhwc": ("pytorch:train", {"channels_last": True}),
+    "torch-compiled": ("pytorch:train", {"channels_last": True, "compiled": True}),
+    "jax": ("xla:train", {}),
+}
+GEMM_SIZE = 2048
+
+
+def contenders(name: str, peers: list[str], **resized: int) -> dict[str, Contender]:
+    if "torch" in peers and not networks.find(name).takes_images:
+        peers = [peer for peer in peers if peer != "torch-nhwc"]  # it would be the same
+    given = {"name": name, **resized}
+    rivals = {peer: Contender(PEERS[peer][0], given | PEERS[peer][1], MALLOC) for peer in peers}
+    return {OURS: Contender("ours:train", given), **rivals}
+
+
+def gemm_peak_gflops(args: argparse.Namespace) -> float:
+    modules = {"ours", *(PEERS[peer][0].split(":")[0] for peer in args.peers)}
+    entries = {name: Contender(f"{name}:multiply", {"size": GEMM_SIZE}, MALLOC) for name in modules}
+    results = harness.race(entries, args).values()
+    return 2 * GEMM_SIZE**3 / min(min(result["turns_ms"]) for result in results) / 1e6
+
+
+def draw_chart(results: dict, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    workloads, machine = results["workloads"], results["machine"]
+    figure = Figure(figsize=(7.5, 1.3 + 0.38 * len(workloads)), layout="constrained")
+    axes = figure.subplots()
+    bars = axes.barh(list(workloads), [w["speedup"] for w in workloads.values()], color="#2a78b5")
+    axes.bar_label(bars, [f" {w['speedup']:.2f} ({w['best_peer']})" for w in workloads.values()])
+    axes.axvline(1, color="0.2", linewidth=1)
+    axes.invert_yaxis()
+    axes.margins(x=0.25)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.set_xlabel("training steps a second, relative to the best peer (in brackets)")
+    held = ", held to AVX2" * machine["held_to_avx2"]
+    axes.set_title(
+        f"neonish on {machine['processor']}, {machine['threads']} threads{held}", size=10
+    )
+    path.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(path, dpi=130)
+
+
+def main() -> None:
+    parser = harness.make_parser(__doc__, seconds=2.5)
+    harness.add_choices(parser, "--workloads", list(networks.WORKLOADS))
+    harness.add_choices(parser, "--peers", list(PEERS), ["torch", "torch-nhwc", "jax"])
+    parser.add_argument(
+        "--chart", type=Path, metavar="FILE", help="draw the speed-ups (PNG or SVG)"
+    )
+    args = parser.parse_args()
+
+    peak, workloads = gemm_peak_gflops(args), {}
+    columns = [OURS, *args.peers]
+    titles = *(f"{name} ms" for name in columns), "speed-up", "by means", "of peak"
+    harness.print_header(args, "workload", *titles)
+    for name in args.workloads:
+        timed, gflop = harness.race(contenders(name, args.peers), args), step_gflop(name)
+        (best, speedup), by_means = harness.versus(timed), harness.versus(timed, "mean_ms")[1]
+        share = gflop / timed[OURS]["ms"] * 1e3 / peak
+        workloads[name] = {
+            "best_peer": best,
+            "speedup": speedup,
+            "speedup_by_means": by_means,
+            "gflop": gflop,
+            "share_of_peak": share,
+            "contenders": timed,
+        }
+        times = (timed[column]["ms"] if column in timed else "" for column in columns)
+        harness.print_row(name, *times, speedup, by_means, f"{share:.0%}")
+
+    # The transformer has a target of its own, and is left out of the mean of the others.
+    counted = [name for name in workloads if name != "gpt-mini"] or list(workloads)
+    means = {
+        key: statistics.geometric_mean(workloads[name][key] for name in counted)
+        for key in ("speedup", "speedup_by_means")
+    }
+    print(
+        f"\nGeometric mean over {', '.join(counted)}: {means['speedup']:.2f} "
+        f"({means['speedup_by_means']:.2f} by means). GEMM peak: {peak:.0f} GFLOP/s."
+    )
+    results = harness.save(args, geometric_mean=means, gemm_gflops=peak, workloads=workloads)
+    if args.chart:
+        draw_chart(results, args.chart)
+
+
+if __name__ == "__main__":
+    main()
