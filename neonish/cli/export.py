@@ -26,6 +26,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="N[,N...]",
         help="of one sample, such as 3,224,224 (default: the one that the model was built for)",
     )
+    parser.add_argument(
+        "--lengths",
+        action=argparse.BooleanOptionalAction,
+        help="take the lengths of padded sequences as well (default: if it was trained on texts)",
+    )
     options.add_json_option(parser)
 
 
@@ -33,7 +38,9 @@ def run(args: argparse.Namespace) -> int:
     if os.path.exists(args.output) and os.path.samefile(args.checkpoint, args.output):
         raise ValueError(f"{args.output} is the checkpoint itself; name another file to write")
     with create_backend("cpu"):
-        graph = export_onnx(Model(args.checkpoint), args.output, args.input_shape).graph
+        graph = export_onnx(
+            Model(args.checkpoint), args.output, args.input_shape, args.lengths
+        ).graph
     inputs, outputs = _shapes(graph.input), _shapes(graph.output)
     nbytes = os.path.getsize(args.output)
     if args.json:

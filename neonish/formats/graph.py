@@ -1,7 +1,7 @@
 """An inference graph for any batch size, as plain data that can be stored and replayed.
 
-Values are numbered: first the inputs, then the arrays, then each step's outputs in turn. A stored
-graph names ops and holds no code. `neonish.formats.graph_capture` makes one from a model.
+Values are numbered: first the inputs and their lengths, then the arrays, then each step's outputs.
+A stored graph names ops and holds no code. `neonish.formats.graph_capture` makes one from a model.
 """
 
 from __future__ import annotations
@@ -22,8 +22,9 @@ from neonish.core.layout import Shape
 from neonish.core.op import OPS
 from neonish.core.tensor import Tensor
 from neonish.layers.base import Layer
+from neonish.ops.elementwise import full
 from neonish.ops.indexing import require_in_range
-from neonish.ops.operands import INT64, is_float
+from neonish.ops.operands import INT32, INT64, is_float
 
 VERSION = 1
 #: 0, 1, ..., count - 1. Not in the op table: elsewhere such a tensor is simply data.
@@ -66,10 +67,12 @@ class PortableGraph:
     arrays: Mapping[str, Any]  # tensors or NumPy arrays; a model's own go by `named_tensors`
     steps: tuple[Step, ...]
     outputs: Any  # the number of a value, or a list or dict of such
+    padded: tuple[int, ...] = ()  # the inputs that come with a length for each row
 
     def values(self, batch: int) -> list[Value]:
         """The shape and type of every value. A step that does not fit its inputs is refused."""
         known = [Value((batch, *sample.shape), sample.dtype) for sample in self.samples]
+        known += [Value((batch,), INT32) for _ in self.padded]
         known += [Value(array.shape, array.dtype) for array in self.arrays.values()]
         for step in self.steps:
             try:
@@ -100,6 +103,7 @@ class PortableGraph:
                 for step in self.steps
             ],
             "outputs": self.outputs,
+            "padded": list(self.padded),
         }
 
     @classmethod
@@ -117,10 +121,13 @@ class PortableGraph:
                 {name: arrays[name] for name in data["arrays"]},
                 tuple(map(_decode_step, data["steps"])),
                 data["outputs"],
+                _sizes(data["padded"]),
             )
             count = len(graph.values(batch=64))
             if not graph.samples or max(_sizes(graph.output_numbers())) >= count:
                 raise ValueError("its inputs or outputs are missing")
+            if not all(i < len(graph.samples) and graph.samples[i].ndim for i in graph.padded):
+                raise ValueError("it has lengths for an input that is no sequence")
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
             cause = f"it lacks the entry {error}" if isinstance(error, KeyError) else error
             raise ValueError(f"the stored graph cannot be used: {cause}") from None
@@ -151,10 +158,13 @@ class GraphLayer(Layer):
             )
         batch = len(known[0])
         graph.values(batch)
+        if any(x.lengths is not None and i not in graph.padded for i, x in enumerate(known)):
+            raise ValueError("the stored graph takes no lengths; those need its layers' classes")
+        lengths = [_lengths_of(known[i]) for i in graph.padded]
         known = [
             p.astype(self.be.dtype_for(v.dtype)) for p, v in zip(known, graph.samples, strict=True)
         ]
-        known += self._tensors.values()
+        known += [*lengths, *self._tensors.values()]
         for step in graph.steps:
             with scoped(origin=Origin((step.layer,)) if step.layer else context.origin):
                 known += self._replay(
@@ -174,6 +184,10 @@ class GraphLayer(Layer):
         if op == "sigmoid" or (op == "softmax" and attrs["axis"] == inputs[0].ndim - 1):
             outputs[0].logits = op, inputs[0]
         return outputs
+
+
+def _lengths_of(x: Tensor) -> Tensor:
+    return full(len(x), x.shape[1], INT32) if x.lengths is None else x.lengths
 
 
 def _map_outputs(function: Any, outputs: Any) -> Any:

@@ -8,9 +8,10 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -18,11 +19,12 @@ from neonish import autograd
 from neonish.compiler.simplify import drop_dead_nodes
 from neonish.core import tree
 from neonish.core.graph import Node, Value
+from neonish.core.sequences import Sequences
 from neonish.core.stateless import stateless
 from neonish.core.tensor import Tensor
 from neonish.core.trace import Traced, trace
 from neonish.formats.graph import ARANGE, PerBatch, PortableGraph, Step
-from neonish.ops.operands import INT64, is_float
+from neonish.ops.operands import INT32, INT64, is_float
 
 if TYPE_CHECKING:
     from neonish.models.model import Model
@@ -30,24 +32,63 @@ if TYPE_CHECKING:
 # An op that happens to change nothing is left out of a trace, so a batch size that equals another
 # size of the model can give another graph. The second set is for that case.
 _BATCH_SIZES = (19, 34, 47), (53, 74, 89)
+_MOST_MIXTURES = 64  # of float and integer inputs, to be tried
 
 
 class BatchDependence(ValueError):
     """A model depends on its batch size in a way that one graph cannot express."""
 
 
-def capture(model: Model, shape: Any = None) -> PortableGraph:
+class _Inputs(NamedTuple):
+    """What a model is traced on."""
+
+    shape: Any  # of one sample, or a list for several inputs
+    samples: tuple[Value, ...]
+    padded: tuple[int, ...] = ()
+
+    def batch(self, rows: int) -> Any:
+        def part(i: int, sample: Value) -> Any:
+            values = np.broadcast_to(sample.dtype.type(0), (rows, *sample.shape))
+            return Sequences(values, np.zeros(rows, INT32)) if i in self.padded else values
+
+        def nested(shape: Any) -> Any:
+            return [nested(inner) for inner in shape] if isinstance(shape, list) else next(parts)
+
+        parts = itertools.starmap(part, enumerate(self.samples))
+        return nested(self.shape)
+
+    def arguments(self, traced: Traced) -> list[Value]:
+        """A trace's arguments, with the lengths moved behind all the rest."""
+        given = iter(traced.arguments)
+        groups = [
+            list(itertools.islice(given, 1 + (i in self.padded))) for i in range(len(self.samples))
+        ]
+        return [group[0] for group in groups] + [groups[i][1] for i in self.padded]
+
+
+def capture(model: Model, shape: Any = None, lengths: bool | None = None) -> PortableGraph:
     """The inference graph of a built model. Carried state starts from zeros in every batch.
 
-    `shape` is that of one sample (a list for several inputs), by default the model's own.
+    `shape` is that of one sample (a list for several inputs), by default the model's own. With
+    `lengths`, the inputs that are sequences come with theirs; by default, if the model takes them.
     """
     if not model.is_built:
         raise ValueError("the model has no weights yet: fit it, or call initialize(shape), first")
-    shape = model.in_shape if shape is None else shape
-    samples = _sample_types(model, shape)
+    inputs = _typed_inputs(model, model.in_shape if shape is None else shape)
+    is_sequence = (v.ndim == 2 or (v.ndim == 1 and not is_float(v.dtype)) for v in inputs.samples)
+    padded = inputs._replace(padded=tuple(i for i, found in enumerate(is_sequence) if found))
+    if lengths and not padded.padded:
+        raise ValueError(f"lengths go with sequences, but the samples are of {inputs.shape}")
+    if lengths is None and padded.padded:
+        with suppress(ValueError, TypeError):
+            return _generalize(model, padded)
+    return _generalize(model, padded if lengths else inputs)
+
+
+def _generalize(model: Model, inputs: _Inputs) -> PortableGraph:
     for sizes in _BATCH_SIZES:
         try:
-            return _Fit(model, shape, samples, sizes).graph()
+            return _Fit(model, inputs, sizes).graph()
         except BatchDependence as error:
             failure = error
     raise BatchDependence(f"the model cannot be given a free batch size: {failure}")
@@ -70,62 +111,57 @@ def fit_line(items: Sequence[Any], sizes: Sequence[int]) -> Any:
     raise BatchDependence(f"{list(items)} do not follow the batch sizes {list(sizes)} in a line")
 
 
-def _trace(model: Model, shape: Any, samples: Sequence[Value], batch: int) -> Traced:
-    parts = (np.broadcast_to(v.dtype.type(0), (batch, *v.shape)) for v in samples)
-
-    def nested(shape: Any) -> Any:
-        return [nested(part) for part in shape] if isinstance(shape, list) else next(parts)
-
+def _trace(model: Model, inputs: _Inputs, rows: int) -> Traced:
     with autograd.predict_mode(), stateless():
-        traced = trace(model.be, model, nested(shape))
+        traced = trace(model.be, model, inputs.batch(rows))
     traced.graph = drop_dead_nodes(replace(traced.graph, updates={}))
     return traced
 
 
-def _sample_types(model: Model, shape: Any) -> list[Value]:
+def _typed_inputs(model: Model, shape: Any) -> _Inputs:
     """Inputs are floats, unless the model refuses those or only ever turns them into integers."""
 
     def leaves(shape: Any) -> list[Any]:
         return [s for part in shape for s in leaves(part)] if isinstance(shape, list) else [shape]
 
-    shapes = leaves(shape)
+    shapes = [tuple(np.atleast_1d(leaf).tolist()) for leaf in leaves(shape)]
+    mixtures = itertools.product((model.be.dtype, INT64), repeat=len(shapes))
     refusals = []
-    for dtypes in itertools.islice(
-        itertools.product((model.be.dtype, INT64), repeat=len(shapes)), 64
-    ):
+    for dtypes in itertools.islice(mixtures, _MOST_MIXTURES):
+        inputs = _Inputs(shape, tuple(map(Value, shapes, dtypes)))
         try:
-            traced = _trace(model, shape, list(map(Value, shapes, dtypes)), _BATCH_SIZES[0][0])
+            traced = _trace(model, inputs, _BATCH_SIZES[0][0])
         except TypeError as error:
             refusals.append(error)
             continue
-        consumers = traced.graph.consumers()
-
-        def holds_ids(value: Value, consumers: Any = consumers) -> bool:
-            return bool(consumers[value]) and all(
-                (node.op == "cast" and node.output.dtype.kind == "i")
-                or (node.op in ("reshape", "transpose", "slice") and holds_ids(node.output))
-                for node in consumers[value]
-            )
-
-        return [Value(v.shape[1:], INT64 if holds_ids(v) else v.dtype) for v in traced.arguments]
+        unchecked = replace(traced.graph, outputs=traced.graph.outputs[: len(traced.results)])
+        users = drop_dead_nodes(unchecked).consumers()
+        found = (INT64 if _holds_ids(value, users) else value.dtype for value in traced.arguments)
+        return _Inputs(shape, tuple(map(Value, shapes, found)))
     raise refusals[0]
+
+
+def _holds_ids(value: Value, users: Mapping[Value, list[Node]]) -> bool:
+    return bool(users[value]) and all(
+        (node.op == "cast" and node.output.dtype.kind == "i")
+        or (node.op in ("reshape", "transpose", "slice") and _holds_ids(node.output, users))
+        for node in users[value]
+    )
 
 
 class _Fit:
     """Walks several traces side by side. A tuple of values, one from each, is one value here."""
 
-    def __init__(
-        self, model: Model, shape: Any, samples: Sequence[Value], sizes: Sequence[int]
-    ) -> None:
-        self.samples, self.sizes = tuple(samples), sizes
-        self.traces = [_trace(model, shape, samples, batch) for batch in sizes]
+    def __init__(self, model: Model, inputs: _Inputs, sizes: Sequence[int]) -> None:
+        self.inputs, self.sizes = inputs, sizes
+        self.traces = [_trace(model, inputs, batch) for batch in sizes]
         self.names = {tensor: name for name, tensor in model.named_tensors().items()}
         self.arrays: dict[str, Any] = {}
         self.steps: list[Step] = []
         # Arrays are still being found, so values are numbered at the end. Until then they go by
         # the name of their array, or by a number that leaves the arrays out.
-        self.count = len(samples)
-        arguments = zip(*(traced.arguments for traced in self.traces), strict=True)
+        self.count = self.input_count = len(inputs.samples) + len(inputs.padded)
+        arguments = zip(*map(inputs.arguments, self.traces), strict=True)
         self.known: dict[tuple[Value, ...], Any] = {v: i for i, v in enumerate(arguments)}
 
     def graph(self) -> PortableGraph:
@@ -138,16 +174,18 @@ class _Fit:
         first = self.traces[0]
         columns = zip(*(t.graph.outputs[: len(t.results)] for t in self.traces), strict=True)
         outputs = [self._value(column) for column in columns]
-        positions = {name: len(self.samples) + i for i, name in enumerate(self.arrays)}
+        positions = {name: self.input_count + i for i, name in enumerate(self.arrays)}
 
         def number(key: Any) -> int:
             if isinstance(key, str):
                 return positions[key]
-            return key if key < len(self.samples) else key + len(positions)
+            return key if key < self.input_count else key + len(positions)
 
         steps = (step._replace(inputs=tuple(map(number, step.inputs))) for step in self.steps)
         results = _plain(tree.unflatten(first.result_structure, map(number, outputs)))
-        return PortableGraph(self.samples, self.arrays, tuple(steps), results)
+        return PortableGraph(
+            self.inputs.samples, self.arrays, tuple(steps), results, self.inputs.padded
+        )
 
     def _add_node(self, nodes: Sequence[Node]) -> None:
         first = nodes[0]

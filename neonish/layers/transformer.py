@@ -20,6 +20,7 @@ from neonish.layers.base import Layer
 from neonish.ops.attention import additive_mask, attend
 from neonish.ops.operands import BOOL, Operand, as_tensor
 from neonish.ops.random import drop
+from neonish.ops.sequences import real_steps
 from neonish.transforms.gelu import GELU
 
 
@@ -112,7 +113,7 @@ class PositionEmbedding(_Sublayer):
 class MultiHeadAttention(_Sublayer):
     """Projects to queries, keys and values, attends in `heads` slices, and projects the result.
 
-    With `causal`, no step sees a later one. A call may add:
+    With `causal`, no step sees a later one. None sees the padding of `Sequences`. A call may add:
 
     - `memory` (N, S, F): what the keys and values are made from, instead of x
     - `padding_mask` (N, S): true for the steps that no query may see
@@ -170,10 +171,11 @@ class MultiHeadAttention(_Sublayer):
     def _joint_mask(
         self, source: Tensor, padding: Operand | None, mask: Operand | None
     ) -> Tensor | None:
-        joint = None
-        if mask is not None:
-            joint = additive_mask(mask, source)
-            joint = joint[:, None] if joint.ndim == 3 else joint[(None,) * (4 - joint.ndim)]
+        hidden = [] if mask is None else [additive_mask(mask, source)]
+        hidden = [m[:, None] if m.ndim == 3 else m[(None,) * (4 - m.ndim)] for m in hidden]
+        if source.lengths is not None:
+            real = real_steps(source.lengths, source.shape[1])
+            hidden.append(additive_mask(real, source)[:, None, None])
         if padding is not None:
             padding = as_tensor(padding)
             if padding.shape != source.shape[:2] or padding.dtype != BOOL:
@@ -181,9 +183,8 @@ class MultiHeadAttention(_Sublayer):
                     f"layer '{self.label}': padding_mask holds {source.shape[:2]} booleans, true "
                     f"at padding, not {padding.value}"
                 )
-            hidden = additive_mask(~padding, source)[:, None, None]
-            joint = hidden if joint is None else joint + hidden
-        return joint
+            hidden.append(additive_mask(~padding, source)[:, None, None])
+        return sum(hidden[1:], hidden[0]) if hidden else None
 
 
 class TransformerBlock(_Sublayer):

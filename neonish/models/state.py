@@ -23,7 +23,13 @@ def _weights(model: Model) -> dict[str, Tensor]:
             "the model has no weights yet, since their shapes follow from the input: call "
             "model.initialize(shape) first"
         )
-    return {name: t for name, t in model.named_tensors().items() if t.name != "random_state"}
+    passing = {
+        tensor
+        for layer in model.walk()
+        for name, tensor in layer.tensors().items()
+        if name == "random_state" or name in layer.per_row_state
+    }
+    return {name: tensor for name, tensor in model.named_tensors().items() if tensor not in passing}
 
 
 def state_dict(model: Model) -> dict[str, np.ndarray]:

@@ -5,9 +5,10 @@ import pytest
 
 from neonish import ops
 from neonish.backends import gen_backend
+from neonish.core.sequences import Sequences
 from neonish.formats.graph import GraphLayer, PortableGraph
 from neonish.formats.graph_capture import BatchDependence, capture
-from neonish.layers import Activation, Affine, Layer
+from neonish.layers import GRU, Activation, Affine, Layer, RecurrentLast
 from neonish.models import Model
 from neonish.models.workloads import WORKLOADS
 from neonish.transforms import Softmax
@@ -80,6 +81,14 @@ def test_ids_stay_integers_and_are_checked():
     assert twin(np.array([[0, 4, 1]])).get()[0, 1].tolist() == [8, 9]
     with pytest.raises(ValueError, match=r"layer 'table'.*id 5"):
         twin(np.array([[0, 5, 1]]))
+
+
+def test_lengths_are_optional_and_carried_state_is_left_out(be):
+    model, x = Model([GRU(3), RecurrentLast()], (4, 2)), be.rng.randn(2, 4, 2)
+    for batch in (x, Sequences(x, np.array([4, 2]))):
+        model.reset_state()
+        wanted = model(batch).get()
+        np.testing.assert_allclose(reloaded(model)(batch).get(), wanted, rtol=1e-6)
 
 
 def test_a_loop_over_the_batch_is_named():

@@ -1,11 +1,16 @@
+import json
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from neonish import ops
+from neonish.cli import main
+from neonish.core.sequences import Sequences
 from neonish.formats.onnx import export_onnx
-from neonish.layers import Activation, Layer
+from neonish.initializers import Gaussian
+from neonish.layers import Activation, BiLSTM, Layer, LookupTable, RecurrentLast, TransformerBlock
 from neonish.models import Model
 from neonish.models.workloads import WORKLOADS
 from tests.ops.cases import CASES
@@ -13,6 +18,8 @@ from tests.ops.harness import draw_inputs, forward, is_float
 
 onnx = pytest.importorskip("onnx", reason='pip install ".[onnx]"')
 onnxruntime = pytest.importorskip("onnxruntime", reason="ONNX Runtime is the referee")
+
+GOLDEN = Path(__file__).parent.parent / "neon" / "golden"
 
 
 def exported(model, path, **options):
@@ -26,7 +33,7 @@ def runnable(file):
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads, settings.log_severity_level = 1, 3
     session = onnxruntime.InferenceSession(file, settings)
-    types = {"tensor(float)": np.float32, "tensor(int64)": np.int64}
+    types = {"tensor(float)": np.float32, "tensor(int64)": np.int64, "tensor(int32)": np.int32}
 
     def run(*arrays):
         pairs = zip(session.get_inputs(), arrays, strict=True)
@@ -83,6 +90,19 @@ def test_every_workload(mkl, tmp_path, name):
     assert_matches(exported(model, tmp_path)(x)[0], wanted)
 
 
+@pytest.mark.parametrize("case", sorted(file.stem for file in GOLDEN.glob("*.npz")))
+def test_the_command_takes_every_model_of_neon(tmp_path, case):
+    recorded = np.load(GOLDEN / f"{case}.npz")
+    assert main(["export", str(GOLDEN / f"{case}.end.prm"), str(tmp_path / "model.onnx")]) == 0
+    (declared,) = onnx.load(tmp_path / "model.onnx").graph.input
+    shape = [dim.dim_value for dim in declared.type.tensor_type.shape.dim[1:]]
+    rows = 5 if "stateful" in case else None  # an export starts every batch from zeros
+    x, wanted = recorded["X"][:rows], recorded["out_after"][:rows]
+    x = x.reshape(-1, *shape[::-1]).swapaxes(1, 2) if len(shape) == 2 else x.reshape(-1, *shape)
+    (got,) = runnable(tmp_path / "model.onnx")(x)
+    assert_matches(got.reshape(wanted.shape), wanted)
+
+
 CUSTOM = {
     "merged axes": lambda x: ops.softmax(x.reshape(-1, 3)).reshape(x.shape),
     "batch mean": lambda x: x - x.mean(0),
@@ -101,6 +121,32 @@ def test_custom_layers_take_any_batch_size(cpu, tmp_path, name):
     for batch in (1, 6, 7):
         x = cpu.rng.randn(batch, 6)
         assert_matches(run(x)[0], model(x).get())
+
+
+def test_a_text_model_takes_lengths_and_keeps_its_metadata(cpu, tmp_path):
+    layers = [LookupTable(9, 4), TransformerBlock(2, init=Gaussian()), BiLSTM(3), RecurrentLast()]
+    model = Model(layers, (5,))
+    model.metadata = {"preprocessing": {"kind": "text"}, "classes": ["no", "yes"]}
+    ids, lengths = cpu.rng.randint(9, size=(3, 5)), np.array([5, 2, 1])
+    assert_matches(exported(model, tmp_path)(ids, lengths)[0], model(Sequences(ids, lengths)).get())
+    stored = {entry.key: entry.value for entry in onnx.load(tmp_path / "model.onnx").metadata_props}
+    assert json.loads(stored["classes"]) == ["no", "yes"]
+
+
+def test_the_command_exports_custom_layers_without_their_code(cpu, tmp_path, capsys):
+    class Gate(Layer):
+        def build(self, in_shape):
+            self.gain = self.parameter(in_shape, Gaussian())
+
+        def forward(self, x):
+            return x * ops.sigmoid(x * self.gain)
+
+    model, x, saved = Model([Gate()], (4,)), cpu.rng.randn(3, 4), str(tmp_path / "run.h5")
+    model.save_params(saved)
+    assert main(["export", saved, saved]) == 1
+    assert main(["export", saved, str(tmp_path / "model.onnx"), "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["inputs"] == {"input": ["batch", 4]}
+    assert_matches(runnable(tmp_path / "model.onnx")(x)[0], model(x).get())
 
 
 def test_an_op_without_a_form_is_named_and_nothing_is_written(cpu, tmp_path):

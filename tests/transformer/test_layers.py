@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from neonish import autograd, ops
+from neonish.core.sequences import Sequences
 from neonish.initializers import Gaussian
 from neonish.layers.transformer import GPT, LayerNorm, MultiHeadAttention, TransformerBlock
 from neonish.models import Model
@@ -59,6 +60,13 @@ def test_padding_and_memory_are_the_same_as_fewer_keys(cpu):
     padded = attention(X, padding_mask=PADDING).get()[1]
     np.testing.assert_allclose(padded, attention(X[1:], memory=X[1:, :3]).get()[0], atol=1e-5)
     np.testing.assert_array_equal(padded, attention(X, mask=~PADDING[:, None]).get()[1])
+
+
+@pytest.mark.parametrize("norm_first", [True, False])
+def test_stacked_blocks_ignore_the_padding_of_sequences(cpu, norm_first):
+    model = Model([TransformerBlock(2, norm_first=norm_first, init=Gaussian()) for _ in range(2)])
+    padded = model(Sequences(X, np.array([5, 3]))).get()
+    np.testing.assert_allclose(padded[1, :3], model(X[1:, :3]).get()[0], rtol=1e-4, atol=1e-3)
 
 
 def test_attention_dropout_draws_what_dropout_draws(cpu):

@@ -50,6 +50,7 @@ class Builder:
         self.nodes: list[Any] = []
         self.initializers: list[Any] = []
         self.scope = ""  # the layer that new nodes are named after
+        self.projections: dict[str, tuple[Wire, ...]] = {}  # what made each `linear`'s output
         self._first_input = inputs[0]
         self._taken = Counter([*(wire.name for wire in inputs), *reserved])
         self._batch: str | None = None

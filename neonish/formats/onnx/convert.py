@@ -12,7 +12,7 @@ import neonish
 from neonish.core.graph import Origin
 from neonish.formats.graph import PerBatch, PortableGraph, Step
 from neonish.formats.graph_capture import BatchDependence, fit_line
-from neonish.formats.onnx import forms, network_forms  # noqa: F401  (they fill the table)
+from neonish.formats.onnx import forms, network_forms, recurrent_form  # noqa: F401
 from neonish.formats.onnx.builder import FORMS, Builder, NoForm, Wire
 
 OPSET, IR_VERSION = 18, 8
@@ -35,8 +35,9 @@ def to_onnx(graph: PortableGraph, name: str) -> Any:
 
     results = graph.output_numbers()
     output_names = _numbered("output", len(results))
-    define(*_numbered("input", len(graph.samples)))
-    builder = Builder(wires, output_names)
+    define(*_numbered("input", len(graph.samples)), *_numbered("lengths", len(graph.padded)))
+    inputs = list(wires)
+    builder = Builder(inputs, output_names)
     define(*(builder.constant(array, key) for key, array in graph.arrays.items()))
     for step in graph.steps:
         builder.scope = step.layer or name
@@ -54,7 +55,7 @@ def to_onnx(graph: PortableGraph, name: str) -> Any:
     body = helper.make_graph(
         nodes[::-1],
         name,
-        [_declared(wire) for wire in wires[: len(graph.samples)]],
+        [_declared(wire) for wire in inputs],
         [_declared(wire) for wire in outputs],
         [array for array in builder.initializers if array.name in needed],
     )

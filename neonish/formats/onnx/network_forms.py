@@ -31,7 +31,9 @@ def linear(b: Builder, x: Wire, weight: Wire, *bias: Wire) -> str:
     if len(x.shape) == 2:
         return b("Gemm", x, weight, *bias, transB=1)
     y = b("MatMul", x, _swapped(b, weight, 2))
-    return b("Add", y, *bias) if bias else y
+    y = b("Add", y, *bias) if bias else y
+    b.projections[y] = x, weight, *bias
+    return y
 
 
 @form()
