@@ -1,5 +1,6 @@
 """Code that runs during `fit`: progress, evaluation, checkpoints, logs, and your own hooks."""
 
+from neonish.aliases import neon_names
 from neonish.callbacks.base import Callback
 from neonish.callbacks.collection import Callbacks
 from neonish.callbacks.evaluation import (
@@ -44,3 +45,5 @@ __all__ = [
     "TrainLoggerCallback",
     "TrainMulticostCallback",
 ]
+
+__getattr__ = neon_names(__name__)

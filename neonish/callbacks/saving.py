@@ -74,6 +74,8 @@ class SerializeModelCallback(Callback):
     def on_train_end(self, callback_data: h5py.File, model: Model) -> None:
         if self._saved_step != model.step_index:
             self.on_epoch_end(callback_data, model, model.epoch_index - 1)
+        elif not world().broadcast(self.save_path.exists()):
+            save(model, self.save_path)
 
     def on_interrupt(self, callback_data: h5py.File, model: Model) -> None:
         save(model, self.save_path)

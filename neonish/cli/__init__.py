@@ -24,7 +24,15 @@ from neonish.errors import BackendUnavailable, NumericalError
 __all__ = ["main"]
 
 #: Errors whose message is written for the user. Any other is a bug, and keeps its traceback.
-USER_ERRORS = (ValueError, TypeError, OSError, ImportError, BackendUnavailable, NumericalError, WorkerError)
+USER_ERRORS = (
+    ValueError,
+    TypeError,
+    OSError,
+    ImportError,
+    BackendUnavailable,
+    NumericalError,
+    WorkerError,
+)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -36,7 +44,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run a subcommand and return its exit status. NEONISH_TRACEBACK=1 keeps tracebacks."""
     argv = sys.argv[1:] if argv is None else list(argv)
     parser = _parser(_commands(argv[0] if argv else None))
-    args = parser.parse_args(argv)
+    args = parser.parse_args(argv, argparse.Namespace(argv=argv))
     if args.command is None:
         parser.print_help()
         return 2

@@ -6,7 +6,7 @@ import argparse
 import json
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -104,6 +104,38 @@ def start_backend(args: argparse.Namespace, name: str | None = None, **defaults:
     """Start the backend of -b, or the named one. `defaults` stand for flags that were not given."""
     options = {key: value for key, value in backend_options(args).items() if value is not None}
     return gen_backend(name or args.backend, **defaults | options)
+
+
+def add_data_source(parser: argparse.ArgumentParser) -> None:
+    """Add --data, which gives a list, and -w."""
+    add = parser.add_argument_group("data").add_argument
+    add(
+        "--data",
+        nargs="+",
+        type=path,
+        metavar="NAME_OR_PATH",
+        help="digits (the default), mnist, fashion-mnist, cifar10, gtsrb, polarity; or a folder of "
+        "images, a table, an array file, or a text file for each class",
+    )
+    add(
+        *("-w", "--data_dir", "--data-dir"),
+        type=path,
+        metavar="FOLDER",
+        help="where the named sets are, or are downloaded to (default: $NEONISH_DATA, or a cache)",
+    )
+
+
+def refuse_overwriting(
+    written: Mapping[str, str | None],
+    read: Sequence[tuple[str, str | None]],
+    allowed: tuple[str, str] | None = None,
+) -> None:
+    """No file that is to be written may be another one, but for the `allowed` pair of roles."""
+    for role, target in written.items():
+        for other, file in (*written.items(), *read):
+            is_same = target and file and os.path.realpath(target) == os.path.realpath(file)
+            if is_same and other != role and (role, other) != allowed:
+                raise ValueError(f"{role} would overwrite {target}, which is also {other}")
 
 
 def add_json_option(parser: argparse.ArgumentParser) -> None:

@@ -21,7 +21,7 @@ from neonish.formats import sealed
 from neonish.formats.graph import GraphLayer, PortableGraph
 from neonish.formats.graph_capture import BatchDependence, capture
 from neonish.formats.structure import Decoder, Encoder, NeedsCode
-from neonish.layers import Layer, Sequential
+from neonish.layers import Dropout, Layer, Pooling, Sequential
 from neonish.training.history import Epoch, Journal, all_costs
 
 if TYPE_CHECKING:
@@ -117,12 +117,13 @@ class Checkpoint:
             counts = _whole(training["epoch_index"]), _whole(training["step_index"])
             saved = [_SavedLayer(entry, self.arrays) for entry in self.manifest["tensors"]]
             states = _States(states, self.arrays) if states and load_states else None
-            caffe = self.manifest["compat_mode"] == "caffe"
-        with _compat_mode(model.be, caffe, self.source):
-            if self.in_shape is not None:
-                with self._reading(f"{self.source} does not fit this model"):
-                    model.initialize(self.in_shape)
-            pairs = [] if stored_graph(model, self) else self._pair(saved, model)
+            caffe = [bool(flag) for flag in self.manifest["caffe"]]
+        if (in_shape := self.in_shape) is not None and not model.is_built:
+            _take_caffe_flags(model, caffe)
+            with self._reading(f"{self.source} does not fit this model"):
+                model.initialize(in_shape)
+        pairs = [] if stored_graph(model, self) else self._pair(saved, model)
+        _take_caffe_flags(model, caffe)
         for layer, entry in pairs:
             entry.load_into(layer, with_states=states is not None)
         if states:
@@ -215,7 +216,7 @@ class _Writer:
             "cost": encoder.encode(model.cost),
             "optimizer": encoder.encode(model.optimizer),
             "in_shape": encoder.encode(model.in_shape),
-            "compat_mode": model.be.compat_mode,
+            "caffe": _caffe_flags(model),
             "tensors": [self._layer(layer) for layer in model.walk() if layer.tensors()],
             "training": self._training(),
             "metadata": _plain_metadata(model),
@@ -241,7 +242,7 @@ class _Writer:
     def _layer(self, layer: Layer) -> dict[str, Any]:
         tensors = {}
         for name, tensor in layer.tensors().items():
-            if name in getattr(layer, "per_row_state", ()) and not self.keep_states:
+            if name in layer.per_row_state and not self.keep_states:
                 continue
             states = tensor.optimizer_state if self.keep_states else {}
             tensors[name] = {
@@ -306,7 +307,7 @@ class _SavedLayer:
 
     def fits(self, layer: Layer) -> bool:
         own, saved = (
-            {name: value.shape for name, value in side.items() if name not in getattr(layer, "per_row_state", ())}
+            {name: value.shape for name, value in side.items() if name not in layer.per_row_state}
             for side in (layer.tensors(), self.values)
         )
         return own == saved
@@ -315,12 +316,12 @@ class _SavedLayer:
         tensors = layer.tensors()
         backend = next(iter(tensors.values())).backend if tensors else layer.be
         for name, tensor in tensors.items():
-            if name not in getattr(layer, "per_row_state", ()):
+            if name not in layer.per_row_state:
                 tensor.set(self.values[name])
                 if with_states:
                     tensor.frozen = self.frozen[name]
                     _load_optimizer_state(tensor, self.states[name])
-        for name in getattr(layer, "per_row_state", ()) if with_states else ():
+        for name in layer.per_row_state if with_states else ():
             if name in self.values:
                 setattr(layer, name, backend.array(self.values[name]))
             elif name in tensors:
@@ -358,23 +359,22 @@ class _States:
         journal.loss_scale, journal.is_resuming = self.loss_scale, True
 
 
-@contextmanager
-def _compat_mode(backend: Backend, caffe: bool, source: str) -> Iterator[None]:
-    """Take over the file's mode, which decides what its weights mean, unless loading fails."""
-    before = backend.compat_mode
-    if caffe == (before == "caffe"):
-        yield
-        return
-    backend.compat_mode = "caffe" if caffe else "neon"
-    backend.revise()
-    try:
-        yield
-    except BaseException:
-        backend.compat_mode = before
-        raise
-    warnings.warn(
-        f"the backend's compat_mode is now {backend.compat_mode!r}, as {source} needs", stacklevel=5
-    )
+def _caffe_flags(model: Model) -> list[bool]:
+    """For each layer to which it matters: does it follow Caffe's conventions?"""
+    return [(layer.compat_mode or model.be.compat_mode) == "caffe" for layer in _modal(model)]
+
+
+def _modal(model: Model) -> list[Pooling | Dropout]:
+    return [layer for layer in model.walk() if isinstance(layer, (Pooling, Dropout))]
+
+
+def _take_caffe_flags(model: Model, flags: list[bool]) -> None:
+    """They decide what the weights mean, so the layers keep them whatever the backend's mode."""
+    layers = _modal(model)
+    flags = flags if len(flags) == len(layers) else [any(flags)] * len(layers)
+    for layer, own, saved in zip(layers, _caffe_flags(model), flags, strict=True):
+        if saved or own:
+            layer.compat_mode = "caffe" if saved else "neon"
 
 
 def _plain_metadata(model: Model) -> dict[str, Any]:

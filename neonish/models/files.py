@@ -1,12 +1,39 @@
-"""Tell the kinds of saved model apart by their contents."""
+"""Tell the kinds of saved model apart by their contents, and give them one interface."""
 
 from __future__ import annotations
 
 import os
-from typing import Any
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
+from neonish.formats import neon_pickle, sealed
 from neonish.formats.checkpoint import Checkpoint
+from neonish.layers import Layer
+from neonish.training.history import Journal
+
+if TYPE_CHECKING:
+    from neonish.models.model import Model
 
 
-def open_saved(source: Any) -> Checkpoint:
-    return Checkpoint.read(os.path.expanduser(source))
+@dataclass
+class NeonModel:
+    """One of neon's descriptions, with the methods of a `Checkpoint`."""
+
+    description: Mapping[str, Any]
+
+    def build(self, classes: Iterable[Any], has_own_forward: bool) -> tuple[Layer, None, None]:
+        return neon_pickle.build_layers(self.description, classes), None, None
+
+    def restore(self, model: Model, load_states: bool) -> None:
+        neon_pickle.load_weights(model, self.description, load_states)
+        model.journal = Journal()
+
+
+def open_saved(source: str | os.PathLike[str] | Mapping[str, Any]) -> Checkpoint | NeonModel:
+    if isinstance(source, Mapping):
+        return NeonModel(source)
+    path = os.path.expanduser(source)
+    if not sealed.is_sealed(path) and neon_pickle.is_neon_file(path):
+        return NeonModel(neon_pickle.read(path))
+    return Checkpoint.read(path)

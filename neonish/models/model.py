@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from neonish import autograd
+from neonish.aliases import neon_names
 from neonish.backends.base import Backend
 from neonish.benchmark import benchmark
 from neonish.callbacks import Callback, Callbacks
@@ -17,12 +18,15 @@ from neonish.core.context import context, current_backend
 from neonish.core.tensor import Tensor
 from neonish.data import DataIterator, as_iterator
 from neonish.formats.checkpoint import Checkpoint, stored_graph
+from neonish.formats.neon_pickle import description_of
 from neonish.layers import GeneralizedCost, Layer, Sequential
 from neonish.layers.base import name_layers
+from neonish.layers.describe import describe
 from neonish.models import state
-from neonish.models.files import open_saved
+from neonish.models.files import NeonModel, open_saved
 from neonish.models.summary import Summary, summarise, trace_sample
 from neonish.optimizers import Optimizer
+from neonish.training.classification import ClassificationReport
 from neonish.training.guard import Guard
 from neonish.training.history import History, Journal, MeanCost
 from neonish.training.inference import Inference, Scores
@@ -107,6 +111,11 @@ class Model(Layer):
         """Is it `layers` and nothing more, so that they describe it? Provisional."""
         return type(self).forward is Model.forward
 
+    @property
+    def layers_to_optimize(self) -> list[Layer]:
+        """The layers that have parameters."""
+        return [layer for layer in self.walk() if layer.has_params]
+
     def __call__(self, x: Any, *args: Any, **kwargs: Any) -> Any:
         with context.trace.backend if context.trace else self.be:
             return super().__call__(x, *args, **kwargs)
@@ -148,6 +157,9 @@ class Model(Layer):
         self._backend, self._step, self._inference = backend, None, None
         return self
 
+    def __str__(self) -> str:
+        return describe(self)
+
     def summary(self) -> Summary:
         """A table, to be printed, of each layer's output shape, parameters and FLOPs."""
         return summarise(self)
@@ -181,7 +193,7 @@ class Model(Layer):
         with self.be:
             self.initialize(data)
             step = self.training_step(cost or self.cost, optimizer or self.optimizer)
-            guard = Guard(step)
+            guard = Guard(step, audit, on_fault)
             self.cost, self.optimizer = step.cost, step.optimizer
             hooks.prepare(self)
             self._loop = Loop(self, data, guard, hooks)
@@ -257,6 +269,18 @@ class Model(Layer):
         """
         return self.inference().outputs((x for x, _ in self._iterator(dataset).batches()), layer)
 
+    def classification_report(
+        self, dataset: Any, classes: Sequence[str] | None = None
+    ) -> ClassificationReport:
+        """The confusion matrix, top-k errors, and each class's precision and recall.
+
+        The classes' names are by default `metadata["classes"]`, or else their numbers.
+        """
+        batches = self._iterator(dataset).batches()
+        pairs = ((self.inference().outputs([x]), t) for x, t in batches)
+        names = self.metadata.get("classes") if classes is None else classes
+        return ClassificationReport.of(pairs, names)
+
     # Files
 
     def save_params(self, param_path: Path, keep_states: bool = True) -> None:
@@ -273,7 +297,25 @@ class Model(Layer):
         """
         self._restore(open_saved(param_path), load_states)
 
-    def _restore(self, saved: Any, load_states: bool) -> None:
+    def get_description(self, get_weights: bool = False, keep_states: bool = False) -> Any:
+        """The model as neon's dict, which `Model(...)` and `deserialize` take."""
+        return description_of(self, get_weights, keep_states)
+
+    def serialize(self, fn: Path | None = None, keep_states: bool = True) -> Any:
+        """With a path, `save_params`. Without one, return the description with its weights."""
+        if fn is None:
+            return self.get_description(True, keep_states)
+        return self.save_params(fn, keep_states)
+
+    def deserialize(
+        self, model_dict: Mapping[str, Any], data: Any = None, load_states: bool = True
+    ) -> None:
+        """Load the weights of a description. `data` initializes the model first."""
+        if data is not None:
+            self.initialize(data)
+        self._restore(open_saved(model_dict), load_states)
+
+    def _restore(self, saved: Checkpoint | NeonModel, load_states: bool) -> None:
         position = self.epoch_index, self.step_index, self.journal
         saved.restore(self, load_states)
         if self._loop:  # a callback takes back earlier weights, and the run goes on
@@ -293,6 +335,12 @@ class Model(Layer):
         """Write the `state_dict` to a safetensors file."""
         state.save_safetensors(self, path)
 
+    def export_onnx(self, path: Path, input_shape: Any = None) -> Any:
+        """Write the inference graph as ONNX, for any batch size. Returns ONNX's model."""
+        from neonish.formats.onnx import export_onnx
+
+        return export_onnx(self, path, input_shape)
+
     def _iterator(self, dataset: Any) -> DataIterator:
         with self.be:
             return as_iterator(dataset)
@@ -310,3 +358,6 @@ def _is_shape(item: Any) -> bool:
     if isinstance(item, (tuple, list)):
         return all(map(_is_shape, item))
     return isinstance(item, (int, np.integer))
+
+
+__getattr__ = neon_names(__name__)

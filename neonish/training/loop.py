@@ -13,8 +13,8 @@ from contextlib import suppress
 from time import perf_counter
 from typing import TYPE_CHECKING
 
-from neonish.data.iterator import Batch, DataIterator
 from neonish.core.workers import world
+from neonish.data.iterator import Batch, DataIterator
 from neonish.optimizers.schedules import Progress
 from neonish.training.guard import Guard, Outcome
 from neonish.training.history import Epoch, History, MeanCost
@@ -108,15 +108,15 @@ class Loop:
         model, data, journal = self.model, self.data, self.model.journal
         journal.rewind(model.epoch_index)
         same_size = not (journal.ndata and data.ndata) or journal.ndata == data.ndata
-        if (part := journal.unfinished) and part.costs:
-            if not same_size or journal.batch_size != data.batch_size:
-                warnings.warn(
-                    f"epoch {part.index} starts again: it was left after {len(part.costs)} batches "
-                    f"of {journal.batch_size} from {journal.ndata} samples, and now there are "
-                    f"batches of {data.batch_size} from {data.ndata}",
-                    stacklevel=4,
-                )
-                journal.epochs.pop()
+        same_batches = same_size and journal.batch_size == data.batch_size
+        if (part := journal.unfinished) and part.costs and not same_batches:
+            warnings.warn(
+                f"epoch {part.index} starts again: it was left after {len(part.costs)} batches "
+                f"of {journal.batch_size} from {journal.ndata} samples, and now there are "
+                f"batches of {data.batch_size} from {data.ndata}",
+                stacklevel=4,
+            )
+            journal.epochs.pop()
         journal.is_resuming &= same_size
         if journal.is_resuming and journal.seed is not None and hasattr(data, "seed"):
             data.seed = journal.seed
@@ -140,7 +140,10 @@ class Loop:
         done, seconds, started = len(epoch.costs), epoch.seconds, perf_counter()
         self.hooks.on_epoch_begin(epoch.index)
         train_epoch()
-        model.nbatches, model.ndata = self.data.nbatches, self.data.ndata  # a stream's are now known
+        model.nbatches, model.ndata = (
+            self.data.nbatches,
+            self.data.ndata,
+        )  # a stream's are now known
         epoch.seconds, epoch.is_complete = seconds + perf_counter() - started, True
         model.total_cost = MeanCost(epoch.cost)
         self.history.costs += epoch.costs[done:]
@@ -198,7 +201,7 @@ class Loop:
     def _record(self, epoch: Epoch, outcomes: list[Outcome]) -> None:
         for outcome in outcomes:
             epoch.add(outcome.cost, outcome.samples)
-            if getattr(outcome, "parts", ()):
+            if outcome.parts:
                 self.model.journal.parts.append(outcome.parts)
 
     def _stop_if_signalled(self) -> None:

@@ -1,0 +1,112 @@
+"""How a classifier does on each class."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class ClassificationReport:
+    """Print it for a table. A ratio with nothing to count is NaN."""
+
+    classes: list[str]
+    confusion: np.ndarray  # counts, with a row for each true class and a column for each predicted
+    ranks: np.ndarray  # how often the true class came first, second, and so on
+
+    @classmethod
+    def of(
+        cls, batches: Iterable[tuple[np.ndarray, np.ndarray]], classes: Sequence[str] | None = None
+    ) -> ClassificationReport:
+        """From batches of outputs and targets, which are labels or one-hot rows."""
+        truths, predictions, ranks = [], [], []
+        for outputs, targets in batches:
+            count = outputs.shape[-1]
+            rows = outputs.reshape(-1, count)
+            truth = _labels(targets, *rows.shape)
+            own = rows[np.arange(len(rows)), truth][:, None]
+            # As with argmax, the first of equals wins. Written so that a NaN never does.
+            ahead = np.where(np.arange(count) < truth[:, None], ~(rows < own), ~(rows <= own))
+            truths.append(truth)
+            predictions.append(rows.argmax(1))
+            ranks.append(np.minimum(ahead.sum(1), count - 1))
+        names = [str(name) for name in (range(count) if classes is None else classes)]
+        if len(names) != count:
+            raise ValueError(
+                f"there are {len(names)} class names, but the model has {count} outputs"
+            )
+        cells = np.concatenate(truths) * count + np.concatenate(predictions)
+        confusion = np.bincount(cells, minlength=count**2).reshape(count, count)
+        return cls(names, confusion, np.bincount(np.concatenate(ranks), minlength=count))
+
+    def error(self, k: int = 1) -> float:
+        """The share of samples whose class is not among the k largest outputs."""
+        return float(self.ranks[k:].sum() / self.ranks.sum())
+
+    @property
+    def support(self) -> np.ndarray:
+        """How many samples each class has."""
+        return self.confusion.sum(1)
+
+    @property
+    def precision(self) -> np.ndarray:
+        return _ratio(self.confusion.diagonal(), self.confusion.sum(0))
+
+    @property
+    def recall(self) -> np.ndarray:
+        return _ratio(self.confusion.diagonal(), self.support)
+
+    @property
+    def f1(self) -> np.ndarray:
+        return _ratio(2 * self.confusion.diagonal(), self.confusion.sum(0) + self.support)
+
+    def rows(self) -> list[dict[str, Any]]:
+        """The figures of each class, and the class that it is most often mistaken for."""
+        mistakes = self.confusion - np.diag(self.confusion.diagonal())
+        figures = zip(self.support, self.precision, self.recall, self.f1, mistakes, strict=True)
+        return [
+            {
+                "class": name,
+                "samples": int(samples),
+                "precision": float(precision),
+                "recall": float(recall),
+                "f1": float(f1),
+                "mistaken_for": self.classes[wrong.argmax()] if wrong.any() else None,
+            }
+            for name, (samples, precision, recall, f1, wrong) in zip(
+                self.classes, figures, strict=True
+            )
+        ]
+
+    def __str__(self) -> str:
+        width = max(len("Class"), *map(len, self.classes))
+        lines = [f"{'Class':{width}}  Samples  Precision   Recall       F1  Mistaken for"]
+        for row in self.rows():
+            shares = (row[key] for key in ("precision", "recall", "f1"))
+            precision, recall, f1 = ("-" if np.isnan(share) else f"{share:.1%}" for share in shares)
+            lines.append(
+                f"{row['class']:{width}}  {row['samples']:7}  {precision:>9}  {recall:>7}  "
+                f"{f1:>7}  {row['mistaken_for'] or ''}".rstrip()
+            )
+        return "\n".join(lines)
+
+
+def _labels(targets: np.ndarray, rows: int, count: int) -> np.ndarray:
+    if targets.size == rows * count:
+        return targets.reshape(rows, count).argmax(1)
+    labels = targets.ravel()
+    if labels.size != rows or labels.dtype.kind not in "iu":
+        raise ValueError(
+            f"targets of {targets.dtype} {targets.shape} are neither labels nor one-hot rows for "
+            f"{rows} outputs of {count} classes"
+        )
+    if wrong := labels[(labels < 0) | (labels >= count)].tolist():
+        raise ValueError(f"the label {wrong[0]} is out of range for a model with {count} outputs")
+    return labels.astype(np.int64)
+
+
+def _ratio(part: np.ndarray, whole: np.ndarray) -> np.ndarray:
+    return np.divide(part, whole, out=np.full(len(part), np.nan), where=whole > 0)

@@ -1,0 +1,199 @@
+"""neon's command line, for scripts of your own."""
+
+from __future__ import annotations
+
+import argparse
+import inspect
+import logging
+import os
+import re
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import neonish
+from neonish.backends import create_backend, gen_backend
+from neonish.cli.options import DATATYPES, path, whole_number
+from neonish.core.workers import world
+from neonish.errors import BackendUnavailable
+from neonish.log import logger
+
+__all__ = ["NeonArgparser", "extract_valid_args"]
+
+_CALLBACK_ARGS = (
+    *("output_file", "eval_freq", "progress_bar", "save_path"),
+    *("serialize", "history", "model_file", "log_token"),
+)
+_BACKEND_ARGS = ("backend", "rng_seed", "datatype", "batch_size", "device_id", "compat_mode")
+_SETTING = re.compile(r"-*(?P<key>[\w-]+)\s*[=:]?\s*(?P<value>.*?)(\s+[#;].*)?")
+_TRUE, _FALSE = ("true", "yes", "on", "1", ""), ("false", "no", "off", "0")
+
+
+def extract_valid_args(args: Any, func: Callable[..., Any], startidx: int = 0) -> dict[str, Any]:
+    """Those attributes of `args` that are named parameters of `func`, from number `startidx` on."""
+    parameters = list(inspect.signature(func).parameters.values())[startidx:]
+    named = {p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
+    return {name: value for name, value in vars(args).items() if name in named}
+
+
+class NeonArgparser(argparse.ArgumentParser):
+    """A parser with neon's flags, to which a script adds its own.
+
+    Args:
+        doc: the description.
+        default_config_files: files of `key = value` lines that are read if they exist. A file
+            given with -c overrides them, and the command line overrides that.
+        default_overrides: other defaults, by attribute.
+
+    >>> args = NeonArgparser(__doc__).parse_args()  # which also starts the backend
+    >>> callbacks = Callbacks(model, eval_set=test, **args.callback_args)
+    """
+
+    def __init__(
+        self,
+        doc: str | None = None,
+        default_config_files: Sequence[str] = ("~/nervana/neon.cfg",),
+        default_overrides: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(**{"description": doc} | options)
+        self.default_config_files = default_config_files
+        self.add_argument("--version", action="version", version=neonish.__version__)
+        self.add_argument("-c", "--config", type=path, help="a file of `key = value` lines")
+        self.add_argument("-v", "--verbose", action="count", default=1, help="log more")
+        self._add_run_flags(self.add_argument_group("run").add_argument)
+        self._add_backend_flags(self.add_argument_group("backend").add_argument)
+        self.set_defaults(**default_overrides or {})
+
+    @staticmethod
+    def _add_run_flags(add: Callable[..., Any]) -> None:
+        count, positive = whole_number(0), whole_number(1)
+        add("-w", "--data_dir", type=path, default="~/nervana/data", help="where data sets are")
+        add("-e", "--epochs", type=count, default=10, help="in all (default: %(default)s)")
+        add("-s", "--save_path", type=path, help="the checkpoint to write")
+        add("--serialize", type=count, nargs="?", default=0, const=1, help="save every N epochs")
+        add("-H", "--history", type=positive, default=1, help="how many checkpoints to keep")
+        add("--model_file", type=path, help="a checkpoint to go on from")
+        add("-o", "--output_file", type=path, help="an HDF5 file for the costs and metrics")
+        add("-eval", "--eval_freq", type=count, help="evaluate every so many epochs")
+        add("--no_progress_bar", action="store_true", help="print no line for each epoch")
+        add("-l", "--log", dest="logfile", type=path, nargs="?", const="~/nervana/neon_log.txt")
+        add("--log_token", default="", help=argparse.SUPPRESS)
+        add("--manifest", action="append", metavar="KEY:PATH", help="kept in args.manifest")
+        add("--manifest_root", type=path, help="kept in args.manifest_root")
+
+    @staticmethod
+    def _add_backend_flags(add: Callable[..., Any]) -> None:
+        count = whole_number(0)
+        names = ("cpu", "mkl", "gpu", "cuda")
+        add("-b", "--backend", choices=names, help="default: the first of gpu, mkl, cpu to start")
+        add("-z", "--batch_size", type=whole_number(1), default=128, help="default: %(default)s")
+        add("-r", "--rng_seed", type=count, help="for the weights, shuffling and dropout")
+        add("-i", "--device_id", type=count, help="the GPU (default: 0, or the local rank)")
+        add("-m", "--max_devices", type=count, help="without effect: a process uses one GPU")
+        add("-d", "--datatype", choices=DATATYPES, default="f32")
+        add("-u", "--rounding", type=int, nargs="?", default=False, const=True, help="refused")
+        add("--caffe", action="store_true", help="pool and scale dropout as Caffe does")
+        add("--deterministic", action="store_true", help="the same bits on every run on gpu too")
+
+    def parse_args(  # type: ignore[override]
+        self, gen_be: bool | Sequence[str] = True, args: Sequence[str] | None = None
+    ) -> argparse.Namespace:
+        """Read `args` or else the command line. Set up logging and, if `gen_be`, the backend."""
+        if not isinstance(gen_be, (bool, int)):  # called as argparse's own is
+            gen_be, args = True, gen_be
+        argv = list(sys.argv[1:] if args is None else args)
+        parsed = super().parse_args([*self._configured(argv), *argv])
+        _set_up_logging(parsed.verbose, parsed.logfile)
+        self._complete(parsed)
+        if gen_be:
+            chosen = {name: getattr(parsed, name) for name in _BACKEND_ARGS}
+            try:
+                gen_backend(**chosen, deterministic=parsed.deterministic)
+            except (BackendUnavailable, ValueError) as error:
+                self.exit(1, f"{self.prog}: error: {error}\n")
+        return parsed
+
+    def _complete(self, args: argparse.Namespace) -> None:
+        """Fill in what follows from the flags."""
+        if args.rounding:
+            self.error("stochastic rounding is not supported: weights are kept in float32 instead")
+        if args.model_file and not os.path.isfile(args.model_file):
+            raise FileNotFoundError(f"the model file {args.model_file} does not exist")
+        args.backend = args.backend or _best_backend()
+        args.datatype = DATATYPES.get(args.datatype, args.datatype)
+        args.compat_mode = "caffe" if args.caffe else None
+        args.progress_bar = not args.no_progress_bar
+        if args.device_id is None and world().size == 1:
+            args.device_id = 0
+        if args.save_path or args.serialize:
+            args.save_path, args.serialize = args.save_path or "neon_model.pkl", args.serialize or 1
+        if args.manifest:
+            pairs = [entry.strip().partition(":") for entry in args.manifest]
+            if not all(location for _, _, location in pairs):
+                self.error("--manifest takes KEY:PATH")
+            args.manifest = {key: path(location) for key, _, location in pairs}
+        args.callback_args = {name: getattr(args, name) for name in _CALLBACK_ARGS}
+
+    def _configured(self, argv: list[str]) -> list[str]:
+        """The settings of the configuration files, as flags."""
+        finder = argparse.ArgumentParser(self.prog, add_help=False, allow_abbrev=False)
+        finder.add_argument("-c", "--config", type=path)
+        files = [file for file in map(path, self.default_config_files) if os.path.isfile(file)]
+        files += filter(None, [finder.parse_known_args(argv)[0].config])
+        flags = []
+        for file in files:
+            try:
+                with open(file, encoding="utf-8-sig") as lines:
+                    for number, line in enumerate(map(str.strip, lines), start=1):
+                        if line and not line.startswith(("#", ";", "[", "---")):
+                            flags += self._flags(line, f"{file}, line {number}")
+            except (OSError, UnicodeError) as error:
+                self.error(f"cannot read the configuration {file}: {error}")
+        return flags
+
+    def _flags(self, line: str, where: str) -> list[str]:
+        setting = _SETTING.fullmatch(line)
+        flag = f"--{setting['key']}" if setting else ""
+        if not setting or not (action := self._option_string_actions.get(flag)):
+            self.error(f"{where}: {line!r} sets none of the options")
+        value = setting["value"].strip("'\"")
+        if isinstance(action, argparse._CountAction) and value.isdigit():
+            return [flag] * int(value)
+        if action.nargs == 0:
+            if value.lower() not in _TRUE + _FALSE:
+                self.error(f"{where}: {setting['key']} is true or false, not {value!r}")
+            return [flag] * (value.lower() in _TRUE)
+        if not (value.startswith("[") and value.endswith("]")):
+            return [f"{flag}={value}" if value else flag]
+        items = [item.strip(" '\"") for item in value[1:-1].split(",")]
+        return [flag, *items] if action.nargs else [f"{flag}={item}" for item in items]
+
+
+def _best_backend() -> str:
+    for name in ("gpu", "mkl"):
+        try:
+            create_backend(name)
+        except BackendUnavailable as error:
+            logger.log(logging.INFO if name == "gpu" else logging.WARNING, "%s", error)
+        else:
+            return name
+    return "cpu"
+
+
+def _set_up_logging(verbosity: int, logfile: str | None) -> None:
+    for handler in [own for own in logger.handlers if own.name == __name__]:
+        logger.removeHandler(handler)
+        handler.close()
+    handlers: list[logging.Handler] = [logging.StreamHandler()]
+    if logfile and world().rank == 0:
+        os.makedirs(os.path.dirname(os.path.abspath(logfile)), exist_ok=True)
+        handlers.append(logging.FileHandler(logfile, encoding="utf-8"))
+    for handler in handlers:
+        handler.name = __name__
+        handler.setFormatter(
+            logging.Formatter("%(asctime)s - %(name)s - %(levelname)s - %(message)s")
+        )
+        logger.addHandler(handler)
+    logger.setLevel(max(logging.DEBUG, logging.ERROR - 10 * verbosity))
+    logger.propagate = False

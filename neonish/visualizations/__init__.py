@@ -1,0 +1,1 @@
+"""Read what a run has recorded, and draw it. Drawing needs matplotlib."""
