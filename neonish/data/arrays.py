@@ -21,6 +21,8 @@ class ArrayIterator(RowIterator):
         y: labels in [0, nclass), or with `make_onehot=False` the targets themselves. Without
             it, the target is the input.
         lshape: the shape of a flat row: (C, H, W), or for a sequence neon's (F, T).
+        lengths: the real steps of each sequence, if they are padded on the right. For several
+            inputs a list, with None for those that have none.
         shuffle: take the rows in a new order in every training epoch.
         augment: an `Augmentation` of images in training, or its text: `"pad=4,flip"`.
         workers: background threads; by default one if there is augmentation.
@@ -39,6 +41,7 @@ class ArrayIterator(RowIterator):
         make_onehot: bool = True,
         name: str | None = None,
         *,
+        lengths: Any = None,
         shuffle: bool = False,
         batch_size: int | None = None,
         augment: Augmentation | str | None = None,
@@ -63,6 +66,12 @@ class ArrayIterator(RowIterator):
         targets, labelled = self.ydev, self.ydev is not None and make_onehot
         if targets is not None and labelled:
             targets = checked_labels("ArrayIterator", targets, nclass)
+        if lengths is not None and several:
+            if len(lengths) != len(inputs):
+                raise ValueError("ArrayIterator: lengths must be a list with one for each input")
+            lengths = list(map(_checked_lengths, lengths, inputs))
+        else:
+            lengths = _checked_lengths(lengths, inputs[0])
         augmentation = Augmentation.parse(augment)
         white = 255 if inputs[0].dtype == np.uint8 else None
         unscaled = Transform(None, augmentation, white, std=(1 / (white or 1),))
@@ -70,6 +79,7 @@ class ArrayIterator(RowIterator):
             inputs if several else inputs[0],
             targets,
             nclass if labelled else None,
+            lengths=lengths,
             transform=unscaled if augmentation else None,
             shuffle=shuffle,
             workers=workers,
@@ -91,6 +101,22 @@ def _shaped(X: np.ndarray, lshape: Sequence[int] | None) -> np.ndarray:
         )
     shaped = X.reshape(len(X), *lshape)
     return shaped.swapaxes(1, 2) if len(lshape) == 2 else shaped
+
+
+def _checked_lengths(lengths: Any, X: np.ndarray) -> np.ndarray | None:
+    if lengths is None:
+        return None
+    lengths = np.asarray(lengths)
+    if X.ndim < 2 or lengths.shape != X.shape[:1] or lengths.dtype.kind not in "iu":
+        raise ValueError(
+            f"ArrayIterator: lengths must be {len(X)} integers, not {lengths.dtype} {lengths.shape}"
+        )
+    if len(wrong := np.flatnonzero((lengths < 0) | (lengths > X.shape[1]))):
+        raise ValueError(
+            f"ArrayIterator: the length {lengths[wrong[0]]} in row {wrong[0]} is not between 0 and "
+            f"the {X.shape[1]} steps"
+        )
+    return lengths.astype(np.int32)
 
 
 def checked_labels(who: str, y: np.ndarray, nclass: int | None) -> np.ndarray:

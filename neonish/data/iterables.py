@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from neonish.core import tree
+from neonish.core.sequences import Sequences
 from neonish.core.tensor import Tensor
 from neonish.data.arrays import ArrayIterator
 from neonish.data.iterator import Batch, DataIterator
@@ -32,16 +33,25 @@ def as_iterator(
     if isinstance(data, (str, bytes, Path)):
         raise TypeError(f"{data!r} is a name, not data: read it with neonish.data.load first")
     sizes: dict[str, Any] = {"batch_size": batch_size, "device_id": device_id}
+    if _is_input(data) or (isinstance(data, list) and data and all(map(_is_input, data))):
+        return _from_arrays(_host(data), None, **sizes)
     if isinstance(data, tuple) and len(data) == 2 and _is_array(data[1]):
-        X, y = _host(data[0]), _host(data[1])
-        if y.dtype.kind in "iu" and y.size and y.size == len(y):
-            return ArrayIterator(X, y, max(int(y.max()), 0) + 1, **sizes)
-        return ArrayIterator(X, y, make_onehot=False, **sizes)
-    if _is_array(data) or (isinstance(data, list) and data and all(map(_is_array, data))):
-        return ArrayIterator(_host(data), **sizes)
+        return _from_arrays(_host(data[0]), _host(data[1]), **sizes)
     if isinstance(data, Iterable) or callable(data):
         return IterableIterator(data, device_id=device_id)
     raise TypeError(f"data must be arrays or an iterable of batches, not {type(data).__name__}")
+
+
+def _from_arrays(X: Any, y: np.ndarray | None, **options: Any) -> ArrayIterator:
+    def apart(x: Any) -> tuple[Any, Any]:
+        return x if isinstance(x, Sequences) else (x, None)
+
+    values, lengths = (
+        map(list, zip(*map(apart, X), strict=True)) if isinstance(X, list) else apart(X)
+    )
+    if y is not None and y.dtype.kind in "iu" and y.ndim and y.size == len(y) > 0:
+        return ArrayIterator(values, y, max(int(y.max()), 0) + 1, lengths=lengths, **options)
+    return ArrayIterator(values, y, make_onehot=False, lengths=lengths, **options)
 
 
 class IterableIterator(DataIterator):
@@ -63,7 +73,7 @@ class IterableIterator(DataIterator):
         x, t = self._batch(first, 0)
         if isinstance(source, Iterator) and not hasattr(source, "reset"):
             self._opened = itertools.chain([(x, t)], items)
-        self.shape = [part.shape[1:] for part in x] if isinstance(x, list) else x.shape[1:]
+        self.shape = list(map(_sample_shape, x)) if isinstance(x, list) else _sample_shape(x)
         self.batch_size = len(tree.flatten(x)[0][0])
         self.nbatches = int(getattr(source, "nbatches", 0) or _length(source))
         self.ndata = int(getattr(source, "ndata", 0) or _length(getattr(source, "sampler", None)))
@@ -94,7 +104,7 @@ class IterableIterator(DataIterator):
 
     def _batch(self, item: Any, index: int) -> Batch:
         """Copies, since the source may refill its buffers while a step still needs them."""
-        parts = list(item) if isinstance(item, (tuple, list)) else [item]
+        parts = list(item) if isinstance(item, (tuple, list)) and not _is_input(item) else [item]
         if not 1 <= len(parts) <= 2 or isinstance(item, dict):
             raise TypeError(
                 f"batch {index} must be (x, t) or x alone, with a list as x for several inputs, "
@@ -120,11 +130,19 @@ _USED_UP = (
 )
 
 
+def _sample_shape(x: Any) -> tuple[int, ...]:
+    return (x.values if isinstance(x, Sequences) else x).shape[1:]
+
+
 def _length(source: Any) -> int:
     try:
         return len(source) if isinstance(source, Sized) else 0
     except (TypeError, AttributeError):  # a DataLoader over a stream, or an iterator without ndata
         return 0
+
+
+def _is_input(item: Any) -> bool:
+    return isinstance(item, Sequences) or _is_array(item)
 
 
 def _is_array(item: Any) -> bool:
@@ -139,7 +157,10 @@ def _is_array(item: Any) -> bool:
 def _host(item: Any, copy: bool = False) -> Any:
     if isinstance(item, Tensor):
         return item.get()
-    if isinstance(item, (tuple, list)) and item and all(getattr(x, "shape", ()) for x in item):
+    if isinstance(item, Sequences):
+        return Sequences(_host(item.values, copy), _host(item.lengths).astype(np.int32))
+    is_list = isinstance(item, (tuple, list)) and len(item)
+    if is_list and all(isinstance(x, Sequences) or getattr(x, "shape", ()) for x in item):
         return [_host(part, copy) for part in item]
     if hasattr(item, "detach"):  # PyTorch
         item = item.detach().cpu().numpy()

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
 
+from neonish.core.sequences import Sequences
 from neonish.data.iterator import Batch, DataIterator, Shard, check_whole, shard_rows
 from neonish.data.transform import DRAWS, Transform
 from neonish.data.workers import default_workers, in_order
@@ -31,13 +32,13 @@ class RowIterator(DataIterator):
     Args:
         inputs: a list for several.
         targets: without them, the target is the input.
+        lengths: the real steps of each padded sequence; for several inputs a list, with None for
+            those that have none.
         rows: the rows to serve; by default all.
         workers: how many batches are made at once in the background. By default none for plain
             arrays, and otherwise as many as the work calls for.
         seed: for shuffling and augmentation; by default the backend's.
     """
-
-    names: Sequence[str] = ()  # of the samples, where they are to be reported
 
     def __init__(
         self,
@@ -45,6 +46,7 @@ class RowIterator(DataIterator):
         targets: Rows | None = None,
         nclass: int | None = None,
         *,
+        lengths: Any = None,
         rows: np.ndarray | None = None,
         transform: Transform | None = None,
         shuffle: bool = False,
@@ -59,6 +61,8 @@ class RowIterator(DataIterator):
         check_whole("seed", seed, 0)
         self._several = isinstance(inputs, list)
         self._inputs = inputs if isinstance(inputs, list) else [inputs]
+        each = lengths if self._several and lengths is not None else [lengths] * len(self._inputs)
+        self._lengths = list(each)
         self._targets, self._rows, self._transform = targets, rows, transform
         self.ndata = self._inputs[0].shape[0] if rows is None else len(rows)
         self.nclass, self.shuffle = nclass, shuffle
@@ -118,8 +122,12 @@ class RowIterator(DataIterator):
         return partial(self._read, rows, draws, out)
 
     def _read(self, rows: Any, draws: np.ndarray | None, out: np.ndarray | None) -> Batch:
-        inputs = [part[rows] for part in self._inputs]
+        arrays = [part[rows] for part in self._inputs]
         if self._transform and out is not None:
-            inputs[0] = self._transform.apply(inputs[0], draws, out)
+            arrays[0] = self._transform.apply(arrays[0], draws, out)
+        inputs: list[Any] = [
+            part if lengths is None else Sequences(part, lengths[rows])
+            for part, lengths in zip(arrays, self._lengths, strict=True)
+        ]
         x = inputs if self._several else inputs[0]
         return x, x if self._targets is None else self._targets[rows]

@@ -1,0 +1,108 @@
+"""The flags that say which data to read, and how."""
+
+from __future__ import annotations
+
+import argparse
+from dataclasses import fields
+from typing import Any
+
+from neonish.cli.options import names, path, whole_number
+from neonish.data import LoadedData, load
+from neonish.data.catalog import CATALOG
+from neonish.data.decode import INTERPOLATIONS
+from neonish.data.options import Options
+from neonish.data.transform import STANDARDIZATIONS
+
+
+def add_data_options(parser: argparse.ArgumentParser, default: str | None = "digits") -> None:
+    """Add --data and the flags that go with it. `load_from_args` acts on them."""
+    add = parser.add_argument_group("data").add_argument
+    add(
+        "--data",
+        type=path,
+        default=default,
+        metavar="NAME_OR_PATH",
+        help=f"{', '.join(CATALOG)}; or a folder, table, array file, record file or archive",
+    )
+    add_source_options(add)
+    add(
+        "--validation",
+        type=float,
+        metavar="SHARE",
+        help="to split off for validation (default: 0.1 if there is a test part, or else 0.2)",
+    )
+    add("--split-seed", type=whole_number(0), metavar="SEED", help="for that split (default: 0)")
+    add(
+        "--augment",
+        nargs="?",
+        const="shift",
+        metavar="LIST",
+        help="any of flip, pad=4, shift=4, crop=0.8, rotate=10, jitter=0.2 (alone: shift)",
+    )
+    add(
+        "--standardize",
+        choices=STANDARDIZATIONS,
+        help="by the training data's mean and deviation (default), each image's, or ImageNet's",
+    )
+    add("--ignore", type=names, metavar="COLUMNS", help="columns of a table to leave out")
+    add("--regression", action="store_true", default=None, help="the labels are real values")
+    add_table_options(add)
+    add("--max-length", type=whole_number(1), metavar="N", help="tokens kept of each text")
+    add("--vocabulary-size", type=whole_number(3), metavar="N", help="at most (default: 30000)")
+
+
+def add_table_options(add: Any) -> None:
+    """The flags that reading a table can ask for, also when it has no labels."""
+    add("--decimal", choices=(".", ","), metavar="MARK", help="of a table's numbers, if unclear")
+    add("--text-column", metavar="COLUMN", help="of a table of texts, if unclear")
+
+
+def add_source_options(add: Any) -> None:
+    """The flags that `train` and `pack` share."""
+    add(
+        *("-w", "--data_dir", "--data-dir"),
+        type=path,
+        metavar="FOLDER",
+        help="where named sets are, or are downloaded to (default: $NEONISH_DATA, then a cache)",
+    )
+    add("--label", metavar="COLUMN", help="a table's column of labels, by name or number from 1")
+    add(
+        "--group",
+        metavar="COLUMN_OR_REGEX",
+        help="samples that share this column, or this part of a file name, are never split up",
+    )
+    add("--image-size", metavar="SIDE|HxW", help="of the images that the model gets")
+    add(
+        "--resize",
+        type=whole_number(1),
+        metavar="SIDE",
+        help="scale the shorter side to this and take a window, rather than stretch the image",
+    )
+    add("--interpolation", choices=INTERPOLATIONS, help="for resizing (default: bilinear)")
+    add("--channels", type=int, choices=(1, 3), help="make the images grey, or colour")
+    add(
+        "--no-boxes",
+        dest="boxes",
+        action="store_false",
+        default=None,
+        help="do not cut images to the boxes in their list",
+    )
+    add(
+        "--data-workers",
+        type=whole_number(0),
+        metavar="N",
+        help="batches that are made at once in the background",
+    )
+
+
+def given_options(args: argparse.Namespace) -> dict[str, Any]:
+    """The keywords of `load` that flags have set."""
+    values = {option.name: getattr(args, option.name, None) for option in fields(Options)}
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def load_from_args(args: argparse.Namespace, **defaults: Any) -> LoadedData:
+    """Load what the flags ask for. `defaults` are keywords of `load`, which flags override."""
+    return load(
+        args.data, args.data_dir, workers=args.data_workers, **defaults | given_options(args)
+    )

@@ -1,0 +1,45 @@
+"""Write a set of images into one indexed record file, for `neonish train --data`.
+
+neonish pack photos/ photos.h5 --image-size 64
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+
+from neonish.cli.data_options import add_source_options, given_options
+from neonish.cli.options import add_json_option, path, print_json
+from neonish.data.packing import ENCODINGS, pack
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "data", type=path, help="a folder, list or archive of images, or a set's name"
+    )
+    parser.add_argument("output", type=path, help="the record file to write")
+    parser.add_argument(
+        "--encoding",
+        choices=ENCODINGS,
+        help="default: the files as they are, or raw pixels if they are resized",
+    )
+    add_source_options(parser.add_argument)
+    add_json_option(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    counts = pack(
+        args.data,
+        args.output,
+        data_dir=args.data_dir,
+        encoding=args.encoding,
+        workers=args.data_workers,
+        **given_options(args),
+    )
+    size_bytes = os.path.getsize(args.output)
+    if args.json:
+        print_json({"path": args.output, "bytes": size_bytes, "images": counts})
+    else:
+        parts = ", ".join(f"{count:,} {part}" for part, count in counts.items())
+        print(f"Wrote {args.output}: {parts} images, {size_bytes / 1e6:,.1f} MB")
+    return 0

@@ -1,0 +1,129 @@
+"""Files as people have them: compressed, in any usual encoding, and among strays."""
+
+from __future__ import annotations
+
+import bz2
+import codecs
+import gzip
+import io
+import lzma
+import os
+import tarfile
+import tokenize
+import unicodedata
+import warnings
+import zipfile
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+from neonish.data import limits
+
+_OPENERS: dict[str, Any] = {".gz": gzip.open, ".xz": lzma.open, ".bz2": bz2.open}
+_CLUTTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "icon\r"}
+_MARKS = (  # UTF-32's mark begins with UTF-16's
+    *((mark, "utf-32") for mark in (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)),
+    *((mark, "utf-16") for mark in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)),
+    (codecs.BOM_UTF8, "utf-8-sig"),
+)
+_DAMAGE = (
+    *(EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, tarfile.TarError),
+    *(UnicodeError, NotImplementedError, tokenize.TokenError),
+)
+
+
+class DataWarning(UserWarning):
+    """Something in the data was left out or read in a way that its owner should know about."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, DataWarning, stacklevel=2)
+
+
+def some(items: Sequence[object], most: int = 3) -> str:
+    """The first few items, for a message."""
+    rest = f" and {len(items) - most:,} more" if len(items) > most else ""
+    return ", ".join(map(str, items[:most])) + rest
+
+
+@contextmanager
+def reading(path: object, *others: type[Exception]) -> Iterator[None]:
+    """Turn what the libraries raise for a damaged file into an error that names it."""
+    try:
+        yield
+    except (OSError, *_DAMAGE, *others) as error:
+        if isinstance(error, OSError) and error.filename:
+            raise
+        raise ValueError(f"{path} is damaged, or not what its name says: {error}") from error
+
+
+def plain_name(path: Path) -> Path:
+    """The file's name in lower case, without a suffix of compression."""
+    name = Path(path.name.lower())
+    return Path(name.stem) if name.suffix in _OPENERS else name
+
+
+def open_bytes(path: Path) -> IO[bytes]:
+    return _OPENERS.get(path.suffix.lower(), open)(path, "rb")
+
+
+def read_up_to(stream: IO[bytes], count: int) -> bytearray:
+    """In pieces, so that memory is taken only for bytes that are really there."""
+    content = bytearray()
+    while piece := stream.read(min(count - len(content), 1 << 24)):
+        content += piece
+    return content
+
+
+def read_bytes(path: Path, limit: int) -> bytearray:
+    """The contents, decompressed."""
+    if path.stat().st_size <= limit:
+        with reading(path), open_bytes(path) as stream:
+            content = read_up_to(stream, limit + 1)
+        if len(content) <= limit:
+            return content
+    raise ValueError(f"{path} is larger than the limit of {limit:,} bytes for such a file")
+
+
+def read_text(path: Path) -> str:
+    """UTF-8, what a byte order mark says, or failing those Windows-1252. Lines end in `\\n`."""
+    content = read_bytes(path, limits.MAX_TEXT_BYTES)
+    marked = next((name for mark, name in _MARKS if content.startswith(mark)), None)
+    if not marked and b"\0" in content:
+        raise ValueError(f"{path} is not text, or is UTF-16 without a mark: save it as UTF-8")
+    with reading(path):
+        try:
+            text = content.decode(marked or "utf-8")
+        except UnicodeDecodeError as error:
+            if marked:
+                raise
+            text = content.decode("cp1252")
+            line = content.count(b"\n", 0, error.start) + 1
+            warn(f"{path} is not UTF-8 (line {line}), so it was read as Windows-1252")
+    return io.StringIO(text, newline=None).read()
+
+
+def tidy(text: str) -> str:
+    """One spelling for text that looks the same: macOS stores accents apart from their letters."""
+    if not text.isascii():
+        text = unicodedata.normalize("NFC", text).replace("\ufeff", "").replace("\u200b", "")
+        text = text.replace("\xa0", " ").replace("\u202f", " ")
+    return text.strip()
+
+
+def entries(folder: Path) -> list[Path]:
+    """What a folder holds, without what systems hide there, in the same order on all of them."""
+    names = [n for n in os.listdir(folder) if n[0] != "." and n.lower() not in _CLUTTER]
+    return [folder / name for name in sorted(names, key=tidy)]
+
+
+def files_under(folder: Path, _above: frozenset[Path] = frozenset()) -> Iterator[Path]:
+    """All files at any depth. Links are followed, but not in a circle."""
+    if (real := folder.resolve()) not in _above:
+        for entry in entries(folder):
+            if entry.is_dir():
+                yield from files_under(entry, _above | {real})
+            else:
+                yield entry

@@ -1,0 +1,219 @@
+"""Tell what kind of data set a path holds, and read it."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from neonish.data import cifar, records, tables
+from neonish.data.array_files import is_array_file, read_arrays
+from neonish.data.columns import SIGN_DEFAULTS, file_groups, read_columns
+from neonish.data.decode import SUFFIXES as IMAGE_SUFFIXES
+from neonish.data.download import is_archive, unpacked
+from neonish.data.files import entries, files_under, plain_name, read_text, some, tidy, warn
+from neonish.data.options import Options
+from neonish.data.pictures import PictureFiles
+from neonish.data.source import Part, Source, only, part_named, without_part, words
+
+_KINDS = (
+    "a folder for each class, a text file for each class, a CSV or TSV table, .npz, HDF5, IDX, or "
+    "an archive of one of these"
+)
+
+
+def is_picture(path: Path) -> bool:
+    return path.suffix.lower() in IMAGE_SUFFIXES
+
+
+def is_table(path: Path) -> bool:
+    return plain_name(path).suffix in tables.SUFFIXES
+
+
+def is_text(path: Path) -> bool:
+    return plain_name(path).suffix == ".txt" and not _is_paperwork(path)
+
+
+def _is_paperwork(path: Path) -> bool:
+    return bool({"readme", "license", "licence", "notice"} & set(words(path.name)))
+
+
+def read_path(path: Path, options: Options) -> Source:
+    if path.is_dir():
+        return _read_folder(path, options)
+    if not path.is_file():
+        raise FileNotFoundError(f"there is no file or folder {path}")
+    if is_archive(path):
+        return _read_folder(unpacked(path), options)
+    if records.is_record_file(path):
+        return records.read_records(path)
+    if is_array_file(path):
+        return read_arrays(path)
+    if is_table(path) or is_text(path):
+        return read_columns(path, options)
+    raise ValueError(f"{path} is not a data set: that is {_KINDS}")
+
+
+def _read_folder(folder: Path, options: Options) -> Source:
+    if source := cifar.read_folder(folder):
+        return source
+    if (folder / "Final_Training" / "Images").is_dir():
+        return read_gtsrb([folder], options)
+    found = entries(folder)
+    folders = [entry for entry in found if entry.is_dir()]
+    files = [entry for entry in found if not entry.is_dir() and not _is_paperwork(entry)]
+    data_files = [f for f in files if is_table(f) or is_array_file(f) or is_archive(f)]
+    data_files = [f for f in data_files if is_table(f) or not _holds_labels(f)]
+    if parts := _named_parts(folder, data_files) or _named_parts(folder, folders, exactly=True):
+        return _joined(parts, options)
+    if len(folders) > 1:
+        return _read_classes(folder, folders, files, options)
+    if data_file := only(data_files, f"{folder} holds several data sets; name one"):
+        return read_path(data_file, options)
+    if len(class_files := _class_files(files)) > 1:
+        _warn_of_strays(folder, [file for file in files if file not in class_files])
+        return read_class_files(class_files)
+    if folders and not any(map(is_picture, files)):
+        return _read_folder(folders[0], options)
+    raise NoLabels(f"{folder} holds no labelled data: that is {_KINDS}")
+
+
+class NoLabels(ValueError):
+    """A folder has nothing in it that gives classes."""
+
+
+def _holds_labels(path: Path) -> bool:
+    return bool({"labels", "y"} & set(words(path.name))) and path.suffix.lower() != ".npz"
+
+
+def _named_parts(folder: Path, paths: Sequence[Path], exactly: bool = False) -> dict[str, Path]:
+    """Those called `train`, `val` and so on. A lone folder `train` of files is a class."""
+    by_part = defaultdict(list)
+    for path in paths:
+        if not exactly or without_part(path.name) in ("", "set", "data", "images", "seg"):
+            by_part[part_named(path.name)].append(path)
+    others = by_part.pop(None, [])
+    if "train" not in by_part:
+        return {}
+    if exactly:
+        if len(by_part) == 1 and not any(entry.is_dir() for entry in entries(by_part["train"][0])):
+            return {}
+        others = [path for path in paths if [path] not in by_part.values()]
+    _warn_of_strays(folder, others)
+    return {
+        str(part): only(found, f"{folder} has several {part} parts")
+        for part, found in by_part.items()
+    }
+
+
+def _joined(paths: dict[str, Path], options: Options) -> Source:
+    whole = read_path(paths["train"], options)
+    for part, path in paths.items():
+        if part != "train":
+            try:
+                source = read_path(path, options)
+            except NoLabels:
+                warn(f"{path} has no labels, so it was left out")
+                continue
+            if source.classes != whole.classes or len(source.parts) > 1:
+                raise ValueError(f"{path} has other classes or parts than {paths['train']}")
+            (whole.parts[part],) = source.parts.values()
+    return whole
+
+
+def _read_classes(
+    folder: Path, classes: Sequence[Path], strays: Sequence[Path], options: Options
+) -> Source:
+    """A folder for each class, with images or else with a text in each file."""
+    lists = [each / f"GT-{each.name}.csv" for each in classes]
+    if all(path.is_file() for path in lists):
+        return _joined_lists([read_columns(path, options) for path in lists])
+    contents = {each: list(files_under(each)) for each in classes}
+    everything = [file for files in contents.values() for file in files]
+    wanted = is_picture if any(map(is_picture, everything)) else is_text
+    samples = [(file, each) for each, files in contents.items() for file in files if wanted(file)]
+    if not samples:
+        raise NoLabels(f"the folders in {folder} hold no images and no .txt files")
+    _warn_of_strays(folder, [*strays, *(file for file in everything if not wanted(file))])
+    if empty := sorted(set(classes) - {each for _, each in samples}):
+        warn(f"{folder}: no samples in {some([each.name for each in empty])}, so it is no class")
+    paths, labels = [str(file) for file, _ in samples], [tidy(each.name) for _, each in samples]
+    groups = file_groups(paths, labels, options.group)
+    if wanted is is_picture:
+        return Source({"train": Part(PictureFiles(paths), labels, groups)})
+    return Source({"train": Part([read_document(file) for file, _ in samples], labels, groups)})
+
+
+def _joined_lists(sources: Sequence[Source]) -> Source:
+    parts = [source.parts["train"] for source in sources]
+    labels = [label for part in parts for label in part.labels]
+    groups = [group for part in parts for group in part.groups or ()]
+    pictures = PictureFiles.joined([part.inputs for part in parts])
+    part = Part(pictures, labels, groups if len(groups) == len(labels) else None)
+    return replace(sources[0], parts={"train": part})
+
+
+def read_gtsrb(folders: Sequence[Path], options: Options) -> Source:
+    """The official archives, unpacked into one folder or several."""
+
+    def find(name: str) -> Path | None:
+        places = (base / name for f in folders for base in (f, f / "GTSRB", f.parent))
+        return next((place for place in places if place.exists()), None)
+
+    training, testing = find("Final_Training/Images"), find("Final_Test/Images")
+    if training is None:
+        raise FileNotFoundError(f"there is no GTSRB/Final_Training/Images in {folders[0]}")
+    source = replace(_read_folder(training, options), defaults=SIGN_DEFAULTS)
+    answers = find("GT-final_test.csv") or find("Final_Test/Images/GT-final_test.csv")
+    if testing and answers:
+        source.parts["test"] = read_columns(answers, options, testing).parts["train"]
+    elif testing:
+        warn(f"{testing} was left out: its labels, GT-final_test.csv, are missing")
+    return source
+
+
+def _class_files(files: Sequence[Path]) -> list[Path]:
+    """Those named like `reviews.pos` and `reviews.neg`, or else the .txt files."""
+    by_stem = defaultdict(list)
+    for file in files:
+        if plain_name(file).suffix and not is_picture(file):
+            by_stem[plain_name(file).stem].append(file)
+    families = [family for family in by_stem.values() if len(family) > 1]
+    if len(families) == 1 and not any(map(is_text, families[0])):
+        return families[0]
+    return list(filter(is_text, files))
+
+
+def read_class_files(files: Sequence[Path]) -> Source:
+    """A text on each line, and a file for each class, which is named by how their names differ."""
+    pieces = [re.sub(r"(?i)(\.txt)?(\.gz|\.xz|\.bz2)?$", "", f.name).split(".") for f in files]
+    shared = set.intersection(*map(set, pieces))
+    names = [tidy(".".join(word for word in name if word not in shared)) for name in pieces]
+    if len(set(filter(None, names))) < max(len(files), 2):
+        raise ValueError(f"a file for each class needs two or more names, not {some(files)}")
+    texts, labels = [], []
+    for file, name in zip(files, names, strict=True):
+        lines = [line for _, line in read_lines(file)]
+        texts += lines
+        labels += [name] * len(lines)
+    return Source({"train": Part(texts, labels)})
+
+
+def read_lines(path: Path) -> list[tuple[int, str]]:
+    """The lines that are not blank, with their numbers."""
+    numbered = enumerate(map(tidy, read_text(path).split("\n")), start=1)
+    if not (lines := [(number, line) for number, line in numbered if line]):
+        raise ValueError(f"{path} is empty")
+    return lines
+
+
+def read_document(path: Path) -> str:
+    return "\n".join(line for _, line in read_lines(path))
+
+
+def _warn_of_strays(folder: Path, strays: Sequence[Path]) -> None:
+    if strays:
+        names = [stray.relative_to(folder) for stray in strays]
+        warn(f"{folder}: left out {some(names)}, which is not part of the data")

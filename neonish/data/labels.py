@@ -1,0 +1,139 @@
+"""From labels as they are stored to class numbers, and the split for validation."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from neonish.data import limits
+from neonish.data.files import some, tidy, warn
+from neonish.data.source import Source
+
+
+def encode_labels(
+    name: str, source: Source, classes: Sequence[str] | None = None, regression: bool = False
+) -> tuple[list[str] | None, dict[str, np.ndarray]]:
+    """The class names, and each part's int32 labels; or None and real-valued targets.
+
+    Args:
+        classes: the names in the order of a trained model's outputs.
+    """
+    stored = {part: _flat(content.labels) for part, content in source.parts.items()}
+    if regression or any(map(_is_real, stored.values())):
+        return None, {part: _targets(name, y) for part, y in stored.items()}
+    coded = {part: _distinct(name, y, source.classes) for part, y in stored.items()}
+    found = {label for names, _ in coded.values() for label in names}
+    if classes is None:
+        classes = source.classes or _ordered(found)
+        _check_classes(name, classes, found, {part: names for part, (names, _) in coded.items()})
+    if strangers := sorted(found - set(classes)):
+        raise ValueError(f"{name} has classes that the model does not know: {some(strangers)}")
+    numbers = {label: number for number, label in enumerate(classes)}
+    return list(classes), {
+        part: np.array([numbers[label] for label in names], np.int32)[codes]
+        for part, (names, codes) in coded.items()
+    }
+
+
+def _flat(labels: Any) -> np.ndarray:
+    """A column, or one-hot rows, as a vector."""
+    y = np.array(labels, object) if isinstance(labels, list) else np.asarray(labels)
+    if y.ndim == 2 and y.shape[1] == 1:
+        return y[:, 0]
+    if (
+        y.ndim == 2
+        and y.dtype.kind in "biuf"
+        and np.isin(y, (0, 1)).all()
+        and (y.sum(1) == 1).all()
+    ):
+        return y.argmax(axis=1)
+    return y
+
+
+def _is_real(y: np.ndarray) -> bool:
+    return y.ndim > 1 or (y.dtype.kind == "f" and not np.all(np.isfinite(y) & (y == np.floor(y))))
+
+
+def _targets(name: str, y: np.ndarray) -> np.ndarray:
+    if y.dtype.kind not in "biuf":
+        raise ValueError(f"{name}: targets must be numbers, or one label for each sample")
+    if not (is_finite := np.isfinite(y).reshape(len(y), -1).all(axis=1)).all():
+        raise ValueError(f"{name}: the target in row {is_finite.argmin()} is not finite")
+    return (y[:, None] if y.ndim == 1 else y).astype(np.float32)
+
+
+def _distinct(name: str, y: np.ndarray, classes: list[str] | None) -> tuple[list[str], np.ndarray]:
+    """The labels that occur, as text, and for each sample its position among them."""
+    if y.dtype.kind not in "biufOSU":
+        raise ValueError(f"{name}: labels must be numbers or text, not {y.dtype}")
+    values, codes = np.unique(y, return_inverse=True)
+    if len(values) > limits.MAX_CLASSES:
+        raise ValueError(f"{name} has {len(values):,} classes; the limit is {limits.MAX_CLASSES:,}")
+    if y.dtype.kind in "OSU":
+        texts = [v.decode(errors="replace") if isinstance(v, bytes) else v for v in values.tolist()]
+        return list(map(tidy, texts)), codes
+    if classes is None:
+        return [str(int(value)) for value in values], codes
+    if len(wrong := np.flatnonzero((y < 0) | (y >= len(classes)))):
+        raise ValueError(
+            f"{name}: the label {y[wrong[0]]} in row {wrong[0]} is none of its "
+            f"{len(classes)} classes"
+        )
+    return [classes[int(value)] for value in values], codes
+
+
+def _ordered(found: set[str]) -> list[str]:
+    """Numbers by value, and so that label 3 is output 3 if few are missing; or else by alphabet."""
+    if not all(re.fullmatch(r"-?[0-9]{1,18}", label) for label in found):
+        return sorted(found)
+    ordered = sorted(found, key=lambda label: (int(label), label))
+    counted = [str(number) for number in range(min(int(ordered[-1]) + 1, 2 * len(found)))]
+    return counted if ordered[0] == "0" and found <= set(counted) else ordered
+
+
+def _check_classes(
+    name: str, classes: Sequence[str], found: set[str], by_part: dict[str, list[str]]
+) -> None:
+    if len(classes) < 2:
+        raise ValueError(f"{name} has only the class {classes[0]!r}, so there is nothing to learn")
+    if len(set(classes)) < len(classes):
+        raise ValueError(f"{name} has two classes of one name")
+    spellings = Counter(label.casefold() for label in found)
+    if alike := sorted(
+        label for label in found if len(label) > 1 and spellings[label.casefold()] > 1
+    ):
+        warn(f"{name}: {some(alike, 4)} differ only in case, and are separate classes")
+    if unseen := sorted(found - set(by_part["train"])):
+        warn(f"{name}: there are no training samples of {some(unseen)}")
+
+
+def split(
+    count: int, share: float, labels: np.ndarray | None = None, groups: Any = None, seed: int = 0
+) -> tuple[np.ndarray, np.ndarray]:
+    """Rows for training and for validation, which gets about `share` of each class.
+
+    No group is on both sides. A group counts for the class of its first row, and the last group
+    of a class stays in training.
+    """
+    group_of = np.arange(count) if groups is None else np.unique(groups, return_inverse=True)[1]
+    group_of = group_of.reshape(count)
+    _, first_rows, sizes = np.unique(group_of, return_index=True, return_counts=True)
+    strata = np.zeros(len(sizes), int) if labels is None else labels[first_rows]
+    order = np.random.RandomState(seed).permutation(len(sizes))
+    order = order[np.argsort(strata[order], kind="stable")]
+    is_held = np.zeros(len(sizes), bool)
+    owed = 0.0  # what rounding left over is passed on to the next class
+    for members in np.split(order, np.flatnonzero(np.diff(strata[order])) + 1):
+        taken = np.concatenate([[0], np.cumsum(sizes[members])])
+        wanted = share * taken[-1] + min(max(owed, -1), share * taken[-1] + 1)
+        number = np.abs(taken[:-1] - wanted).argmin()
+        is_held[members[:number]] = True
+        owed += share * taken[-1] - taken[number]
+    if not is_held.any():  # groups too large for the share: one is better than none
+        spare = order[np.bincount(strata)[strata[order]] > 1]
+        is_held[spare[:1]] = True
+    return np.flatnonzero(~is_held[group_of]), np.flatnonzero(is_held[group_of])

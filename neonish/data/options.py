@@ -1,0 +1,85 @@
+"""How a data set is to be read, split and prepared."""
+
+from __future__ import annotations
+
+import numbers
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+from neonish.data import limits
+from neonish.data.augment import Augmentation
+from neonish.data.decode import INTERPOLATIONS
+from neonish.data.iterator import check_whole
+
+
+@dataclass(frozen=True)
+class Options:
+    """The keywords of `load`. None leaves the choice to the data; docs/data.md has the rules."""
+
+    validation: float | None = None
+    split_seed: int = 0
+    group: str | None = None
+    # Tables
+    label: str | None = None
+    ignore: Sequence[str] = ()
+    decimal: str | None = None
+    regression: bool = False
+    # Images
+    image_size: Any = None
+    fallback_size: Any = None
+    resize: int | None = None
+    interpolation: str | None = None
+    channels: int | None = None
+    boxes: bool = True
+    augment: Augmentation | str | None = None
+    standardize: Any = None
+    # Text
+    text_column: str | None = None
+    max_length: int | None = None
+    vocabulary_size: int = 30_000
+
+    def __post_init__(self) -> None:
+        share: Any = self.validation
+        if share is not None and not (isinstance(share, numbers.Real) and 0 <= float(share) < 1):
+            raise ValueError(f"validation is a share from 0 to below 1, not {share!r}")
+        for name, least in (("split_seed", 0), ("max_length", 1), ("vocabulary_size", 3)):
+            check_whole(name, getattr(self, name), least)
+        choices = {"decimal": (".", ","), "channels": (1, 3), "interpolation": INTERPOLATIONS}
+        for name, allowed in choices.items():
+            if getattr(self, name) not in (None, *allowed):
+                listed = " or ".join(map(repr, allowed))
+                raise ValueError(f"{name} is {listed}, not {getattr(self, name)!r}")
+        for name in ("image_size", "fallback_size"):
+            object.__setattr__(self, name, parse_size(getattr(self, name), name))
+        check_whole("resize", self.resize, 1)
+        parse_size(self.resize, "resize")
+        if isinstance(self.ignore, str):
+            object.__setattr__(self, "ignore", tuple(self.ignore.split(",")))
+        Augmentation.parse(self.augment)
+
+    @classmethod
+    def of(cls, keywords: dict[str, Any]) -> Options:
+        known = [option.name for option in fields(cls)]
+        if unknown := [name for name in keywords if name not in known]:
+            raise TypeError(f"there is no option {unknown[0]!r}; they are {', '.join(known)}")
+        return cls(**{name: value for name, value in keywords.items() if value is not None})
+
+    def or_else(self, defaults: dict[str, Any]) -> Options:
+        return replace(self, **{k: v for k, v in defaults.items() if getattr(self, k) is None})
+
+
+def parse_size(size: Any, name: str = "image_size") -> tuple[int, int] | None:
+    """(height, width) from `48`, `(48, 64)` or `"48x64"`."""
+    if size is None:
+        return None
+    sides = list(size) if isinstance(size, (tuple, list)) else re.split("[xX,]", str(size))
+    if len(sides) > 2 or not all(
+        str(side).strip().isdecimal() and 1 <= int(side) <= limits.MAX_IMAGE_SIDE
+        for side in sides or [""]
+    ):
+        raise ValueError(
+            f"{name} is a side, or height x width, from 1 to {limits.MAX_IMAGE_SIDE}, not {size!r}"
+        )
+    return int(sides[0]), int(sides[-1])

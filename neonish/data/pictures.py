@@ -1,0 +1,120 @@
+"""Encoded images and image arrays, as rows of one size."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+from PIL import Image
+
+from neonish.data import limits
+from neonish.data.decode import Geometry, Picture, decode, resized
+from neonish.data.decoders import decode_elsewhere
+from neonish.data.rows import Rows
+from neonish.data.workers import default_workers, in_order
+
+CHUNK_IMAGES = 64
+FEW_IMAGES = 128  # are decoded sooner than a process starts
+_LUMA = (0.299, 0.587, 0.114)
+
+
+class Pictures:
+    """Images that are still encoded."""
+
+    boxes: np.ndarray | None = None  # (N, 4); NaN for an image without one
+
+    def __len__(self) -> int:
+        raise NotImplementedError
+
+    def encoded(self, row: int) -> Picture:
+        raise NotImplementedError
+
+    def picture(self, row: int, boxed: bool = True) -> Picture:
+        if not boxed or self.boxes is None or np.isnan(self.boxes[row, 0]):
+            return self.encoded(row)
+        return self.encoded(row)._replace(box=tuple(self.boxes[row].tolist()))
+
+
+@dataclass
+class PictureFiles(Pictures):
+    paths: Sequence[str]
+    boxes: np.ndarray | None = None
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def encoded(self, row: int) -> Picture:
+        return Picture(self.paths[row])
+
+    @classmethod
+    def joined(cls, sets: Sequence[PictureFiles]) -> PictureFiles:
+        paths = [path for files in sets for path in files.paths]
+        if all(files.boxes is None for files in sets):
+            return cls(paths)
+        boxes = [np.full((len(f), 4), np.nan) if f.boxes is None else f.boxes for f in sets]
+        return cls(paths, np.concatenate(boxes))
+
+
+class DecodedRows:
+    """Decodes the rows that are asked for: in another process, unless `workers` is 0."""
+
+    is_costly = True
+    dtype = np.dtype(np.uint8)
+
+    def __init__(
+        self, pictures: Pictures, geometry: Geometry, boxed: bool, workers: int | None = None
+    ) -> None:
+        self.shape: tuple[int, ...] = (len(pictures), *geometry[:3])
+        self._pictures, self._geometry, self._boxed = pictures, geometry, boxed
+        usual = default_workers() if len(pictures) > FEW_IMAGES else 0
+        self._workers = usual if workers is None else workers
+
+    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
+        return self._fill(np.empty((len(rows), *self.shape[1:]), np.uint8), rows)
+
+    def cached(self) -> Rows:
+        """All images in one array if that is small enough, so that each is decoded only once."""
+        if math.prod(self.shape) > limits.CACHED_BYTES:
+            return self
+        images, rows = np.empty(self.shape, np.uint8), np.arange(self.shape[0])
+        spans = (slice(first, first + CHUNK_IMAGES) for first in rows[::CHUNK_IMAGES])
+        for _ in in_order((partial(self._fill, images[s], rows[s]) for s in spans), self._workers):
+            pass
+        return images
+
+    def _fill(self, out: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        pictures = [self._pictures.picture(row, self._boxed) for row in rows.tolist()]
+        if self._workers and pictures:
+            decode_elsewhere(out, pictures, self._geometry)
+        else:
+            for image, picture in zip(out, pictures, strict=True):
+                image.reshape(-1)[:] = np.frombuffer(decode(picture, self._geometry), np.uint8)
+        return out
+
+
+class ResizedRows:
+    """Image arrays, (N, C, H, W), in another size or number of channels."""
+
+    is_costly = True
+
+    def __init__(self, images: Rows, geometry: Geometry) -> None:
+        if images.shape[1] != geometry.channels and {images.shape[1], geometry.channels} != {1, 3}:
+            raise ValueError(
+                f"images with {images.shape[1]} channels cannot be given {geometry.channels}"
+            )
+        self.shape: tuple[int, ...] = (images.shape[0], *geometry[:3])
+        self.dtype = np.dtype(np.uint8 if images.dtype == np.uint8 else np.float32)
+        self._images, self._geometry = images, geometry
+
+    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
+        images = self._images[rows]
+        if images.shape[1] > self.shape[1]:
+            images = np.einsum("nchw,c->nhw", images, _LUMA)[:, None]
+            images = images.round() if self.dtype == np.uint8 else images
+        out = np.empty((len(rows), *self.shape[1:]), self.dtype)
+        for image, result in zip(images.astype(self.dtype, copy=False), out, strict=True):
+            result[:] = [np.asarray(resized(Image.fromarray(p), self._geometry)) for p in image]
+        return out

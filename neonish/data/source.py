@@ -1,0 +1,55 @@
+"""What every reader gives: the samples of a data set as they are stored, part by part."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+PARTS = ("train", "validation", "test")
+_PART_WORDS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "dev"), "validation"),
+    **dict.fromkeys(("test", "testing", "t10k"), "test"),
+}
+
+
+@dataclass
+class Part:
+    """Samples with their labels. Those of one group stay together when the part is split."""
+
+    inputs: Any  # `Rows` of numbers, `Pictures`, a `Table` of features, or a list of texts
+    labels: Any  # an array of numbers or a list of texts; None if there are none
+    groups: Any = None
+
+
+@dataclass
+class Source:
+    parts: dict[str, Part]
+    classes: list[str] | None = None  # set if the labels are positions in it
+    white: float | None = None  # of image arrays, unless their type implies it
+    cropped: bool = False  # image arrays that were cut to their boxes when they were made
+    defaults: dict[str, Any] = field(default_factory=dict)  # for the options that were not given
+    note: str = ""  # what the user should be told about how it was read
+
+
+def words(name: str) -> list[str]:
+    return re.findall(r"[a-z0-9]+", name.lower())
+
+
+def part_named(name: str) -> str | None:
+    """The part that a name such as `x_train` or `val.csv` stands for."""
+    found = {_PART_WORDS[word] for word in words(name) if word in _PART_WORDS}
+    return found.pop() if len(found) == 1 else None
+
+
+def without_part(name: str) -> str:
+    return "_".join(word for word in words(name) if word not in _PART_WORDS)
+
+
+def only(candidates: Sequence[Any], complaint: str) -> Any:
+    """The one candidate, or None. Several are an error, since choosing would be a guess."""
+    if len(candidates) > 1:
+        raise ValueError(f"{complaint}: {', '.join(map(str, candidates[:6]))}")
+    return candidates[0] if candidates else None
