@@ -1,0 +1,90 @@
+// The loop around generated statements. `kernels/elementwise.py` fills in the $names.
+//
+// A thread handles PACK neighbours in the stored order of the outputs. An input that is stored like
+// them is read in one load, and the others through a walk. All loads precede all stores, so an
+// output may take the place of such an input. Padding channels are set to zero.
+
+constexpr int PACK = 4;
+
+template <class Item> struct alignas(PACK * sizeof(Item)) Pack {
+    Item items[PACK];
+};
+
+template <class Item> __device__ Pack<Item> load(const Item* from, unsigned left) {
+    if (left >= PACK) return *reinterpret_cast<const Pack<Item>*>(from);
+    Pack<Item> pack;
+#pragma unroll
+    for (int lane = 0; lane < PACK; ++lane) pack.items[lane] = from[lane < left ? lane : 0];
+    return pack;
+}
+
+template <class Item> __device__ void store(Item* to, unsigned left, const Pack<Item>& pack) {
+    if (left >= PACK) {
+        *reinterpret_cast<Pack<Item>*>(to) = pack;
+        return;
+    }
+#pragma unroll
+    for (int lane = 0; lane < PACK; ++lane)
+        if (lane < left) to[lane] = pack.items[lane];
+}
+
+#define nn_floor floorf
+#define nn_rint rintf
+#define nn_exp expf
+#define nn_expm1 expm1f
+#define nn_log logf
+#define nn_log1p log1pf
+#define nn_sqrt sqrtf
+#define nn_sin sinf
+#define nn_cos cosf
+#define nn_tanh tanhf
+#define nn_power powf
+
+__device__ inline float nn_softplus(float x) { return (x < 0 ? 0 : x) + log1pf(expf(-fabsf(x))); }
+
+// gelu(x) = x * share(x), where the share is the normal distribution function or an approximation.
+constexpr float GELU_SCALE = 1.5957691216f, GELU_CUBIC = 0.044715f;  // 2 * sqrt(2 / pi)
+__device__ inline float exact_share(float x) { return 0.5f * erfcf(x * -0.70710678119f); }
+__device__ inline float tanh_share(float x) {
+    return nn_sigmoid(GELU_SCALE * (x + GELU_CUBIC * x * x * x));
+}
+__device__ inline float nn_gelu_none(float x) { return x * exact_share(x); }
+__device__ inline float nn_gelu_tanh(float x) { return x * tanh_share(x); }
+__device__ inline float nn_gelu_none_slope(float x) {
+    return exact_share(x) + x * (0.3989422804f * expf(-0.5f * x * x));
+}
+__device__ inline float nn_gelu_tanh_slope(float x) {
+    const float share = tanh_share(x);
+    return share + x * (share * (1 - share) * GELU_SCALE * (1 + 3 * GELU_CUBIC * x * x));
+}
+
+// The sweeps of batch normalisation, with the inputs of their ops.
+__device__ inline float batch_norm(float x, float mean, float var, float weight, float bias,
+                                   float eps) {
+    return (x - mean) * (weight * rsqrtf(var + eps)) + bias;
+}
+
+__device__ inline float batch_norm_input_grad(float dy, float x, float mean, float var, float weight,
+                                              float mean_dweight, float mean_dbias, float eps) {
+    const float r = rsqrtf(var + eps);
+    return weight * r * (dy - mean_dbias - (x - mean) * (r * mean_dweight));
+}
+
+typedef Walk<AXES, (WALKED > 0 ? WALKED : 1)> InputWalk;
+
+KERNEL sweep(unsigned count, Divisor stored_channels, unsigned channels, InputWalk walk,
+             $parameters) {
+    if (thread_index() >= (count + PACK - 1) / PACK) return;
+    const unsigned first = thread_index() * PACK, left = count - first;
+    $loads
+#pragma unroll
+    for (int lane = 0; lane < PACK; ++lane) {
+        unsigned pixel = first + lane;
+        if (lane < left && !(PADDED && stored_channels.split(pixel) >= channels)) {
+            int at[WALKED > 0 ? WALKED : 1];
+            if (WALKED > 0) walk.locate(first + lane, at);
+            $statements
+        }
+    }
+    $stores
+}

@@ -1,0 +1,273 @@
+"""One card. This is the only module that talks to PyCUDA and the driver."""
+
+from __future__ import annotations
+
+import ctypes
+import gc
+import weakref
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from typing import Any, Protocol
+
+import numpy as np
+
+from neonish.backends.gpu import nvrtc, requirements
+from neonish.backends.gpu.requirements import INSTALL, unavailable
+from neonish.backends.gpu.source import Source
+from neonish.core.workers import world
+
+Dim3 = tuple[int, int, int]
+
+LEAST_CAPABILITY = (7, 5)  # CUDA 13 has dropped the older cards
+DEFAULT_SHARED_BYTES = 48 << 10  # a kernel has to ask for more
+
+
+class Event(Protocol):
+    def query(self) -> bool: ...
+
+    def synchronize(self) -> object: ...
+
+    def time_till(self, later: Any) -> float: ...
+
+
+class Stream(Protocol):
+    handle: int
+
+    def synchronize(self) -> None: ...
+
+
+class _Allocation:
+    """Device memory. PyCUDA can only free it while its context is current, on any thread."""
+
+    __slots__ = ("_block", "_device", "address")
+
+    def __init__(self, device: Device, block: Any) -> None:
+        self._device, self._block, self.address = device, block, int(block)
+
+    def __del__(self) -> None:
+        with self._device:
+            self._block.free()
+
+
+class Device:
+    """A card's primary context, which PyTorch and CuPy share, and two streams in it.
+
+    All kernels run on `stream`, so memory that is freed can be reused at once. The context is
+    current only inside `with device:`, which leaves the thread as it was found.
+    """
+
+    def __init__(self, index: int) -> None:
+        from cuda.bindings import driver as bindings
+        from pycuda import driver
+
+        self._cuda, self._bindings = driver, bindings
+        card = driver.Device(index)
+        self.index = index
+        self.name: str = card.name()
+        self.capability: tuple[int, int] = card.compute_capability()
+        if self.capability < LEAST_CAPABILITY:
+            raise unavailable(
+                "card {} ({}) has compute capability {}.{}, and {}.{} is needed".format(
+                    index, self.name, *self.capability, *LEAST_CAPABILITY
+                )
+            )
+        self._context = card.retain_primary_context()
+        self._functions: dict[Source, Any] = {}
+        non_blocking = int(bindings.CUstream_flags.CU_STREAM_NON_BLOCKING)
+        with self:
+            self.stream: Stream = driver.Stream(non_blocking)
+            self.copy_stream: Stream = driver.Stream(non_blocking)
+            self._pool = driver.DeviceMemoryPool()
+
+    def __enter__(self) -> None:
+        self._context.push()
+
+    def __exit__(self, *exception: object) -> None:
+        self._context.pop()
+
+    def describe(self) -> dict[str, str]:
+        import pycuda
+
+        return {
+            "card": f"{self.index}: {self.name} ({self.architecture})",
+            "driver": f"CUDA {requirements.cuda_version(self._cuda.get_driver_version())}",
+            "pycuda": pycuda.VERSION_TEXT,
+            "nvrtc": nvrtc.version(),
+        }
+
+    @property
+    def architecture(self) -> str:
+        return "sm_{}{}".format(*self.capability)
+
+    def library(self, name: str) -> Any:
+        """One of NVIDIA's shared libraries: "cudnn", "cublasLt" or "nccl"."""
+        from cuda import pathfinder
+
+        try:
+            return ctypes.CDLL(pathfinder.load_nvidia_dynamic_lib(name).abs_path)
+        except (pathfinder.DynamicLibNotFoundError, OSError) as error:
+            raise unavailable(f"the library {name} cannot be loaded; {INSTALL}") from error
+
+    # Memory
+
+    def allocate(self, nbytes: int, pooled: bool) -> Any:
+        """An object that owns memory at its `address`, or None if the card has no room."""
+        with self:
+            for last_try in (False, True):
+                try:
+                    take = self._pool.allocate if pooled else self._cuda.mem_alloc
+                    return _Allocation(self, take(nbytes))
+                except self._cuda.MemoryError:
+                    if not last_try:
+                        gc.collect()
+                        self._pool.free_held()
+        return None
+
+    def memory_bytes(self) -> tuple[int, int]:
+        """How much is free, and how much there is."""
+        with self:
+            return self._cuda.mem_get_info()
+
+    def pin(self, nbytes: int) -> np.ndarray | None:
+        """Page-locked bytes that every card can copy from, or None if no more can be locked."""
+        portable = self._cuda.host_alloc_flags.PORTABLE
+        with self:
+            try:
+                return self._cuda.pagelocked_empty(nbytes, np.uint8, mem_flags=portable)
+            except self._cuda.MemoryError:
+                return None
+
+    # Work on the streams. None of it waits, except that copies of pageable memory may.
+
+    def upload(self, address: int, data: np.ndarray, stream: Stream) -> None:
+        with self:
+            self._cuda.memcpy_htod_async(address, data, stream)
+
+    def download(self, data: np.ndarray, address: int) -> None:
+        with self:
+            self._cuda.memcpy_dtoh_async(data, address, self.stream)
+
+    def copy(self, target: int, source: int, nbytes: int) -> None:
+        with self:
+            self._cuda.memcpy_dtod_async(target, source, nbytes, self.stream)
+
+    def fill(self, address: int, byte: int, nbytes: int) -> None:
+        with self:
+            self._cuda.memset_d8_async(address, byte, nbytes, self.stream)
+
+    def record(self, stream: Stream, timed: bool = False) -> Event:
+        """An event that happens when the work now on `stream` is done."""
+        flags = self._cuda.event_flags
+        with self:
+            return self._cuda.Event(flags.DEFAULT if timed else flags.DISABLE_TIMING).record(stream)
+
+    def order(self, first: int, then: int) -> None:
+        """Make later work on the stream with the handle `then` wait for the work now on `first`."""
+        with self:
+            flags = self._bindings.CUevent_flags.CU_EVENT_DISABLE_TIMING
+            event = self._call("cuEventCreate", int(flags))
+            self._call("cuEventRecord", event, first)
+            self._call("cuStreamWaitEvent", then, event, 0)
+            self._call("cuEventDestroy", event)
+
+    def wait(self, stream: Any, event: Event) -> None:
+        """Make later work on `stream` wait for `event`."""
+        with self:
+            stream.wait_for_event(event)
+
+    def synchronize(self) -> None:
+        with self:
+            self.stream.synchronize()
+
+    # Kernels and graphs
+
+    def compile(self, source: Source) -> bytes:
+        return nvrtc.cubin(source, self.architecture)
+
+    def load(self, sources: Iterable[Source]) -> None:
+        """Compile, on several threads, and load those of `sources` that are new."""
+        new = [source for source in dict.fromkeys(sources) if source not in self._functions]
+        if not new:
+            return
+        with ThreadPoolExecutor() as compilers, self:
+            for source, cubin in zip(new, compilers.map(self.compile, new), strict=True):
+                module = self._cuda.module_from_buffer(cubin)
+                self._functions[source] = module.get_function(source.name)
+
+    def launcher(
+        self, source: Source, grid: Dim3, block: Dim3, parameters: bytes, shared_bytes: int
+    ) -> Callable[[], None]:
+        """A function that launches a kernel, when it is called inside `with device:`."""
+        self.load([source])
+        function = self._functions[source]
+        if shared_bytes > DEFAULT_SHARED_BYTES:
+            limit = self._cuda.function_attribute.MAX_DYNAMIC_SHARED_SIZE_BYTES
+            with self:
+                function.set_attribute(limit, max(shared_bytes, function.get_attribute(limit)))
+        function.prepare([f"{len(parameters)}s"])
+        return lambda: function.prepared_async_call(
+            grid, block, self.stream, parameters, shared_size=shared_bytes
+        )
+
+    def capture(self, enqueue: Callable[[], None]) -> Callable[[], None]:
+        """Record, without running it, what `enqueue` puts on the stream. The result replays it."""
+        handle = self.stream.handle
+        mode = self._bindings.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
+        collecting = gc.isenabled()
+        with self:
+            self._call("cuStreamBeginCapture", handle, mode)
+            gc.disable()  # freeing device memory would spoil the capture
+            try:
+                enqueue()
+            except BaseException:
+                self._bindings.cuStreamEndCapture(handle)
+                raise
+            else:
+                graph = self._call("cuStreamEndCapture", handle)
+            finally:
+                if collecting:
+                    gc.enable()
+            try:
+                executable = self._call("cuGraphInstantiate", graph, 0)
+            finally:
+                self._call("cuGraphDestroy", graph)
+
+        def replay() -> None:
+            with self:
+                self._call("cuGraphLaunch", executable, handle)
+
+        weakref.finalize(replay, self._bindings.cuGraphExecDestroy, executable)
+        return replay
+
+    def _call(self, function: str, *arguments: Any) -> Any:
+        status, *results = getattr(self._bindings, function)(*arguments)
+        if status != self._bindings.CUresult.CUDA_SUCCESS:
+            raise RuntimeError(f"{function} failed on card {self.index} with {status.name}")
+        return results[0] if results else None
+
+
+_open = cache(Device)
+
+
+def open_device(index: int | None) -> Device:
+    """Card `index`, by default the one of this process's rank on its host. Backends share it."""
+    requirements.require_driver()
+    requirements.require_packages()
+    try:
+        from pycuda import driver
+
+        nvrtc.version()
+    except (ImportError, RuntimeError) as error:
+        raise unavailable(f"{error}; {INSTALL}") from error
+    count = driver.Device.count()
+    if index is None:
+        index = world().local_rank % count
+    if not 0 <= index < count:
+        raise unavailable(f"there is no card {index}; device_id is from 0 to {count - 1} here")
+    try:
+        return _open(index)
+    except driver.Error as error:
+        raise unavailable(
+            f"card {index} does not open ({error}). `nvidia-smi` shows who is using it"
+        ) from error

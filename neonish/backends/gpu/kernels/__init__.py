@@ -1,0 +1,1 @@
+"""One module for each family of ops. Their CUDA sources are in `../cu`."""

@@ -1,0 +1,71 @@
+"""Picking by position."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+from neonish.backends.gpu.kernels.movement import word_type
+from neonish.backends.gpu.reduction import reduction
+from neonish.backends.gpu.source import cuda_type
+from neonish.backends.gpu.table import kernels
+from neonish.backends.table import require
+from neonish.compiler.kernel import Call, Kernel, Operands
+from neonish.core.graph import Node
+from neonish.core.layout import PLAIN, Layout
+
+if TYPE_CHECKING:
+    from neonish.backends.gpu.backend import GpuBackend
+
+BUSY_THREADS = 1 << 16
+
+
+@kernels.register("take", "embedding")
+def take(backend: GpuBackend, node: Node, offered: tuple[Layout, ...]) -> Kernel:
+    order = -1 if node.op == "embedding" else 1  # its ids come first
+    table, indices = node.inputs[::order]
+    axis, count = node.attrs.get("axis", 0), node.output.size
+    geometry = count, table.shape[axis], indices.size, math.prod(table.shape[axis + 1 :])
+    function = backend.function("indexing.cu", "take", T=word_type(table), INDEX=cuda_type(indices))
+
+    def bind(operands: Operands) -> list[Call]:
+        return [function.over(count, *operands.inputs[::order], *operands.outputs, *geometry)]
+
+    return Kernel("cuda:take", bind, sources=[function])
+
+
+@kernels.register("take_grad")
+def take_grad(backend: GpuBackend, node: Node, offered: tuple[Layout, ...]) -> Kernel:
+    (dy, indices), table, axis = node.inputs, node.output, node.attrs["axis"]
+    require(dy.dtype == "float32", f"no CUDA kernel adds up rows of {dy.dtype}")
+    size, skip = table.shape[axis], node.attrs["skip"]
+    geometry = [
+        size,
+        indices.size,
+        math.prod(table.shape[axis + 1 :]),
+        -1 if skip is None else skip,
+    ]
+    name, count = "scatter_add", dy.size
+    if backend.deterministic and count:
+        columns = table.size // size
+        shares = 1 << (max(min(size, BUSY_THREADS // columns), 1).bit_length() - 1)
+        name, count = "scatter_add_in_order", columns * shares
+        geometry.append(shares)
+    function = backend.function("indexing.cu", name, INDEX=cuda_type(indices))
+
+    def bind(operands: Operands) -> list[Call]:
+        (dtable,) = operands.outputs
+        adding = function.over(count, *operands.inputs, dtable, count, *geometry)
+        return [backend.filling(dtable), adding]
+
+    return Kernel(f"cuda:{name}", bind, sources=[function])
+
+
+@kernels.register("find_invalid")
+def find_invalid(backend: GpuBackend, node: Node, offered: tuple[Layout, ...]) -> Kernel:
+    (indices,), low, ignore = node.inputs, node.attrs["low"], node.attrs["ignore"]
+    return reduction(
+        *(backend, "reduce.cu", "find_invalid", (indices.size,), [0], [PLAIN]),
+        *(low, node.attrs["high"], low if ignore is None else ignore),
+        X=cuda_type(indices),
+    )

@@ -1,0 +1,100 @@
+"""The backend's rewrites of a graph, in order."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial, update_wrapper
+from typing import Any
+
+from neonish.backends.base import Backend
+from neonish.backends.codegen.expressions import is_supported
+from neonish.backends.gpu.precision import lower_precision, narrow_type
+from neonish.backends.gpu.source import CUDA_TYPES
+from neonish.compiler.fuse_elementwise import fuse_elementwise
+from neonish.compiler.fusion import fuse, sole_consumer
+from neonish.core.graph import Graph, Node, Value
+from neonish.ops.conv import CONVOLUTIONS, TRANSPOSED_CONVOLUTIONS
+from neonish.ops.pool import MAX_POOLS
+
+FUSED_BATCH_NORM = "fused_batch_norm"
+FUSED_MAX_POOL = "fused_max_pool"
+
+Predicate = Callable[[Node], bool]
+
+
+def in_order(backend: Backend) -> list[Callable[[Graph], Graph]]:
+    def is_ours(node: Node) -> bool:
+        return not backend.is_overridden(node)
+
+    def fusible(node: Node) -> bool:
+        return is_ours(node) and is_supported(node, CUDA_TYPES)
+
+    def named(rewrite: Callable[..., Graph], **options: Any) -> Callable[[Graph], Graph]:
+        return update_wrapper(partial(rewrite, **options), rewrite)
+
+    dtype = narrow_type(backend.precision)
+    # A bias must not become an `add` of the user's making.
+    splits = [] if "add" in backend.overrides else [named(split_biases, is_ours=is_ours)]
+    return [
+        *splits,
+        *([] if dtype is None else [named(lower_precision, dtype=dtype, is_ours=is_ours)]),
+        named(fuse_max_pools, is_ours=is_ours),
+        named(fuse_batch_norms, is_ours=is_ours),
+        named(fuse_elementwise, fusible=fusible),
+    ]
+
+
+def split_biases(graph: Graph, is_ours: Predicate) -> Graph:
+    """Make a product's bias an `add`, which is then fused with the activation.
+
+    The libraries' own fused ReLUs are not used, because they need not keep a NaN.
+    """
+    nodes = []
+    for node in graph.nodes:
+        biased = node.op in ("linear", *CONVOLUTIONS, *TRANSPOSED_CONVOLUTIONS)
+        if not (biased and len(node.inputs) == 3 and is_ours(node)):
+            nodes.append(node)
+            continue
+        y, bias = node.output, node.inputs[2]
+        product = Value(y.shape, y.dtype)
+        nodes.append(replace(node, inputs=node.inputs[:2], outputs=(product,)))
+        if node.op != "linear":
+            column = Value(bias.shape + (1,) * (y.ndim - 2), bias.dtype)
+            nodes.append(Node("reshape", (bias,), (column,), {"shape": column.shape}, node.origin))
+            bias = column
+        nodes.append(Node("add", (product, bias), (y,), origin=node.origin))
+    return graph.rewritten(nodes)
+
+
+def fuse_max_pools(graph: Graph, is_ours: Predicate) -> Graph:
+    """Note where each maximum is while finding it, so that the input need not be kept."""
+    consumers = graph.consumers()
+    groups, taken = [], set()
+    for pool in graph.nodes:
+        if pool.op in MAX_POOLS and is_ours(pool):
+            for index in consumers[pool.inputs[0]]:
+                same = index.op == "max_pool_index" and index.attrs == pool.attrs
+                if same and is_ours(index) and index not in taken:
+                    groups.append((FUSED_MAX_POOL, [pool, index]))
+                    taken.add(index)
+                    break
+    return fuse(graph, groups)
+
+
+def fuse_batch_norms(graph: Graph, is_ours: Predicate) -> Graph:
+    """Normalise, add a residual and rectify in one sweep."""
+    consumers = graph.consumers()
+    groups, taken = [], set()
+    for node in graph.nodes:
+        if node.op == "batch_norm" and is_ours(node):
+            chain = [node]
+            for op in ("add", "relu"):
+                user = sole_consumer(consumers, chain[-1].output, op)
+                fits = user and user.output.shape == node.output.shape
+                if user and fits and is_ours(user) and user not in taken:
+                    chain.append(user)
+            if len(chain) > 1:
+                groups.append((FUSED_BATCH_NORM, chain))
+                taken.update(chain)
+    return fuse(graph, groups)

@@ -1,0 +1,5 @@
+"""The table that the modules in `kernels` fill."""
+
+from neonish.backends.table import KernelTable
+
+kernels = KernelTable("neonish.backends.gpu.kernels")

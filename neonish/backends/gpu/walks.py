@@ -1,0 +1,71 @@
+"""Layouts and strides, as the structs through which kernels find their elements."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from neonish.backends.codegen.loops import Loop, dense_strides
+from neonish.backends.gpu.source import divisor
+from neonish.core.layout import PLAIN, Layout, Shape, round_up
+
+#: Tensor cores take channels in eights.
+CHANNELS_LAST = Layout("channels_last", 8)
+
+
+def strided(layout: Layout) -> Layout:
+    """`layout` if strides can describe it, and else the plain one."""
+    return PLAIN if layout.kind == "blocked" else layout
+
+
+def in_stored_order(per_axis: Sequence[int], layout: Layout) -> Shape:
+    """Reorder a number for each logical axis, so that the outermost in memory comes first."""
+    if layout.kind == "plain":
+        return tuple(per_axis)
+    return (per_axis[0], *per_axis[2:], per_axis[1])
+
+
+def element_strides(shape: Shape, layout: Layout) -> Shape:
+    """The distance between neighbours along each logical axis."""
+    stored = dense_strides(layout.stored_shape(shape))
+    return stored if layout.kind == "plain" else (stored[0], stored[-1], *stored[1:-1])
+
+
+def walk_axes(*walks: Sequence[Loop]) -> int:
+    """The `AXES` of a kernel that takes these walks. Few sizes, so that builds are shared."""
+    return round_up(max(map(len, walks)), 2)
+
+
+def walk(loops: Sequence[Loop], axes: int) -> list[int]:
+    """The words of the prelude's `Walk<axes, tensors>`."""
+    unused = Loop(1, (0,) * len(loops[0].strides))
+    inner_first = [*reversed(loops), *[unused] * (axes - len(loops))]
+    lengths = [word for loop in inner_first for word in divisor(loop.length)]
+    return lengths + [stride for loop in inner_first for stride in loop.strides]
+
+
+def _three_axes(per_axis: Sequence[int], missing: int) -> list[int]:
+    return [missing] * (3 - len(per_axis)) + list(per_axis)
+
+
+def image(shape: Shape, layout: Layout) -> list[int]:
+    """The words of windows.cuh's `Image`."""
+    full = (*shape[:2], *_three_axes(shape[2:], 1))
+    stored = layout.stored_shape(full)
+    return [
+        *full,
+        *element_strides(full, layout),
+        *(word for length in stored[1:] for word in divisor(length)),
+        layout.kind == "channels_last",
+        stored[0] * dense_strides(stored)[0],
+    ]
+
+
+def window(taps: Shape, attrs: Mapping[str, Any]) -> list[int]:
+    """The words of windows.cuh's `Window`."""
+    return [
+        *_three_axes(taps, 1),
+        *_three_axes(attrs["stride"], 1),
+        *_three_axes(attrs["padding"], 0),
+        *_three_axes(attrs.get("dilation", ()), 1),
+    ]
