@@ -51,11 +51,11 @@ class LookupTable(Layer):
         self.W.frozen = not self.update
 
     def forward(self, x: Tensor) -> Tensor:
-        ids = _whole(x) if is_float(x.dtype) else x
+        ids = whole_ids(x) if is_float(x.dtype) else x
         return ops.embedding(ops.flatten(ids) if ids.ndim > 2 else ids, self.W, self.pad_idx)
 
 
-def _whole(x: Tensor) -> Tensor:
+def whole_ids(x: Tensor) -> Tensor:
     """Floats as ids. One with a fraction is an error, as it is a sign of scaled inputs."""
     who, per_row = context.origin.describe("embedding"), math.prod(x.shape[1:])
     has_fraction = (x != ops.floor(x)).astype(INT32)

@@ -1,4 +1,4 @@
-"""Fill one layer from its entry in a file of neon's.
+"""Fill one layer from its entry in a file of neon's, and make such an entry.
 
 A layer only says how its tensors map to neon's matrices, in `neon_matrices`. Sending the
 elements' positions through that gives the way back.
@@ -7,7 +7,7 @@ elements' positions through that gives the way back.
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -46,16 +46,50 @@ class PackedWeights(Tensor):
     fill = copy_from = copy = set
 
 
+def _weights(layer: Layer) -> dict[str, Tensor]:
+    """The parameters and running statistics."""
+    return {
+        name: tensor
+        for name, tensor in layer.tensors().items()
+        if tensor.dtype.kind == "f" and name not in layer.per_row_state
+    }
+
+
+def entry_of(layer: Layer, keep_states: bool) -> dict[str, Any]:
+    """A layer's `params` and `states` in neon's form, and two keys for what neon did not record."""
+    tensors = _weights(layer)
+    if not tensors:
+        return {}
+    entry: dict[str, Any] = {
+        "params": layer.neon_matrices({k: t.get() for k, t in tensors.items()})
+    }
+    kept = {name: tensor.optimizer_state for name, tensor in tensors.items() if tensor.grad_mode}
+    if keep_states and kept:
+        shared = [
+            name for name in next(iter(kept.values())) if all(name in s for s in kept.values())
+        ]
+        first = next(iter(kept.values()))
+        names = [name for name in shared if first[name].dtype.kind == "f"]
+        matrices = [
+            layer.neon_matrices({k: s[name].get() for k, s in kept.items()}) for name in names
+        ]
+        per_param = [[one[key] for one in matrices] for key in _trained(entry["params"], tensors)]
+        entry["states"] = per_param if len(per_param) > 1 else per_param[0]
+        entry["state_names"] = names
+        entry["counters"] = {name: int(first[name]) for name in shared if name not in names}
+    return entry
+
+
+def _trained(keys: Iterable[str], tensors: Mapping[str, Tensor]) -> list[str]:
+    return [key for key in keys if key not in tensors or tensors[key].grad_mode]
+
+
 def prepare(layer: Layer, entry: Mapping[str, Any], load_states: bool) -> Callable[[], None]:
     """Check that `entry` fits a built layer, and return the function that copies it in.
 
     `entry["optimizer"]` names the class of the optimizer that made `entry["states"]`.
     """
-    tensors = {
-        name: tensor
-        for name, tensor in layer.tensors().items()
-        if tensor.dtype.kind == "f" and name not in layer.per_row_state
-    }
+    tensors = _weights(layer)
     ends = np.cumsum([0, *(tensor.size for tensor in tensors.values())])
     positions = {
         name: np.arange(end - tensor.size, end).reshape(tensor.shape)
@@ -73,8 +107,7 @@ def prepare(layer: Layer, entry: Mapping[str, Any], load_states: bool) -> Callab
     if missing := sorted(set(arranged) - set(params)):
         raise ValueError(f"layer '{layer.label}': the file has no {', '.join(missing)} for it")
     weights = unpacked({key: params[key] for key in arranged})
-    trained = [key for key in arranged if key not in tensors or tensors[key].grad_mode]
-    found = _named_states(layer, entry, trained) if load_states else {}
+    found = _named_states(layer, entry, _trained(arranged, tensors)) if load_states else {}
     states = {name: unpacked(matrices) for name, matrices in found.items()}
 
     def copy_in() -> None:
@@ -84,6 +117,8 @@ def prepare(layer: Layer, entry: Mapping[str, Any], load_states: bool) -> Callab
                 tensor.optimizer_state.clear()
                 for key, arrays in states.items():
                     tensor.optimizer_state[key] = tensor.backend.array(arrays[name])
+                for key, count in entry.get("counters", {}).items():
+                    tensor.optimizer_state[key] = tensor.backend.array(count, np.int64)
                 tensor.revise()
 
     return copy_in
@@ -109,7 +144,8 @@ def _named_states(
     per_param = states if len(trained) > 1 else [states]
     if not any(len(arrays) for arrays in per_param):
         return {}
-    names = STATE_NAMES.get(entry.get("optimizer") or _KNOWN_BY_COUNT.get(len(per_param[0]), ""))
+    optimizer = entry.get("optimizer") or _KNOWN_BY_COUNT.get(len(per_param[0]), "")
+    names = entry.get("state_names") or STATE_NAMES.get(optimizer)
     if names is None or len(per_param) != len(trained) or min(map(len, per_param)) < len(names):
         warnings.warn(
             f"layer '{layer.label}': its optimizer state is left out, since the file does not "

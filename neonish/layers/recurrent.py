@@ -108,7 +108,7 @@ class Recurrent(Layer):
         start = given.get(self) if given else None
         carried = None if start is not None else self._carried_state(len(x))
         if start is None:
-            start = self.state_from(len(x)) if carried is None else carried[: len(x)]
+            start = self.state_from(len(x)) if carried is None else ops.detach(carried[: len(x)])
 
         outputs, finals = [], []
         for i, end in enumerate(self.directions):
@@ -179,12 +179,11 @@ class Recurrent(Layer):
         return next(iter(params.values())).backend.array(matrices["W"])
 
     def neon_matrices(self, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-        if "b_recur" in arrays:
-            raise ValueError(f"layer '{self.label}': neon's GRU has no form with reset_after=True")
         parts = [
             arrays[f"{n}{end}"] for n in ("W_input", "W_recur", "b") for end in self.directions
         ]
-        return {"W": np.concatenate(parts, axis=None).reshape(-1, len(parts[0]))}
+        beyond_neon = {name: arrays[name][:, None] for name in arrays.keys() & {"b_recur"}}
+        return {"W": np.concatenate(parts, axis=None).reshape(-1, len(parts[0])), **beyond_neon}
 
 
 def _checked(activation: Function | None) -> Function | None:

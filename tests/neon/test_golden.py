@@ -9,7 +9,6 @@ import pytest
 
 from neonish import optimizers, transforms
 from neonish.data import ArrayIterator
-from neonish.formats import neon_pickle
 from neonish.layers import GeneralizedCost
 from neonish.models import Model
 
@@ -26,13 +25,6 @@ def make(item):
         return {key: make(value) for key, value in item.items()}
     package = optimizers if item["type"] in optimizers.__all__ else transforms
     return getattr(package, item["type"])(**make(item["config"]))
-
-
-def load(path, weights_only=True):
-    description = neon_pickle.read(path)
-    model = Model(neon_pickle.build_layers(description))
-    neon_pickle.load_weights(model, description, not weights_only)
-    return model
 
 
 def read_case(name):
@@ -62,8 +54,8 @@ def test_all_cases_are_here():
 def test_matches_neon(backend, name):
     case = read_case(name)
     recorded = case.arrays
-    model = load(GOLDEN / f"{name}.start.prm")
-    end = load(GOLDEN / f"{name}.end.prm", weights_only=False)
+    model = Model(GOLDEN / f"{name}.start.prm", weights_only=True)
+    end = Model(GOLDEN / f"{name}.end.prm")
     assert_close(model.get_outputs(case.data), recorded["out_before"], "outputs before")
     if name in OUTPUTS_ONLY:
         assert_close(end.get_outputs(case.data), recorded["out_after"], "outputs after")
