@@ -51,10 +51,11 @@ def verify(where: object, stream: IO[bytes], expected: str) -> None:
 
 @dataclass(frozen=True)
 class Published:
-    """A file on the web, with its MD5, SHA-1 or SHA-256."""
+    """A file on the web, with its MD5, SHA-1 or SHA-256, or if none is known its size."""
 
     url: str
-    checksum: str | None
+    checksum: str | None = None
+    size_bytes: int | None = None
 
     @property
     def name(self) -> str:
@@ -83,6 +84,8 @@ class Published:
         return target
 
     def _verify(self, where: object, path: Path) -> None:
+        if self.size_bytes and (size := path.stat().st_size) != self.size_bytes:
+            raise ValueError(f"{where} has {size:,} bytes, not the published {self.size_bytes:,}")
         if self.checksum:
             with open(path, "rb") as stream:
                 verify(where, stream, self.checksum)
