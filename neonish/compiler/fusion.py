@@ -3,9 +3,15 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from neonish.core.graph import Graph, Node, Origin, Value
+
+Test = Callable[[Node], bool]
+
+
+def _always(node: Node) -> bool:
+    return True
 
 
 def fuse(graph: Graph, groups: Iterable[tuple[str, Sequence[Node]]]) -> Graph:
@@ -55,7 +61,39 @@ def in_running_order(nodes: Iterable[Node]) -> list[Node]:
     return ordered
 
 
-def sole_consumer(graph_consumers: dict[Value, list[Node]], value: Value, *ops: str) -> Node | None:
-    """The one node that reads `value`, if there is just one and it is one of `ops`."""
-    users = graph_consumers[value]
-    return users[0] if len(users) == 1 and users[0].op in ops else None
+class Matcher:
+    """Finds the members of chains to fuse. It gives each node once, in a list of one or none."""
+
+    def __init__(self, graph: Graph, fusible: Test) -> None:
+        self._makers, self._consumers = graph.producers(), graph.consumers()
+        self._results = set(graph.results)
+        self._fusible = fusible
+        self._taken: set[Node] = set()
+
+    def reader(self, value: Value, op: str, fits: Test = _always) -> list[Node]:
+        """A node that reads `value`, perhaps among others."""
+        return self._take(self._consumers[value], op, fits)
+
+    def follower(self, node: Node, op: str, fits: Test = _always) -> list[Node]:
+        """The node that alone needs `node`'s output."""
+        return self.reader(node.output, op, fits) if self.is_read_only_by(node.output, op) else []
+
+    def private_source(self, value: Value, op: str, fits: Test = _always) -> list[Node]:
+        """The node that makes `value`, if only one node needs that."""
+        private = len(self._consumers[value]) == 1 and value not in self._results
+        return self._take(
+            [self._makers[value]] if private and value in self._makers else [], op, fits
+        )
+
+    def is_read_only_by(self, value: Value, *ops: str) -> bool:
+        """Is `value` needed by nothing but one node, at most, of each of `ops`?"""
+        users = self._consumers[value]
+        found = {user.op for user in users if self._fusible(user)}
+        return value not in self._results and len(found) == len(users) and found <= set(ops)
+
+    def _take(self, nodes: Iterable[Node], op: str, fits: Test) -> list[Node]:
+        for node in nodes:
+            if node.op == op and node not in self._taken and self._fusible(node) and fits(node):
+                self._taken.add(node)
+                return [node]
+        return []

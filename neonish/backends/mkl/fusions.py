@@ -1,23 +1,142 @@
-"""The rewrites and fusions of `mkl`, in order."""
+"""The rewrites and fusions of `mkl`. Each fusion saves a trip of an image through memory."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from neonish.backends.codegen.expressions import is_supported
+from neonish.backends.mkl.conv.problem import is_ours
 from neonish.compiler import fuse_elementwise as elementwise
-from neonish.core.graph import Graph, Node
+from neonish.compiler import pool_gradients
+from neonish.compiler.fusion import Matcher, fuse
+from neonish.compiler.simplify import drop_dead_nodes
+from neonish.core.graph import Graph, Node, Value
+from neonish.ops.pool import MAX_POOLS
 
 if TYPE_CHECKING:
     from neonish.backends.mkl.backend import MklBackend
 
+FUSED_CONV = "fused_conv"  # see `_forward_chain` and `_backward_chain`
+FUSED_NORM = "fused_norm"  # a batch norm, then perhaps an addition, then perhaps a ReLU
+FUSED_POOL = "fused_pool"  # a max pooling and its index
+
+_PLAIN_2X2 = {
+    "kernel_size": (2, 2),
+    "stride": (2, 2),
+    "padding": (0, 0),
+    "dilation": (1, 1),
+    "ceil_mode": False,
+}
+
 
 def passes(backend: MklBackend) -> list[Callable[[Graph], Graph]]:
-    def generated(node: Node) -> bool:
-        return is_supported(node) and not backend.is_overridden(node)
+    def fusible(node: Node) -> bool:
+        return not backend.is_overridden(node)
+
+    def shrink_pool_gradients(graph: Graph) -> Graph:
+        return pool_gradients.shrink_pool_gradients(graph, fusible)
+
+    def fuse_convolutions(graph: Graph) -> Graph:
+        graph = _unpool_for_each_convolution(graph)
+        match = Matcher(graph, fusible)
+        chains = (
+            (_forward_chain if node.op == "conv2d" else _backward_chain)(match, node)
+            for node in graph.nodes
+            if is_ours(node) and fusible(node)
+        )
+        return fuse(graph, [(FUSED_CONV, chain) for chain in chains if len(chain) > 1])
+
+    def fuse_norms(graph: Graph) -> Graph:
+        match = Matcher(graph, fusible)
+        norms = (node for node in graph.nodes if node.op == "batch_norm" and fusible(node))
+        chains = (_with_residual(match, [norm], "relu") for norm in norms)
+        return fuse(graph, [(FUSED_NORM, chain) for chain in chains if len(chain) > 1])
+
+    def fuse_pools(graph: Graph) -> Graph:
+        match = Matcher(graph, fusible)
+        pools = (node for node in graph.nodes if node.op in MAX_POOLS and fusible(node))
+        pairs = ([pool, *_index_of(match, pool)] for pool in pools)
+        return fuse(graph, [(FUSED_POOL, pair) for pair in pairs if len(pair) > 1])
 
     def fuse_elementwise(graph: Graph) -> Graph:
-        return elementwise.fuse_elementwise(graph, generated)
+        return elementwise.fuse_elementwise(
+            graph, lambda node: is_supported(node) and fusible(node)
+        )
 
-    return [fuse_elementwise]
+    return [shrink_pool_gradients, fuse_convolutions, fuse_norms, fuse_pools, fuse_elementwise]
+
+
+def _is_2x2(pool: Node) -> bool:
+    return _PLAIN_2X2.items() <= pool.attrs.items()
+
+
+def _index_of(match: Matcher, pool: Node) -> list[Node]:
+    return match.reader(pool.inputs[0], "max_pool_index", lambda index: index.attrs == pool.attrs)
+
+
+def _with_residual(match: Matcher, chain: list[Node], last: str) -> list[Node]:
+    """`chain`, followed by an addition of another image if there is one, and then by `last`."""
+
+    def joins_images(node: Node) -> bool:
+        shapes = {value.shape for value in node.inputs}
+        return len(set(node.inputs)) == len(node.inputs) and len(shapes) == 1
+
+    chain = chain + match.follower(chain[-1], "add", joins_images)
+    made = chain[-1].output
+    return chain + match.follower(
+        chain[-1], last, lambda n: n.inputs[0] is made and joins_images(n)
+    )
+
+
+def _forward_chain(match: Matcher, conv: Node) -> list[Node]:
+    """A convolution with its batch statistics, or else with those of these that follow it:
+    batch norm with known statistics, a residual, ReLU, 2x2 max pooling with its index, ReLU."""
+    if moments := match.reader(conv.output, "batch_moments"):
+        return [conv, *moments]
+    chain = _with_residual(match, [conv, *match.follower(conv, "batch_norm")], "relu")
+    image = chain[-1].output
+    if any(node.op == "add" for node in chain) or not match.is_read_only_by(
+        image, "max_pool2d", "max_pool_index"
+    ):
+        return chain
+    if not (pool := match.reader(image, "max_pool2d", _is_2x2)):
+        return chain
+    rectified = [] if chain[-1].op == "relu" else match.follower(pool[0], "relu")
+    return [*chain, *pool, *_index_of(match, pool[0]), *rectified]
+
+
+def _backward_chain(match: Matcher, gradient: Node) -> list[Node]:
+    """A gradient of a convolution, with the unpooling before it. An input gradient also takes the
+    addition and the ReLU gradient after it, and the sums for a bias or a batch norm."""
+    dy = gradient.inputs[gradient.op == "conv_weight_grad"]
+    unpool = match.private_source(dy, "max_pool_grad", _is_2x2)
+    if gradient.op == "conv_weight_grad":
+        return [*unpool, gradient]
+    chain = _with_residual(match, [*unpool, gradient], "relu_grad")
+    dx = chain[-1].output
+    sums = match.reader(
+        dx, "batch_norm_param_grads", lambda n: n.inputs[0] is dx and n.inputs[1] is not dx
+    )
+    return chain + (sums or match.reader(dx, "sum", lambda node: node.attrs["axis"] == (0, 2, 3)))
+
+
+def _unpool_for_each_convolution(graph: Graph) -> Graph:
+    """Give both gradients of a convolution their own copy of the unpooling that they read."""
+    makers, consumers = graph.producers(), graph.consumers()
+    nodes = []
+    for node in graph.nodes:
+        if is_ours(node) and node.op != "conv2d":
+            dy = node.inputs[node.op == "conv_weight_grad"]
+            unpool = makers.get(dy)
+            if (
+                unpool
+                and unpool.op == "max_pool_grad"
+                and _is_2x2(unpool)
+                and all(map(is_ours, consumers[dy]))
+            ):
+                nodes.append(replace(unpool, outputs=(Value(dy.shape, dy.dtype),)))
+                node = node.substitute({dy: nodes[-1].output})
+        nodes.append(node)
+    return drop_dead_nodes(graph.rewritten(nodes))

@@ -92,7 +92,7 @@ def _choose(backend: MklBackend, node: Node) -> tuple[dnnl.Primitive, list[Layou
     *CONVOLUTIONS, *TRANSPOSED_CONVOLUTIONS, "conv_input_grad", "conv_weight_grad", rank=5
 )
 def dnnl_convolution(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
-    library, (x, w, y), (x_role, w_role, y_role) = (
+    library, (x, w, _), (x_role, w_role, y_role) = (
         backend.need_dnnl(),
         conv_values(node),
         _roles(node),

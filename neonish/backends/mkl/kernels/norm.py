@@ -13,13 +13,12 @@ from neonish.backends.mkl import dnnl
 from neonish.backends.mkl.backend import MklBackend
 from neonish.backends.mkl.dnnl import Arg
 from neonish.backends.mkl.dnnl_kernel import dnnl_kernel
+from neonish.backends.mkl.fusions import FUSED_NORM
 from neonish.backends.mkl.kernels import KERNELS
 from neonish.backends.table import require
 from neonish.compiler.kernel import Call, Kernel, Operands
 from neonish.core.graph import Node, Value
 from neonish.core.layout import PLAIN, Layout, Layouts, ceil_div
-
-FUSED_NORM = "fused_norm"  # a batch norm, then perhaps an addition, then perhaps a ReLU
 
 _FIELDS = {  # of norm.c, for each op's inputs and outputs
     "batch_moments": (("x",), ("mean", "var")),

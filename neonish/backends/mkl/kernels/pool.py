@@ -10,14 +10,13 @@ from neonish.backends.mkl import dnnl
 from neonish.backends.mkl.backend import MklBackend
 from neonish.backends.mkl.dnnl import Arg, dims
 from neonish.backends.mkl.dnnl_kernel import dnnl_kernel
+from neonish.backends.mkl.fusions import FUSED_POOL
 from neonish.backends.mkl.kernels import KERNELS
 from neonish.backends.table import require
 from neonish.compiler.kernel import Call, Kernel, Operands
 from neonish.core.graph import Node, Value
 from neonish.core.layout import Layouts, Shape, ceil_div
 from neonish.ops.pool import AVG_POOLS, MAX_POOLS
-
-FUSED_POOL = "fused_pool"  # a max pooling and its index
 
 
 def _image_and_pooled(node: Node) -> tuple[Value, Value]:

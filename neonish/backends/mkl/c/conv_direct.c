@@ -1,0 +1,126 @@
+/* Direct convolution (see conv.h): a site is one output pixel, and holds its window of x.
+ *
+ * With PLANAR, x is a plain image of a few channels, and the sites are stored depth first, so that
+ * gathering copies rows. Otherwise x is blocked, and each site is contiguous.
+ *
+ * The input gradient of a strided convolution has *phases*: the pixels of dx with the same
+ * remainders by the stride see the same subset of the taps. Then a site is one pixel of each
+ * phase, and each phase is a product of its own.
+ */
+#include "conv.h"
+
+#define POINTS 1
+#define DEPTH_TAPS a->taps
+#define PHASES (a->phases_down * a->phases_across)
+
+/* A band is one row of sites, or two if they are pooled. */
+#define BAND_ROWS (a->pool ? 2 : 1)
+#define ROW_SITES (a->band_sites / BAND_ROWS)
+
+INLINE void spread_filter(const conv_args *a, const vf *g, vf *to, i64 stride) {
+    for (i64 tap = 0; tap < a->taps; tap++) to[tap * stride] = g[a->tap_table[3 * tap]];
+}
+
+INLINE void collect_filter(const conv_args *a, const vf *from, i64 stride, vf *g) {
+    for (i64 tap = 0; tap < a->taps; tap++) g[a->tap_table[3 * tap]] = from[tap * stride];
+}
+
+#if PLANAR
+
+/* Copy every `step`th float. Whole vectors are written: the next row overwrites the excess. */
+INLINE void copy_row(const float *from, i64 step, i64 count, float *to) {
+    vi even;
+    UNROLL for (int i = 0; i < LANES; i++) even[i] = 2 * i;
+    if (step == 1) for (i64 i = 0; i < count; i += LANES) store(to + i, load(from + i));
+#ifndef __clang__
+    else if (step == 2)
+        for (i64 i = 0; i < count; i += LANES)
+            store(to + i, __builtin_shuffle(load(from + 2 * i), load(from + 2 * i + LANES), even));
+#endif
+    else for (i64 i = 0; i < count; i++) to[i] = from[i * step];
+}
+
+static void gather(const conv_args *args, run r, i64 first, i64 count, float *sites, vf *spare) {
+    const conv_args copy = *args, *a = &copy;
+    const i64 rows = r.bands * BAND_ROWS, columns = ROW_SITES, top = r.band * BAND_ROWS * a->stride_down - a->top;
+    const i64 height = (rows - 1) * a->stride_down + a->reach_down;
+    const i64 width = greater((columns - 1) * a->stride_across + a->reach_across, a->left + a->width) + LANES;
+    float *padded = (float *)spare;
+    for (i64 c = 0; c < count; c++) {
+        const float *plane = (const float *)a->x + (r.sample * a->channels + first + c) * a->height * a->width;
+        __builtin_memset(padded, 0, height * width * sizeof(float));
+        for (i64 row = greater(0, -top); row < lesser(height, a->height - top); row++)
+            for (i64 i = 0; i < a->width; i += LANES)
+                store(padded + row * width + a->left + i, load_first(plane + (top + row) * a->width + i, a->width - i));
+        for (i64 tap = 0; tap < a->taps; tap++) {
+            const float *from = padded + a->tap_table[3 * tap + 1] * width + a->tap_table[3 * tap + 2];
+            float *to = sites + (tap * count + c) * a->depth_stride + r.site;
+            for (i64 row = 0; row < rows; row++)
+                copy_row(from + row * a->stride_down * width, a->stride_across, columns, to + row * columns);
+        }
+    }
+}
+
+#else
+
+/* Where the channels do not fill their last vector, the next tap overwrites its padding. */
+static void gather(const conv_args *a, run r, i64 first, i64 count, float *sites, vf *spare) {
+    const i64 rows = r.bands * BAND_ROWS, columns = ROW_SITES, stride = a->site_stride, step = a->stride_across;
+    for (i64 tap = 0; tap < a->taps; tap++) {
+        const i64 top = r.band * BAND_ROWS * a->stride_down + a->tap_table[3 * tap + 1] - a->top;
+        const i64 left = a->tap_table[3 * tap + 2] - a->left;
+        const i64 begin = lesser(columns, ceil_div(greater(0, -left), step));
+        const i64 end = greater(begin, lesser(columns, ceil_div(greater(0, a->width - left), step)));
+        for (i64 c = 0; c < count; c += LANES) {
+            const image plane = x_plane(a, r.sample, (first + c) / LANES);
+            float *to = sites + r.site * stride + tap * count + c;
+            for (i64 row = 0; row < rows; row++, to += columns * stride) {
+                const vf *from = row_of(plane, top + row * a->stride_down, spare);
+                for (i64 i = 0; i < begin; i++) store(to + i * stride, (vf){0});
+                for (i64 i = begin; i < end; i++) store(to + i * stride, from[left + i * step]);
+                for (i64 i = end; i < columns; i++) store(to + i * stride, (vf){0});
+            }
+        }
+    }
+}
+
+#endif
+
+/* The products are [vector][phase][site]. Returns the distance from one vector's to the next's. */
+static i64 multiply_panel(const conv_args *a, const float *sites, i64 count, const vf *filters, i64 vectors, vf *products) {
+    const i64 vector_stride = PHASES * count | 1;
+    for (i64 phase = 0; phase < PHASES; phase++) {
+        const i64 first = a->phase_starts[phase] * a->channels;
+        multiply_in_steps(a, (product){
+            .a = sites + first * a->depth_stride, .a_row_stride = a->site_stride, .a_depth_stride = a->depth_stride,
+            .b = filters + first * vectors,
+            .c = products + phase * count, .c_row_stride = 1, .c_vector_stride = vector_stride,
+            .rows = count, .depth = a->phase_starts[phase + 1] * a->channels - first, .vectors = vectors});
+    }
+    return vector_stride;
+}
+
+static void finish_sites(const conv_args *a, const epilogue *e, run r, const vf *products, i64 count, vf *spare) {
+    if (PHASES == 1) {
+        finish(a, e, r.sample, r.band * BAND_ROWS, r.bands * BAND_ROWS, products + r.site);
+        return;
+    }
+    const i64 down = a->phases_down, across = a->phases_across, width = a->out_width;
+    const i64 rows = lesser(r.bands * down, a->out_height - r.band * down);
+    for (i64 row = 0; row < rows; row++)
+        for (i64 phase = 0; phase < across; phase++) {
+            const vf *from = products + (row % down * across + phase) * count + r.site + row / down * a->band_sites;
+            for (i64 column = phase; column < width; column += across) spare[row * width + column] = *from++;
+        }
+    finish(a, e, r.sample, r.band * down, rows, spare);
+}
+
+static void gather_gradient(const conv_args *a, run r, i64 block, vf *to, i64 stride, i64 point_stride, vf *spare) {
+    const image plane = y_plane(a, r.sample, block);
+    for (i64 row = r.band; row < r.band + r.bands; row++) {
+        const vf *from = row_of(plane, row, spare);
+        for (i64 i = 0; i < plane.width; i++, to += stride) *to = from[i];
+    }
+}
+
+#include "conv_loops.h"

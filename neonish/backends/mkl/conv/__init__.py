@@ -1,0 +1,1 @@
+"""Our own 2-D convolutions: what a node asks for, how to compute it, and how to divide that."""

@@ -1,0 +1,140 @@
+"""The ways to turn a convolution into matrix products: directly, or by Winograd's tiles."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from neonish.backends.mkl.conv import winograd
+from neonish.backends.mkl.conv.problem import Problem
+from neonish.core.layout import ceil_div
+
+WORTHWHILE_RUN = 96  # vectors that the epilogue takes at a time, if it can
+#: A span of 7 or 8 doubles the rounding error, which also grows with the channels that are summed.
+#: With more than these it would come close to the checker's bound.
+MOST_CHANNELS_FOR_WIDE_SPANS = 192
+
+
+@dataclass(frozen=True)
+class Method:
+    """The shape of the products (see conv.h), and the estimated cycles of the stages around them."""
+
+    name: str
+    file: str
+    macros: dict[str, Any]
+    arguments: dict[str, Any]
+    bands: int  # in a sample
+    band_sites: int
+    points: int = 1
+    depth_taps: int = 1
+    site_products: int = 1  # vectors that a site yields for each block of filters
+    spare_vectors: int = 0  # and
+    spare_vectors_per_band: int = 0  # of a unit
+    gather_cycles: float = 0  # for a site and a block of channels
+    finish_cycles: float = 0  # for a site and a block of filters
+    planar: bool = False
+    tile: int = 1
+    tables: dict[str, list[int]] = field(default_factory=dict)
+
+
+def _sizes(p: Problem, size: tuple[int, int], out_size: tuple[int, int]) -> dict[str, Any]:
+    return {
+        **{"samples": p.samples, "channels": p.channels, "filters": p.filters},
+        **dict(
+            zip(("height", "width", "out_height", "out_width"), (*size, *out_size), strict=True)
+        ),
+        **{"taps": math.prod(p.taps), "transposed": p.transposed},
+    }
+
+
+def winograd_methods(p: Problem) -> Iterator[Method]:
+    taps = p.taps[0]
+    if p.taps != (taps, taps) or taps < 2 or p.stride != (1, 1) or p.dilation != (1, 1):
+        return
+    top, left = (taps - 1 - padding if p.transposed else padding for padding in p.padding)
+    for tile in (2, 4, 6):  # even, so that no pooling window lies across two bands
+        span = tile + taps - 1
+        if span not in winograd.POINTS or (
+            span > 6 and (tile > 4 or p.channels > MOST_CHANNELS_FOR_WIDE_SPANS)
+        ):
+            continue
+        across, widest = ceil_div(p.out_size[1], tile), max(p.size[1], p.out_size[1])
+        yield Method(
+            f"winograd:F({tile}x{tile},{taps}x{taps})",
+            "conv_winograd.c",
+            {"TILE": tile, "TAPS": taps, "WORTHWHILE_RUN": WORTHWHILE_RUN}
+            | winograd.transforms(tile, taps),
+            _sizes(p, p.size, p.out_size) | {"top": top, "left": left},
+            bands=ceil_div(p.out_size[0], tile),
+            band_sites=across,
+            points=span**2,
+            site_products=span**2 | 1,
+            spare_vectors=(across * tile + span + widest) * span + WORTHWHILE_RUN,
+            gather_cycles=5.5 * span**2,
+            finish_cycles=4 * span**2,
+            tile=span,
+        )
+
+
+def direct_method(p: Problem, planar: bool, lanes: int) -> Method:
+    size, out_size = p.size, p.out_size
+    if (p.taps, p.stride, p.padding) == ((1, 1), (1, 1), (0, 0)) and not (
+        p.x_is_pooled or p.y_is_pooled
+    ):
+        pixels = math.prod(size)  # no window needs rows, so they can be cut to suit the units
+        width = max(n for n in range(1, 65) if pixels % n == 0)
+        if width > size[1] or size[1] > 4 * width > 32:
+            size = out_size = pixels // width, width
+
+    # Along each axis and for each phase: (place in the filter, offset in x) of its taps.
+    axes = []
+    for taps, stride, padding, dilation in zip(
+        p.taps, p.stride, p.padding, p.dilation, strict=True
+    ):
+        if p.transposed:  # dx[stride * i + phase] takes dy[i + offset]
+            shifts = [
+                [(r, phase + padding - r * dilation) for r in range(taps)]
+                for phase in range(stride)
+            ]
+            axes.append(
+                [[(r, at // stride) for r, at in row if at % stride == 0] for row in shifts]
+            )
+        else:
+            axes.append([[(r, r * dilation) for r in range(taps)]])
+    phases = [
+        [(r * p.taps[1] + s, down, across) for (r, down), (s, across) in itertools.product(*pair)]
+        for pair in itertools.product(*axes)
+    ]
+    phases_down, phases_across = map(len, axes)
+    (top, left), steps = ((0, 0), (1, 1)) if p.transposed else (p.padding, p.stride)
+    reach = [(taps - 1) * dilation + 1 for taps, dilation in zip(p.taps, p.dilation, strict=True)]
+    band_rows = 2 if p.y_is_pooled and not p.is_weight_grad else 1
+    columns = ceil_div(out_size[1], phases_across)
+    padded_row = ceil_div(max(columns * steps[1] + reach[1], left + size[1]), lanes) + 1
+    return Method(
+        "direct:planar" if planar else "direct",
+        "conv_direct.c",
+        {"PLANAR": planar},
+        _sizes(p, size, out_size)
+        | {"top": top, "left": left, "stride_down": steps[0], "stride_across": steps[1]}
+        | {"reach_down": reach[0], "reach_across": reach[1]}
+        | {"phases_down": phases_down, "phases_across": phases_across},
+        bands=ceil_div(out_size[0], phases_down * band_rows),
+        band_sites=columns * band_rows,
+        depth_taps=math.prod(p.taps),
+        site_products=len(phases),
+        spare_vectors=max(size[1], out_size[1]) + (reach[0] * padded_row + 2) * planar,
+        spare_vectors_per_band=band_rows * steps[0] * padded_row
+        if planar
+        else columns * len(phases),
+        gather_cycles=math.prod(p.taps) * (3 * p.channels / lanes if planar else 4),
+        finish_cycles=2 * len(phases),
+        planar=planar,
+        tables={
+            "tap_table": [number for phase in phases for tap in phase for number in tap],
+            "phase_starts": [0, *itertools.accumulate(map(len, phases))],
+        },
+    )

@@ -1,0 +1,111 @@
+"""Read a convolution node, with whatever was fused into it, in the terms of conv.h."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from neonish.backends.table import require
+from neonish.core.graph import Node, Value
+from neonish.ops.conv import conv_values
+
+CONV_OPS = ("conv2d", "conv_input_grad", "conv_weight_grad")
+MAX_TAPS = 128  # a block of filters is transposed on the stack
+
+Pair = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Problem:
+    """x -> y. For an input gradient, x is dy and y is dx. For a weight gradient, y is dy.
+
+    A pooled image counts only the rows and columns that its windows cover.
+    """
+
+    op: str
+    samples: int
+    channels: int
+    filters: int
+    size: Pair
+    out_size: Pair
+    taps: Pair
+    stride: Pair
+    padding: Pair
+    dilation: Pair
+    x_is_pooled: bool = False
+    y_is_pooled: bool = False
+
+    @property
+    def transposed(self) -> bool:
+        return self.op == "conv_input_grad"
+
+    @property
+    def is_weight_grad(self) -> bool:
+        return self.op == "conv_weight_grad"
+
+
+def is_ours(node: Node) -> bool:
+    """Is this a convolution, or a gradient of one, that our kernels take?"""
+    if node.op not in CONV_OPS:
+        return False
+    x, w, _ = conv_values(node)
+    plain = x.ndim == 4 and node.attrs["groups"] == 1 and x.dtype == np.float32
+    return plain and x.size * w.size > 0 and w.shape[2] * w.shape[3] <= MAX_TAPS
+
+
+def read(node: Node) -> tuple[Problem, dict[str, Value], dict[str, Any]]:
+    """The problem, the value behind each of conv.h's pointers, and the epilogue's flags."""
+    main = next((member for member in node.members if member.op in CONV_OPS), node)
+    require(is_ours(main), "it is grouped, empty, not 2-D, not float32, or has a huge filter")
+    x, w, y = conv_values(main)
+    if main.op == "conv_input_grad":
+        x, y = y, x
+    window = (main.attrs[name] for name in ("stride", "padding", "dilation"))
+    problem = Problem(main.op, *x.shape[:2], y.shape[1], _size(x), _size(y), _size(w), *window)
+    pointers = {"x": x, "w": w, "y": y}
+    flags: dict[str, Any] = {}
+    if len(main.inputs) == 3:
+        pointers["bias"] = main.inputs[2]
+
+    for member in node.members:
+        if member.op == "max_pool_grad" and problem.is_weight_grad:
+            pointers["y"], pointers["y_index"] = member.inputs
+            problem = replace(problem, out_size=_covered(y), y_is_pooled=True)
+        elif member.op == "max_pool_grad":
+            pointers["x"], pointers["x_index"] = member.inputs
+            problem = replace(problem, size=_covered(x), x_is_pooled=True)
+        elif member.op == "max_pool2d":
+            flags["pool"] = True
+            problem = replace(problem, out_size=_covered(y), y_is_pooled=True)
+        elif member.op == "max_pool_index":
+            pointers["y_index"] = member.output
+        elif member.op == "batch_norm":
+            pointers.update(zip(("mean", "var", "gamma", "beta"), member.inputs[1:], strict=True))
+            flags["eps"] = member.attrs["eps"]
+        elif member.op == "add":
+            (pointers["residual"],) = (v for v in member.inputs if v is not pointers["y"])
+        elif member.op == "relu":
+            flags["relu_after_pool" if "pool" in flags else "relu"] = True
+        elif member.op == "relu_grad":
+            pointers["rectified"] = member.inputs[1]
+        elif member.op == "batch_moments":
+            pointers["y_mean"], pointers["y_var"] = member.outputs
+        elif member.op == "sum":
+            pointers["y_sum"] = member.output
+        elif member.op == "batch_norm_param_grads":
+            names = "normed", "normed_mean", "normed_var", "y_weighted", "y_sum"
+            pointers.update(zip(names, (*member.inputs[1:], *member.outputs), strict=True))
+            flags["eps"] = member.attrs["eps"]
+        if member.op in ("batch_norm", "add", "relu", "relu_grad", "max_pool2d"):
+            pointers["y"] = member.output
+    return problem, pointers, flags
+
+
+def _size(image: Value) -> Pair:
+    return image.shape[2], image.shape[3]
+
+
+def _covered(image: Value) -> Pair:
+    return image.shape[2] // 2 * 2, image.shape[3] // 2 * 2

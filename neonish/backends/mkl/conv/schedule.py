@@ -1,0 +1,195 @@
+"""Divide a convolution among threads and caches, and estimate what that costs.
+
+The estimate is a function of the shapes, the vector width, the size of L2 and the thread count,
+so the same machine always makes the same choice. Its unit is one core's cycle.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from neonish.backends.mkl.conv.methods import Method
+from neonish.backends.mkl.conv.problem import Problem
+from neonish.core.layout import ceil_div
+
+FMA_CYCLES = 0.56  # two a cycle, less the loop's overhead
+BYTES_PER_CYCLE = 5  # that one core gets from beyond its L2
+BLOCK_CYCLES = 1.5  # for each vector of a product's result: the loop's ends, and the store
+CALL_CYCLES = 60  # for each product
+L2_SHARE = 0.7  # what a unit may fill; the rest is for the images that stream through
+MOST_SITES = 192  # a larger unit gains nothing, and pushes its products out of L1
+DEPTH_STEP = 128
+
+
+class Target(NamedTuple):
+    lanes: int
+    panel_vectors: int
+    l2_bytes: int
+    threads: int
+
+
+@dataclass(frozen=True)
+class Schedule:
+    cycles: float
+    arguments: dict[str, int]  # of conv.h
+    workspace_bytes: int
+    partial_bytes: int  # the weight gradient's sums
+    packed_bytes: int
+
+
+def schedule(p: Problem, method: Method, target: Target) -> Schedule:
+    """The best of the divisions that are worth trying."""
+    planner = _Planner(p, method, target)
+    options = planner.weight_gradients() if p.is_weight_grad else planner.convolutions()
+    return planner.complete(*min(options, key=lambda option: option[0]))
+
+
+class _Division(NamedTuple):
+    band_parts: int
+    panel_parts: int
+    chunk_blocks: int
+    unit_bands: int
+    prefetch: bool = False
+
+
+def _even_splits(count: int) -> list[int]:
+    """The numbers of parts at which the largest part of `count` things gets smaller."""
+    return sorted({ceil_div(count, size) for size in range(1, count + 1)})
+
+
+class _Planner:
+    def __init__(self, p: Problem, method: Method, target: Target) -> None:
+        self.p, self.method, self.target = p, method, target
+        self.vector_bytes = 4 * target.lanes
+        self.channel_blocks = ceil_div(p.channels, target.lanes)
+        self.filter_blocks = ceil_div(p.filters, target.lanes)
+        self.panels = ceil_div(self.filter_blocks, target.panel_vectors)
+        self.panel_vectors = ceil_div(self.filter_blocks, self.panels)
+        self.bands = p.samples * method.bands
+        self.depth = method.points * method.depth_taps  # for each channel
+        self.budget = L2_SHARE * target.l2_bytes
+        self.fetch_cycles = self.vector_bytes / BYTES_PER_CYCLE
+        self.pixels_per_site = p.out_size[0] * p.out_size[1] / (method.bands * method.band_sites)
+
+    def _unit_bands(self, room_bytes: float, site_bytes: int, bands: int, least_sites: int) -> int:
+        sites = min(max(room_bytes // site_bytes, least_sites), MOST_SITES)
+        most = max(1, int(sites) // self.method.band_sites)
+        return ceil_div(bands, ceil_div(bands, most))
+
+    def convolutions(self) -> Iterator[tuple[float, _Division]]:
+        p, m, threads = self.p, self.method, self.target.threads
+        site_bytes = (
+            4 * self.depth * p.channels + m.site_products * self.panel_vectors * self.vector_bytes
+        )
+        packed_vectors = self.depth * p.channels * self.filter_blocks
+        packing = packed_vectors * (4 + self.fetch_cycles) / threads
+        for panel_parts in (n for n in _even_splits(self.panels) if n <= threads):
+            band_parts = min(threads // panel_parts, self.bands)
+            bands = ceil_div(self.bands, band_parts)
+            blocks = self.filter_blocks * ceil_div(self.panels, panel_parts) / self.panels
+            filter_vectors = self.depth * p.channels * blocks
+            room = self.budget - filter_vectors * self.vector_bytes
+            streamed = room < 12 * site_bytes
+            unit_bands = self._unit_bands(
+                self.budget if streamed else room, site_bytes, bands, 24 if streamed else 12
+            )
+            unit_sites = unit_bands * m.band_sites
+            multiply = filter_vectors * FMA_CYCLES
+            if (
+                streamed
+            ):  # the filters come from beyond L2 for each unit, partly hidden by prefetching
+                fetch = filter_vectors * self.fetch_cycles / unit_sites
+                multiply = max(multiply, fetch) + 0.3 * min(multiply, fetch)
+            site = (
+                multiply
+                + m.points * blocks * (BLOCK_CYCLES + CALL_CYCLES / unit_sites / self.panel_vectors)
+                + self.channel_blocks * (m.gather_cycles + self.pixels_per_site * self.fetch_cycles)
+                + blocks * m.finish_cycles
+                + (
+                    2 * site_bytes / BYTES_PER_CYCLE
+                    if unit_sites * site_bytes > 1.5 * self.target.l2_bytes
+                    else 0
+                )
+            )
+            division = _Division(band_parts, panel_parts, self.channel_blocks, unit_bands, streamed)
+            yield packing + site * bands * m.band_sites, division
+
+    def weight_gradients(self) -> Iterator[tuple[float, _Division]]:
+        p, m, threads = self.p, self.method, self.target.threads
+        fetch = self.pixels_per_site * self.fetch_cycles
+        for chunks in [1] if m.planar else _even_splits(self.channel_blocks):
+            chunk_blocks = ceil_div(self.channel_blocks, chunks)
+            rows = self.depth * min(chunk_blocks * self.target.lanes, p.channels)
+            site_bytes = 4 * rows + m.points * self.panel_vectors * self.vector_bytes
+            for panel_parts in _even_splits(self.panels):
+                blocks = self.filter_blocks * ceil_div(self.panels, panel_parts) / self.panels
+                room = self.budget - rows * blocks * self.vector_bytes
+                spilled = room < 16 * site_bytes
+                blocks_of_work = chunks * panel_parts
+                for band_parts in {
+                    min(n, self.bands) for n in (1, threads, max(1, threads // blocks_of_work))
+                }:
+                    bands = ceil_div(self.bands, band_parts)
+                    unit_bands = self._unit_bands(
+                        self.budget if spilled else room, site_bytes, bands, 16
+                    )
+                    unit_sites = unit_bands * m.band_sites
+                    per_sum = 2 * BLOCK_CYCLES + 2 * self.fetch_cycles * spilled
+                    site = (
+                        rows * blocks * (FMA_CYCLES + per_sum / unit_sites)
+                        + chunk_blocks * (m.gather_cycles + fetch * (not m.planar))
+                        + blocks * (m.points * 5 + fetch / (4 if p.y_is_pooled else 1))
+                        + (
+                            2 * site_bytes / BYTES_PER_CYCLE
+                            if unit_sites * site_bytes > self.target.l2_bytes
+                            else 0
+                        )
+                    )
+                    rounds = ceil_div(blocks_of_work * band_parts, threads)
+                    sums = self.depth * p.channels * self.filter_blocks
+                    collecting = sums * (4 + 2 * band_parts * self.fetch_cycles) / threads
+                    division = _Division(band_parts, panel_parts, chunk_blocks, unit_bands)
+                    yield rounds * site * bands * m.band_sites + collecting, division
+
+    def complete(self, cycles: float, division: _Division) -> Schedule:
+        """Lay out a thread's workspace. Strides are odd numbers of vectors, to spare the cache sets."""
+        p, m, lanes = self.p, self.method, self.target.lanes
+        channels = min(division.chunk_blocks * lanes, p.channels)
+        depth, sites = m.depth_taps * channels, division.unit_bands * m.band_sites
+        if m.planar:
+            site_stride, depth_stride = 1, (ceil_div(sites, lanes) + 1 | 1) * lanes
+            point_vectors = depth * depth_stride // lanes
+        else:
+            overrun = -channels % lanes
+            site_stride, depth_stride = (ceil_div(depth + overrun, lanes) | 1) * lanes, 1
+            point_vectors = sites * site_stride // lanes | 1
+        products_at = m.points * point_vectors
+        spare_at = products_at + self.panel_vectors * (sites * m.site_products + 1) + m.points
+        workspace_vectors = (
+            spare_at + m.spare_vectors + m.spare_vectors_per_band * division.unit_bands
+        )
+        filter_vectors = self.depth * self.filter_blocks
+        padded_channels = ceil_div(p.channels, channels) * channels
+        return Schedule(
+            cycles,
+            {
+                **division._asdict(),
+                **{"bands": m.bands, "band_sites": m.band_sites, "panels": self.panels},
+                **{"site_stride": site_stride, "depth_stride": depth_stride},
+                **{"point_stride": point_vectors * lanes, "depth_step": DEPTH_STEP},
+                **{
+                    "workspace_vectors": workspace_vectors,
+                    "products_at": products_at,
+                    "spare_at": spare_at,
+                },
+            },
+            self.target.threads * workspace_vectors * self.vector_bytes,
+            division.band_parts
+            * filter_vectors
+            * padded_channels
+            * self.vector_bytes
+            * p.is_weight_grad,
+            filter_vectors * p.channels * self.vector_bytes,
+        )
