@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import Any, Literal
 
 Phase = Literal["fprop", "bprop", "update"]
 Blame = Literal["backend", "model", "data"]
@@ -18,6 +18,9 @@ class SlowPathWarning(UserWarning):
 
 class NumericalError(ArithmeticError):
     """Training met a wrong or non-finite value, and stopped before it reached the weights."""
+
+    fault: Any = None  # if a backend is to blame: the `neonish.consistency.Fault`, if known
+    row: int | None = None  # if the data is: which row of the batch
 
     def __init__(
         self,

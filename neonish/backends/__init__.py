@@ -8,7 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from neonish.aliases import neon_names
 from neonish.backends.base import Backend
+from neonish.backends.known_answers import require_known_answers
 from neonish.core.context import current_backend, set_default_backend
 from neonish.errors import BackendUnavailable
 
@@ -94,7 +96,7 @@ def create_backend(name: str, **options: Any) -> Backend:
         backend_class = getattr(importlib.import_module(module), class_name)
     except ImportError as error:
         raise BackendUnavailable(f"the {name} backend cannot be loaded: {error}") from error
-    return backend_class(**options)
+    return require_known_answers(backend_class(**options))
 
 
 def available_backends() -> list[str]:
@@ -112,3 +114,6 @@ def available_backends() -> list[str]:
 def cleanup_backend() -> None:
     """Forget the default backend. Its memory is freed once no tensor needs it."""
     set_default_backend(None)
+
+
+__getattr__ = neon_names(__name__)

@@ -16,6 +16,7 @@ import numpy as np
 
 from neonish.backends import portable
 from neonish.backends.host_kernel import host_kernel, override_kernel
+from neonish.backends.neon_functions import NeonFunctions
 from neonish.backends.table import KernelTable
 from neonish.compiler.kernel import Call, Kernel, Operands, Unsupported
 from neonish.core.buffer import Buffer
@@ -40,7 +41,7 @@ class Pending(Protocol):
     def get(self) -> np.ndarray: ...
 
 
-class Backend(Revised, ABC):
+class Backend(NeonFunctions, Revised, ABC):
     """Where tensors live and ops run. Make one with `gen_backend`; `with backend:` selects it."""
 
     name: ClassVar[str]
@@ -191,31 +192,35 @@ class Backend(Revised, ABC):
         return dtype.newbyteorder("=") if not dtype.isnative else dtype
 
     def empty(
-        self, shape: int | Sequence[int], dtype: Any = None, layout: Layout = PLAIN
+        self, shape: int | Sequence[int], dtype: Any = None, name: str | None = None, **hints: Any
     ) -> Tensor:
+        """A tensor with arbitrary contents. neon's hints on placement change nothing."""
+        if unknown := hints.keys() - {"persist_values", "parallel", "distributed"}:
+            raise TypeError(f"unexpected keyword arguments: {', '.join(sorted(unknown))}")
         sizes = tuple(int(size) for size in np.atleast_1d(shape))
-        return self._new(Value(sizes, self.dtype if dtype is None else np.dtype(dtype)), layout)
-
-    def array(self, data: Any, dtype: Any = None, name: str | None = None) -> Tensor:
-        """A tensor with a copy of `data`."""
-        array = np.asarray(data)
-        usual = self.dtype_for(array.dtype)
-        tensor = self._new(Value(array.shape, usual if dtype is None else np.dtype(dtype)))
-        self.write(tensor.buffer, tensor.value, array)
+        tensor = self._new(Value(sizes, self.dtype if dtype is None else np.dtype(dtype)))
         tensor.name = name
         return tensor
 
-    def zeros(self, shape: int | Sequence[int], dtype: Any = None) -> Tensor:
-        return self.array(np.broadcast_to(0, shape), dtype or self.dtype)
+    def array(self, data: Any, dtype: Any = None, name: str | None = None, **hints: Any) -> Tensor:
+        """A tensor with a copy of `data`."""
+        array = np.asarray(data)
+        usual = self.dtype_for(array.dtype)
+        tensor = self.empty(array.shape, usual if dtype is None else dtype, name, **hints)
+        self.write(tensor.buffer, tensor.value, array)
+        return tensor
 
-    def ones(self, shape: int | Sequence[int], dtype: Any = None) -> Tensor:
-        return self.array(np.broadcast_to(1, shape), dtype or self.dtype)
+    def zeros(self, shape: int | Sequence[int], dtype: Any = None, **options: Any) -> Tensor:
+        return self.array(np.broadcast_to(0.0, shape), dtype, **options)
 
-    def empty_like(self, other: Tensor) -> Tensor:
-        return self.empty(other.shape, other.dtype)
+    def ones(self, shape: int | Sequence[int], dtype: Any = None, **options: Any) -> Tensor:
+        return self.array(np.broadcast_to(1.0, shape), dtype, **options)
 
-    def zeros_like(self, other: Tensor) -> Tensor:
-        return self.zeros(other.shape, other.dtype)
+    def empty_like(self, other: Tensor, dtype: Any = None, **options: Any) -> Tensor:
+        return self.empty(other.shape, dtype or other.dtype, **options)
+
+    def zeros_like(self, other: Tensor, dtype: Any = None, **options: Any) -> Tensor:
+        return self.zeros(other.shape, dtype or other.dtype, **options)
 
     def duplicate(self, tensor: Tensor) -> Tensor:
         """A tensor with the same contents, in memory of its own."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from neonish.core.context import context, current_backend
+from neonish.core.context import context, current_backend, find_backend
 from neonish.core.revision import Revised
 from neonish.core.tensor import Tensor
 
@@ -15,11 +15,19 @@ if TYPE_CHECKING:
 _UNSET = object()
 
 
+class _CurrentBackend:
+    """A property that can also be read on the class, as in neon's `NervanaObject.be`."""
+
+    def __get__(self, instance: object, owner: type) -> Backend | None:
+        return find_backend() if instance is None else current_backend()
+
+
 class Configurable(Revised):
     """Remembers its constructor's arguments, and notices when a public attribute is changed."""
 
     #: Attributes that no trace bakes in, so that changing them costs nothing.
     live_attributes: ClassVar[frozenset[str]] = frozenset()
+    be: Any = _CurrentBackend()
     _arguments: tuple[tuple[Any, ...], dict[str, Any]]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
@@ -36,11 +44,6 @@ class Configurable(Revised):
             if not same:
                 self.revise()
         super().__setattr__(name, value)
-
-    @property
-    def be(self) -> Backend:
-        """The current backend."""
-        return current_backend()
 
     def config(self) -> dict[str, Any]:
         """Arguments that make an object like this one, as it is now.

@@ -100,7 +100,7 @@ class Tensor(Revised):
         neonish.ops.assign(self, values)
         return self
 
-    fill = copy_from = set
+    fill = copy = copy_from = set  # neon's names
 
     def item(self) -> Any:
         return self.get().item()

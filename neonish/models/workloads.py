@@ -10,9 +10,22 @@ import numpy as np
 
 from neonish.core.layout import Shape
 from neonish.initializers import Constant
-from neonish.layers import Activation, Affine, Conv, Dropout, MergeSum, Pooling, SkipNode
+from neonish.layers import (
+    GPT,
+    GRU,
+    Activation,
+    Affine,
+    Conv,
+    Dropout,
+    LookupTable,
+    MergeSum,
+    Pooling,
+    RecurrentLast,
+    SkipNode,
+)
 from neonish.models.model import Model
-from neonish.optimizers import GradientDescentMomentum, Optimizer
+from neonish.models.resnet import resnet_trunk
+from neonish.optimizers import Adam, AdamW, GradientDescentMomentum, Optimizer
 from neonish.transforms import Rectlin, Softmax
 
 Layers = list[Any]
@@ -107,18 +120,26 @@ def resnet20(classes: int) -> Layers:
     return [layers, Pooling("all", op="avg", name="mean"), _classifier(classes)]
 
 
+def resnet18(classes: int) -> Layers:
+    return [resnet_trunk("resnet18"), _classifier(classes)]
+
+
 def resnet50(classes: int) -> Layers:
-    layers: Layers = [_normed("stem", 7, 64, 2), Pooling(3, strides=2, padding=1, name="pool")]
-    for stage, (width, blocks) in enumerate(((64, 3), (128, 4), (256, 6), (512, 3)), start=1):
-        for block in range(blocks):
-            name, stride = f"s{stage}b{block}", 2 if stage > 1 and block == 0 else 1
-            body = [
-                _normed(f"{name}_c1", 1, width),
-                _normed(f"{name}_c2", 3, width, stride),
-                _normed(f"{name}_c3", 1, 4 * width, relu=False),
-            ]
-            layers += _residual(name, body, None if block else (4 * width, stride))
-    return [layers, Pooling("all", op="avg", name="mean"), _classifier(classes)]
+    return [resnet_trunk("resnet50"), _classifier(classes)]
+
+
+def gru(classes: int, vocabulary: int = 30000) -> Layers:
+    return [
+        LookupTable(vocabulary, 125, name="embed"),
+        GRU(100, reset_cells=True, reset_after=True, name="gru"),
+        RecurrentLast(name="last"),
+        _classifier(classes),
+    ]
+
+
+def gpt_mini(classes: int) -> Layers:
+    transformer = GPT(classes, width=256, heads=4, depth=4, max_length=128, name="gpt")
+    return [transformer, Activation(Softmax(), name="out")]
 
 
 @dataclass(frozen=True)
@@ -155,6 +176,11 @@ WORKLOADS = {
     "idsia": Workload(idsia, (3, 48, 48), 43, 64),
     "resnet20": Workload(resnet20, (3, 32, 32), 10, 128),
     "resnet50": Workload(resnet50, (3, 224, 224), 1000, 8),
+    "resnet18": Workload(resnet18, (3, 224, 224), 1000, 32),
+    "gru": Workload(gru, (150,), 2, 64, Adam, vocabulary=30000),
+    "gpt-mini": Workload(
+        gpt_mini, (128,), 65, 16, lambda: AdamW(0.001), vocabulary=65, label_per_step=True
+    ),
 }
 
 

@@ -13,14 +13,14 @@ from neonish.backends.mkl.conv.problem import Problem
 from neonish.core.layout import ceil_div
 
 WORTHWHILE_RUN = 96  # vectors that the epilogue takes at a time, if it can
-#: A span of 7 or 8 doubles the rounding error, which also grows with the channels that are summed.
-#: With more than these it would come close to the checker's bound.
+#: A span of 7 or 8 doubles the rounding error, which also grows with the channels that are
+#: summed. With more than these it would come close to the checker's bound.
 MOST_CHANNELS_FOR_WIDE_SPANS = 192
 
 
 @dataclass(frozen=True)
 class Method:
-    """The shape of the products (see conv.h), and the estimated cycles of the stages around them."""
+    """How a convolution becomes products (see conv.h), and the cycles of the stages around them."""
 
     name: str
     file: str

@@ -154,7 +154,7 @@ class _Planner:
                     yield rounds * site * bands * m.band_sites + collecting, division
 
     def complete(self, cycles: float, division: _Division) -> Schedule:
-        """Lay out a thread's workspace. Strides are odd numbers of vectors, to spare the cache sets."""
+        """Lay out a thread's workspace. Odd strides, in vectors, spread over the cache's sets."""
         p, m, lanes = self.p, self.method, self.target.lanes
         channels = min(division.chunk_blocks * lanes, p.channels)
         depth, sites = m.depth_taps * channels, division.unit_bands * m.band_sites

@@ -41,8 +41,10 @@ def winograd(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
     problem, target = read(node)[0], _target(backend)
     methods = list(winograd_methods(problem))
     require(methods, "Winograd's method does not apply")
+    rival = _direct(backend, node, offered)
+    require(not rival.planar, "there are too few channels to pay for the transforms")
     if not backend.tune:
-        methods.append(_direct(backend, node, offered))
+        methods.append(rival)
     best = min(methods, key=lambda method: schedule(problem, method, target).cycles)
     require(best.tile > 1, "the direct method is faster")
     return convolution(backend, node, best)
