@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from neonish.backends.base import Backend, Pending
-from neonish.backends.gpu import passes
+from neonish.backends.gpu import foreign, passes
 from neonish.backends.gpu.calls import DeviceCall, Function, Replay
 from neonish.backends.gpu.cublaslt import CublasLt
 from neonish.backends.gpu.cudnn import Cudnn
@@ -22,6 +22,7 @@ from neonish.backends.gpu.table import kernels
 from neonish.backends.gpu.transfers import Download, Transfers, pinned_pool
 from neonish.backends.gpu.walks import CHANNELS_LAST
 from neonish.compiler.kernel import Call, Kernel
+from neonish.core import dlpack
 from neonish.core.buffer import Buffer
 from neonish.core.graph import Graph, Node, Value
 from neonish.core.layout import PLAIN, Layout
@@ -132,6 +133,23 @@ class GpuBackend(Backend):
 
     def synchronize(self) -> None:
         self.device.synchronize()
+
+    # Other libraries
+
+    def array(self, data: Any, dtype: Any = None, name: str | None = None) -> Tensor:
+        """A tensor with a copy of `data`, which may be another library's array on this card."""
+        if not foreign.is_on_a_card(data):
+            return super().array(data, dtype, name)
+        tensor = foreign.copy_of(self, data, dtype)
+        tensor.name = name
+        return tensor
+
+    def dlpack_device(self) -> tuple[int, int]:
+        return dlpack.CUDA, self.device.index
+
+    def hand_over(self, stream: int | None) -> None:
+        if stream != -1:  # with which the other library takes the ordering upon itself
+            self.device.order(self.device.stream.handle, stream or foreign.LEGACY_STREAM)
 
     # What kernels are made of
 

@@ -129,6 +129,11 @@ class Device:
         with self:
             return self._cuda.mem_get_info()
 
+    def card_of(self, address: int) -> int:
+        ordinal = self._bindings.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+        with self:
+            return int(self._call("cuPointerGetAttribute", ordinal, address))
+
     def pin(self, nbytes: int) -> np.ndarray | None:
         """Page-locked bytes that every card can copy from, or None if no more can be locked."""
         portable = self._cuda.host_alloc_flags.PORTABLE

@@ -134,6 +134,9 @@ class HostDevice:
     def memory_bytes(self):
         return self.total_bytes - self.used_bytes, self.total_bytes
 
+    def card_of(self, address):
+        return self.index
+
     def pin(self, nbytes):
         if nbytes > self.total_bytes:
             return None
