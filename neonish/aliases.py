@@ -12,18 +12,12 @@ from typing import Any
 #: The paths that neon's scripts import from, and the module that has their names.
 MODULES = {
     "neonish.backends.backend": "neonish.backends.neon_functions",
-    "neonish.callbacks.callbacks": "neonish.callbacks",
     "neonish.callbacks.plotting_callbacks": "neonish.callbacks",
     "neonish.data.aeon_shim": "neonish.data",
     "neonish.data.dataiterator": "neonish.data",
     "neonish.data.dataloader_transformers": "neonish.data",
-    "neonish.data.datasets": "neonish.data",
-    "neonish.data.hdf5iterator": "neonish.data",
-    "neonish.data.image": "neonish.data",
     "neonish.data.imagecaption": "neonish.data",
     "neonish.data.questionanswer": "neonish.data",
-    "neonish.data.text": "neonish.data",
-    "neonish.data.text_preprocessing": "neonish.data",
     "neonish.data.ticker": "neonish.data",
     "neonish.layers.container": "neonish.layers",
     "neonish.layers.layer": "neonish.layers",

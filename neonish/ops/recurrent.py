@@ -22,7 +22,7 @@ and steps, which is left to ordinary matrix products.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from neonish.core.dispatch import apply, apply_many
 from neonish.core.graph import Node, Value
@@ -48,6 +48,29 @@ CELLS = {
     "gru_reset_after": Cell(gates=3, state=1, tape=4),
 }
 ACTIVATIONS = ("identity", "relu", "sigmoid", "tanh")
+
+
+_OPERANDS = {
+    "recurrent": ("a weight state lengths bias", "y final tape"),
+    "recurrent_grad": ("dy dfinal weight state lengths y tape", "da dstate previous reset"),
+}
+Item = TypeVar("Item")
+
+
+def named_operands(node: Node, inputs: Sequence[Item], outputs: Sequence[Item]) -> dict[str, Item]:
+    """What a kernel has for each of a node's inputs and outputs, by name."""
+    input_names, output_names = (names.split() for names in _OPERANDS[node.op])
+    return dict([*zip(input_names, inputs, strict=False), *zip(output_names, outputs, strict=True)])
+
+
+class Sizes(NamedTuple):
+    N: int
+    T: int
+    H: int
+
+    @classmethod
+    def of(cls, node: Node) -> Sizes:
+        return cls(*named_operands(node, node.inputs, node.outputs)["y"].shape)
 
 
 def _infer_recurrent(
@@ -115,8 +138,8 @@ def _recurrent_gradient(
 
 
 def _flops(node: Node) -> int:
-    rows, steps = node.inputs[0].shape[:2]
-    return 2 * rows * steps * node.inputs[1 if node.op == "recurrent" else 2].size
+    N, T, H = Sizes.of(node)
+    return 2 * N * T * CELLS[node.attrs["cell"]].gates * H * H
 
 
 # (a, W, state, lengths[, u]) -> y, the final state, the tape

@@ -80,6 +80,8 @@ CASES = [
     *(case(cell, 5, 6, 17, reverse=True) for cell in CELLS),
     *(case(cell, 1, 1, 1, padded=False) for cell in CELLS),
     *(with_nan(cell) for cell in CELLS),
+    # Too wide for the registers of a GPU's block
+    *(case(cell, 4, 3, 132 + 79 * (cell == "rnn"), reverse=cell == "gru") for cell in CELLS),
     case("lstm", 131, 2, 16, padded=False),
     case("rnn", 3, 4, 9, activation="relu"),
     case("gru", 3, 4, 9, activation="identity", gate_activation="tanh"),

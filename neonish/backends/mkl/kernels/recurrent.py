@@ -10,26 +10,19 @@ from neonish.backends.table import require
 from neonish.compiler.kernel import Call, Kernel, Operands, Packing
 from neonish.core.graph import Node
 from neonish.core.layout import Layouts, ceil_div, round_up
-from neonish.ops.recurrent import CELLS
+from neonish.ops.recurrent import CELLS, Sizes, named_operands
 
 MOST_ROWS_PER_TASK = 64  # enough to reuse the weights well, and few enough to stay in the cache
 PARALLEL_MULTIPLICATIONS = 1 << 18
 
-#: The fields of `recurrent_args` that each op's inputs, and then its outputs, go to.
-_FIELDS = {
-    "recurrent": ("a weight state lengths bias", "y final tape"),
-    "recurrent_grad": ("dy dfinal weight state lengths y tape", "da dstate previous reset"),
-}
 
-
-@KERNELS.register(*_FIELDS)
+@KERNELS.register("recurrent", "recurrent_grad")
 def recurrent(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
     require(node.output.dtype == np.float32, "it is not float32")
     choices = ("cell", "activation", "gate_activation")
     source = backend.source("recurrent.c", **{k.upper(): node.attrs[k].upper() for k in choices})
-    inputs, outputs = (names.split() for names in _FIELDS[node.op])
-    weight_at, gates = inputs.index("weight"), CELLS[node.attrs["cell"]].gates
-    (N, T, _), H = node.inputs[0].shape, node.inputs[weight_at].shape[1]
+    weight_at = named_operands(node, range(len(node.inputs)), range(len(node.outputs)))["weight"]
+    (N, T, H), gates = Sizes.of(node), CELLS[node.attrs["cell"]].gates
     padded = round_up(H, backend.lanes)
     # The spare vector keeps rows from sharing the same few sets of the cache.
     row_floats = (2 + gates) * padded + backend.lanes
@@ -43,8 +36,9 @@ def recurrent(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
         return [backend.call(source, "pack_weights", **buffers, H=H, backward=backward)]
 
     def bind(o: Operands) -> list[Call]:
-        buffers = dict(zip(inputs, o.inputs, strict=False), packed=o.packed, scratch=o.scratch)
-        buffers.update(zip(outputs, o.outputs, strict=True))
+        buffers = dict(
+            named_operands(node, o.inputs, o.outputs), packed=o.packed, scratch=o.scratch
+        )
         del buffers["weight"]
         return [backend.call(source, node.op, **buffers, **sizes, reverse=node.attrs["reverse"])]
 
