@@ -12,6 +12,7 @@ from typing import Any
 #: The paths that neon's scripts import from, and the module that has their names.
 MODULES = {
     "neonish.backends.backend": "neonish.backends.neon_functions",
+    "neonish.callbacks.callbacks": "neonish.callbacks",
     "neonish.callbacks.plotting_callbacks": "neonish.callbacks",
     "neonish.data.aeon_shim": "neonish.data",
     "neonish.data.dataiterator": "neonish.data",
