@@ -51,6 +51,7 @@ class GpuBackend(Backend):
     name = "gpu"
     kernels = kernels
     precisions = ("fp32", "tf32", "bf16", "fp16")
+    pins_batches = True
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
@@ -136,10 +137,10 @@ class GpuBackend(Backend):
 
     # Other libraries
 
-    def array(self, data: Any, dtype: Any = None, name: str | None = None) -> Tensor:
+    def array(self, data: Any, dtype: Any = None, name: str | None = None, **hints: Any) -> Tensor:
         """A tensor with a copy of `data`, which may be another library's array on this card."""
         if not foreign.is_on_a_card(data):
-            return super().array(data, dtype, name)
+            return super().array(data, dtype, name, **hints)
         tensor = foreign.copy_of(self, data, dtype)
         tensor.name = name
         return tensor

@@ -12,7 +12,8 @@ from neonish.backends.codegen.expressions import is_supported
 from neonish.backends.gpu.precision import lower_precision, narrow_type
 from neonish.backends.gpu.source import CUDA_TYPES
 from neonish.compiler.fuse_elementwise import fuse_elementwise
-from neonish.compiler.fusion import fuse, sole_consumer
+from neonish.compiler.fusion import Matcher, fuse
+from neonish.compiler.pool_gradients import shrink_pool_gradients
 from neonish.core.graph import Graph, Node, Value
 from neonish.ops.conv import CONVOLUTIONS, TRANSPOSED_CONVOLUTIONS
 from neonish.ops.pool import MAX_POOLS
@@ -38,6 +39,7 @@ def in_order(backend: Backend) -> list[Callable[[Graph], Graph]]:
     splits = [] if "add" in backend.overrides else [named(split_biases, is_ours=is_ours)]
     return [
         *splits,
+        named(shrink_pool_gradients, rewritable=is_ours),
         *([] if dtype is None else [named(lower_precision, dtype=dtype, is_ours=is_ours)]),
         named(fuse_max_pools, is_ours=is_ours),
         named(fuse_batch_norms, is_ours=is_ours),
@@ -69,32 +71,24 @@ def split_biases(graph: Graph, is_ours: Predicate) -> Graph:
 
 def fuse_max_pools(graph: Graph, is_ours: Predicate) -> Graph:
     """Note where each maximum is while finding it, so that the input need not be kept."""
-    consumers = graph.consumers()
-    groups, taken = [], set()
-    for pool in graph.nodes:
-        if pool.op in MAX_POOLS and is_ours(pool):
-            for index in consumers[pool.inputs[0]]:
-                same = index.op == "max_pool_index" and index.attrs == pool.attrs
-                if same and is_ours(index) and index not in taken:
-                    groups.append((FUSED_MAX_POOL, [pool, index]))
-                    taken.add(index)
-                    break
-    return fuse(graph, groups)
+    matcher = Matcher(graph, is_ours)
+
+    def with_index(pool: Node) -> list[Node]:
+        index = matcher.reader(pool.inputs[0], "max_pool_index", lambda n: n.attrs == pool.attrs)
+        return [pool, *index]
+
+    groups = (with_index(node) for node in graph.nodes if node.op in MAX_POOLS and is_ours(node))
+    return fuse(graph, [(FUSED_MAX_POOL, group) for group in groups if len(group) > 1])
 
 
 def fuse_batch_norms(graph: Graph, is_ours: Predicate) -> Graph:
     """Normalise, add a residual and rectify in one sweep."""
-    consumers = graph.consumers()
-    groups, taken = [], set()
-    for node in graph.nodes:
-        if node.op == "batch_norm" and is_ours(node):
-            chain = [node]
-            for op in ("add", "relu"):
-                user = sole_consumer(consumers, chain[-1].output, op)
-                fits = user and user.output.shape == node.output.shape
-                if user and fits and is_ours(user) and user not in taken:
-                    chain.append(user)
-            if len(chain) > 1:
-                groups.append((FUSED_BATCH_NORM, chain))
-                taken.update(chain)
-    return fuse(graph, groups)
+    matcher = Matcher(graph, is_ours)
+
+    def with_followers(norm: Node) -> list[Node]:
+        shape = norm.output.shape
+        chain = [norm, *matcher.follower(norm, "add", lambda n: n.output.shape == shape)]
+        return chain + matcher.follower(chain[-1], "relu")
+
+    groups = (with_followers(n) for n in graph.nodes if n.op == "batch_norm" and is_ours(n))
+    return fuse(graph, [(FUSED_BATCH_NORM, group) for group in groups if len(group) > 1])
