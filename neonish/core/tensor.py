@@ -33,7 +33,8 @@ def _operator(op: str, reflected: bool = False) -> Callable[..., Tensor]:
 class Tensor(Revised):
     """An array on a backend, with NumPy's operators. Make one with `backend.array`.
 
-    Ops return new tensors and never views. Only `set` and item assignment change one in place.
+    Ops never return views: the result is a new tensor, or where there is nothing to do (a reshape
+    to the same shape, say) the input itself. Only `set` and item assignment change one in place.
     """
 
     __array_ufunc__ = None  # so that `array * tensor` comes to us

@@ -123,7 +123,11 @@ def index(x: Operand, key: Any) -> Tensor:
     start: list[int] = []
     step, lengths, shape = [], [], []
     picked: dict[int, Tensor] = {}  # by axis of the sliced tensor
+    ellipsis_at = 0
     for entry in entries:
+        if entry is Ellipsis:
+            ellipsis_at = len(shape)
+            continue
         if entry is None:
             shape.append(1)
             continue
@@ -143,20 +147,22 @@ def index(x: Operand, key: Any) -> Tensor:
             shape.append(len(span))
     if tuple(lengths) != x.shape or any(stride < 0 for stride in step):
         x = apply("slice", x, start=tuple(start), step=tuple(step), shape=tuple(lengths))
-    return _pick(x.reshape(shape), picked) if fancy else x.reshape(shape)
+    return _pick(x.reshape(shape), picked, ellipsis_at) if fancy else x.reshape(shape)
 
 
-def _one_entry_per_axis(x: Tensor, key: Any) -> list[int | slice | Tensor | None]:
-    """The key with `...` written out and masks turned into indices. None takes no axis."""
+def _one_entry_per_axis(x: Tensor, key: Any) -> list[Any]:
+    """The key with `...` written out after itself, and masks turned into indices."""
     entries: list[Any] = []
     for entry in key if isinstance(key, tuple) else (key,):
         if entry is None or entry is Ellipsis or isinstance(entry, slice):
             entries.append(entry)
-        elif isinstance(entry, (int, np.integer)):
+        elif isinstance(entry, (int, np.integer)) and not isinstance(entry, bool):
             entries.append(int(entry))
         else:
             array = entry if isinstance(entry, Tensor) else np.asarray(entry)
             if array.dtype.kind == "b":
+                if not array.ndim:
+                    raise IndexError("a single boolean is no index; a mask has at least one axis")
                 entries.append(np.asarray(array))
             else:
                 entries.append(as_tensor(array, x.backend, None if array.size else INT64))
@@ -173,7 +179,7 @@ def _one_entry_per_axis(x: Tensor, key: Any) -> list[int | slice | Tensor | None
     written: list[Any] = []
     for entry in entries if ellipses else [*entries, Ellipsis]:
         if entry is Ellipsis:
-            written += [slice(None)] * spare
+            written += [Ellipsis, *[slice(None)] * spare]
         elif isinstance(entry, np.ndarray):
             axis = sum(map(axes_taken, written))
             if entry.shape != x.shape[axis : axis + entry.ndim]:
@@ -184,7 +190,7 @@ def _one_entry_per_axis(x: Tensor, key: Any) -> list[int | slice | Tensor | None
     return written
 
 
-def _pick(x: Tensor, picked: dict[int, Tensor]) -> Tensor:
+def _pick(x: Tensor, picked: dict[int, Tensor], ellipsis_at: int) -> Tensor:
     """Index several axes at once: merge them into one, and take from that."""
     axes = list(picked)
     flat: Any = None
@@ -192,7 +198,8 @@ def _pick(x: Tensor, picked: dict[int, Tensor]) -> Tensor:
         positions = _from_the_front("index", x, indices, axis).astype(INT64)
         flat = positions if flat is None else flat * x.shape[axis] + positions
     first = axes[0]
-    if axes[-1] - first >= len(axes):  # not side by side: NumPy puts the new axes in front
+    # If anything lies between them, even an empty `...`, NumPy puts the new axes in front.
+    if axes[-1] - first >= len(axes) or first < ellipsis_at <= axes[-1]:
         x, first = x.transpose([*axes, *(i for i in range(x.ndim) if i not in axes)]), 0
     last = first + len(axes)
     merged = x.reshape((*x.shape[:first], math.prod(x.shape[first:last]), *x.shape[last:]))

@@ -11,25 +11,33 @@ typedef struct {
 
 /* Arithmetic on denormals is a hundred times slower, and gradients often decay into them. So
  * each thread treats them as zeros while a plan runs, and gets its own mode back afterwards. */
-static __thread unsigned long own_mode;
+#if defined __x86_64__
+#define FLUSHING 0x8040ul
+static unsigned long get_mode(void) { return __builtin_ia32_stmxcsr(); }
+static void set_mode(unsigned long mode) { __builtin_ia32_ldmxcsr(mode); }
+#elif defined __aarch64__
+#define FLUSHING (1ul << 24)
+static unsigned long get_mode(void) {
+    unsigned long mode;
+    __asm__ volatile("mrs %0, fpcr" : "=r"(mode));
+    return mode;
+}
+static void set_mode(unsigned long mode) { __asm__ volatile("msr fpcr, %0" : : "r"(mode)); }
+#else
+#define FLUSHING 0ul
+static unsigned long get_mode(void) { return 0; }
+static void set_mode(unsigned long mode) {}
+#endif
+
+/* Stays 0 in a thread that the runtime starts in the middle of a plan, and that inherits our mode. */
+static __thread unsigned long own_flushing;
 
 static void flush_denormals(void) {
-#if defined __x86_64__
-    own_mode = __builtin_ia32_stmxcsr();
-    __builtin_ia32_ldmxcsr(own_mode | 0x8040);
-#elif defined __aarch64__
-    __asm__ volatile("mrs %0, fpcr" : "=r"(own_mode));
-    __asm__ volatile("msr fpcr, %0" : : "r"(own_mode | 1ul << 24));
-#endif
+    own_flushing = get_mode() & FLUSHING;
+    set_mode(get_mode() | FLUSHING);
 }
 
-static void restore_mode(void) {
-#if defined __x86_64__
-    __builtin_ia32_ldmxcsr(own_mode);
-#elif defined __aarch64__
-    __asm__ volatile("msr fpcr, %0" : : "r"(own_mode));
-#endif
-}
+static void restore_mode(void) { set_mode((get_mode() & ~FLUSHING) | own_flushing); }
 
 static int call(const step *s) {
     const i64 *x = s->argument;
