@@ -14,9 +14,11 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from neonish import ops
+from neonish.core import replay
 from neonish.core.context import attributed_to, context, scoped
 from neonish.core.tape import backpropagate
 from neonish.core.tensor import Tensor
+from neonish.ops.gradient_store import store_gradient
 
 __all__ = [
     "backward",
@@ -66,7 +68,7 @@ def backward(head: Tensor, head_gradient: Any = None, retain_graph: bool = False
     """
     for leaf, gradient in _leaf_gradients(head, head_gradient, retain_graph).items():
         with scoped(recording=False), attributed_to(leaf.layer, "bprop"):
-            leaf.grad.set(leaf.grad + gradient if leaf.grad_mode == "add" else gradient)
+            store_gradient(leaf, gradient)
 
 
 def gradients(
@@ -92,4 +94,5 @@ def _leaf_gradients(head: Tensor, head_gradient: Any, retain: bool) -> dict[Tens
             raise ValueError(
                 f"backward: the head gradient has shape {seed.shape}, the tensor {head.shape}"
             )
+    replay.current().ran_backward = True
     return backpropagate(head, seed, retain)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -12,13 +11,13 @@ from neonish import autograd, ops
 from neonish.backends.base import Backend
 from neonish.compiler.function import CompiledFunction
 from neonish.core import tree
-from neonish.core.configurable import Configurable
-from neonish.core.context import attributed_to
 from neonish.core.tensor import Tensor
+from neonish.core.workers import world
 from neonish.data.iterator import Batch
+from neonish.distributed.batches import Share, SharedFunction, counted
 from neonish.layers import GeneralizedCost, Layer
 from neonish.layers.base import tapped
-from neonish.transforms.targets import aligned
+from neonish.transforms.metric import metric_sums
 
 
 class Scores(np.ndarray):
@@ -40,7 +39,7 @@ class Inference:
     def __init__(self, net: Layer, backend: Backend) -> None:
         self.net, self.backend = net, backend
         self._outputs = CompiledFunction(self._batch_outputs, backend)
-        self._sums = CompiledFunction(self._batch_sums, backend)
+        self._sums = SharedFunction(self._batch_sums, backend, net)
 
     def outputs(self, inputs: Iterable[Any], layer: str | None = None) -> Any:
         """The outputs for all batches of inputs, joined. Images are flattened."""
@@ -50,12 +49,18 @@ class Inference:
         return tree.unflatten(parts[0][1], [np.concatenate(column) for column in columns])
 
     def scores(self, batches: Iterable[Batch], measure: Callable[..., Any]) -> Scores:
-        """The means of a metric, or of a cost layer, over all rows."""
+        """The means of a metric, or of a cost layer, over all rows. Workers share the rows."""
         pending = []
         with autograd.predict_mode():
-            for x, t in batches:
-                pending.append(self.backend.read_later(self._sums.run(x, t, measure).results[0]))
-        *totals, count = np.array([sums.get() for sums in pending], np.float64).sum(axis=0)
+            for batch in batches:
+                program, arrays = self._sums.prepare(batch, measure)
+                program.run(arrays)
+                program.raise_for_bad_indices()
+                pending.append(self.backend.read_later(program.results[0]))
+        if not pending:
+            raise ValueError("there are no batches to evaluate")
+        own = np.array([sums.get() for sums in pending], np.float64).sum(axis=0)
+        *totals, count = np.sum(world().all_gather(own, "eval"), axis=0)
         return (np.array(totals) / max(count, 1)).astype(self.backend.dtype).view(Scores)
 
     def _batch_outputs(self, x: Any, layer: str | None) -> Any:
@@ -66,16 +71,14 @@ class Inference:
         chosen = y if layer is None else by_layer[layer]
         return tree.map_leaves(lambda out: ops.flatten(out) if out.ndim > 3 else out, chosen)
 
-    def _batch_sums(self, x: Any, t: Any, measure: Callable[..., Any]) -> Tensor:
+    def _batch_sums(
+        self, x: Any, t: Any, measure: Callable[..., Any], share: Share | None = None
+    ) -> Tensor:
         """The sum over the batch's rows of each value, and then the number of rows."""
         y = self.net(x)
         if isinstance(measure, GeneralizedCost):
             terms = measure.terms(y, t)
-            return ops.stack([terms.total, terms.rows])
-        if isinstance(measure, Configurable):
-            measure.watch()
-        with attributed_to("metric"):
-            y, t = aligned("the metric", y, t)
-            rows = math.prod(y.shape[:-1])
-            values, _ = tree.flatten(measure(y, t))
-            return ops.stack([*(ops.mean(value) * rows for value in values), rows])
+            sums = ops.stack([terms.total, terms.rows])
+        else:
+            sums = ops.stack(metric_sums(measure, y, t))
+        return counted(sums)

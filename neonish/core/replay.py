@@ -1,0 +1,64 @@
+"""Python state that a hybridized function reads or changes, which its graph knows nothing of.
+
+Which gradients are new is such state, and so is what the other workers have. Code that depends on
+it says so while it is traced. Outside a hybridized function these calls note nothing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from neonish.core.context import context
+from neonish.core.workers import world
+
+T = TypeVar("T")
+
+
+@dataclass
+class Notes:
+    """What came up during one trace."""
+
+    assumptions: list[Callable[[], bool]] = field(default_factory=list)
+    effects: list[Callable[[], None]] = field(default_factory=list)
+    agreements: dict[Hashable, list[Any]] = field(default_factory=dict)  # may be filled beforehand
+    agreements_made: int = 0
+    ran_backward: bool = False
+
+
+_notes: ContextVar[Notes | None] = ContextVar("notes", default=None)
+
+
+@contextmanager
+def taking(notes: Notes) -> Iterator[Notes]:
+    token = _notes.set(notes)
+    try:
+        yield notes
+    finally:
+        _notes.reset(token)
+
+
+def current() -> Notes:
+    return (_notes.get() if context.trace else None) or Notes()
+
+
+def assume(condition: Callable[[], bool]) -> None:
+    """Replay the open trace only while `condition` holds."""
+    current().assumptions.append(condition)
+
+
+def after_replay(effect: Callable[[], None]) -> None:
+    current().effects.append(effect)
+
+
+def agree(purpose: str, item: T) -> list[T]:
+    """Every rank's `item`. A trace that depends on them is replayed on all ranks or on none."""
+    notes = current()
+    key = notes.agreements_made, purpose
+    notes.agreements_made += 1
+    if key not in notes.agreements:
+        notes.agreements[key] = world().all_gather(item, purpose)
+    return notes.agreements[key]

@@ -1,0 +1,161 @@
+"""Each rank's share of a global batch."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from neonish import ops
+from neonish.compiler.function import CompiledFunction, Program
+from neonish.core import replay, tree
+from neonish.core.context import context
+from neonish.core.tensor import Tensor
+from neonish.core.trace import IndexCheck
+from neonish.core.workers import world
+from neonish.data.iterator import Batch, DataIterator, Shard, shard_rows
+from neonish.ops.operands import backend_of
+
+if TYPE_CHECKING:
+    from neonish.backends.base import Backend
+    from neonish.layers import Layer
+
+_idle: ContextVar[bool] = ContextVar("idle", default=False)
+
+
+class Share(NamedTuple):
+    """`rows` samples, from `first` on, of a batch of `total`."""
+
+    first: int
+    rows: int
+    total: int
+
+
+_shares: WeakKeyDictionary[Program, Share] = WeakKeyDictionary()
+
+
+def first_row(program: Program) -> int:
+    """Where the rows that `program` takes begin in the global batch."""
+    return _shares[program].first if program in _shares else 0
+
+
+def is_idle() -> bool:
+    """Is the open trace that of a rank without samples?
+
+    Such a rank still has to take part in every collective. So it computes on one sample that does
+    not count, and whatever it sends must be left out.
+    """
+    return _idle.get()
+
+
+def counted(x: Tensor) -> Tensor:
+    """What this rank adds to a sum of `x` over all ranks: zeros, if it is idle."""
+    return ops.full(x.shape, 0, x.dtype) if is_idle() else x
+
+
+def shard(batch: Any) -> Any:
+    """This rank's rows of an array or tensor, or of each in a tuple, list or dict.
+
+    Dropout then draws the masks that these rows would get on a single worker.
+    """
+    workers = world()
+    if workers.size == 1:
+        return batch
+    leaves, structure = tree.flatten(batch)
+    if len({len(leaf) for leaf in leaves}) != 1:
+        raise ValueError(
+            f"shard: {[leaf.shape for leaf in leaves]} are not the shapes of one batch"
+        )
+    own = shard_rows(len(leaves[0]), workers.rank, workers.size)
+    backend_of(leaves).first_row.set(own.start)
+
+    def rows_of(leaf: Any) -> Any:
+        rows = leaf[own]
+        for name in ("labels", "lengths"):
+            if (remembered := getattr(leaf, name, None)) is not None:
+                setattr(rows, name, remembered[own])
+        return rows
+
+    return tree.unflatten(structure, map(rows_of, leaves))
+
+
+class SharedFunction:
+    """Compiles `function(x, t, *constants, share)`, for this rank's share of a global batch.
+
+    The rows are dealt out evenly. But if `net` carries state from batch to batch, a short batch
+    leaves each row with the rank that it had in the longest. A single worker passes no share.
+    """
+
+    def __init__(self, function: Callable[..., Any], backend: Backend, net: Layer) -> None:
+        self.function, self.backend = function, backend
+        self.steady_rows = any(not getattr(layer, "reset_cells", True) for layer in net.walk())
+        self._compiled = CompiledFunction(self._traced, backend)
+        self._alone = CompiledFunction(function, backend)
+        self._longest = 0
+        # Ranks meet a shape together, but one of them may trace it again on its own later.
+        self._agreements: defaultdict[Hashable, dict[Hashable, Any]] = defaultdict(dict)
+
+    def prepare(self, batch: Batch, *constants: Any) -> tuple[Program, list[Any]]:
+        if world().size == 1:
+            return self._alone.prepare(*batch, *constants)
+        arrays, structure = tree.flatten(tuple(batch))
+        if isinstance(batch, Shard):
+            share = Share(batch.first_row, len(arrays[0]), batch.global_rows)
+            own = [a if share.rows else np.zeros((1, *a.shape[1:]), a.dtype) for a in arrays]
+        else:
+            share = self._share_of(len(arrays[0]))
+            rows = slice(share.first, share.first + share.rows) if share.rows else slice(1)
+            own = [array[rows] for array in arrays]
+        program, own = self._compiled.prepare(*tree.unflatten(structure, own), *constants, share)
+        _shares[program] = share
+        return program, own
+
+    def narrowed(self, data: DataIterator) -> DataIterator:
+        """`data`, reading only this rank's rows of each batch if that can be."""
+        workers = world()
+        return (
+            data
+            if workers.size == 1 or self.steady_rows
+            else data.shard(workers.rank, workers.size)
+        )
+
+    def _share_of(self, total: int) -> Share:
+        self._longest = max(self._longest, total)
+        own = shard_rows(self._longest if self.steady_rows else total, world().rank, world().size)
+        first, stop = min(own.start, total), min(own.stop, total)
+        return Share(first, stop - first, total)
+
+    def _traced(self, x: Any, t: Any, *rest: Any) -> Any:
+        share: Share = rest[-1]
+        key = (
+            share.total,
+            self.steady_rows and self._longest,
+            *(leaf.shape[1:] for leaf in tree.flatten((x, t))[0]),
+        )
+        with replay.taking(replay.Notes(agreements=self._agreements[key])), self._placed(share):
+            result = self.function(x, t, *rest)
+        assert context.trace
+        checks = context.trace.index_checks
+        checks[:] = [_of_share(check, share) for check in checks] if share.rows else []
+        return result
+
+    @contextmanager
+    def _placed(self, share: Share) -> Iterator[None]:
+        backend = self.backend
+        token, usual = _idle.set(not share.rows), backend.first_row
+        backend.first_row = ops.full((), share.first, "int64")
+        try:
+            yield
+        finally:
+            backend.first_row = usual
+            _idle.reset(token)
+
+
+def _of_share(check: IndexCheck, share: Share) -> IndexCheck:
+    note = f" (rank {world().rank} counts from row {share.first} of the global batch)"
+    return IndexCheck(check.finding, lambda *finding: check.explain(*finding) + note)

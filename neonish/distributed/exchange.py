@@ -1,0 +1,106 @@
+"""Add up gradients over the ranks, while the backward pass is still running."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+from neonish import ops
+from neonish.core import replay
+from neonish.core.context import attributed_to, context
+from neonish.core.tensor import Tensor
+from neonish.distributed.batches import counted, is_idle
+from neonish.ops.collective import all_gather, all_reduce, finish_all_reduce, start_all_reduce
+from neonish.ops.sparse import RowSparse, merge_rows, stored_values
+
+Gradient = Tensor | RowSparse
+
+#: A bucket leaves once it holds this much. Less would pay the network's latency too often, and more
+#: would leave too little of the backward pass to hide behind.
+BUCKET_BYTES = 2 << 20
+
+
+def sum_over_ranks(
+    gradients: Mapping[Tensor, Gradient], extras: Sequence[Tensor] = ()
+) -> tuple[dict[Tensor, Gradient], list[Tensor]]:
+    """In a trace: the sums of the parameters' gradients, and of `extras`.
+
+    Priority goes to the gradients that the backward pass finishes first. Each full bucket of them
+    is started in the background at the place where it is complete. What is left travels with the
+    extras. The gradient of a sharded table is a sum already.
+    """
+    summed = dict(gradients)
+    whole = {param: g for param, g in gradients.items() if param.whole_shape is None}
+    dense = {param: g for param, g in whole.items() if isinstance(g, Tensor)}
+    *full, rest = buckets(in_order_of_completion(dense))
+    under_way = []
+    for params in full:
+        parts = [dense[param] for param in params]
+        with as_soon_as(parts), attributed_to("exchange", "bprop"):
+            under_way.append((params, start_all_reduce(list(map(counted, parts)))))
+
+    with attributed_to("exchange", "bprop"):
+        parts = [*(counted(dense[param]) for param in rest), *extras]
+        sums = all_reduce(*parts) if parts else []
+        summed.update(zip(rest, sums, strict=False))
+        for params, bucket in under_way:
+            summed.update(zip(params, finish_all_reduce(bucket, params), strict=True))
+    for param, gradient in whole.items():
+        if isinstance(gradient, RowSparse):
+            with attributed_to(param.layer, "bprop"):
+                summed[param] = sum_rows(gradient, f"{param.layer}.{param.name}")
+    return summed, sums[len(rest) :]
+
+
+def sum_rows(gradient: RowSparse, name: str) -> RowSparse:
+    """The sum of a row-sparse tensor over the ranks. Only ids and rows travel."""
+    slots = max(replay.agree(f"counting the rows of {name}", gradient.ids.size))
+    ids = gather_ids(gradient.ids, slots)
+    return merge_rows(ids, all_gather(padded(gradient.rows, slots)), gradient.shape)
+
+
+def gather_ids(ids: Tensor, slots: int) -> Tensor:
+    """The ids of all ranks, as (ranks, slots), filled up with -1."""
+    own = ops.full(slots, -1, ids.dtype) if is_idle() else padded(ids + 1, slots) - 1
+    return all_gather(own)
+
+
+def padded(x: Tensor, rows: int) -> Tensor:
+    """`x` with zeros below it, up to so many rows."""
+    return ops.pad(x, [(0, rows - len(x)), *[(0, 0)] * (x.ndim - 1)])
+
+
+def buckets(params: Sequence[Tensor]) -> list[list[Tensor]]:
+    """The parameters in runs of at least `BUCKET_BYTES`, and then those that are left, if any."""
+    filled: list[list[Tensor]] = [[]]
+    nbytes = 0
+    for param in params:
+        filled[-1].append(param)
+        nbytes += param.value.nbytes()
+        if nbytes >= BUCKET_BYTES:
+            filled.append([])
+            nbytes = 0
+    return filled
+
+
+def in_order_of_completion(gradients: Mapping[Tensor, Gradient]) -> list[Tensor]:
+    return sorted(gradients, key=lambda param: _ready_at([stored_values(gradients[param])]))
+
+
+@contextmanager
+def as_soon_as(ready: Sequence[Tensor]) -> Iterator[None]:
+    """Move the nodes of a block, which read nothing newer than `ready`, up to where that is."""
+    assert context.trace
+    nodes, place = context.trace.nodes, _ready_at(ready)
+    first = len(nodes)
+    yield
+    nodes[place:] = [*nodes[first:], *nodes[place:first]]
+
+
+def _ready_at(tensors: Sequence[Tensor]) -> int:
+    """How many nodes of the open trace it takes to compute all of `tensors`."""
+    trace = context.trace
+    assert trace
+    values = {trace.value_of(tensor) for tensor in tensors}
+    counts = range(len(trace.nodes), 0, -1)
+    return next((n for n in counts if not values.isdisjoint(trace.nodes[n - 1].outputs)), 0)

@@ -1,0 +1,131 @@
+"""Make the ranks' copies of a model equal at the start, and notice if they come to differ."""
+
+from __future__ import annotations
+
+import warnings
+import zlib
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from neonish.core import tree
+from neonish.core.tensor import Tensor
+from neonish.core.workers import WorkerError, team, world
+from neonish.distributed.shards import with_state
+
+if TYPE_CHECKING:
+    from neonish.layers import Layer
+
+LEAST_STEPS_BETWEEN_CHECKS = 200
+#: A check reads every weight, so larger models are checked less often: as if each step read this.
+BYTES_CHECKED_PER_STEP = 1 << 16
+
+
+def shared_tensors(net: Layer) -> list[Tensor]:
+    """The parameters and state of `net`, but for what belongs to the rows of a batch."""
+    found = (
+        tensor
+        for layer in net.walk()
+        for name, tensor in layer.tensors().items()
+        if name not in layer.per_row_state
+    )
+    return list(dict.fromkeys(found))
+
+
+def check_replicas(tensors: Any) -> None:
+    """Raise `WorkerError` on all ranks unless a model, or some tensors, have the same bits on all.
+
+    Optimizer state is compared as well. Every rank must call this.
+    """
+    if world().size == 1:
+        return
+    listed = shared_tensors(tensors) if hasattr(tensors, "walk") else list(tensors)
+    if differences := _differences(listed):
+        _, name, ranks = differences[0]
+        more = f" (as do {len(differences) - 1} more tensors)" * (len(differences) > 1)
+        raise WorkerError(
+            f"the replicas have drifted apart: {name} on rank {', '.join(map(str, ranks))} differs "
+            f"from that on rank 0{more}. Either it was changed on some ranks only, or they do not "
+            "compute alike: other CPUs, cards or library versions, or faulty memory"
+        )
+
+
+def copy_from_first_rank(tensor: Tensor) -> None:
+    workers, values = team(), tensor.get()
+    workers.collective(f"copying {tensor.value}", partial(workers.comm.Bcast, values.reshape(-1)))
+    tensor.set(values)
+
+
+def compare_batches(batch: Any) -> None:
+    """Warn unless all ranks have been given the same global batch."""
+    sums = [_checksum(np.asarray(leaf)) for leaf in tree.flatten(tuple(batch))[0]]
+    others = world().all_gather(sums, "comparing batches")
+    if world().rank == 0 and any(theirs != sums for theirs in others):
+        warnings.warn(
+            "the ranks' iterators give different batches. Each rank takes its own rows of the "
+            "batch that it gets, so samples are skipped or repeated: give all ranks the same data "
+            "and the same seed",
+            stacklevel=2,
+        )
+
+
+class Replicas:
+    """Watches over the tensors that a step or a trainer keeps equal on all ranks."""
+
+    def __init__(self) -> None:
+        self._known: dict[Tensor, None] = {}
+        self._next_check: int | None = None
+        self._interval = LEAST_STEPS_BETWEEN_CHECKS
+
+    def adopt(self, tensors: Iterable[Tensor]) -> None:
+        """Give all ranks the values that rank 0 has for those of `tensors` that are new here."""
+        if not (new := [tensor for tensor in tensors if tensor not in self._known]):
+            return
+        self._known.update(dict.fromkeys(new))
+        nbytes = sum(t.value.nbytes() for t in with_state(self._known) if t.whole_shape is None)
+        self._interval = max(LEAST_STEPS_BETWEEN_CHECKS, nbytes // BYTES_CHECKED_PER_STEP)
+        differences = _differences(new)
+        for tensor, _, _ in differences:
+            copy_from_first_rank(tensor)
+        if differences and world().rank == 0:
+            warnings.warn(
+                f"the ranks began with different values of {differences[0][1]}; all now have "
+                "those of rank 0",
+                stacklevel=2,
+            )
+
+    def check(self) -> None:
+        check_replicas(self._known)
+
+    def check_if_due(self, step: int) -> None:
+        if self._next_check is not None and step >= self._next_check:
+            self.check()
+        if self._next_check is None or step >= self._next_check:
+            self._next_check = step + self._interval
+
+
+def _checksum(array: np.ndarray) -> int:
+    return zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+
+
+def _differences(tensors: Sequence[Tensor]) -> list[tuple[Tensor, str, list[int]]]:
+    """Each tensor that is not the same everywhere, its name, and the ranks unlike rank 0."""
+    names: dict[Tensor, str] = {}
+    for number, tensor in enumerate(tensors):
+        name = f"'{tensor.layer}.{tensor.name}'" if tensor.layer else f"tensor {number}"
+        states = sorted(tensor.optimizer_state.items())
+        names |= {tensor: name} | {state: f"the '{key}' of {name}" for key, state in states}
+    compared = [tensor for tensor in names if tensor.whole_shape is None]
+    shapes = [tensor.shape for tensor in compared]
+    sums = [_checksum(t.backend.borrow(t.buffer, t.value, t.layout)) for t in compared]
+    reports = world().all_gather((shapes, sums), "comparing replicas")
+    for rank, (theirs, _) in enumerate(reports):
+        if theirs != reports[0][0]:
+            raise WorkerError(f"rank {rank} has built another model than rank 0: the shapes differ")
+    found = []
+    for i, tensor in enumerate(compared):
+        if ranks := [rank for rank, (_, sums) in enumerate(reports) if sums[i] != reports[0][1][i]]:
+            found.append((tensor, names[tensor], ranks))
+    return found

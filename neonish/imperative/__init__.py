@@ -1,0 +1,1 @@
+"""Training loops written by hand: `Trainer` takes the steps, and `hybridize` compiles them."""

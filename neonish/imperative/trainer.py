@@ -1,0 +1,291 @@
+"""The trainer: it turns the gradients that `backward` left into an update."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from neonish import kvstore as stores
+from neonish import ops
+from neonish.core import replay
+from neonish.core.context import attributed_to, context, scoped
+from neonish.core.graph import Value
+from neonish.core.tensor import Tensor
+from neonish.core.workers import world
+from neonish.distributed.exchange import Gradient, sum_over_ranks
+from neonish.distributed.replicas import Replicas, shared_tensors
+from neonish.distributed.sharded_update import update_in_shards
+from neonish.distributed.shards import arrange_state
+from neonish.distributed.tables import is_sharded_table
+from neonish.imperative.groups import Group, make_groups
+from neonish.imperative.hybrid import hybridize
+from neonish.layers.base import Layer
+from neonish.ops.collective import all_reduce, routed
+from neonish.ops.gradient_store import held_gradient
+from neonish.ops.sparse import RowSparse, no_rows, stored_values
+from neonish.optimizers import Optimizer
+from neonish.optimizers.schedules import Progress
+
+
+class Trainer:
+    """Updates parameters from their gradients, in a loop that you write.
+
+    >>> trainer = Trainer(model.parameters(), GradientDescentMomentum(0.01, 0.9))
+    >>> for x, t in train:
+    ...     with autograd.record():
+    ...         loss = cost(model(x), t)
+    ...     loss.backward()
+    ...     trainer.step()
+
+    Args:
+        params: a layer, its `parameters()`, a tensor, or a list of those. A dict in the list is a
+            group with an optimizer or settings of its own: `{"params": head, "wdecay": 0}`. A
+            parameter that is named twice belongs to the first group that has it.
+        kvstore: how the workers' gradients meet: "dist_sync" (MPI), "nccl", "local" or None (not
+            at all), or a store. By default NCCL on `gpu`, and otherwise MPI.
+        update_on_kvstore: with True each rank updates a shard of every parameter, and the others
+            pull it; with False each updates all. None means True just if a table is sharded.
+    """
+
+    def __init__(
+        self,
+        params: Any,
+        optimizer: Optimizer,
+        kvstore: str | stores.KVStore | None = "auto",
+        update_on_kvstore: bool | None = None,
+    ) -> None:
+        if update_on_kvstore not in (None, True, False):
+            raise ValueError(f"update_on_kvstore is True, False or None, not {update_on_kvstore!r}")
+        self.groups = make_groups(params, optimizer)
+        self.optimizer = optimizer
+        self.kvstore = kvstore if isinstance(kvstore, stores.KVStore) else stores.create(kvstore)
+        self.epoch = 0  # for the optimizers' schedules: yours to advance
+        self.step_count = 0
+        self._update_on_kvstore = update_on_kvstore
+        self._seen: dict[Tensor, tuple[Tensor, int]] = {}  # what the last step found, and when
+        self._seen_in_trace: dict[Tensor, Value] = {}
+        self._replicas = Replicas()
+        self._compiled_step = hybridize(self._step)
+        self._backend_holder: Tensor | None = None
+        self._check_tables()
+
+    @property
+    def update_on_kvstore(self) -> bool:
+        """Whether the update is sharded: what was asked for, or else what was chosen."""
+        chosen = self._update_on_kvstore
+        return bool(self._sharded_tables()) if chosen is None else chosen
+
+    @property
+    def learning_rate(self) -> float:
+        """The rate of `optimizer` at the next step."""
+        self._advance()
+        return self.optimizer.current_rate
+
+    def set_learning_rate(self, rate: float) -> None:
+        """Set the rate of `optimizer`. Groups with settings of their own keep theirs."""
+        if not rate >= 0:
+            raise ValueError(f"the learning rate cannot be {rate}")
+        self.optimizer.learning_rate = rate
+
+    def parameters(self) -> list[Tensor]:
+        """The parameters that exist so far, frozen or not."""
+        return list(self._owners())
+
+    def zero_grad(self) -> None:
+        """Discard the gradients that have been computed since the last step."""
+        for param in self.parameters():
+            if (gradient := held_gradient(param)) is not None:
+                gradient.set(0)
+                self._mark_seen(param, stored_values(gradient))
+
+    def step(self, n: float | Tensor = 1) -> None:
+        """Divide the gradients by `n`, and update each parameter that has a new one.
+
+        A mean loss goes with `step()` and a summed one with `step(batch_size)`. Gradients that
+        are being accumulated start again from zero. Several workers add up their gradients, and
+        their `n` as well.
+        """
+        may_be_zero = self.kvstore.num_workers > 1
+        if not isinstance(n, Tensor) and not (0 < n < math.inf or (n == 0 and may_be_zero)):
+            raise ValueError(f"step divides the gradients by n, which cannot be {n}")
+        if context.trace:
+            self._step(n)
+            return
+        if self._backend_holder is None:
+            self._backend_holder = self._existing()[0]
+        with self._backend_holder.backend, scoped(recording=False, training=False):
+            self._compiled_step(n if isinstance(n, Tensor) else np.array(n, np.float64))
+
+    def _step(self, n: float | Tensor) -> None:
+        """A step is always traced, so that the whole update is one plan."""
+        trace = context.trace
+        assert trace
+        self._check_tables()
+        for watched in (*self._layers(), *self._existing()):
+            trace.watch(watched)
+        trace.before_replay.append(self._advance)
+        replay.after_replay(self._count_step)
+        owners = {param: group for param, group in self._owners().items() if not param.frozen}
+        gradients = {
+            param: gradient
+            for param in owners
+            if (gradient := held_gradient(param)) is not None
+            and self._is_new(param, stored_values(gradient))
+        }
+        with scoped(recording=False), attributed_to(None, "update"):
+            if self.kvstore.num_workers > 1:
+                with routed(self.kvstore.route):
+                    self._update_together(gradients, owners, ops.cast(n, trace.backend.dtype))
+            else:
+                self._update(_required(gradients, owners), owners, n)
+            for param, gradient in gradients.items():
+                if param.grad_mode == "add":
+                    param.grad.set(0)
+                self._mark_seen(param, stored_values(gradient))
+
+    def _update(
+        self, gradients: Mapping[Tensor, Gradient], owners: Mapping[Tensor, Group], n: Any
+    ) -> None:
+        # What stands in for a part of a parameter shares its optimizer state.
+        optimizers = {id(param.optimizer_state): group.optimizer for param, group in owners.items()}
+        shares: dict[Optimizer, dict[Tensor, Any]] = {}
+        for param, gradient in gradients.items():
+            with attributed_to(param.layer, "update"):
+                scaled = gradient if not isinstance(n, Tensor) and n == 1 else gradient / n
+            shares.setdefault(optimizers[id(param.optimizer_state)], {})[param] = scaled
+        for optimizer, share in shares.items():
+            optimizer.update(list(share), list(share.values()))
+
+    def _update_together(
+        self, own: Mapping[Tensor, Gradient], owners: Mapping[Tensor, Group], n: Tensor
+    ) -> None:
+        tops = (s for group in self.groups for s in group.sources if isinstance(s, Layer))
+        tensors = dict.fromkeys([*self.parameters(), *(t for s in tops for t in shared_tensors(s))])
+        self._replicas.adopt(tensors)
+        state = [t for t in tensors if t.grad_mode is None and t.dtype.kind == "f"]
+        changed = _anywhere("which statistics are new", state, lambda t: self._is_new(t, t))
+        sparse = _anywhere("which gradients are sparse", owners, lambda p: _is_sparse(own.get(p)))
+        dense = _anywhere("which are dense", owners, lambda p: isinstance(own.get(p), Tensor))
+        gradients = {
+            param: _as_kind(param, own.get(param), dense=param in dense)
+            for param in owners
+            if param in dense or param in sparse
+        }
+        _required(gradients, owners)
+
+        extras = [n, *(statistic * n for statistic in changed)]
+        if self.update_on_kvstore:
+            total, *statistics = all_reduce(*extras)
+            update_in_shards(gradients, lambda sums: self._update(sums, owners, total))
+        else:
+            for param in gradients:
+                arrange_state(param, sharded=False)
+            sums, (total, *statistics) = sum_over_ranks(gradients, extras)
+            self._update(sums, owners, total)
+        for statistic, weighted in zip(changed, statistics, strict=True):
+            statistic.set(weighted / total)
+            self._mark_seen(statistic, statistic)
+
+    def _is_new(self, key: Tensor, values: Tensor) -> bool:
+        """Has anything been written to `values` since the last step saw them?"""
+        trace = context.trace
+        assert trace
+        now = trace.value_of(values)
+        if now is not trace.captured[values]:
+            return self._seen_in_trace.get(key) is not now
+
+        def is_new() -> bool:
+            tensor, version = self._seen.get(key, (None, 0))
+            return values.buffer.version != (version if tensor is values else 0)
+
+        new = is_new()
+        replay.assume(lambda: is_new() == new)
+        return new and self._seen_in_trace.get(key) is not now
+
+    def _mark_seen(self, key: Tensor, values: Tensor) -> None:
+        def mark() -> None:
+            self._seen[key] = values, values.buffer.version
+
+        trace = context.trace
+        if trace is None:
+            mark()
+            return
+        seen = self._seen_in_trace[key] = trace.value_of(values)
+        replay.after_replay(lambda: mark() if trace.value_of(values) is seen else None)
+
+    def _advance(self) -> None:
+        progress = Progress(self.epoch, self.step_count)
+        self.optimizer.advance_to(progress)
+        for group in self.groups:
+            group.optimizer.advance_to(progress)
+
+    def _count_step(self) -> None:
+        self.step_count += 1
+        if self.kvstore.num_workers > 1:
+            self._replicas.check_if_due(self.step_count)
+
+    def _owners(self) -> dict[Tensor, Group]:
+        owners: dict[Tensor, Group] = {}
+        for group in self.groups:
+            for param in group.params():
+                owners.setdefault(param, group)
+        return owners
+
+    def _existing(self) -> list[Tensor]:
+        if params := self.parameters():
+            return params
+        raise RuntimeError(
+            "Trainer.step: there are no parameters. Layers make theirs when they first see data, "
+            "so call the model on a batch, and then backward, before the first step"
+        )
+
+    def _layers(self) -> list[Layer]:
+        return [layer for group in self.groups for layer in group.layers()]
+
+    def _sharded_tables(self) -> list[str]:
+        layers = [layer.label for layer in self._layers() if getattr(layer, "sparse_weight", False)]
+        return layers or [
+            str(param.layer) for param in self.parameters() if is_sharded_table(param)
+        ]
+
+    def _check_tables(self) -> None:
+        if not (tables := self._sharded_tables()):
+            return
+        problem = f"Trainer: '{tables[0]}' has sparse_weight=True, so each rank holds a part of it"
+        if self._update_on_kvstore is False:
+            raise ValueError(f"{problem}; that needs update_on_kvstore=True (or None), not False")
+        if self.kvstore.num_workers != world().size:
+            raise ValueError(f"{problem}; that needs a kvstore of all workers, not a local one")
+
+
+def _required(
+    gradients: dict[Tensor, Any], trainable: Mapping[Tensor, Group]
+) -> dict[Tensor, Gradient]:
+    if not trainable:
+        raise RuntimeError("Trainer.step: all the parameters are frozen")
+    if not gradients:
+        raise RuntimeError(
+            "Trainer.step: no parameter has a new gradient. Call backward first, on a loss that "
+            "was computed from them inside autograd.record()"
+        )
+    return gradients
+
+
+def _anywhere(purpose: str, tensors: Any, test: Callable[[Tensor], bool]) -> dict[Tensor, None]:
+    """The tensors that pass `test` on at least one rank."""
+    verdicts = replay.agree(f"Trainer.step: {purpose} of {len(tensors)}", list(map(test, tensors)))
+    return {tensor: None for i, tensor in enumerate(tensors) if any(v[i] for v in verdicts)}
+
+
+def _is_sparse(gradient: Gradient | None) -> bool:
+    return isinstance(gradient, RowSparse)
+
+
+def _as_kind(param: Tensor, gradient: Gradient | None, dense: bool) -> Gradient:
+    """This rank's gradient, in the form that all ranks send. It may have none."""
+    if gradient is None:
+        return ops.full(param.shape, 0) if dense else no_rows(param.shape, param.backend)
+    return gradient.to_dense() if dense and isinstance(gradient, RowSparse) else gradient
