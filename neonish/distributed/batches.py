@@ -18,7 +18,7 @@ from neonish.core.context import context
 from neonish.core.tensor import Tensor
 from neonish.core.trace import IndexCheck
 from neonish.core.workers import world
-from neonish.data.iterator import Batch, DataIterator, Shard, shard_rows
+from neonish.data.iterator import Batch, Shard, shard_rows
 from neonish.ops.operands import backend_of
 
 if TYPE_CHECKING:
@@ -114,15 +114,6 @@ class SharedFunction:
         program, own = self._compiled.prepare(*tree.unflatten(structure, own), *constants, share)
         _shares[program] = share
         return program, own
-
-    def narrowed(self, data: DataIterator) -> DataIterator:
-        """`data`, reading only this rank's rows of each batch if that can be."""
-        workers = world()
-        return (
-            data
-            if workers.size == 1 or self.steady_rows
-            else data.shard(workers.rank, workers.size)
-        )
 
     def _share_of(self, total: int) -> Share:
         self._longest = max(self._longest, total)

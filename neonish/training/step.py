@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from neonish import autograd, ops
@@ -62,13 +62,15 @@ class TrainingStep:
         self._compiled = SharedFunction(self.compute, backend, net)
         self._replicas: Replicas | None = None
 
-    def narrowed(self, data: DataIterator) -> DataIterator:
-        """`data`, without the rows that fall to other ranks."""
-        if world().size > 1 and self._replicas is None:
-            seeds = world().all_gather((getattr(data, "seed", None), data.ndata), "comparing data")
-            if len(set(seeds)) > 1:
-                return data  # whole batches, for `prepare` to compare
-        return self._compiled.narrowed(data)
+    def batches(self, data: DataIterator, epoch: int, start: int = 0) -> Iterator[Batch]:
+        """An epoch's batches. If `data` can spare a rank the rows of others, they are left out."""
+        workers = world()
+        reads_rows = type(data)._shards is not DataIterator._shards
+        if workers.size > 1 and reads_rows and not self._compiled.steady_rows:
+            identity = getattr(data, "seed", None), data.ndata, data.batch_size
+            if len(set(workers.all_gather(identity, "comparing data sets"))) == 1:
+                data = data.shard(workers.rank, workers.size)
+        return data.batches(epoch, start)
 
     def prepare(self, batch: Batch, progress: Progress) -> tuple[Program, list[Any]]:
         """The program for a global batch, and the arrays to run it on. No step is taken yet."""
