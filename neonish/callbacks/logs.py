@@ -94,7 +94,10 @@ class CSVLogCallback(Callback):
     def on_epoch_end(self, callback_data: h5py.File, model: Model, epoch: int) -> None:
         rows = [past.figures() for past in model.journal.epochs]
         columns = list(dict.fromkeys(name for row in rows for name in row))
-        with replacing(self.path) as temporary, open(temporary, "w", encoding="utf-8", newline="") as file:
+        with (
+            replacing(self.path) as temporary,
+            open(temporary, "w", encoding="utf-8", newline="") as file,
+        ):
             writer = csv.DictWriter(file, columns)
             writer.writeheader()
             writer.writerows(rows)
@@ -121,7 +124,9 @@ class TensorBoardCallback(Callback):
 
         self.log_dir.mkdir(parents=True, exist_ok=True)
         self._logged = steps_done(model)
-        self._writer = self._library.FileWriter(str(self.log_dir), filename_suffix=f".{os.getpid()}")
+        self._writer = self._library.FileWriter(
+            str(self.log_dir), filename_suffix=f".{os.getpid()}"
+        )
         restart = Event(session_log=SessionLog(status=SessionLog.START))
         self._writer.add_event(restart, self._logged + 1)
 

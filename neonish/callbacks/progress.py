@@ -60,7 +60,7 @@ class ProgressBarCallback(Callback):
         self.close()
         now, parts = model.journal.current, [training_part(model, BAR_WIDTH)]
         if loss := self._get_cached_epoch_loss(callback_data, model, epoch):
-            parts.append(f"[{loss['costnm']} {_cost(loss['cost'])}, {loss['time']:.2f}s]")
+            parts.append(f"[{loss['costnm']} {_visible(loss['cost'])}, {loss['time']:.2f}s]")
         if "Top1Misclass" in now.scores:
             parts.append(f"[{now.scores['Top1Misclass']:.2%} error]")
         waited = now.data_seconds / now.seconds if now.seconds else 0
@@ -85,14 +85,15 @@ def training_part(model: Model, width: int) -> str:
     done = len(now.costs)
     bar = _block() * (min(width * done // total, width) if total else 0)
     if journal.parts:
-        costs = f"({', '.join(map(_cost, np.mean(journal.parts[-COST_WINDOW:], 0)))}) costs"
+        means = np.mean(journal.parts[-COST_WINDOW:], axis=0)
+        costs = f"({', '.join(f'{mean:.2f}' for mean in means)}) costs"
     else:
-        costs = f"{_cost(np.mean(journal.recent_costs(COST_WINDOW) or math.nan))} cost"
+        costs = f"{np.mean(journal.recent_costs(COST_WINDOW) or math.nan):.2f} cost"
     counts = f"{done:>4}/{total or '?':<4} batches"
     return f"Epoch {now.index:<3} [Train |{bar:<{width}}| {counts}, {costs}, {now.seconds:.2f}s]"
 
 
-def _cost(value: float | np.floating) -> str:
+def _visible(value: float) -> str:
     """With two decimals, or with as many as it takes not to look like zero."""
     if not 0 < abs(value) < 0.01:
         return f"{value:.2f}"

@@ -106,25 +106,6 @@ def start_backend(args: argparse.Namespace, name: str | None = None, **defaults:
     return gen_backend(name or args.backend, **defaults | options)
 
 
-def add_data_source(parser: argparse.ArgumentParser) -> None:
-    """Add --data, which gives a list, and -w."""
-    add = parser.add_argument_group("data").add_argument
-    add(
-        "--data",
-        nargs="+",
-        type=path,
-        metavar="NAME_OR_PATH",
-        help="digits (the default), mnist, fashion-mnist, cifar10, gtsrb, polarity; or a folder of "
-        "images, a table, an array file, or a text file for each class",
-    )
-    add(
-        *("-w", "--data_dir", "--data-dir"),
-        type=path,
-        metavar="FOLDER",
-        help="where the named sets are, or are downloaded to (default: $NEONISH_DATA, or a cache)",
-    )
-
-
 def refuse_overwriting(
     written: Mapping[str, str | None],
     read: Sequence[tuple[str, str | None]],

@@ -31,10 +31,10 @@ Path = str | os.PathLike[str]
 
 
 def is_sealed(path: Path) -> bool:
-    """Does the file begin as a checkpoint does, even one that is cut short?"""
+    """Does the file begin as a checkpoint does, even one that is cut short or damaged?"""
     with open(path, "rb") as file:
-        start = file.read(len(MAGIC))
-    return bool(start) and MAGIC.startswith(start)
+        start = file.read(SEAL_BYTES)
+    return bool(start) and (MAGIC.startswith(start[: len(MAGIC)]) or b"\nsha256 " in start)
 
 
 def write(path: Path, manifest: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> None:

@@ -120,6 +120,8 @@ class Decoder:
                 if not isinstance(kind := self._find(name, item), type):
                     raise TypeError(f"{name} is not a class")
                 arguments = {key: self.decode(value) for key, value in config.items()}
+                if not isinstance(arguments.get("name"), (str, type(None))):
+                    raise TypeError(f"the name of a {name} is not text")
                 self._made[number] = _construct(kind, arguments)
                 return self._made[number]
             case dict():

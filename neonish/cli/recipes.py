@@ -1,0 +1,184 @@
+"""Which network `neonish train` picks for some data, and how it trains each one by default."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from neonish import ops
+from neonish.data import LoadedData
+from neonish.layers import Activation, Bias, GeneralizedCost, LookupTable
+from neonish.layers.base import flattened
+from neonish.models import Model
+from neonish.models.workloads import find_workload
+from neonish.optimizers import (
+    Adadelta,
+    Adagrad,
+    Adam,
+    AdamW,
+    CosineSchedule,
+    GradientDescentMomentum,
+    Optimizer,
+    RMSProp,
+    Schedule,
+    WarmupSchedule,
+)
+from neonish.transforms import CrossEntropyMulti, MeanSquared, Normalizer
+
+MOMENTUM = 0.9
+#: A small data set gets more epochs than its recipe says, until it has had so many steps.
+LEAST_STEPS, MOST_EPOCHS = 300, 100
+
+#: Each optimizer's usual rate, and how to make it from a rate and a weight decay.
+OPTIMIZERS: dict[str, tuple[float, Callable[[float, float], Optimizer]]] = {
+    "sgd": (0.01, lambda rate, decay: GradientDescentMomentum(rate, MOMENTUM, wdecay=decay)),
+    "adam": (0.001, lambda rate, _: Adam(learning_rate=rate)),
+    "adamw": (0.001, lambda rate, decay: AdamW(rate, weight_decay=decay, decay_vectors=False)),
+    "rmsprop": (0.001, lambda rate, _: RMSProp(learning_rate=rate)),
+    "adagrad": (0.01, lambda rate, _: Adagrad(learning_rate=rate)),
+    "adadelta": (1.0, lambda rate, _: Adadelta()),
+}
+#: Each makes a schedule from the number of epochs and of steps in one.
+SCHEDULES: dict[str, Callable[[int, int], Schedule | None]] = {
+    "constant": lambda epochs, steps: None,
+    "decay": lambda epochs, steps: Schedule(1, 0.85),
+    "step": lambda epochs, steps: Schedule([math.ceil(epochs * s) for s in (0.5, 0.75)], 0.1),
+    "cosine": lambda epochs, steps: CosineSchedule(max(epochs * steps, 1)),
+}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The fields have the names of their flags."""
+
+    optimizer: str = "adam"
+    lr: float = 0.001
+    schedule: str = "cosine"
+    weight_decay: float = 0.0
+    warmup: int | None = None  # steps; by default a tenth of them under a cosine, or else none
+    epochs: int = 10
+
+    def overridden(self, **given: Any) -> Recipe:
+        """With the fields that are not None. Another optimizer brings its own usual rate."""
+        given = {name: value for name, value in given.items() if value is not None}
+        if (name := given.get("optimizer", self.optimizer)) != self.optimizer:
+            given = {"lr": OPTIMIZERS[name][0], "weight_decay": 0.0} | given
+        recipe = replace(self, **given)
+        if recipe.weight_decay and name not in ("sgd", "adamw"):
+            raise ValueError(f"{name} has no weight decay; add --optimizer adamw or sgd")
+        return recipe
+
+    def for_steps(self, steps: int) -> Recipe:
+        """With enough epochs for data that has so many steps in one."""
+        return replace(self, epochs=max(self.epochs, min(-(-LEAST_STEPS // steps), MOST_EPOCHS)))
+
+    def warmup_steps(self, steps: int) -> int:
+        usual = self.epochs * steps // 10 if self.schedule == "cosine" else 0
+        return usual if self.warmup is None else self.warmup
+
+    def make_optimizer(self, steps: int) -> Optimizer:
+        optimizer = OPTIMIZERS[self.optimizer][1](self.lr, self.weight_decay)
+        schedule = SCHEDULES[self.schedule](self.epochs, steps)
+        if warmup := self.warmup_steps(steps):
+            schedule = WarmupSchedule(warmup, schedule)
+        optimizer.learning_rate, optimizer.schedule = self.lr, schedule
+        return optimizer
+
+    def flags(self, steps: int) -> str:
+        """As it would be asked for."""
+        warmup = f" --warmup {count}" if (count := self.warmup_steps(steps)) else ""
+        return (
+            f"--optimizer {self.optimizer} --lr {self.lr:g} --schedule {self.schedule}{warmup} "
+            f"--weight-decay {self.weight_decay:g} -e {self.epochs}"
+        )
+
+
+# The quick ones keep to schedules that do not depend on -e, so that more epochs can be added later.
+RECIPES = {
+    "digits-cnn": Recipe("adam", 0.003, "decay", epochs=12),
+    "mlp": Recipe("adam", 0.003, "decay"),
+    "mnist-cnn": Recipe("sgd", 0.02, "decay", warmup=50, epochs=5),
+    "cifar-cnn": Recipe("adam", 0.001, epochs=20),
+    "gtsrb": Recipe("adam", 0.003, epochs=30),
+    "idsia": Recipe("adam", 0.001, epochs=24),
+    "resnet20": Recipe("sgd", 0.1, weight_decay=5e-4, epochs=30),
+    "resnet50": Recipe("sgd", 0.01, weight_decay=1e-4, epochs=30),
+    "gru": Recipe("adam", 0.001, "constant", epochs=2),
+}
+#: A table is small more often than not, and then a decay by the epoch ends too soon.
+TABLE_RECIPE = Recipe("adam", 0.005, epochs=20)
+
+
+def choose_model(data: LoadedData) -> str:
+    """A network that suits the kind and size of the samples."""
+    if data.kind != "image":
+        return "gru" if data.kind in ("text", "sequence") else "mlp"
+    channels, shortest, longest = data.shape[0], min(data.shape[1:]), max(data.shape[1:])
+    if shortest < 4:
+        return "mlp"
+    if longest > 64:
+        return "resnet18"
+    if shortest < 16:
+        return "digits-cnn"
+    if data.preprocessing["crop_to_box"] and shortest >= 32:
+        return "idsia"
+    return "mnist-cnn" if channels == 1 and longest <= 32 else "cifar-cnn"
+
+
+def recipe_for(name: str | None, data: LoadedData) -> Recipe:
+    return TABLE_RECIPE if data.kind == "vector" else RECIPES.get(name or "", Recipe())
+
+
+def augmentation_for(name: str, data: LoadedData) -> str | None:
+    """Small shifts harm no class of images. A mirrored sign can be of another class."""
+    if data.kind != "image" or name in ("mlp", "digits-cnn", "mnist-cnn"):
+        return None
+    shift = f"shift={max(min(data.shape[1:]) // 12, 1)}"
+    return "pad=4,flip" if data.name.startswith("cifar10") else shift
+
+
+def batch_size_for(name: str, data: LoadedData) -> int:
+    """The workload's, or less where that would leave an epoch with hardly any steps."""
+    size = find_workload(name).batch_size
+    while size > 16 and data.train.ndata < 10 * size:
+        size //= 2
+    return size
+
+
+def cost_for(data: LoadedData) -> GeneralizedCost:
+    return GeneralizedCost(CrossEntropyMulti() if data.classes else MeanSquared())
+
+
+def build_model(name: str, data: LoadedData) -> Model:
+    """The named network, with its input and its outputs fitted to the data."""
+    workload = find_workload(name)
+    if workload.label_per_step:
+        raise ValueError(f"{name} is a language model, and trains from Python: see examples/")
+    kinds = ("text", "sequence") if workload.vocabulary else ("image",)
+    if data.kind not in kinds and (name != "mlp" or data.kind == "text"):
+        raise ValueError(
+            f"{name} is not for {data.kind} samples, which {data.name} has; "
+            f"try --model {choose_model(data)}"
+        )
+    targets = None if data.classes else np.concatenate([t for _, t in data.train.batches()])
+    outputs = len(data.classes or ()) if targets is None else targets[0].size
+    layers = list(flattened(workload.layers(outputs)))
+    if isinstance(table := layers[0], LookupTable):
+        table.vocab_size = data.vocabulary_size or 0
+        layers = layers if data.kind == "text" else layers[1:]
+    if data.kind == "sequence" and name == "mlp":
+        layers.insert(0, Activation(ops.flatten, name="flatten"))
+    if targets is not None:  # in place of the softmax: outputs that start out like the targets
+        spread = Activation(Normalizer(divisor=1 / (float(targets.std()) or 1)), name="spread")
+        layers[-1:] = [spread, Bias(targets.reshape(len(targets), -1).mean(0), name="centre")]
+    try:
+        return Model(layers, data.train)
+    except ValueError as error:
+        if data.kind != "image":
+            raise
+        side = workload.in_shape[-1]
+        raise ValueError(f"{error}; {name} is made for --image-size {side}") from error
