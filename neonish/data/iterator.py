@@ -56,8 +56,8 @@ class DataIterator:
 
     Args:
         batch_size: by default the backend's.
-        device_id: the card that pins the batches' memory on `gpu`, or -1 for none. It does not
-            choose where the model runs.
+        device_id: the card that pins the batches' memory on `gpu`: by default the backend's, and
+            with -1 none. It does not choose where the model runs.
     """
 
     ndata: int
@@ -136,8 +136,9 @@ class DataIterator:
         return backend.empty_batch(shape, dtype, self.device_id)
 
     def _pinned(self, batch: Batch) -> Batch:
-        """The batch, moved into pinned memory if a card was named for that."""
-        if self.device_id is None or self.device_id < 0:
+        """The batch, moved into pinned memory if the backend has a use for that."""
+        backend = find_backend() or self._backend
+        if self.device_id == -1 or not getattr(backend, "pins_batches", False):
             return batch
 
         def moved(array: np.ndarray) -> np.ndarray:

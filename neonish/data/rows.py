@@ -118,7 +118,8 @@ class RowIterator(DataIterator):
         out = None
         if self._transform:
             count = rows.stop - rows.start if isinstance(rows, slice) else len(rows)
-            out = self._empty((count, *(self.shape[0] if self._several else self.shape)), "f4")
+            shape = self.shape[0] if self._several else self.shape
+            out = self._empty((count, *shape), self._backend.dtype if self._backend else np.float32)
         return partial(self._read, rows, draws, out)
 
     def _read(self, rows: Any, draws: np.ndarray | None, out: np.ndarray | None) -> Batch:

@@ -184,7 +184,7 @@ class PTB(Dataset):
 
     @staticmethod
     def newline_tokenizer(text: str) -> list[str]:
-        return text.replace("\n", "<eos>").split()
+        return text.replace("\n", " <eos> ").split()
 
     def load_data(self) -> dict[str, str]:
         """The path of each part."""

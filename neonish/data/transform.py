@@ -18,7 +18,7 @@ STANDARDIZATIONS = ("dataset", "image", "imagenet", "none")
 
 @dataclass(frozen=True)
 class Transform:
-    """Gives float32 (x / white - mean) / std, for each channel of images or else each feature.
+    """Gives (x / white - mean) / std, for each channel of images or else each feature.
 
     Args:
         size: the window taken from larger images: the middle, or in training a random one.
@@ -66,8 +66,8 @@ class Transform:
             spread = np.sqrt(np.square(flat).mean(axis=1, keepdims=True))
             flat /= np.maximum(spread, np.float32(unit / 255))  # a blank image stays blank
         else:
-            out -= mean.astype(np.float32)
-            out *= (1 / std).astype(np.float32)
+            out -= mean.astype(out.dtype)
+            out *= (1 / std).astype(out.dtype)
         return out
 
 

@@ -1,0 +1,124 @@
+import gzip
+import struct
+import zipfile
+
+import h5py
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+from neonish.data import limits, load, read_inputs
+from tests.data.samples import PLAIN, as_bytes, everything, idx, pixels, save
+
+IMAGES = np.array([pixels(seed) for seed in range(6)])
+GREY, LABELS = IMAGES[..., 0], np.array([0, 1, 2, 2, 1, 0])
+
+
+def npz(folder, **arrays):
+    np.savez(folder / "set.npz", **arrays)
+    return folder / "set.npz"
+
+
+def hdf5(folder, **arrays):
+    with h5py.File(folder / "set.h5", "w") as file:
+        file.update(arrays)
+    return folder / "set.h5"
+
+
+def neon_hdf5(folder):
+    path = hdf5(folder, input=GREY.reshape(6, 64), output=LABELS[:, None])
+    with h5py.File(path, "a") as file:
+        file["input"].attrs["lshape"] = 1, 8, 8
+    return path
+
+
+def idx_files(folder):
+    (folder / "train-images-idx3-ubyte.gz").write_bytes(gzip.compress(idx(GREY)))
+    (folder / "train-labels-idx1-ubyte").write_bytes(idx(LABELS))
+    return folder
+
+
+def npy_files(folder):
+    np.save(folder / "X_train.npy", np.asfortranarray(GREY))
+    np.save(folder / "y_train.npy", LABELS.astype(">f4"))
+    return folder
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda folder: npz(folder, x=GREY, y=LABELS),
+        lambda folder: npz(folder, images=GREY[..., None], labels=np.eye(3)[LABELS]),
+        lambda folder: npz(folder, X_train=GREY[:, None], y_train=LABELS.astype(str)),
+        lambda folder: hdf5(folder, **{"train/x": GREY, "train/y": LABELS.astype("S")}),
+        neon_hdf5,
+        idx_files,
+        npy_files,
+    ],
+)
+@pytest.mark.parametrize("cached_bytes", [0, 1 << 20])
+def test_each_layout_gives_the_same_images(tmp_path, monkeypatch, write, cached_bytes):
+    monkeypatch.setattr(limits, "CACHED_BYTES", cached_bytes)
+    data = load(write(tmp_path), **PLAIN)
+    order = np.random.RandomState([0, 0]).permutation(6)
+    x, t = everything(data.train, 0)
+    assert_array_equal(as_bytes(x)[..., 0], GREY[order])
+    assert (data.classes, t.tolist()) == (["0", "1", "2"], LABELS[order].tolist())
+
+
+def test_parts_class_names_and_groups(tmp_path):
+    arrays = {"x": IMAGES, "y": LABELS % 2, "x_test": IMAGES[:1], "y_test": [1]}
+    data = load(npz(tmp_path, classes=["b", "a"], groups=[0, 1, 2, 2, 1, 0], **arrays))
+    assert (data.classes, data.shape, data.validation.ndata) == (["b", "a"], (3, 8, 8), 2)
+    assert everything(data.held_out)[1].tolist() == [1]
+
+
+def test_a_model_of_arrays_takes_image_files_only_if_their_scale_is_known(tmp_path):
+    picture = save(tmp_path / "new.png", IMAGES[0])
+    data = load(npz(tmp_path, x=IMAGES / 255, y=LABELS), validation=0)
+    x = everything(read_inputs(data.preprocessing, picture))[0]
+    np.testing.assert_allclose(x[0], everything(data.train)[0][0], atol=1e-5)
+    with pytest.raises(ValueError, match="white is not known"):
+        read_inputs(load(npz(tmp_path, x=IMAGES - 9.0, y=LABELS)).preprocessing, picture)
+
+
+def unwritten(folder, shape=(6, 4), **options):
+    with h5py.File(hdf5(folder, y=LABELS), "a") as file:
+        file.create_dataset("x", shape, "f4", **options)
+    return folder / "set.h5"
+
+
+def huge_npz(folder):
+    with zipfile.ZipFile(folder / "set.npz", "w") as bundle, bundle.open("x.npy", "w") as member:
+        header = {"descr": "<f4", "fortran_order": False, "shape": (10**7, 10**4)}
+        np.lib.format.write_array_header_1_0(member, header)
+    return folder / "set.npz"
+
+
+def idx_header(folder, *shape):
+    (folder / "set.idx").write_bytes(struct.pack(">HBB3I", 0, 8, 3, *shape))
+    return folder / "set.idx"
+
+
+@pytest.mark.parametrize(
+    "write, message",
+    [
+        (lambda f: npz(f, x=np.array([{}]), y=[1]), "pickled objects"),
+        (lambda f: npz(f, a=GREY, b=LABELS), "no array called x.*it has a, b"),
+        (lambda f: npz(f, x=GREY), "no labels"),
+        (lambda f: npz(f, x=GREY, y=LABELS[:5]), r"labels of \(5,\)"),
+        (lambda f: npz(f, x=[[1.0], [np.nan]], y=[0, 1]), "not finite in row 1"),
+        (lambda f: npz(f, x=[[1], [2]], y=[0, np.nan]), "row 1 is not finite"),
+        (lambda f: npz(f, x=GREY, y=LABELS, classes=["a", "b"]), "label 2 in row 2"),
+        (huge_npz, "the limit is"),
+        (lambda f: idx_header(f, 2**32 - 1, 28, 28), "the limit is"),
+        (lambda f: idx_header(f, 60_000, 28, 28), "has only 0"),
+        (unwritten, "would be read as zeros"),
+        (lambda f: unwritten(f, chunks=(2, 2)), "would be read as zeros"),
+        (lambda f: unwritten(f, (6, 10**10), chunks=(1, 8)), "the limit is"),
+        (lambda f: unwritten(f, external=[(str(f / "other"), 0, 96)]), "other files"),
+    ],
+)
+def test_what_cannot_be_read_is_named(tmp_path, write, message):
+    with pytest.raises(ValueError, match=rf"set\..*{message}"):
+        load(write(tmp_path))

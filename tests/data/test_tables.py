@@ -1,0 +1,160 @@
+import gzip
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from neonish.data import DataWarning, limits, load, read_inputs
+from neonish.data.vocabulary import tokenize
+from tests.data.samples import PLAIN, everything
+
+CLEAN = "größe,mass,kind\n1.5,1200,rosé\n-2.25,30,red\n3,4.5,rosé\n4,5,red\n"
+VALUES = [[1.5, 1200], [-2.25, 30], [3, 4.5], [4, 5]]
+GERMAN = CLEAN.replace(",", ";").replace(".", ",")
+FORMS = {
+    "clean": CLEAN,
+    "bom": CLEAN.encode("utf-8-sig"),
+    "utf-16": CLEAN.replace(",", "\t").encode("utf-16"),
+    "crlf": CLEAN.replace("\n", "\r\n"),
+    "cr": CLEAN.replace("\n", "\r"),
+    "decimal commas": GERMAN,
+    "thousands": GERMAN.replace("1200", "1.200"),
+    "quoted thousands": CLEAN.replace("1200", '"1,200"'),
+    "empty rows": "\n" + CLEAN.replace("\n", "\n,,\n\n"),
+    "title": "Wines, measured\n\n" + CLEAN,
+    "padded title": "Wines;;\nSpring 2024;;\n" + GERMAN,
+    "excel's hint": "sep=;\n" + GERMAN,
+    "blanks": CLEAN.replace(",", " , ").replace("red", '"red" '),
+    "trailing delimiter": CLEAN.replace("\n", ",\n"),
+    "no header": CLEAN.partition("\n")[2],
+    "no header, decimal commas": GERMAN.partition("\n")[2],
+    "decomposed": CLEAN.replace("é", "e\u0301", 1),
+    "label first": "Label,a,b\nrosé,1.5,1200\nred,-2.25,30\nrosé,3,4.5\nred,4,5",
+}
+
+
+def table(folder, content, name="table.csv"):
+    (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return folder / name
+
+
+def check_wines(data):
+    x, t = everything(data.train)
+    assert_array_equal(x, VALUES)
+    assert (data.kind, data.classes, t.tolist()) == ("vector", ["red", "rosé"], [1, 0, 1, 0])
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("form", FORMS)
+def test_every_form_of_a_table_reads_like_the_clean_one(tmp_path, form):
+    check_wines(load(table(tmp_path, FORMS[form]), **PLAIN))
+
+
+@pytest.mark.parametrize(
+    "content, message",
+    [
+        (CLEAN.encode("cp1252"), "read as Windows-1252"),
+        ("".join(f"{i or ''},{row}\n" for i, row in enumerate(CLEAN.split())), "row numbers"),
+    ],
+)
+def test_a_guess_is_announced(tmp_path, content, message):
+    with pytest.warns(DataWarning, match=message):
+        check_wines(load(table(tmp_path, content), **PLAIN))
+
+
+@pytest.mark.parametrize(
+    "content, message",
+    [
+        (CLEAN.replace("30", ""), "line 3, column 'mass': the cell is empty"),
+        (CLEAN.replace("30,red", "30"), "line 3, column 'kind': the cell is empty"),
+        ("1,,\n2,3,a\n4,5,b\n", "line 1, column '3': the cell is empty"),
+        (CLEAN.replace("30", "n/a"), "line 3, column 'mass': 'n/a' is not a number"),
+        (CLEAN.replace("30", "1e99"), "'1e99' is not a number that can be used"),
+        (CLEAN.replace("4.5", "4,5"), "line 4: 4 cells where the table has 3"),
+        (CLEAN.replace("4.5", '"4,5"'), "line 4.*does not go with the decimal mark"),
+        (CLEAN.replace("red", '"red', 1), "line 3.*quote left open"),
+        (CLEAN + CLEAN, "line 6: the header comes a second time"),
+        ("a;b\n1.234;x\n5;y\n", "line 2.*'1.234' may have decimals or thousands.*--decimal"),
+        ("a,b\n1,0.5\n2,1\n", "'0.5' is not a class"),
+        ("id,a,b\n" + "".join(f"p{i}x,{i},{i % 2}\n" for i in range(9)), "'id'.*--ignore"),
+        ("a,b\n1,x\n2,x\n", "only the class 'x'"),
+        ("a,b\n", "no rows"),
+        ("", "is empty"),
+    ],
+)
+def test_what_cannot_be_read_is_named(tmp_path, content, message):
+    with pytest.raises(ValueError, match=f"table.csv.*{message}"):
+        load(table(tmp_path, content), **PLAIN)
+
+
+def test_options_settle_what_is_unclear(tmp_path):
+    path = table(tmp_path, "id;y;a;who\nq;0,5;1.234;u\nr;2;5;v\n")
+    data = load(path, label="Y", ignore="id", group="4", decimal=",", regression=True, **PLAIN)
+    assert_array_equal(everything(data.train), [[[1234], [5]], [[0.5], [2]]])
+    assert data.classes is None
+
+
+def test_numbers_as_labels_are_in_their_own_order(tmp_path):
+    assert load(table(tmp_path, "1,10\n2,9\n3,-1\n"), **PLAIN).classes == ["-1", "9", "10"]
+    assert load(table(tmp_path, "1,0\n2,1.0\n3,3\n"), **PLAIN).classes == ["0", "1", "2", "3"]
+
+
+def test_new_rows_are_matched_by_column_name_and_category(tmp_path):
+    rows = "time,sex,label\n1700000001,f,a\n1700000003,m,b\n1700000001,m,a\n1700000003,f,b\n"
+    stored = load(table(tmp_path, rows), validation=0).preprocessing
+    inputs = read_inputs(stored, table(tmp_path, "extra;Sex;time\n7;m;1700000004\n", "new.csv"))
+    assert_allclose(everything(inputs)[0], [[2, -1, 1]])
+    assert inputs.names == [f"{tmp_path}/new.csv:2"]
+    with pytest.raises(ValueError, match="line 2, column 'sex': 'x' is none of the categories"):
+        read_inputs(stored, table(tmp_path, "time,sex\n1,x\n"))
+
+
+def test_a_file_that_unpacks_beyond_the_limit_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_TEXT_BYTES", 1000)
+    with pytest.raises(ValueError, match="limit of 1,000 bytes"):
+        load(table(tmp_path, gzip.compress(b"1,2\n" * 1000), "table.csv.gz"))
+
+
+REVIEWS = {"bad": ["A dull, dull film", "it isn't at all good"], "good": ["a good film to see"] * 2}
+
+
+def as_table(folder):
+    rows = [f'"{text}",{label}\n' for label, texts in REVIEWS.items() for text in texts]
+    return table(folder, "Kommentar,Urteil\n" + "".join(rows))
+
+
+def as_files(folder):
+    for label, texts in REVIEWS.items():
+        table(folder, "\r\n\r\n".join(texts), f"reviews.{label}")
+    return folder
+
+
+def as_folders(folder):
+    for label, texts in REVIEWS.items():
+        (folder / label).mkdir()
+        for number, text in enumerate(texts):
+            table(folder / label, text, f"{number}.txt")
+    return folder
+
+
+@pytest.mark.parametrize("write", [as_table, as_files, as_folders])
+def test_labelled_text_gets_ids_and_lengths(tmp_path, write):
+    data = load(write(tmp_path), validation=0)
+    (ids, lengths), t = everything(data.train)
+    tokens = np.array(data.preprocessing["vocabulary"])[ids]
+    assert (data.kind, data.classes, t.tolist()) == ("text", ["bad", "good"], [0, 0, 1, 1])
+    assert tokens[0].tolist() == ["a", "dull", ",", "dull", "film"] and lengths.tolist() == [5] * 4
+
+
+def test_new_text_is_padded_or_cut_and_unknown_words_are_marked(tmp_path):
+    stored = load(as_table(tmp_path), validation=0, vocabulary_size=5).preprocessing
+    assert stored["vocabulary"] == ["<pad>", "<unk>", "a", "film", "good"]
+    with pytest.warns(DataWarning, match="1 of 2 texts were cut"):
+        inputs = read_inputs(stored, table(tmp_path, "Good stuff\n\na a a a a film", "new.txt"))
+    ids, lengths = everything(inputs)[0]
+    assert (ids.tolist(), lengths.tolist()) == ([[4, 1, 0, 0, 0], [2] * 5], [2, 5])
+    assert inputs.names[1].endswith("new.txt:3")
+
+
+def test_tokens_in_other_scripts():
+    assert tokenize("It\u2019s ÜBER 好看 नमस्ते!") == ["it's", "über", "好", "看", "नमस्ते", "!"]
