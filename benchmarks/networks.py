@@ -1,7 +1,7 @@
 """The networks as plain data, from which each library builds its own.
 
 A layer is (kind, *arguments). For the workloads neonish runs its own `WORKLOADS`, and a test holds
-the two descriptions to the same parameters and arithmetic.
+the two descriptions to the same parameters and shapes.
 """
 
 from typing import NamedTuple
@@ -30,7 +30,8 @@ class Network(NamedTuple):
         labels = rng.integers(self.classes, size=shape if self.label_per_step else shape[:2])
         if self.vocabulary:
             return rng.integers(self.vocabulary, size=shape, dtype=np.int32), labels
-        return rng.standard_normal(shape, np.float32), labels
+        # The spread of pixels in [0, 1]. With a spread of 1, some networks diverge at this rate.
+        return 0.25 * rng.standard_normal(shape, np.float32), labels
 
 
 RELU, NORM, MEAN, POOL = ("relu",), ("batch_norm",), ("mean",), ("max_pool", 2, 2, 0)
