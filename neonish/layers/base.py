@@ -14,6 +14,7 @@ from neonish.core.configurable import Configurable
 from neonish.core.context import attributed_to, context, scoped
 from neonish.core.sequences import Sequences
 from neonish.core.tensor import Tensor
+from neonish.imperative.hybrid import hybridize
 from neonish.initializers import Constant, Initializer
 from neonish.layers import neon_weights
 from neonish.ops.operands import as_tensor, backend_of
@@ -56,6 +57,7 @@ class Layer(Configurable):
     #: The attributes that hold a row of state for each row of the batch, once it has been seen.
     per_row_state: ClassVar[frozenset[str]] = frozenset()
     _once_built: Callable[[], None] | None = None
+    _hybridized: Callable[..., Any] | None = None
 
     def __init__(self, name: str | None = None) -> None:
         self.name = name
@@ -74,6 +76,8 @@ class Layer(Configurable):
         raise NotImplementedError(problem)
 
     def __call__(self, x: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._hybridized and context.trace is None:
+            return self._hybridized(self, x, *args, **kwargs)
         self.watch()
         inputs, structure = tree.flatten(x)
         backend = context.trace.backend if context.trace else None
@@ -88,6 +92,11 @@ class Layer(Configurable):
         if (taps := _taps.get()) is not None:
             taps[self.label] = y
         return y
+
+    def hybridize(self, active: bool = True) -> Layer:
+        """From now on run as a compiled plan, in the backward pass too. See `neonish.hybridize`."""
+        self._hybridized = hybridize(Layer.__call__) if active else None
+        return self
 
     @property
     def label(self) -> str:

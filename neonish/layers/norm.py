@@ -5,8 +5,11 @@ from __future__ import annotations
 from neonish import autograd, ops
 from neonish.core.layout import Shape
 from neonish.core.tensor import Tensor
+from neonish.core.workers import world
+from neonish.distributed import norm as across_ranks
 from neonish.layers.base import Layer
 from neonish.ops.norm import track
+from neonish.ops.operands import floats
 from neonish.ops.sequences import without_padding
 
 
@@ -21,15 +24,22 @@ class BatchNorm(Layer):
     Training takes the batch's mean and biased variance, and keeps running averages of them for
     inference: gmean = rho * gmean + (1 - rho) * mean, and gvar likewise. While gamma is frozen,
     training uses the running averages too. The padding of sequences is not counted.
+    Each of several workers takes the statistics of its own samples, unless `sync` is set.
     """
 
     def __init__(
-        self, rho: float = 0.9, eps: float = 1e-3, name: str | None = None, binary: bool = False
+        self,
+        rho: float = 0.9,
+        eps: float = 1e-3,
+        name: str | None = None,
+        binary: bool = False,
+        *,
+        sync: bool = False,
     ) -> None:
         if binary:
             raise ValueError("BatchNorm: binary=True is not supported")
         super().__init__(name)
-        self.rho, self.eps = rho, eps
+        self.rho, self.eps, self.sync = rho, eps, sync
 
     def build(self, in_shape: Shape) -> None:
         channels = channel_count(in_shape)
@@ -43,19 +53,27 @@ class BatchNorm(Layer):
         training = autograd.is_training() and not self.gamma.frozen
         if training and x.ndim == 3 and x.lengths is not None:
             return self._over_real_steps(x, x.lengths)
+        if training and self.sync and world().size > 1:
+            y, mean, var = across_ranks.normalise(floats(rows)[0], self.gamma, self.beta, self.eps)
+            self._track(mean, var)
+            return y.reshape(x.shape)
         y = ops.batch_norm(
             rows, self.gmean, self.gvar, self.gamma, self.beta, training, 1 - self.rho, self.eps
         )
         return y.reshape(x.shape)
 
     def _over_real_steps(self, x: Tensor, lengths: Tensor) -> Tensor:
-        count = ops.maximum(lengths.sum(), 1)
-        mean = without_padding(x, lengths).sum((0, 1)) / count
+        total = across_ranks.total if self.sync else lambda own: own
+        count = ops.maximum(total(lengths.sum().astype(self.gamma.dtype)), 1)
+        mean = total(without_padding(x, lengths).sum((0, 1))) / count
         centred = without_padding(x - mean, lengths)
-        var = (centred**2).sum((0, 1)) / count
+        var = total((centred**2).sum((0, 1))) / count
+        self._track(mean, var)
+        return centred * (self.gamma / ops.sqrt(var + self.eps)) + self.beta
+
+    def _track(self, mean: Tensor, var: Tensor) -> None:
         track(self.gmean, mean, 1 - self.rho)
         track(self.gvar, var, 1 - self.rho)
-        return centred * (self.gamma / ops.sqrt(var + self.eps)) + self.beta
 
 
 class LRN(Layer):

@@ -9,6 +9,8 @@ from neonish import ops
 from neonish.core.configurable import Configurable
 from neonish.core.context import attributed_to, context, scoped
 from neonish.core.tensor import Tensor
+from neonish.distributed.shards import squared_norm
+from neonish.ops.sparse import Rows, touched
 from neonish.optimizers.schedules import Progress, Schedule
 
 
@@ -52,9 +54,12 @@ class Optimizer(Configurable):
 
     def state(self, param: Tensor, name: str, scalar: bool = False) -> Tensor:
         """A tensor that is kept with `param`, at first zeros: like it, or an int64 counter."""
+        if isinstance(param, Rows) and not scalar:
+            return param.of(self.state(param.table, name))
         if name not in param.optimizer_state:
             shape, dtype = ((), "int64") if scalar else (param.shape, param.dtype)
-            param.optimizer_state[name] = param.backend.zeros(shape, dtype)
+            made = param.optimizer_state[name] = param.backend.zeros(shape, dtype)
+            made.whole_shape = None if scalar else param.whole_shape
         return param.optimizer_state[name]
 
     def advance_to(self, progress: Progress) -> None:
@@ -67,21 +72,22 @@ class Optimizer(Configurable):
             return self.learning_rate
         return self.schedule.rate_at(self.learning_rate, self._progress)
 
-    def update(self, params: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
-        """Take one step. The gradients are already averaged over the batch."""
+    def update(self, params: Sequence[Tensor], gradients: Sequence[Any]) -> None:
+        """Take one step. The gradients are already averaged over the batch.
+
+        With a `RowSparse` gradient, `rule` gets just those rows of the weights and of their state.
+        """
         self.watch()
         if not params:
             return
         with scoped(recording=False):
             with attributed_to(None, "update"):
                 rate = self._rate_tensor(params[0].backend)
-                shrink = self._shrink_factor(gradients)
+                shrink = self._shrink_factor(params, gradients)
             for param, gradient in zip(params, gradients, strict=True):
-                with attributed_to(param.layer, "update"):
-                    clamped = _clamp(gradient, self.gradient_clip_value)
-                    param.set(
-                        _clamp(self.rule(param, clamped, rate, shrink), self.param_clip_value)
-                    )
+                with attributed_to(param.layer, "update"), touched(param, gradient) as (w, g):
+                    clamped = _clamp(g, self.gradient_clip_value)
+                    w.set(_clamp(self.rule(w, clamped, rate, shrink), self.param_clip_value))
 
     def optimize(self, layer_list: Iterable[Any], epoch: int) -> None:
         """neon's way to take a step: from the layers' gradients, summed over a full batch."""
@@ -108,11 +114,10 @@ class Optimizer(Configurable):
             refresh()
         return self._rates[backend][1]
 
-    def _shrink_factor(self, gradients: Sequence[Tensor]) -> Tensor | None:
+    def _shrink_factor(self, params: Sequence[Tensor], gradients: Sequence[Any]) -> Tensor | None:
         if not self.gradient_clip_norm:
             return None
-        first, *others = ((gradient**2).sum() for gradient in gradients)
-        norm = ops.sqrt(sum(others, first))
+        norm = ops.sqrt(squared_norm(params, gradients))
         return self.gradient_clip_norm / ops.maximum(norm, self.gradient_clip_norm)
 
 
