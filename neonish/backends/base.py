@@ -19,6 +19,7 @@ from neonish.backends.host_kernel import host_kernel, override_kernel
 from neonish.backends.neon_functions import NeonFunctions
 from neonish.backends.table import KernelTable
 from neonish.compiler.kernel import Call, Kernel, Operands, Unsupported
+from neonish.core import dlpack
 from neonish.core.buffer import Buffer
 from neonish.core.context import context
 from neonish.core.graph import Graph, Node, Value
@@ -48,6 +49,7 @@ class Backend(NeonFunctions, Revised, ABC):
     kernels: ClassVar[KernelTable | None] = None  # without any, all ops run on the reference
     float_types: ClassVar[tuple[str, ...]] = ("float32",)
     precisions: ClassVar[tuple[str, ...]] = ("fp32",)
+    pins_batches: ClassVar[bool] = False  # is it worth copying a batch into an `empty_batch`?
 
     def __init__(
         self,
@@ -147,6 +149,14 @@ class Backend(NeonFunctions, Revised, ABC):
         """Wait for all work that has been started."""
         return
 
+    def dlpack_device(self) -> tuple[int, int]:
+        """The kind of memory and its number, as DLPack counts."""
+        return dlpack.CPU, 0
+
+    def hand_over(self, stream: int | None) -> None:
+        """Make another library's `stream`, numbered as in DLPack, wait for the work so far."""
+        return
+
     def passes(self) -> Sequence[Callable[[Graph], Graph]]:
         """The backend's own rewrites and fusions, in order."""
         return ()
@@ -209,6 +219,18 @@ class Backend(NeonFunctions, Revised, ABC):
         tensor = self.empty(array.shape, usual if dtype is None else dtype, name, **hints)
         self.write(tensor.buffer, tensor.value, array)
         return tensor
+
+    def from_dlpack(self, source: Any) -> Tensor:
+        """A tensor with a copy of another library's array, which is taken through DLPack."""
+        if not hasattr(source, "__dlpack__"):
+            raise TypeError(f"from_dlpack: a {type(source).__name__} has no __dlpack__ method")
+        if isinstance(source, (Tensor, np.ndarray)):
+            return self.array(source)
+        if source.__dlpack_device__()[0] in (dlpack.CUDA, dlpack.CUDA_MANAGED):
+            if self.dlpack_device()[0] != dlpack.CUDA:
+                raise ValueError(f"from_dlpack: the array is on a GPU, and this is {self.name}")
+            return self.array(source)
+        return self.array(np.from_dlpack(source))
 
     def zeros(self, shape: int | Sequence[int], dtype: Any = None, **options: Any) -> Tensor:
         return self.array(np.broadcast_to(0.0, shape), dtype, **options)

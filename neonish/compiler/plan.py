@@ -83,7 +83,7 @@ class Plan:
 
     def run(self) -> None:
         version = sum([buffer.version for buffer in self._prepared_from])
-        if version != self._prepared_at:
+        if version != self._prepared_at or any(b.is_shared for b in self._prepared_from):
             self._prepare()
             self._prepared_at = version
         self._replay()

@@ -10,15 +10,17 @@ class Buffer:
 
     The owner is the one object that frees the memory. `version` counts the times that the
     contents were replaced, so that whatever was derived from them can tell that it is stale.
+    Once it `is_shared` with another library, the contents may also change without notice.
     """
 
-    __slots__ = ("address", "nbytes", "owner", "version")
+    __slots__ = ("address", "is_shared", "nbytes", "owner", "version")
 
     def __init__(self, address: int, nbytes: int, owner: Any) -> None:
         self.address = address
         self.nbytes = nbytes
         self.owner = owner
         self.version = 0
+        self.is_shared = False
 
     def part(self, offset_bytes: int, nbytes: int) -> Buffer:
         assert 0 <= offset_bytes <= offset_bytes + nbytes <= self.nbytes

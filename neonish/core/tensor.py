@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 import neonish  # operators are ops, and ops are built on tensors: they are looked up when called
+from neonish.core import dlpack
 from neonish.core.context import context
 from neonish.core.layout import PLAIN, Layout, Shape
 from neonish.core.revision import Revised
@@ -132,6 +133,22 @@ class Tensor(Revised):
         if copy is False:
             raise ValueError("a tensor cannot become a NumPy array without a copy")
         return np.asarray(self.get(), dtype)
+
+    def __dlpack__(
+        self,
+        *,
+        stream: Any = None,
+        max_version: Any = None,
+        dl_device: Any = None,
+        copy: Any = None,
+    ) -> Any:
+        """Share the memory with another library, as in `torch.from_dlpack(tensor)`."""
+        return dlpack.export(self, stream, max_version, dl_device, copy)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self.backend.dlpack_device()
+
+    __cuda_array_interface__ = property(dlpack.cuda_array_interface)
 
     def __float__(self) -> float:
         return float(self.item())
