@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 
 from neonish import ops
-from neonish.core.context import context, scoped
+from neonish.core.context import context, find_backend, scoped
 from neonish.core.tensor import Tensor
 from neonish.core.workers import World, world
 from neonish.distributed.exchange import Gradient, sum_rows
@@ -58,12 +58,10 @@ def create(name: str | None = "local") -> KVStore:
     name = "local" if name is None else name
     if not isinstance(name, str) or name not in _ROUTES:
         raise ValueError(f"there is no kvstore {name!r}; choose local, dist_sync or nccl")
-    if name == "nccl":
-        try:
-            from neonish.backends.gpu.nccl import library
-        except ImportError as error:
-            raise BackendUnavailable(f"the nccl kvstore needs the gpu backend: {error}") from error
-        library()
+    if name == "nccl" and getattr(find_backend(), "name", None) != "gpu":
+        raise BackendUnavailable(
+            "the nccl kvstore needs the gpu backend: call gen_backend('gpu') first, or use dist_sync"
+        )
     return KVStore(name)
 
 
@@ -174,7 +172,7 @@ class KVStore:
         for push in waiting:
             ranks[push.key] = max(ranks.get(push.key, push.priority), push.priority)
         for push in sorted(waiting, key=lambda push: -ranks[push.key]):
-            self._world.all_gather(None, f"kvstore.push({push.key!r})")
+            self._world.meet(f"kvstore.push({push.key!r})")
             if self._optimizer:
                 self._update(push.key, push.value, self._optimizer)
             else:

@@ -59,7 +59,10 @@ class World:
 
     def barrier(self) -> None:
         """Wait until every rank has come here."""
-        self.all_gather(None, "barrier")
+        self.meet("barrier")
+
+    def meet(self, purpose: str) -> None:
+        """A barrier at which all ranks must have the same `purpose`."""
 
     def abort(self, message: str, status: int = 1) -> None:
         """Print `message` and end every rank of the job."""
@@ -99,6 +102,9 @@ class MpiWorld(World):
 
     def broadcast(self, item: T, root: int = 0, purpose: str = "broadcast") -> T:
         return self.collective(purpose, lambda: self.comm.bcast(item, root))
+
+    def meet(self, purpose: str) -> None:
+        self.collective(purpose, lambda: None)
 
     def collective(self, purpose: str, call: Callable[[], T]) -> T:
         """Make a call on `comm`, once every rank has come with the same `purpose`."""

@@ -74,9 +74,7 @@ def route(backend: Backend) -> str:
     if backend.name != "gpu":
         return "mpi"
     if backend not in _default_routes:
-        from neonish.backends.gpu.nccl import card_identity
-
-        cards = world().all_gather(card_identity(backend), "comparing cards")
+        cards = world().all_gather(backend.device.identity, "comparing cards")  # type: ignore[attr-defined]
         shared = len(set(cards)) < len(cards)
         _default_routes[backend] = "mpi" if shared else "nccl"
         if shared and world().rank == 0:
