@@ -1,0 +1,85 @@
+"""NCCL's collectives, on a stream of their own so that they overlap the backward pass."""
+
+from __future__ import annotations
+
+import ctypes
+from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
+from typing import Any
+
+import numpy as np
+
+from neonish.backends.gpu.device import Device
+from neonish.backends.gpu.native import Library
+from neonish.core.buffer import Buffer
+from neonish.core.workers import world
+
+ENUMS = {
+    "ncclSum": 0,
+    "ncclInt32": 2,
+    "ncclInt64": 4,
+    "ncclFloat16": 6,
+    "ncclFloat32": 7,
+    "ncclFloat64": 8,
+}
+
+
+class UniqueId(ctypes.Structure):
+    """ncclUniqueId. It is bytes and not a string: it has zeros inside."""
+
+    _fields_ = (("internal", ctypes.c_ubyte * 128),)
+
+
+_REDUCTION = c_int, c_void_p, c_void_p, c_size_t, c_int, c_int, c_void_p, c_void_p
+
+
+class Nccl(Library):
+    """One card's place among the ranks. All ranks must make theirs at the same time.
+
+    The calls are made from the host, between the plan's CUDA graphs, and return at once.
+    """
+
+    name = "nccl"
+    signatures = {  # noqa: RUF012
+        "ncclGetErrorString": (c_char_p, c_int),
+        "ncclGetLastError": (c_char_p, c_void_p),
+        "ncclGetUniqueId": (c_int, c_void_p),
+        "ncclCommInitRank": (c_int, c_void_p, c_int, UniqueId, c_int),
+        "ncclAllReduce": _REDUCTION,
+        "ncclReduceScatter": _REDUCTION,
+        "ncclAllGather": (c_int, c_void_p, c_void_p, c_size_t, c_int, c_void_p, c_void_p),
+    }
+
+    def __init__(self, device: Device) -> None:
+        super().__init__(device)
+        self.workers, self.stream = world(), device.new_stream()
+        # It lasts as long as the process: destroying it would wait for ranks that may have died.
+        self.communicator = c_void_p()
+        rank, size, name = self.workers.rank, self.workers.size, UniqueId()
+        if rank == 0:
+            self.call("ncclGetUniqueId", byref(name))
+        name = UniqueId.from_buffer_copy(self.workers.broadcast(bytes(name), 0, "starting NCCL"))
+        with device:
+            self.call("ncclCommInitRank", byref(self.communicator), size, name, rank)
+
+    def explain(self, status: int) -> str:
+        kind = self.functions["ncclGetErrorString"](status).decode()
+        detail = (self.functions["ncclGetLastError"](self.communicator) or b"").decode()
+        return f"{kind}{detail and ': '}{detail} (NCCL_DEBUG=WARN says more)"
+
+    def start(self, function: str, sent: Buffer, received: Buffer, count: int, dtype: Any) -> None:
+        """Begin a collective, after the work that is now on the card's main stream.
+
+        `count` is the number of elements in the smaller of the two buffers.
+        """
+        kind = ENUMS[f"nccl{np.dtype(dtype).name.capitalize()}"]
+        summing = () if function == "ncclAllGather" else (ENUMS["ncclSum"],)
+        arguments = sent.address, received.address, count, kind, *summing
+        # The hosts meet first, since a card would wait for ever for a rank that is gone.
+        self.workers.meet(f"{function} of {count} {dtype}")
+        self.device.wait(self.stream, self.device.record(self.device.stream))
+        with self.device:
+            self.call(function, *arguments, self.communicator, self.stream.handle)
+
+    def join(self) -> None:
+        """Make later work on the main stream wait for the collectives that have been started."""
+        self.device.wait(self.device.stream, self.device.record(self.stream))
