@@ -2,24 +2,31 @@
 
 __version__ = "0.1.0"
 
-from neonish import autograd, distributed, ops
+from neonish import autograd, distributed, kvstore, ops
 from neonish.consistency import check
 from neonish.core.configurable import Configurable as NervanaObject
 from neonish.core.sequences import Sequences
 from neonish.core.tensor import Tensor
 from neonish.errors import BackendUnavailable, NumericalError, SlowPathWarning
+from neonish.imperative.hybrid import hybridize
+from neonish.imperative.trainer import Trainer
 from neonish.log import logger
+from neonish.ops.sparse import RowSparse
 
 __all__ = [
     "BackendUnavailable",
     "NervanaObject",
     "NumericalError",
+    "RowSparse",
     "Sequences",
     "SlowPathWarning",
     "Tensor",
+    "Trainer",
     "autograd",
     "check",
     "distributed",
+    "hybridize",
+    "kvstore",
     "logger",
     "ops",
 ]

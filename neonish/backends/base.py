@@ -246,7 +246,7 @@ class Backend(NeonFunctions, Revised, ABC):
 
     def duplicate(self, tensor: Tensor) -> Tensor:
         """A tensor with the same contents, in memory of its own."""
-        twin = self._new(tensor.value, tensor.layout)
+        twin = self._new(Value(tensor.shape, tensor.dtype), tensor.layout)
         self.copy(twin.buffer, tensor.buffer, tensor.value.nbytes(tensor.layout))
         return twin
 
