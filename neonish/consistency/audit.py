@@ -16,10 +16,10 @@ import numpy as np
 from neonish.compiler.function import Program
 from neonish.compiler.plan import Launcher, Plan
 from neonish.consistency.fault import Fault
-from neonish.consistency.inspection import Inspection, calls_of, mark_as_run
+from neonish.consistency.inspection import Inspection, Snapshot, calls_of, mark_as_run
 from neonish.consistency.regions import Region
 from neonish.core.graph import Value
-from neonish.core.layout import Shape
+from neonish.core.layout import Shape, ceil_div
 from neonish.core.op import communicates
 
 #: Of a run's time. The promise is 2%, and the caches that an audit leaves cold take the rest.
@@ -53,18 +53,18 @@ class Audit:
         return self._steps_to_pass < 0 or perf_counter() >= self._due_at
 
     def run(
-        self, program: Program, step: int, share: float, since: float, suspects: Collection[str]
+        self, program: Program, step: int, share: float, before: Snapshot, suspects: Collection[str]
     ) -> Fault | None:
         """Take the step that has been fed, and return the first fault that shows.
 
         Args:
             share: of the time from now on, for further turns.
-            since: when the work for this audit began, by `perf_counter`.
+            before: the state that the step will replace.
             suspects: layers whose nodes are to be checked whole.
         """
         backend, launchers = program.backend, program.plan.launchers
         is_pass = self._steps_to_pass < 0 or not self._passes
-        spent = perf_counter() - since
+        spent = before.seconds
         allowed = math.inf if is_pass else spent + max(_TURN_SECONDS, 3 * spent)
         launched, fault = 0, None
         for position in range(0 if is_pass else self._next_node, self._count):
@@ -72,7 +72,7 @@ class Audit:
             if not communicates(launcher.node):
                 backend.launch(calls_of(launchers[launched:position]))
                 start = perf_counter()
-                inspection = Inspection(backend, launcher)
+                inspection = Inspection(backend, launcher, before)
                 spent += perf_counter() - start
                 backend.launch(calls_of([launcher]))
                 launched, start = position + 1, perf_counter()
@@ -103,15 +103,17 @@ class Audit:
             self._sample_shapes[key] = [
                 inspection.referee.sample_shape(output, self._most_work) for output in node.outputs
             ]
+        # The last positions come first, since kernels go wrong in their tails most of all.
+        places = self._rng.random(2) if self._passes else np.ones(2)
         for output, sizes in zip(node.outputs, self._sample_shapes[key], strict=True):
-            yield output, tuple(map(self._span, sizes, output.shape))
+            part = map(_span, sizes, output.shape, places)
+            yield output, (*part, *map(range, output.shape[2:]))
 
-    def _span(self, size: int, whole: int) -> range:
-        """The last positions come first, since kernels go wrong in their tails most of all."""
-        last = whole - size
-        at_random = last and self._passes
-        start = min(int(self._rng.integers(-(-whole // size))) * size, last) if at_random else last
-        return range(start, start + size)
+
+def _span(size: int, whole: int, place: float) -> range:
+    """One of the parts of `size` that cover an axis: `place` runs from 0 to 1 along it."""
+    start = min(int(place * ceil_div(whole, size or 1)) * size, whole - size)
+    return range(start, start + size)
 
 
 _audits: WeakKeyDictionary[Plan, Audit] = WeakKeyDictionary()

@@ -14,6 +14,7 @@ from neonish.consistency.examination import Findings, examine
 from neonish.consistency.fault import Fault
 from neonish.consistency.inspection import Snapshot, written_by
 from neonish.core.workers import world
+from neonish.distributed.batches import first_row
 from neonish.errors import NumericalError
 
 _OUTLIER = 1e6  # times the largest magnitude in a typical row
@@ -133,7 +134,7 @@ def _blame_data(program: Program, findings: Findings, step: int) -> NumericalErr
         sample = array[rows[0]]
         index = np.unravel_index(np.abs(sample).argmax(), sample.shape)  # a NaN counts as largest
         which = "target" if position == len(arguments) - 1 and position else "input"
-        row = int(rows[0]) + (int(program.backend.first_row) if world().size > 1 else 0)
+        row = int(rows[0]) + first_row(program)
         where = f" at {list(map(int, index))}" if index else ""
         others = f", and {len(rows) - 1} more rows are like it" if len(rows) > 1 else ""
         node = findings.first_non_finite

@@ -139,7 +139,7 @@ class _Examination:
             if not communicates(node):  # whose inputs may be on their way
                 self._check_memory(node, launcher)
             if launcher:  # or else the node is a view
-                inspection = Inspection(self.backend, launcher)
+                inspection = Inspection(self.backend, launcher, self.before)
                 self.backend.launch(calls_of([launcher]))
                 if fault := inspection.fault(self.step):
                     self._add(fault)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from time import perf_counter
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -12,7 +13,7 @@ from neonish.compiler.kernel import Call
 from neonish.compiler.plan import Launcher
 from neonish.consistency.fault import Evidence, Fault
 from neonish.consistency.referee import Referee
-from neonish.consistency.regions import Region, Stored, crop, whole
+from neonish.consistency.regions import Region, Stored, whole
 from neonish.consistency.rounding import Arithmetic
 from neonish.core.buffer import Buffer
 from neonish.core.graph import Value
@@ -48,7 +49,11 @@ class Snapshot:
     """Copies of some tensors, kept on their backend."""
 
     def __init__(self, tensors: Iterable[Tensor]) -> None:
+        start = perf_counter()
         self._copies = {tensor: tensor.backend.duplicate(tensor) for tensor in tensors}
+        #: Each copy's memory, by the address of the original.
+        self.buffers = {t.buffer.address: copy.buffer for t, copy in self._copies.items()}
+        self.seconds = perf_counter() - start
 
     def restore(self) -> None:
         for tensor, copy in self._copies.items():
@@ -59,7 +64,9 @@ class Snapshot:
 class Inspection:
     """One launch of one node. Make this before the launch, and ask for the verdict right after."""
 
-    def __init__(self, backend: Backend, launcher: Launcher) -> None:
+    def __init__(
+        self, backend: Backend, launcher: Launcher, before: Snapshot | None = None
+    ) -> None:
         self.backend, self.launcher = backend, launcher
         node, kernel, operands = launcher.node, launcher.kernel, launcher.operands
         places = zip(
@@ -69,16 +76,15 @@ class Inspection:
             strict=True,
         )
         self.stored = {value: Stored(backend, at, value, layout) for at, value, layout in places}
-        self._overwritten = {
-            value: self.stored[value].read(whole(value)).copy()
-            for value, buffer in zip(node.inputs, operands.inputs, strict=True)
-            if any(overlap(buffer, output) for output in operands.outputs)
-        }
+        for value, buffer in zip(node.inputs, operands.inputs, strict=True):
+            if any(overlap(buffer, output) for output in operands.outputs):  # it works in place
+                copy = before.buffers.get(buffer.address) if before else None
+                if copy is None:
+                    backend.copy(copy := backend.allocate(buffer.nbytes), buffer, buffer.nbytes)
+                self.stored[value] = self.stored[value]._replace(buffer=copy)
         self.referee = Referee(node, self.read, Arithmetic(backend.precision, kernel.tile))
 
     def read(self, value: Value, region: Region) -> np.ndarray:
-        if value in self._overwritten:
-            return crop(self._overwritten[value], region)
         return self.stored[value].read(region)
 
     def fault(self, step: int, sample: Mapping[Value, Region] | None = None) -> Fault | None:

@@ -27,6 +27,10 @@ from neonish.optimizers.schedules import Progress
 _BAR = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}<{remaining}"
 
 
+class _Bar(tqdm):
+    monitor_interval = 0  # or tqdm starts a thread that outlives the check
+
+
 def check(
     model: Any,
     dataset: Any,
@@ -63,7 +67,7 @@ def check(
     with (
         alone(),
         _with_the_same_random_state(model.be, list(chosen.values())),
-        tqdm(
+        _Bar(
             total=steps * len(chosen) + 1e-6,  # the shares that are added up have rounding errors
             disable=hidden,
             delay=0 if progress else 2,

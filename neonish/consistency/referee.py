@@ -167,6 +167,8 @@ class _Stage:
                 wrong = wrong & ~self._could_go_either_way(output, region, got)
             return _discrete_mismatch(got, exact, wrong) if wrong.any() else None
 
+        if (got == exact.astype(got.dtype)).all():
+            return None
         summed = any(map(rounding.adds_up, self.members()))
         got = got.astype(np.float64, order="C")
         if compare(got, exact, None, summed) is None:

@@ -17,6 +17,7 @@ from neonish.core.buffer import Buffer
 from neonish.core.graph import Node, Value
 from neonish.core.layout import Layout, Shape, ceil_div
 from neonish.core.op import OPS
+from neonish.ops.attention import ATTENTION, ATTENTION_GRAD
 from neonish.ops.conv import CONVOLUTIONS, TRANSPOSED_CONVOLUTIONS
 from neonish.ops.pool import AVG_POOLS, MAX_POOLS
 
@@ -40,6 +41,9 @@ _AXES = {
     "batch_norm_input_grad": "nc,nc,c,c,c,c,c->nc",
     "convert": "nc->nc",
     "embedding": "n->n",
+    "put_rows": ".c,,.c->.c",
+    "recurrent": "n,,n,n->n,n,n",
+    "recurrent_grad": "n,n,,n,n,n,n->n,n,n,n",
 }
 
 
@@ -90,6 +94,8 @@ def shape_of(region: Region) -> Shape:
 
 def crop(array: np.ndarray, region: Region, within: Region | None = None) -> np.ndarray:
     """The `region` of a tensor, from an array that holds all of it, or the part `within`."""
+    if shape_of(region) == array.shape:
+        return array
     starts = [span.start for span in within] if within else [0] * len(region)
     spans = zip(region, starts, strict=True)
     return array[(*(slice(span.start - start, span.stop - start) for span, start in spans), ...)]
@@ -97,6 +103,8 @@ def crop(array: np.ndarray, region: Region, within: Region | None = None) -> np.
 
 def needed_for(node: Node, output: Value, region: Region) -> tuple[list[Region], list[Region]]:
     """The parts of a table op's inputs that give `region` of `output`, and all that they give."""
+    if shape_of(region) == output.shape:
+        return list(map(whole, node.inputs)), list(map(whole, node.outputs))
     inputs, _, outputs = _axes(node).partition("->")
     letters = _one_each(outputs, node.outputs)[node.outputs.index(output)]
     spans = {letter: span for letter, span in zip(letters, region, strict=False) if letter != "."}
@@ -135,6 +143,13 @@ def _axes(node: Node) -> str:
         return f"{stack}{a},{stack}{'N' if node.attrs['transpose_b'] else b}->{stack}MN"
     if node.op in ("cross_entropy", "cross_entropy_grad") and node.inputs[1].ndim:
         return "n,n,n->n"
+    if node.op in ("layer_norm", "layer_norm_grad") and node.output.ndim > 1:
+        return "n->n" if node.op == "layer_norm" else "n,n->n"
+    if node.op in (ATTENTION, ATTENTION_GRAD) and node.attrs["keep"] == 1:
+        return ",".join("n" * (v.shape[:1] == result[:1]) for v in node.inputs) + "->n,n,n"
+    if node.op in ("take", "take_grad") and node.attrs["axis"] == 0:  # of a table's columns
+        by_column = "." * node.inputs[1].ndim + "c"
+        return f".c->{by_column}" if node.op == "take" else f"{by_column}->.c"
     if node.op == "reshape":
         return _first_kept_axis(node.inputs[0].shape, result)
     return ""

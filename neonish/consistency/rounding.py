@@ -47,6 +47,7 @@ _PRODUCTS = {*_SLIDING, "matmul", "linear"}
 _MOVES = {
     *("reshape", "transpose", "slice", "unslice", "concatenate", "convert", "take", "embedding"),
     *(*MAX_POOLS, "max", "max_pool_index", "argmax", "all_finite", "find_invalid", "random_mask"),
+    *("put_rows", "unique_ids"),
 }
 _PICKS = {"relu", "relu_grad", "where", "maximum", "minimum", "negative", "abs", "sign", "floor"}
 _PICKS |= {"rint", "copy", "broadcast_to", "full"}

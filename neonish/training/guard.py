@@ -7,7 +7,6 @@ import numbers
 import warnings
 from collections import deque
 from collections.abc import Hashable, Sequence
-from time import perf_counter
 from typing import Any, NamedTuple
 
 from neonish.backends.base import Pending
@@ -21,7 +20,7 @@ from neonish.consistency.inspection import Snapshot, written_by
 from neonish.core.workers import world
 from neonish.data.iterator import Batch
 from neonish.optimizers.schedules import Progress
-from neonish.training.step import TrainingStep, sample_count
+from neonish.training.step import TrainingStep, global_samples
 
 ON_FAULT = ("raise", "fallback")
 MAX_STEPS_AHEAD = 8
@@ -118,7 +117,7 @@ class Guard:
 
     def _record(self, batch: Batch, report: list[float]) -> None:
         cost = report[0]
-        self._done.append(Outcome(cost, sample_count(batch[0]), tuple(report[2:])))
+        self._done.append(Outcome(cost, global_samples(batch), tuple(report[2:])))
         if not self._margin > 0:
             self._margin = SPIKE_MARGIN * abs(cost)
         self._peak = max(abs(cost), _PEAK_DECAY * self._peak)
@@ -137,7 +136,7 @@ class Guard:
         if self._alone or self._share == 1:
             return is_due
         count, before = self._count, self._samples
-        self._count, self._samples = count + 1, sample_count(batch[0])
+        self._count, self._samples = count + 1, global_samples(batch)
         votes = count < _EARLY_VOTES or count % _STEPS_BETWEEN_VOTES == 0 or self._samples != before
         return votes and any(world().all_gather(is_due, "a vote on an audit"))
 
@@ -148,9 +147,9 @@ class Guard:
         suspects = {layer for fault in cured for layer in fault.layer.split("+")}
         while True:
             program, arrays = self.step.prepare(batch, progress)
-            since, before = perf_counter(), Snapshot(written_by(program))
+            before = Snapshot(written_by(program))
             try:
-                faults = self._audit(program, arrays, progress.step, since, suspects)
+                faults = self._audit(program, arrays, progress.step, before, suspects)
                 diagnosis = blame_backend(faults)
             except BaseException:  # half a step must not stay
                 before.restore()
@@ -162,13 +161,13 @@ class Guard:
             suspects.update(layer for fault in faults for layer in fault.layer.split("+"))
 
     def _audit(
-        self, program: Program, arrays: list[Any], step: int, since: float, suspects: set[str]
+        self, program: Program, arrays: list[Any], step: int, before: Snapshot, suspects: set[str]
     ) -> list[Fault]:
         if self._share == 1:
             return examine(program, arrays, step, keep=True).faults
         program.feed(arrays)
         audit = audit_of(program.plan)
-        fault = audit.run(program, step, self._share or DEFAULT_SHARE, since, suspects)
+        fault = audit.run(program, step, self._share or DEFAULT_SHARE, before, suspects)
         return [fault] if fault else []
 
     # A refused step

@@ -42,6 +42,7 @@ def plant(backend, op, layer, phase, spoil=None, spoil_inputs=None, output=0):
                 member
                 for member in node.members
                 if (member.op, member.origin.phase) == (op, phase)
+                and (op != "convert" or member.output.dtype.kind == "f")
                 and (wanted is None or wanted in member.origin.layers)
             ),
             None,

@@ -1,0 +1,107 @@
+"""`neonish check`, and the reproducer that it writes."""
+
+import json
+
+import h5py
+import pytest
+
+from neonish import cli
+from neonish.backends import cleanup_backend
+from neonish.consistency import check
+from neonish.consistency.reproducer import ATTRIBUTE, replay, save_reproducer
+from tests.conftest import start_backend
+from tests.consistency import planting
+from tests.consistency.test_check import small_problem
+
+SCRIPT = """
+import numpy as np
+from neonish.backends import current_backend
+from tests.consistency.test_check import small_problem
+
+def broken():
+    current_backend().override("relu", lambda x: np.maximum(x, 0.01))
+    return small_problem()
+
+def bare():
+    return small_problem()[0]
+"""
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "net.py").write_text(SCRIPT)
+
+    def run(*arguments):
+        status = cli.main(["check", *arguments])
+        printed = capsys.readouterr()
+        return status, printed.out + printed.err
+
+    yield run
+    cleanup_backend()
+
+
+@pytest.mark.parametrize("data", [(), ("--data", "digits")])
+def test_a_workload_passes(run, data):
+    status, printed = run("mlp", "-b", "cpu", "-z", "4", "--steps", "2", "--json", *data)
+    told = json.loads(printed)
+    assert (status, told["ok"], len(told["steps"])) == (0, True, 2)
+
+
+def test_a_checkpoint_is_checked_on_random_data(run, cpu):
+    model, data, cost, optimizer = small_problem()
+    model.fit(data, cost, optimizer, 1)
+    model.save_params("model.h5")
+    status, printed = run("model.h5", "-b", "cpu", "--steps", "1")
+    assert status == 0 and "OK" in printed
+
+
+def test_a_fault_gives_status_1_and_a_reproducer_that_replaces_no_file(run):
+    for name in ("neonish-reproducer.h5", "neonish-reproducer-2.h5"):
+        status, printed = run("net.py:broken", "-b", "cpu")
+        assert status == 1 and "layer 'c1_Rectlin', fprop, relu" in printed and name in printed
+    status, printed = run("neonish-reproducer.h5")
+    assert status == 1 and "no kernel override:<lambda> here" in printed and "c1_Rectlin" in printed
+    assert run("neonish-reproducer.h5", "-b", "cpu")[0] == 1
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("nothing", "neither a file nor"),
+        ("net.py", "name the function"),
+        ("net.py:missing", "no function 'missing'"),
+        ("net.py:bare", "needs data"),
+    ],
+)
+def test_a_bad_source_is_one_line(run, source, message):
+    status, printed = run(source, "-b", "cpu")
+    assert status == 1 and message in printed and printed.count("\n") == 1
+
+
+@pytest.mark.parametrize(
+    ("op", "layer"), [("conv2d", "c1"), ("convert", "out"), ("subtract", "out")]
+)
+def test_a_reproducer_shows_its_fault_only_where_the_kernel_has_it(mkl, tmp_path, op, layer):
+    phase = "update" if op == "subtract" else "fprop"
+    planting.plant(mkl, op, layer, phase, planting.scaled(1.01))
+    fault = check(*small_problem(), backends=[mkl]).first
+    save_reproducer(fault, tmp_path / "fault.h5")
+    assert replay(tmp_path / "fault.h5", mkl).first == fault
+
+    healthy = start_backend("mkl")
+    planting.plant(healthy, op, layer, phase)
+    report = replay(tmp_path / "fault.h5", healthy)
+    assert report.ok and "does not show here" in str(report) and "numpy" in str(report)
+
+
+@pytest.mark.parametrize(
+    ("old", "new"), [('"groups": 1', '"groups": "1;}"'), ("[4, 4, 4, 4]", "[4, 4, 9, 9]")]
+)
+def test_a_damaged_reproducer_is_refused(cpu, tmp_path, old, new):
+    planting.plant(cpu, "conv2d", "c1", "fprop", planting.scaled(2))
+    save_reproducer(check(*small_problem(), backends=[cpu]).first, tmp_path / "fault.h5")
+    with h5py.File(tmp_path / "fault.h5", "r+") as file:
+        file.attrs[ATTRIBUTE] = file.attrs[ATTRIBUTE].replace(old, new)
+    with pytest.raises(ValueError, match="not a usable reproducer"):
+        replay(tmp_path / "fault.h5")

@@ -1,0 +1,148 @@
+"""The bounds: what rounding can do passes, and little else does."""
+
+import numpy as np
+import pytest
+
+from neonish import ops
+from neonish.backends import reference
+from neonish.compiler.fusion import fuse
+from neonish.consistency.referee import Referee
+from neonish.consistency.regions import Stored, crop, whole
+from neonish.consistency.rounding import Arithmetic
+from neonish.core.dispatch import apply, apply_many
+from neonish.core.graph import Value
+from neonish.core.layout import PLAIN, Layout
+from neonish.core.op import communicates
+from neonish.core.trace import trace
+from tests.consistency.planting import to_tf32
+from tests.consistency.random_models import random_problem
+
+RNG = np.random.RandomState(0)
+POOL = {"kernel_size": (2, 2), "stride": (2, 2), "padding": (0, 0), "dilation": (1, 1)}
+
+
+def normal(*shape):
+    return RNG.standard_normal(shape).astype(np.float32)
+
+
+class Trial:
+    """`function` as one fused node, whose outputs a test may spoil before they are judged."""
+
+    def __init__(self, backend, function, *inputs):
+        graph = trace(backend, function, *inputs).graph
+        (self.node,) = fuse(graph, [("fused", graph.nodes)]).nodes
+        self.given = dict(zip(graph.inputs, inputs, strict=True))
+
+    def outputs(self, change=lambda x: x):
+        return reference.evaluate(self.node, [change(self.given[v]) for v in self.node.inputs])
+
+    def judge(self, *outputs, **arithmetic):
+        arrays = self.given | dict(zip(self.node.outputs, outputs, strict=True))
+        referee = Referee(self.node, lambda v, r: crop(arrays[v], r), Arithmetic(**arithmetic))
+        verdict = referee.judge()
+        return verdict and verdict.mismatch
+
+
+def test_a_long_product_passes_in_float32_and_fails_in_tf32(cpu):
+    trial = Trial(cpu, ops.linear, normal(16, 8192), normal(24, 8192))
+    x, w = trial.given.values()
+    one_by_one = np.cumsum(x[:, None] * w, axis=2, dtype=np.float32)[..., -1]
+    assert trial.judge(one_by_one) is None
+    assert trial.judge(*trial.outputs(to_tf32)).error_bound == pytest.approx(1e-5)
+    assert trial.judge(*trial.outputs(to_tf32), precision="tf32") is None
+
+
+@pytest.mark.parametrize("tile", [1, 4])
+def test_the_bound_of_a_convolution_is_1e_5(cpu, tile):
+    trial = Trial(
+        cpu, lambda x, w: ops.conv2d(x, w, padding=1), normal(2, 16, 8, 8), normal(16, 16, 3, 3)
+    )
+    (y,) = trial.outputs()
+    assert trial.judge(y + 4e-6 * y.std() * normal(*y.shape), tile=tile) is None or tile == 1
+    assert trial.judge(y * np.float32(1 + 1.2e-5), tile=tile).error_bound == pytest.approx(1e-5)
+    y[1, 2, 3, 4] += y.std() / 1000
+    assert trial.judge(y, tile=tile).index == (1, 2, 3, 4)
+
+
+def test_only_a_tiled_kernel_may_spread_a_nan_and_only_so_far(cpu):
+    x = normal(1, 2, 16, 16)
+    x[0, 0, 1, 1] = np.nan
+    trial = Trial(cpu, lambda x, w: ops.relu(ops.conv2d(x, w, padding=1)), x, normal(2, 2, 3, 3))
+    (y,) = trial.outputs()
+    assert trial.judge(np.nan_to_num(y), tile=4).got == 0
+    y[..., :4, :4] = np.nan
+    assert trial.judge(y, tile=4) is None and trial.judge(y).wrong == 14
+    y[..., 15, 15] = np.nan
+    assert trial.judge(y, tile=4).wrong == 2
+
+
+@pytest.mark.parametrize(("precision", "bits"), [("bf16", 8), ("fp16", 11)])
+def test_two_percent_shows_in_low_precision(cpu, precision, bits):
+    def rounded(x):
+        fraction, exponent = np.frexp(x)
+        return np.ldexp(np.round(fraction * 2**bits) / 2**bits, exponent)
+
+    trial = Trial(cpu, ops.linear, normal(16, 300), normal(24, 300))
+    y = rounded(trial.outputs(rounded)[0])
+    assert trial.judge(y, precision=precision) is None
+    assert trial.judge(y * 1.02, precision=precision)
+
+
+def test_a_near_tie_may_go_either_way_but_no_other_choice(cpu):
+    def pooled(x, w):
+        return apply("max_pool_index", ops.conv2d(x, w), ceil_mode=False, **POOL)
+
+    x = np.float32([[1, 1 + 1e-7, 1, 1.001], [0, 0, 0, 0]])[None, None]
+    trial = Trial(cpu, pooled, x, np.float32([[[[0.3]]]]))
+    assert trial.judge(np.uint8([[[[0, 1]]]])) is None
+    assert trial.judge(np.uint8([[[[1, 0]]]])).index == (0, 0, 0, 1)
+
+    trial = Trial(
+        cpu,
+        lambda a, b: ops.where(a * 3 - b > 0, 1.0, 5.0),
+        np.float32([1 / 3, 1]),
+        np.float32([1, 1]),
+    )
+    assert trial.judge(np.float32([1, 1])) is None and trial.judge(np.float32([5, 1])) is None
+    assert trial.judge(np.float32([1, 5])).index == (1,)
+
+
+def test_a_variance_must_be_stable(cpu):
+    x = normal(64, 3) + 1e4
+    trial = Trial(cpu, lambda x: apply_many("batch_moments", x), x)
+    mean = x.mean(0)
+    assert trial.judge(mean, ((x - mean) ** 2).mean(0)) is None
+    assert trial.judge(mean, (x**2).mean(0) - mean**2)
+
+
+def test_an_overflow_of_float32_is_no_fault(cpu):
+    trial = Trial(cpu, lambda x: x * x / x, np.float32([1e30, 2]))
+    assert trial.judge(np.float32([np.inf, 2])) is None
+    assert trial.judge(np.float32([np.inf, np.inf])).index == (1,)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_part_is_recomputed_just_as_the_whole(cpu, seed):
+    model, data, cost, optimizer = random_problem(seed)
+    model.initialize(data)
+    program, arrays = model.training_step(cost, optimizer).prepare(next(data.batches()), None)
+    program.feed(arrays)
+    graph = program.traced.graph
+    known = reference.interpret(graph.nodes, {v: program.plan.read(v) for v in graph.inputs})
+    for node in (node for node in graph.nodes if node.origin.phase != "update"):
+        assert not communicates(node)
+        parts = {v: tuple(range(size // 2, size) for size in v.shape) for v in node.outputs}
+        assert Referee(node, lambda v, r: crop(known[v], r), Arithmetic()).judge(parts) is None
+
+
+@pytest.mark.parametrize(
+    "layout", [PLAIN, Layout("blocked", 4), Layout("channels_last", 8)], ids=str
+)
+@pytest.mark.parametrize("channels", [range(11), range(5, 7), range(3, 10)])
+def test_a_part_is_read_from_any_layout(cpu, layout, channels):
+    array = normal(3, 11, 2, 5)
+    value = Value(array.shape, array.dtype)
+    stored = Stored(cpu, cpu.allocate(value.nbytes(layout)), value, layout)
+    cpu.write(stored.buffer, value, array, layout)
+    region = (range(1, 2), channels, *whole(value)[2:])
+    np.testing.assert_array_equal(stored.read(region), array[1:2, channels])
