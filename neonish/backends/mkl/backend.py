@@ -100,11 +100,14 @@ class MklBackend(HostBackend):
         self.need_compiler()
         return source(file, **macros)
 
+    def symbol(self, source: Source, name: str) -> int:
+        """The address of a function or a variable of a source."""
+        return address_of(getattr(self.need_compiler().library(source), name))
+
     def call(self, source: Source, entry: str, keep: Any = None, /, **arguments: Any) -> NativeCall:
         """A call of `void entry(const T *a)`, with T's fields by name. A buffer is a pointer."""
-        function = address_of(getattr(self.need_compiler().library(source), entry))
         packed = pack_arguments(source, entry, arguments)
-        return NativeCall(function, [ctypes.addressof(packed)], (packed, keep))
+        return NativeCall(self.symbol(source, entry), [ctypes.addressof(packed)], (packed, keep))
 
     def own_threads(self) -> AbstractContextManager[None]:
         """A block in which OpenMP has this backend's thread count, which oneDNN plans for."""

@@ -9,20 +9,24 @@
  */
 #include "conv.h"
 
-#define POINTS 1
-#define DEPTH_TAPS a->taps
 #define PHASES (a->phases_down * a->phases_across)
 
 /* A band is one row of sites, or two if they are pooled. */
-#define BAND_ROWS (a->pool ? 2 : 1)
+#define BAND_ROWS a->band_rows
 #define ROW_SITES (a->band_sites / BAND_ROWS)
 
-INLINE void spread_filter(const conv_args *a, const vf *g, vf *to, i64 stride) {
-    for (i64 tap = 0; tap < a->taps; tap++) to[tap * stride] = g[a->tap_table[3 * tap]];
+static void spread_filters(const conv_args *a, const vf *g, i64 channels, vf *to, i64 stride, i64 step) {
+    for (i64 tap = 0, taps = a->taps; tap < taps; tap++) {
+        const vf *from = g + a->tap_table[3 * tap];
+        for (i64 c = 0; c < channels; c++) to[tap * stride + c * step] = from[c * taps];
+    }
 }
 
-INLINE void collect_filter(const conv_args *a, const vf *from, i64 stride, vf *g) {
-    for (i64 tap = 0; tap < a->taps; tap++) g[a->tap_table[3 * tap]] = from[tap * stride];
+static void collect_filters(const conv_args *a, vf *g, i64 channels, const vf *from, i64 stride, i64 step) {
+    for (i64 tap = 0, taps = a->taps; tap < taps; tap++) {
+        vf *to = g + a->tap_table[3 * tap];
+        for (i64 c = 0; c < channels; c++) to[c * taps] = from[tap * stride + c * step];
+    }
 }
 
 #if PLANAR
@@ -91,18 +95,18 @@ static i64 multiply_panel(const conv_args *a, const float *sites, i64 count, con
     const i64 vector_stride = PHASES * count | 1;
     for (i64 phase = 0; phase < PHASES; phase++) {
         const i64 first = a->phase_starts[phase] * a->channels;
-        multiply_in_steps(a, (product){
+        multiply_in_steps(a->multiply, (product){
             .a = sites + first * a->depth_stride, .a_row_stride = a->site_stride, .a_depth_stride = a->depth_stride,
             .b = filters + first * vectors,
             .c = products + phase * count, .c_row_stride = 1, .c_vector_stride = vector_stride,
-            .rows = count, .depth = a->phase_starts[phase + 1] * a->channels - first, .vectors = vectors});
+            .rows = count, .depth = a->phase_starts[phase + 1] * a->channels - first, .vectors = vectors}, a->prefetch);
     }
     return vector_stride;
 }
 
-static void finish_sites(const conv_args *a, const epilogue *e, run r, const vf *products, i64 count, vf *spare) {
+static void finish_sites(const conv_args *a, const finisher *f, run r, vf *products, i64 count, vf *spare) {
     if (PHASES == 1) {
-        finish(a, e, r.sample, r.band * BAND_ROWS, r.bands * BAND_ROWS, products + r.site);
+        f->finish(f, r.sample, r.band * BAND_ROWS, r.bands * BAND_ROWS, products + r.site);
         return;
     }
     const i64 down = a->phases_down, across = a->phases_across, width = a->out_width;
@@ -112,7 +116,7 @@ static void finish_sites(const conv_args *a, const epilogue *e, run r, const vf 
             const vf *from = products + (row % down * across + phase) * count + r.site + row / down * a->band_sites;
             for (i64 column = phase; column < width; column += across) spare[row * width + column] = *from++;
         }
-    finish(a, e, r.sample, r.band * down, rows, spare);
+    f->finish(f, r.sample, r.band * down, rows, spare);
 }
 
 static void gather_gradient(const conv_args *a, run r, i64 block, vf *to, i64 stride, i64 point_stride, vf *spare) {
@@ -123,4 +127,4 @@ static void gather_gradient(const conv_args *a, run r, i64 block, vf *to, i64 st
     }
 }
 
-#include "conv_loops.h"
+const method the_method = {gather, gather_gradient, multiply_panel, finish_sites, spread_filters, collect_filters};

@@ -6,7 +6,8 @@
 #include "vector.h"
 
 #define MAX_LOOPS 6
-#define TILE 64
+#define TILE 1024 /* outputs that are summed side by side */
+#define SPREAD 64 /* accumulators for one output */
 
 #if MAXIMUM
 #define COMBINE(total, x) ((x) > (total)) | ((x) != (x)) ? (x) : (total)
@@ -36,7 +37,7 @@ static void reduce_tile(const reduce_args *a, i64 group, i64 first, i64 part) {
     const i64 width = lesser(TILE, a->width - first), count = a->steps * a->run;
     const i64 end = share(count, part + 1, a->parts);
     TOTAL total[TILE];
-    const i64 used = a->width == 1 ? (a->run < TILE ? 1 : TILE) : width;
+    const i64 used = a->width == 1 ? (a->run < SPREAD ? 1 : SPREAD) : width;
     for (i64 j = 0; j < used; j++) total[j] = MAXIMUM ? x[a->width == 1 ? 0 : j] : 0;
 
     for (i64 at = share(count, part, a->parts), length; at < end; at += length) {

@@ -13,9 +13,7 @@ from neonish.backends.mkl.conv.problem import Problem
 from neonish.core.layout import ceil_div
 
 WORTHWHILE_RUN = 96  # vectors that the epilogue takes at a time, if it can
-#: A span of 7 or 8 doubles the rounding error, which also grows with the channels that are
-#: summed. With more than these it would come close to the checker's bound.
-MOST_CHANNELS_FOR_WIDE_SPANS = 192
+LARGEST_TILE = 5  # with 6, the rounding error comes too close to the checker's bound
 
 
 @dataclass(frozen=True)
@@ -52,31 +50,45 @@ def _sizes(p: Problem, size: tuple[int, int], out_size: tuple[int, int]) -> dict
 
 def winograd_methods(p: Problem) -> Iterator[Method]:
     taps = p.taps[0]
-    if p.taps != (taps, taps) or taps < 2 or p.stride != (1, 1) or p.dilation != (1, 1):
-        return
-    top, left = (taps - 1 - padding if p.transposed else padding for padding in p.padding)
-    for tile in (2, 4, 6):  # even, so that no pooling window lies across two bands
-        span = tile + taps - 1
-        if span not in winograd.POINTS or (
-            span > 6 and (tile > 4 or p.channels > MOST_CHANNELS_FOR_WIDE_SPANS)
-        ):
-            continue
-        across, widest = ceil_div(p.out_size[1], tile), max(p.size[1], p.out_size[1])
-        yield Method(
-            f"winograd:F({tile}x{tile},{taps}x{taps})",
-            "conv_winograd.c",
-            {"TILE": tile, "TAPS": taps, "WORTHWHILE_RUN": WORTHWHILE_RUN}
-            | winograd.transforms(tile, taps),
-            _sizes(p, p.size, p.out_size) | {"top": top, "left": left},
-            bands=ceil_div(p.out_size[0], tile),
-            band_sites=across,
-            points=span**2,
-            site_products=span**2 | 1,
-            spare_vectors=(across * tile + span + widest) * span + WORTHWHILE_RUN,
-            gather_cycles=5.5 * span**2,
-            finish_cycles=4 * span**2,
-            tile=span,
-        )
+    if p.taps == (taps, taps) and taps > 1 and p.stride == p.dilation == (1, 1):
+        for tile in (span - taps + 1 for span in winograd.POINTS):
+            if 2 <= tile <= LARGEST_TILE:
+                yield _winograd(p, tile, overlap_add=False)
+                if p.transposed:
+                    yield _winograd(p, tile, overlap_add=True)
+
+
+def _winograd(p: Problem, tile: int, overlap_add: bool) -> Method:
+    taps = p.taps[0]
+    span = tile + taps - 1
+    flipped = p.transposed and not overlap_add
+    top, left = (taps - 1 - padding if flipped else padding for padding in p.padding)
+    down, across = (ceil_div(size, tile) for size in (p.size if overlap_add else p.out_size))
+    if overlap_add:
+        band_rows, raw_vectors = down, math.prod(p.out_size)
+    else:  # no pooling window may lie across two bands
+        band_rows = 2 if tile % 2 and p.y_is_pooled and not p.is_weight_grad else 1
+        raw_vectors = WORTHWHILE_RUN + band_rows * tile * p.out_size[1]
+    macros = {
+        "TILE": tile,
+        "TAPS": taps,
+        "OVERLAP_ADD": overlap_add,
+        "WORTHWHILE_RUN": WORTHWHILE_RUN,
+    }
+    return Method(
+        f"winograd:F({tile}x{tile},{taps}x{taps})" + "^T" * overlap_add,
+        "conv_winograd.c",
+        macros | winograd.transforms(tile, taps),
+        _sizes(p, p.size, p.out_size) | {"top": top, "left": left, "band_rows": band_rows},
+        bands=ceil_div(down, band_rows),
+        band_sites=band_rows * across,
+        points=span**2,
+        site_products=span**2 | 1,
+        spare_vectors=(across * tile + span + max(p.size[1], p.out_size[1])) * span + raw_vectors,
+        gather_cycles=(span + 1) * span**2,
+        finish_cycles=(span + 2 * overlap_add) * span**2,
+        tile=span,
+    )
 
 
 def direct_method(p: Problem, planar: bool, lanes: int) -> Method:
@@ -120,7 +132,7 @@ def direct_method(p: Problem, planar: bool, lanes: int) -> Method:
         {"PLANAR": planar},
         _sizes(p, size, out_size)
         | {"top": top, "left": left, "stride_down": steps[0], "stride_across": steps[1]}
-        | {"reach_down": reach[0], "reach_across": reach[1]}
+        | {"reach_down": reach[0], "reach_across": reach[1], "band_rows": band_rows}
         | {"phases_down": phases_down, "phases_across": phases_across},
         bands=ceil_div(out_size[0], phases_down * band_rows),
         band_sites=columns * band_rows,

@@ -87,7 +87,7 @@ def read(node: Node) -> tuple[Problem, dict[str, Value], dict[str, Any]]:
         elif member.op == "add":
             (pointers["residual"],) = (v for v in member.inputs if v is not pointers["y"])
         elif member.op == "relu":
-            flags["relu_after_pool" if "pool" in flags else "relu"] = True
+            flags["relu"] = True
         elif member.op == "relu_grad":
             pointers["rectified"] = member.inputs[1]
         elif member.op == "batch_moments":

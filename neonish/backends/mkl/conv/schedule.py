@@ -18,9 +18,9 @@ FMA_CYCLES = 0.56  # two a cycle, less the loop's overhead
 BYTES_PER_CYCLE = 5  # that one core gets from beyond its L2
 BLOCK_CYCLES = 1.5  # for each vector of a product's result: the loop's ends, and the store
 CALL_CYCLES = 60  # for each product
-L2_SHARE = 0.7  # what a unit may fill; the rest is for the images that stream through
+L2_SHARE = 0.4  # what a unit may fill: images stream through, and a sibling thread may share it
+L2_SHARE_FOR_SUMS = 0.7  # a weight gradient's, which repeats its transforms if it has less
 MOST_SITES = 192  # a larger unit gains nothing, and pushes its products out of L1
-DEPTH_STEP = 128
 
 
 class Target(NamedTuple):
@@ -69,7 +69,7 @@ class _Planner:
         self.panel_vectors = ceil_div(self.filter_blocks, self.panels)
         self.bands = p.samples * method.bands
         self.depth = method.points * method.depth_taps  # for each channel
-        self.budget = L2_SHARE * target.l2_bytes
+        self.budget = (L2_SHARE_FOR_SUMS if p.is_weight_grad else L2_SHARE) * target.l2_bytes
         self.fetch_cycles = self.vector_bytes / BYTES_PER_CYCLE
         self.pixels_per_site = p.out_size[0] * p.out_size[1] / (method.bands * method.band_sites)
 
@@ -178,7 +178,7 @@ class _Planner:
                 **division._asdict(),
                 **{"bands": m.bands, "band_sites": m.band_sites, "panels": self.panels},
                 **{"site_stride": site_stride, "depth_stride": depth_stride},
-                **{"point_stride": point_vectors * lanes, "depth_step": DEPTH_STEP},
+                **{"point_stride": point_vectors * lanes},
                 **{
                     "workspace_vectors": workspace_vectors,
                     "products_at": products_at,

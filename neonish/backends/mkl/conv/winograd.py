@@ -86,7 +86,7 @@ def _statement(matrix: Matrix) -> str:
     """C for y = matrix x, which uses the symmetry of paired points in its rows or its columns."""
     names = [f"x[{j}]" for j in range(len(matrix[0]))]
     lines = []
-    if len(matrix) >= len(names):
+    if len(_mirrored(matrix)) >= len(_mirrored(_transposed(matrix))):
         paired = dict(_mirrored(matrix))
         for i, row in enumerate(matrix):
             terms = list(zip(row, names, strict=True))
@@ -120,5 +120,6 @@ def transforms(tile: int, taps: int) -> dict[str, str]:
         "TRANSFORM_FILTER": _statement(g),
         "TRANSFORM_OUTPUT": _statement(_transposed(a)),
         "TRANSFORM_OUTPUT_GRADIENT": _statement(a),
+        "TRANSFORM_INPUT_GRADIENT": _statement(_transposed(b_transposed)),
         "TRANSFORM_FILTER_GRADIENT": _statement(_transposed(g)),
     }

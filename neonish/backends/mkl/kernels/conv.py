@@ -8,13 +8,13 @@ import numpy as np
 
 from neonish.backends.mkl import machine
 from neonish.backends.mkl.backend import MklBackend
-from neonish.backends.mkl.calls import address_of
 from neonish.backends.mkl.conv.methods import Method, direct_method, winograd_methods
 from neonish.backends.mkl.conv.problem import CONV_OPS, read
 from neonish.backends.mkl.conv.schedule import Target, schedule
 from neonish.backends.mkl.fusions import FUSED_CONV
 from neonish.backends.mkl.kernels import KERNELS
 from neonish.backends.mkl.kernels.norm import sums_bytes
+from neonish.backends.mkl.products import panel_vectors, product_source
 from neonish.backends.table import require
 from neonish.compiler.kernel import Call, Kernel, Operands, Packing
 from neonish.core.graph import Node
@@ -24,8 +24,7 @@ MOST_PLANAR_CHANNELS = 8
 
 
 def _target(backend: MklBackend) -> Target:
-    panel_vectors = 4 if backend.isa.registers >= 32 else 2
-    return Target(backend.lanes, panel_vectors, machine.l2_bytes(), backend.threads)
+    return Target(backend.lanes, panel_vectors(backend), machine.l2_bytes(), backend.threads)
 
 
 def _direct(backend: MklBackend, node: Node, offered: Layouts) -> Method:
@@ -58,9 +57,11 @@ def direct(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
 def convolution(backend: MklBackend, node: Node, method: Method) -> Kernel:
     problem, pointers, flags = read(node)
     plan = schedule(problem, method, _target(backend))
-    source, products = backend.source(method.file, **method.macros), backend.source("product.c")
+    source, stages = backend.source("conv.c"), backend.source(method.file, **method.macros)
+    products = product_source(backend, rows_are_adjacent=method.planar != problem.is_weight_grad)
     tables = {name: np.array(table, np.int64) for name, table in method.tables.items()}
     constants = method.arguments | plan.arguments | flags
+    constants |= {"points": method.points, "depth_taps": method.depth_taps}
     constants |= {name: table.ctypes.data for name, table in tables.items()}
     partial_bytes = plan.partial_bytes or sums_bytes(backend, problem.filters)
 
@@ -78,7 +79,8 @@ def convolution(backend: MklBackend, node: Node, method: Method) -> Kernel:
         def bind(o: Operands) -> list[Call]:
             buffers = (*o.inputs, *o.outputs)
             arguments = constants | {name: buffers[i] for name, i in positions.items()}
-            arguments["multiply"] = address_of(backend.need_compiler().library(products).multiply)
+            arguments["method"] = backend.symbol(stages, "the_method")
+            arguments["multiply"] = backend.symbol(products, "multiply")
             arguments["partial"] = o.scratch.part(plan.workspace_bytes, partial_bytes)
             return [
                 backend.call(
@@ -97,6 +99,6 @@ def convolution(backend: MklBackend, node: Node, method: Method) -> Kernel:
         None
         if problem.is_weight_grad
         else Packing((positions["w"],), plan.packed_bytes, calls("pack")),
-        sources=[source, products],
+        sources=[stages, source, products],
         tile=method.tile,
     )

@@ -1,4 +1,4 @@
-"""Matrix products, from oneMKL or oneDNN."""
+"""Matrix products: our own for thin ones, and else oneMKL's or oneDNN's."""
 
 from __future__ import annotations
 
@@ -14,11 +14,16 @@ from neonish.backends.mkl.calls import NativeCall, address_of
 from neonish.backends.mkl.dnnl import Arg
 from neonish.backends.mkl.dnnl_kernel import dnnl_kernel
 from neonish.backends.mkl.kernels import KERNELS
+from neonish.backends.mkl.products import panel_vectors, product_source
 from neonish.backends.mkl.sweep import Sweep, copy_sweep, zero_sweep
 from neonish.backends.table import require
-from neonish.compiler.kernel import Call, Kernel, Operands
+from neonish.compiler.kernel import Call, Kernel, Operands, Packing
 from neonish.core.graph import Node
-from neonish.core.layout import PLAIN, Layouts
+from neonish.core.layout import PLAIN, Layouts, ceil_div
+
+THIN_SIDE = 128  # a product with no side this short is left to BLAS,
+THIN_ELEMENTS = 1 << 19  # and one whose smaller operand is larger than this
+PACKING_CYCLES = 16  # for each vector that is packed or transposed
 
 
 class Product(NamedTuple):
@@ -60,6 +65,56 @@ def _bias_sweep(backend: MklBackend, node: Node) -> Sweep:
     return copy_sweep(
         backend, y.dtype, (math.prod(y.shape[:-1]), y.shape[-1]), (0, 1), (y.shape[-1], 1)
     )
+
+
+@KERNELS.register("matmul", "linear", rank=-1)
+def thin_product(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
+    p = Product.of(node)
+    require(p.stack == 1, "it is a stack of products")
+    has_blas = not {"oneMKL", "oneDNN"} <= backend.missing.keys()
+    is_thin = min(p.M, p.N) * p.K <= THIN_ELEMENTS and min(p.M, p.N, p.K) <= THIN_SIDE
+    require(is_thin or not has_blas, "BLAS is faster for a large product")
+
+    # Each operand as (count, its stride, the depth's stride, position among the inputs).
+    a = (p.M, *((1, p.M) if p.transpose_a else (p.K, 1)), 0)
+    b = (p.N, *((p.K, 1) if p.transpose_b else (1, p.N)), 1)
+
+    def cycles(columns: int, rows: int, transposed: bool) -> float:
+        vectors = ceil_div(columns, backend.lanes)
+        return vectors * (p.K * (rows / 2 + PACKING_CYCLES) + rows * PACKING_CYCLES * transposed)
+
+    transposed = cycles(p.M, p.N, True) < cycles(p.N, p.M, False)
+    rows, columns = (b, a) if transposed else (a, b)
+    vectors = ceil_div(columns[0], backend.lanes)
+    source, products = backend.source("matmul.c"), product_source(backend, rows[2] != 1)
+    sizes = {
+        **dict(zip(("row_count", "row_stride", "row_depth_stride"), rows, strict=False)),
+        **dict(
+            zip(("column_count", "column_stride", "column_depth_stride"), columns, strict=False)
+        ),
+        **{
+            "depth": p.K,
+            "panels": ceil_div(vectors, panel_vectors(backend)),
+            "transposed": transposed,
+        },
+    }
+
+    def pack(o: Operands) -> list[Call]:
+        return [
+            backend.call(source, "pack", columns=o.inputs[columns[3]], packed=o.packed, **sizes)
+        ]
+
+    def bind(o: Operands) -> list[Call]:
+        buffers = {"rows": o.inputs[rows[3]], "packed": o.packed, "y": o.outputs[0]}
+        buffers.update(zip(["bias"], o.inputs[2:], strict=False))
+        return [
+            backend.call(
+                source, "matmul", multiply=backend.symbol(products, "multiply"), **buffers, **sizes
+            )
+        ]
+
+    packing = Packing((columns[3],), 4 * backend.lanes * vectors * p.K, pack)
+    return Kernel("thin_product", bind, packing=packing, sources=[source, products])
 
 
 @KERNELS.register("matmul", "linear")

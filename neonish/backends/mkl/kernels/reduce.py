@@ -19,7 +19,7 @@ from neonish.core.graph import Node, Value
 from neonish.core.layout import PLAIN, Layouts, ceil_div
 
 MAX_LOOPS = 6
-TILE = 64
+TILE = 1024
 
 
 def _source(backend: MklBackend, dtype: np.dtype, maximum: bool = False) -> Source:

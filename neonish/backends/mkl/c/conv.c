@@ -1,16 +1,33 @@
-/* The entry points of a convolution (see conv.h), around what its algorithm has defined:
- *
- *   POINTS, DEPTH_TAPS    a site is POINTS separate products, each DEPTH_TAPS x channels deep
- *   gather                a run of x, for a range of channels, into its sites
- *   multiply_panel        the sites of a unit times one panel of packed filters
- *   finish_sites          a run of products, of one block of filters, into y
- *   gather_gradient       a run of dy, of one block of filters, into its sites
- *   spread_filter         one channel's taps into POINTS x DEPTH_TAPS packed vectors
- *   collect_filter        and the transpose of that
- *
+/* The loops of a convolution (see conv.h), around the stages that its method provides.
  * Packed filters are [panel][point][tap][channel][vector of the panel].
  */
-#pragma once
+#include "conv_epilogue.h"
+
+#define METHOD ((const method *)a->method)
+#define POINTS a->points
+#define DEPTH_TAPS a->depth_taps
+
+/* A panel: `vectors` blocks of filters from `first` on. */
+typedef struct { i64 first, vectors; } panel;
+
+INLINE panel panel_at(const conv_args *a, i64 i) {
+    const i64 blocks = ceil_div(a->filters, LANES), first = share(blocks, i, a->panels);
+    return (panel){first, share(blocks, i + 1, a->panels) - first};
+}
+
+/* g[channel][tap], for `count` channels from `first` on, and one block of filters in the lanes. */
+static void load_filters(const conv_args *a, i64 block, i64 first, i64 count, vf *g) {
+    const i64 filter = block * LANES, lanes = a->filters - filter, taps = a->taps;
+    if (!a->transposed) {
+        load_transposed(a->w + (filter * a->channels + first) * taps, a->channels * taps, lanes, count * taps, g, 1);
+        return;
+    }
+    for (i64 c = 0; c < count; c++) {
+        const float *from = a->w + ((first + c) * a->filters + filter) * taps;
+        if (taps == 1) g[c] = load_first(from, lanes);
+        else load_transposed(from, taps, lanes, taps, g + c * taps, 1);
+    }
+}
 
 /* Defines `r`, each run in the bands [first, end), which count through all samples. */
 #define EACH_RUN(first, end)                                                                        \
@@ -34,11 +51,12 @@ void pack(const conv_args *a) {
     for (i64 task = 0; task < a->panels * channel_blocks; task++) {
         const panel p = panel_at(a, task / channel_blocks);
         const i64 first = task % channel_blocks * LANES, count = lesser(LANES, a->channels - first);
-        vf g[PANEL_VECTORS][LANES * (a->taps + 1)], *to = (vf *)a->packed + p.first * depth;
-        for (i64 v = 0; v < p.vectors; v++) load_filters(a, p.first + v, first, count, g[v]);
-        for (i64 c = 0; c < count; c++)
-            for (i64 v = 0; v < p.vectors; v++)
-                spread_filter(a, g[v] + c * a->taps, to + (first + c) * p.vectors + v, a->channels * p.vectors);
+        vf g[LANES * a->taps] __attribute__((aligned(64)));
+        vf *to = (vf *)a->packed + p.first * depth + first * p.vectors;
+        for (i64 v = 0; v < p.vectors; v++) {
+            load_filters(a, p.first + v, first, count, g);
+            METHOD->spread_filters(a, g, count, to + v, a->channels * p.vectors, p.vectors);
+        }
     }
 }
 
@@ -51,15 +69,15 @@ void convolve(const conv_args *a) {
         vf *own = (vf *)a->workspace + part * a->workspace_vectors;
         vf *products = own + a->products_at, *spare = own + a->spare_at;
         EACH_UNIT(part / a->panel_parts) {
-            EACH_RUN(first, end) gather(a, r, 0, a->channels, (float *)own, spare);
+            EACH_RUN(first, end) METHOD->gather(a, r, 0, a->channels, (float *)own, spare);
             EACH_PANEL(part % a->panel_parts) {
                 const panel p = panel_at(a, i);
                 const i64 sites = (end - first) * a->band_sites;
                 const vf *filters = (const vf *)a->packed + p.first * POINTS * DEPTH_TAPS * a->channels;
-                const i64 vector_stride = multiply_panel(a, (float *)own, sites, filters, p.vectors, products);
+                const i64 vector_stride = METHOD->multiply_panel(a, (float *)own, sites, filters, p.vectors, products);
                 for (i64 v = 0; v < p.vectors; v++) {
                     const epilogue e = epilogue_for(a, p.first + v, totals + part * blocks);
-                    EACH_RUN(first, end) finish_sites(a, &e, r, products + v * vector_stride, sites, spare);
+                    EACH_RUN(first, end) METHOD->finish_sites(a, &e.base, r, products + v * vector_stride, sites, spare);
                 }
             }
         }
@@ -86,20 +104,20 @@ void weight_gradient(const conv_args *a) {
             const i64 count = lesser(chunk_size, a->channels - chunk * chunk_size), depth = DEPTH_TAPS * count;
             EACH_UNIT(part) {
                 const i64 sites = (end - first) * a->band_sites;
-                EACH_RUN(first, end) gather(a, r, chunk * chunk_size, count, (float *)own, spare);
+                EACH_RUN(first, end) METHOD->gather(a, r, chunk * chunk_size, count, (float *)own, spare);
                 EACH_PANEL(task % a->panel_parts) {
                     const panel p = panel_at(a, i);
                     const i64 point_stride = sites * p.vectors | 1;
                     for (i64 v = 0; v < p.vectors; v++)
                         EACH_RUN(first, end)
-                            gather_gradient(a, r, p.first + v, gradients + r.site * p.vectors + v, p.vectors, point_stride, spare);
+                            METHOD->gather_gradient(a, r, p.first + v, gradients + r.site * p.vectors + v, p.vectors, point_stride, spare);
                     vf *to = (vf *)a->partial + (part * chunks + chunk) * chunk_vectors + p.first * POINTS * depth;
                     for (i64 point = 0; point < POINTS; point++)
-                        multiply_in_steps(a, (product){
+                        multiply_in_steps(a->multiply, (product){
                             .a = (float *)own + point * a->point_stride, .a_row_stride = a->depth_stride, .a_depth_stride = a->site_stride,
                             .b = gradients + point * point_stride,
                             .c = to + point * depth * p.vectors, .c_row_stride = p.vectors, .c_vector_stride = 1,
-                            .rows = depth, .depth = sites, .vectors = p.vectors, .accumulate = unit > 0});
+                            .rows = depth, .depth = sites, .vectors = p.vectors, .accumulate = unit > 0}, 0);
                 }
             }
         }
@@ -114,10 +132,11 @@ void weight_gradient(const conv_args *a) {
                 for (i64 row = 0; row < POINTS * DEPTH_TAPS; row++)
                     for (i64 j = row * stride; j < row * stride + count * p.vectors; j++)
                         total[j] += total[part * chunks * chunk_vectors + j];
-            vf g[LANES * (a->taps + 1)];
+            vf g[LANES * (a->taps + 1)] __attribute__((aligned(64)));
             for (i64 v = 0; v < p.vectors; v++) {
-                for (i64 c = 0; c < count; c++) collect_filter(a, total + c * p.vectors + v, stride, g + c * a->taps);
-                store_filters(a, p.first + v, first, count, g);
+                METHOD->collect_filters(a, g, count, total + v, stride, p.vectors);
+                const i64 filter = (p.first + v) * LANES, filter_size = a->channels * a->taps;
+                store_transposed(g, count * a->taps, a->w + filter * filter_size + first * a->taps, filter_size, a->filters - filter);
             }
         }
     }

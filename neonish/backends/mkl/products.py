@@ -1,0 +1,20 @@
+"""What the kernels that are built on c/product.h need to know of it."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from neonish.backends.mkl.toolchain import Source
+
+if TYPE_CHECKING:
+    from neonish.backends.mkl.backend import MklBackend
+
+
+def panel_vectors(backend: MklBackend) -> int:
+    """PANEL_VECTORS."""
+    return 4 if backend.isa.registers >= 32 else 2
+
+
+def product_source(backend: MklBackend, rows_are_adjacent: bool) -> Source:
+    """The kernels for an A whose row stride is 1, or else for one whose depth stride is."""
+    return backend.source("product.c", ADJACENT=rows_are_adjacent)

@@ -1,0 +1,119 @@
+"""Every convolution method, whether or not the cost model would pick it for the shape."""
+
+from dataclasses import replace
+from fractions import Fraction
+
+import numpy as np
+import pytest
+
+from neonish import autograd, ops
+from neonish.backends import reference
+from neonish.backends.mkl import machine
+from neonish.backends.mkl.conv import winograd
+from neonish.backends.mkl.conv.methods import direct_method, winograd_methods
+from neonish.backends.mkl.conv.problem import CONV_OPS, read
+from neonish.backends.mkl.fusions import FUSED_CONV
+from neonish.backends.mkl.kernels.conv import convolution
+from neonish.compiler.plan import optimise
+from neonish.core.trace import trace
+from tests.mkl.support import assert_close, run_kernel, start
+
+# N, C, H, W, K, taps, options
+SHAPES = {
+    "3x3-padded": (3, 19, 13, 11, 37, 3, {"padding": 1}),
+    "3x3-many-channels": (1, 300, 7, 8, 70, 3, {}),
+    "4x4-valid": (2, 9, 14, 17, 5, 4, {}),
+    "5x5-over-padded": (2, 17, 6, 9, 18, 5, {"padding": (5, 2)}),
+    "first-layer": (3, 3, 21, 38, 20, 7, {"stride": 2, "padding": 3}),
+    "strided-dilated": (2, 18, 12, 15, 33, 3, {"stride": (3, 2), "dilation": (1, 2), "padding": 2}),
+    "1x1": (5, 70, 7, 7, 130, 1, {}),
+    "1x1-strided": (2, 20, 9, 8, 17, 1, {"stride": 2}),
+}
+TAILS = {
+    "plain": lambda y: y,
+    "relu-pool": lambda y: ops.max_pool2d(ops.relu(y), 2),
+}
+
+
+def convolution_nodes(backend, shape, tail):
+    n, c, h, w, k, taps, options = shape
+
+    def step(x, weight, bias):
+        for tensor in (x, weight):
+            tensor.attach_grad()
+        with autograd.record():
+            y = tail(ops.conv2d(x, weight, bias, **options))
+        return y, autograd.gradients(y, [x, weight], y)
+
+    arrays = (np.empty(s, np.float32) for s in ((n, c, h, w), (k, c, taps, taps), (k,)))
+    graph = optimise(trace(backend, step, *arrays).graph, backend)
+    nodes = [node for node in graph.nodes if node.op in (*CONV_OPS, FUSED_CONV)]
+    assert len(nodes) == 3
+    return nodes
+
+
+def check_methods(backend, shape, tail, wanted=lambda method: True):
+    rng = np.random.RandomState(0)
+    for node in convolution_nodes(backend, shape, tail):
+        problem = read(node)[0]
+        methods = [direct_method(problem, False, backend.lanes), *winograd_methods(problem)]
+        if problem.channels <= 8 and not problem.transposed:
+            methods.append(direct_method(problem, True, backend.lanes))
+        inputs = [
+            rng.standard_normal(v.shape) if v.dtype.kind == "f" else rng.randint(4, size=v.shape)
+            for v in node.inputs
+        ]
+        inputs = [array.astype(v.dtype) for array, v in zip(inputs, node.inputs, strict=True)]
+        expected = reference.evaluate(node, inputs, widen=True)[0]
+        for method in filter(wanted, methods):
+            got = run_kernel(backend, node, convolution(backend, node, method), inputs)[0]
+            assert_close(got, expected, f"{problem.op} by {method.name}")
+
+
+@pytest.mark.parametrize("tail", TAILS)
+@pytest.mark.parametrize("shape", SHAPES)
+def test_each_method_matches_the_reference(shape, tail):
+    check_methods(start(), SHAPES[shape], TAILS[tail])
+
+
+def one_tile_size(method):
+    return method.tile == 1 or method.name.startswith("winograd:F(4x4,3x3)")
+
+
+@pytest.mark.parametrize("threads", [1, 3, 16])
+@pytest.mark.parametrize("shape", ["3x3-padded", "3x3-many-channels", "first-layer", "1x1"])
+def test_any_number_of_threads(shape, threads):
+    check_methods(start(threads=threads), SHAPES[shape], TAILS["relu-pool"], one_tile_size)
+
+
+@pytest.mark.parametrize("isa", ["avx2", "baseline"])
+@pytest.mark.parametrize("shape", ["3x3-padded", "first-layer", "strided-dilated"])
+def test_narrower_vectors(shape, isa, monkeypatch):
+    check_methods(start(isa, monkeypatch), SHAPES[shape], TAILS["relu-pool"], one_tile_size)
+
+
+@pytest.mark.parametrize("shape", ["3x3-many-channels", "1x1", "strided-dilated"])
+def test_a_tiny_cache_splits_the_work_further(shape, monkeypatch):
+    monkeypatch.setattr(machine, "l2_bytes", lambda: 32 * 1024)
+    check_methods(start(), SHAPES[shape], TAILS["plain"], one_tile_size)
+
+
+def test_a_wrong_transform_is_noticed():
+    backend = start()
+    node = convolution_nodes(backend, SHAPES["3x3-padded"], TAILS["plain"])[0]
+    method = next(m for m in winograd_methods(read(node)[0]) if one_tile_size(m))
+    shifted = replace(method, arguments=method.arguments | {"left": 0})
+    inputs = [np.random.RandomState(0).rand(*v.shape).astype(np.float32) for v in node.inputs]
+    got = run_kernel(backend, node, convolution(backend, node, shifted), inputs)[0]
+    with pytest.raises(AssertionError):
+        assert_close(got, reference.evaluate(node, inputs, widen=True)[0], "shifted")
+
+
+@pytest.mark.parametrize("span", winograd.POINTS)
+@pytest.mark.parametrize("taps", [2, 3])
+def test_the_transforms_are_exact_in_rational_numbers(span, taps):
+    tile = span - taps + 1
+    a, g, b_transposed = (np.array(matrix) for matrix in winograd.matrices(tile, taps))
+    d = np.array([Fraction(i * i - 3) for i in range(span)])
+    f = np.array([Fraction(7 - 5 * i * i) for i in range(taps)])
+    assert list(a.T @ ((g @ f) * (b_transposed @ d))) == [d[i : i + taps] @ f for i in range(tile)]
