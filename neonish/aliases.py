@@ -70,13 +70,32 @@ _UNSUPPORTED = {
 }
 
 
+def _message(name: str, alternative: str) -> str:
+    return f"neon's {name} is not supported in neonish; use {alternative} instead"
+
+
 def unsupported(name: str, package: str | None = None) -> str | None:
     """If `name` is one of neon's that is not supported, a message that names the alternative."""
     for part, alternatives in _UNSUPPORTED.items():
         for names, alternative in alternatives.items():
             if package in (None, part) and name in names.split():
-                return f"neon's {name} is not supported in neonish; use {alternative} instead"
+                return _message(name, alternative)
     return None
+
+
+class UnsupportedAttribute:
+    """Stands in a class for an attribute of neon's, and explains itself when it is read."""
+
+    def __init__(self, alternative: str) -> None:
+        self.alternative = alternative
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = f"{owner.__name__}.{name}"
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        if instance is None:
+            return self
+        raise AttributeError(_message(self.name, self.alternative))
 
 
 def neon_names(module: str, home: str | None = None) -> Callable[[str], Any]:

@@ -10,9 +10,10 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from enum import Enum
-from typing import Any, NoReturn
+from typing import Any
 
 from neonish import ops
+from neonish.aliases import UnsupportedAttribute
 from neonish.core.tensor import Tensor
 
 __all__ = ["Block", "Tensor"]
@@ -82,6 +83,11 @@ class NeonFunctions:
     var, std = _reduction(ops.var), _reduction(ops.std)
     argmax, argmin = _reduction(ops.argmax, 1), _reduction(ops.argmin, 1)
 
+    iobuf = UnsupportedAttribute("be.zeros((be.bsz, ...)), with the batch first,")
+    batched_dot = UnsupportedAttribute("ops.matmul")
+    nms = UnsupportedAttribute("NumPy on the model's outputs")
+    init_mark = UnsupportedAttribute("be.synchronize() and time.perf_counter()")
+
     def compound_dot(
         self, A: Tensor, B: Tensor, C: Tensor, alpha: float = 1.0, beta: float = 0.0
     ) -> Tensor:
@@ -99,12 +105,6 @@ class NeonFunctions:
     def make_binary_mask(self, out: Tensor, keepthresh: float = 0.5) -> Tensor:
         """Fill `out` with ones, each with probability `keepthresh`, and zeros."""
         return out.set(out.backend.rng.uniform(size=out.shape) < keepthresh)
-
-    def iobuf(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise NotImplementedError(
-            "neon's iobuf is not supported in neonish, where the batch is the first axis; use "
-            "be.zeros((be.bsz, ...)) instead, and see docs/from-neon.md"
-        )
 
     def begin(self, block: Block, identifier: Any) -> None:
         """Marks the start of a stretch of training. No backend needs to know."""

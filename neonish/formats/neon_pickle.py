@@ -67,7 +67,8 @@ def _model_entry(description: Any, source: str = "the description") -> Entry:
 def build_layers(description: Entry, classes: Iterable[type] = ()) -> Layer:
     """The container that a file describes, without weights. `classes` are the user's own."""
     stock = (getattr(p, name) for p in (layers, transforms, initializers) for name in p.__all__)
-    known = {cls.__name__: cls for cls in (*stock, *classes)}
+    known = {"Encoder": Sequential, "Decoder": Sequential}  # how neon stored a Seq2Seq's halves
+    known.update({cls.__name__: cls for cls in (*stock, *classes)})
 
     def build(item: Any) -> Any:
         if isinstance(item, list):

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from neonish.aliases import UnsupportedAttribute
 from neonish.core import tree
 from neonish.core.configurable import Configurable
 from neonish.core.context import attributed_to, context, scoped
@@ -67,13 +68,7 @@ class Layer(Configurable):
 
     def forward(self, x: Any) -> Any:
         """Compute a batch with ops. `autograd.is_training()` tells the mode."""
-        problem = f"{type(self).__name__} must define forward(x)"
-        if hasattr(self, "fprop"):
-            problem += (
-                ": neon's configure, fprop and bprop are not supported, and become build(in_shape) "
-                "and forward(x); see docs/from-neon.md"
-            )
-        raise NotImplementedError(problem)
+        raise NotImplementedError(f"{type(self).__name__} must define forward(x)")
 
     def __call__(self, x: Any, *args: Any, **kwargs: Any) -> Any:
         if self._hybridized and context.trace is None:
@@ -108,6 +103,7 @@ class Layer(Configurable):
         return self.in_shape is not None
 
     def build_for(self, in_shape: Any) -> None:
+        _refuse_neon_methods(type(self))
         with scoped(trace=None, recording=False):
             try:
                 self.build(in_shape)
@@ -173,12 +169,15 @@ class Layer(Configurable):
             for name in layer.per_row_state & layer.tensors().keys():
                 getattr(layer, name).set(0)
 
-    # neon's view of the parameters
+    # neon's view of a layer
+
+    outputs: Any = UnsupportedAttribute("model.get_outputs(data, layer=name)")
+    deltas: Any = UnsupportedAttribute("attach_grad() on an input, and backward()")
 
     @property
     def dW(self) -> Tensor:
         """The gradient that `backward` left for W."""
-        return self.tensors()["W"].grad
+        return self.W.grad  # type: ignore[attr-defined]
 
     def get_params(self) -> Any:
         """((parameter, gradient), optimizer states); a list of those if there are several."""
@@ -228,6 +227,16 @@ class Parameters:
 
     def __getitem__(self, index: Any) -> Any:
         return list(iter(self))[index]
+
+
+def _refuse_neon_methods(kind: type) -> None:
+    """Nothing would call an `fprop` or a `bprop` that was added to an inherited `forward`."""
+    has_forward = next(base for base in kind.__mro__ if "forward" in vars(base))
+    if any(hasattr(kind, name) and not hasattr(has_forward, name) for name in ("fprop", "bprop")):
+        raise NotImplementedError(
+            f"{kind.__name__}: neon's configure, fprop and bprop are not supported, and become "
+            "build(in_shape) and forward(x); see docs/from-neon.md"
+        )
 
 
 def _received(x: Any) -> Any:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from neonish import autograd, ops
+from neonish.aliases import UnsupportedAttribute
 from neonish.core import tree
 from neonish.core.configurable import Configurable
 from neonish.core.context import attributed_to
@@ -42,6 +43,7 @@ class GeneralizedCost(Configurable):
     """
 
     live_attributes = frozenset({"cost"})
+    outputs: Any = UnsupportedAttribute("cost.costfunc(y, t), which gives each row's cost")
 
     def __init__(self, costfunc: CostFunction, name: str | None = None) -> None:
         if isinstance(costfunc, type) or not callable(costfunc):

@@ -91,7 +91,8 @@ class Optimizer(Configurable):
 
     def optimize(self, layer_list: Iterable[Any], epoch: int) -> None:
         """neon's way to take a step: from the layers' gradients, summed over a full batch."""
-        params = [param for layer in layer_list for param in layer.parameters() if not param.frozen]
+        listed = dict.fromkeys(param for layer in layer_list for param in layer.parameters())
+        params = [param for param in listed if not param.frozen]
         if params and not params[0].backend.bsz:
             raise ValueError("optimize divides by the backend's batch_size, which is not set")
         self.advance_to(Progress(epoch, self._progress.step))

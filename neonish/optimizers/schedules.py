@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from neonish.core.configurable import Configurable
 
 
@@ -25,6 +27,7 @@ class Schedule(Configurable):
     def __init__(
         self, step_config: int | Sequence[int] | None = None, change: float | Sequence[float] = 1.0
     ) -> None:
+        step_config, change = np.asarray(step_config).tolist(), np.asarray(change).tolist()
         if isinstance(change, Sequence) and not (
             isinstance(step_config, Sequence) and len(step_config) == len(change)
         ):
@@ -52,7 +55,7 @@ class StepSchedule(Schedule):
     """From epoch `step_config[i]` on, the rate is `change[i]`."""
 
     def __init__(self, step_config: Sequence[int], change: Sequence[float]) -> None:
-        if not isinstance(change, Sequence):
+        if np.ndim(change) != 1:
             raise ValueError(f"StepSchedule: change is a list of rates, not {change!r}")
         super().__init__(step_config, change)
 

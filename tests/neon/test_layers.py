@@ -243,8 +243,14 @@ def test_mistakes_are_explained(cpu, attempt, message):
         attempt()
 
 
-def test_a_layer_written_for_neon_is_told_how_to_port(cpu):
-    class Old(Layer):
+def test_a_layers_buffers_name_their_alternative():
+    with pytest.raises(AttributeError, match=r"use model\.get_outputs"):
+        _ = Linear(1).outputs
+
+
+@pytest.mark.parametrize("base", [Layer, SkipNode])
+def test_a_layer_written_for_neon_is_told_how_to_port(cpu, base):
+    class Old(base):
         def fprop(self, inputs, inference=False):
             return inputs
 

@@ -78,5 +78,5 @@ def test_backend_functions(cpu):
     assert_close(cpu.compound_dot(x, y.T, cpu.ones((2, 2)), 2, 3), 2 * a @ b.T + 3)
     assert_close(cpu.onehot(cpu.array([[1, 0, 1]]), 0, out), [[0, 1, 0], [1, 0, 1]])
     assert 0.15 < cpu.make_binary_mask(cpu.empty(1000), 0.2).get().mean() < 0.25
-    with pytest.raises(NotImplementedError, match=r"use be\.zeros"):
+    with pytest.raises(AttributeError, match=r"use be\.zeros"):
         cpu.iobuf(3)

@@ -26,6 +26,7 @@ from tests.neon.helpers import assert_close
     [
         (Schedule([1, 3], 0.5), [8, 4, 4, 2, 2]),
         (StepSchedule([3, 1], [0.3, 0.1]), [8, 0.1, 0.1, 0.3, 0.3]),
+        (Schedule(np.array([1, 3]), np.array([2, 1])), [8, 2, 2, 1, 1]),
         (PowerSchedule(2, 0.5), [8, 8, 4, 4, 2]),
         (ExpSchedule(1), [8, 4, 8 / 3, 2, 1.6]),
         (PolySchedule(2, 2), [8, 2, 0, 0, 0]),
