@@ -58,13 +58,13 @@ class SerializeModelCallback(Callback):
     def on_minibatch_end(
         self, callback_data: h5py.File, model: Model, epoch: int, minibatch: int
     ) -> None:
-        save(model, self.save_path)
+        model.save_params(self.save_path)
 
     def on_epoch_end(self, callback_data: h5py.File, model: Model, epoch: int) -> None:
         self._saved_step = model.step_index
-        if self.history == 1:
-            save(model, self.save_path)
-        elif save(model, numbered := self._numbered(epoch)):
+        numbered = self._numbered(epoch)
+        model.save_params(self.save_path if self.history == 1 else numbered)
+        if self.history > 1 and world().rank == 0:
             with replacing(self.save_path) as temporary:
                 _link_or_copy(numbered, temporary)
             self._kept = [path for path in self._kept if path != numbered] + [numbered]
@@ -75,10 +75,10 @@ class SerializeModelCallback(Callback):
         if self._saved_step != model.step_index:
             self.on_epoch_end(callback_data, model, model.epoch_index - 1)
         elif not world().broadcast(self.save_path.exists()):
-            save(model, self.save_path)
+            model.save_params(self.save_path)
 
     def on_interrupt(self, callback_data: h5py.File, model: Model) -> None:
-        save(model, self.save_path)
+        model.save_params(self.save_path)
 
     def _numbered(self, epoch: int) -> Path:
         return self.save_path.with_stem(f"{self.save_path.stem}_{epoch}")
@@ -95,21 +95,14 @@ class SaveBestStateCallback(LossWatcher):
     def on_train_begin(self, callback_data: h5py.File, model: Model, epochs: int) -> None:
         require_writable(self.best_path)
         super().on_train_begin(callback_data, model, epochs)
-        if not self.best_path.exists():
+        if not world().broadcast(self.best_path.exists()):
             self.best_cost = math.inf
 
     def observe(self, model: Model, loss: float, is_new: bool) -> None:
         if loss < self.best_cost:
             self.best_cost = loss
             if is_new:
-                save(model, self.best_path)
-
-
-def save(model: Model, path: Path) -> bool:
-    """Save on the first rank alone. Is this that rank?"""
-    if world().rank == 0:
-        model.save_params(path)
-    return world().rank == 0
+                model.save_params(self.best_path)
 
 
 def _link_or_copy(source: Path, target: Path) -> None:

@@ -9,7 +9,6 @@ The files are of the kind that the model was trained on, and are prepared in the
 from __future__ import annotations
 
 import argparse
-import csv
 import io
 import sys
 from collections.abc import Iterator
@@ -22,7 +21,7 @@ from neonish.cli import data_options, options
 from neonish.data import read_inputs
 from neonish.data.preprocessing import Preprocessing
 from neonish.formats.atomic import replacing
-from neonish.formats.spreadsheet import as_text
+from neonish.formats.spreadsheet import csv_line
 from neonish.models import Model
 
 
@@ -117,10 +116,8 @@ def _short(value: np.floating) -> float:
 
 
 def _print_csv(records: list[dict[str, Any]]) -> None:
-    writer = csv.writer(sys.stdout, lineterminator="\n")
     for number, record in enumerate(records):
         shares = record.pop("probabilities", {})
         if number == 0:
-            writer.writerow([*record, *(f"p({name})" for name in shares)])
-        cells = [as_text(cell) if isinstance(cell, str) else cell for cell in record.values()]
-        writer.writerow([*cells, *shares.values()])
+            print(csv_line([*record, *(f"p({name})" for name in shares)]))
+        print(csv_line([*record.values(), *shares.values()]))

@@ -9,13 +9,13 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from neonish import distributed
 from neonish.backends import Backend
 from neonish.cli import data_options, options, recipes
 from neonish.cli.recipes import Recipe
 from neonish.core.workers import world
 from neonish.data import LoadedData, load
 from neonish.data.catalog import CATALOG
+from neonish.distributed import sync_batch_norm
 from neonish.formats.checkpoint import Checkpoint
 from neonish.layers import GeneralizedCost
 from neonish.models import Model, finetune, freeze, pretrained
@@ -85,7 +85,7 @@ def prepare(args: argparse.Namespace) -> Session:
     if args.freeze is not None:
         freeze(model, args.freeze or None)
     if args.sync_batch_norm:
-        distributed.sync_batch_norm(model)
+        sync_batch_norm(model)
 
     recipe: Recipe | None = None
     steps = data.train.nbatches

@@ -17,6 +17,9 @@ import numpy as np
 import neonish
 from neonish.backends.base import Backend
 from neonish.core.tensor import Tensor
+from neonish.core.workers import world
+from neonish.data.iterator import shard_rows
+from neonish.distributed.shards import own_part, whole
 from neonish.formats import sealed
 from neonish.formats.graph import GraphLayer, PortableGraph
 from neonish.formats.graph_capture import BatchDependence, capture
@@ -234,7 +237,7 @@ class _Writer:
         key = "/".join(re.sub(r"[^\w-]", "_", part, flags=re.ASCII)[:80] or "_" for part in path)
         self._uses[key] += 1
         key += f"#{self._uses[key]}" * (self._uses[key] > 1)
-        self.arrays[key] = np.asarray(array)
+        self.arrays[key] = whole(array, root=0) if isinstance(array, Tensor) else np.asarray(array)
         if isinstance(array, Tensor):
             self._keys[array] = key
         return key
@@ -242,8 +245,8 @@ class _Writer:
     def _layer(self, layer: Layer) -> dict[str, Any]:
         tensors = {}
         for name, tensor in layer.tensors().items():
-            if name in layer.per_row_state and not self.keep_states:
-                continue
+            if name in layer.per_row_state and (not self.keep_states or world().size > 1):
+                continue  # a rank has only its own rows of it
             states = tensor.optimizer_state if self.keep_states else {}
             tensors[name] = {
                 "array": self._store(tensor, "weights", layer.label, name),
@@ -307,7 +310,11 @@ class _SavedLayer:
 
     def fits(self, layer: Layer) -> bool:
         own, saved = (
-            {name: value.shape for name, value in side.items() if name not in layer.per_row_state}
+            {
+                name: getattr(value, "whole_shape", None) or value.shape
+                for name, value in side.items()
+                if name not in layer.per_row_state
+            }
             for side in (layer.tensors(), self.values)
         )
         return own == saved
@@ -317,13 +324,14 @@ class _SavedLayer:
         backend = next(iter(tensors.values())).backend if tensors else layer.be
         for name, tensor in tensors.items():
             if name not in layer.per_row_state:
-                tensor.set(self.values[name])
+                tensor.set(own_part(tensor, self.values[name]))
                 if with_states:
                     tensor.frozen = self.frozen[name]
                     _load_optimizer_state(tensor, self.states[name])
         for name in layer.per_row_state if with_states else ():
             if name in self.values:
-                setattr(layer, name, backend.array(self.values[name]))
+                rows = shard_rows(len(self.values[name]), world().rank, world().size)
+                setattr(layer, name, backend.array(self.values[name][rows]))
             elif name in tensors:
                 tensors[name].set(0)
 
@@ -333,11 +341,13 @@ def _load_optimizer_state(param: Tensor, saved: dict[str, np.ndarray]) -> None:
     states = param.optimizer_state
     for key in states.keys() - saved.keys():
         states[key].set(0)
-    for key, values in saved.items():
+    for key, all_values in saved.items():
+        values = own_part(param, all_values)
         if key in states and states[key].shape == values.shape:
             states[key].set(values)
         else:
             states[key] = param.backend.array(values)
+            states[key].whole_shape = param.whole_shape if values.ndim else None
             param.revise()
 
 

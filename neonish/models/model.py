@@ -16,7 +16,9 @@ from neonish.callbacks import Callback, Callbacks
 from neonish.core import tree
 from neonish.core.context import context, current_backend
 from neonish.core.tensor import Tensor
+from neonish.core.workers import world
 from neonish.data import DataIterator, as_iterator
+from neonish.distributed.shards import any_sharded
 from neonish.formats.checkpoint import Checkpoint, stored_graph
 from neonish.formats.neon_pickle import description_of
 from neonish.layers import GeneralizedCost, Layer, Sequential
@@ -287,8 +289,12 @@ class Model(Layer):
         """Write a checkpoint, in HDF5 whatever the suffix. The old file stays until it is whole.
 
         The states are what only further training needs: the optimizer's and the random ones.
+        Of several workers only rank 0 writes, but all must call this if anything is sharded.
         """
-        Checkpoint.of(self, keep_states).write(param_path)
+        if world().rank == 0:
+            Checkpoint.of(self, keep_states).write(param_path)
+        elif any_sharded(self.named_tensors().values()):
+            Checkpoint.of(self, keep_states)  # which sends this rank's shards
 
     def load_params(self, param_path: Path, load_states: bool = True) -> None:
         """Load a checkpoint or one of neon's files, matching layers by their position.

@@ -140,10 +140,8 @@ class Loop:
         done, seconds, started = len(epoch.costs), epoch.seconds, perf_counter()
         self.hooks.on_epoch_begin(epoch.index)
         train_epoch()
-        model.nbatches, model.ndata = (
-            self.data.nbatches,
-            self.data.ndata,
-        )  # a stream's are now known
+        self.guard.step.check_replicas()
+        model.nbatches, model.ndata = self.data.nbatches, self.data.ndata  # a stream's, by now
         epoch.seconds, epoch.is_complete = seconds + perf_counter() - started, True
         model.total_cost = MeanCost(epoch.cost)
         self.history.costs += epoch.costs[done:]
@@ -159,7 +157,7 @@ class Loop:
         """Take the steps that are left of the current epoch."""
         model, epoch = self.model, self.model.journal.current
         first_step = model.step_index - len(epoch.costs)
-        batches = iter(self.data.batches(epoch.index, len(epoch.costs)))
+        batches = iter(self.guard.step.batches(self.data, epoch.index, len(epoch.costs)))
         try:
             self._take_steps(epoch, batches)
             self._record(epoch, self.guard.drain())
