@@ -16,7 +16,7 @@ from neonish.compiler.function import CompiledFunction, Program
 from neonish.core import replay, tree
 from neonish.core.context import context
 from neonish.core.tensor import Tensor
-from neonish.core.trace import IndexCheck
+from neonish.core.trace import IndexCheck, Trace
 from neonish.core.workers import world
 from neonish.data.iterator import Batch, Shard, shard_rows
 from neonish.ops.operands import backend_of
@@ -92,7 +92,7 @@ class SharedFunction:
     """
 
     def __init__(self, function: Callable[..., Any], backend: Backend, net: Layer) -> None:
-        self.function, self.backend = function, backend
+        self.function, self.backend, self.net = function, backend, net
         self.steady_rows = any(not getattr(layer, "reset_cells", True) for layer in net.walk())
         self._compiled = CompiledFunction(self._traced, backend)
         self._alone = CompiledFunction(function, backend)
@@ -130,10 +130,20 @@ class SharedFunction:
         )
         with replay.taking(replay.Notes(agreements=self._agreements[key])), self._placed(share):
             result = self.function(x, t, *rest)
-        assert context.trace
-        checks = context.trace.index_checks
-        checks[:] = [_of_share(check, share) for check in checks] if share.rows else []
+        trace = context.trace
+        assert trace
+        if share.rows:
+            trace.index_checks[:] = [_of_share(check, share) for check in trace.index_checks]
+        else:
+            trace.index_checks.clear()
+            self._keep_carried_state(trace)
         return result
+
+    def _keep_carried_state(self, trace: Trace) -> None:
+        for layer in self.net.walk():
+            for name, tensor in layer.tensors().items():
+                if name in layer.per_row_state and tensor in trace.captured:
+                    trace.assign(tensor, Tensor(self.backend, trace.captured[tensor]))
 
     @contextmanager
     def _placed(self, share: Share) -> Iterator[None]:

@@ -11,7 +11,7 @@ from neonish.core.context import attributed_to, context
 from neonish.core.tensor import Tensor
 from neonish.distributed.batches import counted, is_idle
 from neonish.ops.collective import all_gather, all_reduce, finish_all_reduce, start_all_reduce
-from neonish.ops.sparse import RowSparse, merge_rows, stored_values
+from neonish.ops.sparse import RowSparse, merge_rows
 
 Gradient = Tensor | RowSparse
 
@@ -33,10 +33,11 @@ def sum_over_ranks(
     whole = {param: g for param, g in gradients.items() if param.whole_shape is None}
     dense = {param: g for param, g in whole.items() if isinstance(g, Tensor)}
     *full, rest = buckets(in_order_of_completion(dense))
-    under_way = []
+    under_way: list[tuple[list[Tensor], Tensor]] = []
     for params in full:
         parts = [dense[param] for param in params]
-        with as_soon_as(parts), attributed_to("exchange", "bprop"):
+        earlier = [bucket for _, bucket in under_way]
+        with as_soon_as([*parts, *earlier]), attributed_to("exchange", "bprop"):
             under_way.append((params, start_all_reduce(list(map(counted, parts)))))
 
     with attributed_to("exchange", "bprop"):
@@ -83,8 +84,11 @@ def buckets(params: Sequence[Tensor]) -> list[list[Tensor]]:
     return filled
 
 
-def in_order_of_completion(gradients: Mapping[Tensor, Gradient]) -> list[Tensor]:
-    return sorted(gradients, key=lambda param: _ready_at([stored_values(gradients[param])]))
+def in_order_of_completion(gradients: Mapping[Tensor, Tensor]) -> list[Tensor]:
+    """The parameters as rank 0 finishes their gradients: others may take other branches."""
+    params = list(gradients)
+    own = sorted(range(len(params)), key=lambda i: _ready_at([gradients[params[i]]]))
+    return [params[i] for i in replay.agree(f"ordering {len(params)} gradients", own)[0]]
 
 
 @contextmanager

@@ -1,0 +1,127 @@
+"""Data-parallel `fit` on one thread a rank, beside PyTorch's DistributedDataParallel over gloo.
+
+The global batch stays the same. The column "no exchange" runs as many independent processes on the
+ranks' share of the batch: it is the most that this machine's cores and memory allow.
+"""
+
+import itertools
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from contextlib import nullcontext
+from time import perf_counter
+
+import numpy as np
+
+from benchmarks import harness, networks
+from neonish.distributed import alone, world
+from neonish.distributed.launch import launch_command
+
+WARM_UP_STEPS = 6
+
+
+def timed(batches, steps, times):
+    """Yields batches, and notes how long the caller takes over each."""
+    for batch in itertools.islice(itertools.cycle(batches), WARM_UP_STEPS + steps):
+        start = perf_counter()
+        yield batch
+        times.append(perf_counter() - start)
+
+
+def ours(name, steps, times, folder, exchange=True):
+    from benchmarks.runners.ours import build
+    from neonish.backends import gen_backend
+    from neonish.distributed import shard
+    from neonish.layers import GeneralizedCost
+    from neonish.transforms import CrossEntropyMulti
+
+    gen_backend("mkl", rng_seed=0, threads=1)
+    inputs, labels = networks.find(name).random_batches()
+    batches = list(zip(inputs, labels.astype(np.int32), strict=True))
+    batches = batches if exchange else [shard(batch) for batch in batches]
+    model, optimizer = build(name)
+    with nullcontext() if exchange else alone():
+        cost = GeneralizedCost(CrossEntropyMulti())
+        model.fit(timed(batches, steps, times), cost=cost, optimizer=optimizer, num_epochs=1)
+
+
+def ours_without_exchange(*arguments):
+    ours(*arguments, exchange=False)
+
+
+def pytorch(name, steps, times, folder):
+    import torch
+
+    from benchmarks.runners.pytorch import _set_up, _stepper, build
+
+    _set_up(threads=1)
+    network, rank, size = networks.find(name), world().rank, world().size
+    layout = torch.channels_last if network.takes_images else torch.preserve_format
+    batches = [
+        (torch.from_numpy(x[rank::size]).clone(memory_format=layout), torch.tensor(t[rank::size]))
+        for x, t in zip(*network.random_batches(), strict=True)
+    ]
+    model = build(network, batches[0][0][:1]).to(memory_format=layout)
+    if size > 1:
+        torch.distributed.init_process_group("gloo", f"file://{folder}/group", None, size, rank)
+        model = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+    step = _stepper(model, network)
+    for batch in timed(batches, steps, times):
+        step(*batch)
+    if size > 1:
+        torch.distributed.destroy_process_group()
+
+
+TASKS = {task.__name__: task for task in (ours, ours_without_exchange, pytorch)}
+
+
+def run_rank(task, name, steps, folder):
+    times = []
+    TASKS[task](name, int(steps), times, folder)
+    slowest = max(world().all_gather(statistics.median(times[WARM_UP_STEPS:])))
+    if world().rank == 0:
+        print(json.dumps(1e3 * slowest))
+
+
+def step_ms(task, ranks, args):
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    environment |= harness.MALLOC if task == "pytorch" else {}
+    environment |= harness.AVX2 if args.avx2 else {}
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = ["-m", "benchmarks.scaling", "rank", task, args.workload, args.steps, folder]
+        command = launch_command(ranks, list(map(str, arguments)))
+        output = subprocess.check_output(command, cwd=harness.ROOT, env=environment, text=True)
+    return json.loads(output.splitlines()[-1])
+
+
+def main() -> None:
+    parser = harness.make_parser(__doc__)
+    parser.set_defaults(threads=1)
+    parser.add_argument("--workload", choices=networks.WORKLOADS, default="cifar-cnn")
+    parser.add_argument("--ranks", type=int, nargs="+", default=[2])
+    parser.add_argument("--steps", type=int, default=20)
+    args = parser.parse_args()
+    titles = "neonish ms", "speed-up", "no exchange", "PyTorch DDP ms", "speed-up"
+    harness.print_header(args, "ranks", *titles)
+    results = {}
+    for ranks in [1, *args.ranks]:
+        tasks = TASKS if ranks > 1 else ("ours", "pytorch")
+        ms = results[ranks] = {task: step_ms(task, ranks, args) for task in tasks}
+        ours_1, pytorch_1 = results[1]["ours"], results[1]["pytorch"]
+        ceiling = ours_1 / ms.get("ours_without_exchange", ours_1)
+        harness.print_row(
+            ranks,
+            ms["ours"],
+            ours_1 / ms["ours"],
+            ceiling,
+            ms["pytorch"],
+            pytorch_1 / ms["pytorch"],
+        )
+    harness.save(args, workload=args.workload, ms_by_ranks=results)
+
+
+if __name__ == "__main__":
+    run_rank(*sys.argv[2:]) if sys.argv[1:2] == ["rank"] else main()

@@ -1,0 +1,76 @@
+"""Real ranks under `mpiexec`. The checks that they make are in `ranks.py`."""
+
+import json
+import subprocess
+from functools import cache
+
+import pytest
+
+from neonish.distributed import launch, world
+from neonish.distributed.launch import launch_command
+from tests.conftest import ROOT, start_backend
+from tests.distributed.ranks import CHECKS
+
+CONVNETS = "fit_with_dropout_and_shuffling", "fit_with_synchronised_batch_norm"
+#: (backend, ranks) -> the checks of that launch
+JOBS = {
+    ("cpu", 3): tuple(CHECKS),
+    ("cpu", 4): (*CONVNETS, "fit_with_a_sharded_table"),
+    ("mkl", 2): CONVNETS,
+    ("gpu", 2): (*CONVNETS, "collectives_in_a_plan", "fit_with_a_sharded_table"),
+    ("emulated-own-cards", 2): ("collectives_in_a_plan",),
+    ("emulated-one-card", 2): ("collectives_in_a_plan",),
+}
+
+
+def run(ranks, *arguments, timeout=300):
+    try:
+        command = launch_command(ranks, list(map(str, arguments)))
+    except OSError as error:
+        pytest.skip(str(error))
+    return subprocess.run(
+        ["timeout", str(timeout), *command], cwd=ROOT, capture_output=True, text=True, check=False
+    )
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    @cache
+    def outcome(backend, ranks):
+        start_backend("gpu-emulated" if backend.startswith("emulated") else backend)
+        folder = tmp_path_factory.mktemp("job")
+        ended = run(ranks, "-m", "tests.distributed.ranks", backend, folder, *JOBS[backend, ranks])
+        passed = folder / "passed.json"
+        return ended, json.loads(passed.read_text()) if passed.exists() else []
+
+    return outcome
+
+
+@pytest.mark.parametrize(
+    ("name", "ranks", "check"), [(*key, check) for key in JOBS for check in JOBS[key]]
+)
+def test_on_ranks(job, name, ranks, check):
+    ended, passed = job(name, ranks)
+    assert check in passed and ended.returncode == 0, ended.stderr[-3000:]
+
+
+@pytest.mark.parametrize(
+    ("death", "message"),
+    [
+        ("raise ValueError('no luck')", "rank 1 of 2: ending the job after ValueError: no luck"),
+        ("raise SystemExit(0)", "rank 1 has exited, but is needed for 'barrier'"),
+        ("os.kill(os.getpid(), 9)", "signal 9"),
+    ],
+    ids=["raises", "exits", "is killed"],
+)
+def test_a_rank_that_goes_ends_the_job(death, message):
+    script = f"import os, neonish\nworld = neonish.distributed.world()\nif world.rank: {death}\n"
+    ended = run(2, "-c", script + "world.barrier()", timeout=30)
+    assert ended.returncode not in (0, 124)
+    assert message in ended.stdout + ended.stderr
+
+
+def test_a_single_process_is_a_job_of_one():
+    assert (world().rank, world().size, world().all_gather("x")) == (0, 1, ["x"])
+    with pytest.raises(ValueError, match="at least 1"):
+        launch(0, [])
