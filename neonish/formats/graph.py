@@ -22,6 +22,7 @@ from neonish.core.layout import Shape
 from neonish.core.op import OPS
 from neonish.core.tensor import Tensor
 from neonish.layers.base import Layer
+from neonish.layers.embedding import whole_ids
 from neonish.ops.elementwise import full
 from neonish.ops.indexing import require_in_range
 from neonish.ops.operands import INT32, INT64, is_float
@@ -161,9 +162,7 @@ class GraphLayer(Layer):
         if any(x.lengths is not None and i not in graph.padded for i, x in enumerate(known)):
             raise ValueError("the stored graph takes no lengths; those need its layers' classes")
         lengths = [_lengths_of(known[i]) for i in graph.padded]
-        known = [
-            p.astype(self.be.dtype_for(v.dtype)) for p, v in zip(known, graph.samples, strict=True)
-        ]
+        known = list(map(_as_type, known, (sample.dtype for sample in graph.samples)))
         known += [*lengths, *self._tensors.values()]
         for step in graph.steps:
             with scoped(origin=Origin((step.layer,)) if step.layer else context.origin):
@@ -184,6 +183,11 @@ class GraphLayer(Layer):
         if op == "sigmoid" or (op == "softmax" and attrs["axis"] == inputs[0].ndim - 1):
             outputs[0].logits = op, inputs[0]
         return outputs
+
+
+def _as_type(x: Tensor, dtype: np.dtype) -> Tensor:
+    is_ids_as_floats = is_float(x.dtype) and not is_float(dtype)
+    return (whole_ids(x) if is_ids_as_floats else x).astype(x.backend.dtype_for(dtype))
 
 
 def _lengths_of(x: Tensor) -> Tensor:

@@ -17,8 +17,9 @@ from neonish.core.layout import Shape
 from neonish.core.tensor import Tensor
 from neonish.initializers import Gaussian
 from neonish.layers.base import Layer
+from neonish.layers.embedding import whole_ids
 from neonish.ops.attention import additive_mask, attend
-from neonish.ops.operands import BOOL, Operand, as_tensor
+from neonish.ops.operands import BOOL, Operand, as_tensor, is_float
 from neonish.ops.random import drop
 from neonish.ops.sequences import real_steps
 from neonish.transforms.gelu import GELU
@@ -276,9 +277,7 @@ class GPT(_Sublayer):
 
     def features(self, ids: Tensor) -> Tensor:
         """What the logits are computed from: (N, T, width)."""
-        x = self.positions(
-            ops.embedding(ids.astype(np.int64) if ids.dtype.kind == "f" else ids, self.W)
-        )
+        x = self.positions(ops.embedding(whole_ids(ids) if is_float(ids.dtype) else ids, self.W))
         for block in self.blocks:
             x = block(x)
         return self.norm(x)

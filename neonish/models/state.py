@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from neonish.core.layout import Shape
 from neonish.core.tensor import Tensor
+from neonish.distributed.shards import own_part, whole
 from neonish.formats.safetensors import read_safetensors, write_safetensors
 
 if TYPE_CHECKING:
@@ -32,9 +34,13 @@ def _weights(model: Model) -> dict[str, Tensor]:
     return {name: tensor for name, tensor in model.named_tensors().items() if tensor not in passing}
 
 
+def _shape(tensor: Tensor) -> Shape:
+    return tensor.whole_shape or tensor.shape
+
+
 def state_dict(model: Model) -> dict[str, np.ndarray]:
     """Copies of the parameters and running statistics, by `layer.attribute`."""
-    return {name: tensor.get() for name, tensor in _weights(model).items()}
+    return {name: whole(tensor) for name, tensor in _weights(model).items()}
 
 
 def load_state_dict(
@@ -53,23 +59,23 @@ def load_state_dict(
     shared = [(name, weights[name], arrays[name]) for name in weights if name in arrays]
     problems = {
         "other shapes": [
-            f"{name}: the model has {tensor.shape}, the state {array.shape}"
+            f"{name}: the model has {_shape(tensor)}, the state {array.shape}"
             for name, tensor, array in shared
-            if tensor.shape != array.shape
+            if _shape(tensor) != array.shape
         ],
         "other types": [
             f"{name}: the model has {tensor.dtype}, the state {array.dtype}"
             for name, tensor, array in shared
             if not np.can_cast(array.dtype, tensor.dtype, "same_kind")
         ],
-        "missing": [f"{name} {weights[name].shape}" for name in missing if strict],
+        "missing": [f"{name} {_shape(weights[name])}" for name in missing if strict],
         "unexpected": [f"{name} {arrays[name].shape}" for name in unexpected if strict],
     }
     if any(problems.values()):
         report = "".join(_listed(title, lines) for title, lines in problems.items() if lines)
         raise ValueError(f"the weights do not fit the model, which is unchanged{report}")
     for _, tensor, array in shared:
-        tensor.set(array)
+        tensor.set(own_part(tensor, array))
     return missing, unexpected
 
 

@@ -11,17 +11,17 @@ def resnet(w, x, training=False):
         y = F.conv2d(x, weight, stride=stride, padding=weight.shape[-1] // 2)
         return F.batch_norm(y, *(w[f"{norm}.{name}"] for name in names), training)
 
-    x = F.max_pool2d(F.relu(normed(x, "conv1", "bn1", 2)), 3, 2, 1)
+    x = F.max_pool2d(F.relu_(normed(x, "conv1", "bn1", 2)), 3, 2, 1)
     for stage in range(1, 5):
         for i in range(sum(k.startswith(f"layer{stage}") and "conv1" in k for k in w)):
             at, stride = f"layer{stage}.{i}.", 2 if stage > 1 and i == 0 else 1
             strides = (1, stride, 1) if f"{at}conv3.weight" in w else (stride, 1)
             y = x
             for j, step in enumerate(strides, start=1):
-                y = normed(F.relu(y) if j > 1 else y, f"{at}conv{j}", f"{at}bn{j}", step)
+                y = normed(F.relu_(y) if j > 1 else y, f"{at}conv{j}", f"{at}bn{j}", step)
             if f"{at}downsample.0.weight" in w:
                 x = normed(x, f"{at}downsample.0", f"{at}downsample.1", stride)
-            x = F.relu(x + y)
+            x = y.add_(x).relu_()
     return F.linear(x.mean((2, 3)), w["fc.weight"], w["fc.bias"])
 
 

@@ -1,6 +1,9 @@
 import json
+import re
+import runpy
 import sys
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -47,7 +50,7 @@ def test_distilgpt2_gives_pytorchs_logits(backend):
 @pytest.fixture
 def folder(tmp_path):
     """A tiny GPT-2 in bfloat16."""
-    shapes = {"wte.weight": (11, 8), "wpe.weight": (6, 8)}
+    shapes = {"wte.weight": (11, 8), "wpe.weight": (64, 8)}
     matrices = {
         "attn.c_attn": (8, 24),
         "attn.c_proj": (8, 8),
@@ -60,7 +63,7 @@ def folder(tmp_path):
     torch.manual_seed(0)
     weights = {name: torch.randn(shape).bfloat16() for name, shape in shapes.items()}
     safetensors.save_file(weights, tmp_path / "model.safetensors")
-    sizes = {"vocab_size": 11, "n_embd": 8, "n_head": 2, "n_layer": 1, "n_positions": 6}
+    sizes = {"vocab_size": 11, "n_embd": 8, "n_head": 2, "n_layer": 1, "n_positions": 64}
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "gpt2", **sizes}))
     return tmp_path
 
@@ -107,3 +110,41 @@ def test_a_bad_folder_is_explained(cpu, folder, damage, message):
 def test_a_path_that_is_no_folder_is_not_sent_to_the_hub(cpu, tmp_path):
     with pytest.raises(FileNotFoundError, match="is not a folder, nor an owner/name"):
         pretrained(str(tmp_path / "missing"))
+
+
+@pytest.fixture
+def run_example(cpu, tmp_path, monkeypatch, capsys):
+    """Runs an example on a text that is easy to learn, and returns what it printed."""
+    examples = Path(__file__).parents[2] / "examples"
+    monkeypatch.syspath_prepend(examples)
+    (tmp_path / "text.txt").write_text("a b c d " * 200)
+
+    def run(name, *flags):
+        given = ["-b", "cpu", "--text", str(tmp_path / "text.txt"), "--prompt", "a b", *flags]
+        monkeypatch.setattr(sys, "argv", [name, *given])
+        runpy.run_path(str(examples / name))
+        return capsys.readouterr().out
+
+    return run
+
+
+def test_the_character_example_trains_and_writes(run_example, mkl):
+    printed = run_example("char_gpt.py", "--steps", "3", "--characters", "5", "-b", "mkl")
+    assert re.search(r"Held-out cost: \d\.\d+ nats a character\n\na b[a-d ]{5}\n$", printed)
+
+
+def test_the_gpt2_example_lowers_the_cost_and_writes(run_example, folder):
+    tokenizers = pytest.importorskip("tokenizers", reason='pip install ".[pretrained]"')
+    words = {word: i for i, word in enumerate("abcdefghijk")}
+    description = {
+        "version": "1.0",
+        "pre_tokenizer": {"type": "Whitespace"},
+        "model": {"type": "WordLevel", "vocab": words, "unk_token": "k"},
+    }
+    tokenizers.Tokenizer.from_str(json.dumps(description)).save(str(folder / "tokenizer.json"))
+    printed = run_example(
+        "finetune_gpt2.py", "--model", str(folder), "--steps", "9", "--tokens", "3"
+    )
+    before, after = map(float, re.findall(r"(\d+\.\d+) nats", printed))
+    assert after < before
+    assert re.search(r"\na b( [a-k]){3}\n$", printed)

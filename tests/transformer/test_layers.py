@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from neonish import autograd, ops
+from neonish.compiler.function import CompiledFunction
 from neonish.core.sequences import Sequences
 from neonish.initializers import Gaussian
 from neonish.layers.transformer import GPT, LayerNorm, MultiHeadAttention, TransformerBlock
@@ -119,3 +120,21 @@ def test_generation_follows_the_logits_beyond_the_last_position(cpu):
 def test_bad_input_is_named(cpu, call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.emulated
+def test_native_attention_needs_memory_in_proportion_to_the_length(backend):
+    if backend.kernels is None:
+        pytest.skip("the reference writes out the scores")
+
+    def gradients(x):
+        x.attach_grad()
+        with autograd.record():
+            y = ops.scaled_dot_product_attention(x, x, x, x[..., None, :, 0] > 0, 0.1, True)
+        return autograd.gradients(y, [x])
+
+    def arena_bytes(length):
+        program, _ = CompiledFunction(gradients, backend).prepare(np.zeros((1, 2, length, 16)))
+        return program.plan.arena_bytes
+
+    assert arena_bytes(16384) < 8.1 * arena_bytes(2048)  # the scores would take 64 times as much
