@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from neonish.data.files import some, warn
+from neonish.data.files import some, warn, warn_of_lookalikes
 from neonish.data.options import Options
 from neonish.data.pictures import PictureFiles
 from neonish.data.source import Part, Source, only
@@ -178,8 +178,10 @@ def find_categories(table: Table) -> list[list[str] | None]:
         if kinds and len(kinds) > max(2, min(MAX_CATEGORIES, len(table) // 2)):
             raise ValueError(
                 f"{table.path}: column {table.names[column]!r} holds neither numbers nor a few "
-                f"categories, but {some(kinds)}; leave it out with --ignore"
+                f"categories, but {some(kinds)}; give it to --label or to --ignore"
             )
+        where = f"{table.path}, column {table.names[column]!r}"
+        warn_of_lookalikes(where, kinds or (), "categories")
         found.append(kinds)
     return found
 

@@ -24,9 +24,13 @@ from neonish.data import decode
 from neonish.data.decode import Geometry, Picture
 
 PIPE_BYTES = 1 << 20
-_START = (
-    "import runpy, sys; sys.path[:] = sys.argv[2:]; runpy.run_path(sys.argv[1], None, '__main__')"
-)
+_START = """
+import signal
+signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, which may save first
+import runpy, sys
+sys.path[:] = sys.argv[2:]
+runpy.run_path(sys.argv[1], run_name="__main__")
+"""
 
 
 class _Decoder:
@@ -37,7 +41,6 @@ class _Decoder:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._complaints,
-            start_new_session=True,  # Ctrl-C is for the parent, which may want to go on a little
         )
         with contextlib.suppress(AttributeError, OSError):  # only Linux can, and within a quota
             fcntl.fcntl(self.process.stdout, fcntl.F_SETPIPE_SZ, PIPE_BYTES)

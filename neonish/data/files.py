@@ -14,7 +14,8 @@ import unicodedata
 import warnings
 import zipfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
@@ -111,6 +112,16 @@ def tidy(text: str) -> str:
         text = unicodedata.normalize("NFC", text).replace("\ufeff", "").replace("\u200b", "")
         text = text.replace("\xa0", " ").replace("\u202f", " ")
     return text.strip()
+
+
+def warn_of_lookalikes(where: object, names: Iterable[str], what: str) -> None:
+    """`Red`, `red` and `red.` may be slips, but only their owner can tell."""
+    by_spelling = defaultdict(list)
+    for name in sorted(names):
+        if len(name) > 1:  # `a` and `A` are two letters
+            by_spelling[unicodedata.normalize("NFKC", name).casefold().rstrip(".")].append(name)
+    if alike := [repr(name) for same in by_spelling.values() if same[1:] for name in same]:
+        warn(f"{where}: {some(alike, 4)} look alike, but are separate {what}")
 
 
 def entries(folder: Path) -> list[Path]:

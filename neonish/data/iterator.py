@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import copy
 import numbers
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from neonish import ops
 from neonish.core import tree
 from neonish.core.context import current_backend, find_backend
 from neonish.core.layout import ceil_div
+from neonish.data.workers import Recycler
 
 if TYPE_CHECKING:
     from neonish.backends.base import Backend
@@ -128,17 +129,23 @@ class DataIterator:
             rows = tree.unflatten(structure, [array[own] for array in arrays])
             yield Shard.of(rows, own.start, len(arrays[0]))
 
+    def _pinner(self) -> Backend | None:
+        """The backend that pins the batches' memory, if any has a use for that."""
+        backend = find_backend() or self._backend
+        return backend if self.device_id != -1 and getattr(backend, "pins_batches", False) else None
+
     def _empty(self, shape: Sequence[int], dtype: Any) -> np.ndarray:
         """Memory for a batch, of the kind that the backend uploads fastest."""
-        backend = find_backend() or self._backend
-        if backend is None or not all(shape):
-            return np.empty(shape, dtype)
-        return backend.empty_batch(shape, dtype, self.device_id)
+        if (backend := self._pinner()) and all(shape):
+            return backend.empty_batch(shape, dtype, self.device_id)
+        return self._recycler.empty(shape, dtype)
+
+    @cached_property
+    def _recycler(self) -> Recycler:
+        return Recycler()
 
     def _pinned(self, batch: Batch) -> Batch:
-        """The batch, moved into pinned memory if the backend has a use for that."""
-        backend = find_backend() or self._backend
-        if self.device_id == -1 or not getattr(backend, "pins_batches", False):
+        if not self._pinner():
             return batch
 
         def moved(array: np.ndarray) -> np.ndarray:
@@ -181,7 +188,7 @@ class _Sharded(DataIterator):
     def __init__(self, whole: DataIterator, rank: int, size: int) -> None:
         super().__init__(whole.name, whole.batch_size, whole.device_id)
         self.ndata, self.nbatches = whole.ndata, whole.nbatches
-        self.shape, self.nclass = copy.copy(whole.shape), whole.nclass
+        self.shape, self.nclass = whole.shape, whole.nclass
         self._whole, self._rank, self._size = whole, rank, size
 
     def batches(self, epoch: int | None = None, start: int = 0) -> Iterator[Batch]:

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from neonish.data import limits
-from neonish.data.files import some, tidy, warn
+from neonish.data.files import some, tidy, warn, warn_of_lookalikes
 from neonish.data.source import Source
 
 
@@ -29,7 +28,9 @@ def encode_labels(
     found = {label for names, _ in coded.values() for label in names}
     if classes is None:
         classes = source.classes or _ordered(found)
-        _check_classes(name, classes, found, {part: names for part, (names, _) in coded.items()})
+        _check_classes(
+            name, source, classes, found, {part: names for part, (names, _) in coded.items()}
+        )
     if strangers := sorted(found - set(classes)):
         raise ValueError(f"{name} has classes that the model does not know: {some(strangers)}")
     numbers = {label: number for number, label in enumerate(classes)}
@@ -96,17 +97,18 @@ def _ordered(found: set[str]) -> list[str]:
 
 
 def _check_classes(
-    name: str, classes: Sequence[str], found: set[str], by_part: dict[str, list[str]]
+    name: str,
+    source: Source,
+    classes: Sequence[str],
+    found: set[str],
+    by_part: dict[str, list[str]],
 ) -> None:
     if len(classes) < 2:
-        raise ValueError(f"{name} has only the class {classes[0]!r}, so there is nothing to learn")
+        hint = f" ({source.note})" if source.note else ""
+        raise ValueError(f"{name} has only the class {classes[0]!r}{hint}: nothing can be learnt")
     if len(set(classes)) < len(classes):
         raise ValueError(f"{name} has two classes of one name")
-    spellings = Counter(label.casefold() for label in found)
-    if alike := sorted(
-        label for label in found if len(label) > 1 and spellings[label.casefold()] > 1
-    ):
-        warn(f"{name}: {some(alike, 4)} differ only in case, and are separate classes")
+    warn_of_lookalikes(name, found, "classes")
     if unseen := sorted(found - set(by_part["train"])):
         warn(f"{name}: there are no training samples of {some(unseen)}")
 

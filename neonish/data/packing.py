@@ -107,7 +107,7 @@ def _all(
 
 def _originals(pictures: Pictures, tried: Rows, rows: np.ndarray) -> list[bytes]:
     tried[rows]
-    found = map(pictures.encoded, rows.tolist())
+    found = pictures.encoded(rows)
     return [picture.content or Path(picture.name).read_bytes() for picture in found]
 
 

@@ -14,7 +14,7 @@ from neonish.data import limits
 from neonish.data.decode import Geometry, Picture, decode, resized
 from neonish.data.decoders import decode_elsewhere
 from neonish.data.rows import Rows
-from neonish.data.workers import default_workers, in_order
+from neonish.data.workers import Recycler, default_workers, in_order
 
 CHUNK_IMAGES = 64
 FEW_IMAGES = 128  # are decoded sooner than a process starts
@@ -29,13 +29,16 @@ class Pictures:
     def __len__(self) -> int:
         raise NotImplementedError
 
-    def encoded(self, row: int) -> Picture:
+    def encoded(self, rows: np.ndarray) -> list[Picture]:
         raise NotImplementedError
 
-    def picture(self, row: int, boxed: bool = True) -> Picture:
-        if not boxed or self.boxes is None or np.isnan(self.boxes[row, 0]):
-            return self.encoded(row)
-        return self.encoded(row)._replace(box=tuple(self.boxes[row].tolist()))
+    def with_boxes(self, rows: np.ndarray) -> list[Picture]:
+        if self.boxes is None:
+            return self.encoded(rows)
+        return [
+            picture if math.isnan(box[0]) else picture._replace(box=tuple(box))
+            for picture, box in zip(self.encoded(rows), self.boxes[rows].tolist(), strict=True)
+        ]
 
 
 @dataclass
@@ -46,8 +49,8 @@ class PictureFiles(Pictures):
     def __len__(self) -> int:
         return len(self.paths)
 
-    def encoded(self, row: int) -> Picture:
-        return Picture(self.paths[row])
+    def encoded(self, rows: np.ndarray) -> list[Picture]:
+        return [Picture(self.paths[row]) for row in rows.tolist()]
 
     @classmethod
     def joined(cls, sets: Sequence[PictureFiles]) -> PictureFiles:
@@ -69,11 +72,12 @@ class DecodedRows:
     ) -> None:
         self.shape: tuple[int, ...] = (len(pictures), *geometry[:3])
         self._pictures, self._geometry, self._boxed = pictures, geometry, boxed
+        self._recycler = Recycler()
         usual = default_workers() if len(pictures) > FEW_IMAGES else 0
         self._workers = usual if workers is None else workers
 
     def __getitem__(self, rows: np.ndarray) -> np.ndarray:
-        return self._fill(np.empty((len(rows), *self.shape[1:]), np.uint8), rows)
+        return self._fill(self._recycler.empty((len(rows), *self.shape[1:]), np.uint8), rows)
 
     def cached(self) -> Rows:
         """All images in one array if that is small enough, so that each is decoded only once."""
@@ -86,7 +90,7 @@ class DecodedRows:
         return images
 
     def _fill(self, out: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        pictures = [self._pictures.picture(row, self._boxed) for row in rows.tolist()]
+        pictures = self._pictures.with_boxes(rows) if self._boxed else self._pictures.encoded(rows)
         if self._workers and pictures:
             decode_elsewhere(out, pictures, self._geometry)
         else:

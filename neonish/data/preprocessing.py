@@ -144,7 +144,7 @@ def _fit_images(source: Source, rows: np.ndarray, options: Options) -> Preproces
     if options.resize and not size:
         size = (max(options.resize * 7 // 8, 1),) * 2
     if isinstance(inputs, Pictures):
-        shapes = {probe(inputs.encoded(row)) for row in _spread(rows, PROBED_IMAGES).tolist()}
+        shapes = {probe(*inputs.encoded(row)) for row in _spread(rows, PROBED_IMAGES)[:, None]}
         channels, sizes = max(shapes)[0], {shape[1:] for shape in shapes}
         white, has_boxes = 255, options.boxes and inputs.boxes is not None
         if len(sizes) == 1 and max(*sizes) <= LARGEST_KEPT_SIDE and not has_boxes:

@@ -35,9 +35,13 @@ def is_record_file(path: Path) -> bool:
 class _Blobs:
     """Strings of bytes that lie end to end, each with a checksum."""
 
-    def __init__(self, file: h5py.File, group: str) -> None:
+    def __init__(self, file: h5py.File, group: str, in_memory: bool = False) -> None:
         self._where = f"{file.filename}: {group!r}"
-        self._bytes = hdf5_dataset(file, f"{group}/bytes", whole=False)
+        name = f"{group}/bytes"
+        self._bytes = hdf5_dataset(file, name, whole=False)
+        if in_memory and self._bytes.nbytes <= limits.CACHED_BYTES:
+            with reading(self._where, *HDF5_DAMAGE):
+                self._bytes = self._bytes[()]
         self._offsets = _column(file, f"{group}/offsets", "iu")
         self._checksums = _column(file, f"{group}/crc32", "iu", len(self._offsets) - 1)
         self.sizes = np.diff(self._offsets.astype(np.int64))
@@ -47,7 +51,7 @@ class _Blobs:
         if self.sizes.max() > MAX_RECORD_BYTES:
             raise ValueError(f"{self._where} has a record of over {MAX_RECORD_BYTES:,} bytes")
 
-    def read(self, rows: Sequence[int]) -> list[np.ndarray | None]:
+    def read(self, rows: Any) -> list[np.ndarray | None]:
         """None stands for one that does not have its checksum."""
         spans = zip(self._offsets[rows].tolist(), self.sizes[rows].tolist(), strict=True)
         with reading(self._where, *HDF5_DAMAGE):
@@ -67,30 +71,33 @@ def _column(file: h5py.File, name: str, kinds: str, *shape: int) -> np.ndarray:
 class _Records:
     def __init__(self, file: h5py.File, part: str) -> None:
         self._path = file.filename
-        self._images, self._names = _Blobs(file, f"{part}/images"), _Blobs(file, f"{part}/names")
+        self._images = _Blobs(file, f"{part}/images")
+        self._names = _Blobs(file, f"{part}/names", in_memory=True)
         if len(self._names.sizes) != len(self):
             raise ValueError(f"{self._path} is damaged: its {part} images and names do not pair up")
 
     def __len__(self) -> int:
         return len(self._images.sizes)
 
-    def name(self, row: int) -> str:
-        (name,) = self._names.read([row])
-        text = f"number {row}" if name is None else name.tobytes().decode(errors="replace")
-        return f"{text} in {self._path}"
+    def names(self, rows: Any) -> list[str]:
+        texts = (
+            f"number {row}" if name is None else name.tobytes().decode(errors="replace")
+            for row, name in zip(rows, self._names.read(rows), strict=True)
+        )
+        return [f"{text} in {self._path}" for text in texts]
 
     def _read(self, rows: Any) -> list[np.ndarray]:
         blobs = []
         for row, blob in zip(rows, self._images.read(rows), strict=True):
             if blob is None:
-                raise ValueError(f"the image {self.name(row)} is damaged: its checksum is wrong")
+                raise ValueError(f"the image {self.names([row])[0]} is damaged: a wrong checksum")
             blobs.append(blob)
         return blobs
 
 
 class _EncodedRecords(_Records, Pictures):
-    def encoded(self, row: int) -> Picture:
-        return Picture(self.name(row), self._read([row])[0].tobytes())
+    def encoded(self, rows: np.ndarray) -> list[Picture]:
+        return list(map(Picture, self.names(rows), map(bytes, self._read(rows))))
 
 
 class _RawRecords(_Records):

@@ -2,21 +2,56 @@
 
 from __future__ import annotations
 
+import math
 import os
+import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, TypeVar
+
+import numpy as np
 
 T = TypeVar("T")
 
 SPARE_JOBS = 2  # queued beyond one for each worker
+SPARE_BLOCKS = 8
 MOST_DEFAULT_WORKERS = 8
 
 
 def default_workers() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return min(cores or 1, MOST_DEFAULT_WORKERS)
+
+
+class Recycler:
+    """Arrays whose memory is used again once nothing refers to it.
+
+    A fresh page costs more than all that is then done to its part of a batch.
+    """
+
+    def __init__(self) -> None:
+        self._free: list[np.ndarray] = []
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Recycler, ()
+
+    def empty(self, shape: Sequence[int], dtype: Any) -> np.ndarray:
+        count = math.prod(shape)
+        size_bytes = count * np.dtype(dtype).itemsize
+        try:
+            while (block := self._free.pop()).size < size_bytes:
+                pass
+        except IndexError:
+            block = np.empty(size_bytes, np.uint8)
+        # Every view of this array refers to it, not to the block, since a memoryview lies between.
+        array = np.frombuffer(block.data, dtype, count)
+        weakref.finalize(array, self._keep, block).atexit = False
+        return array.reshape(shape)
+
+    def _keep(self, block: np.ndarray) -> None:
+        if len(self._free) < SPARE_BLOCKS:
+            self._free.append(block)
 
 
 def in_order(jobs: Iterable[Callable[[], T]], workers: int) -> Iterator[T]:

@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from neonish.data import ArrayIterator, Augmentation, NervanaDataIterator, Sequences, as_iterator
-from neonish.data.workers import SPARE_JOBS, in_order
+from neonish.data.workers import SPARE_JOBS, Recycler, in_order
 from neonish.layers import Affine, GeneralizedCost
 from neonish.models import Model
 from neonish.optimizers import GradientDescentMomentum
@@ -181,6 +181,16 @@ def test_batches_lie_in_memory_that_the_named_card_pinned(cpu, monkeypatch, augm
     monkeypatch.setattr(cpu, "pins_batches", True, raising=False)
     batches = list(augmented(augment, device_id=1).batches(0))
     assert [any(x is buffer for buffer in buffers) for x, _ in batches] == [True] * 3
+
+
+def test_memory_is_used_again_but_not_while_a_view_of_it_lives():
+    recycler = Recycler()
+    view = recycler.empty((4, 8), np.float32)[1:].T
+    address = view.ctypes.data - 32
+    other = recycler.empty((4, 8), np.float32)
+    assert not np.shares_memory(view, other)
+    del view
+    assert recycler.empty((2, 8), np.float32).ctypes.data == address
 
 
 def test_workers_stay_a_bounded_way_ahead():

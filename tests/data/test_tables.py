@@ -87,6 +87,12 @@ def test_what_cannot_be_read_is_named(tmp_path, content, message):
         load(table(tmp_path, content), **PLAIN)
 
 
+@pytest.mark.parametrize("row, what", [("Up,x", "categories"), ("up,xy.", "classes")])
+def test_names_that_look_alike_are_pointed_out(tmp_path, row, what):
+    with pytest.warns(DataWarning, match=f"look alike, but are separate {what}"):
+        load(table(tmp_path, f"a,label\nup,x\nup,xy\n{row}"), **PLAIN)
+
+
 def test_options_settle_what_is_unclear(tmp_path):
     path = table(tmp_path, "id;y;a;who\nq;0,5;1.234;u\nr;2;5;v\n")
     data = load(path, label="Y", ignore="id", group="4", decimal=",", regression=True, **PLAIN)
