@@ -15,9 +15,9 @@ from neonish.cli.options import whole_number
 from neonish.data import load
 
 
-def write_arrays(data_dir: str | None, path: Path) -> None:
-    data, arrays = load("cifar10", data_dir), {}
-    for part, iterator in (("train", data.train), ("test", data.test or data.validation)):
+def write_arrays(name: str, data_dir: str | None, path: Path) -> None:
+    data, arrays = load(name, data_dir, validation=0), {}
+    for part, iterator in (("train", data.train), ("test", data.test)):
         images, labels = map(np.concatenate, zip(*iterator.batches(), strict=True))
         arrays |= {f"{part}_x": images.astype(np.float32), f"{part}_y": labels.astype(np.int64)}
     print(f"{len(arrays['train_y']):,} training and {len(arrays['test_y']):,} test images")
@@ -26,6 +26,7 @@ def write_arrays(data_dir: str | None, path: Path) -> None:
 
 def main() -> None:
     parser = harness.make_parser(__doc__)
+    parser.add_argument("--data", choices=("cifar10", "cifar10-subset"), default="cifar10")
     parser.add_argument("-w", "--data-dir", help="where CIFAR-10 is, or is downloaded to")
     parser.add_argument("--accuracy", type=float, default=0.75, help="(default: %(default)s)")
     parser.add_argument("--epochs", type=whole_number(1), default=15, help="at most")
@@ -33,7 +34,7 @@ def main() -> None:
     args = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as folder:
-        write_arrays(args.data_dir, path := Path(folder) / "cifar10.npz")
+        write_arrays(args.data, args.data_dir, path := Path(folder) / "cifar10.npz")
         given = {"path": str(path), "seed": args.seed}
         contenders = {
             OURS: Contender("ours:train_epochs", given),
