@@ -10,7 +10,6 @@ import numpy as np
 
 from neonish.data.augment import Augmentation
 from neonish.data.rows import RowIterator
-from neonish.data.transform import Transform
 
 
 class ArrayIterator(RowIterator):
@@ -72,15 +71,11 @@ class ArrayIterator(RowIterator):
             lengths = list(map(_checked_lengths, lengths, inputs))
         else:
             lengths = _checked_lengths(lengths, inputs[0])
-        augmentation = Augmentation.parse(augment)
-        white = 255 if inputs[0].dtype == np.uint8 else None
-        unscaled = Transform(None, augmentation, white, std=(1 / (white or 1),))
         super().__init__(
             inputs if several else inputs[0],
             targets,
             nclass if labelled else None,
             lengths=lengths,
-            transform=unscaled if augmentation else None,
             shuffle=shuffle,
             workers=workers,
             seed=seed,
@@ -88,6 +83,7 @@ class ArrayIterator(RowIterator):
             batch_size=batch_size,
             device_id=device_id,
         )
+        self.augment(augment)
 
 
 def _shaped(X: np.ndarray, lshape: Sequence[int] | None) -> np.ndarray:

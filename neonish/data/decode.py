@@ -87,7 +87,8 @@ def decode(picture: Picture, geometry: Geometry) -> bytes:
         result = _eight_bits(image, "L" if geometry.channels == 1 else "RGB")
         if picture.box is not None:
             result = result.crop(_inside(picture.box, *result.size))
-        return b"".join(band.tobytes() for band in resized(result, geometry).split())
+        result = resized(result, geometry)
+        return b"".join(result.tobytes("raw", band) for band in result.getbands())
 
 
 def resized(image: Image.Image, geometry: Geometry) -> Image.Image:

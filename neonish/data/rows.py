@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
 
 from neonish.core.sequences import Sequences
+from neonish.data.augment import DRAWS, Augmentation
 from neonish.data.iterator import Batch, DataIterator, Shard, check_whole, shard_rows
-from neonish.data.transform import DRAWS, Transform
+from neonish.data.transform import Transform
 from neonish.data.workers import default_workers, in_order
 
 
@@ -71,9 +73,22 @@ class RowIterator(DataIterator):
             shapes[0] = transform.out_shape(shapes[0])
         self.shape = shapes if self._several else shapes[0]
         self.seed = (self._backend.rng_seed if self._backend else 0) if seed is None else seed
-        self.workers = self._usual_workers() if workers is None else workers
+        self._workers = workers
 
-    def _usual_workers(self) -> int:
+    def augment(self, spec: Augmentation | str | None) -> None:
+        """Vary the images in this way, in place of the old one, from the next pass on."""
+        augmentation, first = Augmentation.parse(spec), self._inputs[0]
+        if self._transform or augmentation:
+            white = 255 if first.dtype == np.uint8 else None
+            unscaled = Transform(white=white, std=(1 / (white or 1),))
+            transform = replace(self._transform or unscaled, augmentation=augmentation)
+            transform.out_shape(first.shape[1:])
+            self._transform = transform
+
+    @property
+    def workers(self) -> int:
+        if self._workers is not None:
+            return self._workers
         if any(getattr(part, "is_costly", False) for part in self._inputs):
             return default_workers()
         in_memory = all(isinstance(part, np.ndarray) for part in self._inputs)

@@ -8,9 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from neonish.data.augment import DRAWS, Augmentation
-
-__all__ = ["DRAWS", "Transform", "fit_standardization"]
+from neonish.data.augment import Augmentation
 
 IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 STANDARDIZATIONS = ("dataset", "image", "imagenet", "none")

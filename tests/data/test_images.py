@@ -103,6 +103,13 @@ def test_standardising_is_fitted_on_training_data_and_applied_to_new_files(tmp_p
     assert_allclose(each.std((1, 2, 3)), 1, atol=1e-5)
 
 
+def test_augmentation_can_be_chosen_after_loading(tmp_path):
+    data = load(photos(tmp_path), augment="flip").train
+    data.augment("shift=2")
+    expected = load(tmp_path, augment="shift=2").train
+    assert_array_equal(everything(data, 0)[0], everything(expected, 0)[0])
+
+
 def write_signs(folder):
     """GTSRB's layout: two classes, each of 4 tracks of 3 frames, all with the box 1, 2, 7, 6."""
     header = "Filename;Width;Height;Roi.X1;Roi.Y1;Roi.X2;Roi.Y2;ClassId\r\n"
