@@ -37,7 +37,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     kind("--confusion", action="store_true", help="draw a checkpoint's confusion matrix")
     kind("--timing", action="store_true", help="draw each layer's share of a training step")
     add("--axis", choices=("epoch", "minibatch"), default="epoch", help="for the curves")
-    add("--log", action="store_true", help="draw the costs on a logarithmic scale")
+    add("--log", action="store_true", help="a logarithmic scale, even for a narrow range")
     add("--labels", type=options.names, metavar="NAME[,NAME...]", help="for the runs")
     data_options.add_data_options(parser, default=None)
     options.add_backend_options(parser, several=True)
@@ -129,7 +129,7 @@ def _measure_profiles(args: argparse.Namespace, file: str) -> dict[str, list[dic
             raise ValueError(f"the model in {file} is untrained, or has several inputs")
         size = args.batch_size or model.journal.batch_size or 32
         inputs = np.random.RandomState(0).rand(size, *model.in_shape).astype(np.float32)
-        if model.metadata.get("preprocessing", {}).get("kind") == "text":
+        if model.metadata.get("preprocessing", {}).get("kind") in ("text", "character"):
             inputs = np.ones(inputs.shape, np.int32)
         targets = model.get_outputs(inputs)
         labels = targets.argmax(-1) if model.metadata.get("classes") else None

@@ -42,6 +42,8 @@ def run(args: argparse.Namespace) -> int:
     options.refuse_overwriting({"-o": args.output}, read)
     options.start_backend(args)
     model = Model(args.checkpoint, weights_only=True)
+    if model.metadata.get("preprocessing", {}).get("kind") == "character":
+        raise ValueError(f"{args.checkpoint} is a language model: see neonish.models.generate")
     inputs = read_inputs(
         model.metadata.get("preprocessing") or _no_preprocessing(model, args.checkpoint),
         args.files,

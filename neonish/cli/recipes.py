@@ -107,6 +107,7 @@ RECIPES = {
     "idsia": Recipe("adam", 0.001, epochs=24),
     "resnet20": Recipe("sgd", 0.1, weight_decay=5e-4, epochs=30),
     "resnet50": Recipe("sgd", 0.01, weight_decay=1e-4, epochs=30),
+    "gpt-mini": Recipe("adamw", 0.001, weight_decay=0.1, epochs=3),
     "gru": Recipe("adam", 0.001, "constant", epochs=2),
 }
 #: A table is small more often than not, and then a decay by the epoch ends too soon.
@@ -156,9 +157,8 @@ def cost_for(data: LoadedData) -> GeneralizedCost:
 def build_model(name: str, data: LoadedData) -> Model:
     """The named network, with its input and its outputs fitted to the data."""
     workload = find_workload(name)
-    if workload.label_per_step:
-        raise ValueError(f"{name} is a language model, and trains from Python: see examples/")
-    kinds = ("text", "sequence") if workload.vocabulary else ("image",)
+    kinds: tuple[str, ...] = ("text", "sequence") if workload.vocabulary else ("image",)
+    kinds = ("character",) if workload.label_per_step else kinds
     if data.kind not in kinds and (name != "mlp" or data.kind == "text"):
         raise ValueError(
             f"{name} is not for {data.kind} samples, which {data.name} has; "

@@ -11,6 +11,7 @@ from typing import Any
 
 from neonish.backends import Backend
 from neonish.cli import data_options, options, recipes
+from neonish.cli.characters import load_characters
 from neonish.cli.recipes import Recipe
 from neonish.core.workers import world
 from neonish.data import LoadedData, load
@@ -20,7 +21,7 @@ from neonish.formats.checkpoint import Checkpoint
 from neonish.layers import GeneralizedCost
 from neonish.models import Model, finetune, freeze, pretrained
 from neonish.models.files import open_saved
-from neonish.models.workloads import find_workload
+from neonish.models.workloads import WORKLOADS, find_workload
 from neonish.optimizers import Optimizer
 
 _RECIPE_FLAGS = tuple(field.name for field in fields(Recipe))
@@ -67,7 +68,6 @@ def prepare(args: argparse.Namespace) -> Session:
 
     if source:
         model = Model(source)
-        model.metadata.pop("run", None)
         if args.rng_seed != saved.get("run", {}).get("rng_seed", args.rng_seed):
             model.journal.seed = None  # another seed has been asked for
         data = load_data(args, wanted, saved)
@@ -93,7 +93,7 @@ def prepare(args: argparse.Namespace) -> Session:
         usual = Recipe(**{name: saved["run"][name] for name in _RECIPE_FLAGS})
     elif args.pretrained is None:
         usual = usual.for_steps(steps)
-    changes = [value for name, value in given_recipe.items() if name != "epochs"]
+    changes = [value is not None for name, value in given_recipe.items() if name != "epochs"]
     if model.optimizer and "optimizer" not in saved.get("run", {}) and not any(changes):
         optimizer = model.optimizer
         args.epochs = usual.epochs if args.epochs is None else args.epochs
@@ -114,8 +114,14 @@ def load_data(
     args: argparse.Namespace, wanted: dict[str, Any], trained: dict[str, Any]
 ) -> LoadedData:
     """The data of --data, prepared as that of a model with the metadata `trained` was."""
+    if _is_language_model(trained.get("run", {}).get("model") or getattr(args, "model", None)):
+        return load_characters(args.data, WORKLOADS["gpt-mini"].in_shape[0], wanted, trained)
     known = {key: trained.get(key) for key in ("preprocessing", "classes")}
     return load(args.data or "digits", args.data_dir, workers=args.data_workers, **known, **wanted)
+
+
+def _is_language_model(name: str | None) -> bool:
+    return name in WORKLOADS and WORKLOADS[name].label_per_step
 
 
 def _starting_point(args: argparse.Namespace) -> str | None:
@@ -143,7 +149,7 @@ def _inherit(
     if args.model and run["model"] and args.model != run["model"]:
         raise ValueError(f"{source} holds the model {run['model']}, and not {args.model}")
     for name in _PREPARATION:
-        if name in wanted and wanted[name] != run["data_options"].get(name):
+        if name in wanted and str(wanted[name]) != str(run["data_options"].get(name)):
             raise ValueError(
                 f"--{name.replace('_', '-')} cannot be changed: the model in {source} expects its "
                 "data to be prepared as it was in training"

@@ -341,11 +341,11 @@ class Model(Layer):
         """Write the `state_dict` to a safetensors file."""
         state.save_safetensors(self, path)
 
-    def export_onnx(self, path: Path, input_shape: Any = None) -> Any:
+    def export_onnx(self, path: Path, input_shape: Any = None, lengths: bool | None = None) -> Any:
         """Write the inference graph as ONNX, for any batch size. Returns ONNX's model."""
         from neonish.formats.onnx import export_onnx
 
-        return export_onnx(self, path, input_shape)
+        return export_onnx(self, path, input_shape, lengths)
 
     def _iterator(self, dataset: Any) -> DataIterator:
         with self.be:

@@ -107,6 +107,7 @@ class Loop:
         """Go on where the journal ends, if this is the data that it speaks of."""
         model, data, journal = self.model, self.data, self.model.journal
         journal.rewind(model.epoch_index)
+        journal.parts.clear()
         same_size = not (journal.ndata and data.ndata) or journal.ndata == data.ndata
         same_batches = same_size and journal.batch_size == data.batch_size
         if (part := journal.unfinished) and part.costs and not same_batches:

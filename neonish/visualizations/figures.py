@@ -19,6 +19,7 @@ __all__ = ["confusion_figure", "curves_figure", "save_figure", "timing_figure"]
 
 FORMATS = ("png", "svg", "pdf")
 _MOST_POINTS = 2000
+_WIDEST_LINEAR_RANGE = 100  # beyond this ratio, most of a curve would lie flat on the axis
 _MOST_LABELLED_CLASSES = 60
 _MOST_TIMED_ROWS = 40
 _DASHES = ("-", "--", "-.", ":")  # so that runs which coincide, as backends should, all show
@@ -40,7 +41,7 @@ def _literal(text: str) -> str:
 def curves_figure(
     runs: Mapping[str, Sequence[Curve]], x_label: str = "Epochs", log: bool = False
 ) -> Any:
-    """A panel for each cost and metric, with a line for each run. `log` scales the costs."""
+    """A panel for each cost and metric, with a line for each run. `log` forces that scale."""
     found = dict.fromkeys(curve.name for run in runs.values() for curve in run if len(curve.y))
     if not found:
         raise ValueError(f"there is nothing to draw: {', '.join(runs)} recorded no training")
@@ -67,7 +68,7 @@ def curves_figure(
         panel.set(title=_literal(_TITLES.get(name, name)), xlabel=x_label)
         if name.endswith(("Misclass", "Accuracy")):
             panel.yaxis.set_major_formatter(lambda share, _: f"{100 * share:g}%")
-        elif log:
+        elif log or 0 < _WIDEST_LINEAR_RANGE * panel.dataLim.y0 < panel.dataLim.y1:
             panel.set_yscale("log")
         if panel.get_yscale() == "linear" and panel.dataLim.y0 >= 0:
             panel.set_ylim(bottom=0)
@@ -142,8 +143,11 @@ def timing_figure(profiles: Mapping[str, Sequence[Mapping[str, Any]]]) -> Any:
 def _by_layer(profile: Sequence[Mapping[str, Any]]) -> dict[str, dict[str, float]]:
     """A kernel that fuses several layers counts for the first, so that backends can be compared."""
     times: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
+    forward_first = sorted(profile, key=lambda row: row["phase"] != "fprop")
+    order = [name for row in forward_first for name in row["layer"].split("+")]
     for row in profile:
-        times[row["layer"].split("+")[0] or "(shared)"][row["phase"]] += float(row["ms"])
+        layer = min(row["layer"].split("+"), key=order.index)
+        times[layer or "(shared)"][row["phase"]] += float(row["ms"])
     return times
 
 
