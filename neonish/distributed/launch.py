@@ -5,10 +5,13 @@ from __future__ import annotations
 import importlib.util
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import sysconfig
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from neonish.core.workers import MEMBER_VARIABLE
 
@@ -37,9 +40,23 @@ def launch_command(workers: int, arguments: Sequence[str]) -> list[str]:
 def launch(workers: int, arguments: Sequence[str]) -> int:
     """Run `python *arguments` as so many workers, and return the job's exit status."""
     environment = {name: text for name, text in os.environ.items() if name != MEMBER_VARIABLE}
-    with subprocess.Popen(launch_command(workers, arguments), env=environment) as job:
-        while True:
-            try:
-                return job.wait()
-            except KeyboardInterrupt:  # the job had it too, and may have a checkpoint to write
-                continue
+    command = launch_command(workers, arguments)
+    job = subprocess.Popen(command, env=environment, start_new_session=True)
+    with _forwarding_signals(job):
+        status = job.wait()
+    return status if status >= 0 else 128 - status
+
+
+@contextmanager
+def _forwarding_signals(job: subprocess.Popen[bytes]) -> Iterator[None]:
+    """The job has a session of its own, so it gets each signal once, from here."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    numbers = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
+    before = {n: signal.signal(n, lambda number, _: job.send_signal(number)) for n in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

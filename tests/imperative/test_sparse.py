@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from neonish import NumericalError, RowSparse, Trainer, autograd, hybridize, ops
+from neonish.backends import create_backend
 from neonish.data import ArrayIterator
 from neonish.layers import Affine, GeneralizedCost, LookupTable, RecurrentSum
 from neonish.models import Model
@@ -88,6 +89,25 @@ def test_rows_in_the_batch_follow_the_dense_rule_and_the_others_rest(cpu, name, 
     assert (sparse.W.get() != before).any(axis=1).tolist() == [False] * 7 + [True]
 
 
+def test_a_fused_update_on_mkl_matches_the_reference(mkl):
+    def train(backend):
+        with backend:
+            layer = LookupTable(
+                3000, 21, np.linspace(-1, 1, 63000).reshape(-1, 21), sparse_grad=True
+            )
+            trainer = Trainer(layer, Adam(learning_rate=0.1, gradient_clip_norm=1))
+            step = hybridize(lambda ids: (backward(layer, ids), trainer.step()))
+            for seed in range(3):
+                step(np.random.RandomState(seed).randint(3000, size=(41, 50)))
+            before = layer.W.get()
+            with pytest.raises(ValueError, match="id 3000"):
+                step(np.arange(951, 3001).reshape(41, 50))
+            np.testing.assert_array_equal(layer.W.get(), before)
+        return before
+
+    np.testing.assert_allclose(train(mkl), train(create_backend("cpu")), atol=1e-5)
+
+
 def classifier(sparse):
     embed = LookupTable(8, 3, TABLE, sparse_grad=sparse)
     return embed, Model([embed, RecurrentSum(), Affine(2, TABLE[:2], activation=Softmax())])
@@ -98,14 +118,17 @@ def test_fit_matches_the_dense_path_and_never_sweeps_the_table(backend):
     cost, optimizer = GeneralizedCost(CrossEntropyMulti()), Adagrad(learning_rate=0.1)
     (_, dense), (embed, sparse) = classifier(False), classifier(True)
     costs = [
-        m.fit(data, cost=cost, optimizer=optimizer, num_epochs=3).costs for m in (dense, sparse)
+        m.fit(data, cost=cost, optimizer=optimizer, num_epochs=3, audit=1).costs
+        for m in (dense, sparse)
     ]
     np.testing.assert_allclose(*costs, rtol=1e-5)
 
     program, _ = sparse.training_step(cost, optimizer).prepare(next(data.batches()), Progress())
     writers = [one for one in program.plan.launchers if one.node.outputs[0].shape == TABLE.shape]
-    assert [one.node.op for one in writers] == ["put_rows"] * 2  # the weights, and Adagrad's sums
-    assert all(one.operands.outputs[0].address == one.operands.inputs[0].address for one in writers)
+    assert {one.node.members[-1].op for one in writers} == {"put_rows"}
+    written = [buffer.address for one in writers for buffer in one.operands.outputs]
+    tables = embed.W, *embed.W.optimizer_state.values()
+    assert sorted(written) == sorted(table.buffer.address for table in tables)
     assert embed.W._grad is None
 
 
