@@ -18,13 +18,14 @@ from neonish.backends import portable
 from neonish.backends.host_kernel import host_kernel, override_kernel
 from neonish.backends.neon_functions import NeonFunctions
 from neonish.backends.table import KernelTable
+from neonish.backends.tuning import fastest
 from neonish.compiler.kernel import Call, Kernel, Operands, Unsupported
 from neonish.core import dlpack
 from neonish.core.buffer import Buffer
 from neonish.core.context import context
 from neonish.core.graph import Graph, Node, Value
 from neonish.core.layout import PLAIN, Layout
-from neonish.core.op import OPS
+from neonish.core.op import OPS, count_flops
 from neonish.core.revision import Revised
 from neonish.core.tensor import Tensor
 from neonish.core.workers import world
@@ -308,7 +309,9 @@ class Backend(NeonFunctions, Revised, ABC):
         own = self.kernels.makers(node.op) if self.kernels else ()
         for maker in (*own, *portable.KERNELS.makers(node.op)):
             try:
-                yield _complete(maker(self, node, offered), node)
+                made = maker(self, node, offered)
+                for kernel in [made] if isinstance(made, Kernel) else made:
+                    yield _complete(kernel, node)
             except Unsupported as refusal:
                 refusals.append(str(refusal))
         if not node.body:
@@ -329,6 +332,9 @@ class Backend(NeonFunctions, Revised, ABC):
             kernel = next(usable, None)
             if kernel is None:
                 raise Unsupported(f"no kernel is left for {node.origin.describe(node.op)}")
+            if self.tune and count_flops(node) and not self.is_overridden(node):
+                rivals = [rival for rival in usable if not rival.slow_because and self.kernels]
+                kernel = fastest(self, node, offered, [kernel, *rivals]) if rivals else kernel
             self._chosen[signature, offered] = kernel
             if len(self._chosen) > KERNEL_CACHE_ENTRIES:
                 self._chosen.popitem(last=False)
@@ -356,8 +362,7 @@ class Backend(NeonFunctions, Revised, ABC):
             self.allocate(kernel.packing.nbytes) if kernel.packing else _NOTHING,
         )
         self.build([kernel])
-        packing = kernel.packing.bind(operands) if kernel.packing else ()
-        self.launch([*packing, *kernel.bind(operands)])
+        self.launch(kernel.calls(operands))
         return outputs
 
 

@@ -5,15 +5,16 @@ from __future__ import annotations
 import importlib
 import pkgutil
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from neonish.compiler.kernel import Kernel, Unsupported
 from neonish.core.graph import Node
 from neonish.core.layout import Layout
 
-#: (backend, node, the layouts that its inputs have) -> its kernel; or it raises `Unsupported`
-Maker = Callable[[Any, Node, tuple[Layout, ...]], Kernel]
+#: (backend, node, the layouts that its inputs have) -> its kernel, or several, best first.
+#: It raises `Unsupported` to decline.
+Maker = Callable[[Any, Node, tuple[Layout, ...]], Kernel | Iterable[Kernel]]
 M = TypeVar("M", bound=Maker)
 
 

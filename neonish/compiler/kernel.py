@@ -55,3 +55,7 @@ class Kernel:
     sources: Sequence[Any] = ()  # to be compiled before `bind`; the backend does many at a time
     tile: int = 1  # a fast algorithm mixes the rounding errors, and NaNs, of so many pixels a side
     slow_because: str | None = None  # a reason for a SlowPathWarning
+
+    def calls(self, operands: Operands) -> list[Call]:
+        """Both stages, for a node that runs by itself."""
+        return [*(self.packing.bind(operands) if self.packing else ()), *self.bind(operands)]

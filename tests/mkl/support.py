@@ -37,8 +37,7 @@ def run_kernel(backend, node, kernel, arrays):
     for buffer, (value, layout), array in zip(operands.inputs, inputs, arrays, strict=True):
         backend.write(buffer, value, array, layout)
     backend.build([kernel])
-    packing = kernel.packing.bind(operands) if kernel.packing else []
-    backend.launch([*packing, *kernel.bind(operands)])
+    backend.launch(kernel.calls(operands))
     for data in (block.get() for block in blocks):
         fences = np.concatenate([data[:FENCE_BYTES], data[-FENCE_BYTES:]])
         assert (fences == FENCE).all(), f"{kernel.name} wrote outside its memory"

@@ -26,7 +26,7 @@ _COST_OF_MISSING = {
     "the C compiler": "elementwise work, max pooling, costs and updates run on NumPy, and "
     "convolutions without Winograd: several times slower in all",
     "oneDNN": "grouped, dilated and 3-D convolutions run on NumPy",
-    "oneMKL": "large matrix products run on oneDNN, or without it on our own kernel",
+    "oneMKL": "matrix products run on oneDNN, or without it on our own kernel",
 }
 _said_missing: set[str] = set()
 

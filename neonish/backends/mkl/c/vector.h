@@ -52,7 +52,11 @@ INLINE vf load_first(const float *p, i64 count) { return keep(first_lanes(count)
 
 INLINE void store_first(float *p, vf x, i64 count) {
     if (count >= LANES) store(p, x);
+#if LANES == 16
+    else __builtin_ia32_storeups512_mask(p, x, (1 << greater(count, 0)) - 1);
+#else
     else for (int i = 0; i < count; i++) p[i] = x[i];
+#endif
 }
 
 INLINE float sum_lanes(vf x) {

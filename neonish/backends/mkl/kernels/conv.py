@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -21,37 +21,25 @@ from neonish.core.graph import Node
 from neonish.core.layout import PLAIN, Layouts
 
 MOST_PLANAR_CHANNELS = 8
+MOST_WINOGRAD_CANDIDATES = 3
 
 
 def _target(backend: MklBackend) -> Target:
     return Target(backend.lanes, panel_vectors(backend), machine.l2_bytes(), backend.threads)
 
 
-def _direct(backend: MklBackend, node: Node, offered: Layouts) -> Method:
-    problem, pointers, _ = read(node)
-    is_plain = offered[node.inputs.index(pointers["x"])] == PLAIN
-    planar = is_plain and problem.channels <= MOST_PLANAR_CHANNELS and not problem.transposed
-    is_shared = list(pointers.values()).count(pointers["x"]) > 1
-    return direct_method(problem, planar and not is_shared, backend.lanes)
-
-
 @KERNELS.register(*CONV_OPS, FUSED_CONV)
-def winograd(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
-    problem, target = read(node)[0], _target(backend)
-    methods = list(winograd_methods(problem))
-    require(methods, "Winograd's method does not apply")
-    rival = _direct(backend, node, offered)
-    require(not rival.planar, "there are too few channels to pay for the transforms")
-    if not backend.tune:
-        methods.append(rival)
-    best = min(methods, key=lambda method: schedule(problem, method, target).cycles)
-    require(best.tile > 1, "the direct method is faster")
-    return convolution(backend, node, best)
-
-
-@KERNELS.register(*CONV_OPS, FUSED_CONV, rank=1)
-def direct(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
-    return convolution(backend, node, _direct(backend, node, offered))
+def by_estimated_cost(backend: MklBackend, node: Node, offered: Layouts) -> Iterator[Kernel]:
+    """The Winograd methods that promise to beat the direct one, and then that."""
+    (problem, pointers, _), target = read(node), _target(backend)
+    x = pointers["x"]
+    is_plain = offered[node.inputs.index(x)] == PLAIN and list(pointers.values()).count(x) == 1
+    planar = is_plain and problem.channels <= MOST_PLANAR_CHANNELS and not problem.transposed
+    direct = direct_method(problem, planar, backend.lanes)
+    methods = [direct] if planar else [direct, *winograd_methods(problem)]
+    methods.sort(key=lambda method: schedule(problem, method, target).cycles)
+    for method in [*methods[: methods.index(direct)][:MOST_WINOGRAD_CANDIDATES], direct]:
+        yield convolution(backend, node, method)
 
 
 def convolution(backend: MklBackend, node: Node, method: Method) -> Kernel:

@@ -21,8 +21,7 @@ from neonish.compiler.kernel import Call, Kernel, Operands, Packing
 from neonish.core.graph import Node
 from neonish.core.layout import PLAIN, Layouts, ceil_div
 
-THIN_SIDE = 128  # a product with no side this short is left to BLAS,
-THIN_ELEMENTS = 1 << 19  # and one whose smaller operand is larger than this
+THIN_BATCH = 128  # with more rows than this, packing the weights pays for itself
 PACKING_CYCLES = 16  # for each vector that is packed or transposed
 
 
@@ -71,9 +70,6 @@ def _bias_sweep(backend: MklBackend, node: Node) -> Sweep:
 def thin_product(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
     p = Product.of(node)
     require(p.stack == 1, "it is a stack of products")
-    has_blas = not {"oneMKL", "oneDNN"} <= backend.missing.keys()
-    is_thin = min(p.M, p.N) * p.K <= THIN_ELEMENTS and min(p.M, p.N, p.K) <= THIN_SIDE
-    require(is_thin or not has_blas, "BLAS is faster for a large product")
 
     # Each operand as (count, its stride, the depth's stride, position among the inputs).
     a = (p.M, *((1, p.M) if p.transpose_a else (p.K, 1)), 0)
@@ -84,6 +80,11 @@ def thin_product(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
         return vectors * (p.K * (rows / 2 + PACKING_CYCLES) + rows * PACKING_CYCLES * transposed)
 
     transposed = cycles(p.M, p.N, True) < cycles(p.N, p.M, False)
+    has_blas = not {"oneMKL", "oneDNN"} <= backend.missing.keys()
+    is_dense_layer = transposed and p.transpose_b and p.M <= THIN_BATCH
+    require(
+        is_dense_layer or not has_blas, "BLAS is faster, unless a small batch meets rows of weights"
+    )
     rows, columns = (b, a) if transposed else (a, b)
     vectors = ceil_div(columns[0], backend.lanes)
     source, products = backend.source("matmul.c"), product_source(backend, rows[2] != 1)
