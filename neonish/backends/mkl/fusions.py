@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from neonish.backends.codegen.expressions import is_supported
 from neonish.backends.mkl.conv.problem import is_ours
 from neonish.compiler import fuse_elementwise as elementwise
+from neonish.compiler import fuse_row_updates as row_updates
 from neonish.compiler import pool_gradients
 from neonish.compiler.fusion import Matcher, fuse
 from neonish.compiler.simplify import drop_dead_nodes
@@ -65,7 +66,11 @@ def passes(backend: MklBackend) -> list[Callable[[Graph], Graph]]:
             graph, lambda node: is_supported(node) and fusible(node)
         )
 
-    return [shrink_pool_gradients, fuse_convolutions, fuse_norms, fuse_pools, fuse_elementwise]
+    def fuse_row_updates(graph: Graph) -> Graph:
+        return row_updates.fuse_row_updates(graph, fusible)
+
+    fusions = fuse_convolutions, fuse_norms, fuse_pools, fuse_elementwise, fuse_row_updates
+    return [shrink_pool_gradients, *fusions]
 
 
 def _is_2x2(pool: Node) -> bool:
