@@ -11,9 +11,11 @@ export PATH := $(abspath $(BIN)):$(PATH)
 train: $(VENV)/.installed
 	$(BIN)/python train.py $(ARGS)
 
-# The comparisons with PyTorch are skipped until `make peers` has installed it.
+# The comparisons with PyTorch are skipped until `make peers` has installed it. The cores are shared
+# among several test processes, so that waiting threads must not spin.
 test: $(VENV)/.installed-test
-	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+	OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 \
+		$(BIN)/python -m pytest -q -n logical --maxprocesses 8 --dist worksteal $(ARGS)
 
 lint: $(VENV)/.installed-lint $(VENV)/.installed-test
 	$(BIN)/ruff check .
