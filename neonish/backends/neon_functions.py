@@ -12,11 +12,13 @@ from collections.abc import Callable
 from enum import Enum
 from typing import Any
 
-from neonish import ops
+import neonish.ops
 from neonish.aliases import UnsupportedAttribute
 from neonish.core.tensor import Tensor
 
 __all__ = ["Block", "Tensor"]
+
+ops: Any = neonish.ops  # ops and backends refer to each other, so a checker has no types for it yet
 
 
 class Block(Enum):

@@ -67,7 +67,7 @@ def _model_entry(description: Any, source: str = "the description") -> Entry:
 def build_layers(description: Entry, classes: Iterable[type] = ()) -> Layer:
     """The container that a file describes, without weights. `classes` are the user's own."""
     stock = (getattr(p, name) for p in (layers, transforms, initializers) for name in p.__all__)
-    known = {"Encoder": Sequential, "Decoder": Sequential}  # how neon stored a Seq2Seq's halves
+    known: dict[str, Any] = dict.fromkeys(["Encoder", "Decoder"], Sequential)  # a Seq2Seq's halves
     known.update({cls.__name__: cls for cls in (*stock, *classes)})
 
     def build(item: Any) -> Any:
@@ -222,7 +222,10 @@ def description_of(
             return item
         given = item.config()
         config = {k: described(v, with_weights and k == "layers") for k, v in given.items()}
-        entry = {"type": f"{type(item).__module__}.{type(item).__name__}", "config": config}
+        entry: dict[str, Any] = {
+            "type": f"{type(item).__module__}.{type(item).__name__}",
+            "config": config,
+        }
         if "layers" in given:
             entry["container"] = True
         if isinstance(item, Layer) and with_weights:

@@ -46,7 +46,7 @@ class Schedule(Configurable):
         else:
             changes = epoch // self.step_config if self.step_config else 0
         if isinstance(self.change, Sequence):
-            in_order = sorted(zip(self.step_config, self.change, strict=True))  # type: ignore[arg-type]
+            in_order = sorted(zip(self.step_config, self.change, strict=True))
             return in_order[changes - 1][1] if changes else learning_rate
         return learning_rate * self.change**changes
 
