@@ -12,8 +12,9 @@ from neonish.backends.mkl import machine
 from neonish.backends.mkl.conv import winograd
 from neonish.backends.mkl.conv.methods import direct_method, winograd_methods
 from neonish.backends.mkl.conv.problem import CONV_OPS, read
+from neonish.backends.mkl.conv.sparse import sparse_methods
 from neonish.backends.mkl.fusions import FUSED_CONV
-from neonish.backends.mkl.kernels.conv import convolution
+from neonish.backends.mkl.kernels.conv import convolution, target_of
 from neonish.compiler.plan import optimise
 from neonish.core.trace import trace
 from tests.mkl.support import assert_close, run_kernel, start
@@ -22,6 +23,7 @@ from tests.mkl.support import assert_close, run_kernel, start
 SHAPES = {
     "3x3-padded": (3, 19, 13, 11, 37, 3, {"padding": 1}),
     "3x3-many-channels": (1, 300, 7, 8, 70, 3, {}),
+    "3x3-large": (2, 5, 37, 50, 3, 3, {"padding": (0, 2)}),
     "4x4-valid": (2, 9, 14, 17, 5, 4, {}),
     "5x5-over-padded": (2, 17, 6, 9, 18, 5, {"padding": (5, 2)}),
     "first-layer": (3, 3, 21, 38, 20, 7, {"stride": 2, "padding": 3}),
@@ -57,6 +59,7 @@ def check_methods(backend, shape, tail, wanted=lambda method: True):
     for node in convolution_nodes(backend, shape, tail):
         problem = read(node)[0]
         methods = [direct_method(problem, False, backend.lanes), *winograd_methods(problem)]
+        methods += sparse_methods(problem, target_of(backend))
         if problem.channels <= 8 and not problem.transposed:
             methods.append(direct_method(problem, True, backend.lanes))
         inputs = [
@@ -64,6 +67,7 @@ def check_methods(backend, shape, tail, wanted=lambda method: True):
             for v in node.inputs
         ]
         inputs = [array.astype(v.dtype) for array, v in zip(inputs, node.inputs, strict=True)]
+        inputs[0] *= rng.rand(*inputs[0].shape) < 0.6  # zeros, as after a ReLU
         expected = reference.evaluate(node, inputs, widen=True)[0]
         for method in filter(wanted, methods):
             got = run_kernel(backend, node, convolution(backend, node, method), inputs)[0]
@@ -77,7 +81,7 @@ def test_each_method_matches_the_reference(shape, tail):
 
 
 def one_tile_size(method):
-    return method.tile == 1 or method.name.startswith("winograd:F(4x4,3x3)")
+    return "winograd" not in method.name or method.name.startswith("winograd:F(4x4,3x3)")
 
 
 @pytest.mark.parametrize("threads", [1, 3, 16])

@@ -81,6 +81,15 @@ INLINE const vf *row_of(image p, i64 row, vf *spare) {
     return spare;
 }
 
+/* `count` pixels of a row that is not pooled, from column `left` on, with zeros outside the plane. */
+INLINE void copy_padded(image p, i64 row, i64 left, i64 count, vf *to) {
+    const i64 begin = row < 0 || row >= p.height ? count : lesser(count, greater(0, -left));
+    const i64 end = greater(begin, lesser(count, p.width - left));
+    for (i64 i = 0; i < begin; i++) to[i] = (vf){0};
+    for (i64 i = begin; i < end; i++) to[i] = p.data[row * p.width + left + i];
+    for (i64 i = end; i < count; i++) to[i] = (vf){0};
+}
+
 /* Consecutive bands of one sample, and the first of their sites within the unit. */
 typedef struct { i64 sample, band, bands, site; } run;
 

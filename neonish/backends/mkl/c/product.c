@@ -9,9 +9,6 @@
 #define MOST_ROWS(vectors) ((vectors) == PANEL_VECTORS ? 6 : 8)
 #define LINE_BYTES 64
 
-/* Keeps the compiler from folding row pointers into base + index: on x86 that splits each FMA. */
-#define OPAQUE(pointer) __asm__("" : "+r"(pointer))
-
 INLINE void block(const int rows, const int vectors, const product *p, i64 first_row, const char *ahead, i64 ahead_step) {
     vf sum[8][PANEL_VECTORS] = {0};
     const float *a[8];

@@ -7,6 +7,9 @@
 
 #define DEPTH_STEP 128
 
+/* Keeps the compiler from folding row pointers into base + index: on x86 that splits each FMA. */
+#define OPAQUE(pointer) __asm__("" : "+r"(pointer))
+
 typedef struct {
     const float *a; /* (rows, depth); one of its strides is 1 */
     const vf *b;    /* [depth][vectors] */

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -35,10 +35,11 @@ class Method:
     finish_cycles: float = 0  # for a site and a block of filters
     planar: bool = False
     tile: int = 1
+    planner: Callable[..., Any] | None = None  # in place of `schedule`'s, if it is not products
     tables: dict[str, list[int]] = field(default_factory=dict)
 
 
-def _sizes(p: Problem, size: tuple[int, int], out_size: tuple[int, int]) -> dict[str, Any]:
+def sizes(p: Problem, size: tuple[int, int], out_size: tuple[int, int]) -> dict[str, Any]:
     return {
         **{"samples": p.samples, "channels": p.channels, "filters": p.filters},
         **dict(
@@ -79,7 +80,7 @@ def _winograd(p: Problem, tile: int, overlap_add: bool) -> Method:
         f"winograd:F({tile}x{tile},{taps}x{taps})" + "^T" * overlap_add,
         "conv_winograd.c",
         macros | winograd.transforms(tile, taps),
-        _sizes(p, p.size, p.out_size) | {"top": top, "left": left, "band_rows": band_rows},
+        sizes(p, p.size, p.out_size) | {"top": top, "left": left, "band_rows": band_rows},
         bands=ceil_div(down, band_rows),
         band_sites=band_rows * across,
         points=span**2,
@@ -130,7 +131,7 @@ def direct_method(p: Problem, planar: bool, lanes: int) -> Method:
         "direct:planar" if planar else "direct",
         "conv_direct.c",
         {"PLANAR": planar},
-        _sizes(p, size, out_size)
+        sizes(p, size, out_size)
         | {"top": top, "left": left, "stride_down": steps[0], "stride_across": steps[1]}
         | {"reach_down": reach[0], "reach_across": reach[1], "band_rows": band_rows}
         | {"phases_down": phases_down, "phases_across": phases_across},

@@ -25,6 +25,7 @@ MOST_SITES = 192  # a larger unit gains nothing, and pushes its products out of 
 
 class Target(NamedTuple):
     lanes: int
+    registers: int
     panel_vectors: int
     l2_bytes: int
     threads: int
@@ -41,6 +42,8 @@ class Schedule:
 
 def schedule(p: Problem, method: Method, target: Target) -> Schedule:
     """The best of the divisions that are worth trying."""
+    if method.planner:
+        return method.planner(p, method, target)
     planner = _Planner(p, method, target)
     options = planner.weight_gradients() if p.is_weight_grad else planner.convolutions()
     return planner.complete(*min(options, key=lambda option: option[0]))

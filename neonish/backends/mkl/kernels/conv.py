@@ -1,4 +1,4 @@
-"""Our own 2-D convolutions. The estimated cost decides between Winograd's and the direct one."""
+"""Our own 2-D convolutions. The estimated cost decides which method a node gets."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from neonish.backends.mkl.backend import MklBackend
 from neonish.backends.mkl.conv.methods import Method, direct_method, winograd_methods
 from neonish.backends.mkl.conv.problem import CONV_OPS, read
 from neonish.backends.mkl.conv.schedule import Target, schedule
+from neonish.backends.mkl.conv.sparse import sparse_methods
 from neonish.backends.mkl.fusions import FUSED_CONV
 from neonish.backends.mkl.kernels import KERNELS
 from neonish.backends.mkl.kernels.norm import sums_bytes
@@ -21,31 +22,40 @@ from neonish.core.graph import Node
 from neonish.core.layout import PLAIN, Layouts
 
 MOST_PLANAR_CHANNELS = 8
-MOST_WINOGRAD_CANDIDATES = 3
+MOST_FASTER_CANDIDATES = 3
 
 
-def _target(backend: MklBackend) -> Target:
-    return Target(backend.lanes, panel_vectors(backend), machine.l2_bytes(), backend.threads)
+def target_of(backend: MklBackend) -> Target:
+    return Target(
+        backend.lanes,
+        backend.isa.registers,
+        panel_vectors(backend),
+        machine.l2_bytes(),
+        backend.threads,
+    )
 
 
 @KERNELS.register(*CONV_OPS, FUSED_CONV)
 def by_estimated_cost(backend: MklBackend, node: Node, offered: Layouts) -> Iterator[Kernel]:
-    """The Winograd methods that promise to beat the direct one, and then that."""
-    (problem, pointers, _), target = read(node), _target(backend)
+    """The methods that promise to beat the direct one, and then that."""
+    (problem, pointers, _), target = read(node), target_of(backend)
     x = pointers["x"]
     is_plain = offered[node.inputs.index(x)] == PLAIN and list(pointers.values()).count(x) == 1
     planar = is_plain and problem.channels <= MOST_PLANAR_CHANNELS and not problem.transposed
     direct = direct_method(problem, planar, backend.lanes)
-    methods = [direct] if planar else [direct, *winograd_methods(problem)]
+    faster = [] if planar else [*winograd_methods(problem), *sparse_methods(problem, target)]
+    methods = [direct, *faster]
     methods.sort(key=lambda method: schedule(problem, method, target).cycles)
-    for method in [*methods[: methods.index(direct)][:MOST_WINOGRAD_CANDIDATES], direct]:
+    for method in [*methods[: methods.index(direct)][:MOST_FASTER_CANDIDATES], direct]:
         yield convolution(backend, node, method)
 
 
 def convolution(backend: MklBackend, node: Node, method: Method) -> Kernel:
     problem, pointers, flags = read(node)
-    plan = schedule(problem, method, _target(backend))
-    source, stages = backend.source("conv.c"), backend.source(method.file, **method.macros)
+    plan = schedule(problem, method, target_of(backend))
+    stages = backend.source(method.file, **method.macros)
+    has_own_loops = method.planner and problem.is_weight_grad
+    loops = stages if has_own_loops else backend.source("conv.c")
     products = product_source(backend, rows_are_adjacent=method.planar != problem.is_weight_grad)
     tables = {name: np.array(table, np.int64) for name, table in method.tables.items()}
     constants = method.arguments | plan.arguments | flags
@@ -72,7 +82,7 @@ def convolution(backend: MklBackend, node: Node, method: Method) -> Kernel:
             arguments["partial"] = o.scratch.part(plan.workspace_bytes, partial_bytes)
             return [
                 backend.call(
-                    source, entry, tables, packed=o.packed, workspace=o.scratch, **arguments
+                    loops, entry, tables, packed=o.packed, workspace=o.scratch, **arguments
                 )
             ]
 
@@ -87,6 +97,6 @@ def convolution(backend: MklBackend, node: Node, method: Method) -> Kernel:
         None
         if problem.is_weight_grad
         else Packing((positions["w"],), plan.packed_bytes, calls("pack")),
-        sources=[stages, source, products],
+        sources=[stages, loops, products],
         tile=method.tile,
     )

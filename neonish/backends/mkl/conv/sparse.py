@@ -1,0 +1,93 @@
+"""The method of conv_sparse.c, for the gradients of a pooled convolution, and its schedule."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from neonish.backends.mkl.conv.methods import WORTHWHILE_RUN, Method, sizes
+from neonish.backends.mkl.conv.problem import Problem
+from neonish.backends.mkl.conv.schedule import BYTES_PER_CYCLE, L2_SHARE, Schedule, Target
+from neonish.core.layout import ceil_div
+
+STRIP_BYTES = 14 * 1024  # of L1, which the lists and the filters pass through as well
+DENSITY = 0.6  # the share of a pooled gradient that is assumed not to be zero
+LOAD_CYCLES, STORE_CYCLES = 0.6, 1.1  # for each tap: of a weight gradient, of an input gradient
+ENTRY_CYCLES, LIST_CYCLES = 3, 25  # to make an entry; to start and to leave a list
+
+
+def sparse_methods(p: Problem, target: Target) -> Iterator[Method]:
+    taps = p.taps[0]
+    is_pooled = p.y_is_pooled if p.is_weight_grad else p.x_is_pooled
+    if not is_pooled or p.taps != (taps, taps) or taps > 7 or not p.stride == p.dilation == (1, 1):
+        return
+    height, width = p.out_size if p.is_weight_grad else p.size
+    rows_that_fit = STRIP_BYTES // (4 * target.lanes * (width + taps - 1)) - (taps - 1)
+    strips = ceil_div(height // 2, max(rows_that_fit // 2, 1))
+    passes = ceil_div(taps, (target.registers - 2) // taps)
+    geometry = {
+        "top": p.padding[0],
+        "left": p.padding[1],
+        "band_rows": ceil_div(height // 2, strips),
+    }
+    yield Method(
+        "sparse",
+        "conv_sparse.c",
+        {"TAPS": taps, "PASS_ROWS": ceil_div(taps, passes), "WORTHWHILE_RUN": WORTHWHILE_RUN},
+        sizes(p, p.size, p.out_size) | geometry,
+        bands=1,
+        band_sites=1,
+        depth_taps=taps**2,
+        tile=max(*p.size, *p.out_size),
+        planner=_schedule,
+    )
+
+
+def _schedule(p: Problem, method: Method, target: Target) -> Schedule:
+    lanes, threads, taps = target.lanes, target.threads, p.taps[0]
+    vector_bytes, strip_rows = 4 * lanes, method.arguments["band_rows"]
+    (height, width), filters, channels = (
+        (p.out_size, p.filters, p.channels) if p.is_weight_grad else (p.size, p.channels, p.filters)
+    )
+    blocks, strips = ceil_div(channels, lanes), ceil_div(height // 2, strip_rows)
+    list_bytes, filter_vectors = 8 * (strip_rows * width // 2 + 2), filters * taps**2
+    padded_pixels = (height + taps - 1) * (width + taps - 1)
+    spare_vectors = (2 * strip_rows + taps) * (width + taps) + WORTHWHILE_RUN + p.out_size[1]
+
+    # Cycles for one sample: to list a filter, to apply it to a block, and for a block itself.
+    entries, per_tap = height * width / 4, LOAD_CYCLES if p.is_weight_grad else STORE_CYCLES
+    listing = entries * ENTRY_CYCLES
+    applying = entries * DENSITY * (taps**2 * per_tap + 1) + strips * (LIST_CYCLES + 3 * taps**2)
+    per_block = padded_pixels * (4 + vector_bytes / BYTES_PER_CYCLE)
+
+    def cycles(parts: int) -> float:
+        own_filters = ceil_div(filters, parts) if p.is_weight_grad else filters
+        own_blocks = blocks if p.is_weight_grad else ceil_div(blocks, parts)
+        sample_parts = min(threads // parts, p.samples)
+        sample = own_filters * (listing + own_blocks * applying) + own_blocks * per_block
+        merging = 2 * sample_parts * blocks * filter_vectors * p.is_weight_grad
+        return (
+            ceil_div(p.samples, sample_parts) * sample
+            + merging * vector_bytes / BYTES_PER_CYCLE / threads
+        )
+
+    parts = min(range(1, min(threads, filters if p.is_weight_grad else blocks) + 1), key=cycles)
+    sample_parts = min(threads // parts, p.samples)
+    arguments = {"bands": 1, "band_sites": 1, "band_parts": sample_parts, "panel_parts": parts}
+    if p.is_weight_grad:
+        spare_at = ceil_div(filters * list_bytes, vector_bytes)
+    else:  # a unit of several samples reads each block's filters from L2 more than once
+        site_vectors = ceil_div(strips * filters * list_bytes, vector_bytes)
+        room = int(L2_SHARE * target.l2_bytes) // vector_bytes
+        unit = min(max(room // (site_vectors + padded_pixels), 1), p.samples)
+        spare_at = unit * (site_vectors + padded_pixels)
+        arguments |= {"panels": blocks, "unit_bands": unit, "site_stride": site_vectors * lanes}
+        arguments |= {"products_at": unit * site_vectors}
+    arguments |= {"spare_at": spare_at, "workspace_vectors": spare_at + spare_vectors}
+    filter_bytes = blocks * filter_vectors * vector_bytes
+    return Schedule(
+        cycles(parts),
+        arguments,
+        threads * arguments["workspace_vectors"] * vector_bytes,
+        sample_parts * filter_bytes * p.is_weight_grad,
+        filter_bytes,
+    )
