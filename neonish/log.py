@@ -12,7 +12,8 @@ logging.addLevelName(DISPLAY, "DISPLAY")
 class _Logger(logging.Logger):
     def display(self, message: object, *args: Any, **kwargs: Any) -> None:
         """Log at the level DISPLAY. Until logging is configured, that prints to stderr."""
-        self.log(DISPLAY, message, *args, **{"stacklevel": 2} | kwargs)
+        kwargs.setdefault("stacklevel", 2)
+        self.log(DISPLAY, message, *args, **kwargs)
 
 
 def _logger() -> _Logger:

@@ -185,9 +185,7 @@ class Callbacks(Hooks):
 
     def on_minibatch_end(self, epoch: int, minibatch: int) -> None:
         model, now = self.model, self.model.journal.current
-        if len(now.costs) > minibatch:  # in the instance's own dict, so that no trace goes stale
-            vars(model.cost)["cost"] = np.full((1, 1), now.costs[-1], model.be.dtype)
-        else:  # the step of a subclass with its own `_epoch_fit`
+        if len(now.costs) <= minibatch:  # the step of a subclass with its own `_epoch_fit`
             cost = np.asarray(getattr(model.cost, "cost", np.nan)).item()
             now.add(cost, model.journal.batch_size)
             model.step_index += 1
@@ -253,6 +251,8 @@ class Callbacks(Hooks):
     def _catch_up(self) -> None:
         if (done := steps_done(self.model)) != self._caught_up_to:
             self._caught_up_to = done
+            latest = np.array([self.model.journal.recent_costs(1)], self.model.be.dtype)
+            vars(self.model.cost)["cost"] = latest  # not by setattr, which would outdate the trace
             self._markers.modify("minibatches_complete", done)
             self._call("catch_up", self._active)
 

@@ -83,19 +83,16 @@ class MetricCallback(_Evaluation):
 
 
 class LossWatcher(Callback):
-    """Acts on each new validation loss. A resumed run first shows it the earlier ones."""
+    """Acts on each new validation loss."""
 
-    def observe(self, model: Model, loss: float, is_new: bool) -> None:
+    _has_warned = False
+
+    def observe(self, model: Model, loss: float) -> None:
         raise NotImplementedError
-
-    def on_train_begin(self, callback_data: h5py.File, model: Model, epochs: int) -> None:
-        self._has_warned = False
-        for loss in model.journal.earlier_scores("loss"):
-            self.observe(model, loss, is_new=False)
 
     def on_epoch_end(self, callback_data: h5py.File, model: Model, epoch: int) -> None:
         if found := self._get_cached_epoch_loss(callback_data, model, epoch):
-            self.observe(model, model.journal.current.scores.get("loss", found["cost"]), True)
+            self.observe(model, model.journal.current.scores.get("loss", found["cost"]))
         elif "cost/loss" not in callback_data and not self._has_warned:
             self._has_warned = True
             warnings.warn(
@@ -106,7 +103,10 @@ class LossWatcher(Callback):
 
 
 class EarlyStopCallback(LossWatcher):
-    """Calls `state, stop = stop_func(state, validation_loss)`, at first with the state None."""
+    """Calls `state, stop = stop_func(state, validation_loss)`, at first with the state None.
+
+    A resumed run first shows it the earlier losses, to bring the state up to date.
+    """
 
     def __init__(self, stop_func: Callable[[Any, float], tuple[Any, bool]]) -> None:
         super().__init__()
@@ -114,14 +114,14 @@ class EarlyStopCallback(LossWatcher):
         self.stop_state: Any = None
 
     def on_train_begin(self, callback_data: h5py.File, model: Model, epochs: int) -> None:
-        self.stop_state, self._stop = None, False
-        super().on_train_begin(callback_data, model, epochs)
-        model.finished |= self._stop
+        self.stop_state, stop = None, False
+        for loss in model.journal.earlier_scores("loss"):
+            self.stop_state, stop = self.stop_func(self.stop_state, loss)
+        model.finished |= bool(stop)
 
-    def observe(self, model: Model, loss: float, is_new: bool) -> None:
+    def observe(self, model: Model, loss: float) -> None:
         self.stop_state, stop = self.stop_func(self.stop_state, loss)
-        self._stop = bool(stop)
-        if stop and is_new:
+        if stop:
             model.finished = True
             logger.info("Stopping early, at a validation loss of %g", loss)
 

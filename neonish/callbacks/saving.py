@@ -15,6 +15,7 @@ from neonish.callbacks.base import Callback, Frequency
 from neonish.callbacks.evaluation import LossWatcher
 from neonish.core.workers import world
 from neonish.formats.atomic import replacing
+from neonish.formats.checkpoint import Checkpoint
 
 if TYPE_CHECKING:
     from neonish.models.model import Model
@@ -85,7 +86,10 @@ class SerializeModelCallback(Callback):
 
 
 class SaveBestStateCallback(LossWatcher):
-    """Saves a checkpoint at each new lowest validation loss."""
+    """Saves a checkpoint at each new lowest validation loss.
+
+    A resumed run has to beat the checkpoint that it has left there earlier.
+    """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         super().__init__()
@@ -94,15 +98,24 @@ class SaveBestStateCallback(LossWatcher):
 
     def on_train_begin(self, callback_data: h5py.File, model: Model, epochs: int) -> None:
         require_writable(self.best_path)
-        super().on_train_begin(callback_data, model, epochs)
-        if not world().broadcast(self.best_path.exists()):
-            self.best_cost = math.inf
+        if model.journal.is_resuming:
+            self.best_cost = world().broadcast(
+                math.inf if world().rank else self._saved_loss(model)
+            )
 
-    def observe(self, model: Model, loss: float, is_new: bool) -> None:
+    def _saved_loss(self, model: Model) -> float:
+        try:
+            saved = Checkpoint.read(self.best_path).journal()
+            loss = saved.current.scores["loss"]
+        except (OSError, ValueError, LookupError):
+            return math.inf
+        run, own = ((journal.ndata, journal.seed) for journal in (saved, model.journal))
+        return loss if run == own else math.inf
+
+    def observe(self, model: Model, loss: float) -> None:
         if loss < self.best_cost:
             self.best_cost = loss
-            if is_new:
-                model.save_params(self.best_path)
+            model.save_params(self.best_path)
 
 
 def _link_or_copy(source: Path, target: Path) -> None:

@@ -133,8 +133,10 @@ def _starting_point(args: argparse.Namespace) -> str | None:
     best, latest = args.save_path, latest_path(args.save_path)
     if not os.path.exists(best):
         return latest if os.path.exists(latest) else args.model_file
+    if not os.path.exists(latest):
+        return best
     keeps_best = _metadata(best).get("run", {}).get("keep_best")
-    return latest if keeps_best and os.path.exists(latest) else best
+    return latest if keeps_best or os.path.getmtime(latest) > os.path.getmtime(best) else best
 
 
 def _metadata(path: str) -> dict[str, Any]:
@@ -173,7 +175,7 @@ def _data_for_a_new_model(
     args.model = args.model or recipes.choose_model(data)
     if "augment" not in wanted and (augment := recipes.augmentation_for(args.model, data)):
         defaults["augment"] = augment
-        data = load_data(args, defaults | wanted, vars(data))
+        data.train.augment(augment)
     return data, defaults | wanted
 
 

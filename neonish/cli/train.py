@@ -243,7 +243,7 @@ def _check(session: Session) -> int:
         cost=session.cost,
         optimizer=session.optimizer,
         backends=[session.backend],
-        progress=True,
+        progress=sys.stderr.isatty(),
     )
     return conclude(report)
 

@@ -114,7 +114,7 @@ class Checkpoint:
 
     def restore(self, model: Model, load_states: bool) -> None:
         """Load everything into `model`, or nothing if it does not fit."""
-        journal, metadata = self.journal(), self.metadata
+        backend, journal, metadata = model.be, self.journal(), self.metadata
         with self._reading():
             training, states = self.manifest["training"], self.manifest.get("states")
             counts = _whole(training["epoch_index"]), _whole(training["step_index"])
@@ -130,7 +130,7 @@ class Checkpoint:
         for layer, entry in pairs:
             entry.load_into(layer, with_states=states is not None)
         if states:
-            states.load_into(model.be, journal)
+            states.load_into(backend, journal)
         elif journal.unfinished:
             journal.epochs.pop()
         model.journal, model.metadata = journal, model.metadata | metadata

@@ -38,6 +38,13 @@ from neonish.training.step import TrainingStep
 Path = str | os.PathLike[str]
 
 
+def _unsupported(name: str, alternative: str) -> Any:
+    def refuse(*args: Any, **kwargs: Any) -> None:
+        raise NotImplementedError(f"neon's Model.{name} is not supported in neonish; {alternative}")
+
+    return refuse
+
+
 class Model(Layer):
     """A network. Its parameters are made when it first sees data, on the backend current then.
 
@@ -346,6 +353,11 @@ class Model(Layer):
         from neonish.formats.onnx import export_onnx
 
         return export_onnx(self, path, input_shape, lengths)
+
+    get_outputs_beam = _unsupported("get_outputs_beam", "use get_outputs, which decodes greedily")
+    load_weights = _unsupported("load_weights", "use load_params")
+    set_batch_size = _unsupported("set_batch_size", "a model takes batches of any size")
+    set_seq_len = _unsupported("set_seq_len", "a model takes sequences of any length")
 
     def _iterator(self, dataset: Any) -> DataIterator:
         with self.be:

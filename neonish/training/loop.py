@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 
 from neonish.core.workers import world
 from neonish.data.iterator import Batch, DataIterator
+from neonish.errors import NumericalError
 from neonish.optimizers.schedules import Progress
 from neonish.training.guard import Guard, Outcome
 from neonish.training.history import Epoch, History, MeanCost
@@ -166,11 +167,19 @@ class Loop:
             with suppress(Exception):  # steps that are under way still count; the first error wins
                 self._record(epoch, self.guard.drain())
             model.step_index = first_step + len(epoch.costs)
+            if isinstance(error, NumericalError) and error.row is not None:
+                self._name_the_sample(error, epoch, error.row)
             if self._signals.pending and isinstance(error, (OSError, EOFError, RuntimeError)):
                 raise _Interrupted from error  # the signal has reached the data's workers too
             raise
         finally:
             getattr(batches, "close", lambda: None)()
+
+    def _name_the_sample(self, error: NumericalError, epoch: Epoch, row: int) -> None:
+        """The guard knows the row of the batch, and the user needs the row of the data."""
+        if source_row := getattr(self.data, "source_row", None):
+            found = source_row(epoch.index, len(epoch.costs) * self.data.batch_size + row)
+            error.args = (f"{error} The sample is row {found} of the data, counting from 0.",)
 
     def _take_steps(self, epoch: Epoch, batches: Iterable[Batch]) -> None:
         model, guard, hooks, signals = self.model, self.guard, self.hooks, self._signals
