@@ -8,6 +8,7 @@ from neonish.core.tensor import Tensor
 from neonish.core.trace import Trace
 
 INITIAL_SCALE = 2.0**15
+LARGEST_SCALE = 2.0**40  # with gradients of 0 it would else reach infinity, and never come back
 STEPS_BEFORE_GROWING = 2000
 
 
@@ -22,7 +23,8 @@ class LossScale:
         """Adapt the scale, if `active`. Is this an overflow that a smaller scale may cure?"""
         excused = overflowed & (self.scale > 1)
         grow = self.calm_steps + 1 >= STEPS_BEFORE_GROWING
-        scale = self.scale * ops.where(excused, 0.5, ops.where(grow, 2.0, 1.0))
+        factor = ops.where(excused, 0.5, ops.where(grow, 2.0, 1.0))
+        scale = ops.minimum(self.scale * factor, LARGEST_SCALE)
         calm_steps = ops.where(excused | grow, 0, self.calm_steps + 1)
         for state, new in ((self.scale, scale), (self.calm_steps, calm_steps)):
             trace.assign(state, ops.where(active, new, state), gated=False)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from typing import Any, TypeVar
@@ -20,7 +21,6 @@ from neonish.backends.gpu.requirements import unavailable
 from neonish.backends.gpu.source import read_file, specialise
 from neonish.backends.gpu.table import kernels
 from neonish.backends.gpu.transfers import Download, Transfers, pinned_pool
-from neonish.backends.gpu.walks import CHANNELS_LAST
 from neonish.compiler.kernel import Call, Kernel
 from neonish.core import dlpack
 from neonish.core.buffer import Buffer
@@ -167,19 +167,14 @@ class GpuBackend(Backend):
         return DeviceCall(self.device, lambda: self.copy(target, source, nbytes), warm=True)
 
     def candidates(self, node: Node, offered: tuple[Layout, ...]) -> Iterator[Kernel]:
-        for value, layout in (
-            *zip(node.inputs, offered, strict=True),
-            *((v, CHANNELS_LAST if CHANNELS_LAST in offered else PLAIN) for v in node.outputs),
-        ):
-            _check_size(node, value, layout)
+        values = *node.inputs, *node.outputs
+        _check_sizes(node, values, [PLAIN] * len(values))
         if node.outputs and not any(v.size for v in node.outputs) and not communicates(node):
-            yield Kernel(
-                "nothing",
-                lambda operands: [],
-                offered,
-                [node.attrs["layout"] if node.op == "convert" else PLAIN] * len(node.outputs),
-            )
-        yield from super().candidates(node, offered)
+            layout = node.attrs["layout"] if node.op == "convert" else PLAIN
+            yield Kernel("nothing", lambda operands: [], offered, [layout] * len(node.outputs))
+        for kernel in super().candidates(node, offered):
+            _check_sizes(node, values, [*kernel.input_layouts, *kernel.output_layouts])
+            yield kernel
 
     def passes(self) -> Sequence[Callable[[Graph], Graph]]:
         return passes.in_order(self)
@@ -211,10 +206,10 @@ class GpuBackend(Backend):
             return [start.time_till(end) for start, end in itertools.pairwise(events)]
 
 
-def _check_size(node: Node, value: Value, layout: Layout) -> None:
-    count = value.nbytes(layout if value.ndim > 1 else PLAIN) // value.dtype.itemsize
-    if count > MAX_ELEMENTS:
-        raise ValueError(
-            f"{node.origin.describe(node.op)}: a tensor on gpu has at most {MAX_ELEMENTS:,} "
-            f"elements, and {value} needs {count:,}; use a smaller batch"
-        )
+def _check_sizes(node: Node, values: Sequence[Value], layouts: Sequence[Layout]) -> None:
+    for value, layout in zip(values, layouts, strict=True):
+        if (count := math.prod(layout.stored_shape(value.shape))) > MAX_ELEMENTS:
+            raise ValueError(
+                f"{node.origin.describe(node.op)}: a tensor on gpu has at most {MAX_ELEMENTS:,} "
+                f"elements, and {value} needs {count:,}; use a smaller batch"
+            )

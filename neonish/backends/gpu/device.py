@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import gc
+import socket
 import weakref
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -65,6 +66,7 @@ class Device:
         card = driver.Device(index)
         self.index = index
         self.name: str = card.name()
+        self.identity = socket.gethostname(), card.pci_bus_id()  # tells the ranks' cards apart
         self.capability: tuple[int, int] = card.compute_capability()
         if self.capability < LEAST_CAPABILITY:
             raise unavailable(
@@ -74,10 +76,8 @@ class Device:
             )
         self._context = card.retain_primary_context()
         self._functions: dict[Source, Any] = {}
-        non_blocking = int(bindings.CUstream_flags.CU_STREAM_NON_BLOCKING)
+        self.stream, self.copy_stream = self.new_stream(), self.new_stream()
         with self:
-            self.stream: Stream = driver.Stream(non_blocking)
-            self.copy_stream: Stream = driver.Stream(non_blocking)
             self._pool = driver.DeviceMemoryPool()
 
     def __enter__(self) -> None:
@@ -85,6 +85,10 @@ class Device:
 
     def __exit__(self, *exception: object) -> None:
         self._context.pop()
+
+    def new_stream(self) -> Stream:
+        with self:
+            return self._cuda.Stream(int(self._bindings.CUstream_flags.CU_STREAM_NON_BLOCKING))
 
     def describe(self) -> dict[str, str]:
         import pycuda

@@ -20,7 +20,8 @@ MAX_PARAMETER_BYTES = 4096
 
 _SCALARS = {c_type: dtype for dtype, c_type in C_TYPES.items() if dtype != "bool"}
 _SCALARS.update({"unsigned": "uint32", "double": "float64", "bool": "bool"})
-_KERNEL = re.compile(r"^KERNEL (?:__launch_bounds__\(.*?\)\s+)?(\w+)\((.*?)\).*?^}", re.M | re.S)
+#: A kernel's definition; the groups are its name and its parameters
+KERNEL = re.compile(r"^KERNEL (?:__launch_bounds__\(.*?\)\s+)?(\w+)\((.*?)\).*?^}", re.M | re.S)
 _INCLUDE = re.compile(r'^#include "(.+)"$', re.M)
 
 
@@ -59,12 +60,12 @@ def specialise(text: str, name: str, contract: bool = True, **defines: object) -
     A kernel starts with `KERNEL name(` and ends with `}`, both in the first column. The others
     are cut out, so that they take no time to compile and need no macros.
     """
-    found = {match[1]: match[2] for match in _KERNEL.finditer(text)}
+    found = {match[1]: match[2] for match in KERNEL.finditer(text)}
     assert name in found, f"there is no kernel {name} among {', '.join(found)}"
     declarations = re.sub(r"//.*|\bconst\b|\b__restrict__\b", "", found[name]).split(",")
     types = tuple(re.sub(r"\w+$", "", " ".join(part.split())).strip() for part in declarations)
     macros = "".join(map(_definition, defines, defines.values()))
-    body = _KERNEL.sub(lambda match: match[0] if match[1] == name else "", text)
+    body = KERNEL.sub(lambda match: match[0] if match[1] == name else "", text)
     return Source(name, read_file("prelude.cuh") + macros + body, types, contract)
 
 

@@ -7,7 +7,6 @@ memory holds NaNs, and has guard bytes on both sides. A capture refuses what CUD
 import ctypes
 import time
 from collections import Counter, deque
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
@@ -187,9 +186,7 @@ class HostDevice:
 
     def load(self, sources):
         self._outside_capture("loading a module")
-        if len(sources := set(sources)) > 1:
-            with ThreadPoolExecutor(2) as compilers:
-                list(compilers.map(kernels.build, sources))
+        kernels.load(sources)
 
     def launcher(self, source, grid, block, parameters, shared_bytes):
         run = kernels.runner(source, grid, block, parameters, shared_bytes)

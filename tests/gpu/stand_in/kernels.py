@@ -1,17 +1,23 @@
 """Build a kernel's CUDA source for the host, and run it."""
 
 import ctypes
+import hashlib
 import math
+import os
+import re
 import subprocess
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 from neonish.backends.codegen.cache import cached_file
+from neonish.backends.gpu.source import read_file
 
 HERE = Path(__file__).parent
 MAX_THREADS, MAX_GRID_YZ, MAX_SHARED_BYTES = 1024, 65535, 163 << 10
 # A misaligned load stops a kernel on a card, and so it does here.
 CHECKS = ["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]
+FLAGS = ["-Og", "-nostdlib", "-fno-exceptions", "-fno-gnu-unique", "-Wl,-Bsymbolic", *CHECKS]
+HEADER = (HERE / "cuda_on_host.h").read_text()
 
 
 def build_library(name, text, *flags):
@@ -36,28 +42,65 @@ def threads():
     return library
 
 
-@cache
-def build(source):
-    """The path of a library whose function `entry` runs one thread of the kernel."""
-    entry = (
-        f'extern "C" unsigned long entry(const char* p) {{ return call_kernel({source.name}, p); }}'
-    )
-    text = "\n".join([(HERE / "cuda_on_host.h").read_text(), source.text, entry])
-    flags = "-Og", "-nostdlib", "-fno-exceptions", "-fno-gnu-unique", "-Wl,-Bsymbolic", *CHECKS
-    return build_library(source.name, text, *flags)
+def symbol(source):
+    return f"{source.name}_{hashlib.sha256(source.text.encode()).hexdigest()[:16]}"
 
 
-@cache
-def _entry(source):
+def joined(sources):
+    """One translation unit, in which each kernel is called `symbol(source)`.
+
+    Starting a compiler takes longer than compiling a kernel.
+    """
+    parts = [prelude := read_file("prelude.cuh")]
+    for source in sources:
+        own = source.text.removeprefix(prelude)
+        own = re.sub(rf"(?ms)^(KERNEL.*?)\b{source.name}\(", rf"\1{symbol(source)}(", own, count=1)
+        parts.append(f"namespace of_{symbol(source)} {{\n{own}\n}}")
+        parts += [f"#undef {macro}" for macro in re.findall(r"^#define (\w+)", own, re.M)]
+    return "\n".join(parts)
+
+
+_entries = {}  # for each source that is loaded, the C function that runs one of its threads
+
+
+def _cached(source, make):
+    return cached_file(f"stand-in-{source.name}.so", f"{FLAGS}{HEADER}{source.text}", make)
+
+
+def _is_cached(source):
+    try:
+        return bool(_cached(source, make=lambda path: None))
+    except FileNotFoundError:
+        return False
+
+
+def load(sources):
+    """Build the new ones together. The cache has that library under the name of each."""
+    new = [source for source in dict.fromkeys(sources) if source not in _entries]
+    if missing := [source for source in new if not _is_cached(source)]:
+        entries = (
+            f'extern "C" unsigned long run_{name}(const char* parameters) '
+            f"{{ return call_kernel(of_{name}::{name}, parameters); }}"
+            for name in map(symbol, missing)
+        )
+        library = build_library("kernels", "\n".join([HEADER, joined(missing), *entries]), *FLAGS)
+        for source in missing:
+            _cached(source, partial(os.link, library))
     threads()
-    entry = ctypes.CDLL(str(build(source))).entry
-    entry.restype, entry.argtypes = ctypes.c_ulong, [ctypes.c_char_p]
-    return entry
+    for source in new:
+        entry = ctypes.CDLL(str(_cached(source, None)))[f"run_{symbol(source)}"]
+        entry.restype, entry.argtypes = ctypes.c_ulong, [ctypes.c_char_p]
+        _entries[source] = entry
+
+
+def entry_of(source):
+    load([source])
+    return _entries[source]
 
 
 def runner(source, grid, block, parameters, shared_bytes):
     """A function that runs the grid. Whatever a card would refuse to launch is refused here."""
-    entry = _entry(source)
+    entry = entry_of(source)
     assert entry(None) == len(parameters), f"{source.name} takes {entry(None)} bytes of parameters"
     assert 0 < math.prod(block) <= MAX_THREADS and block[2] <= 64, f"{source.name}: block {block}"
     assert min(grid) > 0 and max(grid[1:]) <= MAX_GRID_YZ, f"{source.name}: grid {grid}"

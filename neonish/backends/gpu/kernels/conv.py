@@ -1,4 +1,8 @@
-"""Convolution: cuDNN, with the channels last and padded so that they reach the tensor cores."""
+"""Convolution: cuDNN, with the channels last and padded so that they reach the tensor cores.
+
+The padded filters are zeros, so the results' padding is too, except beside an input that is not
+finite. Our own kernels never read padding.
+"""
 
 from __future__ import annotations
 

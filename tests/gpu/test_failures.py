@@ -1,0 +1,79 @@
+"""What a user is told when the backend cannot start, or runs out of room."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from neonish import BackendUnavailable
+from neonish.backends import gen_backend
+from neonish.backends.gpu import requirements
+from neonish.compiler.function import CompiledFunction
+from neonish.core.graph import Node, Value
+from neonish.core.layout import PLAIN
+from tests.conftest import ROOT
+from tests.gpu.emulation import EmulatedBackend
+from tests.gpu.stand_in.device import HostDevice
+from tests.gpu.stand_in.kernels import build_library
+
+DRIVER = """
+extern "C" int cuDriverGetVersion(int* version) { *version = %d; return 0; }
+extern "C" int cuInit(unsigned) { return %d; }
+extern "C" int cuGetErrorName(int, const char** name) { *name = "CUDA_ERROR_UNKNOWN"; return 0; }
+"""
+
+
+def test_without_a_driver(monkeypatch):
+    monkeypatch.setattr(requirements, "DRIVER_LIBRARY", "libcuda-absent.so.1")
+    with pytest.raises(
+        BackendUnavailable, match=r"no NVIDIA driver.*Install driver 580.*mkl or cpu"
+    ):
+        gen_backend("cuda")
+
+
+@pytest.mark.parametrize(
+    ("version", "status", "message"),
+    [
+        (12040, 0, r"supports CUDA 12\.4, and CUDA 13\.0 is needed\. Update it to version 580"),
+        (13000, 100, "finds no card.*CUDA_VISIBLE_DEVICES"),
+        (13000, 999, r"CUDA_ERROR_UNKNOWN \(999\)"),
+        (13000, 0, r'needs absent-package; run `pip install "\.\[gpu\]"`'),
+    ],
+)
+def test_with_a_driver_that_will_not_do(monkeypatch, version, status, message):
+    driver = build_library("driver", DRIVER % (version, status), "-nostdlib")
+    monkeypatch.setattr(requirements, "DRIVER_LIBRARY", str(driver))
+    monkeypatch.setattr(requirements, "_PACKAGES", {"absent.module": "absent-package"})
+    with pytest.raises(BackendUnavailable, match=message):
+        gen_backend("gpu")
+
+
+def test_the_command_fails_in_one_line_and_swaps_nothing(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    command = [sys.executable, "train.py", "-b", "gpu"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=120)
+    assert done.returncode != 0 and "epoch" not in done.stdout.lower()
+    (line,) = done.stderr.splitlines()
+    assert "the gpu backend cannot start" in line
+
+
+def test_an_old_card_is_refused_bf16():
+    with pytest.raises(BackendUnavailable, match=r"bf16 needs compute capability 8\.0"):
+        EmulatedBackend(HostDevice(capability=(7, 5)), precision="bf16")
+
+
+def test_out_of_memory_gives_the_sizes_and_the_backend_goes_on(make_emulated):
+    backend = make_emulated(device=HostDevice(memory_bytes=8 << 20))
+    kept = backend.zeros(1 << 19)
+    with pytest.raises(MemoryError, match=r"12 MiB are needed, and 6 MiB of 8 MiB.*smaller batch"):
+        CompiledFunction(lambda x: x, backend)(np.zeros(3 << 20, np.float32))
+    with pytest.raises(MemoryError, match=r"16\.0 MiB of host memory.*device_id=-1"):
+        backend.empty_batch((16 << 20,), np.uint8)
+    assert not kept.get().any()
+
+
+def test_a_tensor_too_large_for_32_bit_offsets_is_refused(make_gpu):
+    x, y = (Value((2**16, 2**15), np.dtype(np.float32)) for _ in "xy")
+    with pytest.raises(ValueError, match=r"relu: .* at most 2,147,483,647 elements"):
+        make_gpu().kernel_for(Node("relu", (x,), (y,)), (PLAIN,))

@@ -1,0 +1,85 @@
+"""NVRTC compiles our kernels for real cards. That needs none to be present."""
+
+from concurrent.futures import ThreadPoolExecutor
+from importlib import resources
+
+import pytest
+
+from neonish.backends.gpu import nvrtc
+from neonish.backends.gpu.source import KERNEL, Source, read_file, specialise
+from neonish.models.workloads import WORKLOADS
+from tests.gpu import survey
+from tests.gpu.stand_in.kernels import joined, symbol
+
+ARCHITECTURES = "sm_80", "sm_90"
+
+
+@pytest.fixture(autouse=True)
+def needs_nvrtc():
+    pytest.importorskip("cuda.bindings")
+    pytest.importorskip("ml_dtypes")
+    try:
+        nvrtc.version()
+    except RuntimeError as error:
+        pytest.skip(f"NVRTC is not installed: {error}")
+
+
+_compiled = set()
+
+
+def assert_all_compile(sources):
+    """Most kernels are common to the workloads, and each is compiled once."""
+    new = sorted(set(sources) - _compiled)
+    unit = Source("kernels", joined(new), (), contract=False)
+    with ThreadPoolExecutor() as compilers:
+        for cubin in compilers.map(lambda target: nvrtc.cubin(unit, target), ARCHITECTURES):
+            assert all(f".text.{symbol(source)}".encode() in cubin for source in new)
+    _compiled.update(new)
+
+
+def kernels_of(names, precision):
+    kernels = [kernel for name in names for kernel in survey.kernels_of_workload(name, precision)]
+    assert "reference" not in {kernel.name for kernel in kernels}
+    return kernels
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])  # tf32 has the kernels of fp32
+def test_every_kernel_of_every_workload(precision):
+    assert_all_compile(survey.sources_of(kernels_of(WORKLOADS, precision)))
+
+
+def test_fp16():
+    """Its kernels are those of bf16 with another storage type, and those of the loss scale."""
+    assert_all_compile(survey.sources_of(kernels_of(["digits-cnn"], "fp16")))
+
+
+def test_every_expression_and_every_kernel_that_the_op_cases_can_reach():
+    features = {}
+    for nodes in survey.kernels_of_cases().values():
+        for node, kernels in nodes:
+            for source in survey.sources_of(kernels):
+                features.setdefault(source, {source.name}).update(m.op for m in node.members)
+    done = {source.name for source in _compiled} - {"sweep"}
+    features = {source: found for source, found in features.items() if source.name not in done}
+    ordered = specialise(read_file("indexing.cu"), "scatter_add_in_order", INDEX="int")
+    assert_all_compile([*survey.covering(features), ordered])
+
+
+def test_no_kernel_of_the_package_is_left_out():
+    """Those that neither a workload nor an op case reaches need a test of their own."""
+    reached = {"scatter_add_in_order"}
+    for nodes in survey.kernels_of_cases().values():
+        reached.update(s.name for _, kernels in nodes for s in survey.sources_of(kernels))
+    files = (resources.files("neonish.backends.gpu") / "cu").iterdir()
+    written = {name for file in files for name, _ in KERNEL.findall(file.read_text())}
+    assert len(written) > 20 and written <= reached
+
+
+def test_a_kernel_is_cached_on_disk_and_an_error_shows_the_log(tmp_path, monkeypatch):
+    monkeypatch.setenv("NEONISH_CACHE", str(tmp_path))
+    source = specialise(read_file("random.cu"), "random_mask")
+    cubin = nvrtc.cubin(source, "sm_90")
+    assert cubin.startswith(b"\x7fELF") and b".text.random_mask" in cubin
+    assert [path.read_bytes() for path in tmp_path.rglob("*.cubin")] == [cubin]
+    with pytest.raises(RuntimeError, match=r'(?s)cannot compile broken.*"nothing" is undefined'):
+        nvrtc.cubin(specialise("KERNEL broken(int* x) {\n    *x = nothing;\n}", "broken"), "sm_90")
