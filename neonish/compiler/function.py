@@ -50,8 +50,18 @@ class Program:
 
     def raise_for_bad_indices(self) -> None:
         """Raise if the last run met an index out of range. If it looked, this waits for it."""
-        for check, finding in zip(self.traced.index_checks, self._findings, strict=True):
-            check.raise_if_failed(finding.get().tolist())
+        if self._findings:
+            self.check_indices_later()()
+
+    def check_indices_later(self) -> Callable[[], None]:
+        """`raise_for_bad_indices` for the last run, as a function to call after further runs."""
+        findings = [self.backend.read_later(finding) for finding in self._findings]
+
+        def raise_for_bad_indices() -> None:
+            for check, finding in zip(self.traced.index_checks, findings, strict=True):
+                check.raise_if_failed(finding.get().tolist())
+
+        return raise_for_bad_indices
 
     def result(self, convert: Callable[[Tensor], Any]) -> Any:
         """What the function returned, with `convert` applied to each tensor to copy it."""

@@ -19,6 +19,8 @@ from neonish.layers import GeneralizedCost, Layer
 from neonish.layers.base import tapped
 from neonish.transforms.metric import metric_sums
 
+MAX_BATCHES_AHEAD = 8
+
 
 class Scores(np.ndarray):
     """One value for each name of a metric. A single one can also be used as a float."""
@@ -50,13 +52,18 @@ class Inference:
 
     def scores(self, batches: Iterable[Batch], measure: Callable[..., Any]) -> Scores:
         """The means of a metric, or of a cost layer, over all rows. Workers share the rows."""
-        pending = []
+        pending, checks = [], []
         with autograd.predict_mode():
             for batch in batches:
                 program, arrays = self._sums.prepare(batch, measure)
                 program.run(arrays)
-                program.raise_for_bad_indices()
                 pending.append(self.backend.read_later(program.results[0]))
+                checks.append(program.check_indices_later())
+                if len(checks) > MAX_BATCHES_AHEAD:  # or the batches would pile up in memory
+                    pending[-len(checks)].get()
+                    checks.pop(0)()
+        for check in checks:
+            check()
         if not pending:
             raise ValueError("there are no batches to evaluate")
         own = np.array([sums.get() for sums in pending], np.float64).sum(axis=0)
