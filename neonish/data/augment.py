@@ -78,7 +78,7 @@ class Augmentation:
         if border := int(self.pad or self.shift):
             widths = ((0, 0), (0, 0), (border, border), (border, border))
             images = np.pad(images, widths, "edge") if self.shift else np.pad(images, widths)
-        windows = sliding_window_view(images, size, axis=(2, 3))  # type: ignore[call-overload]
+        windows = sliding_window_view(images, size, axis=(2, 3))
         top, left = ((draws[:, [_TOP, _LEFT]] * windows.shape[2:4]).astype(int)).T
         images = windows[np.arange(len(images)), :, top, left]
         if self.flip:

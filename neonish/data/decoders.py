@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import fcntl
 import json
 import os
 import pickle
@@ -33,6 +32,14 @@ runpy.run_path(sys.argv[1], run_name="__main__")
 """
 
 
+def _widen(pipe: Any) -> None:
+    """Only Linux can, and only within a quota. A narrow pipe works too, with more switching."""
+    with contextlib.suppress(ImportError, AttributeError, OSError):
+        import fcntl
+
+        fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, PIPE_BYTES)
+
+
 class _Decoder:
     def __init__(self) -> None:
         self._complaints = tempfile.TemporaryFile()  # noqa: SIM115 (closed by `stop`)
@@ -42,8 +49,7 @@ class _Decoder:
             stdout=subprocess.PIPE,
             stderr=self._complaints,
         )
-        with contextlib.suppress(AttributeError, OSError):  # only Linux can, and within a quota
-            fcntl.fcntl(self.process.stdout, fcntl.F_SETPIPE_SZ, PIPE_BYTES)
+        _widen(self.process.stdout)
 
     def fill(self, out: np.ndarray, pictures: Sequence[Picture], geometry: Geometry) -> None:
         with contextlib.suppress(BrokenPipeError):  # the short answer below reports it
@@ -94,4 +100,5 @@ def stop_idle() -> None:
         _idle.pop().stop()
 
 
-os.register_at_fork(after_in_child=_idle.clear)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_idle.clear)

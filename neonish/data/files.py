@@ -52,9 +52,10 @@ def some(items: Sequence[object], most: int = 3) -> str:
 @contextmanager
 def reading(path: object, *others: type[Exception]) -> Iterator[None]:
     """Turn what the libraries raise for a damaged file into an error that names it."""
+    damage: tuple[type[Exception], ...] = (OSError, *_DAMAGE, *others)
     try:
         yield
-    except (OSError, *_DAMAGE, *others) as error:
+    except damage as error:
         if isinstance(error, OSError) and error.filename:
             raise
         raise ValueError(f"{path} is damaged, or not what its name says: {error}") from error

@@ -66,7 +66,11 @@ def _read_folder(folder: Path, options: Options) -> Source:
     files = [entry for entry in found if not entry.is_dir() and not _is_paperwork(entry)]
     data_files = [f for f in files if is_table(f) or is_array_file(f) or is_archive(f)]
     data_files = [f for f in data_files if is_table(f) or not _holds_labels(f)]
-    if parts := _named_parts(folder, data_files) or _named_parts(folder, folders, exactly=True):
+    candidates = data_files
+    if len([each for each in folders if not part_named(each.name)]) > 1:
+        # Beside folders of classes, `train.csv` is a list of them, but `train_log.csv` is a stray.
+        candidates = [file for file in data_files if not without_part(plain_name(file).stem)]
+    if parts := _named_parts(folder, candidates) or _named_parts(folder, folders, exactly=True):
         return _joined(parts, options)
     if len(folders) > 1:
         return _read_classes(folder, folders, files, options)

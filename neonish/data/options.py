@@ -67,7 +67,13 @@ class Options:
         return cls(**{name: value for name, value in keywords.items() if value is not None})
 
     def or_else(self, defaults: dict[str, Any]) -> Options:
-        return replace(self, **{k: v for k, v in defaults.items() if getattr(self, k) is None})
+        """With a source's own choices for what was not given."""
+        chosen = {name: value for name, value in defaults.items() if getattr(self, name) is None}
+        if chosen.get("resize") and (window := parse_size(defaults.get("fallback_size"))):
+            # The source was made to be seen through a window, which keeps its share of the image.
+            size = chosen["image_size"] = self.image_size or window
+            chosen["resize"] = round(chosen["resize"] * max(size) / max(window))
+        return replace(self, **chosen)
 
 
 def parse_size(size: Any, name: str = "image_size") -> tuple[int, int] | None:

@@ -154,7 +154,7 @@ def write_column(group: h5py.Group, name: str, values: np.ndarray) -> None:
 
 def write_blobs(group: h5py.Group, blobs: Iterable[bytes]) -> None:
     """They are written as they come, so memory does not grow with their size."""
-    sizes, checksums, waiting = [0], [], bytearray()
+    sizes, checksums, waiting = [0], list[int](), bytearray()
 
     def flush() -> None:
         if "bytes" not in group:  # a small file need not have a whole chunk

@@ -97,12 +97,20 @@ class RowIterator(DataIterator):
     def batches(self, epoch: int | None = None, start: int = 0) -> Iterator[Batch]:
         return self._shards(epoch, start, 0, 0)
 
+    def source_row(self, epoch: int | None, position: int) -> int:
+        """Which row of the arrays or files is served as sample number `position` of an epoch."""
+        order = self._order(epoch)
+        return position if order is None else int(order[position])
+
+    def _order(self, epoch: int | None) -> np.ndarray | None:
+        if not self.shuffle or epoch is None:
+            return self._rows
+        shuffled = np.random.RandomState([self.seed, epoch]).permutation(self.ndata)
+        return shuffled if self._rows is None else self._rows[shuffled]
+
     def _shards(self, epoch: int | None, start: int, rank: int, size: int) -> Iterator[Batch]:
         """With a `size` of 0, whole batches."""
-        order = self._rows
-        if self.shuffle and epoch is not None:
-            shuffled = np.random.RandomState([self.seed, epoch]).permutation(self.ndata)
-            order = shuffled if order is None else order[shuffled]
+        order = self._order(epoch)
         places: list[tuple[int, int]] = []
 
         def jobs(batch_size: int) -> Iterator[Callable[[], Batch]]:

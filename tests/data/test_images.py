@@ -70,6 +70,12 @@ def test_strays_are_named_and_clutter_is_not(tmp_path):
     assert (data.classes, data.train.ndata, len(caught)) == (["café", "猫"], 4, 1)
 
 
+def test_a_log_among_the_classes_is_not_taken_for_the_training_data(tmp_path):
+    (photos(tmp_path) / "train_log.csv").write_text("cost,epoch\n0.5,0\n0.4,1\n")
+    with pytest.warns(DataWarning, match="left out train_log.csv"):
+        assert load(tmp_path).classes == ["cat", "dog"]
+
+
 def test_parts_share_their_classes_and_train_can_be_a_class(tmp_path):
     photos(tmp_path / "train", 3, ["car", "ship", "train"])
     photos(tmp_path / "Val", 1, ["ship", "train"])

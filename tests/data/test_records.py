@@ -45,6 +45,13 @@ def test_the_command_resizes_and_reports(tmp_path, capsys):
     assert load(out, **PLAIN).shape == (1, 7, 7)
 
 
+def test_a_packed_window_keeps_its_share_of_the_image(tmp_path):
+    pack(photos(tmp_path / "photos"), tmp_path / "set.h5", resize=8, image_size=6)
+    for asked, side, resize in ((None, 6, 8), (3, 3, 4), (12, 12, 16)):
+        data = load(tmp_path / "set.h5", image_size=asked)
+        assert (data.shape, data.preprocessing["resize"]) == ((3, side, side), resize)
+
+
 def test_a_failed_pack_names_the_image_and_keeps_the_old_file(tmp_path, capsys):
     out, path = shutil.copy(VERSION_1, tmp_path / "old.h5"), photos(tmp_path / "p") / "dog/001.png"
     path.write_bytes(path.read_bytes()[:100])
