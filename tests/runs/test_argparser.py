@@ -1,0 +1,74 @@
+import logging
+
+import numpy as np
+import pytest
+from neonish.callbacks.callbacks import Callbacks
+
+import neonish
+from neonish.backends import cleanup_backend, current_backend, gen_backend
+from neonish.util.argparser import NeonArgparser, extract_valid_args
+from tests.runs import small
+
+
+@pytest.fixture(autouse=True)
+def restored_logger(monkeypatch):
+    for name, value in (("handlers", []), ("propagate", True)):
+        monkeypatch.setattr(neonish.logger, name, value)
+    yield
+    for handler in neonish.logger.handlers:
+        handler.close()
+    neonish.logger.setLevel(logging.NOTSET)
+    cleanup_backend()
+
+
+def parse(line, gen_be=False, **options):
+    parser = NeonArgparser("A script.", **{"default_config_files": []} | options)
+    parser.add_argument("--depth", type=int, default=1)
+    return parser.parse_args(gen_be, ["-b", "cpu", *line.split()])
+
+
+def test_the_flags_start_a_backend_and_fit_callbacks(tmp_path):
+    args = parse(f"-z 16 -r 3 -d f64 --caffe -eval 2 -e 1 -s {tmp_path}/m.prm --depth 4", True)
+    backend = current_backend()
+    assert (backend.name, backend.bsz, backend.rng_seed) == ("cpu", 16, 3)
+    assert (backend.dtype, backend.compat_mode, args.depth) == (np.float64, "caffe", 4)
+    model = small.model()
+    small.fit(model, args.epochs, Callbacks(model, eval_set=small.data(), **args.callback_args))
+    assert (tmp_path / "m.prm").exists()
+
+
+def test_the_arguments_can_be_edited_before_the_backend_is_made():
+    args = parse("--serialize", default_overrides={"batch_size": 64})
+    assert (args.save_path, args.serialize, args.epochs) == ("neon_model.pkl", 1, 10)
+    assert gen_backend(**extract_valid_args(args, gen_backend)).bsz == 64
+
+
+def test_the_command_line_overrides_a_file_and_that_the_default_file(tmp_path):
+    (tmp_path / "default.cfg").write_text("epochs = 1\ndepth = 2\nhistory: 3\n")
+    (tmp_path / "own.cfg").write_bytes(
+        "\ufeff# mine\r\nepochs = 4  # few\r\ndepth=5\r\nno_progress_bar = true\r\n".encode()
+    )
+    args = parse(
+        f"-c {tmp_path}/own.cfg -e 6", default_config_files=[str(tmp_path / "default.cfg")]
+    )
+    assert (args.history, args.depth, args.epochs, args.progress_bar) == (3, 5, 6, False)
+
+
+def test_mistakes_are_named(tmp_path, capsys):
+    (tmp_path / "own.cfg").write_text("\nepoks = 1\n")
+    for line, message in ((f"-c {tmp_path}/own.cfg", "own.cfg, line 2"), ("-u", "rounding")):
+        with pytest.raises(SystemExit):
+            parse(line)
+        assert message in capsys.readouterr().err.splitlines()[-1]
+    with pytest.raises(OSError, match=r"gone\.prm"):
+        parse("--model_file gone.prm")
+
+
+def test_display_is_always_shown_and_info_with_v(capsys, tmp_path):
+    for line in ("", f"-v -l {tmp_path}/log.txt"):
+        parse(line)
+        neonish.logger.display("%d%% wrong", 3)
+        neonish.logger.info("detail")
+    lines = [line.partition(" - ")[2] for line in capsys.readouterr().err.splitlines()]
+    assert lines == ["neonish - DISPLAY - 3% wrong"] * 2 + ["neonish - INFO - detail"]
+    assert (tmp_path / "log.txt").read_text().count("\n") == 2
