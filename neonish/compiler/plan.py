@@ -11,8 +11,9 @@ import numpy as np
 from neonish.compiler.choose_kernels import choose_kernels
 from neonish.compiler.kernel import Call, Kernel, Operands
 from neonish.compiler.plan_arena import Lifetime, plan_arena
-from neonish.compiler.plan_updates import plan_updates, storage_roots
+from neonish.compiler.plan_updates import plan_updates
 from neonish.compiler.simplify import drop_dead_nodes, merge_repeats
+from neonish.compiler.storage import last_reads, overwrite_spent_inputs, storage_roots
 from neonish.core.buffer import Buffer
 from neonish.core.graph import Graph, Node, Value
 from neonish.core.op import communicates
@@ -60,8 +61,10 @@ class Plan:
         self.graph, overwrites = plan_updates(graph, choices)
         self.layouts = choices.layouts
         self._kernels = choices.kernels
-        self._roots = storage_roots(self.graph, choices)
         self._steady = self._find_steady_values(bound, overwrites)
+        roots = storage_roots(self.graph, choices)
+        self._kept = {roots[v] for v in (*self.graph.inputs, *self.graph.results)} | self._steady
+        self._roots = overwrite_spent_inputs(self.graph, choices, roots, self._kept)
 
         outside = {**bound, **{new: bound[old] for new, old in overwrites.items()}}
         lifetimes = self._lifetimes(outside)
@@ -126,12 +129,7 @@ class Plan:
 
     def _lifetimes(self, outside: Mapping[Value, Buffer]) -> dict[Hashable, Lifetime]:
         end = len(self.graph.nodes)
-        kept = {self._roots[v] for v in (*self.graph.inputs, *self.graph.results)} | self._steady
-        last_read = {
-            self._roots[value]: i
-            for i, node in enumerate(self.graph.nodes)
-            for value in node.inputs
-        }
+        last_read = last_reads(self.graph, self._roots)
         made_at = dict.fromkeys(self.graph.inputs, 0)
         lifetimes: dict[Hashable, Lifetime] = {}
         for i, node in enumerate(self.graph.nodes):
@@ -143,9 +141,9 @@ class Plan:
                 lifetimes["packed", node] = Lifetime(first, last, packed_bytes)
         arguments = set(self.graph.inputs)
         for value, i in made_at.items():
-            if value not in outside:
+            if value not in outside and self._roots[value] is value:
                 first = 0 if value in self._steady or value in arguments else i
-                last = end if value in kept else last_read.get(value, i)
+                last = end if value in self._kept else last_read.get(value, i)
                 lifetimes[value] = Lifetime(first, last, value.nbytes(self.layouts[value]))
         return lifetimes
 

@@ -3,16 +3,8 @@
 from __future__ import annotations
 
 from neonish.compiler.choose_kernels import Choices
+from neonish.compiler.storage import last_reads, may_overwrite, storage_roots
 from neonish.core.graph import Graph, Node, Origin, Value
-
-
-def storage_roots(graph: Graph, choices: Choices) -> dict[Value, Value]:
-    """For each value, the one whose memory it uses: itself, or what it is a view of."""
-    roots = {value: value for value in graph.inputs}
-    for node in graph.nodes:
-        for value in node.outputs:
-            roots[value] = value if node in choices.kernels else roots[node.inputs[0]]
-    return roots
 
 
 def plan_updates(graph: Graph, choices: Choices) -> tuple[Graph, dict[Value, Value]]:
@@ -34,14 +26,13 @@ def plan_updates(graph: Graph, choices: Choices) -> tuple[Graph, dict[Value, Val
     saved = {v: copy_of(v) for v in dict.fromkeys(graph.results) if roots[v] in graph.updates}
     graph = graph.rewritten((), saved).rewritten(choices.nodes)
     made_at = {value: i for i, node in enumerate(graph.nodes) for value in node.outputs}
-    last_read = {roots[value]: i for i, node in enumerate(graph.nodes) for value in node.inputs}
+    last_read = last_reads(graph, roots)
 
     def can_overwrite(old: Value, new: Value) -> bool:
         if new not in made_at or last_read.get(old, -1) > made_at[new]:
             return False
         node = graph.nodes[made_at[new]]
-        reads = (i for i, value in enumerate(node.inputs) if roots[value] is old)
-        return all((node.outputs.index(new), i) in choices.kernels[node].in_place for i in reads)
+        return may_overwrite(node, choices.kernels[node], new, old, roots)
 
     overwrites: dict[Value, Value] = {}
     updates = {}

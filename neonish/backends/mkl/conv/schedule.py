@@ -81,6 +81,11 @@ class _Planner:
         most = max(1, int(sites) // self.method.band_sites)
         return ceil_div(bands, ceil_div(bands, most))
 
+    def _spill_cycles(self, site_bytes: int, unit_sites: int) -> float:
+        """For each site, where even the smallest unit is too large to stay in L2."""
+        excess = (unit_sites * site_bytes - self.budget) / self.target.l2_bytes
+        return min(max(excess, 0), 1) * site_bytes / BYTES_PER_CYCLE
+
     def convolutions(self) -> Iterator[tuple[float, _Division]]:
         p, m, threads = self.p, self.method, self.target.threads
         site_bytes = (
@@ -110,11 +115,7 @@ class _Planner:
                 + m.points * blocks * (BLOCK_CYCLES + CALL_CYCLES / unit_sites / self.panel_vectors)
                 + self.channel_blocks * (m.gather_cycles + self.pixels_per_site * self.fetch_cycles)
                 + blocks * m.finish_cycles
-                + (
-                    2 * site_bytes / BYTES_PER_CYCLE
-                    if unit_sites * site_bytes > 1.5 * self.target.l2_bytes
-                    else 0
-                )
+                + self._spill_cycles(site_bytes, unit_sites)
             )
             division = _Division(band_parts, panel_parts, self.channel_blocks, unit_bands, streamed)
             yield packing + site * bands * m.band_sites, division
@@ -144,11 +145,7 @@ class _Planner:
                         rows * blocks * (FMA_CYCLES + per_sum / unit_sites)
                         + chunk_blocks * (m.gather_cycles + fetch * (not m.planar))
                         + blocks * (m.points * 5 + fetch / (4 if p.y_is_pooled else 1))
-                        + (
-                            2 * site_bytes / BYTES_PER_CYCLE
-                            if unit_sites * site_bytes > self.target.l2_bytes
-                            else 0
-                        )
+                        + self._spill_cycles(site_bytes, unit_sites)
                     )
                     rounds = ceil_div(blocks_of_work * band_parts, threads)
                     sums = self.depth * p.channels * self.filter_blocks

@@ -64,9 +64,17 @@ def blocked_norm(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
     def layouts(values: Sequence[Value]) -> list[Layout]:
         return [backend.blocked if value.ndim > 1 else PLAIN for value in values]
 
+    images = (i for i, value in enumerate(node.inputs) if value.shape == node.output.shape)
+    in_place = frozenset((0, i) for i in images if output_names == ("y",))
     scratch_bytes = sums_bytes(backend, x.shape[1])
     return Kernel(
-        main.op, bind, layouts(node.inputs), layouts(node.outputs), scratch_bytes, sources=[source]
+        main.op,
+        bind,
+        layouts(node.inputs),
+        layouts(node.outputs),
+        scratch_bytes,
+        in_place=in_place,
+        sources=[source],
     )
 
 

@@ -1,0 +1,55 @@
+"""Which values share their memory: views, and results that overwrite an input."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Set
+
+from neonish.compiler.choose_kernels import Choices
+from neonish.compiler.kernel import Kernel
+from neonish.core.graph import Graph, Node, Value
+
+Roots = dict[Value, Value]  # for each value, the one whose memory it uses
+
+
+def storage_roots(graph: Graph, choices: Choices) -> Roots:
+    """Each value has memory of its own, unless it is a view."""
+    roots = {value: value for value in graph.inputs}
+    for node in graph.nodes:
+        for value in node.outputs:
+            roots[value] = value if node in choices.kernels else roots[node.inputs[0]]
+    return roots
+
+
+def last_reads(graph: Graph, roots: Mapping[Value, Value]) -> dict[Value, int]:
+    """For each root, the position of the last node that reads its memory."""
+    return {roots[value]: i for i, node in enumerate(graph.nodes) for value in node.inputs}
+
+
+def may_overwrite(node: Node, kernel: Kernel, output: Value, root: Value, roots: Roots) -> bool:
+    """Can the kernel write `output` into the memory of `root`, however it reads that?"""
+    reads = (i for i, value in enumerate(node.inputs) if roots[value] is root)
+    return all((node.outputs.index(output), i) in kernel.in_place for i in reads)
+
+
+def overwrite_spent_inputs(
+    graph: Graph, choices: Choices, roots: Roots, reserved: Set[Value]
+) -> Roots:
+    """Let results take the place of temporaries that nobody reads afterwards.
+
+    That memory has just been read, so writing it costs no further trip to the cache. The roots in
+    `reserved` neither give their place nor take another's.
+    """
+    last_read = last_reads(graph, roots)
+    heirs: Roots = {}
+    for i, node in enumerate(graph.nodes):
+        kernel = choices.kernels.get(node)
+        taken = set()
+        for out, read in sorted(kernel.in_place) if kernel else ():
+            output, root = node.outputs[out], roots[node.inputs[read]]
+            is_free = last_read[root] == i and all(
+                v not in reserved and v not in taken for v in (output, root)
+            )
+            if kernel and is_free and may_overwrite(node, kernel, output, root, roots):
+                heirs[output] = heirs.get(root, root)
+                taken |= {output, root}
+    return {value: heirs.get(root, root) for value, root in roots.items()}

@@ -1,0 +1,58 @@
+"""The plans of `mkl` really are fused, keep their layout, and reuse memory."""
+
+import numpy as np
+
+from neonish import ops
+from neonish.compiler.function import CompiledFunction
+from neonish.layers import GeneralizedCost
+from neonish.models.workloads import WORKLOADS
+from neonish.optimizers.schedules import Progress
+from neonish.transforms import CrossEntropyMulti
+
+
+def chains(plan):
+    return [tuple(member.op for member in one.node.members) for one in plan.launchers]
+
+
+def training_plan(name):
+    workload = WORKLOADS[name]
+    model = workload.model()
+    model.initialize(workload.in_shape)
+    step = model.training_step(GeneralizedCost(CrossEntropyMulti()), workload.optimizer())
+    return step.prepare(workload.random_data(2), Progress())[0].plan
+
+
+def test_a_pooled_convolution_never_stores_its_large_image(mkl):
+    plan = training_plan("mnist-cnn")
+    found = chains(plan)
+    assert found.count(("conv2d", "relu", "max_pool2d", "max_pool_index")) == 2
+    assert found.count(("max_pool_grad", "conv_weight_grad")) == 2
+    assert ("max_pool_grad", "conv_input_grad", "relu_grad", "sum") in found
+    assert all(value.shape[2:] != (24, 24) for node in plan.graph.nodes for value in node.outputs)
+
+
+def test_batch_norm_takes_its_sums_from_the_convolutions(mkl):
+    found = chains(training_plan("resnet20"))
+    assert found.count(("conv2d", "batch_moments")) == 21
+    assert found.count(("batch_norm", "add", "relu")) == 9
+    assert found.count(("batch_norm_param_grads",)) == 3  # the last block, and two shortcuts
+    assert found.count(("convert",)) == 2  # into the classifier, and back
+
+
+def test_an_overridden_op_is_not_fused(mkl):
+    mkl.override("relu", lambda x: np.maximum(x, 0))
+    assert all(
+        chain == ("relu",) for chain in chains(training_plan("mnist-cnn")) if "relu" in chain
+    )
+
+
+def test_a_result_overwrites_a_temporary_but_not_one_that_is_still_needed(mkl):
+    def function(x):
+        spent, needed = ops.transpose(x), ops.transpose(x * 3)
+        return ops.transpose(ops.relu(spent)), ops.transpose(ops.relu(needed)) + needed
+
+    x = np.array([[1, -2], [3, -4]], np.float32)
+    program = CompiledFunction(function, mkl).run(x)
+    relus = [one.operands for one in program.plan.launchers if one.node.op == "relu"]
+    assert [o.inputs[0].address == o.outputs[0].address for o in relus] == [True, False]
+    np.testing.assert_array_equal(program.results[1].get(), np.maximum(3 * x, 0) + 3 * x.T)
