@@ -75,6 +75,8 @@ class Device:
                 )
             )
         self._context = card.retain_primary_context()
+        # Never freed: PyCUDA 2026.1 would detach it at exit, while other libraries still use it.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._context))
         self._functions: dict[Source, Any] = {}
         self.stream, self.copy_stream = self.new_stream(), self.new_stream()
         with self:

@@ -85,6 +85,9 @@ def lower_precision(graph: Graph, dtype: np.dtype, is_ours: Callable[[Node], boo
                 is_narrow = node.op != "conv_weight_grad"
         elif node.op in FOLLOWERS and takes_narrow(node) and is_float32:
             is_narrow = any(value in narrow for value in node.inputs)
+            if node.op == "add":  # a running sum that is float32, such as a residual, stays so
+                terms = [value for value in node.inputs if value.shape == node.output.shape]
+                is_narrow = is_narrow and all(value in narrow for value in terms)
         else:
             is_narrow = False
             if not (node.op in READERS and is_ours(node)):

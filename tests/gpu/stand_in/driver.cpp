@@ -157,6 +157,7 @@ CUresult cuModuleLoadDataEx(CUmodule* module, const void* image, unsigned, CUjit
 }
 CUresult cuModuleUnload(CUmodule) { return in_context([] {}); }
 CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char*) { return give(function, module); }
+CUresult cuFuncSetBlockShape(CUfunction, int, int, int) { return in_context([] {}); }
 CUresult cuFuncGetAttribute(int* value, CUfunction_attribute, CUfunction f) { return give(value, f->shared_limit); }
 CUresult cuFuncSetAttribute(CUfunction f, CUfunction_attribute, int value) { return give(&f->shared_limit, value); }
 
