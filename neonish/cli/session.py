@@ -57,9 +57,12 @@ def prepare(args: argparse.Namespace) -> Session:
     source = _starting_point(args)
     saved = _metadata(source) if source else {}
     wanted = data_options.given_options(args)
-    given_recipe = {name: getattr(args, name) for name in _RECIPE_FLAGS}
-    if "run" in saved:
-        wanted = _inherit(args, wanted, saved["run"], str(source))
+    asked = {name: vars(args)[name] for name in _RECIPE_FLAGS if vars(args)[name] is not None}
+    run = saved.get("run", {})
+    if source and args.pretrained is not None and not run.get("pretrained"):
+        raise ValueError(f"--pretrained would replace the model in {source}; give only one of them")
+    if run:
+        wanted = _inherit(args, wanted, run, str(source))
     if args.rng_seed is None:
         args.rng_seed = world().broadcast(secrets.randbelow(10**6))
     if args.model and not (source or args.pretrained is not None):
@@ -68,7 +71,7 @@ def prepare(args: argparse.Namespace) -> Session:
 
     if source:
         model = Model(source)
-        if args.rng_seed != saved.get("run", {}).get("rng_seed", args.rng_seed):
+        if args.rng_seed != run.get("rng_seed", args.rng_seed):
             model.journal.seed = None  # another seed has been asked for
         data = load_data(args, wanted, saved)
         model.initialize(data.train)
@@ -87,20 +90,19 @@ def prepare(args: argparse.Namespace) -> Session:
     if args.sync_batch_norm:
         sync_batch_norm(model)
 
-    recipe: Recipe | None = None
     steps = data.train.nbatches
-    if "optimizer" in saved.get("run", {}):
-        usual = Recipe(**{name: saved["run"][name] for name in _RECIPE_FLAGS})
+    if "optimizer" in run:
+        usual = Recipe(**{name: run[name] for name in _RECIPE_FLAGS})
     elif args.pretrained is None:
         usual = usual.for_steps(steps)
-    changes = [value is not None for name, value in given_recipe.items() if name != "epochs"]
-    if model.optimizer and "optimizer" not in saved.get("run", {}) and not any(changes):
-        optimizer = model.optimizer
-        args.epochs = usual.epochs if args.epochs is None else args.epochs
+    recipe: Recipe | None = None
+    if model.optimizer and "optimizer" not in run and asked.keys() <= {"epochs"}:
+        optimizer, args.epochs = model.optimizer, asked.get("epochs", usual.epochs)
     else:
-        recipe = usual.overridden(**given_recipe)
+        recipe = usual.overridden(**asked)
         optimizer = recipe.make_optimizer(steps)
         vars(args).update(asdict(recipe))
+        _recount_steps(model, data)
 
     kept = {name: getattr(args, name) for name in _KEPT_FLAGS if recipe or name != "optimizer"}
     kept |= {"data": _anchored(args.data or "digits"), "data_options": wanted}
@@ -118,6 +120,14 @@ def load_data(
         return load_characters(args.data, WORKLOADS["gpt-mini"].in_shape[0], wanted, trained)
     known = {key: trained.get(key) for key in ("preprocessing", "classes")}
     return load(args.data or "digits", args.data_dir, workers=args.data_workers, **known, **wanted)
+
+
+def _recount_steps(model: Model, data: LoadedData) -> None:
+    """A recipe's schedule counts steps of this run's size, whatever the checkpoint's were."""
+    journal, train = model.journal, data.train
+    goes_on = (journal.ndata, journal.batch_size) == (train.ndata, train.batch_size)
+    done = len(journal.unfinished.costs) if journal.unfinished and goes_on else 0
+    model.step_index = model.epoch_index * train.nbatches + done
 
 
 def _is_language_model(name: str | None) -> bool:

@@ -275,3 +275,11 @@ def test_labelled_texts_train_and_predict(tmp_path):
     (tmp_path / "new.txt").write_text("it was bad to me\nit was good to me\n")
     _, out, _ = neonish("predict", "-b", "cpu", tmp_path / "run.h5", tmp_path / "new.txt")
     assert [row["label"] for row in csv.DictReader(io.StringIO(out))] == ["bad", "good"]
+
+
+def test_larger_batches_do_not_put_a_resumed_run_past_its_schedule(photos, tmp_path):
+    path = tmp_path / "run.h5"
+    train("--data", photos, "--model", "mlp", "--schedule", "cosine", "-z", 6, "-e", 1, "-s", path)
+    before = state(path)
+    train("-s", path, "--resume", "-z", 24, "-e", 2)
+    assert state(path)["out.W"] != before["out.W"]
