@@ -82,14 +82,12 @@ class Augmentation:
         top, left = ((draws[:, [_TOP, _LEFT]] * windows.shape[2:4]).astype(int)).T
         images = windows[np.arange(len(images)), :, top, left]
         if self.flip:
-            mirrored = draws[:, _FLIP] < 0.5
-            images[mirrored] = images[mirrored, :, :, ::-1]
+            for row in np.flatnonzero(draws[:, _FLIP] < 0.5):
+                images[row] = windows[row, :, top[row], left[row], :, ::-1]
         return images
 
     def recolour(self, images: np.ndarray, draws: np.ndarray, white: float | None) -> None:
         """The changes of colour, in place on floats. Values stay between 0 and `white`."""
-        if not self.jitter:
-            return
         factors = 1 + self.jitter * (2 * draws[:, [_BRIGHTNESS, _CONTRAST, _SATURATION]] - 1)
         brightness, contrast, saturation = factors.T.astype(np.float32)[..., None, None, None]
         grey = (images * _LUMA).sum(1, keepdims=True) if images.shape[1] == 3 else images.copy()

@@ -132,7 +132,7 @@ class DataIterator:
     def _pinner(self) -> Backend | None:
         """The backend that pins the batches' memory, if any has a use for that."""
         backend = find_backend() or self._backend
-        return backend if self.device_id != -1 and getattr(backend, "pins_batches", False) else None
+        return backend if backend and backend.pins_batches and self.device_id != -1 else None
 
     def _empty(self, shape: Sequence[int], dtype: Any) -> np.ndarray:
         """Memory for a batch, of the kind that the backend uploads fastest."""

@@ -49,23 +49,22 @@ class Transform:
         elif self.size:
             top, left = (x.shape[2] - self.size[0]) // 2, (x.shape[3] - self.size[1]) // 2
             x = x[:, :, top : top + self.size[0], left : left + self.size[1]]
+        if draws is not None and self.augmentation.jitter:
+            out[...] = x
+            self.augmentation.recolour(x := out, draws, self.white)
         unit = self.white or 1
-        per_entry = (-1, 1, 1) if out.ndim == 4 else (-1,)
-        mean, std = (np.reshape(v, per_entry) * unit for v in (self.mean, self.std))
-        if x.dtype.itemsize > 4 and draws is None and not self.per_image:
-            out[...] = (x - mean) / std  # float32 would lose a small spread about a large mean
-            return out
-        out[...] = x
-        if draws is not None:
-            self.augmentation.recolour(out, draws, self.white)
         if self.per_image:
+            out[...] = x
             flat = out.reshape(len(out), -1)
             flat -= flat.mean(axis=1, keepdims=True)
             spread = np.sqrt(np.square(flat).mean(axis=1, keepdims=True))
             flat /= np.maximum(spread, np.float32(unit / 255))  # a blank image stays blank
-        else:
-            out -= mean.astype(out.dtype)
-            out *= (1 / std).astype(out.dtype)
+            return out
+        per_entry = (-1, 1, 1) if out.ndim == 4 else (-1,)
+        mean, std = (np.reshape(v, per_entry) * unit for v in (self.mean, self.std))
+        # In the wider type, since float32 would lose a small spread about a large mean.
+        np.subtract(x, mean.astype(np.result_type(x, out)), out=out)
+        out *= (1 / std).astype(out.dtype)
         return out
 
 

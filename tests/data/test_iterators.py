@@ -178,7 +178,7 @@ def test_batches_lie_in_memory_that_the_named_card_pinned(cpu, monkeypatch, augm
         return buffers[-1]
 
     monkeypatch.setattr(cpu, "empty_batch", empty_batch)
-    monkeypatch.setattr(cpu, "pins_batches", True, raising=False)
+    monkeypatch.setattr(cpu, "pins_batches", True)
     batches = list(augmented(augment, device_id=1).batches(0))
     assert [any(x is buffer for buffer in buffers) for x, _ in batches] == [True] * 3
 
