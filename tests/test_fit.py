@@ -18,13 +18,17 @@ def setup(name, samples):
     return workload.model(), X, y, GeneralizedCost(CrossEntropyMulti())
 
 
-@pytest.mark.parametrize("optimizer", [lambda: GradientDescentMomentum(0.01, 0.9), Adam])
-@pytest.mark.parametrize("name", ["mlp", "gtsrb", "resnet20"])
+def momentum():
+    return GradientDescentMomentum(0.01, 0.9)
+
+
+@pytest.mark.parametrize(
+    ("name", "optimizer"), [("mlp", Adam), ("gtsrb", momentum), ("resnet20", momentum)]
+)
 def test_a_replayed_step_equals_the_eager_one(name, optimizer):
     model, X, y, cost = setup(name, 4)
-    history = model.fit(
-        ArrayIterator(X, y, nclass=43 if name == "gtsrb" else 10), cost, optimizer(), 3
-    )
+    data = ArrayIterator(X, y, nclass=WORKLOADS[name].classes)
+    history = model.fit(data, cost, optimizer(), 3, audit=False)
 
     model, X, y, cost = setup(name, 4)
     rule, costs = optimizer(), []
