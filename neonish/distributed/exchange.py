@@ -33,19 +33,19 @@ def sum_over_ranks(
     whole = {param: g for param, g in gradients.items() if param.whole_shape is None}
     dense = {param: g for param, g in whole.items() if isinstance(g, Tensor)}
     *full, rest = buckets(in_order_of_completion(dense))
-    under_way: list[tuple[list[Tensor], Tensor]] = []
+    under_way: list[tuple[list[Tensor], list[Tensor], Tensor]] = []
     for params in full:
-        parts = [dense[param] for param in params]
-        earlier = [bucket for _, bucket in under_way]
+        parts, earlier = [dense[param] for param in params], [b for _, _, b in under_way]
         with as_soon_as([*parts, *earlier]), attributed_to("exchange", "bprop"):
-            under_way.append((params, start_all_reduce(list(map(counted, parts)))))
+            parts = list(map(counted, parts))
+            under_way.append((params, parts, start_all_reduce(parts)))
 
     with attributed_to("exchange", "bprop"):
         parts = [*(counted(dense[param]) for param in rest), *extras]
         sums = all_reduce(*parts) if parts else []
         summed.update(zip(rest, sums, strict=False))
-        for params, bucket in under_way:
-            summed.update(zip(params, finish_all_reduce(bucket, params), strict=True))
+        for params, parts, bucket in under_way:
+            summed.update(zip(params, finish_all_reduce(bucket, parts), strict=True))
     for param, gradient in whole.items():
         if isinstance(gradient, RowSparse):
             with attributed_to(param.layer, "bprop"):
@@ -72,16 +72,21 @@ def padded(x: Tensor, rows: int) -> Tensor:
 
 
 def buckets(params: Sequence[Tensor]) -> list[list[Tensor]]:
-    """The parameters in runs of at least `BUCKET_BYTES`, and then those that are left, if any."""
-    filled: list[list[Tensor]] = [[]]
-    nbytes = 0
+    """The parameters in lots of at least `BUCKET_BYTES`, and then those that are left, if any.
+
+    One that is so large by itself travels alone, which spares it two copies.
+    """
+    full: list[list[Tensor]] = []
+    rest: list[Tensor] = []
     for param in params:
-        filled[-1].append(param)
-        nbytes += param.value.nbytes()
-        if nbytes >= BUCKET_BYTES:
-            filled.append([])
-            nbytes = 0
-    return filled
+        if param.value.nbytes() >= BUCKET_BYTES:
+            full.append([param])
+            continue
+        rest.append(param)
+        if sum(small.value.nbytes() for small in rest) >= BUCKET_BYTES:
+            full.append(rest)
+            rest = []
+    return [*full, rest]
 
 
 def in_order_of_completion(gradients: Mapping[Tensor, Tensor]) -> list[Tensor]:

@@ -51,7 +51,7 @@ def update_in_shards(gradients: Mapping[Tensor, Gradient], update: Update) -> No
     update(own_gradients)
 
     with attributed_to("exchange", "update"):
-        for group in groups:  # the first layers first, as the next forward pass needs them
+        for group in groups:
             pulled = all_gather(ops.concatenate([own[param].reshape(-1) for param in group]))
             for param, blocks in zip(group, _split(pulled, group), strict=True):
                 param.set(blocks.reshape(-1, *param.shape[1:])[: len(param)])

@@ -5,7 +5,6 @@ Their attribute `via` is "mpi" or "nccl".
 
 from __future__ import annotations
 
-import math
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -31,15 +30,18 @@ def _infer_start(*parts: Value, via: str, background: bool) -> Value:
     return Value((sum(part.size for part in parts),), parts[0].dtype)
 
 
-def _infer_finish(bucket: Value, shapes: tuple[Shape, ...], **attrs: Any) -> tuple[Value, ...]:
-    assert sum(map(math.prod, shapes)) == bucket.size
+def _infer_finish(
+    bucket: Value, *sent: Value, shapes: tuple[Shape, ...], **attrs: Any
+) -> tuple[Value, ...]:
     return tuple(Value(shape, bucket.dtype) for shape in shapes)
 
 
 # (*parts) -> a bucket that will hold their sums over the ranks, end to end. With `background`,
-# other nodes run meanwhile. Only `all_reduce_finish` may read the bucket.
+# other nodes run meanwhile. Nothing may read the bucket before its `all_reduce_finish`.
 define("all_reduce_start", _infer_start, communicates=True)
-define("all_reduce_finish", _infer_finish, communicates=True)  # (bucket) -> the sums
+# (bucket) -> the sums, of `shapes`. A lone part is not copied into its bucket or out of it: then
+# this is (bucket, part) -> an empty tensor, and the nodes after it read the bucket itself.
+define("all_reduce_finish", _infer_finish, communicates=True)
 define(
     "all_gather",
     lambda x, size, via: Value((size, *x.shape), x.dtype),
@@ -95,6 +97,9 @@ def finish_all_reduce(
     bucket: Tensor, parts: Sequence[Tensor], background: bool = True
 ) -> list[Tensor]:
     attrs = {"via": route(bucket.backend), "background": background}
+    if len(parts) == 1:
+        apply("all_reduce_finish", bucket, parts[0], shapes=((0,),), **attrs)
+        return [bucket.reshape(parts[0].shape)]
     shapes = tuple(part.shape for part in parts)
     return list(apply_many("all_reduce_finish", bucket, shapes=shapes, **attrs))
 

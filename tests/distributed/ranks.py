@@ -153,14 +153,14 @@ def plain_batch_norm_keeps_the_replicas_equal(folder):
 @check
 def buckets_leave_during_the_backward_pass(folder):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(exchange, "BUCKET_BYTES", 160)
+        patch.setattr(exchange, "BUCKET_BYTES", 150)
         model = fitted(convnet, IMAGES)
         step = model.training_step(COST, model.optimizer)
         program, _ = step.prepare((IMAGES[:10], LABELS[:10].astype(np.int32)), Progress())
     nodes = [one.node for one in program.plan.launchers]
     first_bucket = next(i for i, node in enumerate(nodes) if node.op == "all_reduce_start")
     assert nodes[first_bucket].attrs["background"]
-    assert any(node.origin[:2] == (("c",), "bprop") for node in nodes[first_bucket:])
+    assert any("c" in n.origin.layers and n.origin.phase == "bprop" for n in nodes[first_bucket:])
 
 
 @check
@@ -319,16 +319,18 @@ def collectives_in_a_plan(folder):
     @hybridize
     def exchanged(x):
         parts = [x * 2, x[0]]
-        bucket = collective.start_all_reduce(parts)
-        gathered = collective.all_gather(x)
+        bucket, lone = collective.start_all_reduce(parts), collective.start_all_reduce([x])
+        gathered = collective.all_gather(x) + collective.finish_all_reduce(lone, [x])[0]
         return *collective.finish_all_reduce(bucket, parts), gathered, collective.reduce_scatter(x)
 
     for step in range(3):  # on a card: run directly, captured, and replayed
         xs = np.random.RandomState(step).randint(9, size=(size, size, 3)).astype(np.float32)
         found = [result.get() for result in exchanged(backend.array(xs[rank]))]
-        np.testing.assert_equal(found, [2 * xs.sum(0), xs.sum(0)[0], xs, xs.sum(0)[rank]])
+        np.testing.assert_equal(
+            found, [2 * xs.sum(0), xs.sum(0)[0], xs + xs.sum(0), xs.sum(0)[rank]]
+        )
     if SETTINGS["backend"].startswith("emulated"):
-        by_nccl = 0 if SETTINGS["backend"] == "emulated-one-card" else 9
+        by_nccl = 0 if SETTINGS["backend"] == "emulated-one-card" else 12
         assert len(backend.device.libraries["nccl"].calls) == by_nccl
 
 

@@ -16,7 +16,7 @@ CONVNETS = "fit_with_dropout_and_shuffling", "fit_with_synchronised_batch_norm"
 JOBS = {
     ("cpu", 3): tuple(CHECKS),
     ("cpu", 4): (*CONVNETS, "fit_with_a_sharded_table"),
-    ("mkl", 2): CONVNETS,
+    ("mkl", 2): (*CONVNETS, "buckets_leave_during_the_backward_pass"),
     ("gpu", 2): (*CONVNETS, "collectives_in_a_plan", "fit_with_a_sharded_table"),
     ("emulated-own-cards", 2): ("collectives_in_a_plan",),
     ("emulated-one-card", 2): ("collectives_in_a_plan",),

@@ -39,9 +39,11 @@ def all_reduce_start(backend: GpuBackend, node: Node, offered: Layouts) -> Kerne
 
     def bind(operands: Operands) -> list[Call]:
         (bucket,) = operands.outputs
-        packing = _copies(backend, list(slots(bucket, node.inputs)), operands.inputs)
-        start = partial(nccl.start, "ncclAllReduce", bucket, bucket, total.size, total.dtype)
-        return [*packing, start]
+        sent = operands.inputs[0] if len(node.inputs) == 1 else bucket
+        start = partial(nccl.start, "ncclAllReduce", sent, bucket, total.size, total.dtype)
+        if sent is not bucket:
+            return [start]
+        return [*_copies(backend, list(slots(bucket, node.inputs)), operands.inputs), start]
 
     return Kernel("nccl:all_reduce", bind)
 
@@ -52,7 +54,8 @@ def all_reduce_finish(backend: GpuBackend, node: Node, offered: Layouts) -> Kern
 
     def bind(operands: Operands) -> list[Call]:
         parts = list(slots(operands.inputs[0], node.outputs))
-        return [nccl.join, *_copies(backend, operands.outputs, parts)]
+        unpacking = _copies(backend, operands.outputs, parts) if len(node.inputs) == 1 else []
+        return [nccl.join, *unpacking]
 
     return Kernel("nccl:wait", bind)
 

@@ -49,13 +49,15 @@ def all_reduce_start(backend: Backend, node: Node, offered: tuple[Layout, ...]) 
 
     def bind(operands: Operands) -> list[Call]:
         (bucket,) = operands.outputs
+        direct = len(node.inputs) == 1 and isinstance(backend, HostBackend)
+        sent = view(operands.inputs[0], node.output) if direct else workers.mpi.IN_PLACE
         copies = list(zip(slots(bucket, node.inputs), operands.inputs, strict=True))
 
         def call() -> None:
-            for slot, part in copies:
+            for slot, part in () if direct else copies:
                 backend.copy(slot, part, slot.nbytes)
             array = _on_host(backend, bucket, node.output)
-            add_up = partial(workers.comm.Allreduce, workers.mpi.IN_PLACE, array)
+            add_up = partial(workers.comm.Allreduce, sent, array)
             run = workers.in_background if node.attrs["background"] else workers.collective
             _started[bucket.address] = run(purpose, add_up), array
 
@@ -69,7 +71,7 @@ def all_reduce_finish(backend: Backend, node: Node, offered: tuple[Layout, ...])
     _require_mpi(node)
 
     def bind(operands: Operands) -> list[Call]:
-        (bucket,) = operands.inputs
+        bucket = operands.inputs[0]
         copies = list(zip(operands.outputs, slots(bucket, node.outputs), strict=True))
 
         def call() -> None:
