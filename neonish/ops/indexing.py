@@ -121,7 +121,8 @@ def index(x: Operand, key: Any) -> Tensor:
     fancy = any(isinstance(entry, Tensor) for entry in entries)
 
     start: list[int] = []
-    step, lengths, shape = [], [], []
+    shape: list[int] = []
+    step, lengths = [], []
     picked: dict[int, Tensor] = {}  # by axis of the sliced tensor
     ellipsis_at = 0
     for entry in entries:

@@ -182,7 +182,7 @@ class Primitive:
             for arg, buffer in buffers.items()
         }
         table = (_ExecArg * len(memories))(
-            *((arg, memory.pointer) for arg, memory in memories.items())
+            *(_ExecArg(arg, memory.pointer) for arg, memory in memories.items())
         )
         arguments = (
             self.instantiate().pointer,

@@ -44,7 +44,8 @@ class Sweep:
             f"const {c_type} k{i} = a->{'real' if c_type == 'float' else 'whole'}[{i}];"
             for i, (c_type, _) in enumerate(code.constants)
         ]
-        before_row, loads, stores = [], [], []
+        loads: list[str] = []
+        before_row, stores = [], []
         for j, (value, stride) in enumerate(zip((*inputs, *outputs), columns.strides, strict=True)):
             c_type = C_TYPES[value.dtype.name]
             element = f"p{j}[{ {0: '0', 1: 'i'}.get(stride, f'i * column_stride[{j}]') }]"

@@ -62,8 +62,9 @@ def read(node: Node) -> tuple[Problem, dict[str, Value], dict[str, Any]]:
     x, w, y = conv_values(main)
     if main.op == "conv_input_grad":
         x, y = y, x
-    window = (main.attrs[name] for name in ("stride", "padding", "dilation"))
-    problem = Problem(main.op, *x.shape[:2], y.shape[1], _size(x), _size(y), _size(w), *window)
+    window = {name: main.attrs[name] for name in ("stride", "padding", "dilation")}
+    counts = x.shape[0], x.shape[1], y.shape[1]
+    problem = Problem(main.op, *counts, _size(x), _size(y), _size(w), **window)
     pointers = {"x": x, "w": w, "y": y}
     flags: dict[str, Any] = {}
     if len(main.inputs) == 3:

@@ -138,7 +138,7 @@ def mkl_gemm(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
 
     def bind(o: Operands) -> list[Call]:
         a, b, y = o.inputs[0].address, o.inputs[1].address, o.outputs[0].address
-        head = map(at, (trans_b, trans_a, n, m, k, alpha))
+        head = at(trans_b), at(trans_a), at(n), at(m), at(k), at(alpha)
         arguments = [*head, b, at(ldb), a, at(lda), at(beta), y, at(ldc)]
         product = NativeCall(address_of(library.sgemm_64), arguments, (sizes, flags, scales))
         return [bias.bind([o.inputs[2].address, y]), product] if bias else [product]

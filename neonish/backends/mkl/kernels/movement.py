@@ -100,6 +100,10 @@ def _block_strides(layout: Layout, shape: Shape, block: int) -> Shape:
     return channels * pixels, block * pixels, *within
 
 
+def _last_two_swapped(sizes: Shape) -> Shape:
+    return *sizes[:-2], sizes[-1], sizes[-2]
+
+
 @KERNELS.register("convert")
 def convert(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
     y, target = node.output, node.attrs["layout"]
@@ -108,9 +112,10 @@ def convert(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
     whole, rest = divmod(channels, block)
 
     def copy(first_block: int, blocks: int, lanes: int) -> Piece:
-        shape, strides = (samples, blocks, pixels, lanes), sides
+        shape: Shape = samples, blocks, pixels, lanes
+        strides = sides
         if target == PLAIN:  # the innermost loop follows the target
-            shape, *strides = [(s[0], s[1], s[3], s[2]) for s in (shape, *sides)]
+            shape, *strides = map(_last_two_swapped, (shape, *sides))
         places = [(i, first_block * side[1]) for i, side in enumerate(sides)]
         return copy_sweep(backend, y.dtype, shape, *strides), places
 
