@@ -14,6 +14,7 @@ import numpy as np
 from neonish import autograd
 from neonish.compiler.function import CompiledFunction, Program
 from neonish.compiler.profile import Cost, Part, time_parts, time_phases
+from neonish.consistency.audit import run_audited
 from neonish.core.tensor import Tensor
 from neonish.data import as_iterator
 from neonish.data.iterator import Batch, DataIterator, check_whole
@@ -89,7 +90,10 @@ def measure(
             batch = next(batches)
             loading_ms = (time.perf_counter() - start) * 1e3
             program, arrays = prepare(batch)
-            if remember(program) or iteration < 0:
+            is_new = remember(program)
+            if is_new:  # a wrong kernel's time is worth nothing
+                run_audited(program, arrays, model.step_index)
+            if is_new or iteration < 0:
                 program.run(arrays)  # which also packs the weights that stay the same
                 program.raise_for_bad_indices()
             if iteration >= 0:

@@ -120,7 +120,8 @@ def _suitable_backends(args: argparse.Namespace) -> list[str]:
 
 def _subject(source: str, args: argparse.Namespace, backend: Backend) -> tuple[Any, ...]:
     """The model, the data, the cost and the optimizer."""
-    data = cost = optimizer = None
+    data: Any
+    cost = optimizer = data = None
     samples = args.steps * (backend.bsz or _BATCH_SIZE)
     if source in WORKLOADS:
         workload = WORKLOADS[source]

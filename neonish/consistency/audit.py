@@ -7,16 +7,20 @@ nodes' outputs in between. It makes the same calls on the same memory, so no res
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Hashable, Iterator
+from collections.abc import Collection, Hashable, Iterator, Sequence
+from functools import cache
 from time import perf_counter
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
+from threadpoolctl import ThreadpoolController
 
 from neonish.compiler.function import Program
 from neonish.compiler.plan import Launcher, Plan
+from neonish.consistency.blame import blame_backend
 from neonish.consistency.fault import Fault
-from neonish.consistency.inspection import Inspection, Snapshot, calls_of, mark_as_run
+from neonish.consistency.inspection import Inspection, Snapshot, calls_of, mark_as_run, written_by
 from neonish.consistency.regions import Region
 from neonish.core.graph import Value
 from neonish.core.layout import Shape, ceil_div
@@ -27,7 +31,7 @@ DEFAULT_SHARE = 0.015
 
 _WORK_PER_PASS = 2e7  # elements, shared out among the nodes of a plan
 _LEAST_WORK = 3e4  # for one output: below this, Python takes longer than NumPy
-_TURN_SECONDS = 0.005  # at least, for one turn of the rotation
+_TURN_SECONDS = 0.01  # at least, for one turn of the rotation
 #: On a first step, velocities and biases are zero, which hides what is done with them. So a plan
 #: gets a second pass two steps later, if its first was quick.
 _SECOND_PASS_STEP, _QUICK_SECONDS = 2, 0.6
@@ -78,7 +82,8 @@ class Audit:
                 launched, start = position + 1, perf_counter()
                 is_suspect = any(layer in suspects for layer in launcher.node.origin.layers)
                 sample = None if is_suspect else dict(self._sample(launcher, inspection))
-                fault = inspection.fault(step, sample)
+                with _numpys_blas().limit(limits=1):
+                    fault = inspection.fault(step, sample)
                 spent += perf_counter() - start
             if fault:
                 break  # and the next turn begins here again
@@ -110,6 +115,12 @@ class Audit:
             yield output, (*part, *map(range, output.shape[2:]))
 
 
+@cache
+def _numpys_blas() -> ThreadpoolController:
+    """Its threads spin for a long while after a product, on the cores that the next steps need."""
+    return ThreadpoolController().select(internal_api="openblas")
+
+
 def _span(size: int, whole: int, place: float) -> range:
     """One of the parts of `size` that cover an axis: `place` runs from 0 to 1 along it."""
     start = min(int(place * ceil_div(whole, size or 1)) * size, whole - size)
@@ -124,3 +135,13 @@ def audit_of(plan: Plan) -> Audit:
     if audit is None:
         audit = _audits[plan] = Audit(plan)
     return audit
+
+
+def run_audited(program: Program, arrays: Sequence[Any], step: int = 0) -> None:
+    """Run a new program with every node audited. A fault raises, and leaves the state as it was."""
+    program.feed(arrays)
+    before = Snapshot(written_by(program))
+    fault = Audit(program.plan).run(program, step, DEFAULT_SHARE, before, ())
+    if diagnosis := blame_backend([fault] if fault else []):
+        before.restore()
+        raise diagnosis.error

@@ -12,7 +12,6 @@ from typing import Any
 from tqdm import tqdm
 
 from neonish.backends import Backend, available_backends, create_backend
-from neonish.compiler.function import CompiledFunction
 from neonish.consistency.examination import Findings, examine
 from neonish.consistency.inspection import Snapshot
 from neonish.consistency.report import Report, StepCosts
@@ -24,6 +23,7 @@ from neonish.layers import GeneralizedCost, Layer
 from neonish.optimizers import GradientDescentMomentum, Optimizer
 from neonish.optimizers.schedules import Progress
 
+_HOLDERS_OF_PLANS = ("neonish.compiler.", "neonish.imperative.", "neonish.training.")
 _BAR = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}<{remaining}"
 
 
@@ -173,13 +173,12 @@ def _with_the_same_random_state(own: Backend, backends: Sequence[Backend]) -> It
 
 def _copy(model: Layer, cost: Any, optimizer: Any) -> tuple[Any, Any, Any]:
     """A deep copy, without the plans that are bound to the original's memory."""
-
-    def holds_plans(item: Any) -> bool:
-        parts = (item, *getattr(item, "__dict__", {}).values())
-        return not isinstance(item, Layer) and any(isinstance(p, CompiledFunction) for p in parts)
-
-    attributes = (item for layer in model.walk() for item in vars(layer).values())
-    left_out: dict[int, Any] = {id(item): None for item in attributes if holds_plans(item)}
+    left_out: dict[int, Any] = {
+        id(item): None
+        for layer in model.walk()
+        for name, item in vars(layer).items()
+        if name.startswith("_") and type(item).__module__.startswith(_HOLDERS_OF_PLANS)
+    }
     return copy.deepcopy((model, cost, optimizer), left_out)
 
 

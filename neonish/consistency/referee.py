@@ -25,6 +25,7 @@ from neonish.ops.operands import is_float
 
 #: The relative L2 error that any sum may have. Only cancellation raises a bound above this.
 RELATIVE_BOUND = 1e-5
+_BLOCK_ELEMENTS = 2**15
 _FLOPS_PER_ELEMENT = 100  # BLAS does about so many while NumPy handles one element
 
 Reader = Callable[[Value, Region], Array]
@@ -62,10 +63,26 @@ class Referee:
             for member in self.node.members:
                 stage = None
                 for output in (v for v in member.outputs if v in self.node.outputs and v.size):
+                    if not regions and self._passes_in_blocks(member, output):
+                        continue
                     stage = stage or _Stage(self, member)
                     if mismatch := stage.judge(output, (regions or {}).get(output, whole(output))):
                         return Verdict(mismatch, stage.members())
         return None
+
+    def _passes_in_blocks(self, member: Node, output: Value) -> bool:
+        """Judge a large, cheap output a few rows at a time, which then stay in the cache."""
+        if output.size <= 2 * _BLOCK_ELEMENTS:
+            return False
+        stage, (rows, *others) = _Stage(self, member), whole(output)
+        count = max(_BLOCK_ELEMENTS * len(rows) // output.size, 1)
+        blocks = [(rows[start : start + count], *others) for start in rows[::count]]
+        repeats_work = len(blocks) * stage.work(output, blocks[0]) > 2 * stage.work(
+            output, whole(output)
+        )
+        if repeats_work or any(map(count_flops, stage.members())):
+            return False
+        return not any(_Stage(self, member).judge(output, block) for block in blocks)
 
     def sample_shape(self, output: Value, most_work: float) -> tuple[int, ...]:
         """The shape of a part of `output` that takes about `most_work` elements to recompute."""
@@ -167,12 +184,10 @@ class _Stage:
                 wrong = wrong & ~self._could_go_either_way(output, region, got)
             return _discrete_mismatch(got, exact, wrong) if wrong.any() else None
 
-        if (got == exact.astype(got.dtype)).all():
-            return None
         summed = any(map(rounding.adds_up, self.members()))
-        got = got.astype(np.float64, order="C")
-        if compare(got, exact, None, summed) is None:
+        if _needs_no_slack(got, exact, summed):
             return None
+        got = got.astype(np.float64, order="C")
         slack = self.slack(output, region)
         if not np.isfinite(got + exact).all() and region == whole(output):
             # What overflows in the reference too, at the node's own precision, is no fault.
@@ -196,7 +211,10 @@ class _Stage:
         (x,), attrs = computed.op.inputs, computed.op.attrs
         window = attrs["kernel_size"], attrs["stride"], attrs["padding"], attrs["dilation"]
         windows = Windows(x.shape[2:], output.shape[2:], *window)
-        cells, slack = windows.gather(x, -np.inf), self.slack(*self.last.inputs, *computed.needs)
+        cells, slack = (
+            windows.gather(x, -np.inf),
+            self.slack(self.last.inputs[0], computed.needs[0]),
+        )
         valid = (got >= 0) & (got < cells.shape[2])
         picked = np.take_along_axis(cells, np.where(valid, got, 0)[:, :, None].astype(int), 2)
         margin = 0 if slack is None else 2 * REACH * windows.gather(slack).max(2)
@@ -218,9 +236,9 @@ def compare(got: Array, exact: Array, slack: Slack, summed: bool) -> Mismatch | 
         difference, size = np.where(judged, difference, 0), np.where(judged, size, 0)
         slack = None if slack is None else np.where(judged, slack, 0)
 
-    norm, relative = _norm(size), RELATIVE_BOUND if summed else 2 * UNIT
-    bounds = 2 * relative * size + (relative * norm / math.sqrt(size.size) if summed else 0)
-    norm_bound = relative * norm
+    norm = _norm(size)
+    factor, floor, norm_bound = _least_bounds(norm, size.size, summed)
+    bounds = factor * size + floor
     if slack is not None:
         bounds = bounds + REACH * slack
         # The second term is for norms that a few elements make up, where errors do not average.
@@ -241,6 +259,26 @@ def compare(got: Array, exact: Array, slack: Slack, summed: bool) -> Mismatch | 
         error / norm if norm else math.inf if error else 0.0,
         norm_bound / norm if norm else 0.0,
     )
+
+
+def _least_bounds(norm: float, count: int, summed: bool) -> tuple[float, float, float]:
+    """(a, b, c): any element may be off by a * its size + b, and the whole by c in L2."""
+    relative = RELATIVE_BOUND if summed else 2 * UNIT
+    return 2 * relative, summed * relative * norm / math.sqrt(count), relative * norm
+
+
+def _needs_no_slack(got: Array, exact: Array, summed: bool) -> bool:
+    """The usual case of `compare`, without its large temporaries."""
+    got, exact = got.ravel(), exact.ravel()
+    factor, floor, norm_bound = _least_bounds(_norm(exact), exact.size, summed)
+    squares = 0.0
+    for start in range(0, exact.size, _BLOCK_ELEMENTS):
+        block = slice(start, start + _BLOCK_ELEMENTS)
+        difference = np.abs(got[block].astype(np.float64) - exact[block])
+        if not (difference <= factor * np.abs(exact[block]) + floor).all():
+            return False
+        squares += _norm(difference) ** 2
+    return math.sqrt(squares) <= norm_bound < math.inf
 
 
 def _norm(array: Array) -> float:

@@ -98,7 +98,7 @@ def crop(array: np.ndarray, region: Region, within: Region | None = None) -> np.
         return array
     starts = [span.start for span in within] if within else [0] * len(region)
     spans = zip(region, starts, strict=True)
-    return array[(*(slice(span.start - start, span.stop - start) for span, start in spans), ...)]
+    return array[tuple(slice(span.start - start, span.stop - start) for span, start in spans)]
 
 
 def needed_for(node: Node, output: Value, region: Region) -> tuple[list[Region], list[Region]]:

@@ -33,6 +33,8 @@ from neonish.errors import BackendUnavailable
 from neonish.formats.atomic import replacing
 from neonish.formats.graph import decode_attribute, encode_attribute, stays_in_bounds
 
+__all__ = ["replay", "save_reproducer"]
+
 ATTRIBUTE = "neonish_reproducer"
 VERSION = 1
 

@@ -7,6 +7,7 @@ where rounding is too small to send a ReLU or a pooling window another way.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -14,13 +15,14 @@ import numpy as np
 
 from neonish.backends import reference
 from neonish.consistency.referee import Mismatch, compare
+from neonish.consistency.rounding import adds_up
 from neonish.core.graph import Graph, Node, Value
 from neonish.core.op import communicates
 from neonish.ops.operands import is_float
 
 Arrays = Mapping[Value, np.ndarray]
 
-_NEGLIGIBLE = 1e-12  # of a sum's largest term in float64; the terms are unknown, and taken to be 1
+_NEGLIGIBLE = 1e-12  # what reordering can change of a float64 sum, relative to its largest term
 
 
 def interpret(
@@ -108,22 +110,30 @@ class Translation:
 
     def first_error(self, exact: Arrays) -> WrongRewrite | None:
         """The first place where the graphs part, given the `needed` values in float64."""
-        known = dict(exact)
+        known, largest = dict(exact), 1.0
         for node, member in self._changed:
             inputs = [known[self._same[value]] for value in member.inputs]
+            if adds_up(member):
+                largest = max(largest, math.prod(map(_largest, inputs)))
             results = reference.evaluate(member, inputs, widen=True)
             for value, result in zip(member.outputs, results, strict=True):
                 if self._same[value] not in self._of_traced:
                     known[self._same[value]] = result
-                elif mismatch := _difference(result, known[self._same[value]]):
+                elif mismatch := _difference(result, known[self._same[value]], largest):
                     return WrongRewrite(node, member, mismatch)
         for got, expected in self._ends:
-            if mismatch := _difference(known[self._same[got]], known[self._same[expected]]):
+            if mismatch := _difference(
+                known[self._same[got]], known[self._same[expected]], largest
+            ):
                 return WrongRewrite(*self._makers.get(got, self._fallback), mismatch)
         return None
 
 
-def _difference(got: np.ndarray, expected: np.ndarray) -> Mismatch | None:
+def _largest(x: np.ndarray) -> float:
+    return float(np.abs(x).max(initial=1, where=np.isfinite(x))) if x.dtype.kind == "f" else 1
+
+
+def _difference(got: np.ndarray, expected: np.ndarray, largest_term: float) -> Mismatch | None:
     if not got.size:
         return None
     got, expected = np.asarray(got, np.float64), np.asarray(expected, np.float64)
@@ -131,4 +141,4 @@ def _difference(got: np.ndarray, expected: np.ndarray) -> Mismatch | None:
         # A pass may move a product past a choice, which changes where a NaN goes, and only that.
         if not np.isfinite(got.sum()) and not np.isfinite(expected.sum()):
             return None
-        return compare(got, expected, np.full(got.shape, _NEGLIGIBLE), summed=True)
+        return compare(got, expected, np.full(got.shape, _NEGLIGIBLE * largest_term), summed=True)

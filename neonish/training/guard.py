@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-import numbers
 import warnings
 from collections import deque
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from neonish.backends.base import Pending
 from neonish.compiler.function import Program
@@ -48,6 +49,7 @@ class _Started(NamedTuple):
     batch: Batch
     progress: Progress
     report: Pending
+    cost_limit: float
 
 
 class Guard:
@@ -62,12 +64,12 @@ class Guard:
     def __init__(
         self, step: TrainingStep, audit: bool | float = True, on_fault: str = "raise"
     ) -> None:
-        if not (isinstance(audit, numbers.Real) and 0 <= float(audit) <= 1):
+        if not (isinstance(audit, (int, float, np.bool_, np.number)) and 0 <= float(audit) <= 1):
             raise ValueError(f"audit is True, False or a share of time up to 1, not {audit!r}")
         if on_fault not in ON_FAULT:
             raise ValueError(f"on_fault is 'raise' or 'fallback', not {on_fault!r}")
         self.step, self.on_fault = step, on_fault
-        self._share = DEFAULT_SHARE if audit is True else float(audit)
+        self._share = DEFAULT_SHARE if audit is True or audit is np.True_ else float(audit)
         self._alone = world().size == 1
         self._started: deque[_Started] = deque()
         self._done: list[Outcome] = []
@@ -99,7 +101,7 @@ class Guard:
             program.feed(arrays)
             run_and_time_conversions(program)
         report = self.step.backend.read_later(program.results[0])
-        self._started.append(_Started(batch, progress, report))
+        self._started.append(_Started(batch, progress, report, self._limit))
 
     def _collect(self, most_left: int) -> None:
         started = self._started
@@ -111,9 +113,9 @@ class Guard:
                 continue
             later = list(started)  # the gate has kept these from changing anything
             started.clear()
-            self._record(oldest.batch, self._redo(oldest.batch, oldest.progress, report[0]))
-            for batch, progress, _ in later:
-                self._start(batch, progress)
+            self._record(oldest.batch, self._redo(oldest, report[0]))
+            for waiting in later:
+                self._start(waiting.batch, waiting.progress)
 
     def _record(self, batch: Batch, report: list[float]) -> None:
         cost = report[0]
@@ -172,9 +174,10 @@ class Guard:
 
     # A refused step
 
-    def _redo(self, batch: Batch, progress: Progress, cost: float) -> list[float]:
+    def _redo(self, refused: _Started, cost: float) -> list[float]:
         """Find out why a step was refused. If it can be taken after all, return its report."""
-        was_spike, retries = math.isfinite(cost) and cost > 0.999 * self._limit, 0
+        batch, progress, _, limit = refused
+        was_spike, retries = math.isfinite(cost) and cost > 0.999 * limit, 0
         self._set_limit(math.inf)
         while True:
             self.step.halted.set(False)

@@ -100,44 +100,44 @@ WEIGHT_GRAD, INPUT_GRAD = "conv_weight_grad", "conv_input_grad"
 # ruff: noqa: E501
 # fmt: off
 FAULTS = [
-    kernel("a conversion misreads the layout", "idsia", None, "fprop", "convert", p.misread_layout),
+    kernel("a conversion misreads the layout", "digits-cnn", None, "fprop", "convert", p.misread_layout),
     kernel("a conversion swaps H and W", "mnist-cnn", None, "bprop", "convert", p.swapped_axes),
-    kernel("a conversion drops a channel", "cifar-cnn", None, "fprop", "convert", CHANNEL),
-    kernel("one element off by 1%", "cifar-cnn", "c2", "fprop", "conv2d", p.one_element),
+    kernel("a conversion drops a channel", "gtsrb", None, "fprop", "convert", CHANNEL),
+    kernel("one element off by 1%", "gtsrb", "c1", "fprop", "conv2d", p.one_element),
     kernel("one element off by 1%", "mlp", "fc1", "fprop", "linear", p.one_element),
     kernel("scaled by 1.001", "gtsrb", "c2", "fprop", "conv2d", MILLE),
     kernel("scaled by 1.001", "resnet20", "s2b1_c1_bnorm", "fprop", "batch_norm", MILLE),
     kernel("scaled by 1.001", "gtsrb", "mean", "fprop", "avg_pool2d", MILLE),
-    kernel("the edge column is dropped", "resnet20", "s1b1_c2", "fprop", "conv2d", EDGE),
+    kernel("the edge column is dropped", "digits-cnn", "c1", "fprop", "conv2d", EDGE),
     kernel("the edge column is dropped", "mnist-cnn", "p1", "fprop", "max_pool2d", EDGE),
     kernel("a NaN is swallowed", "mnist-cnn", "c1_Rectlin", "fprop", "relu", np.nan_to_num, True),
-    kernel("a NaN is swallowed", "cifar-cnn", "p2", "fprop", "max_pool2d", np.nan_to_num, True),
+    kernel("a NaN is swallowed", "digits-cnn", "p2", "fprop", "max_pool2d", np.nan_to_num, True),
     kernel("one row is stale", "mnist-cnn", "c2", "fprop", "conv2d", p.stale),
-    kernel("TF32 for float32", "cifar-cnn", "c4", "fprop", "conv2d", spoil_inputs=p.to_tf32),
+    kernel("TF32 for float32", "gtsrb", "c2", "fprop", "conv2d", spoil_inputs=p.to_tf32),
     kernel("TF32 for float32", "mlp", "fc1", "fprop", "linear", spoil_inputs=p.to_tf32),
-    kernel("TF32 for float32", "resnet20", "s3b1_c1", "bprop", WEIGHT_GRAD, spoil_inputs=p.to_tf32),
-    kernel("dropout's scale is off by 10%", "cifar-cnn", "drop2", "fprop", "dropout", TENTH),
+    kernel("TF32 for float32", "digits-cnn", "c2", "bprop", WEIGHT_GRAD, spoil_inputs=p.to_tf32),
+    kernel("dropout's scale is off by 10%", "gtsrb", "drop", "fprop", "dropout", TENTH),
     kernel("the cost is scaled by 1.001", "mlp", "cost", "fprop", "cross_entropy", MILLE),
-    kernel("the input gradient loses its edge", "cifar-cnn", "c2", "bprop", INPUT_GRAD, EDGE),
+    kernel("the input gradient loses its edge", "digits-cnn", "c2", "bprop", INPUT_GRAD, EDGE),
     kernel("the input gradient, scaled by 1.001", "mnist-cnn", "c2", "bprop", INPUT_GRAD, MILLE),
     kernel("the filter's gradient is flipped", "gtsrb", "c1", "bprop", WEIGHT_GRAD, p.flipped),
-    kernel("one element of a filter's gradient", "cifar-cnn", "c3", "bprop", WEIGHT_GRAD, p.one_element),
+    kernel("one element of a filter's gradient", "mnist-cnn", "c2", "bprop", WEIGHT_GRAD, p.one_element),
     kernel("the bias gradient, scaled by 1.001", "mnist-cnn", "c1", "bprop", "sum", MILLE),
     kernel("a dense gradient loses a row", "mlp", "out", "bprop", "matmul", ROW),
     kernel("ReLU's gradient, scaled by 1.001", "mlp", "fc1_Rectlin", "bprop", "relu_grad", MILLE),
     kernel("max pooling picks the first cell", "gtsrb", "p2", "bprop", "max_pool_index", np.zeros_like),
     kernel("max pooling's gradient, by 1.001", "mnist-cnn", "p2", "bprop", "max_pool_grad", MILLE),
-    kernel("the average's gradient loses its edge", "resnet20", "mean", "bprop", "avg_pool_grad", EDGE),
+    kernel("the average's gradient loses its edge", "gtsrb", "mean", "bprop", "avg_pool_grad", EDGE),
     kernel("dropout's gradient is off by 10%", "gtsrb", "drop", "bprop", "dropout", TENTH),
     kernel("batch norm's input gradient, by 1.001", "resnet20", "s3b2_c1_bnorm", "bprop", "batch_norm_input_grad", MILLE),
     kernel("gamma's gradient loses a channel", "resnet20", "s1b0_c2_bnorm", "bprop", "batch_norm_param_grads", ROW),
     kernel("the cost's gradient loses a row", "mnist-cnn", "cost", "bprop", "cross_entropy_grad", ROW),
-    kernel("the velocity, scaled by 1.001", "cifar-cnn", "c3", "update", "subtract", MILLE),
+    kernel("the velocity, scaled by 1.001", "digits-cnn", "c2", "update", "subtract", MILLE),
     kernel("one new weight is off by 1%", "mlp", "fc1", "update", "add", p.one_element),
     kernel("the batch variance, by 1.001", "resnet20", "stem_bnorm", "fprop", "batch_moments", MILLE, output=1),
     kernel("running statistics, by 1.001", "resnet20", "s2b0_c1_bnorm", "fprop", "add", MILLE),
     rewrite("a rewrite loses eps", "resnet20", "s1b2_c1_bnorm", "fprop", "batch_norm", with_attrs(eps=0.0)),
-    rewrite("a rewrite drops a ReLU", "cifar-cnn", "c3_Rectlin", "fprop", "relu", lambda node: replace(node, op="copy")),
+    rewrite("a rewrite drops a ReLU", "digits-cnn", "c1_Rectlin", "fprop", "relu", lambda node: replace(node, op="copy")),
     rewrite("a rewrite swaps two operands", "mlp", "fc1_Rectlin", "bprop", "relu_grad", lambda node: replace(node, inputs=node.inputs[::-1])),
     arena("mlp", "out"),
     race("mnist-cnn", "c2", "bprop", WEIGHT_GRAD),
@@ -163,7 +163,7 @@ def main():
     print(*lines, sep="\n")
     caught = 0
     for planted in FAULTS:
-        fault, is_right = try_out(planted, create_backend("mkl", rng_seed=0))
+        fault, is_right = try_out(planted, create_backend("mkl", rng_seed=0, threads=1))
         caught += is_right
         told = ["missed", "", "", ""]
         if fault:

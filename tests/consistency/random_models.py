@@ -150,7 +150,8 @@ def main():
         if found := alarm(create_backend(args.backend, **options), seed):
             alarms += 1
             print(f"seed {seed}: {found}", flush=True)
-    print(f"{alarms} alarms on {args.count} models on {args.backend}")
+        if (done := seed + 1 - args.first) % 20 == 0 or done == args.count:
+            print(f"{alarms} alarms on {done} models on {args.backend}", flush=True)
     return alarms > 0
 
 

@@ -54,6 +54,8 @@ def test_backends_run_in_lock_step_with_the_costs_of_training(cpu):
 def test_a_trained_model_is_left_as_it_was(cpu):
     model, data, cost, optimizer = small_problem()
     model.fit(data, cost, optimizer, 1)
+    model.hybridize()(next(data.batches())[0])
+    model.get_outputs(data)
     before = state_of(model)
     report = check(model, data, backends=["cpu"], steps=4)
     assert [step.step for step in report.steps] == [3, 4, 5, 6]

@@ -12,6 +12,7 @@ from neonish.backends.cpu import CpuBackend
 from neonish.backends.known_answers import require_known_answers
 from neonish.consistency import audit as audits
 from neonish.core.context import set_default_backend
+from neonish.data import ArrayIterator
 from tests.consistency import planting
 from tests.consistency.test_check import small_problem, state_of
 
@@ -75,6 +76,14 @@ def test_bad_data_is_blamed_by_row_and_changes_nothing(make_backend, bad):
     assert state_of(problem[0]) == first_steps(2)
 
 
+def test_a_bad_sample_is_found_in_shuffled_data(cpu):
+    model, data, cost, optimizer = small_problem()
+    x, labels = (np.concatenate(part) for part in zip(*data.batches(), strict=True))
+    x[9, 0, 0, 0] = np.nan
+    data = ArrayIterator(x, labels, nclass=3, batch_size=5, shuffle=True)
+    assert "row 9 of the data" in str(failure((model, data, cost, optimizer))[0])
+
+
 def test_a_model_that_blows_up_is_blamed_with_its_learning_rate(backend):
     problem = planting.workload(backend, "mlp")
     problem[3].learning_rate = 1e12
@@ -123,6 +132,18 @@ def test_an_innocent_spike_is_kept_with_the_steps_behind_it(lagging, monkeypatch
     assert guarded == run()
 
 
+def test_a_spike_is_judged_by_the_limit_that_it_ran_under(lagging):
+    """While step 14 waits for its turn, the report of step 12 raises the limit above its cost."""
+    problem = planting.workload(lagging(), "mlp", batches=16)
+    problem[3].learning_rate = 0
+
+    def harder(batches):
+        batches[12:15] = [(batches[0][0] * factor, batches[0][1]) for factor in (10, 1, 22)]
+
+    costs = fit(with_batches(problem, harder), audit=False)
+    assert costs[12] < 3.25 * max(costs[:12]) < costs[14] < 3 * costs[12]
+
+
 def test_steps_that_ran_ahead_of_a_refused_one_change_nothing(lagging):
     lagging()
     problem = with_batches(small_problem(40), lambda batches: batches[4][0].put(0, np.nan))
@@ -144,6 +165,14 @@ def test_the_audit_catches_what_is_wrong_from_the_start(backend):
     assert failure(problem)[1] == (0, "c1_Rectlin", "fprop", "backend")
     assert all(map(np.array_equal, weights, (param.get() for param in problem[0].parameters())))
     assert len(fit(problem, audit=False)) == 3
+
+
+@pytest.mark.parametrize("inference", [False, True])
+def test_a_benchmark_is_audited_too(cpu, inference):
+    model, data, cost, optimizer = small_problem()
+    cpu.override("relu", lambda x: np.maximum(x, 0) * 1.001)
+    with pytest.raises(NumericalError, match="c1_Rectlin"):
+        model.benchmark(data, inference, cost, optimizer, niterations=1)
 
 
 def test_the_audit_changes_no_bit(make_backend):

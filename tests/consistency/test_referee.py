@@ -107,6 +107,14 @@ def test_a_near_tie_may_go_either_way_but_no_other_choice(cpu):
     assert trial.judge(np.float32([1, 5])).index == (1,)
 
 
+def test_one_wrong_element_shows_in_a_large_output(cpu):
+    trial = Trial(cpu, lambda w, v: w + 0.9 * v, normal(301, 500), normal(301, 500))
+    (y,) = trial.outputs()
+    assert trial.judge(y) is None
+    y[300, 499] += 1e-4
+    assert trial.judge(y).index == (300, 499)
+
+
 def test_a_variance_must_be_stable(cpu):
     x = normal(64, 3) + 1e4
     trial = Trial(cpu, lambda x: apply_many("batch_moments", x), x)
