@@ -266,7 +266,7 @@ def _stage(callback: Callback) -> int | None:
 
     The best model is saved before the latest, so that a kill between the two loses neither.
     """
-    kinds = (
+    kinds: tuple[Any, ...] = (
         BatchNormTuneCallback,
         (LossCallback, MetricCallback),
         ProgressBarCallback,

@@ -98,7 +98,7 @@ def _confusion(args: argparse.Namespace, files: dict[str, str]) -> Any:
 
 
 def _timing(args: argparse.Namespace, files: dict[str, str]) -> Any:
-    profiles = {}
+    profiles: dict[str, list[dict[str, Any]]] = {}
     for label, file in files.items():
         found = _read_profiles(file) if _is_json(file) else _measure_profiles(args, file)
         profiles |= {f"{label} on {backend}": rows for backend, rows in found.items()}

@@ -221,13 +221,14 @@ def _callbacks(args: argparse.Namespace, session: Session, best_path: str) -> st
             stock.SerializeModelCallback(latest, args.serialize or 1, args.history, args.save_every)
         )
         add(_Farewell(args.save_path))
-    for wanted, kind in (
+    extras: tuple[tuple[Any, Any], ...] = (
         (args.keep_best and best_path, stock.SaveBestStateCallback),
         (args.patience, stock.PatienceCallback),
         (args.csv, stock.CSVLogCallback),
         (args.tensorboard, stock.TensorBoardCallback),
         (args.log_every, stock.SpeedometerCallback),
-    ):
+    )
+    for wanted, kind in extras:
         if wanted:
             add(kind(wanted))
     return callbacks

@@ -75,7 +75,9 @@ class Checkpoint:
                         _whole(entry["index"]),
                         [float(cost) for cost in costs[first : first + steps]],
                         _whole(entry["samples"]),
-                        *(float(entry[key]) for key in ("cost_sum", "seconds", "data_seconds")),
+                        float(entry["cost_sum"]),
+                        float(entry["seconds"]),
+                        float(entry["data_seconds"]),
                         {str(name): float(score) for name, score in entry["scores"].items()},
                         bool(entry["is_complete"]),
                     )
@@ -195,9 +197,10 @@ class StoredGraph(GraphLayer):
 
 def stored_graph(model: Model, read_from: Checkpoint | None = None) -> StoredGraph | None:
     """The stand-in that `model` runs on, if it does, and if that was `read_from` there."""
-    first = next(iter(model.layers.sublayers()), None)
-    is_stand_in = isinstance(first, StoredGraph) and len(model.layers.sublayers()) == 1
-    return first if is_stand_in and read_from in (None, first._checkpoint) else None  # type: ignore[union-attr,return-value]
+    match model.layers.sublayers():
+        case [StoredGraph() as only] if read_from in (None, only._checkpoint):
+            return only
+    return None
 
 
 class _Writer:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import inspect
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -137,8 +137,8 @@ class Decoder:
         return known[name]
 
 
-def _construct(kind: Callable[..., Any], arguments: dict[str, Any]) -> Any:
-    parameters = list(inspect.signature(kind.__init__).parameters.values())[1:]  # type: ignore[misc]
+def _construct(kind: Any, arguments: dict[str, Any]) -> Any:
+    parameters = list(inspect.signature(kind.__init__).parameters.values())[1:]
     for count, parameter in enumerate(parameters):
         if parameter.kind is parameter.VAR_POSITIONAL and parameter.name in arguments:
             leading = [arguments.pop(before.name) for before in parameters[:count]]

@@ -205,7 +205,7 @@ class Model(Layer):
             guard = Guard(step, audit, on_fault)
             self.cost, self.optimizer = step.cost, step.optimizer
             hooks.prepare(self)
-            self._loop = Loop(self, data, guard, hooks)
+            self._loop = Loop(self, data, step, guard, hooks)
             try:
                 return self._loop.run(num_epochs, lambda: self._epoch_fit(data, hooks))
             finally:

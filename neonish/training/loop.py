@@ -20,6 +20,7 @@ from neonish.optimizers.schedules import Progress
 from neonish.training.guard import Guard, Outcome
 from neonish.training.history import Epoch, History, MeanCost
 from neonish.training.signals import DeferredSignals
+from neonish.training.step import TrainingStep
 
 if TYPE_CHECKING:
     from neonish.models.model import Model
@@ -69,8 +70,10 @@ class _Interrupted(Exception):
 class Loop:
     """One call of `fit`."""
 
-    def __init__(self, model: Model, data: DataIterator, guard: Guard, hooks: Hooks) -> None:
-        self.model, self.data, self.guard, self.hooks = model, data, guard, hooks
+    def __init__(
+        self, model: Model, data: DataIterator, step: TrainingStep, guard: Guard, hooks: Hooks
+    ) -> None:
+        self.model, self.data, self.step, self.guard, self.hooks = model, data, step, guard, hooks
         self.history = History()
         self._world = world()
         self._signals = DeferredSignals([signal.SIGINT, *[signal.SIGTERM] * hooks.saves])
@@ -127,7 +130,7 @@ class Loop:
         journal.seed = getattr(data, "seed", None)
 
     def _adopt_loss_scale(self) -> None:
-        if loss_scale := self.guard.step.loss_scale:
+        if loss_scale := self.step.loss_scale:
             live = {"scale": loss_scale.scale, "calm_steps": loss_scale.calm_steps}
             for name, tensor in live.items():
                 tensor.set(self.model.journal.loss_scale.get(name, tensor))
@@ -142,7 +145,7 @@ class Loop:
         done, seconds, started = len(epoch.costs), epoch.seconds, perf_counter()
         self.hooks.on_epoch_begin(epoch.index)
         train_epoch()
-        self.guard.step.check_replicas()
+        self.step.check_replicas()
         model.nbatches, model.ndata = self.data.nbatches, self.data.ndata  # a stream's, by now
         epoch.seconds, epoch.is_complete = seconds + perf_counter() - started, True
         model.total_cost = MeanCost(epoch.cost)
@@ -159,7 +162,7 @@ class Loop:
         """Take the steps that are left of the current epoch."""
         model, epoch = self.model, self.model.journal.current
         first_step = model.step_index - len(epoch.costs)
-        batches = iter(self.guard.step.batches(self.data, epoch.index, len(epoch.costs)))
+        batches = iter(self.step.batches(self.data, epoch.index, len(epoch.costs)))
         try:
             self._take_steps(epoch, batches)
             self._record(epoch, self.guard.drain())

@@ -56,7 +56,8 @@ class NeonArgparser(argparse.ArgumentParser):
         default_overrides: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> None:
-        super().__init__(**{"description": doc} | options)
+        options.setdefault("description", doc)
+        super().__init__(**options)
         self.default_config_files = default_config_files
         self.add_argument("--version", action="version", version=neonish.__version__)
         self.add_argument("-c", "--config", type=path, help="a file of `key = value` lines")
@@ -97,7 +98,7 @@ class NeonArgparser(argparse.ArgumentParser):
         add("--deterministic", action="store_true", help="the same bits on every run on gpu too")
 
     def parse_args(  # type: ignore[override]
-        self, gen_be: bool | Sequence[str] = True, args: Sequence[str] | None = None
+        self, gen_be: Any = True, args: Sequence[str] | None = None
     ) -> argparse.Namespace:
         """Read `args` or else the command line. Set up logging and, if `gen_be`, the backend."""
         if not isinstance(gen_be, (bool, int)):  # called as argparse's own is
