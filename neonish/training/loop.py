@@ -92,6 +92,7 @@ class Loop:
                 hooks.on_train_end()
             except _Interrupted:
                 hooks.on_interrupt()
+                self._world.barrier()  # or the launcher would end rank 0 while it saves
                 self._signals.pending = self._signals.pending or signal.SIGINT  # another rank's
             finally:
                 model.journal.is_resuming = model.journal.is_closing_epoch = False
