@@ -32,6 +32,8 @@ class Run:
         workload = replace(workload, in_shape=SMALLER_INPUTS.get(name, workload.in_shape))
         inputs, labels = workload.random_data(BATCH_SIZE)
         inputs = inputs if workload.vocabulary else inputs / 4  # the spread of pixels in [0, 1]
+        # Two samples contradict each other, so that the cost cannot sink into its own rounding.
+        inputs[-1], labels[-1] = inputs[0], (labels[0] + 1) % workload.classes
         with backend:
             self.data = ArrayIterator(inputs, labels, nclass=workload.classes)
             self.model = workload.model()
