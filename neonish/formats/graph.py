@@ -175,7 +175,9 @@ class GraphLayer(Layer):
         if op == ARANGE:
             return [self.be.array(np.arange(attrs["count"], dtype=INT64))]
         if op == "find_invalid":
-            require_in_range("lookup", "id", *inputs, attrs["high"], attrs["low"], attrs["ignore"])
+            require_in_range(
+                "lookup", "id", inputs[0], attrs["high"], attrs["low"], attrs["ignore"]
+            )
             return [None]
         if "dtype" in attrs and is_float(np.dtype(attrs["dtype"])):
             attrs["dtype"] = self.be.dtype.name

@@ -63,9 +63,9 @@ def pretrained(
     >>> pretrained("timm/resnet18.a1_in1k").get_outputs(images)
     """
     config = read_config(name)
-    ending = [Activation(Softmax(), name="softmax")] * (
-        bool(classes) if softmax is None else softmax
-    )
+    if softmax is None:
+        softmax = classes is not None
+    ending = [Activation(Softmax(), name="softmax")] if softmax else []
     try:
         if config.get("architecture") in RESNETS:
             return _resnet(name, config, classes, ending, input_shape)
@@ -147,11 +147,18 @@ def _resnet(
 def _gpt2(name: Source, config: dict[str, Any], ending: list[Any], shape: Shape | None) -> Model:
     activation = config.get("activation_function", "gelu_new")
     unusual = [key for key, usual in _GPT2_FIXED.items() if config.get(key, usual) != usual]
-    for key in unusual + ["activation_function"] * (activation not in _GPT2_ACTIVATIONS):
-        raise ValueError(f"{name} has {key}={config[key]!r}, which pretrained() does not support")
+    if activation not in _GPT2_ACTIVATIONS:
+        unusual.append("activation_function")
+    if unusual:
+        settings = ", ".join(f"{key}={config[key]!r}" for key in unusual)
+        raise ValueError(f"{name} has {settings}, which pretrained() does not support")
     arrays = _gpt2_arrays(read_safetensors(fetch(name, "model.safetensors")))
     gpt = GPT(
-        *(config[key] for key in ("vocab_size", "n_embd", "n_head", "n_layer", "n_positions")),
+        config["vocab_size"],
+        width=config["n_embd"],
+        heads=config["n_head"],
+        depth=config["n_layer"],
+        max_length=config["n_positions"],
         hidden=config.get("n_inner"),
         dropout=config.get("resid_pdrop", 0.1),
         activation=GELU(_GPT2_ACTIVATIONS[activation]),

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from neonish.formats.graph import ARANGE
-from neonish.formats.onnx.builder import Builder, Form, Wire, affine, form
+from neonish.formats.onnx.builder import Builder, Form, NoForm, Wire, affine, form
 
 Sizes = tuple[Any, ...]
 
@@ -139,7 +139,8 @@ def part(b: Builder, x: Any, start: Sizes, step: Sizes, shape: Sizes) -> str:
 @form()
 def unslice(b: Builder, x: Wire, start: Sizes, step: Sizes, shape: Sizes) -> str:
     """Inference meets this op only as `ops.pad`, whose steps are 1."""
-    assert set(step) <= {1}
+    if set(step) - {1}:
+        raise NoForm(f"with the steps {step}")
     after = [
         affine(affine(n, plus=at), -1, size)
         for n, at, size in zip(x.shape, start, shape, strict=True)

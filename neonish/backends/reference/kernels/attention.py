@@ -23,7 +23,7 @@ def _weights(
     mask, state, first_row = optional_inputs(rest)
     scores = q @ k.swapaxes(2, 3) * scale + (0 if mask is None else mask)
     if is_causal:
-        scores = np.where(np.tri(*scores.shape[2:], dtype=bool), scores, -np.inf)
+        scores = np.where(np.tri(scores.shape[2], scores.shape[3], dtype=np.bool_), scores, -np.inf)
     top = scores.max(-1, keepdims=True, initial=-np.inf)
     p = np.exp(scores - np.where(top == -np.inf, 0, top))
     total = p.sum(-1, keepdims=True)
