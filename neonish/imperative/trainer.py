@@ -69,7 +69,7 @@ class Trainer:
         self._seen_in_trace: dict[Tensor, Value] = {}
         self._replicas = Replicas()
         self._compiled_step = hybridize(self._step)
-        self._backend_holder: Tensor | None = None
+        self._first_param: Tensor | None = None  # whose backend is the one to step on
         self._check_tables()
 
     @property
@@ -114,9 +114,9 @@ class Trainer:
         if context.trace:
             self._step(n)
             return
-        if self._backend_holder is None:
-            self._backend_holder = self._existing()[0]
-        with self._backend_holder.backend, scoped(recording=False, training=False):
+        if self._first_param is None:
+            self._first_param = self._existing()[0]
+        with self._first_param.backend, scoped(recording=False, training=False):
             self._compiled_step(n if isinstance(n, Tensor) else np.array(n, np.float64))
 
     def _step(self, n: float | Tensor) -> None:

@@ -65,7 +65,7 @@ def gather_or_scatter(backend: GpuBackend, node: Node, offered: Layouts) -> Kern
     nccl, count = _nccl(backend, node), min(node.inputs[0].size, node.output.size)
 
     def bind(operands: Operands) -> list[Call]:
-        buffers = *operands.inputs, *operands.outputs
+        buffers = operands.inputs[0], operands.outputs[0]
         return [
             partial(nccl.start, _FUNCTIONS[node.op], *buffers, count, node.output.dtype),
             nccl.join,

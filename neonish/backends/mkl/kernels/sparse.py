@@ -65,7 +65,8 @@ def update_rows(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
         f"const {c_type} k{i} = a->{'real' if c_type == 'float' else 'whole'}[{i}];"
         for i, (c_type, _) in enumerate(code.constants)
     ]
-    loads, stores, first_output = [], [], len(takes) + len(others)
+    loads: list[str] = []
+    stores, first_output = [], len(takes) + len(others)
     for j, value in enumerate(operands):
         c_type, row = C_TYPES[value.dtype.name], "slot" if len(takes) <= j < first_output else "id"
         element = f"(({c_type} *)data[{j}])[{f'{row} * width + i' if value.shape else 0}]"
