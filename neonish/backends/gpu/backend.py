@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache
 from typing import Any, TypeVar
 
 import numpy as np
@@ -36,9 +35,7 @@ SLACK_BYTES = 64  # that a kernel may read past the end of a buffer
 _AMPERE = (8, 0)
 
 
-@cache
-def _library(kind: Callable[[Device], Any], device: Device) -> Any:
-    return kind(device)
+_libraries: dict[tuple[type, Device], Any] = {}
 
 
 def _mebibytes(nbytes: int) -> str:
@@ -70,7 +67,9 @@ class GpuBackend(Backend):
 
     def library(self, kind: type[L]) -> L:
         """This card's instance of one of NVIDIA's libraries."""
-        return _library(kind, self.device)
+        if (key := (kind, self.device)) not in _libraries:
+            _libraries[key] = kind(self.device)
+        return _libraries[key]
 
     def describe(self) -> dict[str, str]:
         free, total = self.device.memory_bytes()
@@ -161,7 +160,12 @@ class GpuBackend(Backend):
     def filling(self, buffer: Buffer, byte: int = 0, nbytes: int | None = None) -> DeviceCall:
         """A call that sets every byte of `buffer`, or the first `nbytes`."""
         device, count = self.device, buffer.nbytes if nbytes is None else nbytes
-        return DeviceCall(device, lambda: count and device.fill(buffer.address, byte, count), True)
+
+        def enqueue() -> None:
+            if count:
+                device.fill(buffer.address, byte, count)
+
+        return DeviceCall(device, enqueue, warm=True)
 
     def copying(self, target: Buffer, source: Buffer, nbytes: int) -> DeviceCall:
         return DeviceCall(self.device, lambda: self.copy(target, source, nbytes), warm=True)

@@ -130,7 +130,7 @@ class CublasLt(Library):
     def explain(self, status: int) -> str:
         return self.functions["cublasLtGetStatusName"](status).decode()
 
-    def _object(self, kind: str, prefix: str, *arguments: int, **attributes: Any) -> Handle:
+    def _object(self, kind: str, prefix: str, /, *arguments: int, **attributes: Any) -> Handle:
         made = self.create(f"cublasLt{kind}Create", f"cublasLt{kind}Destroy", *arguments)
         for name, value in attributes.items():
             setting = ENUMS[prefix + name], byref(value), ctypes.sizeof(value)
@@ -159,7 +159,8 @@ class CublasLt(Library):
             TRANSB=transposition(gemm.transpose_a),
         )
         preference = self._object(
-            *("MatmulPreference", "CUBLASLT_MATMUL_PREF_"),
+            "MatmulPreference",
+            "CUBLASLT_MATMUL_PREF_",
             MAX_WORKSPACE_BYTES=c_uint64(MAX_WORKSPACE_BYTES),
             # The other ways to split a sum keep its parts in the result's type, or use atomics.
             REDUCTION_SCHEME_MASK=c_uint32(ENUMS["CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE"]),

@@ -61,7 +61,9 @@ inline float __int_as_float(int x) { return same_bits<float>(x); }
 // What the prelude leaves to us
 extern "C" unsigned short float_to_half_bits(float);
 extern "C" float half_bits_to_float(unsigned short);
-template <class Item> Item* dynamic_shared() { return reinterpret_cast<Item*>(dynamic_shared_bytes); }
+template <class Item> Item* dynamic_shared() {
+    return reinterpret_cast<Item*>(dynamic_shared_bytes);
+}
 
 // Only one thread runs at a time, so every update is atomic.
 template <class Item, class Other> Item atomicExch(Item* at, Other value) {
@@ -69,17 +71,27 @@ template <class Item, class Other> Item atomicExch(Item* at, Other value) {
     *at = value;
     return old;
 }
-template <class Item, class Other> Item atomicAdd(Item* at, Other x) { return atomicExch(at, *at + x); }
-template <class Item, class Other> Item atomicMin(Item* at, Other x) { return atomicExch(at, min(*at, x)); }
-template <class Item, class Other> Item atomicMax(Item* at, Other x) { return atomicExch(at, max(*at, x)); }
-template <class Item, class Other> Item atomicOr(Item* at, Other x) { return atomicExch(at, *at | x); }
+template <class Item, class Other> Item atomicAdd(Item* at, Other x) {
+    return atomicExch(at, *at + x);
+}
+template <class Item, class Other> Item atomicMin(Item* at, Other x) {
+    return atomicExch(at, min(*at, x));
+}
+template <class Item, class Other> Item atomicMax(Item* at, Other x) {
+    return atomicExch(at, max(*at, x));
+}
+template <class Item, class Other> Item atomicOr(Item* at, Other x) {
+    return atomicExch(at, *at | x);
+}
 template <class Item> Item atomicCAS(Item* at, Item expected, Item x) {
     return atomicExch(at, *at == expected ? x : *at);
 }
 inline void __threadfence() {}
 
 // Masks are taken to be the whole warp.
-inline int lane_in_warp() { return (threadIdx.x + blockDim.x * (threadIdx.y + blockDim.y * threadIdx.z)) % 32; }
+inline int lane_in_warp() {
+    return (threadIdx.x + blockDim.x * (threadIdx.y + blockDim.y * threadIdx.z)) % 32;
+}
 inline void __syncwarp(unsigned = ~0u) { meet_warp(); }
 inline unsigned __ballot_sync(unsigned, bool mine) { return ballot_in_warp(mine); }
 inline bool __any_sync(unsigned, bool mine) { return ballot_in_warp(mine); }

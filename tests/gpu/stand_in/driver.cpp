@@ -1,5 +1,5 @@
-// The part of libcuda that PyCUDA and `device.py` call, on the host. Work runs at once, unless it is
-// being captured. As in CUDA, a call needs a current context, and some spoil a capture.
+// The part of libcuda that PyCUDA and `device.py` call, on the host. Work runs at once, unless it
+// is being captured. As in CUDA, a call needs a current context, and some spoil a capture.
 
 #include <cuda.h>
 #include <dlfcn.h>
@@ -14,7 +14,8 @@
 #include <vector>
 
 typedef unsigned long (*Entry)(const char*);
-extern "C" bool run_grid(Entry, const char* parameters, const unsigned* sizes, unsigned shared_bytes);
+extern "C" bool run_grid(Entry, const char* parameters, const unsigned* sizes,
+                         unsigned shared_bytes);
 
 struct CUctx_st {};
 struct CUgraph_st {
@@ -84,10 +85,18 @@ CUresult cuGetProcAddress(const char* name, void** found, int, cuuint64_t,
 }
 
 CUresult cuDeviceGetCount(int* count) { return give(count, 1); }
-CUresult cuDeviceGet(CUdevice* device, int i) { return i ? CUDA_ERROR_INVALID_DEVICE : give(device, 0); }
-CUresult cuDeviceGetName(char* name, int, CUdevice) { return strcpy(name, "host stand-in"), CUDA_SUCCESS; }
-CUresult cuDeviceGetPCIBusId(char* id, int, CUdevice) { return strcpy(id, "0000:00:00.0"), CUDA_SUCCESS; }
-CUresult cuDeviceComputeCapability(int* major, int* minor, CUdevice) { return *major = 9, give(minor, 0); }
+CUresult cuDeviceGet(CUdevice* device, int i) {
+    return i ? CUDA_ERROR_INVALID_DEVICE : give(device, 0);
+}
+CUresult cuDeviceGetName(char* name, int, CUdevice) {
+    return strcpy(name, "host stand-in"), CUDA_SUCCESS;
+}
+CUresult cuDeviceGetPCIBusId(char* id, int, CUdevice) {
+    return strcpy(id, "0000:00:00.0"), CUDA_SUCCESS;
+}
+CUresult cuDeviceComputeCapability(int* major, int* minor, CUdevice) {
+    return *major = 9, give(minor, 0);
+}
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute which, CUdevice) {
     return give(value, which == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR ? 9 : 0);
 }
@@ -96,7 +105,9 @@ CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice) { return give(co
 CUresult cuDevicePrimaryCtxRelease(CUdevice) { return CUDA_SUCCESS; }
 CUresult cuCtxPushCurrent(CUcontext context) { return contexts.push_back(context), CUDA_SUCCESS; }
 CUresult cuCtxPopCurrent(CUcontext*) { return in_context([] { contexts.pop_back(); }); }
-CUresult cuCtxGetCurrent(CUcontext* context) { return give(context, contexts.empty() ? nullptr : &primary); }
+CUresult cuCtxGetCurrent(CUcontext* context) {
+    return give(context, contexts.empty() ? nullptr : &primary);
+}
 
 CUresult cuMemAlloc(CUdeviceptr* address, size_t bytes) {
     if (used_bytes + bytes > TOTAL_BYTES) return CUDA_ERROR_OUT_OF_MEMORY;
@@ -116,7 +127,9 @@ CUresult cuMemHostAlloc(void** address, size_t bytes, unsigned) {
     return outside_capture([&] { *address = malloc(bytes); });
 }
 CUresult cuMemFreeHost(void* address) { return outside_capture([&] { free(address); }); }
-CUresult cuPointerGetAttribute(void* ordinal, CUpointer_attribute, CUdeviceptr) { return give((int*)ordinal, 0); }
+CUresult cuPointerGetAttribute(void* ordinal, CUpointer_attribute, CUdeviceptr) {
+    return give((int*)ordinal, 0);
+}
 
 CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void* from, size_t bytes, CUstream stream) {
     return enqueue(stream, [=] { memcpy((void*)to, from, bytes); });
@@ -131,7 +144,9 @@ CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char byte, size_t bytes, CUstr
     return enqueue(stream, [=] { memset((void*)to, byte, bytes); });
 }
 
-CUresult cuStreamCreate(CUstream* stream, unsigned) { return in_context([&] { *stream = new CUstream_st; }); }
+CUresult cuStreamCreate(CUstream* stream, unsigned) {
+    return in_context([&] { *stream = new CUstream_st; });
+}
 CUresult cuStreamDestroy(CUstream) { return in_context([] {}); }
 CUresult cuStreamSynchronize(CUstream) { return outside_capture([] {}); }
 CUresult cuStreamWaitEvent(CUstream, CUevent, unsigned) { return in_context([] {}); }
@@ -139,7 +154,9 @@ CUresult cuLaunchHostFunc(CUstream stream, CUhostFn function, void* data) {
     return enqueue(stream, [=] { function(data); });
 }
 
-CUresult cuEventCreate(CUevent* event, unsigned flags) { return in_context([&] { *event = new CUevent_st{flags}; }); }
+CUresult cuEventCreate(CUevent* event, unsigned flags) {
+    return in_context([&] { *event = new CUevent_st{flags}; });
+}
 CUresult cuEventDestroy(CUevent event) { return in_context([&] { delete event; }); }
 CUresult cuEventRecord(CUevent event, CUstream) {
     return in_context([&] { event->time = std::chrono::steady_clock::now(); });
@@ -156,13 +173,20 @@ CUresult cuModuleLoadDataEx(CUmodule* module, const void* image, unsigned, CUjit
     return outside_capture([&] { *module = new CUmod_st{{(Entry)atol((const char*)image)}}; });
 }
 CUresult cuModuleUnload(CUmodule) { return in_context([] {}); }
-CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char*) { return give(function, module); }
+CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char*) {
+    return give(function, module);
+}
 CUresult cuFuncSetBlockShape(CUfunction, int, int, int) { return in_context([] {}); }
-CUresult cuFuncGetAttribute(int* value, CUfunction_attribute, CUfunction f) { return give(value, f->shared_limit); }
-CUresult cuFuncSetAttribute(CUfunction f, CUfunction_attribute, int value) { return give(&f->shared_limit, value); }
+CUresult cuFuncGetAttribute(int* value, CUfunction_attribute, CUfunction f) {
+    return give(value, f->shared_limit);
+}
+CUresult cuFuncSetAttribute(CUfunction f, CUfunction_attribute, int value) {
+    return give(&f->shared_limit, value);
+}
 
-CUresult cuLaunchKernel(CUfunction f, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by,
-                        unsigned bz, unsigned shared_bytes, CUstream stream, void**, void** extra) {
+CUresult cuLaunchKernel(CUfunction f, unsigned gx, unsigned gy, unsigned gz, unsigned bx,
+                        unsigned by, unsigned bz, unsigned shared_bytes, CUstream stream, void**,
+                        void** extra) {
     const std::string parameters((const char*)extra[1], *(size_t*)extra[3]);
     if (parameters.size() != f->entry(nullptr) || shared_bytes > f->shared_limit)
         return CUDA_ERROR_INVALID_VALUE;
@@ -176,7 +200,8 @@ CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode) {
     return outside_capture([&] { capture = stream->capture = new CUgraph_st; });
 }
 CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
-    return give(status, stream->capture ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE);
+    return give(status,
+                stream->capture ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE);
 }
 CUresult cuStreamEndCapture(CUstream stream, CUgraph* graph) {
     *graph = stream->capture;

@@ -89,7 +89,8 @@ __attribute__((noinline)) void resume(Fiber& fiber) {
 }
 
 dim3 unravel(unsigned long i, dim3 sizes) {
-    return {unsigned(i % sizes.x), unsigned(i / sizes.x % sizes.y), unsigned(i / sizes.x / sizes.y)};
+    return {unsigned(i % sizes.x), unsigned(i / sizes.x % sizes.y),
+            unsigned(i / sizes.x / sizes.y)};
 }
 
 bool run_block(unsigned threads, bool backwards) {
@@ -103,7 +104,8 @@ bool run_block(unsigned threads, bool backwards) {
         for (unsigned t = 0; t < threads; ++t) {
             current = backwards ? threads - 1 - t : t;
             Fiber& fiber = fibers[current];
-            if (fiber.done || (fiber.awaited && fiber.awaited->generation == fiber.awaited_generation))
+            if (fiber.done ||
+                (fiber.awaited && fiber.awaited->generation == fiber.awaited_generation))
                 continue;
             threadIdx = fiber.index;
             resume(fiber);
@@ -136,7 +138,8 @@ unsigned ballot_in_warp(bool mine) {
     const unsigned long long* votes = post(mine);
     unsigned ballot = 0;
     for (unsigned lane = 0; lane < 32; ++lane)
-        if (current / 32 * 32 + lane < blockDim.x * blockDim.y * blockDim.z) ballot |= votes[lane] << lane;
+        if (current / 32 * 32 + lane < blockDim.x * blockDim.y * blockDim.z)
+            ballot |= votes[lane] << lane;
     return ballot;
 }
 
@@ -153,7 +156,7 @@ float half_bits_to_float(unsigned short bits) {
     return half;
 }
 
-// `sizes` is the grid's and then the block's. Returns false if threads wait for each other for ever.
+// `sizes` is the grid's and then the block's. Returns false after a deadlock.
 bool run_grid(Entry kernel, const char* block_of_parameters, const unsigned* sizes,
               unsigned shared_bytes) {
     static bool backwards;

@@ -10,7 +10,8 @@ KERNEL pack_filter(const W* filter, T* packed, unsigned count, int filters, int 
     if (k >= count) return;
     const int c = padded_channels.split(k), cell = cells.split(k);
     const bool real = k < filters && c < channels;
-    packed[thread_index()] = T(real ? float(filter[(k * channels + c) * cells.value + cell]) : 0.0f);
+    packed[thread_index()] =
+        T(real ? float(filter[(k * channels + c) * cells.value + cell]) : 0.0f);
 }
 
 // And back. One thread for each element of the filter.
@@ -36,14 +37,15 @@ KERNEL direct_forward(const T* x, const W* filter, T* y, Image image, Image maps
         const int first = p.c / (maps.channels / groups) * channels;
         window.for_each<true>(p.at, image, [&](int cell, At at) {
             for (int c = 0; c < channels; ++c)
-                sum += x[image.offset(p.n, first + c, at)] * filter[(p.c * channels + c) * cells + cell];
+                sum += x[image.offset(p.n, first + c, at)] *
+                       filter[(p.c * channels + c) * cells + cell];
         });
     }
     y[i] = T(sum);
 }
 
-KERNEL direct_input_grad(const T* dy, const W* filter, T* dx, Image image, Image maps, Window window,
-                         int groups) {
+KERNEL direct_input_grad(const T* dy, const W* filter, T* dx, Image image, Image maps,
+                         Window window, int groups) {
     const unsigned i = thread_index();
     if (i >= image.count) return;
     const Position p = image.locate(i);

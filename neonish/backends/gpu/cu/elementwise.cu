@@ -64,8 +64,9 @@ __device__ inline float batch_norm(float x, float mean, float var, float weight,
     return (x - mean) * (weight * rsqrtf(var + eps)) + bias;
 }
 
-__device__ inline float batch_norm_input_grad(float dy, float x, float mean, float var, float weight,
-                                              float mean_dweight, float mean_dbias, float eps) {
+__device__ inline float batch_norm_input_grad(float dy, float x, float mean, float var,
+                                              float weight, float mean_dweight, float mean_dbias,
+                                              float eps) {
     const float r = rsqrtf(var + eps);
     return weight * r * (dy - mean_dbias - (x - mean) * (r * mean_dweight));
 }

@@ -26,7 +26,8 @@ KERNEL scatter_add(const float* dy, const INDEX* indices, float* dtable, unsigne
 // The same in a fixed order. A thread owns one column of those rows of the table whose number is
 // its `share` modulo `shares`, a power of two, and goes through all the indices.
 KERNEL scatter_add_in_order(const float* dy, const INDEX* indices, float* dtable, unsigned count,
-                            int size, Divisor picks, Divisor inner, long long skip, Divisor shares) {
+                            int size, Divisor picks, Divisor inner, long long skip,
+                            Divisor shares) {
     unsigned outer = thread_index();
     if (outer >= count) return;
     const unsigned column = inner.split(outer), share = shares.split(outer);

@@ -55,7 +55,7 @@ template <class Gradient, class In, class Vector> struct ParamGrads : TwoSums {
     }
 };
 
-KERNEL batch_norm_param_grads(Reduction plan, void* scratch, const DY* dy, const X* x, const V* mean,
-                              const V* var, V* dweight, V* dbias, float eps) {
+KERNEL batch_norm_param_grads(Reduction plan, void* scratch, const DY* dy, const X* x,
+                              const V* mean, const V* var, V* dweight, V* dbias, float eps) {
     reduce(ParamGrads<DY, X, V>{{}, dy, x, mean, var, dweight, dbias, eps}, plan, scratch);
 }

@@ -3,7 +3,7 @@
 
 #include "windows.cuh"
 
-// y, or index, may be null. The index is the window's cell with its first NaN or else first maximum.
+// y, or index, may be null. The index is the cell with the first NaN, or else the first maximum.
 KERNEL max_pool(const T* x, T* y, INDEX* index, Image image, Image pooled, Window window) {
     const unsigned i = thread_index();
     if (i >= pooled.count) return;
@@ -35,8 +35,8 @@ KERNEL max_pool_grad(const T* dy, const INDEX* index, T* dx, Image image, Image 
     dx[i] = T(sum);
 }
 
-// What the sum of the window at `at` is divided by: `fixed` unless it is 0, or else its cells inside
-// the image or, with `count_padding`, inside the padded image.
+// What the sum of the window at `at` is divided by: `fixed` unless it is 0, or else its cells
+// inside the image or, with `count_padding`, inside the padded image.
 __device__ inline float divisor_of(At at, const Image& image, const Window& window, int fixed,
                                    int count_padding) {
     if (fixed) return fixed;
@@ -58,7 +58,8 @@ KERNEL avg_pool(const T* x, T* y, Image image, Image pooled, Window window, int 
     float mean = 0;
     if (p.c < pooled.channels) {
         double sum = 0;  // a window can be a whole image
-        window.for_each<true>(p.at, image, [&](int, At at) { sum += x[image.offset(p.n, p.c, at)]; });
+        window.for_each<true>(p.at, image,
+                              [&](int, At at) { sum += x[image.offset(p.n, p.c, at)]; });
         mean = float(sum) / divisor_of(p.at, image, window, fixed, count_padding);
     }
     y[i] = T(mean);
@@ -72,7 +73,8 @@ KERNEL avg_pool_grad(const T* dy, T* dx, Image image, Image pooled, Window windo
     float sum = 0;
     if (p.c < image.channels) {
         window.for_each<false>(p.at, pooled, [&](int, At at) {
-            sum += dy[pooled.offset(p.n, p.c, at)] / divisor_of(at, image, window, fixed, count_padding);
+            sum += dy[pooled.offset(p.n, p.c, at)] /
+                   divisor_of(at, image, window, fixed, count_padding);
         });
     }
     dx[i] = T(sum);

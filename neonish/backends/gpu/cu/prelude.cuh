@@ -49,7 +49,9 @@ __device__ inline unsigned thread_index() { return blockIdx.x * blockDim.x + thr
 // Divides numbers below 2^31 by a number that the host knows, in three instructions.
 struct Divisor {
     unsigned value, multiplier, shift;
-    __device__ unsigned quotient(unsigned n) const { return (__umulhi(n, multiplier) + n) >> shift; }
+    __device__ unsigned quotient(unsigned n) const {
+        return (__umulhi(n, multiplier) + n) >> shift;
+    }
     // Returns n % value, and leaves n / value in n.
     __device__ unsigned split(unsigned& n) const {
         const unsigned whole = n;

@@ -7,7 +7,7 @@
 // A reducer says what is computed:
 //   State                              what is known of some elements
 //   State neutral()                    ... of none
-//   State load(offset, output, i)      ... of the element at `offset`, which is number i of its output
+//   State load(offset, output, i)      ... of the element at `offset`, number i of its output
 //   State combine(State, State)
 //   void store(output, State)
 

@@ -58,7 +58,8 @@ struct Window {
         int at[3];
         const auto find = [&](int axis, int tap) {
             const int size = other.sizes[axis];
-            at[axis] = FORWARD ? element(axis, from[axis], tap, size) : owner(axis, from[axis], tap, size);
+            at[axis] =
+                FORWARD ? element(axis, from[axis], tap, size) : owner(axis, from[axis], tap, size);
             return at[axis] >= 0;
         };
         for (int t = 0; t < taps[0]; ++t) {
