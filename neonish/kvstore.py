@@ -60,7 +60,7 @@ def create(name: str | None = "local") -> KVStore:
         raise ValueError(f"there is no kvstore {name!r}; choose local, dist_sync or nccl")
     if name == "nccl" and getattr(find_backend(), "name", None) != "gpu":
         raise BackendUnavailable(
-            "the nccl kvstore needs the gpu backend: call gen_backend('gpu') first, or use dist_sync"
+            "the nccl kvstore needs the gpu backend: call gen_backend('gpu'), or use dist_sync"
         )
     return KVStore(name)
 
