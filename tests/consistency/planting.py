@@ -191,7 +191,7 @@ def freed_too_early(layer):
         kept = next(
             value
             for value, node in makers.items()
-            if value in found
+            if plan._roots[value] in found
             and value.dtype.kind == "f"
             and node.origin.phase == "fprop"
             and layer
@@ -200,14 +200,14 @@ def freed_too_early(layer):
         nodes = plan.graph.nodes
         last_forward = max(nodes.index(n) for n in users[kept] if n.origin.phase == "fprop")
         first_backward = min(nodes.index(n) for n in users[kept] if n.origin.phase == "bprop")
+        kept = plan._roots[kept]
         chosen[:] = (
             kept,
             next(
                 value
                 for value in makers
                 if value in found
-                and last_forward < found[value].first
-                and found[value].last < first_backward
+                and last_forward < found[value].first < first_backward
                 and 64 < found[value].nbytes <= found[kept].nbytes
             ),
         )

@@ -66,7 +66,24 @@ def is_ordinary(case):
     return plain and "dropout" not in case.name and case.name != "layer_norm-large-mean"
 
 
-@pytest.mark.parametrize("case", list(filter(is_ordinary, CASES)), ids=repr)
+#: Ops of the sparse update, which no inference graph has, and a cell that ONNX's GRU lacks.
+WITHOUT_A_FORM = ("unique_ids", "put_rows", "recurrent-gru-identity")
+ORDINARY = list(filter(is_ordinary, CASES))
+
+
+@pytest.mark.parametrize(
+    "case", [c for c in ORDINARY if c.name.startswith(WITHOUT_A_FORM)], ids=repr
+)
+def test_a_case_without_a_form_is_refused_by_name(cpu, tmp_path, case):
+    model = Model([Constants(case, draw_inputs(case, np.random.default_rng(0)))], (1,))
+    with pytest.raises(ValueError, match=f"{case.name.split('-')[0]} in layer 'case' has no ONNX"):
+        export_onnx(model, tmp_path / "model.onnx")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    "case", [c for c in ORDINARY if not c.name.startswith(WITHOUT_A_FORM)], ids=repr
+)
 def test_the_cases_of_every_op(cpu, tmp_path, case):
     inputs = draw_inputs(case, np.random.default_rng(0))
     model, x = Model([Constants(case, inputs)]), np.zeros((1, 1))
