@@ -1,7 +1,7 @@
 """A backend with a wrong layout conversion, and what `fit` does about it.
 
 neon's MKL backend once gave a cost of 48 on German traffic signs where its other backends gave
-3.51 (neon issue 398). The cause was a data conversion, and nothing told its user where to look.
+3.51. The cause was a data conversion, and nothing told its user where to look.
 This plants such a fault in `mkl`, and trains that user's network on the same kind of data.
 
     python examples/catch_a_wrong_kernel.py [--data FOLDER_OR_ARCHIVE]

@@ -65,4 +65,4 @@ def image_options(name: Source, image_size: int | None = None) -> dict[str, Any]
 def finetuning_optimizer(steps: int, head_only: bool = False) -> Optimizer:
     """Adam with a warm-up over a tenth of the steps, and then a cosine. A lone head goes faster."""
     schedule = CosineSchedule(max(steps, 1), warmup_steps=steps // 10)
-    return Adam(learning_rate=0.005 if head_only else 0.0005, schedule=schedule)
+    return Adam(learning_rate=0.005 if head_only else 0.001, schedule=schedule)

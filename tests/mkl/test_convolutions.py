@@ -26,6 +26,8 @@ SHAPES = {
     "3x3-large": (2, 5, 37, 50, 3, 3, {"padding": (0, 2)}),
     "4x4-valid": (2, 9, 14, 17, 5, 4, {}),
     "5x5-over-padded": (2, 17, 6, 9, 18, 5, {"padding": (5, 2)}),
+    "2x2": (2, 9, 7, 10, 5, 2, {"padding": 1}),
+    "7x7": (1, 9, 12, 11, 5, 7, {"padding": 3}),
     "first-layer": (3, 3, 21, 38, 20, 7, {"stride": 2, "padding": 3}),
     "strided-dilated": (2, 18, 12, 15, 33, 3, {"stride": (3, 2), "dilation": (1, 2), "padding": 2}),
     "1x1": (5, 70, 7, 7, 130, 1, {}),
