@@ -58,3 +58,12 @@ def test_a_nan_never_reaches_the_weights():
         model.fit(ArrayIterator(X, y, nclass=10), cost, Adam(), 1)
     assert caught.value.step == 1
     assert all(np.isfinite(param.get()).all() for param in model.parameters())
+
+
+def test_a_model_of_images_takes_the_flat_rows_that_its_iterator_took(backend):
+    X, _ = WORKLOADS["digits-cnn"].random_data(3)
+    model, rows = WORKLOADS["digits-cnn"].model(), X.reshape(3, 64)
+    wanted = model.get_outputs(ArrayIterator(rows, lshape=(1, 8, 8)))
+    np.testing.assert_array_equal(model.get_outputs(rows), wanted)
+    with pytest.raises(ValueError, match=r"layer 'c1'.*\(3, 63\)"):
+        model.get_outputs(rows[:, 1:])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -136,6 +137,9 @@ class Model(Layer):
         def as_floats(part: Tensor) -> Tensor:
             return part.astype(self.be.dtype) if part.dtype == np.uint8 else part
 
+        is_image = isinstance(self.in_shape, tuple) and len(self.in_shape) > 2
+        if is_image and getattr(x, "shape", ())[1:] == (math.prod(self.in_shape),):
+            x = x.reshape(len(x), *self.in_shape)  # flat rows, as an iterator's lshape takes them
         return self.layers(tree.map_leaves(as_floats, x))
 
     def initialize(self, dataset: Any, cost: GeneralizedCost | None = None) -> None:

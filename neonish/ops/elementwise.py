@@ -14,7 +14,16 @@ from neonish.core.graph import Value
 from neonish.core.layout import Shape
 from neonish.core.op import Gradient, Saved, define
 from neonish.core.tensor import Tensor
-from neonish.ops.operands import BOOL, Operand, as_tensor, backend_of, floats, promote, refuse
+from neonish.ops.operands import (
+    BOOL,
+    Operand,
+    as_tensor,
+    backend_of,
+    floats,
+    is_float,
+    promote,
+    refuse,
+)
 
 Unary = Callable[[Operand], Tensor]
 Binary = Callable[[Operand, Operand], Tensor]
@@ -168,8 +177,13 @@ define(
 
 def power(a: Operand, b: Operand) -> Tensor:
     """`a` to the power of `b`."""
+    if isinstance(b, int) and b >= 0:
+        (base,) = promote(a, at_least="int")
+        if not is_float(base.dtype):  # integers stay integers, by repeated squaring
+            half = square(power(base, b // 2)) if b else base * 0 + 1
+            return half * base if b % 2 else half
     if isinstance(b, (int, float)) and b == 2:
-        return square(a if isinstance(b, int) else floats(a)[0])
+        return square(floats(a)[0])
     return apply("power", *floats(a, b))
 
 
