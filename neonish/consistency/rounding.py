@@ -192,7 +192,11 @@ def _rounding_of_terms(
         if tiled:  # a tile mixes its pixels, and so their errors and their NaNs
             first = _blurred(first, arithmetic.tile + 1)
         unit = _OPERAND_UNITS[arithmetic.precision] + (WINOGRAD_ERROR if tiled else 0)
-        parts.append([unit * np.sqrt(op.compute([first, second])[0])])
+        (squares,) = op.compute([first, second])
+        if tiled and name == "conv_weight_grad":  # and it mixes taps, whatever padding each sees
+            mean = squares.mean(tuple(range(2, squares.ndim)), keepdims=True)
+            squares = np.broadcast_to(mean, squares.shape)
+        parts.append([unit * np.sqrt(squares)])
     return parts
 
 

@@ -14,6 +14,7 @@ from neonish.transforms import CrossEntropyMulti, Rectlin, Softmax
 from tests.conftest import start_backend
 from tests.consistency import planted_faults, planting
 from tests.consistency.random_models import alarm
+from tests.mkl.support import start
 
 
 def small_problem(samples=12):
@@ -122,3 +123,7 @@ def test_a_wrong_pass_is_named(cpu):
 @pytest.mark.parametrize("seed", range(3))
 def test_a_random_model_raises_no_alarm(make_backend, seed):
     assert alarm(make_backend(rng_seed=seed), seed) is None
+
+
+def test_winograds_error_in_a_tap_that_sees_mostly_padding_is_no_alarm(monkeypatch):
+    assert alarm(start("avx2", monkeypatch, rng_seed=367, threads=2), 367) is None
