@@ -5,9 +5,9 @@ from __future__ import annotations
 import ctypes
 from ctypes import byref, c_char_p, c_float, c_int, c_int32, c_int64, c_size_t, c_uint32, c_uint64
 from ctypes import c_void_p as c_pointer
+from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
-from neonish.backends.gpu.device import Device
 from neonish.backends.gpu.native import Handle, Library, LibraryError, Signature
 
 MAX_WORKSPACE_BYTES = 32 << 20  # what NVIDIA recommends for Hopper
@@ -110,17 +110,13 @@ class CublasLt(Library):
         "cublasLtMatmul": (c_int, *[c_pointer] * 14, c_size_t, c_pointer),
     }
 
-    def __init__(self, device: Device) -> None:
-        super().__init__(device)
-        self._handle = Handle()
-
-    @property
+    @cached_property
     def handle(self) -> Handle:
         """Made on first use. It lasts as long as the card."""
-        if not self._handle:
-            with self.device:
-                self.call("cublasLtCreate", byref(self._handle))
-        return self._handle
+        handle = Handle()
+        with self.device:
+            self.call("cublasLtCreate", byref(handle))
+        return handle
 
     @property
     def version(self) -> str:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import ctypes
 from ctypes import byref, c_char_p, c_float, c_int, c_size_t, c_void_p
+from functools import cached_property
 from typing import Literal, NamedTuple
 
-from neonish.backends.gpu.device import Device
 from neonish.backends.gpu.native import Handle, Library, LibraryError, ints
 from neonish.backends.gpu.walks import element_strides
 from neonish.core.layout import Layout, Shape
@@ -124,18 +124,14 @@ class Cudnn(Library):
     name = "cudnn"
     signatures = _signatures()
 
-    def __init__(self, device: Device) -> None:
-        super().__init__(device)
-        self._handle = Handle()
-
-    @property
+    @cached_property
     def handle(self) -> Handle:
         """Made on first use, since that loads much of the library. It lasts as long as the card."""
-        if not self._handle:
-            with self.device:
-                self.call("cudnnCreate", byref(self._handle))
-                self.call("cudnnSetStream", self._handle, self.device.stream.handle)
-        return self._handle
+        handle = Handle()
+        with self.device:
+            self.call("cudnnCreate", byref(handle))
+            self.call("cudnnSetStream", handle, self.device.stream.handle)
+        return handle
 
     @property
     def version(self) -> str:
