@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from neonish.backends.codegen.expressions import is_supported
+from neonish.backends.mkl import dense_fusions
 from neonish.backends.mkl.conv.problem import is_ours
 from neonish.compiler import fuse_elementwise as elementwise
 from neonish.compiler import fuse_row_updates as row_updates
@@ -61,6 +62,9 @@ def passes(backend: MklBackend) -> list[Callable[[Graph], Graph]]:
         pairs = ([pool, *_index_of(match, pool)] for pool in pools)
         return fuse(graph, [(FUSED_POOL, pair) for pair in pairs if len(pair) > 1])
 
+    def fuse_dense_layers(graph: Graph) -> Graph:
+        return dense_fusions.fuse_dense_layers(graph, fusible)
+
     def fuse_elementwise(graph: Graph) -> Graph:
         return elementwise.fuse_elementwise(
             graph, lambda node: is_supported(node) and fusible(node)
@@ -69,8 +73,8 @@ def passes(backend: MklBackend) -> list[Callable[[Graph], Graph]]:
     def fuse_row_updates(graph: Graph) -> Graph:
         return row_updates.fuse_row_updates(graph, fusible)
 
-    fusions = fuse_convolutions, fuse_norms, fuse_pools, fuse_elementwise, fuse_row_updates
-    return [shrink_pool_gradients, *fusions]
+    fusions = fuse_convolutions, fuse_norms, fuse_pools, fuse_dense_layers, fuse_elementwise
+    return [shrink_pool_gradients, *fusions, fuse_row_updates]
 
 
 def _is_2x2(pool: Node) -> bool:

@@ -1,67 +1,201 @@
-/* A matrix product with one small operand, as in a dense layer.
+/* The product of two matrices.
  *
- * BLAS packs both operands, which for a batch of 64 costs a good part of the arithmetic. Here only
- * the small one is packed, as `columns`. The large one is read in place, as `rows`, and the result
- * is stored transposed if that put the two in the other order. Strides are in floats.
+ * BLAS packs both operands and has its threads wait for each other, which in a dense layer costs a
+ * good part of the arithmetic. Here each task owns a part of the result. It goes through that in
+ * blocks, and through the depth in slabs, so that a block's sums and its packed slab of B stay in
+ * L2. A passes by in chunks of rows.
+ *
+ * ADJACENT says that A's row stride is 1. Its chunks are then copied, since the lines of their
+ * depth could all fall into a few sets of the cache. The sizes come from ../matmul_schedule.py.
  */
-#include "product.h"
+#include "matmul.h"
 
-#define TASK_ROWS 48
+#define CHUNK_ROWS 48
+#define TILE_ROWS(vectors) ((vectors) == PANEL_VECTORS ? 6 : 8)
+#define LINE_FLOATS 16
+#define A_STEP (ADJACENT ? CHUNK_ROWS : 1)
 
 typedef struct {
-    const float *rows, *columns, *bias; /* the bias runs along y's contiguous axis */
-    float *y;
-    void *packed, *multiply; /* packed: [panel][depth][vector of the panel] */
-    i64 row_count, column_count, depth, panels;
-    i64 row_stride, row_depth_stride, column_stride, column_depth_stride, transposed;
-} matmul_args;
+    i64 first, count;
+} span;
 
-#define FIRST_VECTOR(panel) share(ceil_div(a->column_count, LANES), panel, a->panels)
-#define IS_WORTH_THREADS (a->row_count * a->column_count * a->depth >= 16 * PARALLEL_ELEMENTS)
+INLINE span part_of(span whole, i64 part, i64 parts) {
+    const i64 first = share(whole.count, part, parts);
+    return (span){whole.first + first, share(whole.count, part + 1, parts) - first};
+}
 
-void pack(const matmul_args *a) {
-    const i64 steps = ceil_div(a->depth, DEPTH_STEP);
-#pragma omp parallel for schedule(static) if (a->column_count * a->depth >= PARALLEL_ELEMENTS)
-    for (i64 task = 0; task < steps * a->panels; task++) {
-        const i64 first = FIRST_VECTOR(task % a->panels), vectors = FIRST_VECTOR(task % a->panels + 1) - first;
-        const i64 k = task / a->panels * DEPTH_STEP, count = lesser(DEPTH_STEP, a->depth - k);
-        for (i64 v = 0; v < vectors; v++) {
-            const i64 column = (first + v) * LANES, lanes = a->column_count - column;
-            const float *from = a->columns + column * a->column_stride + k * a->column_depth_stride;
-            vf *to = (vf *)a->packed + first * a->depth + k * vectors + v;
-            const vi real = first_lanes(lanes);
-            if (a->column_stride != 1) load_transposed(from, a->column_stride, lanes, count, to, vectors);
-            else for (i64 j = 0; j < count; j++) to[j * vectors] = keep(real, load(from + j * a->column_depth_stride));
+INLINE span piece_at(span whole, i64 first, i64 most) { return (span){first, lesser(most, whole.first + whole.count - first)}; }
+
+/* ---- Tiles: some rows times one panel of B, summed in registers */
+
+typedef struct {
+    const float *a;
+    const vf *b; /* [depth][vectors] */
+    float *c;
+    const float *addend; /* c itself, or one row for all: a bias or zeros */
+    i64 rows, depth, row_stride, c_stride, addend_stride, last_lanes;
+} tile;
+
+/* A `vf` that is never in memory. With that type itself, GCC 12 moves the sums between registers. */
+typedef float held __attribute__((vector_size(4 * LANES)));
+
+/* `store_first` for 1 to LANES floats, without a branch. */
+INLINE void store_masked(float *p, vf x, i64 count) {
+#if LANES == 16
+    __builtin_ia32_storeups512_mask(p, x, (1 << count) - 1);
+#elif LANES == 8
+    __builtin_ia32_maskstoreps256((vf *)p, first_lanes(count), x);
+#else
+    store_first(p, x, count);
+#endif
+}
+
+/* `rows` is even. If the tile has one less, its last row is computed twice. */
+INLINE void multiply_tile(const int rows, const int vectors, const tile *t) {
+    held sum[8][PANEL_VECTORS];
+    const float *a[8];
+    const vf *b = t->b, *end = b + t->depth * vectors;
+    float *c = t->c;
+    UNROLL for (int i = 0; i < rows; i++, c += t->c_stride) {
+        a[i] = t->a + (ADJACENT ? i : (i < rows - 1 ? i : t->rows - 1) * t->row_stride);
+        UNROLL for (int v = 0; v < vectors; v++) sum[i][v] = (held){0};
+        OPAQUE(c);
+        UNROLL for (int j = 0; j < vectors * LANES; j += LINE_FLOATS) __builtin_prefetch(c + j, 1, 2);
+    }
+#define STEP(k)                                                                    \
+    UNROLL for (int i = 0; i < rows; i++) {                                        \
+        const held factor = splat(a[i][(k) * A_STEP]);                             \
+        UNROLL for (int v = 0; v < vectors; v++) sum[i][v] += factor * (held)b[v]; \
+    }                                                                              \
+    b += vectors;
+    i64 k = 0;
+    if (vectors == PANEL_VECTORS && rows == TILE_ROWS(vectors) && REGISTERS < 32) /* or decoding is the limit */
+        for (const i64 fours = t->depth & -4; k < fours; k += 4) { STEP(k) STEP(k + 1) STEP(k + 2) STEP(k + 3) }
+    for (; b != end; k++) { STEP(k) }
+
+    const i64 stride = t->c_stride, addend_stride = t->addend_stride, last_lanes = t->last_lanes, real_rows = t->rows;
+    const float *addend = t->addend;
+    c = t->c;
+    UNROLL for (int i = 0; i < rows; i++, c += stride, addend += addend_stride) {
+        if (i == rows - 1 && i == real_rows) break;
+        OPAQUE(c);
+        UNROLL for (int v = 0; v < vectors; v++) {
+            const vf total = sum[i][v] + load(addend + v * LANES);
+            if (v < vectors - 1) store(c + v * LANES, total);
+            else store_masked(c + v * LANES, total, last_lanes);
         }
     }
 }
 
-void matmul(const matmul_args *a) {
-    const i64 threads = omp_get_max_threads(), most = ceil_div(a->row_count, TASK_ROWS);
-    const i64 chunks = a->panels % threads ? lesser(ceil_div(most, threads) * threads, a->row_count) : most;
-#pragma omp parallel for schedule(static) if (IS_WORTH_THREADS)
-    for (i64 task = 0; task < chunks * a->panels; task++) {
-        const i64 first = FIRST_VECTOR(task % a->panels), vectors = FIRST_VECTOR(task % a->panels + 1) - first;
-        const i64 row = share(a->row_count, task / a->panels, chunks);
-        const i64 rows = share(a->row_count, task / a->panels + 1, chunks) - row;
-        vf sums[PANEL_VECTORS][TASK_ROWS + LANES + 1] __attribute__((aligned(64)));
-        multiply_in_steps(a->multiply, (product){
-            .a = a->rows + row * a->row_stride, .a_row_stride = a->row_stride, .a_depth_stride = a->row_depth_stride,
-            .b = (const vf *)a->packed + first * a->depth,
-            .c = sums[0], .c_row_stride = 1, .c_vector_stride = TASK_ROWS + LANES + 1,
-            .rows = rows, .depth = a->depth, .vectors = vectors}, 1);
+#define EACH_SHAPE(F) F(2, 1) F(4, 1) F(6, 1) F(8, 1) F(2, 2) F(4, 2) F(6, 2) F(8, 2) F(2, 3) F(4, 3) F(6, 3) F(8, 3) F(2, 4) F(4, 4) F(6, 4)
+#define DEFINE(rows, vectors)                                                                        \
+    static void tile_##rows##_##vectors(const tile *t) {                                             \
+        if (vectors <= PANEL_VECTORS && rows <= TILE_ROWS(vectors)) multiply_tile(rows, vectors, t); \
+    }
+#define ENTRY(rows, vectors) [vectors][rows / 2] = tile_##rows##_##vectors,
+EACH_SHAPE(DEFINE)
+static void (*const tiles[5][5])(const tile *) = {EACH_SHAPE(ENTRY)};
 
-        if (a->transposed) {
-            for (i64 v = 0, column = first * LANES; v < vectors; v++, column += LANES) {
-                for (i64 i = 0; a->bias && i < rows; i++) sums[v][i] += a->bias[row + i];
-                store_transposed(sums[v], rows, a->y + column * a->row_count + row, a->row_count, a->column_count - column);
+static void multiply_panel(tile t, i64 vectors) {
+    for (i64 left = t.rows; left; left -= t.rows) {
+        t.rows = lesser(left, TILE_ROWS(vectors));
+        tiles[vectors][(t.rows + 1) / 2](&t);
+        t.a += t.rows * t.row_stride, t.c += t.rows * t.c_stride, t.addend += t.rows * t.addend_stride;
+    }
+}
+
+/* ---- Blocks */
+
+/* A slab of B as [panel][depth][vector of the panel]. */
+NOINLINE void pack(const matmul_args *m, span depth, span vectors, vf *packed) {
+    const i64 panels = ceil_div(vectors.count, PANEL_VECTORS), stride = m->b_depth_stride;
+    const i64 step = m->column_stride == 1 ? 32 : depth.count; /* so that B is read along its memory */
+    for (i64 k = 0; k < depth.count; k += step)
+        for (i64 v = 0, p = 0, width; p < panels; p++, v += width) {
+            const i64 count = lesser(step, depth.count - k);
+            width = (vectors.count + p) / panels;
+            vf *to = packed + v * depth.count + k * width;
+            for (i64 column = (vectors.first + v) * LANES, left = width; left--; to++, column += LANES) {
+                const float *from = m->b + column * m->column_stride + (depth.first + k) * stride;
+                const vi real = first_lanes(m->columns - column);
+                if (m->column_stride != 1) load_transposed(from, m->column_stride, m->columns - column, count, to, width);
+                else for (i64 j = 0; j < count; j++) to[j * width] = keep(real, load(from + j * stride));
             }
-            continue;
         }
-        for (i64 i = 0; i < rows; i++)
-            for (i64 v = 0, column = first * LANES; v < vectors; v++, column += LANES) {
-                const vf bias = a->bias ? load(a->bias + column) : (vf){0};
-                store_first(a->y + (row + i) * a->column_count + column, sums[v][i] + bias, a->column_count - column);
+}
+
+INLINE const float *chunk_of_a(const matmul_args *m, span rows, span depth, float *copy) {
+    const i64 stride = m->a_depth_stride;
+    const float *a = m->a + rows.first * m->row_stride + depth.first * stride;
+    if (!ADJACENT) return a;
+    for (i64 k = 0; k < depth.count; k++, a += stride)
+        UNROLL for (i64 i = 0; i < CHUNK_ROWS; i += LANES) if (i < rows.count) store(copy + k * CHUNK_ROWS + i, load(a + i));
+    return copy;
+}
+
+NOINLINE void finish_in_place(matmul_args m, span rows, span vectors) {
+    m.bias = 0; /* the tiles have added it */
+    for (i64 i = rows.first; i < rows.first + rows.count; i++)
+        for (i64 v = 0, column = vectors.first * LANES; v < vectors.count; v++, column += LANES) {
+            const i64 at = i * m.columns + column;
+            store_first(m.y + at, finished(&m, load(m.y + at), at, column), m.columns - column);
+        }
+}
+
+/* Finish `sums`, [row][vector], as columns of y. Up to LANES rows past the last are read. */
+NOINLINE void finish_transposed(matmul_args m, const vf *sums, span rows, span vectors) {
+    for (i64 v = 0, column = vectors.first * LANES; v < vectors.count; v++, column += LANES)
+        for (i64 i = 0; i < rows.count; i += LANES) {
+            vf square[LANES];
+            UNROLL for (int j = 0; j < LANES; j++) square[j] = sums[(i + j) * vectors.count + v];
+            transpose(square);
+            for (i64 j = 0, at = column * m.rows + rows.first + i; j < lesser(LANES, m.columns - column); j++, at += m.rows)
+                store_first(m.y + at, finished(&m, square[j], at, rows.first + i), rows.count - i);
+        }
+}
+
+static const float zeros[PANEL_VECTORS * LANES] __attribute__((aligned(64)));
+
+static void run_block(const matmul_args *m, span rows, span vectors, vf *packed) {
+    vf *copy = packed + m->slab * m->block_vectors, *first_sums = copy + m->slab * CHUNK_ROWS / LANES;
+    const i64 panels = ceil_div(vectors.count, PANEL_VECTORS), chunks = ceil_div(rows.count, CHUNK_ROWS);
+    const span whole = {0, m->depth}, columns = piece_at((span){0, m->columns}, vectors.first * LANES, vectors.count * LANES);
+    for (span depth = piece_at(whole, 0, m->slab), next; depth.count; depth = next) {
+        next = piece_at(whole, depth.first + depth.count, m->slab);
+        pack(m, depth, vectors, packed);
+        vf *sums = first_sums;
+        for (i64 c = 0; c < chunks; c++) {
+            const span chunk = piece_at(rows, rows.first + c * CHUNK_ROWS, CHUNK_ROWS);
+            tile t = {chunk_of_a(m, chunk, depth, (float *)copy), .rows = chunk.count, .depth = depth.count,
+                      .row_stride = m->row_stride};
+            span panel = {vectors.first, 0};
+            for (i64 p = 0; p < panels; p++) {
+                panel = (span){panel.first + panel.count, (vectors.count + p) / panels};
+                const i64 column = panel.first * LANES;
+                t.b = packed + (panel.first - vectors.first) * depth.count;
+                if (m->transposed) t.c = (float *)sums, t.c_stride = panel.count * LANES, t.last_lanes = LANES;
+                else t.c = m->y + chunk.first * m->columns + column, t.c_stride = m->columns,
+                     t.last_lanes = lesser(LANES, m->columns - column - (panel.count - 1) * LANES);
+                if (depth.first) t.addend = t.c, t.addend_stride = t.c_stride;
+                else t.addend = m->bias && !m->transposed ? m->bias + column : zeros;
+                multiply_panel(t, panel.count);
+                if (m->transposed && !next.count) finish_transposed(*m, sums, chunk, panel);
+                else if (!next.count && (m->rectify || m->gate)) finish_in_place(*m, chunk, panel);
+                if (m->slab < m->depth) sums += chunk.count * panel.count;
             }
+        }
+    }
+}
+
+void blocked_product(const matmul_args *m) {
+    const i64 tasks = m->row_tasks * m->column_tasks;
+#pragma omp parallel for schedule(static) if (tasks > 1)
+    for (i64 task = 0; task < tasks; task++) {
+        const span rows = part_of((span){0, m->rows}, task / m->column_tasks, m->row_tasks);
+        const span vectors = part_of((span){0, ceil_div(m->columns, LANES)}, task % m->column_tasks, m->column_tasks);
+        const i64 down = ceil_div(rows.count, m->block_rows), across = ceil_div(vectors.count, m->block_vectors);
+        for (i64 i = 0; i < down * across; i++)
+            run_block(m, part_of(rows, i / across, down), part_of(vectors, i % across, across),
+                      (vf *)m->scratch + task * m->task_vectors);
     }
 }

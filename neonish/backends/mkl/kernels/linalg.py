@@ -1,4 +1,4 @@
-"""Matrix products: our own for thin ones, and else oneMKL's or oneDNN's."""
+"""Matrix products: our own for dense layers, and else oneMKL's or oneDNN's."""
 
 from __future__ import annotations
 
@@ -11,18 +11,20 @@ import numpy as np
 from neonish.backends.mkl import dnnl, machine
 from neonish.backends.mkl.backend import MklBackend
 from neonish.backends.mkl.calls import NativeCall, address_of
+from neonish.backends.mkl.dense_fusions import FUSED_DENSE
 from neonish.backends.mkl.dnnl import Arg
 from neonish.backends.mkl.dnnl_kernel import dnnl_kernel
 from neonish.backends.mkl.kernels import KERNELS
-from neonish.backends.mkl.products import panel_vectors, product_source
+from neonish.backends.mkl.matmul_schedule import Matrix, schedule
 from neonish.backends.mkl.sweep import Sweep, copy_sweep, zero_sweep
 from neonish.backends.table import require
-from neonish.compiler.kernel import Call, Kernel, Operands, Packing
+from neonish.compiler.kernel import Call, Kernel, Operands
 from neonish.core.graph import Node
-from neonish.core.layout import PLAIN, Layouts, ceil_div
+from neonish.core.layout import PLAIN, Layouts
 
-THIN_BATCH = 128  # with more rows than this, packing the weights pays for itself
-PACKING_CYCLES = 16  # for each vector that is packed or transposed
+THIN = 128
+MOST_DOT_ROWS = 8
+PARALLEL_WEIGHTS = 1 << 15
 
 
 class Product(NamedTuple):
@@ -66,56 +68,48 @@ def _bias_sweep(backend: MklBackend, node: Node) -> Sweep:
     )
 
 
-@KERNELS.register("matmul", "linear", rank=-1)
-def thin_product(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
-    p = Product.of(node)
+@KERNELS.register(FUSED_DENSE, "matmul", "linear", rank=-1)
+def dense_product(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
+    """Ours, where it saves a sweep, or the packing of a large operand that meets a small one."""
+    p = Product.of(node.members[0])
+    has_epilogue = node.op == FUSED_DENSE or len(node.inputs) == 3
+    is_thin = p.N <= THIN < max(p.M, p.K) or (p.transpose_b and p.M <= THIN)
+    require(has_epilogue or is_thin, "BLAS is as fast")
+    return any_product(backend, node, offered)
+
+
+@KERNELS.register("matmul", "linear", rank=2)
+def any_product(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
+    product, *epilogue = node.members
+    p = Product.of(product)
     require(p.stack == 1, "it is a stack of products")
+    a = Matrix(p.M, 1, p.M) if p.transpose_a else Matrix(p.M, p.K, 1)
+    b = Matrix(p.N, p.K, 1) if p.transpose_b else Matrix(p.N, 1, p.N)
+    operands = dict(zip(("a", "b", "bias"), product.inputs, strict=False))
+    for member in epilogue:
+        role = "bias" if member.op == "add" else "gate"
+        operands.update((role, value) for value in member.inputs if value in node.inputs)
+    sizes = {"depth": p.K, "rectify": node.members[-1].op == "relu"}
 
-    # Each operand as (count, its stride, the depth's stride, position among the inputs).
-    a = (p.M, *((1, p.M) if p.transpose_a else (p.K, 1)), 0)
-    b = (p.N, *((p.K, 1) if p.transpose_b else (1, p.N)), 1)
-
-    def cycles(columns: int, rows: int, transposed: bool) -> float:
-        vectors = ceil_div(columns, backend.lanes)
-        return vectors * (p.K * (rows / 2 + PACKING_CYCLES) + rows * PACKING_CYCLES * transposed)
-
-    transposed = cycles(p.M, p.N, True) < cycles(p.N, p.M, False)
-    has_blas = not {"oneMKL", "oneDNN"} <= backend.missing.keys()
-    is_dense_layer = transposed and p.transpose_b and p.M <= THIN_BATCH
-    require(
-        is_dense_layer or not has_blas, "BLAS is faster, unless a small batch meets rows of weights"
-    )
-    rows, columns = (b, a) if transposed else (a, b)
-    vectors = ceil_div(columns[0], backend.lanes)
-    source, products = backend.source("matmul.c"), product_source(backend, rows[2] != 1)
-    sizes = {
-        **dict(zip(("row_count", "row_stride", "row_depth_stride"), rows, strict=False)),
-        **dict(
-            zip(("column_count", "column_stride", "column_depth_stride"), columns, strict=False)
-        ),
-        **{
-            "depth": p.K,
-            "panels": ceil_div(vectors, panel_vectors(backend)),
-            "transposed": transposed,
-        },
-    }
-
-    def pack(o: Operands) -> list[Call]:
-        return [
-            backend.call(source, "pack", columns=o.inputs[columns[3]], packed=o.packed, **sizes)
-        ]
+    if p.M <= MOST_DOT_ROWS and a.depth_stride == b.depth_stride == 1:
+        entry, source, scratch_bytes = "dot_products", backend.source("matmul_dots.c"), 0
+        sizes["column_tasks"] = backend.threads if p.N * p.K >= PARALLEL_WEIGHTS else 1
+    else:
+        plan = schedule(a, b, p.K, backend.lanes, backend.threads)
+        if plan.transposed:
+            a, b, operands["a"], operands["b"] = b, a, operands["b"], operands["a"]
+        entry, source = "blocked_product", backend.source("matmul.c", ADJACENT=a.depth_stride != 1)
+        scratch_bytes = 4 * backend.lanes * plan.task_vectors * plan.row_tasks * plan.column_tasks
+        sizes.update(plan._asdict())
+    sizes.update(zip(("rows", "row_stride", "a_depth_stride"), a, strict=True))
+    sizes.update(zip(("columns", "column_stride", "b_depth_stride"), b, strict=True))
+    places = {role: node.inputs.index(value) for role, value in operands.items()}
 
     def bind(o: Operands) -> list[Call]:
-        buffers = {"rows": o.inputs[rows[3]], "packed": o.packed, "y": o.outputs[0]}
-        buffers.update(zip(["bias"], o.inputs[2:], strict=False))
-        return [
-            backend.call(
-                source, "matmul", multiply=backend.symbol(products, "multiply"), **buffers, **sizes
-            )
-        ]
+        inputs = {role: o.inputs[place] for role, place in places.items()}
+        return [backend.call(source, entry, y=o.outputs[0], scratch=o.scratch, **inputs, **sizes)]
 
-    packing = Packing((columns[3],), 4 * backend.lanes * vectors * p.K, pack)
-    return Kernel("thin_product", bind, packing=packing, sources=[source, products])
+    return Kernel(entry, bind, scratch_bytes=scratch_bytes, sources=[source])
 
 
 @KERNELS.register("matmul", "linear")

@@ -1,0 +1,22 @@
+/* What the matrix products share: y = A B or its transpose, with a bias, a ReLU or its gradient.
+ * Strides are in floats, and y is overwritten. */
+#pragma once
+#include "product.h"
+
+typedef struct {
+    const float *a, *b;       /* (rows, depth) and (depth, columns); each has one stride of 1 */
+    const float *bias, *gate; /* optional: along y's last axis; like y, which is 0 where it is <= 0 */
+    float *y;                 /* (rows, columns), or if `transposed` (columns, rows) */
+    void *scratch;
+    i64 rows, columns, depth, transposed, rectify;
+    i64 row_stride, a_depth_stride, column_stride, b_depth_stride;
+    i64 row_tasks, column_tasks, task_vectors; /* the last is each task's share of the scratch */
+    i64 block_rows, block_vectors, slab;
+} matmul_args;
+
+/* The vector of y that is `at` floats into it and begins in `column`, given its sums. */
+INLINE vf finished(const matmul_args *m, vf sum, i64 at, i64 column) {
+    if (m->bias) sum += load(m->bias + column);
+    if (m->rectify) sum = relu(sum);
+    return m->gate ? keep(~(load(m->gate + at) <= 0), sum) : sum;
+}

@@ -1,0 +1,77 @@
+"""Our own matrix products, in every orientation and with what is fused into them."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+from neonish import autograd, ops
+from neonish.backends import reference
+from neonish.backends.mkl import machine
+from neonish.backends.mkl.dense_fusions import FUSED_DENSE
+from neonish.compiler.function import CompiledFunction
+from neonish.core.graph import Node, Value
+from neonish.core.layout import PLAIN
+from tests.mkl.support import assert_close, run_kernel, start
+
+OURS = ("blocked_product", "dot_products")
+SIZES = [(1, 1, 1), (3, 37, 70), (7, 700, 90), (64, 101, 600), (131, 10, 37), (150, 203, 530)]
+
+
+def value(*shape):
+    return Value(shape, np.dtype(np.float32))
+
+
+def product_nodes(M, N, K):
+    for ta, tb in itertools.product((False, True), repeat=2):
+        a, b = value(K, M) if ta else value(M, K), value(N, K) if tb else value(K, N)
+        product = Node("matmul", (a, b), (value(M, N),), {"transpose_a": ta, "transpose_b": tb})
+        gate = value(M, N)
+        gated = Node("relu_grad", (product.output, gate), (value(M, N),))
+        yield Node(FUSED_DENSE, (a, b, gate), gated.outputs, body=(product, gated))
+    x, weights, bias = value(M, K), value(N, K), value(N)
+    yield Node("linear", (x, weights, bias), (value(M, N),))
+    linear = Node("linear", (x, weights), (value(M, N),))
+    add = Node("add", (bias, linear.output), (value(M, N),))
+    relu = Node("relu", add.outputs, (value(M, N),))
+    yield Node(FUSED_DENSE, (x, weights, bias), relu.outputs, body=(linear, add, relu))
+
+
+@pytest.mark.parametrize(
+    ("isa", "threads", "l2_kb"),
+    [(None, 1, 128), (None, 2, 1024), (None, 16, 1024), ("avx2", 3, 128)],
+)
+def test_products_match_the_reference(isa, threads, l2_kb, monkeypatch):
+    backend, rng = start(isa, monkeypatch, threads=threads), np.random.default_rng(0)
+    monkeypatch.setattr(machine, "l2_bytes", lambda: l2_kb * 1024)  # a small one makes many blocks
+    for node in (node for sizes in SIZES for node in product_nodes(*sizes)):
+        arrays = [rng.standard_normal(x.shape, np.float32) for x in node.inputs]
+        kernel = next(k for k in backend.candidates(node, (PLAIN,) * 3) if k.name in OURS)
+        known = {x: array.astype(np.float64) for x, array in zip(node.inputs, arrays, strict=True)}
+        expected = reference.interpret(node.members, known)[node.output]
+        (got,) = run_kernel(backend, node, kernel, arrays)
+        assert_close(got, expected, f"{node.members[0]} by {kernel.name}", 1e-6)
+
+
+@pytest.mark.parametrize("rows", [2, 40])
+def test_a_nan_reaches_its_own_row_and_no_other(mkl, rows):
+    x, weights = np.ones((rows, 21), np.float32), np.ones((19, 21), np.float32)
+    x[1, 0] = np.nan
+    y = CompiledFunction(lambda x, w: ops.relu(ops.linear(x, w)), mkl)(x, weights).get()
+    assert np.isnan(y[1]).all()
+    assert (np.delete(y, 1, axis=0) == 21).all()
+
+
+def test_a_dense_layer_takes_its_bias_and_its_relu_along(mkl):
+    first, second = mkl.ones((5, 3)), mkl.ones((2, 5))
+    first.attach_grad()
+
+    def gradient(x, bias):
+        with autograd.record():
+            y = ops.linear(ops.relu(ops.linear(x, first) + bias), second)
+        return autograd.gradients(y, [first])
+
+    program = CompiledFunction(gradient, mkl).run(np.ones((16, 3)), np.ones(5))
+    chains = [tuple(member.op for member in one.node.members) for one in program.plan.launchers]
+    assert {("linear", "add", "relu"), ("matmul", "relu_grad")} <= set(chains)
+    np.testing.assert_array_equal(program.results[0].get(), np.full((5, 3), 32))
