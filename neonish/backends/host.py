@@ -61,10 +61,10 @@ class _Allocation:
 class _View:
     """Lets NumPy see a buffer, and keeps its owner alive for as long as it does."""
 
-    __slots__ = ("__array_interface__", "_buffer")
+    __slots__ = ("__array_interface__", "_owner")
 
     def __init__(self, buffer: Buffer, shape: tuple[int, ...], dtype: np.dtype) -> None:
-        self._buffer = buffer
+        self._owner = buffer.owner
         data = buffer.address, False
         self.__array_interface__ = {
             "shape": shape,
@@ -87,7 +87,10 @@ class _Arrived:
 
 def view(buffer: Buffer, value: Value, layout: Layout = PLAIN) -> np.ndarray:
     """A host buffer as a writable array, in its stored shape."""
-    return np.asarray(_View(buffer, layout.stored_shape(value.shape), value.dtype))
+    shape, array = layout.stored_shape(value.shape), buffer.viewed
+    if array is None or array.shape != shape or array.dtype != value.dtype:
+        array = buffer.viewed = np.asarray(_View(buffer, shape, value.dtype))
+    return array
 
 
 class HostBackend(Backend):
@@ -107,12 +110,15 @@ class HostBackend(Backend):
         return layout.unpack(view(buffer, value, layout), value.shape)
 
     def read(self, buffer: Buffer, value: Value, layout: Layout = PLAIN) -> np.ndarray:
-        return self.borrow(buffer, value, layout).copy()
+        return layout.unpack(view(buffer, value, layout), value.shape).copy()
 
     def write(
         self, buffer: Buffer, value: Value, array: np.ndarray, layout: Layout = PLAIN
     ) -> None:
         view(buffer, value, layout)[...] = layout.pack(array)
+
+    def feed(self, buffer: Buffer, value: Value, array: np.ndarray) -> None:
+        view(buffer, value)[...] = array
 
     def copy(self, target: Buffer, source: Buffer, nbytes: int) -> None:
         ctypes.memmove(target.address, source.address, nbytes)

@@ -13,7 +13,7 @@ class Buffer:
     Once it `is_shared` with another library, the contents may also change without notice.
     """
 
-    __slots__ = ("address", "is_shared", "nbytes", "owner", "version")
+    __slots__ = ("address", "is_shared", "nbytes", "owner", "version", "viewed")
 
     def __init__(self, address: int, nbytes: int, owner: Any) -> None:
         self.address = address
@@ -21,6 +21,7 @@ class Buffer:
         self.owner = owner
         self.version = 0
         self.is_shared = False
+        self.viewed: Any = None  # on the host: the array that it was last looked at through
 
     def part(self, offset_bytes: int, nbytes: int) -> Buffer:
         assert 0 <= offset_bytes <= offset_bytes + nbytes <= self.nbytes

@@ -15,18 +15,18 @@ _LEAF_TYPES = (np.ndarray, Tensor)
 def flatten(tree: Any) -> tuple[list[Any], Hashable]:
     """The arrays and tensors in `tree`, and a hashable description of all the rest."""
     leaves: list[Any] = []
+    return leaves, _describe(tree, leaves)
 
-    def describe(item: Any) -> Any:
-        if isinstance(item, _LEAF_TYPES):
-            leaves.append(item)
-            return None
-        if isinstance(item, (tuple, list)):
-            return "sequence", type(item), tuple([describe(child) for child in item])
-        if isinstance(item, dict):
-            return "dict", tuple(item), tuple([describe(child) for child in item.values()])
-        return "constant", type(item), item
 
-    return leaves, describe(tree)
+def _describe(item: Any, leaves: list[Any]) -> Any:
+    if isinstance(item, _LEAF_TYPES):
+        leaves.append(item)
+        return None
+    if isinstance(item, (tuple, list)):
+        return "sequence", type(item), tuple([_describe(child, leaves) for child in item])
+    if isinstance(item, dict):
+        return "dict", tuple(item), tuple([_describe(child, leaves) for child in item.values()])
+    return "constant", type(item), item
 
 
 def unflatten(structure: Any, leaves: Iterable[Any]) -> Any:

@@ -95,7 +95,20 @@ class RowIterator(DataIterator):
         return int(not in_memory or bool(self._transform and self._transform.augmentation))
 
     def batches(self, epoch: int | None = None, start: int = 0) -> Iterator[Batch]:
-        return self._shards(epoch, start, 0, 0)
+        is_plain = isinstance(self._inputs[0], np.ndarray) and self._lengths[0] is None
+        if not is_plain or self._several or self._transform or self.workers or self._pinner():
+            return self._shards(epoch, start, 0, 0)
+        return self._plain_batches(epoch, start)
+
+    def _plain_batches(self, epoch: int | None, start: int) -> Iterator[Batch]:
+        """What `_shards` gives for one array as it is. A small model notices the difference."""
+        order, size = self._order(epoch), self.batch_size
+        inputs, targets = self._inputs[0], self._targets
+        for first in range(start * size, self.ndata, size):
+            span = slice(first, min(first + size, self.ndata))
+            rows = span if order is None else order[span]
+            x = inputs[rows]
+            yield x, x if targets is None else targets[rows]
 
     def source_row(self, epoch: int | None, position: int) -> int:
         """Which row of the arrays or files is served as sample number `position` of an epoch."""

@@ -19,6 +19,7 @@ from neonish.core.context import context, current_backend
 from neonish.core.tensor import Tensor
 from neonish.core.workers import world
 from neonish.data import DataIterator, as_iterator
+from neonish.data.iterator import DEFAULT_BATCH_SIZE
 from neonish.distributed.shards import any_sharded
 from neonish.formats.checkpoint import Checkpoint, stored_graph
 from neonish.formats.neon_pickle import description_of
@@ -268,7 +269,8 @@ class Model(Layer):
 
     def inference(self) -> Inference:
         """The compiled forward pass that `eval` and `get_outputs` run. Provisional."""
-        self._inference = self._inference or Inference(self, self.be)
+        if self._inference is None:
+            self._inference = Inference(self, self.be)
         return self._inference
 
     def eval(self, dataset: Any, metric: Callable[..., Any]) -> Scores:
@@ -280,6 +282,8 @@ class Model(Layer):
 
         They are (samples, features), with images flattened, or (samples, T, features).
         """
+        if _is_one_batch(dataset, self.be):  # making an iterator would take longer than the model
+            return self.inference().outputs([dataset], layer)
         return self.inference().outputs((x for x, _ in self._iterator(dataset).batches()), layer)
 
     def classification_report(
@@ -374,6 +378,11 @@ class Model(Layer):
         for callback in callbacks if isinstance(callbacks, Iterable) else [callbacks]:
             hooks.add_callback(callback)
         return hooks
+
+
+def _is_one_batch(data: Any, backend: Backend) -> bool:
+    is_rows = type(data) is np.ndarray and data.ndim > 1 and data.dtype.kind in "biuf"
+    return is_rows and 0 < len(data) <= (backend.bsz or DEFAULT_BATCH_SIZE)
 
 
 def _is_shape(item: Any) -> bool:

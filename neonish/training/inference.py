@@ -46,7 +46,10 @@ class Inference:
     def outputs(self, inputs: Iterable[Any], layer: str | None = None) -> Any:
         """The outputs for all batches of inputs, joined. Images are flattened."""
         with autograd.predict_mode():
-            parts = [tree.flatten(self._outputs.run(x, layer).result(Tensor.get)) for x in inputs]
+            results = [self._outputs.run(x, layer).result(Tensor.get) for x in inputs]
+        if len(results) == 1:
+            return results[0]
+        parts = [tree.flatten(result) for result in results]
         columns = zip(*(arrays for arrays, _ in parts), strict=True)
         return tree.unflatten(parts[0][1], [np.concatenate(column) for column in columns])
 

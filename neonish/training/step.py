@@ -6,6 +6,8 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from neonish import autograd, ops
 from neonish.backends.base import Backend
 from neonish.compiler.function import Program
@@ -30,7 +32,7 @@ Gradients = dict[Tensor, Gradient]
 
 
 def sample_count(x: Any) -> int:
-    return len(tree.flatten(x)[0][0])
+    return len(x if isinstance(x, np.ndarray) else tree.flatten(x)[0][0])
 
 
 def global_samples(batch: Batch) -> int:
