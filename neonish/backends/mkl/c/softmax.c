@@ -1,6 +1,7 @@
 /* Softmax, its logarithm, and the cross-entropy of logits with labels of the type INDEX.
- * x and y are [outer][length][inner]. One task is one softmax. */
+ * x and y are [outer][length][inner]. One task is one softmax, or LANES short ones. */
 #include "functions.h"
+#include "product.h"
 
 typedef struct {
     const float *x, *dy;
@@ -59,7 +60,41 @@ void softmax(const softmax_args *a) {
 
 INLINE int counts(const softmax_args *a, i64 label) { return label >= 0 && label < a->length && label != a->ignore; }
 
+/* Rows this short would leave lanes idle and spend their time on sums across a vector. They are
+ * transposed, so that each has one lane. */
+#define SHORT_ROW 48
+
+static void short_cross_entropies(const softmax_args *a) {
+    const i64 length = a->length;
+#pragma omp parallel for schedule(static) if (a->outer * length >= PARALLEL_ELEMENTS)
+    for (i64 first = 0; first < a->outer; first += LANES) {
+        const i64 rows = lesser(LANES, a->outer - first);
+        vi label;
+        for (int i = 0; i < LANES; i++) label[i] = i < rows && counts(a, a->labels[first + i]) ? a->labels[first + i] : -1;
+        vf x[SHORT_ROW + LANES], top = splat(-INFINITY), total = {0}, picked = {0};
+        load_transposed(a->x + first * length, length, rows, length, x, 1);
+        for (int k = 0; k < length; k++) top = choose(x[k] > top, x[k], top);
+        for (int k = 0; k < length; k++) {
+            vf shifted = x[k] - top;
+            picked = choose(label == k, shifted, picked);
+#pragma omp simd
+            for (int i = 0; i < LANES; i++) shifted[i] = nn_exp(shifted[i]);
+            total += x[k] = shifted;
+        }
+        if (a->dy) {
+            const vf dy = load(a->dy + first), scale = 1 / total;
+            for (int k = 0; k < length; k++) x[k] = keep(label >= 0, (x[k] * scale - keep(label == k, splat(1))) * dy);
+            store_transposed(x, length, a->y + first * length, length, rows);
+            continue;
+        }
+#pragma omp simd
+        for (int i = 0; i < LANES; i++) total[i] = nn_log(total[i]);
+        store_first(a->y + first, keep(label >= 0, total - picked), rows);
+    }
+}
+
 void cross_entropy(const softmax_args *a) {
+    if (a->length <= SHORT_ROW) return short_cross_entropies(a);
 #pragma omp parallel for schedule(static) if (a->outer * a->length >= PARALLEL_ELEMENTS / 4)
     for (i64 i = 0; i < a->outer; i++) {
         const float *x = a->x + i * a->length;
@@ -70,6 +105,7 @@ void cross_entropy(const softmax_args *a) {
 }
 
 void cross_entropy_grad(const softmax_args *a) {
+    if (a->length <= SHORT_ROW) return short_cross_entropies(a);
 #pragma omp parallel for schedule(static) if (a->outer * a->length >= PARALLEL_ELEMENTS / 4)
     for (i64 i = 0; i < a->outer; i++) {
         const float *x = a->x + i * a->length, dy = a->dy[i];
