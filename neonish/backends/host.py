@@ -75,6 +75,8 @@ class _View:
 
 
 class _Arrived:
+    __slots__ = ("_array",)
+
     def __init__(self, array: np.ndarray) -> None:
         self._array = array
 
@@ -87,10 +89,11 @@ class _Arrived:
 
 def view(buffer: Buffer, value: Value, layout: Layout = PLAIN) -> np.ndarray:
     """A host buffer as a writable array, in its stored shape."""
-    shape, array = layout.stored_shape(value.shape), buffer.viewed
-    if array is None or array.shape != shape or array.dtype != value.dtype:
-        array = buffer.viewed = np.asarray(_View(buffer, shape, value.dtype))
-    return array
+    viewed = buffer.viewed
+    if viewed is None or viewed[1] is not value or viewed[2] is not layout:
+        array = np.asarray(_View(buffer, layout.stored_shape(value.shape), value.dtype))
+        viewed = buffer.viewed = array, value, layout
+    return viewed[0]
 
 
 class HostBackend(Backend):
@@ -110,7 +113,7 @@ class HostBackend(Backend):
         return layout.unpack(view(buffer, value, layout), value.shape)
 
     def read(self, buffer: Buffer, value: Value, layout: Layout = PLAIN) -> np.ndarray:
-        return layout.unpack(view(buffer, value, layout), value.shape).copy()
+        return (view if layout is PLAIN else self.borrow)(buffer, value, layout).copy()
 
     def write(
         self, buffer: Buffer, value: Value, array: np.ndarray, layout: Layout = PLAIN

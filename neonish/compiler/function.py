@@ -37,7 +37,9 @@ class Program:
         """Copy the arguments into the plan, and do the host work that precedes a run."""
         backend = self.backend
         for (value, buffer), leaf in zip(self._arguments, leaves, strict=True):
-            if isinstance(leaf, Tensor) and leaf.backend is backend and leaf.dtype == value.dtype:
+            if type(leaf) is np.ndarray:
+                backend.feed(buffer, value, leaf)
+            elif isinstance(leaf, Tensor) and leaf.backend is backend and leaf.dtype == value.dtype:
                 backend.copy(buffer, backend.convert(leaf, PLAIN).buffer, value.nbytes())
             else:
                 backend.feed(buffer, value, np.asarray(leaf))
@@ -65,7 +67,26 @@ class Program:
 
     def result(self, convert: Callable[[Tensor], Any]) -> Any:
         """What the function returned, with `convert` applied to each tensor to copy it."""
+        if self.traced.result_structure is None:
+            return convert(self.results[0])
         return tree.unflatten(self.traced.result_structure, map(convert, self.results))
+
+
+def _signature(args: tuple[Any, ...]) -> tuple[Hashable, list[Any]]:
+    """What a plan depends on, and the arrays and tensors among `args`."""
+    key: list[Hashable] = [context.training]
+    leaves = []
+    for arg in args:
+        if type(arg) is np.ndarray:  # the usual case: a small model's step notices `flatten`
+            key.append((None, arg.shape, arg.dtype))
+            leaves.append(arg)
+        elif arg is None:
+            key.append(None)
+        else:
+            found, structure = tree.flatten(arg)
+            key.append((structure, *[x for leaf in found for x in (leaf.shape, leaf.dtype)]))
+            leaves += found
+    return tuple(key), leaves
 
 
 class CompiledFunction:
@@ -80,11 +101,14 @@ class CompiledFunction:
         self.backend = backend
         self.capacity = capacity
         self._programs: OrderedDict[Hashable, Program] = OrderedDict()
+        self._latest: tuple[Hashable, Program | None] = None, None
 
     def prepare(self, *args: Any) -> tuple[Program, list[Any]]:
         """The program for these arguments, and the arrays to run it on."""
-        leaves, structure = tree.flatten(args)
-        key = structure, context.training, *[(leaf.shape, leaf.dtype) for leaf in leaves]
+        key, leaves = _signature(args)
+        latest_key, program = self._latest
+        if program and key == latest_key and program.traced.is_current():
+            return program, leaves
         program = self._programs.get(key)
         if program is None or not program.traced.is_current():
             program = self._programs[key] = Program(
@@ -93,6 +117,7 @@ class CompiledFunction:
             if len(self._programs) > self.capacity:
                 self._programs.popitem(last=False)
         self._programs.move_to_end(key)
+        self._latest = key, program
         return program, leaves
 
     def run(self, *args: Any) -> Program:

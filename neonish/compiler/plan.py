@@ -85,8 +85,11 @@ class Plan:
         self._prepared_at = -1 if prepared else 0
 
     def run(self) -> None:
-        version = sum([buffer.version for buffer in self._prepared_from])
-        if version != self._prepared_at or any(b.is_shared for b in self._prepared_from):
+        version, is_shared = 0, False
+        for buffer in self._prepared_from:
+            version += buffer.version
+            is_shared |= buffer.is_shared
+        if version != self._prepared_at or is_shared:
             self._prepare()
             self._prepared_at = version
         self._replay()

@@ -29,6 +29,11 @@ class _Stopwatch:
 _stopwatches: WeakKeyDictionary[Plan, _Stopwatch] = WeakKeyDictionary()
 
 
+def is_timing_conversions(plan: Plan) -> bool:
+    """Once this is False, `run_and_time_conversions` is no more than `plan.run`."""
+    return plan not in _stopwatches or _stopwatches[plan].steps is not None
+
+
 def run_and_time_conversions(program: Program) -> None:
     """Run the step that has been fed. On a few early ones, see what its conversions take."""
     plan = program.plan

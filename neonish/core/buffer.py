@@ -21,7 +21,7 @@ class Buffer:
         self.owner = owner
         self.version = 0
         self.is_shared = False
-        self.viewed: Any = None  # on the host: the array that it was last looked at through
+        self.viewed: Any = None  # on the host: the latest view of it, with its value and layout
 
     def part(self, offset_bytes: int, nbytes: int) -> Buffer:
         assert 0 <= offset_bytes <= offset_bytes + nbytes <= self.nbytes

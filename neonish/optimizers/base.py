@@ -64,7 +64,7 @@ class Optimizer(Configurable):
 
     def advance_to(self, progress: Progress) -> None:
         """Say where the next update stands, for the schedule."""
-        self._progress = progress
+        self.__dict__["_progress"] = progress  # once a step, so without `__setattr__`
 
     @property
     def current_rate(self) -> float:

@@ -14,7 +14,7 @@ from neonish.backends.base import Pending
 from neonish.compiler.function import Program
 from neonish.consistency.audit import DEFAULT_SHARE, audit_of
 from neonish.consistency.blame import Diagnosis, blame_backend, blame_chance, diagnose
-from neonish.consistency.conversions import run_and_time_conversions
+from neonish.consistency.conversions import is_timing_conversions, run_and_time_conversions
 from neonish.consistency.examination import examine
 from neonish.consistency.fault import Fault
 from neonish.consistency.inspection import Snapshot, written_by
@@ -45,11 +45,8 @@ class Outcome(NamedTuple):
     parts: tuple[float, ...] = ()  # of a `Multicost`
 
 
-class _Started(NamedTuple):
-    batch: Batch
-    progress: Progress
-    report: Pending
-    cost_limit: float
+#: A step that is under way, its report, and the cost limit that it was started with.
+_Started = tuple[Batch, Progress, Pending, float]
 
 
 class Guard:
@@ -76,6 +73,7 @@ class Guard:
         self._count, self._samples = 0, 0  # steps submitted, and the size of the latest
         self._peak, self._margin, self._limit = -math.inf, math.nan, math.inf
         self._given_up: set[Hashable] = set()
+        self._program: Program | None = None  # the latest, about which `_start` keeps two notes
         step.cost_limit.set(math.inf)
         step.halted.set(False)
 
@@ -94,28 +92,35 @@ class Guard:
 
     def _start(self, batch: Batch, progress: Progress) -> None:
         program, arrays = self.step.prepare(batch, progress)
-        if self._share and self._is_audit_due(program, batch):
+        if program is not self._program:
+            self._program, self._its_audit = program, audit_of(program.plan)
+            self._is_timed = is_timing_conversions(program.plan)
+        if self._share and self._is_audit_due(batch):
             self._collect(0)
             program = self._run_audited(batch, progress)
-        else:
+        elif self._is_timed:
             program.feed(arrays)
             run_and_time_conversions(program)
+            self._is_timed = is_timing_conversions(program.plan)
+        else:
+            program.feed(arrays)
+            program.plan.run()
         report = self.step.backend.read_later(program.results[0])
-        self._started.append(_Started(batch, progress, report, self._limit))
+        self._started.append((batch, progress, report, self._limit))
 
     def _collect(self, most_left: int) -> None:
         started = self._started
-        while started and (len(started) > most_left or (self._alone and started[0].report.ready())):
-            oldest = started.popleft()
-            report = oldest.report.get().tolist()
+        while started and (len(started) > most_left or (self._alone and started[0][2].ready())):
+            batch, _, pending, _ = oldest = started.popleft()
+            report = pending.get().tolist()
             if not report[1]:
-                self._record(oldest.batch, report)
+                self._record(batch, report)
                 continue
             later = list(started)  # the gate has kept these from changing anything
             started.clear()
-            self._record(oldest.batch, self._redo(oldest, report[0]))
-            for waiting in later:
-                self._start(waiting.batch, waiting.progress)
+            self._record(batch, self._redo(oldest, report[0]))
+            for batch, progress, _, _ in later:
+                self._start(batch, progress)
 
     def _record(self, batch: Batch, report: list[float]) -> None:
         cost = report[0]
@@ -133,8 +138,8 @@ class Guard:
 
     # The audit
 
-    def _is_audit_due(self, program: Program, batch: Batch) -> bool:
-        is_due = self._share == 1 or audit_of(program.plan).is_due()
+    def _is_audit_due(self, batch: Batch) -> bool:
+        is_due = self._share == 1 or self._its_audit.is_due()
         if self._alone or self._share == 1:
             return is_due
         count, before = self._count, self._samples

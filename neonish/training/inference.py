@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from neonish import autograd, ops
 from neonish.backends.base import Backend
 from neonish.compiler.function import CompiledFunction
 from neonish.core import tree
+from neonish.core.context import context
 from neonish.core.tensor import Tensor
 from neonish.core.workers import world
 from neonish.data.iterator import Batch
@@ -20,6 +22,7 @@ from neonish.layers.base import tapped
 from neonish.transforms.metric import metric_sums
 
 MAX_BATCHES_AHEAD = 8
+_AS_IT_IS = nullcontext()
 
 
 class Scores(np.ndarray):
@@ -45,7 +48,7 @@ class Inference:
 
     def outputs(self, inputs: Iterable[Any], layer: str | None = None) -> Any:
         """The outputs for all batches of inputs, joined. Images are flattened."""
-        with autograd.predict_mode():
+        with autograd.predict_mode() if context.training else _AS_IT_IS:
             results = [self._outputs.run(x, layer).result(Tensor.get) for x in inputs]
         if len(results) == 1:
             return results[0]

@@ -77,7 +77,6 @@ class MklBackend(HostBackend):
         libraries.openmp()
         toolchain = Toolchain(compiler, self.isa)
         self._replay = toolchain.library(source("replay.c")).replay
-        self._replay.argtypes = ctypes.c_void_p, ctypes.c_int64, ctypes.c_int, ctypes.c_void_p
         self._replay.restype = ctypes.c_int64
         return toolchain
 
@@ -145,6 +144,7 @@ class MklBackend(HostBackend):
         openmp, threads, set_mkl_threads = libraries.openmp(), self.threads, self._set_mkl_threads
         words = [word for call in calls for word in call.step()]
         steps = (ctypes.c_int64 * len(words))(*words)
+        count = len(calls)
 
         def run() -> None:
             if openmp.broken_by_fork:
@@ -153,7 +153,7 @@ class MklBackend(HostBackend):
                     "start method, or start neonish before importing PyTorch"
                 )
             if self._toolchain:
-                if failure := self._replay(steps, len(calls), threads, set_mkl_threads):
+                if failure := self._replay(steps, count, threads, set_mkl_threads):
                     calls[failure // 256].check(failure % 256)
                 return
             with openmp.threads(threads):

@@ -49,7 +49,7 @@ static int call(const step *s) {
 
 /* Returns 0, or 256 times the position of the call that failed plus its status. The thread counts
  * are put back too, since other libraries and other backends share the runtime. */
-i64 replay(const step *steps, i64 count, int threads, int (*set_mkl_threads)(int)) {
+i64 replay(const step *steps, int count, int threads, int (*set_mkl_threads)(int)) {
     const int omp_before = omp_get_max_threads();
     const int mkl_before = set_mkl_threads ? set_mkl_threads(threads) : 0;
     omp_set_num_threads(threads);
