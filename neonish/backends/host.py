@@ -75,8 +75,6 @@ class _View:
 
 
 class _Arrived:
-    __slots__ = ("_array",)
-
     def __init__(self, array: np.ndarray) -> None:
         self._array = array
 

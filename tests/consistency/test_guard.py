@@ -107,7 +107,8 @@ def test_a_nan_or_a_jump_is_traced_to_its_kernel(backend, factor):
         backend, "linear", "out", "fprop", planting.from_launch(7, planting.scaled(factor))
     )
     error, facts = failure(problem, audit=False)
-    assert facts == (7, "out", "fprop", "backend") and error.fault.op == "linear"
+    layers = "out+out_bias" if backend.name == "mkl" else "out"  # which fuses the bias
+    assert facts == (7, layers, "fprop", "backend") and error.fault.op == "linear"
 
 
 def test_a_fault_that_does_not_repeat_is_the_backends(cpu):

@@ -16,6 +16,7 @@ from tests.mkl.support import assert_close, run_kernel, start
 
 OURS = ("blocked_product", "dot_products")
 SIZES = [(1, 1, 1), (3, 37, 70), (7, 700, 90), (64, 101, 600), (131, 10, 37), (150, 203, 530)]
+SIZES += [(21, 40, 2051)]  # so deep that threads share the depth
 
 
 def value(*shape):
@@ -26,6 +27,7 @@ def product_nodes(M, N, K):
     for ta, tb in itertools.product((False, True), repeat=2):
         a, b = value(K, M) if ta else value(M, K), value(N, K) if tb else value(K, N)
         product = Node("matmul", (a, b), (value(M, N),), {"transpose_a": ta, "transpose_b": tb})
+        yield product
         gate = value(M, N)
         gated = Node("relu_grad", (product.output, gate), (value(M, N),))
         yield Node(FUSED_DENSE, (a, b, gate), gated.outputs, body=(product, gated))

@@ -10,9 +10,10 @@ from neonish.core.layout import ceil_div, round_up
 CHUNK_ROWS = 48
 MOST_SLAB = 512  # bounds the rounding error of one running sum
 LEAST_SLAB = 256
+COPIED_SLAB = 192  # where A is copied too
 
 # Cycles for each vector that is moved, and for starting the threads and waiting for them.
-COPY_CYCLES, TRANSPOSE_CYCLES, THREADS_CYCLES = 3, 8, 8000
+COPY_CYCLES, TRANSPOSE_CYCLES, THREADS_CYCLES = 5, 10, 4000
 
 
 class Matrix(NamedTuple):
@@ -29,15 +30,28 @@ class Schedule(NamedTuple):
     transposed: bool
     row_tasks: int
     column_tasks: int
+    depth_tasks: int
     task_vectors: int
     block_rows: int
     block_vectors: int
     slab: int
 
+    def scratch_floats(self, lanes: int, result_size: int) -> int:
+        tasks = self.row_tasks * self.column_tasks * self.depth_tasks
+        return tasks * self.task_vectors * lanes + (self.depth_tasks - 1) * result_size
 
-def schedule(a: Matrix, b: Matrix, depth: int, lanes: int, threads: int) -> Schedule:
-    """The cheapest way to compute a b, or else b^T a^T and store it transposed."""
-    splits = {(down, threads // down) for down in range(1, threads + 1)} | {(1, 1)}
+
+def schedule(a: Matrix, b: Matrix, depth: int, is_bare: bool, lanes: int, threads: int) -> Schedule:
+    """The cheapest way to compute a b, or else b^T a^T and store it transposed.
+
+    Threads can share the depth only if the product `is_bare`, with nothing to do to its result.
+    """
+    most_deep = max(1, min(threads, depth // LEAST_SLAB)) if is_bare else 1
+    splits = {(1, 1, 1)} | {
+        (down, threads // deep // down, deep)
+        for deep in range(1, most_deep + 1)
+        for down in range(1, threads // deep + 1)
+    }
     options = (
         _costed(*operands, depth, lanes, transposed, *split)
         for transposed, operands in ((False, (a, b)), (True, (b, a)))
@@ -47,32 +61,48 @@ def schedule(a: Matrix, b: Matrix, depth: int, lanes: int, threads: int) -> Sche
 
 
 def _costed(
-    a: Matrix, b: Matrix, depth: int, lanes: int, transposed: bool, down: int, across: int
+    a: Matrix,
+    b: Matrix,
+    depth: int,
+    lanes: int,
+    transposed: bool,
+    down: int,
+    across: int,
+    deep: int,
 ) -> tuple[float, Schedule]:
-    """The cycles of the largest task, with the result cut `down` x `across` times."""
-    all_vectors = ceil_div(b.size, lanes)
+    """The cycles of the largest task, with the work cut `down` x `across` x `deep` times."""
+    all_vectors, copies_a = ceil_div(b.size, lanes), a.depth_stride != 1
     down, across = min(down, a.size), min(across, all_vectors)
     rows, vectors = ceil_div(a.size, down), ceil_div(all_vectors, across)
+    depth = ceil_div(depth, deep)
 
-    room = machine.l2_bytes() // 4 // (4 * lanes)  # vectors, for B and again for the sums
-    slab = _evenly(depth, max(LEAST_SLAB, min(MOST_SLAB, room // vectors)))
+    room = machine.l2_bytes() // 4 // (4 * lanes)  # vectors, for each of B, the sums and A's copy
+    most_slab = COPIED_SLAB if copies_a else max(LEAST_SLAB, min(MOST_SLAB, room // vectors))
+    slab = _evenly(depth, most_slab)
     block_vectors = _evenly(vectors, max(1, room // slab))
-    block_rows = rows if slab == depth else _evenly(rows, max(CHUNK_ROWS, room // block_vectors))
-    sums = CHUNK_ROWS if slab == depth else block_rows
-    task_vectors = (slab + sums + lanes) * block_vectors + slab * CHUNK_ROWS // lanes
+    most_rows = rows if slab == depth else room // block_vectors
+    if copies_a:
+        most_rows = min(most_rows, room * lanes // slab)
+    block_rows = _evenly(rows, max(CHUNK_ROWS, most_rows))
+    sums = (CHUNK_ROWS if slab == depth else block_rows) + lanes
+    copy = slab * round_up(block_rows, CHUNK_ROWS) // lanes
+    task_vectors = (slab + sums * transposed) * block_vectors + copy * copies_a
 
     multiplying = depth * max(rows * max(vectors, 1.6) / 2, 4)  # loads, and then latency, limit it
     packing = depth * vectors * (COPY_CYCLES if b.stride == 1 else TRANSPOSE_CYCLES)
     reading = depth * rows / lanes * COPY_CYCLES
     storing = round_up(rows, lanes if transposed else 1) * vectors
+    adding = THREADS_CYCLES + rows * vectors * 2 * COPY_CYCLES
     cycles = (
         multiplying
         + packing * ceil_div(rows, block_rows)
         + reading * ceil_div(vectors, block_vectors)
         + storing * (TRANSPOSE_CYCLES if transposed else COPY_CYCLES)
-        + THREADS_CYCLES * (down * across > 1)
+        + THREADS_CYCLES * (down * across * deep > 1)
+        + adding * (deep > 1)
     )
-    return cycles, Schedule(transposed, down, across, task_vectors, block_rows, block_vectors, slab)
+    blocks = block_rows, block_vectors, slab
+    return cycles, Schedule(transposed, down, across, deep, task_vectors, *blocks)
 
 
 def _evenly(count: int, most: int) -> int:

@@ -3,9 +3,9 @@
  * BLAS packs both operands and has its threads wait for each other, which in a dense layer costs a
  * good part of the arithmetic. Here each task owns a part of the result. It goes through that in
  * blocks, and through the depth in slabs, so that a block's sums and its packed slab of B stay in
- * L2. A passes by in chunks of rows.
+ * L2. A passes by in chunks of rows. Tasks can also share a great depth, and add up at the end.
  *
- * ADJACENT says that A's row stride is 1. Its chunks are then copied, since the lines of their
+ * ADJACENT says that A's row stride is 1. It is then copied too, since the lines of a chunk's
  * depth could all fall into a few sets of the cache. The sizes come from ../matmul_schedule.py.
  */
 #include "matmul.h"
@@ -23,8 +23,6 @@ INLINE span part_of(span whole, i64 part, i64 parts) {
     const i64 first = share(whole.count, part, parts);
     return (span){whole.first + first, share(whole.count, part + 1, parts) - first};
 }
-
-INLINE span piece_at(span whole, i64 first, i64 most) { return (span){first, lesser(most, whole.first + whole.count - first)}; }
 
 /* ---- Tiles: some rows times one panel of B, summed in registers */
 
@@ -124,13 +122,14 @@ NOINLINE void pack(const matmul_args *m, span depth, span vectors, vf *packed) {
         }
 }
 
-INLINE const float *chunk_of_a(const matmul_args *m, span rows, span depth, float *copy) {
+/* A slab of an A with adjacent rows, as [chunk][depth][row of the chunk]. */
+NOINLINE void copy_a(const matmul_args *m, span depth, span rows, float *copy) {
     const i64 stride = m->a_depth_stride;
-    const float *a = m->a + rows.first * m->row_stride + depth.first * stride;
-    if (!ADJACENT) return a;
+    const float *a = m->a + rows.first + depth.first * stride;
     for (i64 k = 0; k < depth.count; k++, a += stride)
-        UNROLL for (i64 i = 0; i < CHUNK_ROWS; i += LANES) if (i < rows.count) store(copy + k * CHUNK_ROWS + i, load(a + i));
-    return copy;
+        for (i64 first = 0; first < rows.count; first += CHUNK_ROWS)
+            UNROLL for (i64 i = 0; i < CHUNK_ROWS; i += LANES)
+                if (first + i < rows.count) store(copy + first * depth.count + k * CHUNK_ROWS + i, load(a + first + i));
 }
 
 NOINLINE void finish_in_place(matmul_args m, span rows, span vectors) {
@@ -156,46 +155,72 @@ NOINLINE void finish_transposed(matmul_args m, const vf *sums, span rows, span v
 
 static const float zeros[PANEL_VECTORS * LANES] __attribute__((aligned(64)));
 
+/* One chunk of A times one panel of B, which `t` has, added to `sums` or else to y. */
+INLINE void add_to_result(const matmul_args *m, tile t, span chunk, span panel, span depth, vf *sums) {
+    const i64 column = panel.first * LANES;
+    if (m->transposed) {
+        t.c = (float *)sums, t.c_stride = panel.count * LANES, t.last_lanes = LANES;
+    } else {
+        t.c = m->y + chunk.first * m->columns + column, t.c_stride = m->columns;
+        t.last_lanes = lesser(LANES, m->columns - column - (panel.count - 1) * LANES);
+    }
+    if (depth.first) t.addend = t.c, t.addend_stride = t.c_stride;
+    else t.addend = m->bias && !m->transposed ? m->bias + column : zeros;
+    multiply_panel(t, panel.count);
+    if (depth.first + depth.count < m->depth) return;
+    if (m->transposed) finish_transposed(*m, sums, chunk, panel);
+    else if (m->rectify || m->gate) finish_in_place(*m, chunk, panel);
+}
+
+/* The scratch holds a slab of B, then with ADJACENT one of A, and then transposed sums. */
 static void run_block(const matmul_args *m, span rows, span vectors, vf *packed) {
-    vf *copy = packed + m->slab * m->block_vectors, *first_sums = copy + m->slab * CHUNK_ROWS / LANES;
     const i64 panels = ceil_div(vectors.count, PANEL_VECTORS), chunks = ceil_div(rows.count, CHUNK_ROWS);
-    const span whole = {0, m->depth}, columns = piece_at((span){0, m->columns}, vectors.first * LANES, vectors.count * LANES);
-    for (span depth = piece_at(whole, 0, m->slab), next; depth.count; depth = next) {
-        next = piece_at(whole, depth.first + depth.count, m->slab);
+    float *copy = (float *)(packed + m->slab * m->block_vectors);
+    for (i64 k = 0; k < m->depth; k += m->slab) {
+        const span depth = {k, lesser(m->slab, m->depth - k)};
         pack(m, depth, vectors, packed);
-        vf *sums = first_sums;
-        for (i64 c = 0; c < chunks; c++) {
-            const span chunk = piece_at(rows, rows.first + c * CHUNK_ROWS, CHUNK_ROWS);
-            tile t = {chunk_of_a(m, chunk, depth, (float *)copy), .rows = chunk.count, .depth = depth.count,
-                      .row_stride = m->row_stride};
+        if (ADJACENT) copy_a(m, depth, rows, copy);
+        vf *sums = (vf *)(copy + ADJACENT * chunks * CHUNK_ROWS * m->slab);
+        for (i64 row = 0; row < rows.count; row += CHUNK_ROWS) {
+            const span chunk = {rows.first + row, lesser(CHUNK_ROWS, rows.count - row)};
+            tile t = {.b = packed, .rows = chunk.count, .depth = depth.count, .row_stride = m->row_stride};
+            t.a = ADJACENT ? copy + row * depth.count : m->a + chunk.first * m->row_stride + k;
             span panel = {vectors.first, 0};
-            for (i64 p = 0; p < panels; p++) {
+            for (i64 p = 0; p < panels; p++, t.b += panel.count * depth.count) {
                 panel = (span){panel.first + panel.count, (vectors.count + p) / panels};
-                const i64 column = panel.first * LANES;
-                t.b = packed + (panel.first - vectors.first) * depth.count;
-                if (m->transposed) t.c = (float *)sums, t.c_stride = panel.count * LANES, t.last_lanes = LANES;
-                else t.c = m->y + chunk.first * m->columns + column, t.c_stride = m->columns,
-                     t.last_lanes = lesser(LANES, m->columns - column - (panel.count - 1) * LANES);
-                if (depth.first) t.addend = t.c, t.addend_stride = t.c_stride;
-                else t.addend = m->bias && !m->transposed ? m->bias + column : zeros;
-                multiply_panel(t, panel.count);
-                if (m->transposed && !next.count) finish_transposed(*m, sums, chunk, panel);
-                else if (!next.count && (m->rectify || m->gate)) finish_in_place(*m, chunk, panel);
+                add_to_result(m, t, chunk, panel, depth, sums);
                 if (m->slab < m->depth) sums += chunk.count * panel.count;
             }
         }
     }
 }
 
+/* The product over one part of the depth. All but the first go to the end of the scratch. */
+INLINE matmul_args part_of_depth(matmul_args m, i64 part, float *partial) {
+    const span depth = part_of((span){0, m.depth}, part, m.depth_tasks);
+    m.a += depth.first * m.a_depth_stride, m.b += depth.first * m.b_depth_stride, m.depth = depth.count;
+    if (part) m.y = partial + (part - 1) * m.rows * m.columns;
+    return m;
+}
+
 void blocked_product(const matmul_args *m) {
-    const i64 tasks = m->row_tasks * m->column_tasks;
+    const i64 pieces = m->row_tasks * m->column_tasks, tasks = pieces * m->depth_tasks, size = m->rows * m->columns;
+    float *partial = (float *)((vf *)m->scratch + tasks * m->task_vectors);
 #pragma omp parallel for schedule(static) if (tasks > 1)
     for (i64 task = 0; task < tasks; task++) {
-        const span rows = part_of((span){0, m->rows}, task / m->column_tasks, m->row_tasks);
+        const matmul_args part = part_of_depth(*m, task / pieces, partial);
+        const span rows = part_of((span){0, m->rows}, task % pieces / m->column_tasks, m->row_tasks);
         const span vectors = part_of((span){0, ceil_div(m->columns, LANES)}, task % m->column_tasks, m->column_tasks);
         const i64 down = ceil_div(rows.count, m->block_rows), across = ceil_div(vectors.count, m->block_vectors);
         for (i64 i = 0; i < down * across; i++)
-            run_block(m, part_of(rows, i / across, down), part_of(vectors, i % across, across),
+            run_block(&part, part_of(rows, i / across, down), part_of(vectors, i % across, across),
                       (vf *)m->scratch + task * m->task_vectors);
+    }
+    if (m->depth_tasks == 1) return;
+#pragma omp parallel for schedule(static) if (size >= PARALLEL_ELEMENTS / 4)
+    for (i64 i = 0; i < size; i += LANES) {
+        vf sum = load(m->y + i);
+        for (i64 part = 1; part < m->depth_tasks; part++) sum += load(partial + (part - 1) * size + i);
+        store_first(m->y + i, sum, size - i);
     }
 }

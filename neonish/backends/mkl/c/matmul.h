@@ -10,7 +10,8 @@ typedef struct {
     void *scratch;
     i64 rows, columns, depth, transposed, rectify;
     i64 row_stride, a_depth_stride, column_stride, b_depth_stride;
-    i64 row_tasks, column_tasks, task_vectors; /* the last is each task's share of the scratch */
+    i64 row_tasks, column_tasks, depth_tasks; /* the last is 1, unless y is the bare product */
+    i64 task_vectors;                         /* each task's share of the scratch */
     i64 block_rows, block_vectors, slab;
 } matmul_args;
 

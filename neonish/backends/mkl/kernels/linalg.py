@@ -95,11 +95,13 @@ def any_product(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
         entry, source, scratch_bytes = "dot_products", backend.source("matmul_dots.c"), 0
         sizes["column_tasks"] = backend.threads if p.N * p.K >= PARALLEL_WEIGHTS else 1
     else:
-        plan = schedule(a, b, p.K, backend.lanes, backend.threads)
+        plan = schedule(
+            a, b, p.K, len(node.inputs) == 2 and not epilogue, backend.lanes, backend.threads
+        )
         if plan.transposed:
             a, b, operands["a"], operands["b"] = b, a, operands["b"], operands["a"]
         entry, source = "blocked_product", backend.source("matmul.c", ADJACENT=a.depth_stride != 1)
-        scratch_bytes = 4 * backend.lanes * plan.task_vectors * plan.row_tasks * plan.column_tasks
+        scratch_bytes = 4 * plan.scratch_floats(backend.lanes, p.M * p.N)
         sizes.update(plan._asdict())
     sizes.update(zip(("rows", "row_stride", "a_depth_stride"), a, strict=True))
     sizes.update(zip(("columns", "column_stride", "b_depth_stride"), b, strict=True))
