@@ -12,7 +12,7 @@ from neonish.backends.mkl.conv.problem import is_ours
 from neonish.compiler import fuse_elementwise as elementwise
 from neonish.compiler import fuse_row_updates as row_updates
 from neonish.compiler import pool_gradients
-from neonish.compiler.fusion import Matcher, fuse
+from neonish.compiler.fusion import Matcher, fuse, in_running_order
 from neonish.compiler.simplify import drop_dead_nodes
 from neonish.core.graph import Graph, Node, Value
 from neonish.ops.pool import MAX_POOLS
@@ -41,7 +41,7 @@ def passes(backend: MklBackend) -> list[Callable[[Graph], Graph]]:
         return pool_gradients.shrink_pool_gradients(graph, fusible)
 
     def fuse_convolutions(graph: Graph) -> Graph:
-        graph = _unpool_for_each_convolution(graph)
+        graph = _unpool_for_each_convolution(_weight_gradients_first(graph))
         match = Matcher(graph, fusible)
         chains = (
             (_forward_chain if node.op == "conv2d" else _backward_chain)(match, node)
@@ -129,6 +129,18 @@ def _backward_chain(match: Matcher, gradient: Node) -> list[Node]:
         dx, "batch_norm_param_grads", lambda n: n.inputs[0] is dx and n.inputs[1] is not dx
     )
     return chain + (sums or match.reader(dx, "sum", lambda node: node.attrs["axis"] == (0, 2, 3)))
+
+
+def _weight_gradients_first(graph: Graph) -> Graph:
+    """Run each before its input gradient, which is then the last to read x and can overwrite it."""
+    consumers = graph.consumers()
+    order: dict[Node, None] = {}
+    for node in graph.nodes:
+        if node.op == "conv_input_grad":
+            siblings = (n for n in consumers[node.inputs[0]] if n.op == "conv_weight_grad")
+            order.update(dict.fromkeys(siblings))
+        order[node] = None
+    return graph.rewritten(in_running_order(order))
 
 
 def _unpool_for_each_convolution(graph: Graph) -> Graph:

@@ -15,17 +15,18 @@ INLINE panel panel_at(const conv_args *a, i64 i) {
     return (panel){first, share(blocks, i + 1, a->panels) - first};
 }
 
-/* g[channel][tap], for `count` channels from `first` on, and one block of filters in the lanes. */
-static void load_filters(const conv_args *a, i64 block, i64 first, i64 count, vf *g) {
-    const i64 filter = block * LANES, lanes = a->filters - filter, taps = a->taps;
-    if (!a->transposed) {
-        load_transposed(a->w + (filter * a->channels + first) * taps, a->channels * taps, lanes, count * taps, g, 1);
-        return;
-    }
-    for (i64 c = 0; c < count; c++) {
-        const float *from = a->w + ((first + c) * a->filters + filter) * taps;
-        if (taps == 1) g[c] = load_first(from, lanes);
-        else load_transposed(from, taps, lanes, taps, g + c * taps, 1);
+/* g[channel][tap][vector of the panel], for `count` channels from `first` on. */
+static void load_filters(const conv_args *a, panel p, i64 first, i64 count, vf *g) {
+    const i64 taps = a->taps;
+    for (i64 v = 0, filter = p.first * LANES; v < p.vectors; v++, filter += LANES) {
+        const i64 lanes = a->filters - filter;
+        if (!a->transposed)
+            load_transposed(a->w + (filter * a->channels + first) * taps, a->channels * taps, lanes, count * taps, g + v, p.vectors);
+        else for (i64 c = 0; c < count; c++) {
+            const float *from = a->w + ((first + c) * a->filters + filter) * taps;
+            if (taps == 1) g[c * p.vectors + v] = load_first(from, lanes);
+            else load_transposed(from, taps, lanes, taps, g + c * taps * p.vectors + v, p.vectors);
+        }
     }
 }
 
@@ -35,29 +36,65 @@ static void load_filters(const conv_args *a, i64 block, i64 first, i64 count, vf
          (r.bands = lesser(a->bands - r.band, (end) - r.sample * a->bands - r.band)) > 0;           \
          r.site += r.bands * a->band_sites, r.sample++, r.band = 0)
 
-/* Defines [first, end), each of the nearly equal units in one part of the bands. */
-#define EACH_UNIT(part)                                                                             \
-    const i64 begin = share(a->samples * a->bands, part, a->band_parts);                            \
-    const i64 size = share(a->samples * a->bands, (part) + 1, a->band_parts) - begin;               \
-    for (i64 unit = 0, units = ceil_div(size, a->unit_bands), first = begin, end;                   \
-         unit < units && (end = begin + share(size, unit + 1, units), 1); unit++, first = end)
+/* The bands [first, end). The next unit of the same part ends at `next_end`. */
+typedef struct { i64 number, first, end, next_end; } unit;
 
-#define EACH_PANEL(part) \
-    for (i64 i = share(a->panels, part, a->panel_parts); i < share(a->panels, (part) + 1, a->panel_parts); i++)
+/* Defines `u`, each of the nearly equal units in one part of the bands. */
+#define EACH_UNIT(part) for (unit u = unit_at(a, part, 0); u.first < u.end; u = unit_at(a, part, u.number + 1))
+
+static unit unit_at(const conv_args *a, i64 part, i64 number) {
+    const i64 begin = share(a->samples * a->bands, part, a->band_parts);
+    const i64 size = share(a->samples * a->bands, part + 1, a->band_parts) - begin, units = ceil_div(size, a->unit_bands);
+#define START(n) (begin + share(size, lesser(n, units), units))
+    return (unit){number, START(number), START(number + 1), START(number + 2)};
+}
+
+#define FIRST_PANEL(part) share(a->panels, part, a->panel_parts)
+#define EACH_PANEL(part) for (i64 i = FIRST_PANEL(part); i < FIRST_PANEL((part) + 1); i++)
+
+/* The part of an image that a run covers, roughly, in `count` of its `blocks` from `first` on. */
+static void will_need_run(lookahead *l, const conv_args *a, run r, const vf *image, i64 pixels, i64 blocks, i64 first, i64 count) {
+    if (!image) return;
+    const vf *plane = image + (r.sample * blocks + first) * pixels;
+    const i64 begin = share(pixels, r.band, a->bands), end = share(pixels, r.band + r.bands, a->bands);
+    if (r.bands == a->bands) will_need(l, plane, count * pixels);
+    else for (i64 i = 0; i < count; i++) will_need(l, plane + i * pixels + begin, end - begin);
+}
+
+static void will_need_x(lookahead *l, const conv_args *a, run r, i64 first, i64 count) {
+    const i64 pixels = a->height * a->width / (a->x_index ? 4 : 1), is_blocked = a->depth_stride == 1;
+    if (is_blocked) will_need_run(l, a, r, a->x, pixels, ceil_div(a->channels, LANES), first, count);
+}
+
+/* `y` is y itself, or an image like it. */
+static void will_need_y(lookahead *l, const conv_args *a, run r, const vf *y, panel p) {
+    const i64 pixels = a->out_height * a->out_width / (a->pool || a->y_index ? 4 : 1);
+    will_need_run(l, a, r, y, pixels, ceil_div(a->filters, LANES), p.first, p.vectors);
+}
+
+#define STAGED_TAPS 144 /* so many of a panel's are transposed on the stack */
 
 void pack(const conv_args *a) {
-    const i64 channel_blocks = ceil_div(a->channels, LANES), depth = POINTS * DEPTH_TAPS * a->channels;
+    const i64 each = STAGED_TAPS / a->taps, groups = ceil_div(a->channels, each), depth = POINTS * DEPTH_TAPS * a->channels;
 #pragma omp parallel for schedule(static) if (depth * a->filters >= PARALLEL_ELEMENTS)
-    for (i64 task = 0; task < a->panels * channel_blocks; task++) {
-        const panel p = panel_at(a, task / channel_blocks);
-        const i64 first = task % channel_blocks * LANES, count = lesser(LANES, a->channels - first);
-        vf g[LANES * a->taps] __attribute__((aligned(64)));
-        vf *to = (vf *)a->packed + p.first * depth + first * p.vectors;
-        for (i64 v = 0; v < p.vectors; v++) {
-            load_filters(a, p.first + v, first, count, g);
-            METHOD->spread_filters(a, g, count, to + v, a->channels * p.vectors, p.vectors);
-        }
+    for (i64 task = 0; task < a->panels * groups; task++) {
+        const panel p = panel_at(a, task / groups);
+        const i64 first = task % groups * each, count = lesser(each, a->channels - first);
+        vf g[STAGED_TAPS * PANEL_VECTORS] __attribute__((aligned(64)));
+        load_filters(a, p, first, count, g);
+        METHOD->spread_filters(a, g, count, p.vectors, (vf *)a->packed + p.first * depth + first * p.vectors);
     }
+}
+
+/* While one of `panels` is multiplied: what its epilogue touches, and its share of the next unit's x. */
+static void look_ahead(lookahead *l, const conv_args *a, unit u, panel p, i64 position, i64 panels) {
+    const void *images[] = {a->y, a->residual, a->rectified, a->normed};
+    forget(l);
+    EACH_RUN(u.first, u.end)
+        for (int i = 0; i < 4; i++)
+            if (!i || images[i] != a->y) will_need_y(l, a, r, images[i], p);
+    const i64 blocks = ceil_div(a->channels, LANES), first = share(blocks, position, panels);
+    EACH_RUN(u.end, u.next_end) will_need_x(l, a, r, first, share(blocks, position + 1, panels) - first);
 }
 
 void convolve(const conv_args *a) {
@@ -68,16 +105,19 @@ void convolve(const conv_args *a) {
     for (i64 part = 0; part < parts; part++) {
         vf *own = (vf *)a->workspace + part * a->workspace_vectors;
         vf *products = own + a->products_at, *spare = own + a->spare_at;
+        const i64 panel_part = part % a->panel_parts, first_panel = FIRST_PANEL(panel_part);
+        lookahead later;
         EACH_UNIT(part / a->panel_parts) {
-            EACH_RUN(first, end) METHOD->gather(a, r, 0, a->channels, (float *)own, spare);
-            EACH_PANEL(part % a->panel_parts) {
+            const i64 sites = (u.end - u.first) * a->band_sites;
+            EACH_RUN(u.first, u.end) METHOD->gather(a, r, 0, a->channels, (float *)own, spare);
+            EACH_PANEL(panel_part) {
                 const panel p = panel_at(a, i);
-                const i64 sites = (end - first) * a->band_sites;
                 const vf *filters = (const vf *)a->packed + p.first * POINTS * DEPTH_TAPS * a->channels;
-                const i64 vector_stride = METHOD->multiply_panel(a, (float *)own, sites, filters, p.vectors, products);
+                look_ahead(&later, a, u, p, i - first_panel, FIRST_PANEL(panel_part + 1) - first_panel);
+                const i64 vector_stride = METHOD->multiply_panel(a, (float *)own, sites, filters, p.vectors, products, &later);
                 for (i64 v = 0; v < p.vectors; v++) {
                     const epilogue e = epilogue_for(a, p.first + v, totals + part * blocks);
-                    EACH_RUN(first, end) METHOD->finish_sites(a, &e.base, r, products + v * vector_stride, sites, spare);
+                    EACH_RUN(u.first, u.end) METHOD->finish_sites(a, &e.base, r, products + v * vector_stride, sites, spare);
                 }
             }
         }
@@ -89,55 +129,90 @@ void convolve(const conv_args *a) {
 
 /* The weight gradient is the product of the sites of x, transposed, with those of dy. A task owns
  * a chunk of the channels, some panels and a part of the bands, and its sums stay in its L2. They
- * are [part of the bands][chunk][panel][point][tap][channel of the chunk][vector of the panel]. */
+ * are [panel][point][tap][channel of the chunk][vector of the panel]. */
+typedef struct {
+    i64 band_part, panel_part, first, count; /* the last two are its channels */
+    vf *sums;
+} task;
+
+#define CHUNK_CHANNELS lesser(a->chunk_blocks * LANES, a->channels)
+#define CHUNKS ceil_div(a->channels, CHUNK_CHANNELS)
+
+/* A task that has all of the bands stores its results itself, and the next takes over its memory. */
+static task task_at(const conv_args *a, i64 number) {
+    const i64 first = number / a->panel_parts % CHUNKS * CHUNK_CHANNELS;
+    vf *sums = (vf *)a->partial + (a->band_parts == 1 ? omp_get_thread_num() : number) * a->task_vectors;
+    return (task){number / a->panel_parts / CHUNKS, number % a->panel_parts, first, lesser(CHUNK_CHANNELS, a->channels - first), sums};
+}
+
+static vf *sums_of(const conv_args *a, task t, panel p) {
+    return t.sums + (p.first - panel_at(a, FIRST_PANEL(t.panel_part)).first) * POINTS * DEPTH_TAPS * t.count;
+}
+
+static void add_unit(const conv_args *a, task t, unit u, vf *own) {
+    const i64 sites = (u.end - u.first) * a->band_sites, depth = DEPTH_TAPS * t.count;
+    vf *gradients = own + a->products_at, *spare = own + a->spare_at;
+    EACH_RUN(u.first, u.end) METHOD->gather(a, r, t.first, t.count, (float *)own, spare);
+    EACH_PANEL(t.panel_part) {
+        const panel p = panel_at(a, i);
+        const i64 point_stride = sites * p.vectors | 1;
+        for (i64 v = 0; v < p.vectors; v++)
+            EACH_RUN(u.first, u.end)
+                METHOD->gather_gradient(a, r, p.first + v, gradients + r.site * p.vectors + v, p.vectors, point_stride, spare);
+
+        lookahead later;
+        forget(&later);
+        if (i + 1 < FIRST_PANEL(t.panel_part + 1)) {
+            EACH_RUN(u.first, u.end) will_need_y(&later, a, r, a->y, panel_at(a, i + 1));
+        } else EACH_RUN(u.end, u.next_end) {
+            will_need_x(&later, a, r, t.first / LANES, ceil_div(t.count, LANES));
+            will_need_y(&later, a, r, a->y, panel_at(a, FIRST_PANEL(t.panel_part)));
+        }
+        vf *to = sums_of(a, t, p);
+        for (i64 point = 0; point < POINTS; point++)
+            multiply_in_steps(a->multiply, (product){
+                .a = (float *)own + point * a->point_stride, .a_row_stride = a->depth_stride, .a_depth_stride = a->site_stride,
+                .b = gradients + point * point_stride,
+                .c = to + point * depth * p.vectors, .c_row_stride = p.vectors, .c_vector_stride = 1,
+                .rows = depth, .depth = sites, .vectors = p.vectors, .accumulate = u.number > 0, .later = &later}, 0);
+    }
+}
+
+/* Turn a task's sums for one block of its channels, and those of the other parts of the bands, into dw. */
+static void store_block(const conv_args *a, task t, i64 channel) {
+    const i64 count = lesser(LANES, t.count - channel), part_vectors = CHUNKS * a->panel_parts * a->task_vectors;
+    EACH_PANEL(t.panel_part) {
+        const panel p = panel_at(a, i);
+        const i64 stride = t.count * p.vectors, filter_size = a->channels * a->taps;
+        vf *total = sums_of(a, t, p) + channel * p.vectors;
+        for (i64 part = 1; part < a->band_parts; part++)
+            for (i64 row = 0; row < POINTS * DEPTH_TAPS; row++)
+                for (i64 j = row * stride; j < row * stride + count * p.vectors; j++) total[j] += total[part * part_vectors + j];
+        vf g[LANES * (a->taps + 1)] __attribute__((aligned(64)));
+        for (i64 v = 0, filter = p.first * LANES; v < p.vectors; v++, filter += LANES) {
+            METHOD->collect_filters(a, g, count, total + v, stride, p.vectors);
+            store_transposed(g, count * a->taps, a->w + filter * filter_size + (t.first + channel) * a->taps, filter_size, a->filters - filter);
+        }
+    }
+}
+
 void weight_gradient(const conv_args *a) {
-    const i64 chunk_size = lesser(a->chunk_blocks * LANES, a->channels), chunks = ceil_div(a->channels, chunk_size);
-    const i64 chunk_vectors = POINTS * DEPTH_TAPS * chunk_size * ceil_div(a->filters, LANES);
-    const i64 channel_blocks = ceil_div(a->channels, LANES);
+    const i64 tasks_of_a_part = CHUNKS * a->panel_parts;
 #pragma omp parallel
     {
-        vf *own = (vf *)a->workspace + omp_get_thread_num() * a->workspace_vectors;
-        vf *gradients = own + a->products_at, *spare = own + a->spare_at;
-#pragma omp for schedule(static)
-        for (i64 task = 0; task < a->band_parts * chunks * a->panel_parts; task++) {
-            const i64 chunk = task / a->panel_parts % chunks, part = task / a->panel_parts / chunks;
-            const i64 count = lesser(chunk_size, a->channels - chunk * chunk_size), depth = DEPTH_TAPS * count;
-            EACH_UNIT(part) {
-                const i64 sites = (end - first) * a->band_sites;
-                EACH_RUN(first, end) METHOD->gather(a, r, chunk * chunk_size, count, (float *)own, spare);
-                EACH_PANEL(task % a->panel_parts) {
-                    const panel p = panel_at(a, i);
-                    const i64 point_stride = sites * p.vectors | 1;
-                    for (i64 v = 0; v < p.vectors; v++)
-                        EACH_RUN(first, end)
-                            METHOD->gather_gradient(a, r, p.first + v, gradients + r.site * p.vectors + v, p.vectors, point_stride, spare);
-                    vf *to = (vf *)a->partial + (part * chunks + chunk) * chunk_vectors + p.first * POINTS * depth;
-                    for (i64 point = 0; point < POINTS; point++)
-                        multiply_in_steps(a->multiply, (product){
-                            .a = (float *)own + point * a->point_stride, .a_row_stride = a->depth_stride, .a_depth_stride = a->site_stride,
-                            .b = gradients + point * point_stride,
-                            .c = to + point * depth * p.vectors, .c_row_stride = p.vectors, .c_vector_stride = 1,
-                            .rows = depth, .depth = sites, .vectors = p.vectors, .accumulate = unit > 0}, 0);
-                }
-            }
+#pragma omp for schedule(dynamic)
+        for (i64 number = 0; number < a->band_parts * tasks_of_a_part; number++) {
+            const task t = task_at(a, number);
+            EACH_UNIT(t.band_part) add_unit(a, t, u, (vf *)a->workspace + omp_get_thread_num() * a->workspace_vectors);
+            for (i64 c = 0; a->band_parts == 1 && c < t.count; c += LANES) store_block(a, t, c);
         }
-#pragma omp for schedule(static)
-        for (i64 task = 0; task < a->panels * channel_blocks; task++) {
-            const panel p = panel_at(a, task / channel_blocks);
-            const i64 first = task % channel_blocks * LANES, chunk = first / chunk_size;
-            const i64 count = lesser(LANES, a->channels - first), in_chunk = lesser(chunk_size, a->channels - chunk * chunk_size);
-            const i64 stride = in_chunk * p.vectors;
-            vf *total = (vf *)a->partial + chunk * chunk_vectors + p.first * POINTS * DEPTH_TAPS * in_chunk + first % chunk_size * p.vectors;
-            for (i64 part = 1; part < a->band_parts; part++)
-                for (i64 row = 0; row < POINTS * DEPTH_TAPS; row++)
-                    for (i64 j = row * stride; j < row * stride + count * p.vectors; j++)
-                        total[j] += total[part * chunks * chunk_vectors + j];
-            vf g[LANES * (a->taps + 1)] __attribute__((aligned(64)));
-            for (i64 v = 0; v < p.vectors; v++) {
-                METHOD->collect_filters(a, g, count, total + v, stride, p.vectors);
-                const i64 filter = (p.first + v) * LANES, filter_size = a->channels * a->taps;
-                store_transposed(g, count * a->taps, a->w + filter * filter_size + first * a->taps, filter_size, a->filters - filter);
-            }
+        if (a->band_parts > 1) {
+#pragma omp for schedule(static) collapse(2)
+            for (i64 number = 0; number < tasks_of_a_part; number++)
+                for (i64 block = 0; block < a->chunk_blocks; block++) {
+                    const task t = task_at(a, number);
+                    if (block * LANES < t.count) store_block(a, t, block * LANES);
+                }
         }
     }
 }

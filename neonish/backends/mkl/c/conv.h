@@ -38,7 +38,8 @@ typedef struct {
 
     /* How the work is divided. */
     i64 bands, band_rows, band_sites, unit_bands, panels; /* a band has `band_rows` lines of sites */
-    i64 band_parts, panel_parts, chunk_blocks; /* the weight gradient also splits the channels */
+    i64 band_parts, panel_parts, chunk_blocks; /* the weight gradient also splits the channels, */
+    i64 task_vectors;                          /* and each of its tasks has so many sums */
     i64 site_stride, depth_stride, point_stride; /* of the gathered sites, in floats */
     i64 prefetch;
     void *method, *multiply, *partial, *workspace;
@@ -106,11 +107,11 @@ typedef struct {
     /* A run of dy, of one block of filters, into [point][site] with these strides. */
     void (*gather_gradient)(const conv_args *, run, i64 block, vf *to, i64 stride, i64 point_stride, vf *spare);
     /* `count` sites times one panel. Returns the distance between the products of its vectors. */
-    i64 (*multiply_panel)(const conv_args *, const float *sites, i64 count, const vf *filters, i64 vectors, vf *products);
+    i64 (*multiply_panel)(const conv_args *, const float *sites, i64 count, const vf *filters, i64 vectors, vf *products, lookahead *later);
     /* A run of the products of one block of filters, into y. */
     void (*finish_sites)(const conv_args *, const finisher *, run, vf *products, i64 count, vf *spare);
-    /* g[channel][tap] into to[point and tap][channel], with the strides `stride` and `step`. */
-    void (*spread_filters)(const conv_args *, const vf *g, i64 channels, vf *to, i64 stride, i64 step);
-    /* The transpose of that. */
+    /* g[channel][tap][vector], for `count` of the channels, into to[point and tap][channel][vector]. */
+    void (*spread_filters)(const conv_args *, const vf *g, i64 count, i64 vectors, vf *to);
+    /* The transpose of that for one vector: from[point and tap][channel] has these strides. */
     void (*collect_filters)(const conv_args *, vf *g, i64 channels, const vf *from, i64 stride, i64 step);
 } method;

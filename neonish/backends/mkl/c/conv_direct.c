@@ -15,10 +15,11 @@
 #define BAND_ROWS a->band_rows
 #define ROW_SITES (a->band_sites / BAND_ROWS)
 
-static void spread_filters(const conv_args *a, const vf *g, i64 channels, vf *to, i64 stride, i64 step) {
-    for (i64 tap = 0, taps = a->taps; tap < taps; tap++) {
-        const vf *from = g + a->tap_table[3 * tap];
-        for (i64 c = 0; c < channels; c++) to[tap * stride + c * step] = from[c * taps];
+static void spread_filters(const conv_args *a, const vf *g, i64 count, i64 vectors, vf *to) {
+    for (i64 tap = 0, taps = a->taps; tap < taps; tap++, to += a->channels * vectors) {
+        const vf *from = g + a->tap_table[3 * tap] * vectors;
+        for (i64 c = 0; c < count; c++)
+            for (i64 v = 0; v < vectors; v++) to[c * vectors + v] = from[c * taps * vectors + v];
     }
 }
 
@@ -91,7 +92,7 @@ static void gather(const conv_args *a, run r, i64 first, i64 count, float *sites
 #endif
 
 /* The products are [vector][phase][site]. Returns the distance from one vector's to the next's. */
-static i64 multiply_panel(const conv_args *a, const float *sites, i64 count, const vf *filters, i64 vectors, vf *products) {
+static i64 multiply_panel(const conv_args *a, const float *sites, i64 count, const vf *filters, i64 vectors, vf *products, lookahead *later) {
     const i64 vector_stride = PHASES * count | 1;
     for (i64 phase = 0; phase < PHASES; phase++) {
         const i64 first = a->phase_starts[phase] * a->channels;
@@ -99,7 +100,7 @@ static i64 multiply_panel(const conv_args *a, const float *sites, i64 count, con
             .a = sites + first * a->depth_stride, .a_row_stride = a->site_stride, .a_depth_stride = a->depth_stride,
             .b = filters + first * vectors,
             .c = products + phase * count, .c_row_stride = 1, .c_vector_stride = vector_stride,
-            .rows = count, .depth = a->phase_starts[phase + 1] * a->channels - first, .vectors = vectors}, a->prefetch);
+            .rows = count, .depth = a->phase_starts[phase + 1] * a->channels - first, .vectors = vectors, .later = later}, a->prefetch);
     }
     return vector_stride;
 }

@@ -29,28 +29,31 @@ INLINE geometry geometry_of(const conv_args *a, i64 height, i64 width) {
     return (geometry){height / 2, width / 2, rows, ceil_div(height / 2, rows), rows * (width / 2) + 2, width + TAPS - 1};
 }
 
+/* A pooled pixel's entry for each filter, and how much it adds to the list: nothing, if it is 0. */
+typedef struct {
+    entry entries[LANES];
+    unsigned bytes[LANES];
+} candidates;
+
 /* The lists of `lanes` filters, from `first_lane` on, for one strip. Even columns come before odd
  * ones, so that an entry seldom has to wait for the dx that its predecessor is writing. */
 static void make_lists(geometry g, image dy, i64 strip, i64 first_lane, i64 lanes, entry *lists, vf *spare) {
     const i64 first_row = strip * g.strip_rows, rows = lesser(g.strip_rows, g.pooled_height - first_row);
-    i64 count = 0;
+    candidates *const begin = (candidates *)spare, *end = begin;
     for (i64 parity = 0; parity < 2; parity++)
         for (i64 row = 0; row < rows; row++)
-            for (i64 column = parity; column < g.pooled_width; column += 2, count++) {
+            for (i64 column = parity; column < g.pooled_width; column += 2, end++) {
                 const i64 at = (first_row + row) * g.pooled_width + column;
                 const vi cell = load_bytes(dy.index + at * LANES);
-                const vi pixel = ((int)(2 * row) + (cell >> 1 & 1)) * (int)g.padded_width + (int)(2 * column) + (cell & 1);
-                ((vi *)spare)[2 * count] = pixel * (int)sizeof(vf);
-                spare[2 * count + 1] = dy.data[at];
+                const vi pixel = (int)(2 * row * g.padded_width + 2 * column) + (((cell & 2) != 0) & (int)g.padded_width) + (cell & 1);
+                interleave((vf)(pixel * (int)sizeof(vf)), dy.data[at], (vf *)end->entries);
+                *(vi *)end->bytes = (dy.data[at] != 0) & (int)sizeof(entry);
             }
     for (i64 lane = first_lane; lane < first_lane + lanes; lane++, lists += g.capacity) {
-        entry *next = lists + 1;
-        for (const int *from = (const int *)spare + lane, *end = from + 2 * LANES * count; from != end; from += 2 * LANES) {
-            next->place = from[0];
-            __builtin_memcpy(&next->value, from + LANES, sizeof(float));
-            next += (from[LANES] & 0x7fffffff) != 0;
-        }
-        lists->place = next - lists - 1;
+        char *next = (char *)(lists + 1);
+#pragma GCC unroll 4
+        for (const candidates *c = begin; c != end; next += c++->bytes[lane]) *(entry *)next = c->entries[lane];
+        lists->place = (entry *)next - lists - 1;
     }
 }
 
@@ -86,7 +89,7 @@ static void gather(const conv_args *a, run r, i64 first, i64 count, float *sites
 }
 
 /* A panel is one vector wide. Its products are each sample's padded dx. */
-static i64 multiply_panel(const conv_args *a, const float *sites, i64 count, const vf *filters, i64 vectors, vf *products) {
+static i64 multiply_panel(const conv_args *a, const float *sites, i64 count, const vf *filters, i64 vectors, vf *products, lookahead *later) {
     const geometry g = geometry_of(a, a->height, a->width);
     const i64 filter_count = a->channels, pixels = (a->height + TAPS - 1) * g.padded_width;
     const vf poison = nan_unless_finite(filters, TAPS * TAPS * filter_count);
@@ -96,7 +99,7 @@ static i64 multiply_panel(const conv_args *a, const float *sites, i64 count, con
         for (i64 strip = 0; strip < g.strips; strip++)
             for (i64 k = 0; k < filter_count; k++, list += g.capacity)
                 EACH_PASS {
-                    vf w[TAPS][TAPS];
+                    reg w[TAPS][TAPS];
                     EACH_TAP w[r][s] = filters[(r * TAPS + s) * filter_count + k];
                     EACH_ENTRY(list) {
                         vf value = splat(e->value), *dx[TAPS];
@@ -118,9 +121,9 @@ static void finish_sites(const conv_args *a, const finisher *f, run r, vf *produ
     }
 }
 
-static void spread_filters(const conv_args *a, const vf *g, i64 channels, vf *to, i64 stride, i64 step) {
-    for (i64 c = 0; c < channels; c++)
-        for (i64 tap = 0; tap < TAPS * TAPS; tap++) to[tap * stride + c] = *g++;
+static void spread_filters(const conv_args *a, const vf *g, i64 count, i64 vectors, vf *to) {
+    for (i64 c = 0; c < count; c++)
+        for (i64 tap = 0; tap < TAPS * TAPS; tap++) to[tap * a->channels + c] = *g++;
 }
 
 const method the_method = {gather, 0, multiply_panel, finish_sites, spread_filters, 0};
@@ -131,12 +134,12 @@ const method the_method = {gather, 0, multiply_panel, finish_sites, spread_filte
 static void add_strip(geometry g, const entry *list, i64 filters, const vf *x, vf poison, vf *dw) {
     for (i64 k = 0; k < filters; k++, list += g.capacity, dw += TAPS * TAPS)
         EACH_PASS {
-            vf sum[TAPS][TAPS];
+            reg sum[TAPS][TAPS];
             EACH_TAP sum[r][s] = poison, __builtin_prefetch(dw + r * TAPS + s, 1);
             EACH_ENTRY(list) {
                 vf value = splat(e->value), *window[TAPS];
                 find_window(x, e, g.padded_width, top, window);
-                EACH_TAP sum[r][s] += value * window[r][s];
+                EACH_TAP sum[r][s] += (reg)value * (reg)window[r][s];
             }
             EACH_TAP dw[r * TAPS + s] += sum[r][s];
         }

@@ -22,19 +22,29 @@
 #define POINTS (SPAN * SPAN)
 #define SITE_VECTORS (POINTS | 1) /* odd, so that sites do not fall on the same cache sets */
 
-INLINE void spread_filter(const conv_args *a, const vf *g, vf *to, i64 stride) {
-    vf half[SPAN][TAPS];
-    for (int j = 0; j < TAPS; j++) {
-        vf x[TAPS], y[SPAN];
-        UNROLL for (int i = 0; i < TAPS; i++) x[i] = g[a->transposed && !OVERLAP_ADD ? TAPS * TAPS - 1 - (i * TAPS + j) : i * TAPS + j];
-        TRANSFORM_FILTER
-        UNROLL for (int i = 0; i < SPAN; i++) half[i][j] = y[i];
-    }
-    for (int i = 0; i < SPAN; i++) {
-        vf *x = half[i], y[SPAN];
-        TRANSFORM_FILTER
-        UNROLL for (int j = 0; j < SPAN; j++) to[(i * SPAN + j) * stride] = y[j];
-    }
+/* One row of points after the other, so that few streams of memory are written at a time. */
+static void spread_filters(const conv_args *a, const vf *g, i64 count, i64 vectors, vf *to) {
+    const i64 filters = count * vectors, stride = a->channels * vectors, flip = a->transposed && !OVERLAP_ADD;
+    vf half[SPAN][filters | 1][TAPS] __attribute__((aligned(64)));
+    for (i64 c = 0; c < count; c++)
+        for (i64 v = 0; v < vectors; v++) {
+            const vf *corner = g + (c * TAPS * TAPS + flip * (TAPS * TAPS - 1)) * vectors + v;
+            for (i64 j = 0, step = flip ? -vectors : vectors; j < TAPS; j++) {
+                vf x[TAPS], y[SPAN];
+                UNROLL for (int i = 0; i < TAPS; i++) x[i] = corner[(i * TAPS + j) * step];
+                TRANSFORM_FILTER
+                UNROLL for (int i = 0; i < SPAN; i++) half[i][c * vectors + v][j] = y[i];
+            }
+        }
+    for (int i = 0; i < SPAN; i++)
+        for (i64 f = 0; f < filters; f++) {
+            vf *x = half[i][f], y[SPAN];
+            TRANSFORM_FILTER
+            UNROLL for (int j = 0; j < SPAN; j++) {
+                __builtin_prefetch(to + (i * SPAN + j) * stride + f + 4, 1);
+                to[(i * SPAN + j) * stride + f] = y[j];
+            }
+        }
 }
 
 INLINE void collect_filter(const vf *from, i64 stride, vf *g) {
@@ -49,10 +59,6 @@ INLINE void collect_filter(const vf *from, i64 stride, vf *g) {
         vf *x = half[i], *y = g + i * TAPS;
         TRANSFORM_FILTER_GRADIENT
     }
-}
-
-static void spread_filters(const conv_args *a, const vf *g, i64 channels, vf *to, i64 stride, i64 step) {
-    for (i64 c = 0; c < channels; c++) spread_filter(a, g + c * TAPS * TAPS, to + c * step, stride);
 }
 
 static void collect_filters(const conv_args *a, vf *g, i64 channels, const vf *from, i64 stride, i64 step) {
@@ -80,6 +86,7 @@ INLINE void transform_line(const int size, image plane, i64 top, i64 left, i64 t
     for (int i = 0; i < SPAN; i++)
         for (i64 tile = 0; tile < tiles; tile++) {
             vf x[SPAN], y[SPAN];
+            UNROLL for (int j = 0; j < SPAN; j++) __builtin_prefetch(to + (tile + 1) * site_stride + (i * SPAN + j) * point_stride, 1);
             UNROLL for (int j = 0; j < size; j++) x[j] = half[tile * TILE + j][i];
             if (size == SPAN) TRANSFORM_INPUT else TRANSFORM_OUTPUT_GRADIENT
             UNROLL for (int j = 0; j < SPAN; j++) store(to + tile * site_stride + (i * SPAN + j) * point_stride, y[j]);
@@ -114,14 +121,14 @@ static void gather_gradient(const conv_args *a, run r, i64 block, vf *to, i64 st
 }
 
 /* The products are [vector][site][point]. Returns the distance from one vector's to the next's. */
-static i64 multiply_panel(const conv_args *a, const float *sites, i64 count, const vf *filters, i64 vectors, vf *products) {
+static i64 multiply_panel(const conv_args *a, const float *sites, i64 count, const vf *filters, i64 vectors, vf *products, lookahead *later) {
     const i64 vector_stride = count * SITE_VECTORS | 1;
     for (i64 point = 0; point < POINTS; point++)
         multiply_in_steps(a->multiply, (product){
             .a = sites + point * a->point_stride, .a_row_stride = a->site_stride, .a_depth_stride = 1,
             .b = filters + point * a->channels * vectors,
             .c = products + point, .c_row_stride = SITE_VECTORS, .c_vector_stride = vector_stride,
-            .rows = count, .depth = a->channels, .vectors = vectors}, a->prefetch);
+            .rows = count, .depth = a->channels, .vectors = vectors, .later = later}, a->prefetch);
     return vector_stride;
 }
 

@@ -1,14 +1,15 @@
 /* One small matrix product, C = A B or C += A B: the inner part of every convolution. */
 #pragma once
-#include "vector.h"
+#include "lookahead.h"
 
 /* The most vectors across B and C. With the rows below, their sums fill most of the registers. */
 #define PANEL_VECTORS (REGISTERS >= 32 ? 4 : 2)
 
 #define DEPTH_STEP 128
 
-/* Keeps the compiler from folding row pointers into base + index: on x86 that splits each FMA. */
-#define OPAQUE(pointer) __asm__("" : "+r"(pointer))
+/* Makes the compiler keep an address as it is written. Left alone, it derives a block's addresses
+ * from one another, which takes more instructions and more registers. */
+#define OPAQUE(value) ({ __asm__ volatile("" : "+r"(value)); })
 
 typedef struct {
     const float *a; /* (rows, depth); one of its strides is 1 */
@@ -17,8 +18,8 @@ typedef struct {
     i64 rows, depth, vectors;
     i64 a_row_stride, a_depth_stride, c_row_stride, c_vector_stride;
     i64 accumulate;
-    const char *ahead; /* memory that is needed next: it is fetched into L2 meanwhile */
-    i64 ahead_bytes;
+    span next_b;      /* fetched meanwhile, */
+    lookahead *later; /* and then this, if it is not null */
 } product;
 
 typedef void multiplier(const product *);
@@ -29,8 +30,7 @@ INLINE void multiply_in_steps(multiplier *multiply, product p, i64 prefetch) {
     i64 left = p.depth;
     do {
         p.depth = left < DEPTH_STEP * 3 / 2 ? left : DEPTH_STEP;
-        p.ahead = (const char *)(p.b + p.depth * p.vectors);
-        p.ahead_bytes = prefetch ? p.depth * p.vectors * sizeof(vf) : 0;
+        if (prefetch) p.next_b = span_of(p.b + p.depth * p.vectors, p.depth * p.vectors);
         multiply(&p);
         p.a += p.depth * p.a_depth_stride, p.b += p.depth * p.vectors, p.accumulate = 1;
     } while (left -= p.depth);

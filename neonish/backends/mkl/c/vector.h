@@ -9,6 +9,7 @@ typedef long long i64;
 typedef unsigned char u8;
 
 typedef float vf __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef float reg __attribute__((vector_size(4 * LANES))); /* for sums: GCC copies a `vf` about */
 typedef int vi __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef double vd __attribute__((vector_size(8 * LANES), aligned(8), may_alias));
 typedef short vs __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
@@ -85,8 +86,8 @@ INLINE void store_bytes(u8 *p, vi x) {
     *(vb *)p = __builtin_convertvector(__builtin_convertvector(x, vs), vb);
 }
 
-/* Transpose LANES vectors in place, by log2(LANES) rounds of interleaving. */
-INLINE void transpose(vf rows[LANES]) {
+/* The lanes of two vectors in turn: a[0], b[0], a[1], b[1] and so on. */
+INLINE void interleave(vf a, vf b, vf to[2]) {
 #if LANES == 16
 #define LOW_HALVES 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23
 #define HIGH_HALVES 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31
@@ -102,12 +103,14 @@ INLINE void transpose(vf rows[LANES]) {
 #else
 #define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (vi){__VA_ARGS__})
 #endif
+    to[0] = SHUFFLE(a, b, LOW_HALVES), to[1] = SHUFFLE(a, b, HIGH_HALVES);
+}
+
+/* Transpose LANES vectors in place, by log2(LANES) rounds of interleaving. */
+INLINE void transpose(vf rows[LANES]) {
     UNROLL for (int round = 0; round < __builtin_ctz(LANES); round++) {
         vf mixed[LANES];
-        UNROLL for (int i = 0; i < LANES / 2; i++) {
-            mixed[2 * i] = SHUFFLE(rows[i], rows[i + LANES / 2], LOW_HALVES);
-            mixed[2 * i + 1] = SHUFFLE(rows[i], rows[i + LANES / 2], HIGH_HALVES);
-        }
+        UNROLL for (int i = 0; i < LANES / 2; i++) interleave(rows[i], rows[i + LANES / 2], mixed + 2 * i);
         UNROLL for (int i = 0; i < LANES; i++) rows[i] = mixed[i];
     }
 }

@@ -20,7 +20,8 @@ BLOCK_CYCLES = 1.5  # for each vector of a product's result: the loop's ends, an
 CALL_CYCLES = 60  # for each product
 L2_SHARE = 0.4  # what a unit may fill: images stream through, and a sibling thread may share it
 L2_SHARE_FOR_SUMS = 0.7  # a weight gradient's, which repeats its transforms if it has less
-MOST_SITES = 192  # a larger unit gains nothing, and pushes its products out of L1
+MOST_SITES = 384  # a larger unit gains nothing
+MOST_TILES = 48  # the same for Winograd's sites, which are many points each
 
 
 class Target(NamedTuple):
@@ -77,7 +78,8 @@ class _Planner:
         self.pixels_per_site = p.out_size[0] * p.out_size[1] / (method.bands * method.band_sites)
 
     def _unit_bands(self, room_bytes: float, site_bytes: int, bands: int, least_sites: int) -> int:
-        sites = min(max(room_bytes // site_bytes, least_sites), MOST_SITES)
+        most_sites = MOST_TILES if self.method.points > 1 else MOST_SITES
+        sites = min(max(room_bytes // site_bytes, least_sites), most_sites)
         most = max(1, int(sites) // self.method.band_sites)
         return ceil_div(bands, ceil_div(bands, most))
 
@@ -105,9 +107,7 @@ class _Planner:
             )
             unit_sites = unit_bands * m.band_sites
             multiply = filter_vectors * FMA_CYCLES
-            if (
-                streamed
-            ):  # the filters come from beyond L2 for each unit, partly hidden by prefetching
+            if streamed:  # each unit fetches the filters, which prefetching partly hides
                 fetch = filter_vectors * self.fetch_cycles / unit_sites
                 multiply = max(multiply, fetch) + 0.3 * min(multiply, fetch)
             site = (
@@ -149,7 +149,8 @@ class _Planner:
                     )
                     rounds = ceil_div(blocks_of_work * band_parts, threads)
                     sums = self.depth * p.channels * self.filter_blocks
-                    collecting = sums * (4 + 2 * band_parts * self.fetch_cycles) / threads
+                    trips = 2 * band_parts if band_parts > 1 or spilled else 0
+                    collecting = sums * (8 + trips * self.fetch_cycles) / threads
                     division = _Division(band_parts, panel_parts, chunk_blocks, unit_bands)
                     yield rounds * site * bands * m.band_sites + collecting, division
 
@@ -170,15 +171,17 @@ class _Planner:
         workspace_vectors = (
             spare_at + m.spare_vectors + m.spare_vectors_per_band * division.unit_bands
         )
-        filter_vectors = self.depth * self.filter_blocks
-        padded_channels = ceil_div(p.channels, channels) * channels
+        task_blocks = ceil_div(self.panels, division.panel_parts) * self.panel_vectors
+        task_vectors = self.depth * channels * task_blocks
+        tasks = division.band_parts * ceil_div(p.channels, channels) * division.panel_parts
+        sums = (self.target.threads if division.band_parts == 1 else tasks) * task_vectors
         return Schedule(
             cycles,
             {
                 **division._asdict(),
                 **{"bands": m.bands, "band_sites": m.band_sites, "panels": self.panels},
                 **{"site_stride": site_stride, "depth_stride": depth_stride},
-                **{"point_stride": point_vectors * lanes},
+                **{"point_stride": point_vectors * lanes, "task_vectors": task_vectors},
                 **{
                     "workspace_vectors": workspace_vectors,
                     "products_at": products_at,
@@ -186,10 +189,6 @@ class _Planner:
                 },
             },
             self.target.threads * workspace_vectors * self.vector_bytes,
-            division.band_parts
-            * filter_vectors
-            * padded_channels
-            * self.vector_bytes
-            * p.is_weight_grad,
-            filter_vectors * p.channels * self.vector_bytes,
+            sums * self.vector_bytes if p.is_weight_grad else 0,
+            self.depth * p.channels * self.filter_blocks * self.vector_bytes,
         )

@@ -9,10 +9,10 @@ from neonish.backends.mkl.conv.problem import Problem
 from neonish.backends.mkl.conv.schedule import BYTES_PER_CYCLE, L2_SHARE, Schedule, Target
 from neonish.core.layout import ceil_div
 
-STRIP_BYTES = 14 * 1024  # of L1, which the lists and the filters pass through as well
+STRIP_BYTES = 20 * 1024  # of L1, which the lists and the filters pass through as well
 DENSITY = 0.6  # the share of a pooled gradient that is assumed not to be zero
-LOAD_CYCLES, STORE_CYCLES = 0.6, 1.1  # for each tap: of a weight gradient, of an input gradient
-ENTRY_CYCLES, LIST_CYCLES = 3, 25  # to make an entry; to start and to leave a list
+LOAD_CYCLES, STORE_CYCLES = 0.6, 1.3  # for each tap: of a weight gradient, of an input gradient
+ENTRY_CYCLES, LIST_CYCLES = 2, 25  # to make an entry; to start and to leave a list
 
 
 def sparse_methods(p: Problem, target: Target) -> Iterator[Method]:

@@ -73,6 +73,13 @@ def convolution(backend: MklBackend, node: Node, method: Method) -> Kernel:
     )
     layouts = [backend.blocked if i in blocked else PLAIN for i in range(len(values))]
 
+    # The epilogue reads each pixel of these just before it writes that pixel of y.
+    overwritable = [
+        positions[name]
+        for name in ("residual", "rectified")
+        if name in positions and list(pointers.values()).count(pointers[name]) == 1
+    ]
+
     def calls(entry: str) -> Callable[[Operands], list[Call]]:
         def bind(o: Operands) -> list[Call]:
             buffers = (*o.inputs, *o.outputs)
@@ -97,6 +104,7 @@ def convolution(backend: MklBackend, node: Node, method: Method) -> Kernel:
         None
         if problem.is_weight_grad
         else Packing((positions["w"],), plan.packed_bytes, calls("pack")),
+        in_place=frozenset((positions["y"] - len(node.inputs), i) for i in overwritable),
         sources=[stages, loops, products],
         tile=method.tile,
     )
