@@ -8,12 +8,21 @@ typedef struct {
     i64 outer, length, inner, count, itemsize, skip;
 } take_args;
 
+/* Rows are picked from all over a table, so each is asked for some turns before it is needed. */
+#define TURNS_AHEAD 8
+#define MOST_FETCHED_BYTES 1024
+
+INLINE void fetch(const void *row, i64 bytes) {
+    for (i64 at = 0; at < lesser(bytes, MOST_FETCHED_BYTES); at += 64) __builtin_prefetch((const char *)row + at, 0, 2);
+}
+
 void take(const take_args *a) {
     const i64 bytes = a->inner * a->itemsize;
 #pragma omp parallel for schedule(static) if (a->outer * a->count * a->inner >= PARALLEL_ELEMENTS)
     for (i64 i = 0; i < a->outer * a->count; i++) {
         const i64 index = a->indices[i % a->count];
         char *to = (char *)a->picked + i * bytes;
+        if (a->outer == 1 && i + TURNS_AHEAD < a->count) fetch((char *)a->table + a->indices[i + TURNS_AHEAD] * bytes, bytes);
         if (index < 0 || index >= a->length) __builtin_memset(to, 0, bytes);
         else __builtin_memcpy(to, (char *)a->table + (i / a->count * a->length + index) * bytes, bytes);
     }
