@@ -17,11 +17,11 @@
 
 typedef struct {
     i64 first, count;
-} span;
+} range;
 
-INLINE span part_of(span whole, i64 part, i64 parts) {
+INLINE range part_of(range whole, i64 part, i64 parts) {
     const i64 first = share(whole.count, part, parts);
-    return (span){whole.first + first, share(whole.count, part + 1, parts) - first};
+    return (range){whole.first + first, share(whole.count, part + 1, parts) - first};
 }
 
 /* ---- Tiles: some rows times one panel of B, summed in registers */
@@ -33,9 +33,6 @@ typedef struct {
     const float *addend; /* c itself, or one row for all: a bias or zeros */
     i64 rows, depth, row_stride, c_stride, addend_stride, last_lanes;
 } tile;
-
-/* A `vf` that is never in memory. With that type itself, GCC 12 moves the sums between registers. */
-typedef float held __attribute__((vector_size(4 * LANES)));
 
 /* `store_first` for 1 to LANES floats, without a branch. */
 INLINE void store_masked(float *p, vf x, i64 count) {
@@ -50,20 +47,20 @@ INLINE void store_masked(float *p, vf x, i64 count) {
 
 /* `rows` is even. If the tile has one less, its last row is computed twice. */
 INLINE void multiply_tile(const int rows, const int vectors, const tile *t) {
-    held sum[8][PANEL_VECTORS];
+    reg sum[8][PANEL_VECTORS];
     const float *a[8];
     const vf *b = t->b, *end = b + t->depth * vectors;
     float *c = t->c;
     UNROLL for (int i = 0; i < rows; i++, c += t->c_stride) {
         a[i] = t->a + (ADJACENT ? i : (i < rows - 1 ? i : t->rows - 1) * t->row_stride);
-        UNROLL for (int v = 0; v < vectors; v++) sum[i][v] = (held){0};
+        UNROLL for (int v = 0; v < vectors; v++) sum[i][v] = (reg){0};
         OPAQUE(c);
         UNROLL for (int j = 0; j < vectors * LANES; j += LINE_FLOATS) __builtin_prefetch(c + j, 1, 2);
     }
 #define STEP(k)                                                                    \
     UNROLL for (int i = 0; i < rows; i++) {                                        \
-        const held factor = splat(a[i][(k) * A_STEP]);                             \
-        UNROLL for (int v = 0; v < vectors; v++) sum[i][v] += factor * (held)b[v]; \
+        const reg factor = splat(a[i][(k) * A_STEP]);                             \
+        UNROLL for (int v = 0; v < vectors; v++) sum[i][v] += factor * (reg)b[v]; \
     }                                                                              \
     b += vectors;
     i64 k = 0;
@@ -105,7 +102,7 @@ static void multiply_panel(tile t, i64 vectors) {
 /* ---- Blocks */
 
 /* A slab of B as [panel][depth][vector of the panel]. */
-NOINLINE void pack(const matmul_args *m, span depth, span vectors, vf *packed) {
+NOINLINE void pack(const matmul_args *m, range depth, range vectors, vf *packed) {
     const i64 panels = ceil_div(vectors.count, PANEL_VECTORS), stride = m->b_depth_stride;
     const i64 step = m->column_stride == 1 ? 32 : depth.count; /* so that B is read along its memory */
     for (i64 k = 0; k < depth.count; k += step)
@@ -123,7 +120,7 @@ NOINLINE void pack(const matmul_args *m, span depth, span vectors, vf *packed) {
 }
 
 /* A slab of an A with adjacent rows, as [chunk][depth][row of the chunk]. */
-NOINLINE void copy_a(const matmul_args *m, span depth, span rows, float *copy) {
+NOINLINE void copy_a(const matmul_args *m, range depth, range rows, float *copy) {
     const i64 stride = m->a_depth_stride;
     const float *a = m->a + rows.first + depth.first * stride;
     for (i64 k = 0; k < depth.count; k++, a += stride)
@@ -132,7 +129,7 @@ NOINLINE void copy_a(const matmul_args *m, span depth, span rows, float *copy) {
                 if (first + i < rows.count) store(copy + first * depth.count + k * CHUNK_ROWS + i, load(a + first + i));
 }
 
-NOINLINE void finish_in_place(matmul_args m, span rows, span vectors) {
+NOINLINE void finish_in_place(matmul_args m, range rows, range vectors) {
     m.bias = 0; /* the tiles have added it */
     for (i64 i = rows.first; i < rows.first + rows.count; i++)
         for (i64 v = 0, column = vectors.first * LANES; v < vectors.count; v++, column += LANES) {
@@ -142,7 +139,7 @@ NOINLINE void finish_in_place(matmul_args m, span rows, span vectors) {
 }
 
 /* Finish `sums`, [row][vector], as columns of y. Up to LANES rows past the last are read. */
-NOINLINE void finish_transposed(matmul_args m, const vf *sums, span rows, span vectors) {
+NOINLINE void finish_transposed(matmul_args m, const vf *sums, range rows, range vectors) {
     for (i64 v = 0, column = vectors.first * LANES; v < vectors.count; v++, column += LANES)
         for (i64 i = 0; i < rows.count; i += LANES) {
             vf square[LANES];
@@ -156,7 +153,7 @@ NOINLINE void finish_transposed(matmul_args m, const vf *sums, span rows, span v
 static const float zeros[PANEL_VECTORS * LANES] __attribute__((aligned(64)));
 
 /* One chunk of A times one panel of B, which `t` has, added to `sums` or else to y. */
-INLINE void add_to_result(const matmul_args *m, tile t, span chunk, span panel, span depth, vf *sums) {
+INLINE void add_to_result(const matmul_args *m, tile t, range chunk, range panel, range depth, vf *sums) {
     const i64 column = panel.first * LANES;
     if (m->transposed) {
         t.c = (float *)sums, t.c_stride = panel.count * LANES, t.last_lanes = LANES;
@@ -173,21 +170,21 @@ INLINE void add_to_result(const matmul_args *m, tile t, span chunk, span panel, 
 }
 
 /* The scratch holds a slab of B, then with ADJACENT one of A, and then transposed sums. */
-static void run_block(const matmul_args *m, span rows, span vectors, vf *packed) {
+static void run_block(const matmul_args *m, range rows, range vectors, vf *packed) {
     const i64 panels = ceil_div(vectors.count, PANEL_VECTORS), chunks = ceil_div(rows.count, CHUNK_ROWS);
     float *copy = (float *)(packed + m->slab * m->block_vectors);
     for (i64 k = 0; k < m->depth; k += m->slab) {
-        const span depth = {k, lesser(m->slab, m->depth - k)};
+        const range depth = {k, lesser(m->slab, m->depth - k)};
         pack(m, depth, vectors, packed);
         if (ADJACENT) copy_a(m, depth, rows, copy);
         vf *sums = (vf *)(copy + ADJACENT * chunks * CHUNK_ROWS * m->slab);
         for (i64 row = 0; row < rows.count; row += CHUNK_ROWS) {
-            const span chunk = {rows.first + row, lesser(CHUNK_ROWS, rows.count - row)};
+            const range chunk = {rows.first + row, lesser(CHUNK_ROWS, rows.count - row)};
             tile t = {.b = packed, .rows = chunk.count, .depth = depth.count, .row_stride = m->row_stride};
             t.a = ADJACENT ? copy + row * depth.count : m->a + chunk.first * m->row_stride + k;
-            span panel = {vectors.first, 0};
+            range panel = {vectors.first, 0};
             for (i64 p = 0; p < panels; p++, t.b += panel.count * depth.count) {
-                panel = (span){panel.first + panel.count, (vectors.count + p) / panels};
+                panel = (range){panel.first + panel.count, (vectors.count + p) / panels};
                 add_to_result(m, t, chunk, panel, depth, sums);
                 if (m->slab < m->depth) sums += chunk.count * panel.count;
             }
@@ -197,7 +194,7 @@ static void run_block(const matmul_args *m, span rows, span vectors, vf *packed)
 
 /* The product over one part of the depth. All but the first go to the end of the scratch. */
 INLINE matmul_args part_of_depth(matmul_args m, i64 part, float *partial) {
-    const span depth = part_of((span){0, m.depth}, part, m.depth_tasks);
+    const range depth = part_of((range){0, m.depth}, part, m.depth_tasks);
     m.a += depth.first * m.a_depth_stride, m.b += depth.first * m.b_depth_stride, m.depth = depth.count;
     if (part) m.y = partial + (part - 1) * m.rows * m.columns;
     return m;
@@ -209,8 +206,8 @@ void blocked_product(const matmul_args *m) {
 #pragma omp parallel for schedule(static) if (tasks > 1)
     for (i64 task = 0; task < tasks; task++) {
         const matmul_args part = part_of_depth(*m, task / pieces, partial);
-        const span rows = part_of((span){0, m->rows}, task % pieces / m->column_tasks, m->row_tasks);
-        const span vectors = part_of((span){0, ceil_div(m->columns, LANES)}, task % m->column_tasks, m->column_tasks);
+        const range rows = part_of((range){0, m->rows}, task % pieces / m->column_tasks, m->row_tasks);
+        const range vectors = part_of((range){0, ceil_div(m->columns, LANES)}, task % m->column_tasks, m->column_tasks);
         const i64 down = ceil_div(rows.count, m->block_rows), across = ceil_div(vectors.count, m->block_vectors);
         for (i64 i = 0; i < down * across; i++)
             run_block(&part, part_of(rows, i / across, down), part_of(vectors, i % across, across),
