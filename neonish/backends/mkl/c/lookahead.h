@@ -4,19 +4,19 @@
 #include "vector.h"
 
 #define LINE_BYTES 64
-#define MOST_SPANS 128
+#define MOST_STRETCHES 128
 
-typedef struct { const char *at, *end; } span;
+typedef struct { const char *at, *end; } stretch;
 
 typedef struct {
     i64 next, count;
-    span spans[MOST_SPANS];
+    stretch stretches[MOST_STRETCHES];
 } lookahead;
 
-INLINE span span_of(const vf *at, i64 vectors) { return (span){(const char *)at, (const char *)(at + vectors)}; }
+INLINE stretch stretch_of(const vf *at, i64 vectors) { return (stretch){(const char *)at, (const char *)(at + vectors)}; }
 
 INLINE void forget(lookahead *l) { l->next = l->count = 0; }
 
 INLINE void will_need(lookahead *l, const vf *at, i64 vectors) {
-    if (l->count < MOST_SPANS) l->spans[l->count++] = span_of(at, vectors);
+    if (l->count < MOST_STRETCHES) l->stretches[l->count++] = stretch_of(at, vectors);
 }

@@ -15,7 +15,7 @@ typedef struct {
     i64 pace;
 } cursor;
 
-INLINE cursor advance(span *s, i64 pace, i64 depth) {
+INLINE cursor advance(stretch *s, i64 pace, i64 depth) {
     s->at += pace * depth;
     return (cursor){s->at - pace * depth, pace};
 }
@@ -24,8 +24,8 @@ INLINE cursor next_to_fetch(product *p, const int vectors) {
     if (p->next_b.at < p->next_b.end) return advance(&p->next_b, LINE_BYTES, p->depth);
     lookahead *l = p->later;
     if (!l || l->next == l->count) return (cursor){(const char *)p->b, 0};
-    const cursor c = advance(l->spans + l->next, vectors * sizeof(vf) > LINE_BYTES ? LINE_BYTES / 2 : LINE_BYTES / 4, p->depth);
-    l->next += l->spans[l->next].at >= l->spans[l->next].end;
+    const cursor c = advance(l->stretches + l->next, vectors * sizeof(vf) > LINE_BYTES ? LINE_BYTES / 2 : LINE_BYTES / 4, p->depth);
+    l->next += l->stretches[l->next].at >= l->stretches[l->next].end;
     return c;
 }
 

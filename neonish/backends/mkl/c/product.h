@@ -18,7 +18,7 @@ typedef struct {
     i64 rows, depth, vectors;
     i64 a_row_stride, a_depth_stride, c_row_stride, c_vector_stride;
     i64 accumulate;
-    span next_b;      /* fetched meanwhile, */
+    stretch next_b;   /* fetched meanwhile, */
     lookahead *later; /* and then this, if it is not null */
 } product;
 
@@ -30,7 +30,7 @@ INLINE void multiply_in_steps(multiplier *multiply, product p, i64 prefetch) {
     i64 left = p.depth;
     do {
         p.depth = left < DEPTH_STEP * 3 / 2 ? left : DEPTH_STEP;
-        if (prefetch) p.next_b = span_of(p.b + p.depth * p.vectors, p.depth * p.vectors);
+        if (prefetch) p.next_b = stretch_of(p.b + p.depth * p.vectors, p.depth * p.vectors);
         multiply(&p);
         p.a += p.depth * p.a_depth_stride, p.b += p.depth * p.vectors, p.accumulate = 1;
     } while (left -= p.depth);
