@@ -101,12 +101,12 @@ INLINE void multiply(float *c, const float *a, i64 down, i64 along, const float 
     for (i64 column = 0; column < width; column += PANEL)
         for (i64 row = 0; row < rows; row += ROWS) {
             float *corner = c + row * width + column;
-            vf sums[ROWS][2];
+            reg sums[ROWS][2];
             UNROLL for (int i = 0; i < ROWS; i++)
                 UNROLL for (int h = 0; h < 2; h++)
                     sums[i][h] = add ? load(corner + i * width + h * LANES) : splat(0);
             for (i64 j = 0; j < depth; j++) {
-                const vf low = load(b + j * width + column), high = load(b + j * width + column + LANES);
+                const reg low = load(b + j * width + column), high = load(b + j * width + column + LANES);
                 UNROLL for (int i = 0; i < ROWS; i++) {
                     const float x = a[(row + i) * down + j * along];
                     sums[i][0] += x * low, sums[i][1] += x * high;

@@ -66,14 +66,14 @@ void pack_weights(const pack_args *a) {
 
 INLINE void tile(const int rows, const int width, i64 H, i64 stride, const float *in,
                  const float *panel, float *out, int add) {
-    vf sum[TILE_ROWS][TILE_VECTORS];
+    reg sum[TILE_ROWS][TILE_VECTORS];
     UNROLL for (int r = 0; r < rows; r++)
-        UNROLL for (int v = 0; v < width; v++) sum[r][v] = (vf){0};
+        UNROLL for (int v = 0; v < width; v++) sum[r][v] = (reg){0};
     for (i64 k = 0; k < H; k++, panel += width * LANES) {
-        vf w[TILE_VECTORS];
+        reg w[TILE_VECTORS];
         UNROLL for (int v = 0; v < width; v++) w[v] = load(panel + v * LANES);
         UNROLL for (int r = 0; r < rows; r++) {
-            const vf x = splat(in[r * stride + k]);
+            const reg x = splat(in[r * stride + k]);
             UNROLL for (int v = 0; v < width; v++) sum[r][v] += x * w[v];
         }
     }
