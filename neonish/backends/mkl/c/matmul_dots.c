@@ -2,39 +2,50 @@
  * the vectors run along the depth instead, and B is read once, in place. */
 #include "matmul.h"
 
-#define DOT_COLUMNS (REGISTERS >= 32 ? 4 : 2)
-#define DOT_ROWS 4
+#define TILE_ROWS 4
+#define TILE_COLUMNS (REGISTERS >= 32 ? 4 : 2)
 
-INLINE void dots(const int rows, const matmul_args *m, i64 first_row, i64 first_column, float sums[][LANES], i64 lane) {
+/* sums[i][j], still spread over its lanes, for `rows` rows and a tile of columns from `column` on. */
+INLINE void multiply_tile(const int rows, const matmul_args *m, const float *a, i64 column, vf *sums) {
     const i64 depth = m->depth;
-    const float *a = m->a + first_row * depth, *b[DOT_COLUMNS];
-    UNROLL for (int j = 0; j < DOT_COLUMNS; j++) b[j] = m->b + lesser(first_column + j, m->columns - 1) * depth;
-    vf total[DOT_ROWS][DOT_COLUMNS] = {0};
-#define ADD_PRODUCTS(LOAD)                               \
-    UNROLL for (int j = 0; j < DOT_COLUMNS; j++) {       \
-        const vf weights = LOAD(b[j] + k);               \
-        UNROLL for (int i = 0; i < rows; i++) total[i][j] += LOAD(a + i * depth + k) * weights; \
+    const float *b[TILE_COLUMNS];
+    UNROLL for (int j = 0; j < TILE_COLUMNS; j++) b[j] = m->b + lesser(column + j, m->columns - 1) * depth;
+    reg total[TILE_ROWS][TILE_COLUMNS] = {0};
+#define ADD_PRODUCTS(LOAD)                                                                           \
+    UNROLL for (int j = 0; j < TILE_COLUMNS; j++) {                                                  \
+        const reg weights = LOAD(b[j] + k);                                                          \
+        UNROLL for (int i = 0; i < rows; i++) total[i][j] += (reg)LOAD(a + i * depth + k) * weights; \
     }
-#define LOAD_TAIL(p) load_first(p, depth - k)
+#define LOAD_TAIL(p) keep(tail, load(p))
+    const vi tail = first_lanes(depth % LANES);
     i64 k = 0;
     for (; k + LANES <= depth; k += LANES) ADD_PRODUCTS(load)
     if (k < depth) ADD_PRODUCTS(LOAD_TAIL)
     UNROLL for (int i = 0; i < rows; i++)
-        UNROLL for (int j = 0; j < DOT_COLUMNS; j++) sums[i][lane + j] = sum_lanes(total[i][j]);
+        UNROLL for (int j = 0; j < TILE_COLUMNS; j++) sums[i * LANES + j] = total[i][j];
+}
+
+/* Lane i of the result is the sum across x[i]. Each round halves the lanes that one of them has. */
+INLINE vf sum_each(vf x[LANES]) {
+    UNROLL for (int half = LANES / 2; half; half /= 2)
+        UNROLL for (int i = 0; i < half; i++)
+            x[i] = SHUFFLE(x[i], x[i + half], LOW_HALVES) + SHUFFLE(x[i], x[i + half], HIGH_HALVES);
+    return x[0];
 }
 
 void dot_products(const matmul_args *m) {
 #pragma omp parallel for schedule(static) if (m->column_tasks > 1)
     for (i64 column = 0; column < m->columns; column += LANES)
-        for (i64 row = 0; row < m->rows; row += DOT_ROWS) {
-            const i64 rows = lesser(DOT_ROWS, m->rows - row);
-            float sums[DOT_ROWS][LANES] = {0};
-            for (i64 j = 0; j < lesser(LANES, m->columns - column); j += DOT_COLUMNS)
-                if (rows == 1) dots(1, m, row, column + j, sums, j);
-                else if (rows == 2) dots(2, m, row, column + j, sums, j);
-                else if (rows == 3) dots(3, m, row, column + j, sums, j);
-                else dots(4, m, row, column + j, sums, j);
+        for (i64 row = 0; row < m->rows; row += TILE_ROWS) {
+            const i64 rows = lesser(TILE_ROWS, m->rows - row), columns = lesser(LANES, m->columns - column);
+            const float *a = m->a + row * m->depth;
+            vf sums[TILE_ROWS][LANES] __attribute__((aligned(64))); /* those past `columns` go unused */
+            for (i64 j = 0; j < columns; j += TILE_COLUMNS)
+                if (rows == 1) multiply_tile(1, m, a, column + j, sums[0] + j);
+                else if (rows == 2) multiply_tile(2, m, a, column + j, sums[0] + j);
+                else if (rows == 3) multiply_tile(3, m, a, column + j, sums[0] + j);
+                else multiply_tile(4, m, a, column + j, sums[0] + j);
             for (i64 i = 0, at = row * m->columns + column; i < rows; i++, at += m->columns)
-                store_first(m->y + at, finished(m, load(sums[i]), at, column), m->columns - column);
+                store_first(m->y + at, finished(m, sum_each(sums[i]), at, column), columns);
         }
 }
