@@ -66,9 +66,13 @@ class Matcher:
 
     def __init__(self, graph: Graph, fusible: Test) -> None:
         self._makers, self._consumers = graph.producers(), graph.consumers()
-        self._results = set(graph.results)
+        self._nodes, self._results = graph.nodes, set(graph.results)
         self._fusible = fusible
         self._taken: set[Node] = set()
+
+    def all(self, op: str, fits: Test = _always) -> list[Node]:
+        """Every node of an op that has not been given yet."""
+        return [taken for node in self._nodes for taken in self._take([node], op, fits)]
 
     def reader(self, value: Value, op: str, fits: Test = _always) -> list[Node]:
         """A node that reads `value`, perhaps among others."""

@@ -9,9 +9,9 @@ import pytest
 from neonish import autograd, ops
 from neonish.backends import reference
 from neonish.backends.mkl import machine
-from neonish.backends.mkl.conv import winograd
+from neonish.backends.mkl.conv import schedule, winograd
 from neonish.backends.mkl.conv.methods import direct_method, winograd_methods
-from neonish.backends.mkl.conv.problem import CONV_OPS, read
+from neonish.backends.mkl.conv.problem import CONV_OPS, prologue_of, read
 from neonish.backends.mkl.conv.sparse import sparse_methods
 from neonish.backends.mkl.fusions import FUSED_CONV
 from neonish.backends.mkl.kernels.conv import convolution, target_of
@@ -102,6 +102,45 @@ def test_narrower_vectors(shape, isa, monkeypatch):
 def test_a_tiny_cache_splits_the_work_further(shape, monkeypatch):
     monkeypatch.setattr(machine, "l2_bytes", lambda: 32 * 1024)
     check_methods(start(), SHAPES[shape], TAILS["plain"], one_tile_size)
+
+
+def nodes_with_prologues(backend, shape):
+    n, c, h, w, k, taps, options = shape
+
+    def normed(image):
+        return ops.batch_norm(image, None, None, training=True)
+
+    def step(x, residual, weight):
+        weight.attach_grad()
+        x.attach_grad()
+        with autograd.record():
+            y = normed(ops.conv2d(ops.relu(normed(x) + residual), weight, **options))
+        return y, autograd.gradients(y, [x, weight], y)
+
+    image, filters = np.empty((n, c, h, w), np.float32), np.empty((k, c, taps, taps), np.float32)
+    graph = optimise(trace(backend, step, image, image, filters).graph, backend)
+    nodes = [node for node in graph.nodes if node.op == FUSED_CONV and prologue_of(node)]
+    assert len(nodes) == 2
+    return nodes
+
+
+@pytest.mark.parametrize("threads", [1, 2, 3])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_a_convolution_makes_each_row_of_its_input_in_time(shape, threads, monkeypatch):
+    monkeypatch.setattr(schedule, "MOST_SITES", 1)  # so that each band is a unit
+    monkeypatch.setattr(schedule, "MOST_TILES", 1)
+    backend, rng = start(threads=threads), np.random.RandomState(0)
+    for node in nodes_with_prologues(backend, SHAPES[shape]):
+        problem = read(node)[0]
+        inputs = [
+            rng.uniform(-1 if v.ndim > 1 else 0.5, 1, v.shape).astype("f") for v in node.inputs
+        ]
+        expected = reference.evaluate(node, inputs, widen=True)
+        methods = [direct_method(problem, False, backend.lanes), *winograd_methods(problem)]
+        for method in filter(one_tile_size, methods):
+            got = run_kernel(backend, node, convolution(backend, node, method), inputs)
+            for ours, theirs in zip(got, expected, strict=True):
+                assert_close(ours, theirs, f"{problem.op} by {method.name}")
 
 
 def test_a_wrong_transform_is_noticed():

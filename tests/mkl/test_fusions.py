@@ -31,10 +31,12 @@ def test_a_pooled_convolution_never_stores_its_large_image(mkl):
     assert all(value.shape[2:] != (24, 24) for node in plan.graph.nodes for value in node.outputs)
 
 
-def test_batch_norm_takes_its_sums_from_the_convolutions(mkl):
+def test_batch_norm_runs_inside_the_convolutions(mkl):
     found = chains(training_plan("resnet20"))
-    assert found.count(("conv2d", "batch_moments")) == 21
-    assert found.count(("batch_norm", "add", "relu")) == 9
+    assert found.count(("batch_norm", "relu", "conv2d", "batch_moments")) == 10
+    assert found.count(("batch_norm", "add", "relu", "conv2d", "batch_moments")) == 8
+    assert found.count(("conv2d", "batch_moments")) == 3  # the first, and two shortcuts
+    assert found.count(("batch_norm_input_grad", "conv_weight_grad")) == 20  # all but the first
     assert found.count(("batch_norm_param_grads",)) == 3  # the last block, and two shortcuts
     assert found.count(("convert",)) == 2  # into the classifier, and back
 

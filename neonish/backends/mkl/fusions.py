@@ -43,17 +43,17 @@ def passes(backend: MklBackend) -> list[Callable[[Graph], Graph]]:
     def fuse_convolutions(graph: Graph) -> Graph:
         graph = _unpool_for_each_convolution(_weight_gradients_first(graph))
         match = Matcher(graph, fusible)
-        chains = (
+        chains = [
             (_forward_chain if node.op == "conv2d" else _backward_chain)(match, node)
             for node in graph.nodes
             if is_ours(node) and fusible(node)
-        )
+        ]
+        chains = _with_prologues(graph, match, chains)
         return fuse(graph, [(FUSED_CONV, chain) for chain in chains if len(chain) > 1])
 
     def fuse_norms(graph: Graph) -> Graph:
         match = Matcher(graph, fusible)
-        norms = (node for node in graph.nodes if node.op == "batch_norm" and fusible(node))
-        chains = (_with_residual(match, [norm], "relu") for norm in norms)
+        chains = (_with_residual(match, [norm], "relu") for norm in match.all("batch_norm"))
         return fuse(graph, [(FUSED_NORM, chain) for chain in chains if len(chain) > 1])
 
     def fuse_pools(graph: Graph) -> Graph:
@@ -129,6 +129,25 @@ def _backward_chain(match: Matcher, gradient: Node) -> list[Node]:
         dx, "batch_norm_param_grads", lambda n: n.inputs[0] is dx and n.inputs[1] is not dx
     )
     return chain + (sums or match.reader(dx, "sum", lambda node: node.attrs["axis"] == (0, 2, 3)))
+
+
+def _with_prologues(graph: Graph, match: Matcher, chains: list[list[Node]]) -> list[list[Node]]:
+    """In training, let a convolution make its x from a batch norm and what follows that, and a
+    weight gradient its dy. The image is still stored, but is in the cache for this first reader.
+    """
+    consumers, prologues = graph.consumers(), {}
+    for norm in match.all("batch_norm", lambda node: node.attrs["training"]):
+        members = _with_residual(match, [norm], "relu")
+        prologues["conv2d", members[-1].output] = members
+    for gradient in match.all("batch_norm_input_grad"):
+        prologues["conv_weight_grad", gradient.output] = [gradient]
+
+    def prologue(first: Node, *epilogue: Node) -> list[Node]:
+        image = first.inputs[first.op == "conv_weight_grad"]
+        fits = len(consumers[image]) > 1 and all(node.op == "batch_moments" for node in epilogue)
+        return prologues.pop((first.op, image), []) if fits else []
+
+    return [prologue(*chain) + chain for chain in chains]
 
 
 def _weight_gradients_first(graph: Graph) -> Graph:

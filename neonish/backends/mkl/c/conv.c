@@ -6,6 +6,8 @@
 #define METHOD ((const method *)a->method)
 #define POINTS a->points
 #define DEPTH_TAPS a->depth_taps
+#define HAS_PROLOGUE (a->prologue != 0)
+#define BLOCKED_X (a->depth_stride == 1 ? a->x : 0)
 
 /* A panel: `vectors` blocks of filters from `first` on. */
 typedef struct { i64 first, vectors; } panel;
@@ -52,24 +54,48 @@ static unit unit_at(const conv_args *a, i64 part, i64 number) {
 #define FIRST_PANEL(part) share(a->panels, part, a->panel_parts)
 #define EACH_PANEL(part) for (i64 i = FIRST_PANEL(part); i < FIRST_PANEL((part) + 1); i++)
 
-/* The part of an image that a run covers, roughly, in `count` of its `blocks` from `first` on. */
-static void will_need_run(lookahead *l, const conv_args *a, run r, const vf *image, i64 pixels, i64 blocks, i64 first, i64 count) {
+/* The pixels [begin, end) of `count` planes that follow one another. The first is at `at`, in vectors. */
+typedef struct { i64 at, pixels, count, begin, end; } patch;
+
+/* The first of an image's pixels that belongs to a band, as far as that can be said. */
+static i64 first_pixel(const conv_args *a, i64 band, i64 height, i64 width, int is_made) {
+    if (!is_made || !band || band == a->bands) return share(height * width, band, a->bands);
+    return lesser(height, band * a->band_step + a->band_lead) * width;
+}
+
+static patch patch_of(const conv_args *a, run r, i64 channels, i64 height, i64 width, panel blocks, int is_made) {
+    const i64 at = (r.sample * ceil_div(channels, LANES) + blocks.first) * height * width;
+    return (patch){at, height * width, blocks.vectors, first_pixel(a, r.band, height, width, is_made),
+                   first_pixel(a, r.band + r.bands, height, width, is_made)};
+}
+
+static patch x_patch(const conv_args *a, run r, panel blocks, int is_made) {
+    const int pooled = a->x_index != 0;
+    return patch_of(a, r, a->channels, a->height >> pooled, a->width >> pooled, blocks, is_made);
+}
+
+static patch y_patch(const conv_args *a, run r, panel blocks, int is_made) {
+    const int pooled = a->pool || a->y_index;
+    return patch_of(a, r, a->filters, a->out_height >> pooled, a->out_width >> pooled, blocks, is_made);
+}
+
+static void will_touch(lookahead *l, const vf *image, patch p) {
     if (!image) return;
-    const vf *plane = image + (r.sample * blocks + first) * pixels;
-    const i64 begin = share(pixels, r.band, a->bands), end = share(pixels, r.band + r.bands, a->bands);
-    if (r.bands == a->bands) will_need(l, plane, count * pixels);
-    else for (i64 i = 0; i < count; i++) will_need(l, plane + i * pixels + begin, end - begin);
+    if (p.end - p.begin == p.pixels) will_need(l, image + p.at, p.count * p.pixels);
+    else for (i64 i = 0; i < p.count; i++) will_need(l, image + p.at + i * p.pixels + p.begin, p.end - p.begin);
 }
 
-static void will_need_x(lookahead *l, const conv_args *a, run r, i64 first, i64 count) {
-    const i64 pixels = a->height * a->width / (a->x_index ? 4 : 1), is_blocked = a->depth_stride == 1;
-    if (is_blocked) will_need_run(l, a, r, a->x, pixels, ceil_div(a->channels, LANES), first, count);
+/* The same for the image that a prologue makes, if there is one. */
+static void will_gather(lookahead *l, const conv_args *a, const vf *image, patch p) {
+    will_touch(l, image, p);
+    if (a->ingredient != image) will_touch(l, a->ingredient, p);
+    if (a->other_ingredient != image) will_touch(l, a->other_ingredient, p);
 }
 
-/* `y` is y itself, or an image like it. */
-static void will_need_y(lookahead *l, const conv_args *a, run r, const vf *y, panel p) {
-    const i64 pixels = a->out_height * a->out_width / (a->pool || a->y_index ? 4 : 1);
-    will_need_run(l, a, r, y, pixels, ceil_div(a->filters, LANES), p.first, p.vectors);
+static void run_prologue(const conv_args *a, patch p, i64 first_block) {
+    void (*make)(const void *, i64 at, i64 length, i64 channel) = a->prologue;
+    for (i64 i = 0; i < p.count; i++)
+        make(a->prologue_args, p.at + i * p.pixels + p.begin, p.end - p.begin, (first_block + i) * LANES);
 }
 
 #define STAGED_TAPS 144 /* so many of a panel's are transposed on the stack */
@@ -90,11 +116,14 @@ void pack(const conv_args *a) {
 static void look_ahead(lookahead *l, const conv_args *a, unit u, panel p, i64 position, i64 panels) {
     const void *images[] = {a->y, a->residual, a->rectified, a->normed};
     forget(l);
-    EACH_RUN(u.first, u.end)
+    EACH_RUN(u.first, u.end) {
+        const patch part = y_patch(a, r, p, 0);
         for (int i = 0; i < 4; i++)
-            if (!i || images[i] != a->y) will_need_y(l, a, r, images[i], p);
+            if (!i || images[i] != a->y) will_touch(l, images[i], part);
+    }
     const i64 blocks = ceil_div(a->channels, LANES), first = share(blocks, position, panels);
-    EACH_RUN(u.end, u.next_end) will_need_x(l, a, r, first, share(blocks, position + 1, panels) - first);
+    const panel channels = {first, share(blocks, position + 1, panels) - first};
+    EACH_RUN(u.end, u.next_end) will_gather(l, a, BLOCKED_X, x_patch(a, r, channels, HAS_PROLOGUE));
 }
 
 void convolve(const conv_args *a) {
@@ -109,7 +138,10 @@ void convolve(const conv_args *a) {
         lookahead later;
         EACH_UNIT(part / a->panel_parts) {
             const i64 sites = (u.end - u.first) * a->band_sites;
-            EACH_RUN(u.first, u.end) METHOD->gather(a, r, 0, a->channels, (float *)own, spare);
+            EACH_RUN(u.first, u.end) {
+                if (HAS_PROLOGUE) run_prologue(a, x_patch(a, r, (panel){0, ceil_div(a->channels, LANES)}, 1), 0);
+                METHOD->gather(a, r, 0, a->channels, (float *)own, spare);
+            }
             EACH_PANEL(panel_part) {
                 const panel p = panel_at(a, i);
                 const vf *filters = (const vf *)a->packed + p.first * POINTS * DEPTH_TAPS * a->channels;
@@ -149,6 +181,17 @@ static vf *sums_of(const conv_args *a, task t, panel p) {
     return t.sums + (p.first - panel_at(a, FIRST_PANEL(t.panel_part)).first) * POINTS * DEPTH_TAPS * t.count;
 }
 
+/* While panel `i` is multiplied: the next panel's dy, which after the last is the next unit's. */
+static void look_ahead_of_sums(lookahead *l, const conv_args *a, task t, unit u, i64 i) {
+    const int is_last = i + 1 == FIRST_PANEL(t.panel_part + 1);
+    const panel next = panel_at(a, is_last ? FIRST_PANEL(t.panel_part) : i + 1);
+    forget(l);
+    EACH_RUN(is_last ? u.end : u.first, is_last ? u.next_end : u.end) {
+        if (is_last) will_touch(l, BLOCKED_X, x_patch(a, r, (panel){t.first / LANES, ceil_div(t.count, LANES)}, 0));
+        will_gather(l, a, a->y, y_patch(a, r, next, HAS_PROLOGUE));
+    }
+}
+
 static void add_unit(const conv_args *a, task t, unit u, vf *own) {
     const i64 sites = (u.end - u.first) * a->band_sites, depth = DEPTH_TAPS * t.count;
     vf *gradients = own + a->products_at, *spare = own + a->spare_at;
@@ -156,18 +199,13 @@ static void add_unit(const conv_args *a, task t, unit u, vf *own) {
     EACH_PANEL(t.panel_part) {
         const panel p = panel_at(a, i);
         const i64 point_stride = sites * p.vectors | 1;
-        for (i64 v = 0; v < p.vectors; v++)
-            EACH_RUN(u.first, u.end)
+        EACH_RUN(u.first, u.end) {
+            if (HAS_PROLOGUE) run_prologue(a, y_patch(a, r, p, 1), p.first);
+            for (i64 v = 0; v < p.vectors; v++)
                 METHOD->gather_gradient(a, r, p.first + v, gradients + r.site * p.vectors + v, p.vectors, point_stride, spare);
-
-        lookahead later;
-        forget(&later);
-        if (i + 1 < FIRST_PANEL(t.panel_part + 1)) {
-            EACH_RUN(u.first, u.end) will_need_y(&later, a, r, a->y, panel_at(a, i + 1));
-        } else EACH_RUN(u.end, u.next_end) {
-            will_need_x(&later, a, r, t.first / LANES, ceil_div(t.count, LANES));
-            will_need_y(&later, a, r, a->y, panel_at(a, FIRST_PANEL(t.panel_part)));
         }
+        lookahead later;
+        look_ahead_of_sums(&later, a, t, u, i);
         vf *to = sums_of(a, t, p);
         for (i64 point = 0; point < POINTS; point++)
             multiply_in_steps(a->multiply, (product){

@@ -27,6 +27,11 @@ typedef struct {
     const i64 *phase_starts; /* direct: the first tap of each phase, and then the end */
     i64 phases_down, phases_across;
 
+    /* A prologue makes x, or for the weight gradient dy, just before its rows are gathered. The
+     * first n bands need n * band_step + band_lead of them. It reads up to two images like that. */
+    void *prologue, *prologue_args, *ingredient, *other_ingredient;
+    i64 band_step, band_lead;
+
     /* The epilogue, in the order in which it is applied. Each part is there if it is not 0. */
     const float *bias, *mean, *var, *gamma, *beta;
     const void *residual, *rectified; /* like y; where `rectified` is not positive, y becomes 0 */

@@ -39,29 +39,30 @@ void batch_norm_param_grads(const norm_args *a) {
     store_gradients(a->partial, a->parts, a->channels, a->var, a->eps, a->dweight, a->dbias);
 }
 
-/* With `residual` and `relu`: y = relu(batch_norm(x) + residual). */
-void batch_norm(const norm_args *a) {
-    EACH_RUN {
-        const vf mean = CHANNELS(mean), bias = CHANNELS(bias);
-        const vf scale = CHANNELS(weight) * inverse_deviation(a->var + c, a->eps, a->channels - c);
-        const vf *x = a->x, *residual = a->residual;
-        const i64 rectify = a->relu;
-        vf *y = a->y;
-        for (i64 i = at; i < at + length; i++) {
-            vf value = (x[i] - mean) * scale + bias;
-            if (residual) value += residual[i];
-            y[i] = rectify ? relu(value) : value;
-        }
+/* The two sweeps, each also for a single run: so a convolution can make its input as it goes.
+ * With `residual` and `relu`: y = relu(batch_norm(x) + residual). */
+void batch_norm_run(const norm_args *a, i64 at, i64 length, i64 c) {
+    const vf mean = CHANNELS(mean), bias = CHANNELS(bias);
+    const vf scale = CHANNELS(weight) * inverse_deviation(a->var + c, a->eps, a->channels - c);
+    const vf *x = a->x, *residual = a->residual;
+    const i64 rectify = a->relu;
+    vf *y = a->y;
+    for (i64 i = at; i < at + length; i++) {
+        vf value = (x[i] - mean) * scale + bias;
+        if (residual) value += residual[i];
+        y[i] = rectify ? relu(value) : value;
     }
 }
 
 /* Here `dweight` and `dbias` are inputs, already divided by the number of pixels. */
-void batch_norm_input_grad(const norm_args *a) {
-    EACH_RUN {
-        const vf r = inverse_deviation(a->var + c, a->eps, a->channels - c), mean = CHANNELS(mean);
-        const vf scale = CHANNELS(weight) * r, slope = CHANNELS(dweight) * r, offset = CHANNELS(dbias);
-        const vf *x = a->x, *dy = a->dy;
-        vf *dx = a->y;
-        for (i64 i = at; i < at + length; i++) dx[i] = scale * (dy[i] - offset - (x[i] - mean) * slope);
-    }
+void batch_norm_input_grad_run(const norm_args *a, i64 at, i64 length, i64 c) {
+    const vf r = inverse_deviation(a->var + c, a->eps, a->channels - c), mean = CHANNELS(mean);
+    const vf scale = CHANNELS(weight) * r, slope = CHANNELS(dweight) * r, offset = CHANNELS(dbias);
+    const vf *x = a->x, *dy = a->dy;
+    vf *dx = a->y;
+    for (i64 i = at; i < at + length; i++) dx[i] = scale * (dy[i] - offset - (x[i] - mean) * slope);
 }
+
+void batch_norm(const norm_args *a) { EACH_RUN batch_norm_run(a, at, length, c); }
+
+void batch_norm_input_grad(const norm_args *a) { EACH_RUN batch_norm_input_grad_run(a, at, length, c); }

@@ -20,11 +20,11 @@ INLINE cursor advance(stretch *s, i64 pace, i64 depth) {
     return (cursor){s->at - pace * depth, pace};
 }
 
-INLINE cursor next_to_fetch(product *p, const int vectors) {
+INLINE cursor next_to_fetch(product *p) {
     if (p->next_b.at < p->next_b.end) return advance(&p->next_b, LINE_BYTES, p->depth);
     lookahead *l = p->later;
     if (!l || l->next == l->count) return (cursor){(const char *)p->b, 0};
-    const cursor c = advance(l->stretches + l->next, vectors * sizeof(vf) > LINE_BYTES ? LINE_BYTES / 2 : LINE_BYTES / 4, p->depth);
+    const cursor c = advance(l->stretches + l->next, LINE_BYTES / 2, p->depth);
     l->next += l->stretches[l->next].at >= l->stretches[l->next].end;
     return c;
 }
@@ -46,7 +46,7 @@ INLINE cursor next_to_fetch(product *p, const int vectors) {
 /* Computes the next `rows` rows of the product, and leaves it describing the rest. */
 INLINE void block(const int rows, const int vectors, product *p) {
     reg sum[8][PANEL_VECTORS] = {0}, row[PANEL_VECTORS];
-    cursor ahead = next_to_fetch(p, vectors);
+    cursor ahead = next_to_fetch(p);
     const vf *b = p->b;
 
     if (ADJACENT) {

@@ -55,6 +55,8 @@ INLINE void store_first(float *p, vf x, i64 count) {
     if (count >= LANES) store(p, x);
 #if LANES == 16
     else __builtin_ia32_storeups512_mask(p, x, (1 << greater(count, 0)) - 1);
+#elif LANES == 8
+    else __builtin_ia32_maskstoreps256((void *)p, first_lanes(count), x);
 #else
     else for (int i = 0; i < count; i++) p[i] = x[i];
 #endif

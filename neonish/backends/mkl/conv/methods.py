@@ -35,6 +35,8 @@ class Method:
     finish_cycles: float = 0  # for a site and a block of filters
     planar: bool = False
     tile: int = 1
+    band_step: int = 0  # conv.h's, for a prologue
+    band_lead: int = 0
     planner: Callable[..., Any] | None = None  # in place of `schedule`'s, if it is not products
     tables: dict[str, list[int]] = field(default_factory=dict)
 
@@ -89,6 +91,8 @@ def _winograd(p: Problem, tile: int, overlap_add: bool) -> Method:
         gather_cycles=(span + 1) * span**2,
         finish_cycles=(span + 2 * overlap_add) * span**2,
         tile=span,
+        band_step=band_rows * tile,
+        band_lead=0 if p.is_weight_grad else max(taps - 1 - top, 0),
     )
 
 
@@ -146,6 +150,8 @@ def direct_method(p: Problem, planar: bool, lanes: int) -> Method:
         gather_cycles=math.prod(p.taps) * (3 * p.channels / lanes if planar else 4),
         finish_cycles=2 * len(phases),
         planar=planar,
+        band_step=band_rows * (1 if p.is_weight_grad else steps[0]),
+        band_lead=0 if p.is_weight_grad else max(reach[0] - steps[0] - top, 0),
         tables={
             "tap_table": [number for phase in phases for tap in phase for number in tap],
             "phase_starts": [0, *itertools.accumulate(map(len, phases))],

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -55,6 +56,13 @@ def is_ours(node: Node) -> bool:
     return plain and x.size * w.size > 0 and w.shape[2] * w.shape[3] <= MAX_TAPS
 
 
+def prologue_of(node: Node) -> tuple[Node, ...]:
+    """The members of a batch norm, or of its gradient, that make the convolution's input."""
+    if node.members[0].op not in ("batch_norm", "batch_norm_input_grad"):
+        return ()
+    return tuple(itertools.takewhile(lambda member: member.op not in CONV_OPS, node.members))
+
+
 def read(node: Node) -> tuple[Problem, dict[str, Value], dict[str, Any]]:
     """The problem, the value behind each of conv.h's pointers, and the epilogue's flags."""
     main = next((member for member in node.members if member.op in CONV_OPS), node)
@@ -70,7 +78,7 @@ def read(node: Node) -> tuple[Problem, dict[str, Value], dict[str, Any]]:
     if len(main.inputs) == 3:
         pointers["bias"] = main.inputs[2]
 
-    for member in node.members:
+    for member in node.members[len(prologue_of(node)) :]:
         if member.op == "max_pool_grad" and problem.is_weight_grad:
             pointers["y"], pointers["y_index"] = member.inputs
             problem = replace(problem, out_size=_covered(y), y_is_pooled=True)

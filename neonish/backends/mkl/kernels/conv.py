@@ -9,7 +9,8 @@ import numpy as np
 from neonish.backends.mkl import machine
 from neonish.backends.mkl.backend import MklBackend
 from neonish.backends.mkl.conv.methods import Method, direct_method, winograd_methods
-from neonish.backends.mkl.conv.problem import CONV_OPS, read
+from neonish.backends.mkl.conv.problem import CONV_OPS, prologue_of, read
+from neonish.backends.mkl.conv.prologue import Prologue, runs_in_pieces
 from neonish.backends.mkl.conv.schedule import Target, schedule
 from neonish.backends.mkl.conv.sparse import sparse_methods
 from neonish.backends.mkl.fusions import FUSED_CONV
@@ -18,7 +19,7 @@ from neonish.backends.mkl.kernels.norm import sums_bytes
 from neonish.backends.mkl.products import panel_vectors, product_source
 from neonish.backends.table import require
 from neonish.compiler.kernel import Call, Kernel, Operands, Packing
-from neonish.core.graph import Node
+from neonish.core.graph import Node, Value
 from neonish.core.layout import PLAIN, Layouts
 
 MOST_PLANAR_CHANNELS = 8
@@ -40,7 +41,7 @@ def by_estimated_cost(backend: MklBackend, node: Node, offered: Layouts) -> Iter
     """The methods that promise to beat the direct one, and then that."""
     (problem, pointers, _), target = read(node), target_of(backend)
     x = pointers["x"]
-    is_plain = offered[node.inputs.index(x)] == PLAIN and list(pointers.values()).count(x) == 1
+    is_plain = x in node.inputs and offered[node.inputs.index(x)] == PLAIN and _reads(node, x) == 1
     planar = is_plain and problem.channels <= MOST_PLANAR_CHANNELS and not problem.transposed
     direct = direct_method(problem, planar, backend.lanes)
     faster = [] if planar else [*winograd_methods(problem), *sparse_methods(problem, target)]
@@ -64,47 +65,57 @@ def convolution(backend: MklBackend, node: Node, method: Method) -> Kernel:
     partial_bytes = plan.partial_bytes or sums_bytes(backend, problem.filters)
 
     values = (*node.inputs, *node.outputs)
-    positions = {name: values.index(value) for name, value in pointers.items() if value in values}
-    plain = {"w", "y_sum", "x"} if method.planar else {"w", "y_sum"}
-    blocked = {i for name, i in positions.items() if values[i].ndim == 4 and name not in plain}
+    plain = pointers["w"], pointers.get("y_sum"), pointers["x"] if method.planar else None
     require(
-        positions["w"] not in blocked and len(set(values)) == len(values),
+        _reads(node, pointers["w"]) <= 1 and len(set(values)) == len(values),
         "two of its inputs are one",
     )
-    layouts = [backend.blocked if i in blocked else PLAIN for i in range(len(values))]
-
-    # The epilogue reads each pixel of these just before it writes that pixel of y.
-    overwritable = [
-        positions[name]
-        for name in ("residual", "rectified")
-        if name in positions and list(pointers.values()).count(pointers[name]) == 1
-    ]
+    layouts = [PLAIN if value.ndim < 4 or value in plain else backend.blocked for value in values]
+    prologue = Prologue(backend, members) if (members := prologue_of(node)) else None
 
     def calls(entry: str) -> Callable[[Operands], list[Call]]:
         def bind(o: Operands) -> list[Call]:
-            buffers = (*o.inputs, *o.outputs)
-            arguments = constants | {name: buffers[i] for name, i in positions.items()}
-            arguments["method"] = backend.symbol(stages, "the_method")
-            arguments["multiply"] = backend.symbol(products, "multiply")
-            arguments["partial"] = o.scratch.part(plan.workspace_bytes, partial_bytes)
-            return [
-                backend.call(
-                    loops, entry, tables, packed=o.packed, workspace=o.scratch, **arguments
-                )
-            ]
+            buffers = dict(zip(values, (*o.inputs, *o.outputs), strict=True))
+            arguments = constants | {
+                name: buffers[v] for name, v in pointers.items() if v in buffers
+            }
+            arguments |= {
+                "method": backend.symbol(stages, "the_method"),
+                "multiply": backend.symbol(products, "multiply"),
+                "partial": o.scratch.part(plan.workspace_bytes, partial_bytes),
+                "packed": o.packed,
+                "workspace": o.scratch,
+            }
+            if not prologue or entry == "pack":
+                return [backend.call(loops, entry, tables, **arguments)]
+            whole = prologue.call(buffers)
+            if not runs_in_pieces(problem, method, plan, backend.lanes):
+                return [whole, backend.call(loops, entry, tables, **arguments)]
+            arguments |= prologue.arguments(whole, method, buffers)
+            return [backend.call(loops, entry, (tables, whole), **arguments)]
 
         return bind
 
+    in_place = [(pointers["y"], pointers.get(name)) for name in ("residual", "rectified")]
+    if prologue:
+        in_place += [(prologue.image, value) for value in prologue.ingredients]
+    packing = Packing((values.index(pointers["w"]),), plan.packed_bytes, calls("pack"))
     return Kernel(
         method.name,
         calls("weight_gradient" if problem.is_weight_grad else "convolve"),
         layouts[: len(node.inputs)],
         layouts[len(node.inputs) :],
         plan.workspace_bytes + partial_bytes,
-        None
-        if problem.is_weight_grad
-        else Packing((positions["w"],), plan.packed_bytes, calls("pack")),
-        in_place=frozenset((positions["y"] - len(node.inputs), i) for i in overwritable),
-        sources=[stages, loops, products],
-        tile=method.tile,
+        None if problem.is_weight_grad else packing,
+        frozenset(  # each pixel of these inputs is read just before that of the output is written
+            (node.outputs.index(output), node.inputs.index(value))
+            for output, value in in_place
+            if value and _reads(node, value) == 1
+        ),
+        [stages, loops, products, *([prologue.source] if prologue else [])],
+        method.tile,
     )
+
+
+def _reads(node: Node, value: Value) -> int:
+    return sum(member.inputs.count(value) for member in node.members)

@@ -6,6 +6,7 @@ import ctypes
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -33,39 +34,45 @@ def sums_bytes(backend: MklBackend, channels: int) -> int:
     return backend.threads * ceil_div(channels, backend.lanes) * (16 * backend.lanes + 64)
 
 
-@KERNELS.register(*_FIELDS, FUSED_NORM)
-def blocked_norm(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
-    main, *followers = node.members
+def read_norm(
+    backend: MklBackend, members: Sequence[Node]
+) -> tuple[dict[str, Value], dict[str, Any]]:
+    """The value behind each of norm.c's pointers, and its other arguments."""
+    main, *followers = members
     x = main.inputs[0]
     require(x.dtype == np.float32, "it is not float32")
-    source = backend.source("norm.c")
     input_names, output_names = _FIELDS[main.op]
-    fields = dict(zip(input_names, main.inputs, strict=True))
+    pointers = dict(zip(input_names, main.inputs, strict=True))
+    pointers.update(zip(output_names, members[-1].outputs, strict=True))
     for follower in followers:
         if follower.op == "add":
-            (fields["residual"],) = (value for value in follower.inputs if value is not main.output)
-    positions = {name: node.inputs.index(value) for name, value in fields.items()}
-    if not node.body:
-        positions = {name: i for i, name in enumerate(input_names)}
-    arguments = {
+            (pointers["residual"],) = (v for v in follower.inputs if v is not main.output)
+    return pointers, {
         "samples": x.shape[0],
         "channels": x.shape[1],
         "pixels": math.prod(x.shape[2:]),
         "parts": backend.threads if x.size >= 1 << 14 else 1,
-        "relu": node.members[-1].op == "relu",
+        "relu": members[-1].op == "relu",
         "eps": main.attrs.get("eps", 0.0),
     }
 
+
+@KERNELS.register(*_FIELDS, FUSED_NORM)
+def blocked_norm(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
+    main, (pointers, arguments) = node.members[0], read_norm(backend, node.members)
+    x, source = main.inputs[0], backend.source("norm.c")
+    values = (*node.inputs, *node.outputs)
+    positions = {name: values.index(value) for name, value in pointers.items()}
+
     def bind(o: Operands) -> list[Call]:
-        buffers = {name: o.inputs[i] for name, i in positions.items()}
-        buffers.update(zip(output_names, o.outputs, strict=True))
+        buffers = {name: (*o.inputs, *o.outputs)[i] for name, i in positions.items()}
         return [backend.call(source, main.op, partial=o.scratch, **buffers, **arguments)]
 
     def layouts(values: Sequence[Value]) -> list[Layout]:
         return [backend.blocked if value.ndim > 1 else PLAIN for value in values]
 
     images = (i for i, value in enumerate(node.inputs) if value.shape == node.output.shape)
-    in_place = frozenset((0, i) for i in images if output_names == ("y",))
+    in_place = frozenset((0, i) for i in images if "y" in pointers)
     scratch_bytes = sums_bytes(backend, x.shape[1])
     return Kernel(
         main.op,
