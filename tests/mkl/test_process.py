@@ -9,6 +9,7 @@ import pytest
 
 from neonish import ops
 from neonish.backends.mkl import machine
+from neonish.core.graph import Value
 from tests.mkl.support import start
 
 SCRIPT = """
@@ -105,3 +106,12 @@ def test_default_threads_respect_affinity_and_quota(monkeypatch, allowed, quota,
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(9000, 9000 + allowed)))
     monkeypatch.setattr(machine, "cpu_quota", lambda: quota)
     assert machine.default_threads() == threads
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+def test_threads_share_the_copy_of_a_large_batch(stride):
+    backend = start(threads=3)
+    batch = np.random.default_rng(0).random((331, 203 * stride), np.float32)[:, ::stride]
+    target = backend.zeros(batch.size + 64)
+    backend.feed(target.buffer.part(0, batch.nbytes), Value(batch.shape, batch.dtype), batch)
+    np.testing.assert_array_equal(target.get(), np.append(batch, np.zeros(64)))

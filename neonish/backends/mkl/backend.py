@@ -10,17 +10,22 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
-from neonish.backends.host import HostBackend
+import numpy as np
+
+from neonish.backends.host import HostBackend, view
 from neonish.backends.mkl import dnnl, fusions, libraries, machine
 from neonish.backends.mkl.calls import NativeCall, address_of, pack_arguments
 from neonish.backends.mkl.kernels import KERNELS
 from neonish.backends.mkl.toolchain import CompileError, Source, Toolchain, find_compiler, source
 from neonish.compiler.kernel import Call, Kernel, Unsupported
-from neonish.core.graph import Graph, Node
+from neonish.core.buffer import Buffer
+from neonish.core.graph import Graph, Node, Value
 from neonish.core.layout import Layout
 from neonish.errors import BackendUnavailable, SlowPathWarning
 
 T = TypeVar("T")
+
+SHARED_COPY_BYTES = 1 << 17  # from here on, all threads copy a batch
 
 _COST_OF_MISSING = {
     "the C compiler": "elementwise work, max pooling, costs and updates run on NumPy, and "
@@ -76,7 +81,9 @@ class MklBackend(HostBackend):
             raise libraries.Missing("none was found; install gcc, or name one in CC")
         libraries.openmp()
         toolchain = Toolchain(compiler, self.isa)
-        self._replay = toolchain.library(source("replay.c")).replay
+        library = toolchain.library(source("replay.c"))
+        self._replay, self._copy_batch = library.replay, library.copy_batch
+        self._copy_batch.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int
         self._replay.restype = ctypes.c_int64
         return toolchain
 
@@ -111,6 +118,19 @@ class MklBackend(HostBackend):
     def own_threads(self) -> AbstractContextManager[None]:
         """A block in which OpenMP has this backend's thread count, which oneDNN plans for."""
         return libraries.openmp().threads(self.threads) if self._dnnl else nullcontext()
+
+    def feed(self, buffer: Buffer, value: Value, array: np.ndarray) -> None:
+        if (
+            array.nbytes >= SHARED_COPY_BYTES
+            and (array.dtype, array.shape) == (value.dtype, value.shape)
+            and array.flags.c_contiguous
+            and self._toolchain
+            and not libraries.openmp().broken_by_fork
+        ):
+            address = array.__array_interface__["data"][0]
+            self._copy_batch(buffer.address, address, array.nbytes, self.threads)
+        else:
+            view(buffer, value)[...] = array
 
     def passes(self) -> Sequence[Callable[[Graph], Graph]]:
         return fusions.passes(self) if self._toolchain else ()

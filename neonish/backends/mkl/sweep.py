@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 TASK_ELEMENTS = 8192
 MAX_OUTER_LOOPS = 8
+_STRIP_COLUMNS = 128
 _GATHER_COLUMNS = 64  # so many cache lines stay in L1 while a transposition reads across them
 
 
@@ -54,6 +55,11 @@ class Sweep:
                 stores.append(f"{element} = y{j - len(inputs)};")
             else:
                 (loads if stride else before_row).append(f"const {c_type} x{j} = {element};")
+        claims = [
+            f"claim(p{j} + end, STRIP * sizeof *p{j});"
+            for j in range(len(inputs), len(strides))
+            if columns.strides[j] == 1 and columns.length >= TASK_ELEMENTS
+        ]
         self.source = backend.source(
             "sweep.c",
             OPERANDS=len(strides),
@@ -61,6 +67,8 @@ class Sweep:
             COLUMNS=backend.lanes if columns.length == backend.lanes and rows.length > 1 else 0,
             BEFORE_TASK=" ".join(before_task),
             BEFORE_ROW=" ".join(before_row),
+            STRIP=_STRIP_COLUMNS if claims else 0,
+            CLAIM_STRIP=" ".join(claims),
             ELEMENT=" ".join([*loads, *code.lines, *stores]),
         )
 

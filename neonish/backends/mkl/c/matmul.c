@@ -8,11 +8,11 @@
  * ADJACENT says that A's row stride is 1. It is then copied too, since the lines of a chunk's
  * depth could all fall into a few sets of the cache. The sizes come from ../matmul_schedule.py.
  */
+#include "claim.h"
 #include "matmul.h"
 
 #define CHUNK_ROWS 48
 #define TILE_ROWS(vectors) ((vectors) == PANEL_VECTORS ? 6 : 8)
-#define LINE_FLOATS 16
 #define A_STEP (ADJACENT ? CHUNK_ROWS : 1)
 
 typedef struct {
@@ -55,7 +55,7 @@ INLINE void multiply_tile(const int rows, const int vectors, const tile *t) {
         a[i] = t->a + (ADJACENT ? i : (i < rows - 1 ? i : t->rows - 1) * t->row_stride);
         UNROLL for (int v = 0; v < vectors; v++) sum[i][v] = (reg){0};
         OPAQUE(c);
-        UNROLL for (int j = 0; j < vectors * LANES; j += LINE_FLOATS) __builtin_prefetch(c + j, 1, 2);
+        claim(c, vectors * sizeof(vf));
     }
 #define STEP(k)                                                                    \
     UNROLL for (int i = 0; i < rows; i++) {                                        \

@@ -1,5 +1,5 @@
-/* Make a plan's calls one after the other, without returning to Python in between. */
-#include "vector.h"
+/* Make a plan's calls one after the other, without returning to Python in between, and feed it. */
+#include "claim.h"
 
 void omp_set_num_threads(int);
 
@@ -67,4 +67,20 @@ i64 replay(const step *steps, int count, int threads, int (*set_mkl_threads)(int
     omp_set_num_threads(omp_before);
     if (set_mkl_threads) set_mkl_threads(mkl_before);
     return failure;
+}
+
+#define CLAIM_AHEAD_BYTES 1024
+
+typedef char chunk __attribute__((vector_size(4 * LANES), aligned(1), may_alias));
+
+/* Copy a batch into aligned memory that the threads have read in the step before. */
+void copy_batch(char *to, const char *from, i64 bytes, int threads) {
+    const i64 lines = bytes / 64;
+#pragma omp parallel for schedule(static) num_threads(threads)
+    for (i64 line = 0; line < lines; line++) {
+        claim(to + 64 * line + CLAIM_AHEAD_BYTES, 64);
+        __builtin_prefetch(from + 64 * line + 2 * CLAIM_AHEAD_BYTES, 0, 2);
+        UNROLL for (i64 at = 0; at < 64; at += sizeof(chunk)) *(chunk *)(to + 64 * line + at) = *(const chunk *)(from + 64 * line + at);
+    }
+    __builtin_memcpy(to + 64 * lines, from + 64 * lines, bytes % 64);
 }

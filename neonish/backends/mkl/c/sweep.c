@@ -7,10 +7,13 @@
  *   COLUMNS               their number, if that is one vector; else 0
  *   BEFORE_TASK           declares the constants
  *   BEFORE_ROW            declares each operand's row, and loads those that are the same along it
+ *   STRIP                 how many columns of a long row are done at a time; else 0
+ *   CLAIM_STRIP           claims each output's next strip, from column `end` on
  *   ELEMENT               loads the others, computes, and stores column `i`
  *
  * All of an element's loads precede its stores, so an output may overwrite an input.
  */
+#include "claim.h"
 #include "functions.h"
 
 #define MAX_OUTER 8
@@ -43,10 +46,16 @@ static void run_task(const sweep_args *a, i64 outer, i64 first_row, i64 first_co
     BEFORE_TASK
     for (i64 row = first_row; row < end_row; row++) {
         BEFORE_ROW
+        i64 first = 0;
+        do {
+            const i64 end = STRIP ? lesser(first + STRIP, columns) : columns;
+            if (end < columns) { CLAIM_STRIP }
 #pragma omp simd
-        for (i64 i = 0; i < columns; i++) {
-            ELEMENT
-        }
+            for (i64 i = first; i < end; i++) {
+                ELEMENT
+            }
+            first = end;
+        } while (first < columns);
     }
 }
 
