@@ -34,17 +34,6 @@ typedef struct {
     i64 rows, depth, row_stride, c_stride, addend_stride, last_lanes;
 } tile;
 
-/* `store_first` for 1 to LANES floats, without a branch. */
-INLINE void store_masked(float *p, vf x, i64 count) {
-#if LANES == 16
-    __builtin_ia32_storeups512_mask(p, x, (1 << count) - 1);
-#elif LANES == 8
-    __builtin_ia32_maskstoreps256((vf *)p, first_lanes(count), x);
-#else
-    store_first(p, x, count);
-#endif
-}
-
 /* `rows` is even. If the tile has one less, its last row is computed twice. */
 INLINE void multiply_tile(const int rows, const int vectors, const tile *t) {
     reg sum[8][PANEL_VECTORS];
@@ -74,11 +63,8 @@ INLINE void multiply_tile(const int rows, const int vectors, const tile *t) {
     UNROLL for (int i = 0; i < rows; i++, c += stride, addend += addend_stride) {
         if (i == rows - 1 && i == real_rows) break;
         OPAQUE(c);
-        UNROLL for (int v = 0; v < vectors; v++) {
-            const vf total = sum[i][v] + load(addend + v * LANES);
-            if (v < vectors - 1) store(c + v * LANES, total);
-            else store_masked(c + v * LANES, total, last_lanes);
-        }
+        UNROLL for (int v = 0; v < vectors; v++)
+            store_first(c + v * LANES, sum[i][v] + load(addend + v * LANES), v < vectors - 1 ? LANES : last_lanes);
     }
 }
 
