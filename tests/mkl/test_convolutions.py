@@ -12,7 +12,7 @@ from neonish.backends.mkl import machine
 from neonish.backends.mkl.conv import schedule, winograd
 from neonish.backends.mkl.conv.methods import direct_method, winograd_methods
 from neonish.backends.mkl.conv.problem import CONV_OPS, prologue_of, read
-from neonish.backends.mkl.conv.sparse import sparse_methods
+from neonish.backends.mkl.conv.sparse import sparse_methods, sparse_planar_methods
 from neonish.backends.mkl.fusions import FUSED_CONV
 from neonish.backends.mkl.kernels.conv import convolution, target_of
 from neonish.compiler.plan import optimise
@@ -29,6 +29,7 @@ SHAPES = {
     "2x2": (2, 9, 7, 10, 5, 2, {"padding": 1}),
     "7x7": (1, 9, 12, 11, 5, 7, {"padding": 3}),
     "first-layer": (3, 3, 21, 38, 20, 7, {"stride": 2, "padding": 3}),
+    "grey": (5, 1, 14, 19, 21, 3, {"dilation": (2, 1)}),
     "strided-dilated": (2, 18, 12, 15, 33, 3, {"stride": (3, 2), "dilation": (1, 2), "padding": 2}),
     "1x1": (5, 70, 7, 7, 130, 1, {}),
     "1x1-strided": (2, 20, 9, 8, 17, 1, {"stride": 2}),
@@ -64,6 +65,7 @@ def check_methods(backend, shape, tail, wanted=lambda method: True):
         methods += sparse_methods(problem, target_of(backend))
         if problem.channels <= 8 and not problem.transposed:
             methods.append(direct_method(problem, True, backend.lanes))
+            methods += sparse_planar_methods(problem, target_of(backend))
         inputs = [
             rng.standard_normal(v.shape) if v.dtype.kind == "f" else rng.randint(4, size=v.shape)
             for v in node.inputs
@@ -93,7 +95,7 @@ def test_any_number_of_threads(shape, threads):
 
 
 @pytest.mark.parametrize("isa", ["avx2", "baseline"])
-@pytest.mark.parametrize("shape", ["3x3-padded", "first-layer", "strided-dilated"])
+@pytest.mark.parametrize("shape", ["3x3-padded", "first-layer", "grey", "strided-dilated"])
 def test_narrower_vectors(shape, isa, monkeypatch):
     check_methods(start(isa, monkeypatch), SHAPES[shape], TAILS["relu-pool"], one_tile_size)
 

@@ -96,6 +96,13 @@ INLINE void copy_padded(image p, i64 row, i64 left, i64 count, vf *to) {
     for (i64 i = end; i < count; i++) to[i] = (vf){0};
 }
 
+/* 0 * NaN is NaN. So a kernel that skips the zeros of dy starts its sums from this, and not from 0. */
+INLINE vf nan_unless_finite(const vf *x, i64 count, i64 stride) {
+    vi bits = {0};
+    for (i64 i = 0; i < count * stride; i += stride) bits |= (vi)(x[i] - x[i]);
+    return (vf)bits;
+}
+
 /* Consecutive bands of one sample, and the first of their sites within the unit. */
 typedef struct { i64 sample, band, bands, site; } run;
 

@@ -32,36 +32,41 @@ static void collect_filters(const conv_args *a, vf *g, i64 channels, const vf *f
 
 #if PLANAR
 
-/* Copy every `step`th float. Whole vectors are written: the next row overwrites the excess. */
-INLINE void copy_row(const float *from, i64 step, i64 count, float *to) {
-    vi even;
-    UNROLL for (int i = 0; i < LANES; i++) even[i] = 2 * i;
-    if (step == 1) for (i64 i = 0; i < count; i += LANES) store(to + i, load(from + i));
-#ifndef __clang__
-    else if (step == 2)
-        for (i64 i = 0; i < count; i += LANES)
-            store(to + i, __builtin_shuffle(load(from + 2 * i), load(from + 2 * i + LANES), even));
-#endif
-    else for (i64 i = 0; i < count; i++) to[i] = from[i * step];
+/* Copy every `step`th float of some rows. Whole vectors are written, so each row must come after
+ * the one before, whose excess it overwrites. */
+INLINE void copy_rows(const float *from, i64 from_stride, const i64 step, i64 rows, i64 columns, float *to) {
+    for (const float *end = from + rows * from_stride; from != end; from += from_stride, to += columns) {
+        if (step > 2) for (i64 i = 0; i < columns; i++) to[i] = from[i * step];
+        else for (i64 i = 0; i < columns; i += 2 * LANES)
+            UNROLL for (i64 j = 0; j < 2; j++) {
+                const float *at = from + (i + j * LANES) * step;
+                if (i + j * LANES < columns) store(to + i + j * LANES, step == 1 ? load(at) : even_lanes(load(at), load(at + LANES)));
+            }
+    }
 }
 
-static void gather(const conv_args *args, run r, i64 first, i64 count, float *sites, vf *spare) {
-    const conv_args copy = *args, *a = &copy;
+static void gather(const conv_args *restrict a, run r, i64 first, i64 count, float *sites, vf *spare) {
     const i64 rows = r.bands * BAND_ROWS, columns = ROW_SITES, top = r.band * BAND_ROWS * a->stride_down - a->top;
-    const i64 height = (rows - 1) * a->stride_down + a->reach_down;
-    const i64 width = greater((columns - 1) * a->stride_across + a->reach_across, a->left + a->width) + LANES;
-    float *padded = (float *)spare;
+    const i64 height = (rows - 1) * a->stride_down + a->reach_down, step = a->stride_across;
+    const i64 width = greater((columns - 1) * step + a->reach_across, a->left + a->width) + LANES;
+    const int is_inside = !a->left && top >= 0 && top + height <= a->height && width == a->width + LANES && step == 1;
     for (i64 c = 0; c < count; c++) {
-        const float *plane = (const float *)a->x + (r.sample * a->channels + first + c) * a->height * a->width;
-        __builtin_memset(padded, 0, height * width * sizeof(float));
-        for (i64 row = greater(0, -top); row < lesser(height, a->height - top); row++)
-            for (i64 i = 0; i < a->width; i += LANES)
-                store(padded + row * width + a->left + i, load_first(plane + (top + row) * a->width + i, a->width - i));
+        const float *corner = (const float *)a->x + ((r.sample * a->channels + first + c) * a->height + top) * a->width;
+        i64 stride = a->width;
+        if (!is_inside) {
+            float *padded = (float *)spare;
+            __builtin_memset(padded, 0, height * width * sizeof(float));
+            for (i64 row = greater(0, -top); row < lesser(height, a->height - top); row++)
+                for (i64 i = 0; i < a->width; i += LANES)
+                    store(padded + row * width + a->left + i, load_first(corner + row * a->width + i, a->width - i));
+            corner = padded, stride = width;
+        }
         for (i64 tap = 0; tap < a->taps; tap++) {
-            const float *from = padded + a->tap_table[3 * tap + 1] * width + a->tap_table[3 * tap + 2];
+            const float *from = corner + a->tap_table[3 * tap + 1] * stride + a->tap_table[3 * tap + 2];
             float *to = sites + (tap * count + c) * a->depth_stride + r.site;
-            for (i64 row = 0; row < rows; row++)
-                copy_row(from + row * a->stride_down * width, a->stride_across, columns, to + row * columns);
+            if (step == 1) copy_rows(from, a->stride_down * stride, 1, rows, columns, to);
+            else if (step == 2) copy_rows(from, a->stride_down * stride, 2, rows, columns, to);
+            else copy_rows(from, a->stride_down * stride, greater(step, 3), rows, columns, to);
         }
     }
 }

@@ -57,13 +57,6 @@ static void make_lists(geometry g, image dy, i64 strip, i64 first_lane, i64 lane
     }
 }
 
-/* 0 * NaN is NaN, also for the zeros that are skipped. So sums start from this, and not from 0. */
-INLINE vf nan_unless_finite(const vf *x, i64 count) {
-    vi bits = {0};
-    for (i64 i = 0; i < count; i++) bits |= (vi)(x[i] - x[i]);
-    return (vf)bits;
-}
-
 #define EACH_ENTRY(list) for (const entry *e = (list) + 1, *end = e + (list)->place; e != end; e++)
 
 #define EACH_PASS UNROLL for (int top = 0; top < TAPS; top += PASS_ROWS)
@@ -92,7 +85,7 @@ static void gather(const conv_args *a, run r, i64 first, i64 count, float *sites
 static i64 multiply_panel(const conv_args *a, const float *sites, i64 count, const vf *filters, i64 vectors, vf *products, lookahead *later) {
     const geometry g = geometry_of(a, a->height, a->width);
     const i64 filter_count = a->channels, pixels = (a->height + TAPS - 1) * g.padded_width;
-    const vf poison = nan_unless_finite(filters, TAPS * TAPS * filter_count);
+    const vf poison = nan_unless_finite(filters, TAPS * TAPS * filter_count, 1);
     for (i64 sample = 0; sample < count; sample++, products += pixels) {
         const entry *list = (const entry *)(sites + sample * a->site_stride);
         for (i64 i = 0; i < pixels; i++) products[i] = poison;
@@ -169,7 +162,7 @@ void weight_gradient(const conv_args *a) {
                     for (i64 b = 0; b < blocks; b++) {
                         for (i64 row = 0; row < rows; row++)
                             copy_padded(x_plane(a, sample, b), top + row - a->top, -a->left, g.padded_width, spare + row * g.padded_width);
-                        const vf poison = nan_unless_finite(spare, rows * g.padded_width);
+                        const vf poison = nan_unless_finite(spare, rows * g.padded_width, 1);
                         add_strip(g, lists, filters, spare, poison, dw + b * a->filters * TAPS * TAPS);
                     }
                 }

@@ -88,15 +88,16 @@ INLINE void store_bytes(u8 *p, vi x) {
     *(vb *)p = __builtin_convertvector(__builtin_convertvector(x, vs), vb);
 }
 
-/* The lanes of two vectors in turn: a[0], b[0], a[1], b[1] and so on. */
-INLINE void interleave(vf a, vf b, vf to[2]) {
 #if LANES == 16
+#define EVENS 0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30
 #define LOW_HALVES 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23
 #define HIGH_HALVES 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31
 #elif LANES == 8
+#define EVENS 0, 2, 4, 6, 8, 10, 12, 14
 #define LOW_HALVES 0, 8, 1, 9, 2, 10, 3, 11
 #define HIGH_HALVES 4, 12, 5, 13, 6, 14, 7, 15
 #else
+#define EVENS 0, 2, 4, 6
 #define LOW_HALVES 0, 4, 1, 5
 #define HIGH_HALVES 2, 6, 3, 7
 #endif
@@ -105,6 +106,11 @@ INLINE void interleave(vf a, vf b, vf to[2]) {
 #else
 #define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (vi){__VA_ARGS__})
 #endif
+
+INLINE vf even_lanes(vf a, vf b) { return SHUFFLE(a, b, EVENS); }
+
+/* The lanes of two vectors in turn: a[0], b[0], a[1], b[1] and so on. */
+INLINE void interleave(vf a, vf b, vf to[2]) {
     to[0] = SHUFFLE(a, b, LOW_HALVES), to[1] = SHUFFLE(a, b, HIGH_HALVES);
 }
 

@@ -1,17 +1,19 @@
-"""The method of conv_sparse.c, for the gradients of a pooled convolution, and its schedule."""
+"""The methods for the gradients of a pooled convolution, which skip zeros, and their schedules."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
-from neonish.backends.mkl.conv.methods import WORTHWHILE_RUN, Method, sizes
+from neonish.backends.mkl.conv.methods import WORTHWHILE_RUN, Method, direct_method, sizes
 from neonish.backends.mkl.conv.problem import Problem
 from neonish.backends.mkl.conv.schedule import BYTES_PER_CYCLE, L2_SHARE, Schedule, Target
-from neonish.core.layout import ceil_div
+from neonish.core.layout import ceil_div, round_up
 
 STRIP_BYTES = 20 * 1024  # of L1, which the lists and the filters pass through as well
 DENSITY = 0.6  # the share of a pooled gradient that is assumed not to be zero
 LOAD_CYCLES, STORE_CYCLES = 0.6, 1.3  # for each tap: of a weight gradient, of an input gradient
+PATCH_CYCLES = 7  # to transpose a vector of a first layer's patch
 ENTRY_CYCLES, LIST_CYCLES = 2, 25  # to make an entry; to start and to leave a list
 
 
@@ -90,4 +92,46 @@ def _schedule(p: Problem, method: Method, target: Target) -> Schedule:
         threads * arguments["workspace_vectors"] * vector_bytes,
         sample_parts * filter_bytes * p.is_weight_grad,
         filter_bytes,
+    )
+
+
+def sparse_planar_methods(p: Problem, target: Target) -> Iterator[Method]:
+    """conv_sparse_planar.c, if the sums of one filter fit into the registers."""
+    vectors = ceil_div(p.channels * p.taps[0] * p.taps[1], target.lanes)
+    if p.is_weight_grad and p.y_is_pooled and vectors <= target.registers - 2:
+        forward = direct_method(replace(p, op="conv2d"), True, target.lanes)  # which gathers alike
+        yield replace(
+            forward,
+            name="sparse:planar",
+            file="conv_sparse_planar.c",
+            macros=forward.macros | {"VECTORS": vectors},
+            tile=max(*p.size, *p.out_size),
+            planner=_schedule_planar,
+        )
+
+
+def _schedule_planar(p: Problem, method: Method, target: Target) -> Schedule:
+    lanes, vectors, vector_bytes = target.lanes, method.macros["VECTORS"], 4 * target.lanes
+    most_bands = max(STRIP_BYTES // (method.band_sites * vectors * vector_bytes), 1)
+    unit_bands = ceil_div(method.bands, ceil_div(method.bands, most_bands))
+    sites, parts = unit_bands * method.band_sites, min(target.threads, p.samples * method.bands)
+    row_vectors = ceil_div(sites, lanes) + 1 | 1
+    products_at = method.depth_taps * p.channels * row_vectors
+    spare_at = products_at + sites * vectors
+    spare_vectors = method.spare_vectors + method.spare_vectors_per_band * unit_bands + sites // 4
+    task_vectors = round_up(p.filters, lanes) * vectors
+
+    making = method.gather_cycles + vectors * PATCH_CYCLES
+    applying = p.filters * (vectors * (1 + 32 / sites) + 2) * LOAD_CYCLES / 4
+    return Schedule(
+        ceil_div(p.samples * method.bands, parts) * method.band_sites * (making + applying),
+        {
+            **{"bands": method.bands, "band_sites": method.band_sites, "band_parts": parts},
+            **{"unit_bands": unit_bands, "depth_stride": row_vectors * lanes},
+            **{"products_at": products_at, "spare_at": spare_at, "task_vectors": task_vectors},
+            "workspace_vectors": spare_at + spare_vectors,
+        },
+        parts * (spare_at + spare_vectors) * vector_bytes,
+        parts * task_vectors * vector_bytes,
+        0,
     )

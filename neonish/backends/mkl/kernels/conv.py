@@ -12,7 +12,7 @@ from neonish.backends.mkl.conv.methods import Method, direct_method, winograd_me
 from neonish.backends.mkl.conv.problem import CONV_OPS, prologue_of, read
 from neonish.backends.mkl.conv.prologue import Prologue, runs_in_pieces
 from neonish.backends.mkl.conv.schedule import Target, schedule
-from neonish.backends.mkl.conv.sparse import sparse_methods
+from neonish.backends.mkl.conv.sparse import sparse_methods, sparse_planar_methods
 from neonish.backends.mkl.fusions import FUSED_CONV
 from neonish.backends.mkl.kernels import KERNELS
 from neonish.backends.mkl.kernels.norm import sums_bytes
@@ -44,8 +44,10 @@ def by_estimated_cost(backend: MklBackend, node: Node, offered: Layouts) -> Iter
     is_plain = x in node.inputs and offered[node.inputs.index(x)] == PLAIN and _reads(node, x) == 1
     planar = is_plain and problem.channels <= MOST_PLANAR_CHANNELS and not problem.transposed
     direct = direct_method(problem, planar, backend.lanes)
-    faster = [] if planar else [*winograd_methods(problem), *sparse_methods(problem, target)]
-    methods = [direct, *faster]
+    if planar:
+        methods = [direct, *sparse_planar_methods(problem, target)]
+    else:
+        methods = [direct, *winograd_methods(problem), *sparse_methods(problem, target)]
     methods.sort(key=lambda method: schedule(problem, method, target).cycles)
     for method in [*methods[: methods.index(direct)][:MOST_FASTER_CANDIDATES], direct]:
         yield convolution(backend, node, method)
