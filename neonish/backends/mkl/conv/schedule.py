@@ -21,6 +21,7 @@ CALL_CYCLES = 60  # for each product
 L2_SHARE = 0.4  # what a unit may fill: images stream through, and a sibling thread may share it
 L2_SHARE_FOR_SUMS = 0.7  # a weight gradient's, which repeats its transforms if it has less
 MOST_SITES = 384  # a larger unit gains nothing
+STREAMED_SITES = 32  # at least, where each unit fetches all filters from beyond L2
 MOST_TILES = 48  # the same for Winograd's sites, which are many points each
 
 
@@ -79,8 +80,8 @@ class _Planner:
 
     def _unit_bands(self, room_bytes: float, site_bytes: int, bands: int, least_sites: int) -> int:
         most_sites = MOST_TILES if self.method.points > 1 else MOST_SITES
-        sites = min(max(room_bytes // site_bytes, least_sites), most_sites)
-        most = max(1, int(sites) // self.method.band_sites)
+        fitting = int(min(room_bytes // site_bytes, most_sites)) // self.method.band_sites
+        most = max(fitting, round(least_sites / self.method.band_sites), 1)
         return ceil_div(bands, ceil_div(bands, most))
 
     def _spill_cycles(self, site_bytes: int, unit_sites: int) -> float:
@@ -103,7 +104,10 @@ class _Planner:
             room = self.budget - filter_vectors * self.vector_bytes
             streamed = room < 12 * site_bytes
             unit_bands = self._unit_bands(
-                self.budget if streamed else room, site_bytes, bands, 24 if streamed else 12
+                self.budget if streamed else room,
+                site_bytes,
+                bands,
+                STREAMED_SITES if streamed else 12,
             )
             unit_sites = unit_bands * m.band_sites
             multiply = filter_vectors * FMA_CYCLES
