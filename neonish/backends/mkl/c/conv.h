@@ -3,7 +3,7 @@
  * Each is a matrix product. Its rows are *sites*: output pixels (conv_direct.c) or tiles of them
  * (conv_winograd.c). Its columns are filters, in *panels* of a few vectors. A *band* is a line or more of
  * sites across an image, and a thread takes a *unit* of bands at a time through three stages, all
- * within its L2 cache (conv.c):
+ * within its L2 cache (conv.c, conv_weight_gradient.c):
  *
  *     image --gather--> sites --multiply by the packed filters--> products --finish--> image
  *
@@ -111,8 +111,8 @@ typedef struct finisher {
     void (*finish)(const struct finisher *, i64 sample, i64 first_row, i64 rows, vf *raw);
 } finisher;
 
-/* What a way to convolve provides, as `the_method`. Each is a library of its own, so that conv.c
- * is compiled only once. `spare` is a thread's room for temporaries. */
+/* What a way to convolve provides, as `the_method`. Each is a library of its own, so that the loops
+ * are compiled only once. `spare` is a thread's room for temporaries. */
 typedef struct {
     /* A run of x, for `count` channels from `first` on, into its sites. */
     void (*gather)(const conv_args *, run, i64 first, i64 count, float *sites, vf *spare);

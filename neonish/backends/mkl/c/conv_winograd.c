@@ -85,7 +85,7 @@ INLINE void transform_line(const int size, image plane, i64 top, i64 left, i64 t
     }
     for (int i = 0; i < SPAN; i++)
         for (i64 tile = 0; tile < tiles; tile++) {
-            vf x[SPAN], y[SPAN];
+            vf x[SPAN], y[SPAN]; /* strided stores would wait for their lines one after the other */
             UNROLL for (int j = 0; j < SPAN; j++) __builtin_prefetch(to + (tile + 1) * site_stride + (i * SPAN + j) * point_stride, 1);
             UNROLL for (int j = 0; j < size; j++) x[j] = half[tile * TILE + j][i];
             if (size == SPAN) TRANSFORM_INPUT else TRANSFORM_OUTPUT_GRADIENT

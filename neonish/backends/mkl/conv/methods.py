@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from neonish.backends.mkl.conv import winograd
-from neonish.backends.mkl.conv.problem import Problem
+from neonish.backends.mkl.conv.problem import Pair, Problem
 from neonish.core.layout import ceil_div
 
 WORTHWHILE_RUN = 96  # vectors that the epilogue takes at a time, if it can
@@ -29,8 +29,8 @@ class Method:
     points: int = 1
     depth_taps: int = 1
     site_products: int = 1  # vectors that a site yields for each block of filters
-    spare_vectors: int = 0  # and
-    spare_vectors_per_band: int = 0  # of a unit
+    spare_vectors: int = 0
+    spare_vectors_per_band: int = 0  # further ones, for each band of a unit
     gather_cycles: float = 0  # for a site and a block of channels
     finish_cycles: float = 0  # for a site and a block of filters
     planar: bool = False
@@ -41,13 +41,17 @@ class Method:
     tables: dict[str, list[int]] = field(default_factory=dict)
 
 
-def sizes(p: Problem, size: tuple[int, int], out_size: tuple[int, int]) -> dict[str, Any]:
+def sizes(p: Problem, size: Pair, out_size: Pair) -> dict[str, Any]:
     return {
-        **{"samples": p.samples, "channels": p.channels, "filters": p.filters},
-        **dict(
-            zip(("height", "width", "out_height", "out_width"), (*size, *out_size), strict=True)
-        ),
-        **{"taps": math.prod(p.taps), "transposed": p.transposed},
+        "samples": p.samples,
+        "channels": p.channels,
+        "height": size[0],
+        "width": size[1],
+        "filters": p.filters,
+        "out_height": out_size[0],
+        "out_width": out_size[1],
+        "taps": math.prod(p.taps),
+        "transposed": p.transposed,
     }
 
 
@@ -96,31 +100,31 @@ def _winograd(p: Problem, tile: int, overlap_add: bool) -> Method:
     )
 
 
-def direct_method(p: Problem, planar: bool, lanes: int) -> Method:
-    size, out_size = p.size, p.out_size
-    if (p.taps, p.stride, p.padding) == ((1, 1), (1, 1), (0, 0)) and not (
-        p.x_is_pooled or p.y_is_pooled
-    ):
-        pixels = math.prod(size)  # no window needs rows, so they can be cut to suit the units
+def _recut(p: Problem) -> tuple[Pair, Pair]:
+    """The sizes of x and y. If no window needs their rows, those are cut to suit the units."""
+    is_pointwise = (p.taps, p.stride, p.padding) == ((1, 1), (1, 1), (0, 0))
+    if is_pointwise and not (p.x_is_pooled or p.y_is_pooled):
+        pixels = math.prod(p.size)
         width = max(n for n in range(1, 65) if pixels % n == 0)
-        if width > size[1] or size[1] > 4 * width > 32:
-            size = out_size = pixels // width, width
+        if width > p.size[1] or p.size[1] > 4 * width > 32:
+            return (pixels // width, width), (pixels // width, width)
+    return p.size, p.out_size
 
-    # Along each axis and for each phase: (place in the filter, offset in x) of its taps.
-    axes = []
-    for taps, stride, padding, dilation in zip(
-        p.taps, p.stride, p.padding, p.dilation, strict=True
-    ):
-        if p.transposed:  # dx[stride * i + phase] takes dy[i + offset]
-            shifts = [
-                [(r, phase + padding - r * dilation) for r in range(taps)]
-                for phase in range(stride)
-            ]
-            axes.append(
-                [[(r, at // stride) for r, at in row if at % stride == 0] for row in shifts]
-            )
-        else:
-            axes.append([[(r, r * dilation) for r in range(taps)]])
+
+def _phases_along(p: Problem, axis: int) -> list[list[Pair]]:
+    """For each phase, its taps as (place in the filter, offset in x)."""
+    taps, stride = range(p.taps[axis]), p.stride[axis]
+    if not p.transposed:
+        return [[(r, r * p.dilation[axis]) for r in taps]]
+    shifts = [(r, p.padding[axis] - r * p.dilation[axis]) for r in taps]
+    return [  # dx[stride * i + phase] takes dy[i + offset]
+        [(r, (phase + shift) // stride) for r, shift in shifts if (phase + shift) % stride == 0]
+        for phase in range(stride)
+    ]
+
+
+def direct_method(p: Problem, planar: bool, lanes: int) -> Method:
+    (size, out_size), axes = _recut(p), [_phases_along(p, 0), _phases_along(p, 1)]
     phases = [
         [(r * p.taps[1] + s, down, across) for (r, down), (s, across) in itertools.product(*pair)]
         for pair in itertools.product(*axes)
@@ -131,6 +135,7 @@ def direct_method(p: Problem, planar: bool, lanes: int) -> Method:
     band_rows = 2 if p.y_is_pooled and not p.is_weight_grad else 1
     columns = ceil_div(out_size[1], phases_across)
     padded_row = ceil_div(max(columns * steps[1] + reach[1], left + size[1]), lanes) + 1
+    band_vectors = band_rows * steps[0] * padded_row if planar else columns * len(phases)
     return Method(
         "direct:planar" if planar else "direct",
         "conv_direct.c",
@@ -144,9 +149,7 @@ def direct_method(p: Problem, planar: bool, lanes: int) -> Method:
         depth_taps=math.prod(p.taps),
         site_products=len(phases),
         spare_vectors=max(size[1], out_size[1]) + (reach[0] * padded_row + 2) * planar,
-        spare_vectors_per_band=band_rows * steps[0] * padded_row
-        if planar
-        else columns * len(phases),
+        spare_vectors_per_band=band_vectors,
         gather_cycles=math.prod(p.taps) * (3 * p.channels / lanes if planar else 4),
         finish_cycles=2 * len(phases),
         planar=planar,

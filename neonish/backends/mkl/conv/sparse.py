@@ -126,9 +126,14 @@ def _schedule_planar(p: Problem, method: Method, target: Target) -> Schedule:
     return Schedule(
         ceil_div(p.samples * method.bands, parts) * method.band_sites * (making + applying),
         {
-            **{"bands": method.bands, "band_sites": method.band_sites, "band_parts": parts},
-            **{"unit_bands": unit_bands, "depth_stride": row_vectors * lanes},
-            **{"products_at": products_at, "spare_at": spare_at, "task_vectors": task_vectors},
+            "bands": method.bands,
+            "band_sites": method.band_sites,
+            "band_parts": parts,
+            "unit_bands": unit_bands,
+            "depth_stride": row_vectors * lanes,
+            "products_at": products_at,
+            "spare_at": spare_at,
+            "task_vectors": task_vectors,
             "workspace_vectors": spare_at + spare_vectors,
         },
         parts * (spare_at + spare_vectors) * vector_bytes,

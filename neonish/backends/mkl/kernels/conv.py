@@ -57,8 +57,10 @@ def convolution(backend: MklBackend, node: Node, method: Method) -> Kernel:
     problem, pointers, flags = read(node)
     plan = schedule(problem, method, target_of(backend))
     stages = backend.source(method.file, **method.macros)
-    has_own_loops = method.planner and problem.is_weight_grad
-    loops = stages if has_own_loops else backend.source("conv.c")
+    if not problem.is_weight_grad:
+        loops = backend.source("conv.c")
+    else:
+        loops = stages if method.planner else backend.source("conv_weight_gradient.c")
     products = product_source(backend, rows_are_adjacent=method.planar != problem.is_weight_grad)
     tables = {name: np.array(table, np.int64) for name, table in method.tables.items()}
     constants = method.arguments | plan.arguments | flags

@@ -1,0 +1,83 @@
+/* The parts into which a convolution is cut (see conv.h), and the memory that each of them touches. */
+#pragma once
+#include "conv.h"
+
+#define METHOD ((const method *)a->method)
+#define POINTS a->points
+#define DEPTH_TAPS a->depth_taps
+#define HAS_PROLOGUE (a->prologue != 0)
+#define BLOCKED_X (a->depth_stride == 1 ? a->x : 0)
+
+/* A panel: `vectors` blocks of filters from `first` on. */
+typedef struct { i64 first, vectors; } panel;
+
+INLINE panel panel_at(const conv_args *a, i64 i) {
+    const i64 blocks = ceil_div(a->filters, LANES), first = share(blocks, i, a->panels);
+    return (panel){first, share(blocks, i + 1, a->panels) - first};
+}
+
+/* Defines `r`, each run in the bands [first, end), which count through all samples. */
+#define EACH_RUN(first, end)                                                                        \
+    for (run r = {(first) / a->bands, (first) % a->bands};                                          \
+         (r.bands = lesser(a->bands - r.band, (end) - r.sample * a->bands - r.band)) > 0;           \
+         r.site += r.bands * a->band_sites, r.sample++, r.band = 0)
+
+/* The bands [first, end). The next unit of the same part ends at `next_end`. */
+typedef struct { i64 number, first, end, next_end; } unit;
+
+/* Defines `u`, each of the nearly equal units in one part of the bands. */
+#define EACH_UNIT(part) for (unit u = unit_at(a, part, 0); u.first < u.end; u = unit_at(a, part, u.number + 1))
+
+static unit unit_at(const conv_args *a, i64 part, i64 number) {
+    const i64 begin = share(a->samples * a->bands, part, a->band_parts);
+    const i64 size = share(a->samples * a->bands, part + 1, a->band_parts) - begin, units = ceil_div(size, a->unit_bands);
+#define START(n) (begin + share(size, lesser(n, units), units))
+    return (unit){number, START(number), START(number + 1), START(number + 2)};
+}
+
+#define FIRST_PANEL(part) share(a->panels, part, a->panel_parts)
+#define EACH_PANEL(part) for (i64 i = FIRST_PANEL(part); i < FIRST_PANEL((part) + 1); i++)
+
+/* The pixels [begin, end) of `count` planes that follow one another. The first is at `at`, in vectors. */
+typedef struct { i64 at, pixels, count, begin, end; } patch;
+
+/* The first of an image's pixels that belongs to a band, as far as that can be said. */
+static i64 first_pixel(const conv_args *a, i64 band, i64 height, i64 width, int is_made) {
+    if (!is_made || !band || band == a->bands) return share(height * width, band, a->bands);
+    return lesser(height, band * a->band_step + a->band_lead) * width;
+}
+
+static patch patch_of(const conv_args *a, run r, i64 channels, i64 height, i64 width, panel blocks, int is_made) {
+    const i64 at = (r.sample * ceil_div(channels, LANES) + blocks.first) * height * width;
+    return (patch){at, height * width, blocks.vectors, first_pixel(a, r.band, height, width, is_made),
+                   first_pixel(a, r.band + r.bands, height, width, is_made)};
+}
+
+static patch x_patch(const conv_args *a, run r, panel blocks, int is_made) {
+    const int pooled = a->x_index != 0;
+    return patch_of(a, r, a->channels, a->height >> pooled, a->width >> pooled, blocks, is_made);
+}
+
+static patch y_patch(const conv_args *a, run r, panel blocks, int is_made) {
+    const int pooled = a->pool || a->y_index;
+    return patch_of(a, r, a->filters, a->out_height >> pooled, a->out_width >> pooled, blocks, is_made);
+}
+
+static void will_touch(lookahead *l, const vf *image, patch p) {
+    if (!image) return;
+    if (p.end - p.begin == p.pixels) will_need(l, image + p.at, p.count * p.pixels);
+    else for (i64 i = 0; i < p.count; i++) will_need(l, image + p.at + i * p.pixels + p.begin, p.end - p.begin);
+}
+
+/* The same for the image that a prologue makes, if there is one. */
+static void will_gather(lookahead *l, const conv_args *a, const vf *image, patch p) {
+    will_touch(l, image, p);
+    if (a->ingredient != image) will_touch(l, a->ingredient, p);
+    if (a->other_ingredient != image) will_touch(l, a->other_ingredient, p);
+}
+
+static void run_prologue(const conv_args *a, patch p, i64 first_block) {
+    void (*make)(const void *, i64 at, i64 length, i64 channel) = a->prologue;
+    for (i64 i = 0; i < p.count; i++)
+        make(a->prologue_args, p.at + i * p.pixels + p.begin, p.end - p.begin, (first_block + i) * LANES);
+}

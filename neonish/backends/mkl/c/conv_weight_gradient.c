@@ -1,0 +1,100 @@
+/* The loops of a weight gradient (see conv.h), around the stages of its method.
+ *
+ * It is the product of the sites of x, transposed, with those of dy. A task owns a chunk of the
+ * channels, some panels and a part of the bands, and its sums stay in its L2. They are
+ * [panel][point][tap][channel of the chunk][vector of the panel].
+ */
+#include "conv_parts.h"
+
+typedef struct {
+    i64 band_part, panel_part, first, count; /* the last two are its channels */
+    vf *sums;
+} task;
+
+#define CHUNK_CHANNELS lesser(a->chunk_blocks * LANES, a->channels)
+#define CHUNKS ceil_div(a->channels, CHUNK_CHANNELS)
+
+/* A task that has all of the bands stores its results itself, and the next takes over its memory. */
+static task task_at(const conv_args *a, i64 number) {
+    const i64 first = number / a->panel_parts % CHUNKS * CHUNK_CHANNELS;
+    vf *sums = (vf *)a->partial + (a->band_parts == 1 ? omp_get_thread_num() : number) * a->task_vectors;
+    return (task){number / a->panel_parts / CHUNKS, number % a->panel_parts, first, lesser(CHUNK_CHANNELS, a->channels - first), sums};
+}
+
+static vf *sums_of(const conv_args *a, task t, panel p) {
+    return t.sums + (p.first - panel_at(a, FIRST_PANEL(t.panel_part)).first) * POINTS * DEPTH_TAPS * t.count;
+}
+
+/* While panel `i` is multiplied: the next panel's dy, which after the last is the next unit's. */
+static void look_ahead_of_sums(lookahead *l, const conv_args *a, task t, unit u, i64 i) {
+    const int is_last = i + 1 == FIRST_PANEL(t.panel_part + 1);
+    const panel next = panel_at(a, is_last ? FIRST_PANEL(t.panel_part) : i + 1);
+    forget(l);
+    EACH_RUN(is_last ? u.end : u.first, is_last ? u.next_end : u.end) {
+        if (is_last) will_touch(l, BLOCKED_X, x_patch(a, r, (panel){t.first / LANES, ceil_div(t.count, LANES)}, 0));
+        will_gather(l, a, a->y, y_patch(a, r, next, HAS_PROLOGUE));
+    }
+}
+
+static void add_unit(const conv_args *a, task t, unit u, vf *own) {
+    const i64 sites = (u.end - u.first) * a->band_sites, depth = DEPTH_TAPS * t.count;
+    vf *gradients = own + a->products_at, *spare = own + a->spare_at;
+    EACH_RUN(u.first, u.end) METHOD->gather(a, r, t.first, t.count, (float *)own, spare);
+    EACH_PANEL(t.panel_part) {
+        const panel p = panel_at(a, i);
+        const i64 point_stride = sites * p.vectors | 1;
+        EACH_RUN(u.first, u.end) {
+            if (HAS_PROLOGUE) run_prologue(a, y_patch(a, r, p, 1), p.first);
+            for (i64 v = 0; v < p.vectors; v++)
+                METHOD->gather_gradient(a, r, p.first + v, gradients + r.site * p.vectors + v, p.vectors, point_stride, spare);
+        }
+        lookahead later;
+        look_ahead_of_sums(&later, a, t, u, i);
+        vf *to = sums_of(a, t, p);
+        for (i64 point = 0; point < POINTS; point++)
+            multiply_in_steps(a->multiply, (product){
+                .a = (float *)own + point * a->point_stride, .a_row_stride = a->depth_stride, .a_depth_stride = a->site_stride,
+                .b = gradients + point * point_stride,
+                .c = to + point * depth * p.vectors, .c_row_stride = p.vectors, .c_vector_stride = 1,
+                .rows = depth, .depth = sites, .vectors = p.vectors, .accumulate = u.number > 0, .later = &later}, 0);
+    }
+}
+
+/* Turn a task's sums for one block of its channels, and those of the other parts of the bands, into dw. */
+static void store_block(const conv_args *a, task t, i64 channel) {
+    const i64 count = lesser(LANES, t.count - channel), part_vectors = CHUNKS * a->panel_parts * a->task_vectors;
+    EACH_PANEL(t.panel_part) {
+        const panel p = panel_at(a, i);
+        const i64 stride = t.count * p.vectors, filter_size = a->channels * a->taps;
+        vf *total = sums_of(a, t, p) + channel * p.vectors;
+        for (i64 part = 1; part < a->band_parts; part++)
+            for (i64 row = 0; row < POINTS * DEPTH_TAPS; row++)
+                for (i64 j = row * stride; j < row * stride + count * p.vectors; j++) total[j] += total[part * part_vectors + j];
+        vf g[LANES * (a->taps + 1)] __attribute__((aligned(64)));
+        for (i64 v = 0, filter = p.first * LANES; v < p.vectors; v++, filter += LANES) {
+            METHOD->collect_filters(a, g, count, total + v, stride, p.vectors);
+            store_transposed(g, count * a->taps, a->w + filter * filter_size + (t.first + channel) * a->taps, filter_size, a->filters - filter);
+        }
+    }
+}
+
+void weight_gradient(const conv_args *a) {
+    const i64 tasks_of_a_part = CHUNKS * a->panel_parts;
+#pragma omp parallel
+    {
+#pragma omp for schedule(dynamic)
+        for (i64 number = 0; number < a->band_parts * tasks_of_a_part; number++) {
+            const task t = task_at(a, number);
+            EACH_UNIT(t.band_part) add_unit(a, t, u, (vf *)a->workspace + omp_get_thread_num() * a->workspace_vectors);
+            for (i64 c = 0; a->band_parts == 1 && c < t.count; c += LANES) store_block(a, t, c);
+        }
+        if (a->band_parts > 1) {
+#pragma omp for schedule(static) collapse(2)
+            for (i64 number = 0; number < tasks_of_a_part; number++)
+                for (i64 block = 0; block < a->chunk_blocks; block++) {
+                    const task t = task_at(a, number);
+                    if (block * LANES < t.count) store_block(a, t, block * LANES);
+                }
+        }
+    }
+}
