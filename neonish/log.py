@@ -10,6 +10,8 @@ logging.addLevelName(DISPLAY, "DISPLAY")
 
 
 class _Logger(logging.Logger):
+    """A standard logger, with neon's `display`."""
+
     def display(self, message: object, *args: Any, **kwargs: Any) -> None:
         """Log at the level DISPLAY. Until logging is configured, that prints to stderr."""
         kwargs.setdefault("stacklevel", 2)

@@ -158,6 +158,10 @@ class Backend(NeonFunctions, Revised, ABC):
         """Make another library's `stream`, numbered as in DLPack, wait for the work so far."""
         return
 
+    def collective_route(self) -> str:
+        """How tensors travel between workers unless the user chooses: "mpi" or "nccl"."""
+        return "mpi"
+
     def passes(self) -> Sequence[Callable[[Graph], Graph]]:
         """The backend's own rewrites and fusions, in order."""
         return ()
@@ -234,15 +238,19 @@ class Backend(NeonFunctions, Revised, ABC):
         return self.array(np.from_dlpack(source))
 
     def zeros(self, shape: int | Sequence[int], dtype: Any = None, **options: Any) -> Tensor:
+        """A tensor of zeros, with the arguments of `empty`."""
         return self.array(np.broadcast_to(0.0, shape), dtype, **options)
 
     def ones(self, shape: int | Sequence[int], dtype: Any = None, **options: Any) -> Tensor:
+        """A tensor of ones, with the arguments of `empty`."""
         return self.array(np.broadcast_to(1.0, shape), dtype, **options)
 
     def empty_like(self, other: Tensor, dtype: Any = None, **options: Any) -> Tensor:
+        """`empty`, with the shape and by default the type of `other`."""
         return self.empty(other.shape, dtype or other.dtype, **options)
 
     def zeros_like(self, other: Tensor, dtype: Any = None, **options: Any) -> Tensor:
+        """`zeros`, with the shape and by default the type of `other`."""
         return self.zeros(other.shape, dtype or other.dtype, **options)
 
     def duplicate(self, tensor: Tensor) -> Tensor:
@@ -316,10 +324,10 @@ class Backend(NeonFunctions, Revised, ABC):
                 refusals.append(str(refusal))
         if not node.body:
             reason = "; ".join(dict.fromkeys(refusals)) or "no faster kernel is left for this op"
-            slow_because = f"it runs on the NumPy reference: {reason}" if self.kernels else None
-            yield _complete(
-                replace(host_kernel(self, node, offered), slow_because=slow_because), node
-            )
+            kernel = host_kernel(self, node, offered)
+            if self.kernels and _has_work(node):
+                kernel = replace(kernel, slow_because=f"it runs on the NumPy reference: {reason}")
+            yield _complete(kernel, node)
 
     def kernel_for(self, node: Node, offered: tuple[Layout, ...]) -> Kernel:
         """The best kernel for `node`. A fused node may have none, which raises `Unsupported`."""
@@ -367,6 +375,11 @@ class Backend(NeonFunctions, Revised, ABC):
 
 
 _NOTHING = Buffer(0, 0, None)
+
+
+def _has_work(node: Node) -> bool:
+    reads = not node.inputs or any(value.size for value in node.inputs)
+    return reads and any(value.size for value in node.outputs)
 
 
 def _complete(kernel: Kernel, node: Node) -> Kernel:
