@@ -97,9 +97,8 @@ class Audit:
             self._passes += 1
             again = self._passes == 1 and spent < _QUICK_SECONDS
             self._steps_to_pass = _SECOND_PASS_STEP - 1 if again else math.inf
-        self._due_at = (
-            perf_counter() + (0 if fault else _TURN_SECONDS if is_pass else spent) / share
-        )
+        charged = _TURN_SECONDS if is_pass else spent
+        self._due_at = perf_counter() + (0 if fault else charged / share)
         return fault
 
     def _sample(self, launcher: Launcher, inspection: Inspection) -> Iterator[tuple[Value, Region]]:

@@ -77,9 +77,8 @@ class Referee:
         stage, (rows, *others) = _Stage(self, member), whole(output)
         count = max(_BLOCK_ELEMENTS * len(rows) // output.size, 1)
         blocks = [(rows[start : start + count], *others) for start in rows[::count]]
-        repeats_work = len(blocks) * stage.work(output, blocks[0]) > 2 * stage.work(
-            output, whole(output)
-        )
+        work_in_blocks = len(blocks) * stage.work(output, blocks[0])
+        repeats_work = work_in_blocks > 2 * stage.work(output, whole(output))
         if repeats_work or any(map(count_flops, stage.members())):
             return False
         return not any(_Stage(self, member).judge(output, block) for block in blocks)
@@ -211,10 +210,8 @@ class _Stage:
         (x,), attrs = computed.op.inputs, computed.op.attrs
         window = attrs["kernel_size"], attrs["stride"], attrs["padding"], attrs["dilation"]
         windows = Windows(x.shape[2:], output.shape[2:], *window)
-        cells, slack = (
-            windows.gather(x, -np.inf),
-            self.slack(self.last.inputs[0], computed.needs[0]),
-        )
+        cells = windows.gather(x, -np.inf)
+        slack = self.slack(self.last.inputs[0], computed.needs[0])
         valid = (got >= 0) & (got < cells.shape[2])
         picked = np.take_along_axis(cells, np.where(valid, got, 0)[:, :, None].astype(int), 2)
         margin = 0 if slack is None else 2 * REACH * windows.gather(slack).max(2)

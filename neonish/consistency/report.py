@@ -37,6 +37,7 @@ class Report:
 
     @property
     def ok(self) -> bool:
+        """Was there no fault?"""
         return not self.faults
 
     @property

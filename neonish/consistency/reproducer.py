@@ -183,10 +183,15 @@ def _read(path: Path) -> _Case:
             if len(layouts) != len(node.inputs):
                 raise ValueError("its layouts do not match its inputs")
             return _Case(
-                *(node, arrays, layouts, str(kernel["name"]), int(kernel["tile"]), backend["name"]),
-                {"precision": backend["precision"], "threads": backend["threads"]},
-                int(told["fault"]["step"]),
-                dict(told["versions"]),
+                node,
+                arrays,
+                layouts,
+                kernel=str(kernel["name"]),
+                tile=int(kernel["tile"]),
+                backend=backend["name"],
+                options={"precision": backend["precision"], "threads": backend["threads"]},
+                step=int(told["fault"]["step"]),
+                versions=dict(told["versions"]),
             )
         except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
             raise ValueError(f"{path} is not a usable reproducer: {error}") from None

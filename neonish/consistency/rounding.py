@@ -44,11 +44,9 @@ _OPERAND_UNITS = {"fp32": 0.0, "tf32": 2.0**-10, "bf16": 2.0**-8, "fp16": 2.0**-
 _SLIDING = {*CONVOLUTIONS, *TRANSPOSED_CONVOLUTIONS, "conv_input_grad", "conv_weight_grad"}
 _PRODUCTS = {*_SLIDING, "matmul", "linear"}
 #: Ops that only move or pick elements, and so round nothing.
-_MOVES = {
-    *("reshape", "transpose", "slice", "unslice", "concatenate", "convert", "take", "embedding"),
-    *(*MAX_POOLS, "max", "max_pool_index", "argmax", "all_finite", "find_invalid", "random_mask"),
-    *("put_rows", "unique_ids"),
-}
+_MOVES = {"reshape", "transpose", "slice", "unslice", "concatenate", "convert", "take", "embedding"}
+_MOVES |= {*MAX_POOLS, "max", "max_pool_index", "argmax", "all_finite", "find_invalid"}
+_MOVES |= {"random_mask", "put_rows", "unique_ids"}
 _PICKS = {"relu", "relu_grad", "where", "maximum", "minimum", "negative", "abs", "sign", "floor"}
 _PICKS |= {"rint", "copy", "broadcast_to", "full"}
 _ARITHMETIC = {"add", "subtract", "multiply", "divide", "sqrt", "dropout", "cast"}
@@ -56,8 +54,11 @@ _STEPS = {("relu_grad", 1), ("sign", 0), ("floor", 0), ("rint", 0)}  # (op, inpu
 #: Sums, with the inputs that they subtract. With those made negative and the rest positive, the op
 #: itself adds up the sizes of its terms.
 _SUMS: dict[str, tuple[int, ...]] = {
-    **dict.fromkeys((*_PRODUCTS, *AVG_POOLS, "avg_pool_grad", "max_pool_grad"), ()),
-    **dict.fromkeys(("sum", "take_grad"), ()),
+    **dict.fromkeys((*_PRODUCTS, *AVG_POOLS), ()),
+    "avg_pool_grad": (),
+    "max_pool_grad": (),
+    "sum": (),
+    "take_grad": (),
     "batch_norm": (1,),
     "batch_norm_param_grads": (2,),
     "batch_norm_input_grad": (2, 5, 6),

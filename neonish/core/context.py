@@ -54,6 +54,7 @@ def find_backend() -> Backend | None:
 
 
 def current_backend() -> Backend:
+    """The backend of the innermost `with backend:` block, or else that of `gen_backend`."""
     backend = find_backend()
     if backend is None:
         raise RuntimeError("there is no backend yet: call neonish.backends.gen_backend() first")

@@ -13,6 +13,7 @@ import neonish  # operators are ops, and ops are built on tensors: they are look
 from neonish.core import dlpack
 from neonish.core.context import context
 from neonish.core.layout import PLAIN, Layout, Shape
+from neonish.core.remembered import Remembered
 from neonish.core.revision import Revised
 
 if TYPE_CHECKING:
@@ -44,11 +45,11 @@ class Tensor(Revised):
     layer: str | None = None  # and the layer's name
     layer_class: str | None = None  # and its class
     lengths: Tensor | None = None  # of a padded batch of sequences: the real steps of each row
-    logits: tuple[str, Tensor] | None = None  # the softmax or sigmoid that made it, and its input
-    labels: Tensor | None = None  # of a one-hot tensor: the class indices
     source: tuple[Record, int] | None = None  # the recorded call that made it, and which output
     whole_shape: Shape | None = None  # if it is one worker's shard: the shape that all add up to
     grad_mode: Literal["write", "add"] | None = None
+    _logits: tuple[str, Remembered] | None = None
+    _labels: Remembered | None = None
     _grad: Any = None
     _frozen = False
     _optimizer_state: dict[str, Tensor] | None = None
@@ -105,6 +106,7 @@ class Tensor(Revised):
     fill = copy = copy_from = set  # neon's names
 
     def item(self) -> Any:
+        """The one element, as a Python number."""
         return self.get().item()
 
     def alias(self) -> Tensor:
@@ -182,6 +184,34 @@ class Tensor(Revised):
             twin.optimizer_state[key] = state.__deepcopy__(memo)
         return twin
 
+    # What it was made from, which gives a cross-entropy a more exact way
+
+    @property
+    def logits(self) -> tuple[str, Tensor] | None:
+        """The op that made it, "softmax" or "sigmoid", and that op's input. Provisional."""
+        if self._logits is None:
+            return None
+        made_by, remembered = self._logits
+        source = self._recall(remembered)
+        return None if source is None else (made_by, source)
+
+    @logits.setter
+    def logits(self, logits: tuple[str, Tensor] | None) -> None:
+        self._logits = None if logits is None else (logits[0], Remembered(logits[1]))
+
+    @property
+    def labels(self) -> Tensor | None:
+        """Of a one-hot tensor: the class indices. Provisional."""
+        return None if self._labels is None else self._recall(self._labels)
+
+    @labels.setter
+    def labels(self, labels: Tensor | None) -> None:
+        self._labels = None if labels is None else Remembered(labels)
+
+    def _recall(self, remembered: Remembered) -> Tensor | None:
+        is_captured = context.trace and not self.is_placeholder  # it may differ at each replay
+        return None if is_captured else remembered.recall()
+
     # Gradients
 
     def attach_grad(self, mode: Literal["write", "add"] = "write") -> None:
@@ -213,6 +243,7 @@ class Tensor(Revised):
 
     @property
     def requires_grad(self) -> bool:
+        """Does `backward` pass a gradient to it, or through it?"""
         return self.source is not None or (self.grad_mode is not None and not self._frozen)
 
     @property
@@ -253,9 +284,11 @@ class Tensor(Revised):
         neonish.ops.assign(self, values, key)
 
     def reshape(self, *shape: Any) -> Tensor:
+        """See `neonish.ops.reshape`."""
         return neonish.ops.reshape(self, shape[0] if len(shape) == 1 else shape)
 
     def transpose(self, *axes: Any) -> Tensor:
+        """See `neonish.ops.transpose`."""
         return neonish.ops.transpose(self, axes[0] if len(axes) == 1 else axes or None)
 
     @property

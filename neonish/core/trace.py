@@ -22,6 +22,13 @@ class IndexCheck(NamedTuple):
     finding: Tensor
     explain: Callable[[int, int], str]
 
+    def enforce(self) -> None:
+        """Raise now if it has failed, or inside a trace leave that to whoever replays it."""
+        if context.trace:
+            context.trace.index_checks.append(self)
+        else:
+            self.raise_if_failed(self.finding.get().tolist())
+
     def raise_if_failed(self, finding: Sequence[int]) -> None:
         if finding[0] >= 0:
             raise ValueError(self.explain(int(finding[0]), int(finding[1])))

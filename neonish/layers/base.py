@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -22,6 +23,7 @@ from neonish.ops.operands import as_tensor, backend_of
 from neonish.ops.sequences import with_lengths
 
 _taps: ContextVar[dict[str, Any] | None] = ContextVar("taps", default=None)
+_most_values: ContextVar[float] = ContextVar("most_values", default=math.inf)
 
 
 @contextmanager
@@ -33,6 +35,16 @@ def tapped() -> Iterator[dict[str, Any]]:
         yield outputs
     finally:
         _taps.reset(token)
+
+
+@contextmanager
+def parameters_within(values: int) -> Iterator[None]:
+    """Refuse to make a larger parameter in a block, whose sizes come from a file."""
+    token = _most_values.set(values)
+    try:
+        yield
+    finally:
+        _most_values.reset(token)
 
 
 class Layer(Configurable):
@@ -129,6 +141,8 @@ class Layer(Configurable):
         shape = tuple(np.atleast_1d(shape).astype(int).tolist())  # type: ignore[arg-type]
         if isinstance(init, type):
             raise TypeError(f"an initializer is an object: write {init.__name__}(...)")
+        if math.prod(shape) > _most_values.get():
+            raise ValueError(f"weights of the shape {shape} are more than the file holds")
         tensor = self.be.zeros((*shape, 1, 1)[: max(len(shape), 2)])
         (init if isinstance(init, Initializer) else Constant(init)).fill(tensor)
         return tensor.get().reshape(shape)

@@ -2,21 +2,29 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from neonish import ops
 from neonish.core.configurable import Configurable
+from neonish.core.context import context
 from neonish.core.tensor import Tensor
+from neonish.errors import SlowPathWarning
 from neonish.ops.recurrent import recurrent
 from neonish.transforms import Identity, Logistic, Rectlin, Tanh
 
 Function = Callable[[Tensor], Tensor]
 
 _NAMES: dict[Any, str] = {
-    **{Identity: "identity", Rectlin: "relu", Logistic: "sigmoid", Tanh: "tanh"},
-    **{ops.relu: "relu", ops.sigmoid: "sigmoid", ops.tanh: "tanh"},
+    Identity: "identity",
+    Rectlin: "relu",
+    Logistic: "sigmoid",
+    Tanh: "tanh",
+    ops.relu: "relu",
+    ops.sigmoid: "sigmoid",
+    ops.tanh: "tanh",
 }
 
 
@@ -25,6 +33,16 @@ def _name_in_op(function: Function) -> str | None:
         return _NAMES.get(function)
     function.watch()
     return None if getattr(function, "slope", 0) else _NAMES.get(type(function))
+
+
+def _warn_of_unrolling(function: Function) -> None:
+    warnings.warn(
+        f"{context.origin.describe('recurrent')} is slow: with the activation "
+        f"{getattr(function, '__name__', function)} it runs step by step, in ordinary ops. Tanh, "
+        "Logistic, Identity and Rectlin without a slope run as one kernel",
+        SlowPathWarning,
+        stacklevel=2,
+    )
 
 
 @dataclass(frozen=True)
@@ -42,6 +60,7 @@ class Recurrence:
         """The outputs and the final state, for projected inputs `a` (N, T, G * H)."""
         f, s = _name_in_op(self.activation), _name_in_op(self.gate_activation)
         if not (f and s):
+            _warn_of_unrolling(self.gate_activation if f else self.activation)
             return self.unrolled(a, state, lengths)
         operands = a, self.weight, state, lengths, self.bias
         return recurrent(

@@ -81,12 +81,8 @@ def whole_ids(x: Tensor) -> Tensor:
     """Floats as ids. One with a fraction is an error, as it is a sign of scaled inputs."""
     who, per_row = context.origin.describe("embedding"), math.prod(x.shape[1:])
     has_fraction = (x != ops.floor(x)).astype(INT32)
-    check = IndexCheck(
+    IndexCheck(
         apply("find_invalid", has_fraction, low=0, high=1, ignore=None),
         lambda at, _: f"{who}: an id in row {at // per_row} of the batch is not a whole number",
-    )
-    if context.trace:
-        context.trace.index_checks.append(check)
-    else:
-        check.raise_if_failed(check.finding.get().tolist())
+    ).enforce()
     return x.astype(INT32)

@@ -65,10 +65,8 @@ def entry_of(layer: Layer, keep_states: bool) -> dict[str, Any]:
     }
     kept = {name: tensor.optimizer_state for name, tensor in tensors.items() if tensor.grad_mode}
     if keep_states and kept:
-        shared = [
-            name for name in next(iter(kept.values())) if all(name in s for s in kept.values())
-        ]
         first = next(iter(kept.values()))
+        shared = [name for name in first if all(name in state for state in kept.values())]
         names = [name for name in shared if first[name].dtype.kind == "f"]
         matrices = [
             layer.neon_matrices({k: s[name].get() for k, s in kept.items()}) for name in names

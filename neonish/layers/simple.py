@@ -59,6 +59,12 @@ class Reshape(Layer):
         return ops.flatten(y) if y.shape[2] == 1 else y.transpose(0, 2, 1)
 
 
+def new_random_state(layer: Layer) -> Tensor:
+    """The state of a layer's own random stream. Outside a model, its number is drawn."""
+    stream = layer.position or layer.be.rng.randint(2**16, 2**31)
+    return layer.be.array([layer.be.rng_seed, stream, 0], np.int64)
+
+
 class Dropout(Layer):
     """In training, keeps each element with probability `keep`. Inference multiplies by `keep`.
 
@@ -74,9 +80,7 @@ class Dropout(Layer):
         self.keep, self.compat_mode = keep, compat_mode
 
     def build(self, in_shape: Any) -> None:
-        # Outside a model a layer has no position, so it draws a stream of its own.
-        stream = self.position or self.be.rng.randint(2**16, 2**31)
-        self.random_state = self.be.array([self.be.rng_seed, stream, 0], np.int64)
+        self.random_state = new_random_state(self)
 
     def forward(self, x: Tensor) -> Tensor:
         (x,) = floats(x)

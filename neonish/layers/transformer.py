@@ -10,14 +10,13 @@ import numbers
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from neonish import autograd, ops
 from neonish.core.layout import Shape
 from neonish.core.tensor import Tensor
 from neonish.initializers import Gaussian
 from neonish.layers.base import Layer
 from neonish.layers.embedding import whole_ids
+from neonish.layers.simple import new_random_state
 from neonish.ops.attention import additive_mask, attend
 from neonish.ops.operands import BOOL, Operand, as_tensor, is_float
 from neonish.ops.random import drop
@@ -69,13 +68,11 @@ class _Sublayer(Layer):
         self.dropout, self.init = dropout, init
 
     def build(self, in_shape: Shape) -> None:
-        stream = self.position or self.be.rng.randint(2**16, 2**31)  # as `Dropout` does
-        self.random_state = self.be.array([self.be.rng_seed, stream, 0], np.int64)
+        self.random_state = new_random_state(self)
 
     def matrix(self, rows: int, columns: int) -> Tensor:
-        return self.parameter(
-            (rows, columns), Gaussian(0, 0.02) if self.init is None else self.init
-        )
+        init = Gaussian(0, 0.02) if self.init is None else self.init
+        return self.parameter((rows, columns), init)
 
     def projection(self, outputs: int, inputs: int) -> tuple[Tensor, Tensor]:
         return self.matrix(outputs, inputs), self.parameter(outputs, 0)

@@ -77,7 +77,7 @@ def _infer_transposed(
     _check_channels(x, w.shape[0])
     _check_bias(bias, w.shape[1] * groups)
     if any(map(operator.ge, window["output_padding"], window["stride"])):
-        raise ValueError(f"output_padding must be less than the stride {window['stride']}")
+        raise ValueError(f"the op's output_padding is less than the stride {window['stride']}")
     sizes = restored_sizes(x.shape[2:], w.shape[2:], **window)
     if min(sizes) < 1:
         raise ValueError(f"padding {window['padding']} leaves nothing of the input {x.shape}")
@@ -140,6 +140,8 @@ def _convolve(op: str, ndim: int, operands: list[Tensor], groups: int, **window:
         return _convolve(op, ndim, [x[None], w, *bias], groups, **window)[0]
     if x.ndim != ndim + 2 or w.ndim != ndim + 2:
         raise refuse(op, f"the input {x.shape} and the filter {w.shape} need {ndim + 2} axes each")
+    if not w.size:
+        raise refuse(op, f"the filter {w.shape} is empty")
     if groups < 1 or w.shape[0] % groups:
         raise refuse(op, f"the filter {w.shape} cannot be split into {groups} groups")
     padding = window.pop("padding")
@@ -149,8 +151,21 @@ def _convolve(op: str, ndim: int, operands: list[Tensor], groups: int, **window:
     }
     if isinstance(padding, str) and op in CONVOLUTIONS:
         x, padding = _named_padding(op, padding, x, w, **attrs)
+    if op in TRANSPOSED_CONVOLUTIONS:
+        x, attrs["output_padding"] = _within_a_stride(op, x, **attrs)
     attrs["padding"] = per_axis(op, "padding", padding, ndim, least=0)
     return apply(op, x, w, *bias, groups=int(groups), **attrs)
+
+
+def _within_a_stride(
+    op: str, x: Tensor, stride: Shape, dilation: Shape, output_padding: Shape
+) -> tuple[Tensor, Shape]:
+    """Turn each whole stride of `output_padding`, which no kernel takes, into zeros after `x`."""
+    if any(map(operator.ge, output_padding, map(max, stride, dilation))):
+        limits = f"the stride {stride} or the dilation {dilation}"
+        raise refuse(op, f"output_padding must be less than {limits}, not {output_padding}")
+    strides, rest = zip(*map(divmod, output_padding, stride), strict=True)
+    return pad(x, [(0, 0), (0, 0), *((0, count) for count in strides)]), rest
 
 
 def _named_padding(

@@ -67,11 +67,7 @@ def require_in_range(
         return f"{who}: {noun} {index}{row} is out of range; it must be from {low} to {count - 1}"
 
     finding = apply("find_invalid", indices, low=low, high=count, ignore=ignore)
-    check = IndexCheck(finding, explain)
-    if context.trace:
-        context.trace.index_checks.append(check)
-    else:
-        check.raise_if_failed(finding.get().tolist())
+    IndexCheck(finding, explain).enforce()
 
 
 def _from_the_front(op: str, x: Tensor, indices: Operand, axis: int) -> Tensor:

@@ -97,6 +97,7 @@ class RowSparse:
         return self.rows.get()[self.ids.get() >= 0]
 
     def to_dense(self) -> Tensor:
+        """An ordinary tensor with the same values."""
         return apply("take_grad", self.rows, self.ids, axis=0, shape=self.shape, skip=None)
 
     def get(self) -> np.ndarray:

@@ -46,11 +46,8 @@ class AdamW(Optimizer):
 
     def rule(self, param: Tensor, gradient: Tensor, rate: Tensor, shrink: Tensor | None) -> Tensor:
         g = gradient if shrink is None else gradient * shrink
-        t, m, v = (
-            self.state(param, "t", scalar=True),
-            self.state(param, "m"),
-            self.state(param, "v"),
-        )
+        t = self.state(param, "t", scalar=True)
+        m, v = self.state(param, "m"), self.state(param, "v")
         t.set(t + 1)
         m.set(m + (1 - self.beta_1) * (g - m))
         v.set(self.beta_2 * v + (1 - self.beta_2) * g * g)

@@ -41,6 +41,8 @@ class Optimizer(Configurable):
             )
         if not learning_rate >= 0:
             raise ValueError(f"the learning rate cannot be {learning_rate}")
+        if gradient_clip_norm is not None and not gradient_clip_norm >= 0:
+            raise ValueError(f"gradient_clip_norm cannot be {gradient_clip_norm}")
         self.learning_rate, self.schedule, self.name = learning_rate, schedule, name
         self.gradient_clip_norm = gradient_clip_norm
         self.gradient_clip_value = gradient_clip_value
@@ -68,6 +70,7 @@ class Optimizer(Configurable):
 
     @property
     def current_rate(self) -> float:
+        """The rate of the next step, as the schedule makes it."""
         if self.schedule is None:
             return self.learning_rate
         return self.schedule.rate_at(self.learning_rate, self._progress)
@@ -98,6 +101,14 @@ class Optimizer(Configurable):
         self.advance_to(Progress(epoch, self._progress.step))
         self.update(params, [param.grad / param.backend.bsz for param in params])
         self.advance_to(Progress(epoch, self._progress.step + 1))
+
+    def refuse_own_optimize(self, caller: str) -> None:
+        """For a `caller` that takes its steps with `update`, and so would skip it. Provisional."""
+        if type(self).optimize is not Optimizer.optimize:
+            raise NotImplementedError(
+                f"{caller} never calls {type(self).__name__}.optimize: write it with ops, as "
+                "rule(param, gradient, rate, shrink) or as update(params, gradients)"
+            )
 
     def _rate_tensor(self, backend: Any) -> Tensor:
         """The rate as a tensor, so that a plan need not be traced again when it changes."""

@@ -53,4 +53,5 @@ class MultiOptimizer(Optimizer):
         for param, gradient in zip(params, gradients, strict=True):
             shares[self.optimizer_for(param)][param] = gradient
         for optimizer, share in shares.items():
+            optimizer.refuse_own_optimize("MultiOptimizer")
             optimizer.update(list(share), list(share.values()))

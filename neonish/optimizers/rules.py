@@ -70,9 +70,8 @@ class RMSProp(Optimizer):
     def rule(self, param: Tensor, gradient: Tensor, rate: Tensor, shrink: Tensor | None) -> Tensor:
         s = self.state(param, "mean_square")
         s.set(self.decay_rate * s + (1 - self.decay_rate) * gradient * gradient)
-        return param - _shrunk(rate, shrink) * gradient / (
-            ops.sqrt(s + self.epsilon) + self.epsilon
-        )
+        spread = ops.sqrt(s + self.epsilon) + self.epsilon
+        return param - _shrunk(rate, shrink) * gradient / spread
 
 
 class Adagrad(Optimizer):
@@ -146,16 +145,15 @@ class Adam(Optimizer):
         name: str | None = "adam",
         schedule: Schedule | None = None,
     ) -> None:
+        if not (0 <= beta_1 < 1 and 0 <= beta_2 < 1):
+            raise ValueError(f"Adam: the betas lie in [0, 1), not at {beta_1} and {beta_2}")
         clipping = gradient_clip_norm, gradient_clip_value, param_clip_value
         super().__init__(learning_rate, schedule, *clipping, stochastic_round, name)
         self.beta_1, self.beta_2, self.epsilon = beta_1, beta_2, epsilon
 
     def rule(self, param: Tensor, gradient: Tensor, rate: Tensor, shrink: Tensor | None) -> Tensor:
-        t, m, v = (
-            self.state(param, "t", scalar=True),
-            self.state(param, "m"),
-            self.state(param, "v"),
-        )
+        t = self.state(param, "t", scalar=True)
+        m, v = self.state(param, "m"), self.state(param, "v")
         t.set(t + 1)
         m.set(self.beta_1 * m + (1 - self.beta_1) * gradient)
         v.set(self.beta_2 * v + (1 - self.beta_2) * gradient * gradient)

@@ -41,6 +41,7 @@ class Schedule(Configurable):
         return self.get_learning_rate(learning_rate, progress.epoch)
 
     def get_learning_rate(self, learning_rate: float, epoch: int) -> float:
+        """The rate of an epoch, given the optimizer's own."""
         if isinstance(self.step_config, Sequence):
             changes = sum(start <= epoch for start in self.step_config)
         else:

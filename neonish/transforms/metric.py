@@ -71,7 +71,7 @@ class TopKMisclassification(Metric):
         y, t = aligned("TopKMisclassification", y, t)
         truth = t if t.labels is not None else ops.one_hot(labels_of(t), y.shape[-1])
         own = (y * truth).sum(-1, keepdims=True)
-        ahead, level = ((rank).astype(y.dtype).sum(-1) for rank in (y > own, y == own))
+        ahead, level = (rank.astype(y.dtype).sum(-1) for rank in (y > own, y == own))
         errors = [1 - ops.clip((k - ahead) / level, 0, 1) for k in (1, self.k)]
         return [cross_entropy(y, t), *errors]
 

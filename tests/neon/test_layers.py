@@ -236,6 +236,7 @@ def test_a_model_prints_in_neons_words(cpu):
         (lambda: layers.DeepBiRNN(2, batch_norm=True), "not supported; put a BatchNorm"),
         (lambda: GeneralizedCostMask(SumSquared())(normal(2, 2), normal(2, 2)), "a pair"),
         (lambda: Reshape((5, -1))(normal(2, 6)), "do not fill"),
+        (lambda: layers.Conv((3, 3, 4), groups=0), "groups must be a positive"),
     ],
 )
 def test_mistakes_are_explained(cpu, attempt, message):

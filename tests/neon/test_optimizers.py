@@ -63,6 +63,39 @@ def test_a_rate_in_first_place_is_not_taken_for_rounding():
         Adam(0.01)
 
 
+@pytest.mark.parametrize(
+    "settings, message",
+    [({"gradient_clip_norm": -1}, "gradient_clip_norm cannot be -1"), ({"beta_2": 1}, "the betas")],
+)
+def test_settings_that_cannot_train_are_refused(settings, message):
+    with pytest.raises(ValueError, match=message):
+        Adam(**settings)
+
+
+class Logged(Adam):
+    def optimize(self, layer_list, epoch):
+        self.last_epoch = epoch
+        super().optimize(layer_list, epoch)
+
+
+def fit(model, optimizer):
+    model.fit([(np.ones((1, 1)), np.ones((1, 1)))], GeneralizedCost(SumSquared()), optimizer, 1)
+
+
+def fit_with_a_mapping(model, optimizer):
+    fit(model, MultiOptimizer({"default": optimizer}))
+
+
+@pytest.mark.parametrize("train", [fit_with_a_mapping])
+def test_an_optimize_that_would_be_skipped_is_refused(cpu, train):
+    model, optimizer = Model([Affine(1, Constant(0))]), Logged()
+    with pytest.raises(NotImplementedError, match=r"never calls Logged\.optimize"):
+        train(model, optimizer)
+    cpu.bsz = 1
+    optimizer.optimize(model.layers_to_optimize, epoch=3)
+    assert optimizer.last_epoch == 3
+
+
 def test_each_optimizer_of_a_mapping_follows_its_own_schedule(cpu):
     model = Model([Affine(1, Constant(0), bias=Constant(0))])
     stopping = GradientDescentMomentum(0.25, 0, schedule=StepSchedule([1], [0]))

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from neonish import autograd, ops
+from neonish import SlowPathWarning, autograd, ops
 from neonish.core.sequences import Sequences
 from neonish.core.stateless import stateless
 from neonish.data import ArrayIterator
@@ -31,6 +31,7 @@ from neonish.optimizers import Adam, GradientDescentMomentum
 from neonish.transforms import (
     Accuracy,
     CrossEntropyMulti,
+    Identity,
     LogLoss,
     PrecisionRecall,
     Rectlinclip,
@@ -73,18 +74,23 @@ def test_a_padded_batch_equals_its_rows_alone(cpu, kind, summary):
 
 @pytest.mark.parametrize("kind", LAYERS)
 def test_an_activation_of_the_users_is_unrolled_to_the_same_result(cpu, kind):
-    x, results = padded(normal(4, 4, 3)), []
-    for activation in (None, lambda a: ops.tanh(a)):
+    x = padded(normal(4, 4, 3))
+
+    def results(activation):
         cpu.rng.seed(0)
-        layer = LAYERS[kind](activation=activation, reset_cells=True)
-        results.append([layer(x), *gradients(layer, lambda layer=layer: layer(x) ** 2)])
-    for got, wanted in zip(*results, strict=True):
+        layer = LAYERS[kind](activation=activation, reset_cells=True, name="memory")
+        return [layer(x), *gradients(layer, lambda: layer(x) ** 2)]
+
+    with pytest.warns(SlowPathWarning, match="layer 'memory' is slow.* <lambda> .* step by step"):
+        unrolled = results(lambda a: ops.tanh(a))
+    for got, wanted in zip(unrolled, results(None), strict=True):
         assert_close(got, wanted)
 
 
 def test_a_clipped_rectifier_is_not_taken_for_a_plain_one(cpu):
     layer = Recurrent(1, Constant(1), activation=Rectlinclip(xcut=2.5))
-    assert_close(layer(np.ones((1, 4, 1))).get().ravel(), [1, 2, 2.5, 2.5])
+    with pytest.warns(SlowPathWarning, match=r"Rectlinclip\(xcut=2.5\)"):
+        assert_close(layer(np.ones((1, 4, 1))).get().ravel(), [1, 2, 2.5, 2.5])
 
 
 def test_lengths_mask_costs_and_metrics_in_fit_and_eval(backend):
@@ -159,7 +165,7 @@ def test_training_and_inference_carry_their_own_state(backend):
 
 
 def test_the_carried_state_enters_the_gradient(cpu):
-    layer = Recurrent(1, Constant(0.5), activation=lambda a: a)
+    layer = Recurrent(1, Constant(0.5), activation=Identity())
     with autograd.train_mode():
         layer(np.full((1, 1, 1), 6.0))
     assert_close(gradients(layer, lambda: layer(np.zeros((1, 1, 1))))[1], [[3]])

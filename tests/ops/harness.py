@@ -108,7 +108,7 @@ def _allowing(case):
 
 
 def draw_inputs(case, rng):
-    drawn = (np.asarray(kind.draw(rng, kind.shape)) for kind in map(as_random, case.inputs))
+    drawn = (np.array(kind.draw(rng, kind.shape)) for kind in map(as_random, case.inputs))
     return [_exact_in_float32(x) if is_float(x) else x for x in drawn]
 
 
@@ -116,8 +116,9 @@ def _exact_in_float32(array):
     return np.asarray(array, np.float32).astype(np.float64)
 
 
-@lru_cache(maxsize=4)
+@lru_cache(maxsize=1024)
 def sample(case):
+    """Drawn once for all the tests of a case, and so read-only."""
     rng = np.random.default_rng(zlib.crc32(repr(case).encode()))
     for _ in range(50):
         inputs = draw_inputs(case, rng)
@@ -126,6 +127,8 @@ def sample(case):
         heads = [_exact_in_float32(rng.normal(size=output.shape)) for output in outputs]
         drawn = Sample(inputs, heads, run_eagerly(referee(), case, inputs, heads))
         if not (case.kinks and _is_near_a_kink(case, drawn, rng)):
+            for array in tree.flatten(drawn)[0]:
+                array.flags.writeable = False
             return drawn
     raise AssertionError(f"{case} has too many near-ties; make it smaller")
 

@@ -7,12 +7,13 @@ import numpy as np
 from neonish.backends.reference import reference
 from neonish.core.layout import Shape
 
-for _name in (
-    *("add", "subtract", "multiply", "divide", "power", "maximum", "minimum", "negative", "abs"),
-    *("sign", "floor", "rint", "exp", "expm1", "log", "log1p", "sqrt", "sin", "cos", "tanh"),
-    *("equal", "not_equal", "less", "less_equal", "greater", "greater_equal", "isfinite"),
-    *("logical_and", "logical_or", "logical_not", "where", "copy", "broadcast_to"),
-):
+_AS_IN_NUMPY = """
+    add subtract multiply divide power maximum minimum negative abs sign floor rint
+    exp expm1 log log1p sqrt sin cos tanh
+    equal not_equal less less_equal greater greater_equal isfinite
+    logical_and logical_or logical_not where copy broadcast_to
+"""
+for _name in _AS_IN_NUMPY.split():
     reference(_name)(getattr(np, _name))
 
 
