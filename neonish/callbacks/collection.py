@@ -73,6 +73,8 @@ class Callbacks(Hooks):
     ) -> None:
         if eval_freq and eval_set is None:
             raise ValueError("Callbacks: eval_freq needs an eval_set to evaluate on")
+        if serialize and not save_path:
+            warnings.warn(f"serialize={serialize} saves nothing without a save_path", stacklevel=2)
         checkpoints = [_real(path) for path in (save_path, model_file) if path]
         if output_file and _real(output_file) in checkpoints:
             raise ValueError(f"the output file {output_file} would overwrite the checkpoint")

@@ -18,6 +18,7 @@ from neonish.compiler.function import CompiledFunction
 from neonish.data import as_iterator
 from neonish.layers import BatchNorm
 from neonish.log import logger
+from neonish.training.history import Epoch
 
 if TYPE_CHECKING:
     from neonish.models.model import Model
@@ -58,7 +59,10 @@ class LossCallback(_Evaluation):
 
 
 class MetricCallback(_Evaluation):
-    """Writes `metrics/<name>` for each of the metric's names, and logs them at the level INFO."""
+    """Writes `metrics/<name>` for each of the metric's names, and logs them at the level INFO.
+
+    In the history and the logs, a name that is taken, such as "loss", becomes "metrics/loss".
+    """
 
     def __init__(self, eval_set: Any, metric: Any, epoch_freq: Frequency = 1) -> None:
         super().__init__(eval_set, epoch_freq)
@@ -68,7 +72,7 @@ class MetricCallback(_Evaluation):
 
     def on_train_begin(self, callback_data: h5py.File, model: Model, epochs: int) -> None:
         for name in dict.fromkeys(self.metric_names):
-            self._create(callback_data, model, epochs, f"metrics/{name}", name)
+            self._create(callback_data, model, epochs, f"metrics/{name}", _score_name(name))
 
     def on_epoch_end(self, callback_data: h5py.File, model: Model, epoch: int) -> None:
         values = model.eval(self.eval_set, self.metric).tolist()
@@ -78,8 +82,13 @@ class MetricCallback(_Evaluation):
                 f"{self.metric_names}"
             )
         for name, value in zip(self.metric_names, values, strict=True):
-            self._store(callback_data, model, f"metrics/{name}", name, value)
+            self._store(callback_data, model, f"metrics/{name}", _score_name(name), value)
             logger.info("%s: %s", name, value)
+
+
+def _score_name(metric_name: str) -> str:
+    is_taken = metric_name == "loss" or metric_name in Epoch(0).figures()
+    return f"metrics/{metric_name}" if is_taken else metric_name
 
 
 class LossWatcher(Callback):

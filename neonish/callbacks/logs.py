@@ -17,6 +17,7 @@ from neonish.callbacks.recording import steps_done
 from neonish.callbacks.saving import require_writable
 from neonish.extras import require_extra
 from neonish.formats.atomic import replacing
+from neonish.formats.spreadsheet import csv_line
 from neonish.log import logger
 
 if TYPE_CHECKING:
@@ -98,9 +99,8 @@ class CSVLogCallback(Callback):
             replacing(self.path) as temporary,
             open(temporary, "w", encoding="utf-8", newline="") as file,
         ):
-            writer = csv.DictWriter(file, columns)
-            writer.writeheader()
-            writer.writerows(rows)
+            file.write(csv_line(columns) + "\r\n")
+            csv.DictWriter(file, columns).writerows(rows)
 
 
 class TensorBoardCallback(Callback):

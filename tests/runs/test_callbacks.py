@@ -295,3 +295,33 @@ def test_tensorboard_gets_costs_and_scores(tmp_path):
         scalars |= {(value.tag, event.step): value.simple_value for value in event.summary.value}
     assert scalars["cost/train", 6] == pytest.approx(np.mean(history.costs[3:6]))
     assert scalars["validation/loss", 8] == pytest.approx(history.epochs[1].scores["loss"])
+
+
+@pytest.mark.parametrize("name", ["loss", "cost"])
+def test_a_metric_does_not_replace_the_figure_of_the_same_name(name, tmp_path):
+    def metric(y, t):
+        return y.sum(-1) * 0 + 7
+
+    metric.__name__ = name
+    model = small.linear()
+    callbacks = validated(model, metric=metric, progress_bar=False)
+    callbacks.add_callback(best := SaveBestStateCallback(tmp_path / "best.h5"))
+    (epoch,) = small.fit(model, 1, callbacks).epochs
+    figures = epoch.figures()
+    assert figures["cost"] == epoch.cost
+    assert figures["loss"] == best.best_cost == float(model.eval(small.data(seed=1), model.cost))
+    assert figures[f"metrics/{name}"] == 7
+
+
+def test_a_metrics_name_stays_text_in_the_csv_log(tmp_path):
+    model, metric = small.linear(), Misclassification()
+    metric.metric_names = ["+/-1"]
+    callbacks = validated(model, metric=metric, progress_bar=False)
+    callbacks.add_callback(CSVLogCallback(tmp_path / "log.csv"))
+    small.fit(model, 1, callbacks)
+    assert (tmp_path / "log.csv").read_text().splitlines()[0].endswith(",loss,'+/-1")
+
+
+def test_serialize_without_a_path_warns():
+    with pytest.warns(UserWarning, match="serialize=2 saves nothing without a save_path"):
+        Callbacks(small.linear(), serialize=2)
