@@ -157,6 +157,7 @@ class Trainer:
                 scaled = gradient if not isinstance(n, Tensor) and n == 1 else gradient / n
             shares.setdefault(optimizers[id(param.optimizer_state)], {})[param] = scaled
         for optimizer, share in shares.items():
+            optimizer.refuse_own_optimize("Trainer")
             optimizer.update(list(share), list(share.values()))
 
     def _update_together(

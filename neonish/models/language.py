@@ -31,8 +31,12 @@ def generate(
     gpt = next((layer for layer in model.walk() if isinstance(layer, GPT)), None)
     if gpt is None or not gpt.is_built:
         raise ValueError("generate: the model has no GPT layer with weights")
-    if not len(prompt):
-        raise ValueError("generate: the prompt needs at least one token")
+    given = np.asarray(list(prompt))
+    if given.ndim != 1 or given.dtype.kind not in "iu":
+        raise ValueError(
+            "generate: the prompt is a row of at least one token id, not "
+            f"{given.dtype} of the shape {given.shape}"
+        )
     if not temperature >= 0 or (top_k is not None and top_k < 1):
         raise ValueError(
             f"generate: temperature ({temperature}) must be at least 0, top_k ({top_k}) at least 1"
@@ -43,7 +47,7 @@ def generate(
 
     def tokens() -> Iterator[int]:
         compiled, rng = CompiledFunction(next_logits, model.be), np.random.default_rng(seed)
-        ids, longest = list(prompt), gpt.positions.max_length
+        ids, longest = given.tolist(), gpt.positions.max_length
         for _ in range(count):
             ids = ids[-longest:]
             # No step sees a later one, so padding is harmless, and a few plans serve all lengths.

@@ -62,10 +62,10 @@ class Model(Layer):
     >>> model.fit(train, GeneralizedCost(CrossEntropyMulti()), Adam(), num_epochs=5)
     """
 
-    live_attributes = Layer.live_attributes | {
-        *("cost", "optimizer", "epoch_index", "step_index", "finished", "total_cost"),
-        *("nbatches", "ndata", "journal", "metadata"),
-    }
+    live_attributes = Layer.live_attributes.union(
+        ("cost", "optimizer", "metadata", "journal"),
+        ("epoch_index", "step_index", "finished", "total_cost", "nbatches", "ndata"),
+    )
 
     def __init__(
         self,
@@ -166,6 +166,10 @@ class Model(Layer):
 
     def to(self, backend: Backend) -> Model:
         """Move the parameters, with their optimizer state, to another backend."""
+        if not isinstance(backend, Backend):
+            raise TypeError(
+                f"to: a backend is an object such as gen_backend('mkl'), not {backend!r}"
+            )
         for tensor in self.named_tensors().values():
             tensor.move_to(backend)
         self._backend, self._step, self._inference = backend, None, None

@@ -76,3 +76,10 @@ def test_the_classification_report_agrees_with_eval():
     report = model.classification_report(data)
     _, *errors = model.eval(data, TopKMisclassification(2))
     assert [report.error(1), report.error(2)] == pytest.approx(errors)
+
+
+def test_a_model_is_not_moved_to_a_backends_name(cpu):
+    model = small.linear()
+    with pytest.raises(TypeError, match=r"gen_backend\('mkl'\), not 'mkl'"):
+        model.to("mkl")
+    assert model.be is cpu

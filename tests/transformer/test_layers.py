@@ -138,3 +138,9 @@ def test_native_attention_needs_memory_in_proportion_to_the_length(backend):
         return program.plan.arena_bytes
 
     assert arena_bytes(16384) < 8.1 * arena_bytes(2048)  # the scores would take 64 times as much
+
+
+@pytest.mark.parametrize("prompt", ["ab", [[1, 2]], [1.5], []])
+def test_a_prompt_is_a_row_of_ids(cpu, prompt):
+    with pytest.raises(ValueError, match="the prompt"):
+        generate(Model([GPT(5, 4, 1, 1, 4)], (4,)), prompt, 1)
