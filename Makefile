@@ -6,7 +6,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: train test lint bench peers clean
+.PHONY: train test sanitize lint bench peers clean
 
 train: $(VENV)/.installed
 	$(BIN)/python train.py $(ARGS)
@@ -16,6 +16,10 @@ train: $(VENV)/.installed
 test: $(VENV)/.installed-test
 	OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 \
 		$(BIN)/python -m pytest -q -n logical --maxprocesses 8 --dist worksteal $(ARGS)
+
+# The C kernels of mkl under AddressSanitizer and UBSan. It needs GCC.
+sanitize: $(VENV)/.installed-test
+	$(BIN)/python -m tests.mkl.sanitize -q $(ARGS)
 
 lint: $(VENV)/.installed-lint $(VENV)/.installed-test
 	$(BIN)/ruff check .

@@ -53,10 +53,12 @@ def predict_mode() -> AbstractContextManager[None]:
 
 
 def is_recording() -> bool:
+    """Are ops being recorded for `backward`?"""
     return context.recording
 
 
 def is_training() -> bool:
+    """Do dropout and batch norm act as in training?"""
     return context.training
 
 

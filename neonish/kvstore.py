@@ -187,6 +187,7 @@ class KVStore:
             )
 
     def _update(self, key: Hashable, gradient: Gradient, optimizer: Optimizer) -> None:
+        optimizer.refuse_own_optimize("a KVStore")
         entry = self._entries[key]
         weight = entry.value.to_dense() if isinstance(entry.value, RowSparse) else entry.value
         entry.value = weight
