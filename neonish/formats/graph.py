@@ -21,6 +21,7 @@ from neonish.core.graph import Origin, Value
 from neonish.core.layout import Shape
 from neonish.core.op import OPS
 from neonish.core.tensor import Tensor
+from neonish.formats.damage import reported_as
 from neonish.layers.base import Layer
 from neonish.layers.embedding import whole_ids
 from neonish.ops.elementwise import full
@@ -110,7 +111,7 @@ class PortableGraph:
     @classmethod
     def from_data(cls, data: Any, arrays: Mapping[str, Any]) -> PortableGraph:
         """The inverse of `to_data`. Of `arrays`, it takes those that the graph names."""
-        try:
+        with reported_as("the stored graph cannot be used"):
             if data["version"] != VERSION:
                 raise ValueError(
                     f"its version is {data['version']!r}, and this one reads {VERSION}"
@@ -129,9 +130,6 @@ class PortableGraph:
                 raise ValueError("its inputs or outputs are missing")
             if not all(i < len(graph.samples) and graph.samples[i].ndim for i in graph.padded):
                 raise ValueError("it has lengths for an input that is no sequence")
-        except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
-            cause = f"it lacks the entry {error}" if isinstance(error, KeyError) else error
-            raise ValueError(f"the stored graph cannot be used: {cause}") from None
         return graph
 
 

@@ -10,7 +10,7 @@ import inspect
 import math
 import os
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import neonish
@@ -18,7 +18,9 @@ from neonish import initializers, layers, transforms
 from neonish.aliases import unsupported
 from neonish.core.configurable import Configurable
 from neonish.formats import pickles
+from neonish.formats.damage import most_values
 from neonish.layers import Dropout, Layer, LookupTable, Pooling, Sequential, neon_weights
+from neonish.layers.base import parameters_within
 
 Entry = Mapping[str, Any]
 
@@ -48,13 +50,15 @@ def _is_object(item: Any) -> bool:
 
 
 def _kind(entry: Entry) -> str:
+    if not _is_object(entry):
+        raise ValueError(f"{entry!r:.60} stands where a class and its config belong")
     return entry["type"].rpartition(".")[2]
 
 
 def _config(entry: Entry) -> dict[str, Any]:
-    config = entry.get("config") or {}
+    kind, config = _kind(entry), entry.get("config") or {}
     if not isinstance(config, Mapping):
-        raise ValueError(f"the config of a {_kind(entry)} is damaged: it is not a dict")
+        raise ValueError(f"the config of a {kind} is damaged: it is not a dict")
     return dict(config)
 
 
@@ -73,7 +77,7 @@ def build_layers(description: Entry, classes: Iterable[type] = ()) -> Layer:
     def build(item: Any) -> Any:
         if isinstance(item, list):
             return [build(part) for part in item]
-        if not _is_object(item):
+        if not isinstance(item, Mapping) or not item.keys() & {"type", "config"}:
             return item
         kind, config = _kind(item), _config(item)
         if kind not in known:
@@ -82,6 +86,8 @@ def build_layers(description: Entry, classes: Iterable[type] = ()) -> Layer:
                 or f"the file uses {item['type']}, which is not a stock class: port it and pass "
                 "classes=[...], or build the model yourself and call load_params"
             )
+        if not isinstance(config.get("name"), (str, type(None))):
+            raise ValueError(f"the name of a {kind} is not text")
         accepted = inspect.signature(known[kind].__init__).parameters
         arguments = {
             # The weights come from the file, so a user's initializer is not needed.
@@ -122,9 +128,13 @@ def load_weights(model: Any, description: Entry, load_states: bool = True) -> No
     state and the count of epochs are restored too.
     """
     entries = [_attributed(entry, description) for entry in _weighted(_model_entry(description))]
+    # neon counts one epoch even for a model that never had an optimizer.
+    epochs = int(description.get("epoch_index", 0)) if "optimizer" in description else 0
     _take_compat_mode(model, description)
     if not model.is_built and description.get("train_input_shape") is not None:
-        model.initialize(_sample_shape(description["train_input_shape"], model.layers))
+        matrices = (matrix for entry in entries for matrix in entry["params"].values())
+        with parameters_within(most_values(matrices)):
+            model.initialize(_sample_shape(description["train_input_shape"], model.layers))
     pairs = list(_paired([layer for layer in model.walk() if _has_weights(layer)], entries))
     loaders = [neon_weights.prepare(*pair, load_states) for pair in pairs if pair[0].is_built]
     for load in loaders:
@@ -132,15 +142,19 @@ def load_weights(model: Any, description: Entry, load_states: bool = True) -> No
     for layer, entry in pairs:
         if not layer.is_built:
             layer.load_weights(entry, load_states)
-    if load_states:  # neon counts one epoch even for a model that never had an optimizer
-        model.epoch_index = int(description.get("epoch_index", 0)) * ("optimizer" in description)
+    if load_states:
+        model.epoch_index = epochs
 
 
 def _weighted(entry: Entry) -> Iterator[Entry]:
     """The entries that have parameters, depth first."""
+    config = _config(entry)
+    for key, form in (("params", Mapping), ("states", Sequence)):
+        if entry.get(key) is not None and not isinstance(entry[key], form):
+            raise ValueError(f"the {key} of a {_kind(entry)} are damaged: {entry[key]!r:.60}")
     if entry.get("params"):
         yield entry
-    for sub in entry.get("sublayers") or _config(entry).get("layers", ()):
+    for sub in entry.get("sublayers") or config.get("layers", ()):
         yield from _weighted(sub)
 
 
@@ -155,9 +169,9 @@ def _has_weights(layer: Layer) -> bool:
 
 def _attributed(entry: Entry, description: Entry) -> Entry:
     """A layer's entry, with the class of the optimizer that made its states."""
-    optimizer = description.get("optimizer")
-    if _is_object(optimizer) and _kind(optimizer) == "MultiOptimizer":  # type: ignore[arg-type]
-        mapping = _config(optimizer).get("optimizer_mapping", {})  # type: ignore[arg-type]
+    optimizer: Any = description.get("optimizer")
+    if _is_object(optimizer) and _kind(optimizer) == "MultiOptimizer":
+        mapping = _config(optimizer).get("optimizer_mapping", {})
         keys = _config(entry).get("name"), _kind(entry), "default"
         optimizer = next((mapping[key] for key in keys if key in mapping), None)
     return {**entry, "optimizer": _kind(optimizer) if optimizer else None}

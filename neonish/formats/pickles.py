@@ -8,9 +8,11 @@ or an array before it is checked, since a forged one could point it at arbitrary
 from __future__ import annotations
 
 import gzip
+import io
 import math
 import os
 import pickle
+import pickletools
 import re
 import zlib
 from collections import OrderedDict
@@ -20,6 +22,8 @@ from typing import IO, Any
 import numpy as np
 
 _PLAIN_TYPE = re.compile(r"[biufcSUO]\d{1,9}")
+#: Opcodes that declare no size: numbers, appends, and Python 2's quoted strings.
+_SIZELESS = re.compile(rb"(?:K.|M..|J....|[ILFS][^\n]*\n|a){1,4096}", re.DOTALL)
 _DAMAGE = (
     *(pickle.UnpicklingError, EOFError, zlib.error, gzip.BadGzipFile, MemoryError, OverflowError),
     *(ValueError, TypeError, AttributeError, LookupError, RecursionError),
@@ -128,6 +132,17 @@ def _resolved(item: Any, seen: dict[int, tuple[Any, Any]]) -> Any:
     return seen[id(item)][1]
 
 
+def _checked_length(content: bytes) -> int:
+    """The bytes of the first pickle. Python would allocate for any length or index it declares."""
+    stream = io.BytesIO(content)
+    for opcode, argument, _ in pickletools.genops(stream):  # which refuses a length beyond the end
+        if opcode.name in ("PUT", "LONG_BINPUT") and argument > len(content):  # type: ignore[operator]
+            raise ValueError(f"it numbers an object {argument:,} in only {len(content):,} bytes")
+        while opcode.name != "STOP" and (run := _SIZELESS.match(content, stream.tell())):
+            stream.seek(run.end())
+    return stream.tell()
+
+
 def open_maybe_gzipped(path: str | os.PathLike[str]) -> IO[bytes]:
     """A file for reading, decompressed if its first bytes say that it is gzipped."""
     path = Path(path).expanduser()
@@ -143,7 +158,10 @@ def load(source: str | os.PathLike[str] | IO[bytes]) -> Any:
             return load(file)
     name = getattr(source, "name", "the pickle")
     try:
-        return _resolved(_Unpickler(source, encoding="latin1").load(), {})
+        content = source.read()
+        if (unread := len(content) - _checked_length(content)) and source.seekable():
+            source.seek(-unread, os.SEEK_CUR)  # another pickle may follow
+        return _resolved(_Unpickler(io.BytesIO(content), encoding="latin1").load(), {})
     except _Refused as refusal:
         raise ValueError(
             f"{name} asks for {refusal}, which is refused: a pickle may hold only NumPy arrays and "

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from neonish.formats import neon_pickle, sealed
 from neonish.formats.checkpoint import Checkpoint
+from neonish.formats.damage import reported_as
 from neonish.layers import Layer
 from neonish.training.history import Journal
 
@@ -21,12 +22,15 @@ class NeonModel:
     """One of neon's descriptions, with the methods of a `Checkpoint`."""
 
     description: Mapping[str, Any]
+    source: str = "the description"  # what messages call it
 
     def build(self, classes: Iterable[Any], has_own_forward: bool) -> tuple[Layer, None, None]:
-        return neon_pickle.build_layers(self.description, classes), None, None
+        with reported_as(f"{self.source} cannot be loaded"):
+            return neon_pickle.build_layers(self.description, classes), None, None
 
     def restore(self, model: Model, load_states: bool) -> None:
-        neon_pickle.load_weights(model, self.description, load_states)
+        with reported_as(f"{self.source} cannot be loaded"):
+            neon_pickle.load_weights(model, self.description, load_states)
         model.journal = Journal()
 
 
@@ -35,5 +39,5 @@ def open_saved(source: str | os.PathLike[str] | Mapping[str, Any]) -> Checkpoint
         return NeonModel(source)
     path = os.path.expanduser(source)
     if not sealed.is_sealed(path) and neon_pickle.is_neon_file(path):
-        return NeonModel(neon_pickle.read(path))
+        return NeonModel(neon_pickle.read(path), path)
     return Checkpoint.read(path)

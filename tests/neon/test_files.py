@@ -2,6 +2,7 @@ import gzip
 import io
 import os
 import pickle
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -75,6 +76,51 @@ def test_a_damaged_file_is_a_value_error():
     for end in range(0, len(data), 97):
         with pytest.raises(ValueError, match="damaged"):
             pickles.load(io.BytesIO(data[:end]))
+
+
+@pytest.mark.parametrize(
+    "start",
+    [b"Nr\0\0\0\x01", b"Np16777216\n", b"B\0\0\0\x10", b"\x96\0\0\0\x10\0\0\0\0"],
+    ids=["binary index", "index", "bytes", "bytearray"],
+)
+def test_no_memory_is_taken_for_a_size_that_a_pickle_only_declares(start):
+    tracemalloc.start()
+    try:
+        with pytest.raises(ValueError, match="damaged"):
+            pickles.load(io.BytesIO(b"\x80\x05" + start + b"."))
+        assert tracemalloc.get_traced_memory()[1] < 1 << 20
+    finally:
+        tracemalloc.stop()
+
+
+def test_pickles_are_read_one_after_another():
+    stream = io.BytesIO(b"(lp0\nS'\\xff'\np1\naI7\na." + pickle.dumps([1, 300, 70_000], 2))
+    assert [pickles.load(stream), pickles.load(stream)] == [["\xff", 7], [1, 300, 70_000]]
+
+
+def test_a_damaged_gzip_file_is_noticed_by_its_checksum(tmp_path):
+    packed = gzip.compress(pickle.dumps(b"weights"), compresslevel=0)
+    (tmp_path / "a.pkl.gz").write_bytes(packed.replace(b"weights", b"heights"))
+    with pytest.raises(ValueError, match="CRC check failed"):
+        pickles.load(tmp_path / "a.pkl.gz")
+
+
+@pytest.mark.parametrize(
+    "change, message",
+    [
+        ({"type": True}, "stands where a class and its config belong"),
+        ({"params": 0.5}, "the params of a Linear are damaged"),
+        ({"states": 0.5}, "the states of a Linear are damaged"),
+        ({"config": {"nout": 9, "name": []}}, "the name of a Linear is not text"),
+        ({"config": {"nout": 10**6}}, r"\(1000000, 12\) are more than the file holds"),
+    ],
+)
+def test_an_entry_that_makes_no_sense_is_blamed_on_the_file(cpu, tmp_path, change, message):
+    description = neon_pickle.read(GOLDEN / "mlp_adam.end.prm")
+    entries(description)[0] |= change
+    save_obj(description, tmp_path / "model.prm")
+    with pytest.raises(ValueError, match=rf"model\.prm cannot be loaded: .*{message}"):
+        Model(tmp_path / "model.prm")
 
 
 @pytest.mark.parametrize(

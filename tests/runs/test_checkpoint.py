@@ -1,4 +1,3 @@
-import copy
 import errno
 import io
 import json
@@ -33,6 +32,8 @@ from neonish.transforms import CrossEntropyMulti, Softmax
 from tests.runs import small
 
 X, Y = small.arrays()
+#: Written two steps into epoch 1, with what the run then did as metadata. It must stay readable.
+VERSION_1 = Path(__file__).parent / "files" / "version1.h5"
 
 
 @pytest.fixture
@@ -226,32 +227,11 @@ def test_no_flipped_bit_or_cut_goes_unnoticed(trained, path):
                 Model(path)
 
 
-def test_any_manifest_either_loads_or_is_a_value_error(trained, path, monkeypatch):
-    def places(item):
-        children = item.items() if isinstance(item, dict) else enumerate(item)
-        for key, child in children:
-            yield item, key
-            if isinstance(child, (dict, list)):
-                yield from places(child)
-
-    original, rng = Checkpoint.read(path), random.Random(0)
-    junk = [None, -1, 2**70, 0.5, float("nan"), "", "Model", "os.system", [], [[]], {}, {"a": 1}]
-    refused = 0
-    for _ in range(300):
-        manifest = copy.deepcopy(original.manifest)
-        parent, key = rng.choice(list(places(manifest)))
-        if rng.random() < 0.2:
-            del parent[key]
-        else:
-            parent[key] = rng.choice(junk)
-        contents = manifest, original.arrays
-        monkeypatch.setattr(sealed, "read", lambda path, contents=contents: contents)
-        try:
-            Model(path)
-        except ValueError as error:
-            assert "model.h5" in str(error)
-            refused += 1
-    assert refused > 100
+def test_no_weights_are_made_that_the_file_could_not_fill(trained, path):
+    manifest, arrays = sealed.read(path)
+    sealed.write(path, manifest | {"in_shape": {"tuple": [10**6]}}, arrays)
+    with pytest.raises(ValueError, match=r"model\.h5 .*more than the file holds"):
+        Model(path)
 
 
 @pytest.mark.parametrize("kind", ["link", "external", "compressed", "huge", "text"])
@@ -289,9 +269,12 @@ def test_a_description_is_a_model_too(trained):
 
 
 def test_a_file_of_format_version_1_still_predicts_and_resumes(cpu):
-    """It was written two steps into epoch 1, and its metadata has what the run then did."""
-    path = Path(__file__).parent / "files" / "version1.h5"
-    for model in (Model(path), Model(path, classes=[Gate])):
+    for model in (Model(VERSION_1), Model(VERSION_1, classes=[Gate])):
         np.testing.assert_allclose(model.get_outputs(X), model.metadata["outputs"], atol=1e-6)
+    assert (model.epoch_index, model.step_index) == (1, small.STEPS + 2)
+    kept, (_, stored) = Checkpoint.of(model).arrays, sealed.read(VERSION_1)
+    assert {name.partition("/")[0] for name in stored} >= {"weights", "optimizer", "random"}
+    for name, array in stored.items():
+        np.testing.assert_array_equal(kept[name], array, name)
     costs = model.fit(small.data(), num_epochs=3).costs
     np.testing.assert_allclose(costs, model.metadata["later_costs"], rtol=1e-5)

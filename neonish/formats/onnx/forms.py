@@ -30,21 +30,24 @@ _LOGIC = {"logical_and": "And", "logical_or": "Or", "logical_not": "Not"}
 # fmt: on
 
 
-def _widened(b: Builder, x: Wire) -> Any:
+def _is_wide(x: Wire) -> bool:
     """Runtimes leave out many kernels for booleans and narrow integers."""
-    return x if x.dtype.kind == "f" or x.dtype in (np.int32, np.int64) else b.cast(x, np.int64)
+    return x.dtype.kind == "f" or x.dtype in (np.int32, np.int64)
+
+
+def _widened(b: Builder, x: Wire) -> Any:
+    return x if _is_wide(x) else b.cast(x, np.int64)
 
 
 def _narrowed(b: Builder, y: str, like: Wire) -> str:
-    return (
-        y if like.dtype.kind == "f" or like.dtype in (np.int32, np.int64) else b.cast(y, like.dtype)
-    )
+    return y if _is_wide(like) else b.cast(y, like.dtype)
 
 
 def _same(op: str) -> Form:
-    return lambda b, *x, **attrs: _narrowed(
-        b, b(op, *(_widened(b, one) for one in x), **attrs), x[0]
-    )
+    def same(b: Builder, *x: Wire, **attrs: Any) -> str:
+        return _narrowed(b, b(op, *(_widened(b, one) for one in x), **attrs), x[0])
+
+    return same
 
 
 def _comparison(op: str) -> Form:

@@ -1,0 +1,142 @@
+"""From a model to the manifest and arrays of a checkpoint."""
+
+from __future__ import annotations
+
+import copy
+import json
+import re
+import warnings
+from collections import Counter
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+import neonish
+from neonish.core.tensor import Tensor
+from neonish.core.workers import world
+from neonish.distributed.shards import whole
+from neonish.formats.graph_capture import BatchDependence, capture
+from neonish.formats.structure import Encoder
+from neonish.layers import Dropout, Layer, Pooling
+from neonish.training.history import all_costs
+
+if TYPE_CHECKING:
+    from neonish.models.model import Model
+
+
+class Snapshot:
+    """Copies a model. Each tensor is stored once, however many layers share it."""
+
+    def __init__(self, model: Model, keep_states: bool) -> None:
+        self.model, self.keep_states = model, keep_states
+        self.arrays: dict[str, np.ndarray] = {}
+        self._keys: dict[Tensor, str] = {}
+        self._uses: Counter[str] = Counter()
+
+    def contents(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+        model, encoder = self.model, Encoder()
+        layers = encoder.encode(model.layers)
+        needs_graph = model.is_built and (bool(encoder.custom) or not model.is_plain_model)
+        manifest = {
+            "neonish_version": neonish.__version__,
+            "name": model.name,
+            "model_class": None if model.is_plain_model else type(model).__name__,
+            "layers": layers,
+            "cost": encoder.encode(model.cost),
+            "optimizer": encoder.encode(model.optimizer),
+            "in_shape": encoder.encode(model.in_shape),
+            "caffe": caffe_flags(model),
+            "tensors": [self._layer(layer) for layer in model.walk() if layer.tensors()],
+            "training": self._training(),
+            "metadata": plain_metadata(model),
+        }
+        if self.keep_states:
+            manifest["states"] = self._states()
+        if needs_graph:
+            manifest |= self._graph()
+        return manifest, self.arrays | encoder.arrays
+
+    def _store(self, array: Any, *path: str) -> str:
+        """The array's name in the file, which is readable but means nothing."""
+        if isinstance(array, Tensor) and array in self._keys:
+            return self._keys[array]
+        key = "/".join(re.sub(r"[^\w-]", "_", part, flags=re.ASCII)[:80] or "_" for part in path)
+        self._uses[key] += 1
+        key += f"#{self._uses[key]}" * (self._uses[key] > 1)
+        self.arrays[key] = whole(array, root=0) if isinstance(array, Tensor) else np.asarray(array)
+        if isinstance(array, Tensor):
+            self._keys[array] = key
+        return key
+
+    def _layer(self, layer: Layer) -> dict[str, Any]:
+        tensors = {}
+        for name, tensor in layer.tensors().items():
+            if name in layer.per_row_state and (not self.keep_states or world().size > 1):
+                continue  # a rank has only its own rows of it
+            states = tensor.optimizer_state if self.keep_states else {}
+            tensors[name] = {
+                "array": self._store(tensor, "weights", layer.label, name),
+                "frozen": tensor.frozen,
+                "optimizer": {
+                    key: self._store(state, "optimizer", layer.label, name, key)
+                    for key, state in states.items()
+                },
+            }
+        kind = type(layer).__name__
+        return {"name": layer.label, "class": kind, "has_params": layer.has_params, "of": tensors}
+
+    def _training(self) -> dict[str, Any]:
+        model, journal = self.model, self.model.journal
+        done = model.epoch_index + journal.is_closing_epoch
+        kept = copy.copy(journal)
+        kept.rewind(done)
+        self._store(all_costs(kept.epochs), "training", "costs")
+        epochs = [
+            {key: value for key, value in vars(epoch).items() if key != "costs"}
+            | {"steps": len(epoch.costs), "scores": dict(epoch.scores)}
+            for epoch in kept.epochs
+        ]
+        position = {key: getattr(journal, key) for key in ("ndata", "batch_size", "seed")}
+        return {
+            "epoch_index": int(done),
+            "step_index": int(model.step_index),
+            "epochs": epochs,
+            **{key: None if value is None else int(value) for key, value in position.items()},
+        }
+
+    def _states(self) -> dict[str, Any]:
+        backend = self.model.be
+        _, keys, position, has_gauss, gauss = backend.rng.get_state()
+        return {
+            "rng": [self._store(keys, "random", "rng"), position, has_gauss, gauss],
+            "dropout": self._store(backend.random_state, "random", "dropout"),
+            "loss_scale": {key: float(v) for key, v in self.model.journal.loss_scale.items()},
+        }
+
+    def _graph(self) -> dict[str, Any]:
+        try:
+            graph = capture(self.model)
+        except BatchDependence as error:
+            warnings.warn(f"the checkpoint will load only with its classes: {error}", stacklevel=5)
+            return {}
+        arrays = {name: self._store(array, "graph", name) for name, array in graph.arrays.items()}
+        return {"graph": {"program": graph.to_data(), "arrays": arrays}}
+
+
+def caffe_flags(model: Model) -> list[bool]:
+    """For each layer to which it matters: does it follow Caffe's conventions?"""
+    return [(layer.compat_mode or model.be.compat_mode) == "caffe" for layer in modal_layers(model)]
+
+
+def modal_layers(model: Model) -> list[Pooling | Dropout]:
+    """Those that Caffe's conventions concern."""
+    return [layer for layer in model.walk() if isinstance(layer, (Pooling, Dropout))]
+
+
+def plain_metadata(model: Model) -> dict[str, Any]:
+    def plain(item: Any) -> Any:
+        if isinstance(item, (np.ndarray, np.generic)):
+            return item.tolist()
+        raise TypeError(f"model.metadata can hold what JSON can, but not {type(item).__name__}")
+
+    return json.loads(json.dumps(model.metadata, default=plain))
