@@ -16,7 +16,8 @@ DRAWS = 10
 
 _USUAL = {"flip": 1, "pad": 4, "shift": 4, "crop": 0.8, "rotate": 10, "jitter": 0.2}
 _MOST = {"flip": 1, "pad": 1024, "shift": 1024, "crop": 1, "rotate": 180, "jitter": 1}
-_LUMA = np.array([0.299, 0.587, 0.114], np.float32).reshape(3, 1, 1)
+LUMA = (0.299, 0.587, 0.114)  # the shares of red, green and blue in grey
+_LUMA_PLANES = np.array(LUMA, np.float32).reshape(3, 1, 1)
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,7 @@ class Augmentation:
 
     @classmethod
     def parse(cls, spec: Augmentation | str | None) -> Augmentation:
+        """From text such as `"pad=4,flip"`. None means no change."""
         if isinstance(spec, Augmentation):
             return spec
         if not isinstance(spec, (str, type(None))):
@@ -90,7 +92,8 @@ class Augmentation:
         """The changes of colour, in place on floats. Values stay between 0 and `white`."""
         factors = 1 + self.jitter * (2 * draws[:, [_BRIGHTNESS, _CONTRAST, _SATURATION]] - 1)
         brightness, contrast, saturation = factors.T.astype(np.float32)[..., None, None, None]
-        grey = (images * _LUMA).sum(1, keepdims=True) if images.shape[1] == 3 else images.copy()
+        is_colour = images.shape[1] == 3
+        grey = (images * _LUMA_PLANES).sum(1, keepdims=True) if is_colour else images.copy()
         level = grey.mean(axis=(1, 2, 3), keepdims=True)
         # Saturation blends with the grey image, contrast with its mean, brightness with black.
         images *= brightness * contrast * saturation

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from neonish.data.files import entries, plain_name, read_bytes
+from neonish.data.files import entries, plain_name, read_bytes, without_packed_twins
 from neonish.data.source import Part, Source
 
 CLASSES = "airplane automobile bird cat deer dog frog horse ship truck".split()  # noqa: SIM905
@@ -28,7 +28,7 @@ def record_files(folder: Path) -> dict[str, list[Path]]:
 
 
 def read_folder(folder: Path) -> Source | None:
-    found = record_files(folder)
+    found = {part: without_packed_twins(paths) for part, paths in record_files(folder).items()}
     return read_files(found) if found else None
 
 

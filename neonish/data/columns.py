@@ -29,6 +29,7 @@ _BOX_NAMES = [
         strict=True,
     )
 ]
+_AMOUNT = re.compile(r"-?(?:[$€£¥] ?[\d.,]+|[\d.,]+ ?[%$€£¥])")
 _FRAME = re.compile(r"(\d{5}(?:_\d{5})?)_\d{5}\.\w+")  # GTSRB's TRACK_FRAME.ppm
 #: The benchmark's signs are 48 pixels a side at the median, and lit in every way.
 SIGN_DEFAULTS = {"fallback_size": 48, "standardize": "image"}
@@ -181,6 +182,8 @@ def find_categories(table: Table) -> list[list[str] | None]:
                 f"categories, but {some(kinds)}; give it to --label or to --ignore"
             )
         where = f"{table.path}, column {table.names[column]!r}"
+        if kinds and all(map(_AMOUNT.fullmatch, kinds)):
+            warn(f"{where}: {some(kinds)} are taken as categories; save amounts as plain numbers")
         warn_of_lookalikes(where, kinds or (), "categories")
         found.append(kinds)
     return found

@@ -43,9 +43,11 @@ class Dataset:
         return current_backend()
 
     def load_data(self) -> Any:
+        """Fetch and read the data, in whatever form `gen_iterators` needs."""
         raise NotImplementedError(f"{type(self).__name__} must define load_data()")
 
     def gen_iterators(self) -> dict[str, DataIterator]:
+        """A new iterator for each part, by name."""
         raise NotImplementedError(f"{type(self).__name__} must define gen_iterators()")
 
     @cached_property
@@ -53,6 +55,7 @@ class Dataset:
         return self.gen_iterators()
 
     def get_iterator(self, setname: str) -> DataIterator:
+        """The iterator of a part. All are made at the first call, and kept."""
         if setname not in self.data_dict:
             parts = ", ".join(self.data_dict)
             raise ValueError(f"{type(self).__name__} has no part {setname!r}, only {parts}")
@@ -60,14 +63,17 @@ class Dataset:
 
     @property
     def train_iter(self) -> DataIterator:
+        """The iterator of the part "train"."""
         return self.get_iterator("train")
 
     @property
     def valid_iter(self) -> DataIterator:
+        """The iterator of the part "valid"."""
         return self.get_iterator("valid")
 
     @property
     def test_iter(self) -> DataIterator:
+        """The iterator of the part "test"."""
         return self.get_iterator("test")
 
     def load_zip(self, filename: str, size: int | None) -> str:

@@ -8,6 +8,7 @@ import gzip
 import io
 import lzma
 import os
+import re
 import tarfile
 import tokenize
 import unicodedata
@@ -16,14 +17,22 @@ import zipfile
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import IO, Any
 
 from neonish.data import limits
 
-_OPENERS: dict[str, Any] = {".gz": gzip.open, ".xz": lzma.open, ".bz2": bz2.open}
-_CLUTTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "icon\r"}
+#: For each suffix, how such a file begins and what opens it.
+_COMPRESSIONS: dict[str, tuple[bytes, Any]] = {
+    ".gz": (rb"\x1f\x8b", gzip.open),
+    ".xz": (rb"\xfd7zXZ\x00", lzma.open),
+    ".bz2": (rb"BZh[1-9](1AY&SY|\x17rE8P)", bz2.open),
+}
+_CLUTTER = re.compile(
+    r"(\.|~\$).*|__macosx|__pycache__|thumbs\.db|desktop\.ini|\$recycle\.bin|@eadir|icon\r",
+    re.IGNORECASE | re.DOTALL,
+)
 _MARKS = (  # UTF-32's mark begins with UTF-16's
     *((mark, "utf-32") for mark in (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)),
     *((mark, "utf-16") for mark in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)),
@@ -64,11 +73,28 @@ def reading(path: object, *others: type[Exception]) -> Iterator[None]:
 def plain_name(path: Path) -> Path:
     """The file's name in lower case, without a suffix of compression."""
     name = Path(path.name.lower())
-    return Path(name.stem) if name.suffix in _OPENERS else name
+    return Path(name.stem) if name.suffix in _COMPRESSIONS else name
 
 
-def open_bytes(path: Path) -> IO[bytes]:
-    return _OPENERS.get(path.suffix.lower(), open)(path, "rb")
+def without_packed_twins(files: Sequence[Path]) -> list[Path]:
+    """Leave out `a.gz` beside `a`, as `gunzip -k` and torchvision leave them."""
+    present = set(files)
+    twins = [f for f in files if f.suffix.lower() in _COMPRESSIONS and f.with_suffix("") in present]
+    if twins:
+        names = some([twin.name for twin in twins])
+        warn(f"{twins[0].parent}: left out {names}, since the unpacked form is there too")
+    return [file for file in files if file not in twins]
+
+
+@contextmanager
+def open_bytes(path: Path) -> Iterator[IO[bytes]]:
+    """Decompressed if its first bytes say so: a browser may unpack a file and keep its name."""
+    with open(path, "rb") as file:
+        openers = (
+            opener for start, opener in _COMPRESSIONS.values() if re.match(start, file.peek())
+        )
+        with next(openers, nullcontext)(file) as stream:
+            yield stream
 
 
 def read_up_to(stream: IO[bytes], count: int) -> bytearray:
@@ -104,7 +130,7 @@ def read_text(path: Path) -> str:
             text = content.decode("cp1252")
             line = content.count(b"\n", 0, error.start) + 1
             warn(f"{path} is not UTF-8 (line {line}), so it was read as Windows-1252")
-    return io.StringIO(text, newline=None).read()
+    return io.StringIO(text.removesuffix("\x1a"), newline=None).read()  # DOS's end of file
 
 
 def tidy(text: str) -> str:
@@ -127,7 +153,7 @@ def warn_of_lookalikes(where: object, names: Iterable[str], what: str) -> None:
 
 def entries(folder: Path) -> list[Path]:
     """What a folder holds, without what systems hide there, in the same order on all of them."""
-    names = [n for n in os.listdir(folder) if n[0] != "." and n.lower() not in _CLUTTER]
+    names = [n for n in os.listdir(folder) if not _CLUTTER.fullmatch(n)]
     return [folder / name for name in sorted(names, key=tidy)]
 
 

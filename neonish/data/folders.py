@@ -13,7 +13,16 @@ from neonish.data.array_files import is_array_file, read_arrays
 from neonish.data.columns import SIGN_DEFAULTS, file_groups, read_columns
 from neonish.data.decode import SUFFIXES as IMAGE_SUFFIXES
 from neonish.data.download import is_archive, unpacked
-from neonish.data.files import entries, files_under, plain_name, read_text, some, tidy, warn
+from neonish.data.files import (
+    entries,
+    files_under,
+    plain_name,
+    read_text,
+    some,
+    tidy,
+    warn,
+    without_packed_twins,
+)
 from neonish.data.options import Options
 from neonish.data.pictures import PictureFiles
 from neonish.data.source import Part, Source, only, part_named, without_part, words
@@ -53,6 +62,8 @@ def read_path(path: Path, options: Options) -> Source:
         return read_arrays(path)
     if is_table(path) or is_text(path):
         return read_columns(path, options)
+    if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".numbers"):
+        raise ValueError(f"{path} is a workbook, which is not read: save its sheet as CSV")
     raise ValueError(f"{path} is not a data set: that is {_KINDS}")
 
 
@@ -66,6 +77,7 @@ def _read_folder(folder: Path, options: Options) -> Source:
     files = [entry for entry in found if not entry.is_dir() and not _is_paperwork(entry)]
     data_files = [f for f in files if is_table(f) or is_array_file(f) or is_archive(f)]
     data_files = [f for f in data_files if is_table(f) or not _holds_labels(f)]
+    data_files = without_packed_twins(data_files)
     candidates = data_files
     if len([each for each in folders if not part_named(each.name)]) > 1:
         # Beside folders of classes, `train.csv` is a list of them, but `train_log.csv` is a stray.

@@ -101,6 +101,7 @@ class DataIterator:
 
     @property
     def nbatches(self) -> int:
+        """The batches of one pass, counting a short last one."""
         return ceil_div(self.ndata, self.batch_size) if self._nbatches is None else self._nbatches
 
     @nbatches.setter

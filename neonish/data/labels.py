@@ -28,9 +28,7 @@ def encode_labels(
     found = {label for names, _ in coded.values() for label in names}
     if classes is None:
         classes = source.classes or _ordered(found)
-        _check_classes(
-            name, source, classes, found, {part: names for part, (names, _) in coded.items()}
-        )
+        _check_classes(name, source, classes, found, trained=coded["train"][0])
     if strangers := sorted(found - set(classes)):
         raise ValueError(f"{name} has classes that the model does not know: {some(strangers)}")
     numbers = {label: number for number, label in enumerate(classes)}
@@ -45,14 +43,8 @@ def _flat(labels: Any) -> np.ndarray:
     y = np.array(labels, object) if isinstance(labels, list) else np.asarray(labels)
     if y.ndim == 2 and y.shape[1] == 1:
         return y[:, 0]
-    if (
-        y.ndim == 2
-        and y.dtype.kind in "biuf"
-        and np.isin(y, (0, 1)).all()
-        and (y.sum(1) == 1).all()
-    ):
-        return y.argmax(axis=1)
-    return y
+    is_binary = y.ndim == 2 and y.dtype.kind in "biuf" and np.isin(y, (0, 1)).all()
+    return y.argmax(axis=1) if is_binary and (y.sum(1) == 1).all() else y
 
 
 def _is_real(y: np.ndarray) -> bool:
@@ -97,11 +89,7 @@ def _ordered(found: set[str]) -> list[str]:
 
 
 def _check_classes(
-    name: str,
-    source: Source,
-    classes: Sequence[str],
-    found: set[str],
-    by_part: dict[str, list[str]],
+    name: str, source: Source, classes: Sequence[str], found: set[str], trained: list[str]
 ) -> None:
     if len(classes) < 2:
         hint = f" ({source.note})" if source.note else ""
@@ -109,7 +97,7 @@ def _check_classes(
     if len(set(classes)) < len(classes):
         raise ValueError(f"{name} has two classes of one name")
     warn_of_lookalikes(name, found, "classes")
-    if unseen := sorted(found - set(by_part["train"])):
+    if unseen := sorted(found - set(trained)):
         warn(f"{name}: there are no training samples of {some(unseen)}")
 
 

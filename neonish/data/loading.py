@@ -43,10 +43,12 @@ class LoadedData:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """Of one sample, as the model gets it."""
         return self.train.shape
 
     @property
     def vocabulary_size(self) -> int | None:
+        """The number of token ids, or None if the samples are not texts."""
         return len(self.preprocessing["vocabulary"] or ()) or None
 
     @property

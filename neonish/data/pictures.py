@@ -11,6 +11,7 @@ import numpy as np
 from PIL import Image
 
 from neonish.data import limits
+from neonish.data.augment import LUMA
 from neonish.data.decode import Geometry, Picture, decode, resized
 from neonish.data.decoders import decode_elsewhere
 from neonish.data.rows import Rows
@@ -18,7 +19,6 @@ from neonish.data.workers import Recycler, default_workers, in_order
 
 CHUNK_IMAGES = 64
 FEW_IMAGES = 128  # are decoded sooner than a process starts
-_LUMA = (0.299, 0.587, 0.114)
 
 
 class Pictures:
@@ -116,7 +116,7 @@ class ResizedRows:
     def __getitem__(self, rows: np.ndarray) -> np.ndarray:
         images = self._images[rows]
         if images.shape[1] > self.shape[1]:
-            images = np.einsum("nchw,c->nhw", images, _LUMA)[:, None]
+            images = np.einsum("nchw,c->nhw", images, LUMA)[:, None]
             images = images.round() if self.dtype == np.uint8 else images
         out = np.empty((len(rows), *self.shape[1:]), self.dtype)
         for image, result in zip(images.astype(self.dtype, copy=False), out, strict=True):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import operator
 import zlib
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -16,8 +17,11 @@ from neonish.data import limits
 from neonish.data.array_files import HDF5_DAMAGE, hdf5_dataset, open_hdf5
 from neonish.data.decode import Picture
 from neonish.data.files import reading
+from neonish.data.options import Options
 from neonish.data.pictures import Pictures
 from neonish.data.source import PARTS, Part, Source
+from neonish.data.transform import STANDARDIZATIONS
+from neonish.formats.damage import reported_as
 
 FORMAT, VERSION = "neonish-records", 1
 CHUNK_BYTES = 1 << 20
@@ -123,12 +127,29 @@ def read_records(path: Path) -> Source:
     if version != VERSION:
         raise ValueError(f"{path} is of format version {version}, and this neonish reads {VERSION}")
     text = _column(file, "header", "u").tobytes()
-    with reading(path, json.JSONDecodeError, *HDF5_DAMAGE):
+    with reported_as(f"{path} has a damaged header"):
         header = json.loads(text)
-        parts = {part: _read_part(file, part, header["shape"]) for part in PARTS if part in file}
-        classes = [str(name) for name in header["classes"]]
-        defaults = {key: header[key] for key in ("resize", "standardize", "fallback_size")}
-        return Source(parts, classes, header["white"], bool(header["cropped"]), defaults)
+        shape = None if header["shape"] is None else list(map(operator.index, header["shape"]))
+        source = _described(header)
+    with reading(path, *HDF5_DAMAGE):
+        source.parts = {part: _read_part(file, part, shape) for part in PARTS if part in file}
+    return source
+
+
+def _described(header: dict[str, Any]) -> Source:
+    """A source without parts. Its defaults are checked here, or they would pass for the user's."""
+    classes, white = header["classes"], header["white"]
+    if not isinstance(classes, list) or not all(isinstance(name, str) for name in classes):
+        raise ValueError("its classes are not a list of names")
+    if white is not None and not 0 < white <= 255:
+        raise ValueError(f"the value of white is {white}")
+    defaults = {key: header[key] for key in ("resize", "standardize", "fallback_size")}
+    chosen = Options.of(defaults)
+    if chosen.standardize not in (None, *STANDARDIZATIONS):
+        raise ValueError(f"standardize is {chosen.standardize!r}")
+    if chosen.resize and chosen.resize < max(chosen.fallback_size or [0]):
+        raise ValueError(f"its window {chosen.fallback_size} is larger than {chosen.resize} pixels")
+    return Source({}, classes, white, bool(header["cropped"]), defaults)
 
 
 def _read_part(file: h5py.File, part: str, shape: Sequence[int] | None) -> Part:

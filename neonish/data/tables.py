@@ -149,9 +149,9 @@ def read_table(path: Path, decimal: str | None = None) -> Table:
         raise ValueError(f"{path} is empty")
     width = _usual_width(rows)
     first = _first_row(rows, width)
-    has_header = _is_header(
-        rows[first][1], [cells for _, cells in rows[first + 1 :][:_SAMPLE_ROWS]]
-    )
+    has_header = _is_header(rows[first][1], _below(rows, first))
+    if first and not has_header and _is_commented_header(above := rows[first - 1][1], width):
+        above[0], first, has_header = above[0].removeprefix("# "), first - 1, True
     if has_header:
         width = max(width, len(rows[first][1]))
     body = rows[first + has_header :]
@@ -227,7 +227,7 @@ def _first_row(rows: list[Row], width: int) -> int:
     first = 0
     while first < len(rows) - 1 and _may_be_title(rows[first][1], width):
         first += 1
-    below = [cells for _, cells in rows[first + 1 :][:_SAMPLE_ROWS]]
+    below = _below(rows, first)
     is_prose = all(
         not is_number(cells[0]) and not _is_picture(cells[0]) for _, cells in rows[:first]
     )
@@ -235,8 +235,19 @@ def _first_row(rows: list[Row], width: int) -> int:
     return first if _is_header(rows[first][1], below) or (is_prose and numeric_start) else 0
 
 
+def _below(rows: list[Row], index: int) -> list[list[str]]:
+    return [cells for _, cells in rows[index + 1 : index + 1 + _SAMPLE_ROWS]]
+
+
+def _is_commented_header(cells: list[str], width: int) -> bool:
+    """As `numpy.savetxt` writes it."""
+    return cells[0].startswith("# ") and len(set(cells)) == len(cells) == width > 1
+
+
 def _may_be_title(cells: list[str], width: int) -> bool:
     filled = sum(map(bool, cells))
+    if not cells[0] and filled == width - 1 > 1:  # pandas and R give their row numbers no name
+        return False
     return cells[0].startswith("# ") or (filled < width and filled <= max(2, width // 2))
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from neonish.data import limits, load, read_inputs
+from neonish.data import DataWarning, cifar, limits, load, read_inputs
 from tests.data.samples import PLAIN, as_bytes, everything, idx, pixels, save
 
 IMAGES = np.array([pixels(seed) for seed in range(6)])
@@ -64,6 +64,22 @@ def test_each_layout_gives_the_same_images(tmp_path, monkeypatch, write, cached_
     x, t = everything(data.train, 0)
     assert_array_equal(as_bytes(x)[..., 0], GREY[order])
     assert (data.classes, t.tolist()) == (["0", "1", "2"], LABELS[order].tolist())
+
+
+@pytest.mark.parametrize("kind", ["idx", "cifar"])
+def test_a_file_that_is_there_both_packed_and_unpacked_counts_once(tmp_path, kind):
+    records = b"".join(bytes([label]) * cifar.RECORD_BYTES for label in range(6))
+    files = {"train-images-idx3-ubyte": idx(GREY), "train-labels-idx1-ubyte": idx(LABELS)}
+    for name, content in (files if kind == "idx" else {"data_batch_1.bin": records}).items():
+        (tmp_path / name).write_bytes(content)
+        (tmp_path / f"{name}.gz").write_bytes(gzip.compress(content))
+    with pytest.warns(DataWarning, match="the unpacked form is there too"):
+        assert load(tmp_path, **PLAIN).train.ndata == 6
+
+
+def test_a_file_that_a_browser_unpacked_may_keep_its_name(tmp_path):
+    (idx_files(tmp_path) / "train-images-idx3-ubyte.gz").write_bytes(idx(GREY))
+    assert_array_equal(as_bytes(everything(load(tmp_path, **PLAIN).train)[0])[..., 0], GREY)
 
 
 def test_parts_class_names_and_groups(tmp_path):

@@ -75,6 +75,27 @@ def test_a_changed_byte_names_its_image_and_a_newer_version_is_refused(tmp_path)
         load(path)
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"fallback_size": [{}, 8]},
+        {"standardize": []},
+        {"resize": 3, "fallback_size": 8},
+        {"white": [1, 2]},
+        {"white": 0},
+        {"classes": "ab"},
+        {"shape": [3, 8.0, 8]},
+    ],
+    ids=str,
+)
+def test_a_header_that_makes_no_sense_is_blamed_on_the_file(tmp_path, change):
+    with h5py.File(shutil.copy(VERSION_1, tmp_path / "set.h5"), "a") as file:
+        header = json.loads(file.pop("header")[()].tobytes()) | change
+        file["header"] = np.frombuffer(json.dumps(header).encode(), np.uint8)
+    with pytest.raises(ValueError, match=r"set\.h5 has a damaged header"):
+        load(tmp_path / "set.h5")
+
+
 def test_a_pass_holds_a_few_batches_and_a_rank_reads_only_its_rows(tmp_path, monkeypatch):
     images = np.zeros((600, 3, 64, 64), np.uint8)
     np.savez(tmp_path / "set.npz", x=images, y=np.arange(600) % 2)

@@ -29,6 +29,9 @@ FORMS = {
     "no header": CLEAN.partition("\n")[2],
     "no header, decimal commas": GERMAN.partition("\n")[2],
     "decomposed": CLEAN.replace("é", "e\u0301", 1),
+    "excel's own": ("sep=;\n" + GERMAN).replace("\n", "\r\n").encode("utf-8-sig"),
+    "ctrl-z": CLEAN + "\x1a",
+    "gzipped, whatever its name": gzip.compress(CLEAN.encode(), mtime=0),
     "label first": "Label,a,b\nrosé,1.5,1200\nred,-2.25,30\nrosé,3,4.5\nred,4,5",
 }
 
@@ -91,6 +94,38 @@ def test_what_cannot_be_read_is_named(tmp_path, content, message):
 def test_names_that_look_alike_are_pointed_out(tmp_path, row, what):
     with pytest.warns(DataWarning, match=f"look alike, but are separate {what}"):
         load(table(tmp_path, f"a,label\nup,x\nup,xy\n{row}"), **PLAIN)
+
+
+def test_row_numbers_are_no_feature_in_a_narrow_table(tmp_path):
+    with pytest.warns(DataWarning, match="row numbers"):
+        data = load(table(tmp_path, '"","a","y"\n"1",1.5,"u"\n"2",2.5,"v"\n'), **PLAIN)
+    assert everything(data.train)[0].tolist() == [[1.5], [2.5]]
+
+
+def test_the_header_that_numpy_writes_names_the_columns(tmp_path):
+    np.savetxt(tmp_path / "t.csv", [[0, 5, 7], [1, 6, 8]], delimiter=",", header="label,a,b")
+    data = load(tmp_path / "t.csv", **PLAIN)
+    assert (data.classes, data.preprocessing["columns"]) == (["0", "1"], ["a", "b"])
+
+
+@pytest.mark.parametrize("form", ["{}%", "${}.50", '"{},50 €"'])
+def test_amounts_do_not_become_categories_in_silence(tmp_path, form):
+    with pytest.warns(DataWarning, match="column 'a'.*save amounts as plain numbers"):
+        load(table(tmp_path, f"a,label\n{form.format(1)},x\n{form.format(2)},y\n"), **PLAIN)
+
+
+@pytest.mark.filterwarnings("error")
+def test_what_programs_leave_beside_a_table_is_ignored(tmp_path):
+    for name in (".DS_Store", "._table.csv", "~$table.csv", ".~lock.table.csv#", "Thumbs.db"):
+        table(tmp_path, b"\0", name)
+    for name in ("__pycache__", "__MACOSX", "$RECYCLE.BIN", "runs"):
+        (tmp_path / name).mkdir()
+    check_wines(load(table(tmp_path, CLEAN).parent, **PLAIN))
+
+
+def test_a_workbook_is_told_from_a_table(tmp_path):
+    with pytest.raises(ValueError, match="save its sheet as CSV"):
+        load(table(tmp_path, b"PK", "table.xlsx"))
 
 
 def test_options_settle_what_is_unclear(tmp_path):
