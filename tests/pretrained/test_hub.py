@@ -35,16 +35,28 @@ def assert_logits_match(got, wanted):
     np.testing.assert_allclose(got, wanted, 0, 1e-4 * wanted.abs().max().item())
 
 
+@cache
+def resnet_case(name):
+    """Images, and PyTorch's logits for them."""
+    x = np.random.RandomState(0).randn(2, 3, 64, 64).astype(np.float32)
+    return x, referee.resnet(weights_of(name), torch.tensor(x))
+
+
+@cache
+def gpt2_case():
+    ids = np.array([[464, 3139, 286, 4881, 318, 6342, 13]])
+    return ids, referee.gpt2(weights_of("distilgpt2"), torch.tensor(ids), heads=12)
+
+
 @pytest.mark.parametrize("name", ["timm/resnet18.a1_in1k", "timm/resnet50.a1_in1k"])
 def test_resnets_give_pytorchs_logits(backend, name):
-    weights, x = weights_of(name), backend.rng.randn(2, 3, 64, 64).astype(np.float32)
-    assert_logits_match(pretrained(name).get_outputs(x), referee.resnet(weights, torch.tensor(x)))
+    x, wanted = resnet_case(name)
+    assert_logits_match(pretrained(name).get_outputs(x), wanted)
 
 
 def test_distilgpt2_gives_pytorchs_logits(backend):
-    weights, ids = weights_of("distilgpt2"), np.array([[464, 3139, 286, 4881, 318, 6342, 13]])
-    logits = pretrained("distilbert/distilgpt2").get_outputs(ids)
-    assert_logits_match(logits, referee.gpt2(weights, torch.tensor(ids), heads=12))
+    ids, wanted = gpt2_case()
+    assert_logits_match(pretrained("distilbert/distilgpt2").get_outputs(ids), wanted)
 
 
 @pytest.fixture
