@@ -6,16 +6,20 @@ import sys
 import numpy as np
 import pytest
 
-from neonish import BackendUnavailable
+from neonish import BackendUnavailable, ops
 from neonish.backends import gen_backend
 from neonish.backends.gpu import requirements
+from neonish.backends.gpu.nccl import Nccl
 from neonish.compiler.function import CompiledFunction
 from neonish.core.graph import Node, Value
 from neonish.core.layout import PLAIN
+from neonish.core.trace import trace
 from tests.conftest import ROOT
+from tests.distributed.nccl_stand_in import backend_on
 from tests.gpu.emulation import EmulatedBackend
 from tests.gpu.stand_in.device import HostDevice
 from tests.gpu.stand_in.kernels import build_library
+from tests.gpu.survey import Surveyor
 
 DRIVER = """
 extern "C" int cuDriverGetVersion(int* version) { *version = %d; return 0; }
@@ -77,3 +81,17 @@ def test_a_tensor_too_large_for_32_bit_offsets_is_refused(make_gpu):
     x, y = (Value((2**16, 2**15), np.dtype(np.float32)) for _ in "xy")
     with pytest.raises(ValueError, match=r"relu: .* at most 2,147,483,647 elements"):
         make_gpu().kernel_for(Node("relu", (x,), (y,)), (PLAIN,))
+
+
+def test_filters_that_only_padding_makes_too_large_are_kept_from_cudnn():
+    backend = Surveyor()
+    x, w = backend.empty((1, 1, 2**12, 2**12)), backend.empty((16, 1, 2**12, 2**12))
+    (node,) = trace(backend, lambda: ops.conv2d(x, w)).graph.nodes
+    assert next(backend.candidates(node, (PLAIN, PLAIN))).name == "cuda:direct_forward"
+
+
+def test_a_type_that_nccl_lacks_is_named():
+    backend = backend_on(0)
+    x = backend.array(np.ones(3, np.int16))
+    with pytest.raises(TypeError, match="NCCL cannot exchange tensors of int16"):
+        backend.library(Nccl).start("ncclAllReduce", x.buffer, x.buffer, x.size, x.dtype)

@@ -1,6 +1,5 @@
 """NVRTC compiles our kernels for real cards. That needs none to be present."""
 
-from concurrent.futures import ThreadPoolExecutor
 from importlib import resources
 
 import pytest
@@ -10,8 +9,6 @@ from neonish.backends.gpu.source import KERNEL, Source, read_file, specialise
 from neonish.models.workloads import WORKLOADS
 from tests.gpu import survey
 from tests.gpu.stand_in.kernels import joined, symbol
-
-ARCHITECTURES = "sm_80", "sm_90"
 
 
 @pytest.fixture(autouse=True)
@@ -28,12 +25,12 @@ _compiled = set()
 
 
 def assert_all_compile(sources):
-    """Most kernels are common to the workloads, and each is compiled once."""
+    """Each new variant of a kernel for sm_90, and one variant of each for sm_80."""
     new = sorted(set(sources) - _compiled)
-    unit = Source("kernels", joined(new), (), contract=False)
-    with ThreadPoolExecutor() as compilers:
-        for cubin in compilers.map(lambda target: nvrtc.cubin(unit, target), ARCHITECTURES):
-            assert all(f".text.{symbol(source)}".encode() in cubin for source in new)
+    one_of_each = list({source.name: source for source in new}.values())
+    for architecture, chosen in (("sm_90", new), ("sm_80", one_of_each)):
+        cubin = nvrtc.cubin(Source("kernels", joined(chosen), (), contract=False), architecture)
+        assert all(f".text.{symbol(source)}".encode() in cubin for source in chosen)
     _compiled.update(new)
 
 

@@ -39,7 +39,7 @@ def run_kernel(backend, node, kernel, arrays):
     backend.build([kernel])
     backend.launch(kernel.calls(operands))
     for data in (block.get() for block in blocks):
-        fences = np.concatenate([data[:FENCE_BYTES], data[-FENCE_BYTES:]])
+        fences = np.concatenate([data[:FENCE_BYTES], data[len(data) - FENCE_BYTES :]])
         assert (fences == FENCE).all(), f"{kernel.name} wrote outside its memory"
     return [backend.read(b, *output) for b, output in zip(operands.outputs, outputs, strict=True)]
 

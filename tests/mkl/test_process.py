@@ -27,10 +27,12 @@ def ours():
 
 def theirs():
     import torch
-    from sklearn.cluster import KMeans
     x = torch.ones(300, 300)
     assert (x @ x == 300).all()
     assert (torch.conv2d(torch.ones(4, 16, 9, 9), torch.ones(16, 16, 3, 3)) == 144).all()
+
+def a_third():
+    from sklearn.cluster import KMeans
     assert len(set(KMeans(2, n_init=1).fit_predict(np.arange(40.0).reshape(20, 2)))) == 2
 
 for step in sys.argv[1:]:
@@ -49,7 +51,7 @@ ours()
 """
 
 
-@pytest.mark.parametrize("order", ["ours theirs ours", "theirs ours theirs"])
+@pytest.mark.parametrize("order", ["ours theirs ours", "theirs a_third ours theirs a_third"])
 def test_it_shares_a_process_and_survives_a_fork(order):
     for module in ("torch", "sklearn"):
         pytest.importorskip(module)

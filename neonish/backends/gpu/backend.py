@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -17,7 +18,7 @@ from neonish.backends.gpu.cudnn import Cudnn
 from neonish.backends.gpu.device import Device, open_device
 from neonish.backends.gpu.native import Library
 from neonish.backends.gpu.requirements import unavailable
-from neonish.backends.gpu.source import read_file, specialise
+from neonish.backends.gpu.source import MAX_ELEMENTS, read_file, specialise
 from neonish.backends.gpu.table import kernels
 from neonish.backends.gpu.transfers import Download, Transfers, pinned_pool
 from neonish.compiler.kernel import Call, Kernel
@@ -27,13 +28,13 @@ from neonish.core.graph import Graph, Node, Value
 from neonish.core.layout import PLAIN, Layout
 from neonish.core.op import communicates
 from neonish.core.tensor import Tensor
+from neonish.core.workers import world
+from neonish.errors import SlowPathWarning
 
 L = TypeVar("L", bound=Library)
 
-MAX_ELEMENTS = 2**31 - 1  # kernels count in 32 bits
 SLACK_BYTES = 64  # that a kernel may read past the end of a buffer
 _AMPERE = (8, 0)
-
 
 _libraries: dict[tuple[type, Device], Any] = {}
 
@@ -61,6 +62,7 @@ class GpuBackend(Backend):
             )
         self.cudnn, self.cublaslt = self.library(Cudnn), self.library(CublasLt)
         self._transfers = Transfers(self.device, lambda nbytes: self.allocate(nbytes, pooled=False))
+        self._route: str | None = None
 
     def open_device(self, index: int | None) -> Device:
         return open_device(index)
@@ -80,6 +82,20 @@ class GpuBackend(Backend):
             "cudnn": self.cudnn.version,
             "cublaslt": self.cublaslt.version,
         }
+
+    def collective_route(self) -> str:
+        """NCCL if each rank has a card of its own, and otherwise MPI."""
+        if self._route is None:
+            cards = world().all_gather(self.device.identity, "comparing cards")
+            self._route = "nccl" if len(set(cards)) == len(cards) else "mpi"
+            if self._route == "mpi" and world().rank == 0:
+                warnings.warn(
+                    "some ranks share a card, which NCCL does not allow, so gradients travel "
+                    "through host memory and MPI",
+                    SlowPathWarning,
+                    stacklevel=2,
+                )
+        return self._route
 
     # Memory
 

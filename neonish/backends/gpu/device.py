@@ -6,8 +6,9 @@ import ctypes
 import gc
 import socket
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import cache
 from typing import Any, Protocol
 
@@ -49,6 +50,17 @@ class _Allocation:
     def __del__(self) -> None:
         with self._device:
             self._block.free()
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()
 
 
 class Device:
@@ -225,20 +237,16 @@ class Device:
         """Record, without running it, what `enqueue` puts on the stream. The result replays it."""
         handle = self.stream.handle
         mode = self._bindings.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
-        collecting = gc.isenabled()
-        with self:
+        with self, _no_collection():  # freeing device memory would spoil the capture
             self._call("cuStreamBeginCapture", handle, mode)
-            gc.disable()  # freeing device memory would spoil the capture
             try:
                 enqueue()
             except BaseException:
-                self._bindings.cuStreamEndCapture(handle)
+                status, unfinished = self._bindings.cuStreamEndCapture(handle)
+                if status == self._bindings.CUresult.CUDA_SUCCESS:
+                    self._bindings.cuGraphDestroy(unfinished)
                 raise
-            else:
-                graph = self._call("cuStreamEndCapture", handle)
-            finally:
-                if collecting:
-                    gc.enable()
+            graph = self._call("cuStreamEndCapture", handle)
             try:
                 executable = self._call("cuGraphInstantiate", graph, 0)
             finally:

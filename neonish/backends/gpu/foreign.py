@@ -9,6 +9,7 @@ import numpy as np
 from neonish.backends.codegen.loops import dense_strides
 from neonish.backends.gpu.kernels.movement import StridedCopy
 from neonish.backends.gpu.precision import narrow_type
+from neonish.backends.gpu.source import MAX_ELEMENTS
 from neonish.core import dlpack
 from neonish.core.buffer import Buffer
 from neonish.core.graph import Node, Value
@@ -19,7 +20,6 @@ if TYPE_CHECKING:
     from neonish.backends.gpu.backend import GpuBackend
 
 LEGACY_STREAM = 1  # the default stream, as both protocols number it
-MAX_SPAN = 2**31 - 1  # elements; kernels' offsets are 32 bits
 
 
 class _Foreign(NamedTuple):
@@ -79,8 +79,8 @@ def copy_of(backend: GpuBackend, data: Any, dtype: Any) -> Tensor:
     memory, value, strides = (_by_dlpack if _offers_dlpack(data) else _by_interface)(backend, data)
     usual = backend.dtype if value.dtype.name == "bfloat16" else backend.dtype_for(value.dtype)
     span = sum(abs(step) * (n - 1) for n, step in zip(value.shape, strides, strict=True))
-    if max(span + 1, value.size) > MAX_SPAN:
-        raise ValueError(f"array: {value} spans more than {MAX_SPAN:,} elements; take a part")
+    if max(span + 1, value.size) > MAX_ELEMENTS:
+        raise ValueError(f"array: {value} spans more than {MAX_ELEMENTS:,} elements; take a part")
     tensor = backend.empty(value.shape, value.dtype)
     copy = StridedCopy(backend, value, value.shape, dense_strides(value.shape), strides)
     backend.launch([copy.bind(tensor.buffer, memory)])

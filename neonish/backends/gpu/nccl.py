@@ -15,8 +15,12 @@ from neonish.core.workers import world
 
 ENUMS = {
     "ncclSum": 0,
+    "ncclInt8": 0,
+    "ncclUint8": 1,
     "ncclInt32": 2,
+    "ncclUint32": 3,
     "ncclInt64": 4,
+    "ncclUint64": 5,
     "ncclFloat16": 6,
     "ncclFloat32": 7,
     "ncclFloat64": 8,
@@ -71,7 +75,10 @@ class Nccl(Library):
 
         `count` is the number of elements in the smaller of the two buffers.
         """
-        kind = ENUMS[f"nccl{np.dtype(dtype).name.capitalize()}"]
+        if (kind := ENUMS.get(f"nccl{np.dtype(dtype).name.capitalize()}")) is None:
+            raise TypeError(
+                f"NCCL cannot exchange tensors of {dtype}; cast them to int32 or float32"
+            )
         summing = () if function == "ncclAllGather" else (ENUMS["ncclSum"],)
         arguments = sent.address, received.address, count, kind, *summing
         # The hosts meet first, since a card would wait for ever for a rank that is gone.

@@ -25,9 +25,9 @@ def version() -> str:
 
 
 def _fetch(program: Any, what: str) -> bytes:
-    contents = b" " * _call(f"nvrtcGet{what}Size", program)  # the bindings fill it in place
+    contents = bytearray(_call(f"nvrtcGet{what}Size", program))
     _call(f"nvrtcGet{what}", program, contents)
-    return contents
+    return bytes(contents)
 
 
 def _compile(source: Source, options: list[str]) -> bytes:

@@ -17,8 +17,6 @@ from neonish.core.buffer import Buffer
 if TYPE_CHECKING:
     from neonish.backends.gpu.backend import GpuBackend
 
-__all__ = ["Gemm", "Product", "direct_product", "library_product", "product"]
-
 
 class Product(NamedTuple):
     """A `Gemm` that lacks only its memory: `bind(a, b, c, scratch)`, scratch aligned to 256."""

@@ -16,6 +16,7 @@ from neonish.core.graph import Value
 
 #: The type in which each dtype is stored. `Half` and `BFloat` are computed on as floats.
 CUDA_TYPES = {**C_TYPES, "float16": "Half", "bfloat16": "BFloat"}
+MAX_ELEMENTS = 2**31 - 1  # of a tensor, or of a kernel's scratch: offsets are ints
 MAX_PARAMETER_BYTES = 4096
 
 _SCALARS = {c_type: dtype for dtype, c_type in C_TYPES.items() if dtype != "bool"}

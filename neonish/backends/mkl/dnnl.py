@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import math
 import weakref
 from collections.abc import Mapping, Sequence
 from ctypes import byref, c_char_p, c_int, c_int64, c_size_t, c_void_p
@@ -13,10 +14,14 @@ from typing import Any
 from neonish.backends.codegen.loops import dense_strides
 from neonish.backends.mkl.calls import NativeCall, address_of
 from neonish.backends.mkl.libraries import REMEDY, load_dnnl
+from neonish.backends.table import require
 from neonish.compiler.kernel import Unsupported
 from neonish.core.buffer import Buffer
 from neonish.core.layout import Layout, Shape
 from neonish.errors import BackendUnavailable
+
+# oneDNN 3.2 takes 64-bit sizes, and its kernels then cut them to 32 bits without a word.
+MAX_ELEMENTS = 2**31 - 1
 
 # From dnnl_types.h and dnnl_common_types.h.
 FORWARD_TRAINING, BACKWARD = 64, 128
@@ -26,10 +31,10 @@ USE_GLOBAL_STATS, USE_SCALE, USE_SHIFT = 1, 2, 4
 _CPU, _STREAM_IN_ORDER, _F32, _TAG_ANY, _UNIMPLEMENTED = 1, 1, 3, 1, 3
 _QUERY_IMPLEMENTATION, _QUERY_ARGUMENT = 8, 255
 _SCRATCHPAD_USER, _FPMATH_STRICT, _RUNTIME_OPENMP, _ISA_AVX2 = 1, 0, 2, 7
-_BLOCKED_TAGS = {  # (axes, block): aBc16b and the like
-    **{(3, 16): 56, (4, 16): 78, (5, 16): 121},
-    **{(3, 8): 69, (4, 8): 102, (5, 8): 142},
-    **{(3, 4): 60, (4, 4): 84, (5, 4): 128},
+_BLOCKED_TAGS = {  # by block and number of axes: aBc16b and the like
+    16: {3: 56, 4: 78, 5: 121},
+    8: {3: 69, 4: 102, 5: 142},
+    4: {3: 60, 4: 84, 5: 128},
 }
 
 
@@ -52,8 +57,11 @@ class Arg(IntEnum):
 
 class _Version(ctypes.Structure):
     _fields_ = (
-        *(("major", c_int), ("minor", c_int), ("patch", c_int)),
-        *(("hash", c_char_p), ("cpu_runtime", ctypes.c_uint)),
+        ("major", c_int),
+        ("minor", c_int),
+        ("patch", c_int),
+        ("hash", c_char_p),
+        ("cpu_runtime", ctypes.c_uint),
     )
 
 
@@ -113,19 +121,22 @@ class Dnnl:
         return Handle(pointer.value, getattr(self.library, f"dnnl_{kind}_destroy"))
 
     def strided(self, shape: Shape, strides: Shape) -> Handle:
-        arguments = len(shape), dims(shape), _F32, dims(strides)
-        return self.create("memory_desc_create_with_strides", "memory_desc", *arguments)
+        return self._memory("strides", shape, dims(strides))
 
     def describe(self, shape: Shape, layout: Layout | None) -> Handle:
         """A descriptor of float32 memory. Without a layout, the primitive chooses one."""
         if layout is None or layout.kind == "blocked":
-            tag = _TAG_ANY if layout is None else _BLOCKED_TAGS[len(shape), layout.block]
-            arguments = len(shape), dims(shape), _F32, tag
-            return self.create("memory_desc_create_with_tag", "memory_desc", *arguments)
+            tag = _TAG_ANY if layout is None else _BLOCKED_TAGS[layout.block][len(shape)]
+            return self._memory("tag", shape, tag)
         strides = dense_strides(layout.stored_shape(shape))
         if layout.kind == "channels_last":
             strides = (strides[0], strides[-1], *strides[1:-1])
         return self.strided(shape, strides)
+
+    def _memory(self, kind: str, shape: Shape, order: Any) -> Handle:
+        require(math.prod(shape) <= MAX_ELEMENTS, "oneDNN takes fewer than 2^31 elements")
+        arguments = len(shape), dims(shape), _F32, order
+        return self.create(f"memory_desc_create_with_{kind}", "memory_desc", *arguments)
 
     def same(self, a: Handle, b: Handle) -> bool:
         return bool(self.library.dnnl_memory_desc_equal(a, b))

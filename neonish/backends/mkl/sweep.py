@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from neonish.backends.codegen.expressions import C_TYPES, statements
+from neonish.backends.codegen.expressions import C_TYPES, Statements, statements
 from neonish.backends.codegen.loops import Loop, collapse
 from neonish.backends.mkl.calls import NativeCall
 from neonish.backends.table import require
@@ -22,6 +22,21 @@ TASK_ELEMENTS = 8192
 MAX_OUTER_LOOPS = 8
 _STRIP_COLUMNS = 128
 _GATHER_COLUMNS = 64  # so many cache lines stay in L1 while a transposition reads across them
+
+
+def declare_constants(code: Statements) -> list[str]:
+    """C that reads the constants of generated code from the `constant_fields` of its arguments."""
+    return [
+        f"const {c_type} k{i} = a->{'real' if c_type == 'float' else 'whole'}[{i}];"
+        for i, (c_type, _) in enumerate(code.constants)
+    ]
+
+
+def constant_fields(code: Statements) -> dict[str, list[float]]:
+    return {
+        "real": [float(number) for _, number in code.constants],
+        "whole": [0 if c_type == "float" else int(number) for c_type, number in code.constants],
+    }
 
 
 class Sweep:
@@ -41,10 +56,6 @@ class Sweep:
         require(len(outer) <= MAX_OUTER_LOOPS, "its tensors have too many axes that do not merge")
         code = statements(members, inputs, outputs)
 
-        before_task = [
-            f"const {c_type} k{i} = a->{'real' if c_type == 'float' else 'whole'}[{i}];"
-            for i, (c_type, _) in enumerate(code.constants)
-        ]
         loads: list[str] = []
         before_row, stores = [], []
         for j, (value, stride) in enumerate(zip((*inputs, *outputs), columns.strides, strict=True)):
@@ -65,7 +76,7 @@ class Sweep:
             OPERANDS=len(strides),
             CONSTANTS=max(1, len(code.constants)),
             COLUMNS=backend.lanes if columns.length == backend.lanes and rows.length > 1 else 0,
-            BEFORE_TASK=" ".join(before_task),
+            BEFORE_TASK=" ".join(declare_constants(code)),
             BEFORE_ROW=" ".join(before_row),
             STRIP=_STRIP_COLUMNS if claims else 0,
             CLAIM_STRIP=" ".join(claims),
@@ -73,9 +84,8 @@ class Sweep:
         )
 
         widest = TASK_ELEMENTS if {*columns.strides} <= {0, 1} else _GATHER_COLUMNS
-        task_columns = (
-            round_up(ceil_div(columns.length, ceil_div(columns.length, widest) or 1), 16) or 1
-        )
+        tasks_across = ceil_div(columns.length, widest) or 1
+        task_columns = round_up(ceil_div(columns.length, tasks_across), 16) or 1
         self._outer_strides = np.array([loop.strides for loop in outer], np.int64)
         self._arguments = {
             "row_stride": rows.strides,
@@ -88,8 +98,7 @@ class Sweep:
             "columns": columns.length,
             "task_rows": ceil_div(TASK_ELEMENTS, task_columns),
             "task_columns": task_columns,
-            "real": [float(number) for _, number in code.constants],
-            "whole": [0 if c_type == "float" else int(n) for c_type, n in code.constants],
+            **constant_fields(code),
         }
 
     def bind(self, addresses: Sequence[int], keep: object = None) -> NativeCall:
@@ -102,9 +111,8 @@ def _arrange(loops: list[Loop]) -> tuple[list[Loop], Loop, Loop]:
     """(outer loops, rows, columns). In a transposition, the rows follow the input's memory."""
     *outer, columns = loops
     if not outer:
-        columns = (
-            columns if columns.length > 1 else Loop(columns.length, (1,) * len(columns.strides))
-        )
+        if columns.length <= 1:
+            columns = Loop(columns.length, (1,) * len(columns.strides))
         return [], Loop(1, columns.strides), columns
     rows = outer[-1]
     if columns.strides[0] not in (0, 1):

@@ -7,9 +7,9 @@ struct Normaliser {
 
 template <class Item> __device__ Normaliser normaliser(const Item* row, int length, int stride) {
     float top = -INFINITY, total = 0;
-    for (int i = threadIdx.x; i < length; i += blockDim.x) top = larger(top, row[i * stride]);
+    for (unsigned i = threadIdx.x; i < length; i += blockDim.x) top = larger(top, row[i * stride]);
     top = block_max(top);
-    for (int i = threadIdx.x; i < length; i += blockDim.x) total += expf(row[i * stride] - top);
+    for (unsigned i = threadIdx.x; i < length; i += blockDim.x) total += expf(row[i * stride] - top);
     return {top, block_sum(total)};
 }
 
@@ -20,7 +20,7 @@ KERNEL softmax(const T* x, T* y, int length, Divisor inner) {
     const int start = outer * length * stride + column;
     const Normaliser row = normaliser(x + start, length, stride);
     const float log_total = logf(row.total);
-    for (int i = threadIdx.x; i < length; i += blockDim.x) {
+    for (unsigned i = threadIdx.x; i < length; i += blockDim.x) {
         const float shifted = x[start + i * stride] - row.top;
         y[start + i * stride] = T(LOG ? shifted - log_total : expf(shifted) / row.total);
     }
@@ -51,7 +51,7 @@ KERNEL cross_entropy_grad(const T* logits, const INDEX* labels, const T* dy, T* 
     logits += blockIdx.x * classes;
     dx += blockIdx.x * classes;
     const Normaliser row = normaliser(logits, classes, 1);
-    for (int i = threadIdx.x; i < classes; i += blockDim.x) {
+    for (unsigned i = threadIdx.x; i < classes; i += blockDim.x) {
         const float slope = expf(logits[i] - row.top) / row.total - (i == label);
         dx[i] = T(counted ? slope * dy[blockIdx.x] : 0.0f);
     }

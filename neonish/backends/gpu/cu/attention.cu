@@ -101,7 +101,7 @@ __device__ inline bool is_kept(const long long* state, long long element, long l
 
 __device__ inline float count_not_finite(const float* tensor, Head head) {
     float count = 0;
-    for (int i = threadIdx.x; tensor && i < head.length * head.size; i += blockDim.x) {
+    for (unsigned i = threadIdx.x; tensor && i < head.length * head.size; i += blockDim.x) {
         const float x = tensor[head.offset + i / head.size * head.stride + i % head.size];
         count += x - x != 0;
     }

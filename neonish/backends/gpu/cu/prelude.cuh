@@ -1,5 +1,6 @@
 // What every kernel may use. It includes no header, so NVRTC needs no toolkit and starts quickly.
-// Tensors have fewer than 2^31 elements, so offsets are ints.
+// Tensors have fewer than 2^31 elements, so offsets are ints. A counter that steps past the end,
+// by a whole block or grid, is unsigned.
 
 #define KERNEL extern "C" __global__ void
 

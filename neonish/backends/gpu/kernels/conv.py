@@ -14,7 +14,7 @@ from neonish.backends.gpu.calls import DeviceCall
 from neonish.backends.gpu.cudnn import DATA_TYPES, Convolution, Direction, Problem
 from neonish.backends.gpu.kernels.elementwise import add_bias, bias_adder
 from neonish.backends.gpu.native import LibraryError
-from neonish.backends.gpu.source import cuda_type
+from neonish.backends.gpu.source import MAX_ELEMENTS, cuda_type
 from neonish.backends.gpu.table import kernels
 from neonish.backends.gpu.walks import CHANNELS_LAST, image, window
 from neonish.backends.table import require
@@ -85,6 +85,7 @@ def with_cudnn(backend: GpuBackend, node: Node, offered: tuple[Layout, ...]) -> 
     require(x.size and y.size, "cuDNN takes no empty tensor")
     direction, layout = _DIRECTIONS[node.op], _layout(node)
     problem = _problem(node, layout, tf32=backend.precision == "tf32")
+    require(math.prod(problem.w) <= MAX_ELEMENTS, "its padded filters have 2^31 elements or more")
     try:
         plan = Convolution(backend.cudnn, direction, problem, backend.deterministic, backend.tune)
     except LibraryError as error:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
+from neonish.backends.gpu.cublaslt import Gemm
 from neonish.backends.gpu.kernels.elementwise import add_bias, bias_adder
-from neonish.backends.gpu.products import Gemm, Product, direct_product, library_product
+from neonish.backends.gpu.products import Product, direct_product, library_product
 from neonish.backends.gpu.table import kernels
 from neonish.backends.table import require
 from neonish.compiler.kernel import Call, Kernel, Operands

@@ -59,9 +59,8 @@ def pool(backend: GpuBackend, node: Node, offered: tuple[Layout, ...]) -> Kernel
     name = "avg_pool" if forward else node.op
     layout = strided(offered[-1])  # that of the index, if there is one, and so of the image
     if node.op == "avg_pool_grad" and math.prod(given.shape[2:]) == 1:
-        layout = (
-            CHANNELS_LAST  # the gradient of a global pool comes plain, and goes to convolutions
-        )
+        # The gradient of a global pool comes plain, and goes to convolutions.
+        layout = CHANNELS_LAST
     indices = {"INDEX": cuda_type(node.inputs[1])} if len(node.inputs) > 1 else {}
     function = backend.function("pool.cu", name, T=cuda_type(given), **indices)
     x, y = (given, result) if forward else (result, given)

@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from neonish.backends.gpu.calls import Function
-from neonish.backends.gpu.products import Gemm, Product, product
+from neonish.backends.gpu.cublaslt import Gemm
+from neonish.backends.gpu.products import Product, product
+from neonish.backends.gpu.source import MAX_ELEMENTS
 from neonish.backends.gpu.table import kernels
 from neonish.backends.table import require
 from neonish.compiler.kernel import Call, Kernel, Operands
@@ -97,6 +99,7 @@ def stepwise(backend: GpuBackend, node: Node, offered: Layouts) -> Kernel:
     (N, T, H), is_forward = Sizes.of(node), node.op == "recurrent"
     function = _function(backend, node, "sweep", pitch=H)
     row_floats = (2 + CELLS[node.attrs["cell"]].gates) * H
+    require(N * row_floats <= MAX_ELEMENTS, "the gates of one step have 2^31 elements or more")
     step = _step(backend, node, row_floats)
     products = [part.product for part in step if isinstance(part, _Multiply)]
     work_bytes = round_up(max(one.scratch_bytes for one in products), 256)

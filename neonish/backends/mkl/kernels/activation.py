@@ -13,6 +13,8 @@ from neonish.compiler.kernel import Call, Kernel, Operands
 from neonish.core.graph import Node
 from neonish.core.layout import Layouts
 
+MOST_CLASSES = 1 << 30  # softmax.c counts them in ints
+
 
 @KERNELS.register("softmax", "log_softmax", "cross_entropy", "cross_entropy_grad")
 def softmax(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
@@ -23,6 +25,7 @@ def softmax(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
     source = backend.source(
         "softmax.c", INDEX=C_TYPES[node.inputs[1].dtype.name] if labelled else "int"
     )
+    require(not labelled or x.shape[-1] <= MOST_CLASSES, "it has more than 2^30 classes")
     ignore = node.attrs.get("ignore_index")
     arguments = around(x, node.attrs.get("axis", x.ndim - 1))
     arguments.update(logarithm=node.op == "log_softmax", ignore=-1 if ignore is None else ignore)

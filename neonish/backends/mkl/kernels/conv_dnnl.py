@@ -59,32 +59,28 @@ def _roles(node: Node) -> tuple[Arg, Arg, Arg]:
     return Arg.DIFF_SRC, Arg.WEIGHTS, Arg.DIFF_DST
 
 
+def _layout_of(backend: MklBackend, memory: dnnl.Handle, shape: Shape) -> Layout | None:
+    library, known = backend.need_dnnl(), (backend.blocked, CHANNELS_LAST, PLAIN)
+    return next((own for own in known if library.same(memory, library.describe(shape, own))), None)
+
+
 def _choose(backend: MklBackend, node: Node) -> tuple[dnnl.Primitive, list[Layout]]:
     """Let oneDNN pick the layouts. If it picks one that our kernels lack, offer it those."""
-    library, (x, _, y), (x_role, _, y_role) = backend.need_dnnl(), conv_values(node), _roles(node)
-    known = backend.blocked, CHANNELS_LAST, PLAIN
-    found = []
+    (x, _, y), (x_role, _, y_role) = conv_values(node), _roles(node)
+    found, cause = [], "oneDNN wants a layout that mkl lacks"
     for asked in (None, CHANNELS_LAST, PLAIN):
         try:
             primitive = _primitive(backend, node, (asked, asked))
-        except Unsupported:
+        except Unsupported as error:
+            cause = str(error)
             continue
-        layouts = [
-            next(
-                (
-                    own
-                    for own in known
-                    if library.same(primitive.memory(role), library.describe(value.shape, own))
-                ),
-                None,
-            )
-            for role, value in ((x_role, x), (y_role, y))
-        ]
-        if layouts[0] and layouts[1]:
-            found.append((primitive, [layouts[0], layouts[1]]))
+        x_layout = _layout_of(backend, primitive.memory(x_role), x.shape)
+        y_layout = _layout_of(backend, primitive.memory(y_role), y.shape)
+        if x_layout and y_layout:
+            found.append((primitive, [x_layout, y_layout]))
             if not primitive.slow_because:
                 return found[-1]
-    require(found, "oneDNN has no implementation of it")
+    require(found, cause)
     return found[0]
 
 
@@ -92,24 +88,15 @@ def _choose(backend: MklBackend, node: Node) -> tuple[dnnl.Primitive, list[Layou
     *CONVOLUTIONS, *TRANSPOSED_CONVOLUTIONS, "conv_input_grad", "conv_weight_grad", rank=5
 )
 def dnnl_convolution(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
-    library, (x, w, _), (x_role, w_role, y_role) = (
-        backend.need_dnnl(),
-        conv_values(node),
-        _roles(node),
-    )
+    library = backend.need_dnnl()
+    (x, w, _), (x_role, w_role, y_role) = conv_values(node), _roles(node)
     require(x.dtype == np.float32, "it is not float32")
     require(x.size, "it is empty")
     primitive, (x_layout, y_layout) = _choose(backend, node)
-    plain, own = (
-        library.describe(_grouped(w, node.attrs["groups"]), PLAIN),
-        primitive.memory(w_role),
-    )
+    plain = library.describe(_grouped(w, node.attrs["groups"]), PLAIN)
+    own = primitive.memory(w_role)
     name, weight_bytes = f"onednn:{primitive.implementation}", round_up(library.nbytes(own), 64)
-    reorder = (
-        library.reorder(own, plain)
-        if node.op == "conv_weight_grad"
-        else library.reorder(plain, own)
-    )
+    reorder = library.reorder(*((own, plain) if node.op == "conv_weight_grad" else (plain, own)))
     scratch_bytes = max(primitive.scratch_bytes, reorder.scratch_bytes)
     common: dict[str, Any] = {
         "sources": [primitive, reorder],
@@ -130,11 +117,8 @@ def dnnl_convolution(backend: MklBackend, node: Node, offered: Layouts) -> Kerne
         )
 
     forward = node.op in CONVOLUTIONS
-    roles, layouts = (
-        ((x_role, y_role), (x_layout, y_layout))
-        if forward
-        else ((y_role, x_role), (y_layout, x_layout))
-    )
+    roles = (x_role, y_role) if forward else (y_role, x_role)
+    layouts = (x_layout, y_layout) if forward else (y_layout, x_layout)
     add_bias = None
     if not forward and len(node.inputs) == 3:  # a transposed convolution's, which is added after
         vector = Value(x.shape[1:2] + (1,) * (x.ndim - 2), x.dtype)

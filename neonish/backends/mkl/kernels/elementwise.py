@@ -17,8 +17,15 @@ from neonish.core.graph import Node, Value
 from neonish.core.layout import PLAIN, Layout, Layouts, Shape, round_up
 
 _VECTOR_MATHS = {
-    **{"exp": "Exp", "expm1": "Expm1", "log": "Ln", "log1p": "Log1p", "sqrt": "Sqrt"},
-    **{"sin": "Sin", "cos": "Cos", "tanh": "Tanh", "power": "Pow"},
+    "exp": "Exp",
+    "expm1": "Expm1",
+    "log": "Ln",
+    "log1p": "Log1p",
+    "sqrt": "Sqrt",
+    "sin": "Sin",
+    "cos": "Cos",
+    "tanh": "Tanh",
+    "power": "Pow",
 }
 _HIGH_ACCURACY_QUIETLY = 0x2 | 0x100  # VML_HA | VML_ERRMODE_IGNORE
 _KEEP_ZEROS = frozenset(
@@ -96,6 +103,8 @@ def _sweep_layout(node: Node, offered: Layouts) -> Layout:
     shape = node.output.shape
     if any(_is_image(x, shape) and x.ndim < len(shape) for x in node.inputs):
         return PLAIN
+    if any(x.dtype.itemsize > 4 and 1 < _channels(x, shape) == x.size for x in node.inputs):
+        return PLAIN  # a whole block of such numbers would reach past the slack
     own = (layout for x, layout in zip(node.inputs, offered, strict=True) if x.shape == shape)
     return next((layout for layout in own if layout != PLAIN), PLAIN)
 

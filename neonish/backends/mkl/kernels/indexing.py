@@ -30,11 +30,8 @@ def take(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
 
     def bind(o: Operands) -> list[Call]:
         table, picked = (o.inputs[1 - position], o.outputs[0])[:: -1 if backward else 1]
-        return [
-            backend.call(
-                source, entry, table=table, picked=picked, indices=o.inputs[position], **arguments
-            )
-        ]
+        buffers = {"table": table, "picked": picked, "indices": o.inputs[position]}
+        return [backend.call(source, entry, **buffers, **arguments)]
 
     return Kernel(entry, bind, sources=[source])
 
@@ -47,15 +44,7 @@ def find_invalid(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
         attrs["ignore"] = attrs["low"] if attrs["low"] < attrs["high"] else -(2**63)
 
     def bind(o: Operands) -> list[Call]:
-        return [
-            backend.call(
-                source,
-                "find_invalid",
-                indices=o.inputs[0],
-                finding=o.outputs[0],
-                count=indices.size,
-                **attrs,
-            )
-        ]
+        buffers = {"indices": o.inputs[0], "finding": o.outputs[0]}
+        return [backend.call(source, "find_invalid", count=indices.size, **buffers, **attrs)]
 
     return Kernel("find_invalid", bind, sources=[source])

@@ -21,11 +21,7 @@ def random_mask(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
     }
 
     def bind(o: Operands) -> list[Call]:
-        state, first_row = o.inputs
-        return [
-            backend.call(
-                source, "random_mask", state=state, first_row=first_row, mask=o.outputs[0], **sizes
-            )
-        ]
+        buffers = {"state": o.inputs[0], "first_row": o.inputs[1], "mask": o.outputs[0]}
+        return [backend.call(source, "random_mask", **buffers, **sizes)]
 
     return Kernel("philox", bind, sources=[source])

@@ -60,11 +60,8 @@ def reduce(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
     arguments.update(run=run, run_stride=run_stride, outputs=y.size)
 
     def bind(o: Operands) -> list[Call]:
-        return [
-            backend.call(
-                source, "reduce", x=o.inputs[0], y=o.outputs[0], partial=o.scratch, **arguments
-            )
-        ]
+        buffers = {"x": o.inputs[0], "y": o.outputs[0], "partial": o.scratch}
+        return [backend.call(source, "reduce", **buffers, **arguments)]
 
     return Kernel(
         "reduce", bind, [layout], scratch_bytes=8 * parts * groups * width, sources=[source]

@@ -8,6 +8,7 @@ from functools import partial
 from neonish.backends.codegen.expressions import C_TYPES, is_supported, statements
 from neonish.backends.mkl.backend import MklBackend
 from neonish.backends.mkl.kernels import KERNELS
+from neonish.backends.mkl.sweep import constant_fields, declare_constants
 from neonish.backends.table import require
 from neonish.compiler.fuse_row_updates import FUSED_ROW_UPDATE
 from neonish.compiler.kernel import Call, Kernel, Operands
@@ -61,10 +62,7 @@ def update_rows(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
     code = statements(rule, [t.output for t in takes] + others, [put.inputs[2] for put in puts])
     operands = [take.inputs[0] for take in takes] + others + [put.output for put in puts]
 
-    before = [
-        f"const {c_type} k{i} = a->{'real' if c_type == 'float' else 'whole'}[{i}];"
-        for i, (c_type, _) in enumerate(code.constants)
-    ]
+    before = declare_constants(code)
     loads: list[str] = []
     stores, first_output = [], len(takes) + len(others)
     for j, value in enumerate(operands):
@@ -86,8 +84,7 @@ def update_rows(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
         "count": ids.size,
         "table_rows": table.shape[0],
         "width": math.prod(table.shape[1:]),
-        "real": [float(number) for _, number in code.constants],
-        "whole": [0 if c_type == "float" else int(n) for c_type, n in code.constants],
+        **constant_fields(code),
     }
 
     def bind(o: Operands) -> list[Call]:
