@@ -1,11 +1,25 @@
 """The model, and ready-made networks."""
 
 from neonish.aliases import neon_names
-from neonish.models.finetune import freeze
+from neonish.models.finetune import freeze, image_options
 from neonish.models.hub import pretrained
 from neonish.models.language import generate
 from neonish.models.model import Model
+from neonish.models.summary import Summary
+from neonish.training.classification import ClassificationReport
+from neonish.training.history import History
+from neonish.training.inference import Scores
 
-__all__ = ["Model", "freeze", "generate", "pretrained"]
+__all__ = [
+    "ClassificationReport",
+    "History",
+    "Model",
+    "Scores",
+    "Summary",
+    "freeze",
+    "generate",
+    "image_options",
+    "pretrained",
+]
 
 __getattr__ = neon_names(__name__)

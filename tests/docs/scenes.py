@@ -1,0 +1,176 @@
+"""What each page's Python takes for granted: names, files, and stand-ins for what is not at hand.
+
+A scene runs in an empty folder, with `cpu` as the default backend, and returns the page's globals.
+A page without a scene gets none, and must import all that it uses.
+"""
+
+import inspect
+import json
+import shutil
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import neonish
+from neonish.backends import current_backend, gen_backend
+from neonish.data import ArrayIterator, pack
+from neonish.formats.safetensors import write_safetensors
+from neonish.layers import (
+    Affine,
+    Convolution,
+    GeneralizedCost,
+    Layer,
+    LookupTable,
+    Pooling,
+    RecurrentMean,
+)
+from neonish.models import Model, hub
+from neonish.optimizers import Adam
+from neonish.transforms import CrossEntropyMulti, Rectlin, Softmax
+from neonish.util import argparser
+from tests.conftest import ROOT
+from tests.data.samples import photos
+from tests.docs import public
+
+CLASSES = 10
+SCENES = {}
+#: For the pages that cannot run as they are: what replaces the real thing. It is in the test's id.
+STAND_INS = {}
+
+
+def scene(*pages, stand_in=None):
+    def register(function):
+        for page in pages:
+            SCENES[f"docs/{page}.md"] = function
+            STAND_INS[f"docs/{page}.md"] = stand_in
+        return function
+
+    return register
+
+
+def _imports():
+    """The public names of the packages, as if they had been imported."""
+    packages = "backends models layers transforms initializers optimizers callbacks data"
+    wanted = ["neonish", *(f"neonish.{name}" for name in packages.split())]
+    names = {entry.name: entry.item for entry in public.entries() if entry.module in wanted}
+    return names | {"neonish": neonish, "np": np}
+
+
+def _training(*first_layers):
+    """A classifier, with its cost and its optimizer under both usual names."""
+    head, optimizer = Affine(CLASSES, activation=Softmax(), name="out"), Adam()
+    return _imports() | {
+        "be": current_backend(),
+        "model": Model([*first_layers, Affine(4, activation=Rectlin()), head]),
+        "head": head,
+        "cost": GeneralizedCost(CrossEntropyMulti()),
+        "optimizer": optimizer,
+        "opt": optimizer,
+    }
+
+
+def _vectors():
+    x, t = np.random.RandomState(0).randn(8, 3).astype(np.float32), np.arange(8) % 2
+    names = _training() | {"x": x, "train": ArrayIterator(x, t, nclass=CLASSES, batch_size=4)}
+    names["model"].initialize(names["train"])
+    return names
+
+
+@scene("checking")
+def checking(monkeypatch):
+    return _vectors()
+
+
+@scene("export")
+def export(monkeypatch):
+    pytest.importorskip("onnxruntime", reason='pip install ".[test]"')
+    return _vectors()
+
+
+@scene("imperative")
+def imperative(monkeypatch):
+    table, ids = LookupTable(5, 4), np.arange(24).reshape(8, 3) % 5
+    train = ArrayIterator(ids, np.arange(8) % 2, nclass=CLASSES, batch_size=4)
+    return _training(table, RecurrentMean()) | {"table": table, "train": train}
+
+
+@scene("data")
+def data(monkeypatch):
+    torch = pytest.importorskip("torch", reason="the page feeds a model from PyTorch's DataLoader")
+    pack(photos(Path("my_photos")), "photos.h5", workers=0)
+    shutil.copytree("my_photos/cat", "new")
+    dataset = [(torch.zeros(3, 64, 64), label) for label in (0, 1)]
+    return _training(Pooling(16)) | {"torch": torch, "dataset": dataset}
+
+
+@scene("from-neon", stand_in="Layer for neon's ParameterLayer")
+def from_neon(monkeypatch):
+    shutil.copy(ROOT / "tests" / "neon" / "golden" / "mlp_momentum.end.prm", "trained.prm")
+    return _imports() | {"ParameterLayer": Layer}
+
+
+@scene("distributed", stand_in="one worker for several")
+def distributed(monkeypatch):
+    be = current_backend()
+    tensors = {name: be.ones((1000, 8)) for name in ("gradient", "total", "rows")}
+    return _vectors() | tensors | {"epoch": 0}
+
+
+@scene("gpu", stand_in="cpu for the card, and NumPy for CuPy")
+def gpu(monkeypatch):
+    from neonish.backends.gpu.backend import GpuBackend
+
+    torch = pytest.importorskip("torch", reason="the page shares memory with PyTorch")
+
+    def start(*args, **options):
+        given = inspect.signature(gen_backend).bind(*args, **options).arguments
+        assert given["backend"] == GpuBackend.name
+        assert given.get("precision", "fp32") in GpuBackend.precisions
+        return current_backend()
+
+    return _imports() | {
+        "gen_backend": start,
+        "torch": torch,
+        "cupy": SimpleNamespace(asarray=np.asarray),
+        "tensor": current_backend().ones(3),
+        "other": torch.ones(3),
+    }
+
+
+@scene("pretrained", stand_in="a local network of three small layers for the hub's ResNet")
+def pretrained(monkeypatch):
+    pytest.importorskip("safetensors", reason='pip install ".[pretrained]"')
+
+    def trunk(architecture, init):
+        first = Convolution((4, 4, 3), strides=4, init=init, name="layer3")
+        return [first, Convolution((1, 1, 3), init=init, name="layer4"), Pooling("all", op="avg")]
+
+    def fetch(name, file):
+        assert hub.SHORT_NAMES.get(name, name) in hub.SHORT_NAMES.values()
+        return Path(file)
+
+    shapes = {"layer3.weight": (3, 3, 4, 4), "layer4.weight": (3, 3, 1, 1)}
+    shapes |= {"fc.weight": (5, 3), "fc.bias": (5,)}
+    write_safetensors("model.safetensors", {k: np.ones(s, np.float32) for k, s in shapes.items()})
+    images = {"input_size": [3, 8, 8], "mean": [0.5] * 3, "std": [0.25] * 3}
+    config = {"architecture": "resnet18", "num_classes": 5, "pretrained_cfg": images}
+    Path("config.json").write_text(json.dumps(config), encoding="utf-8")
+    monkeypatch.setattr(hub, "fetch", fetch)
+    monkeypatch.setattr(hub, "resnet_trunk", trunk)
+    photos(Path("my_photos"))
+    return _imports() | {"images": np.zeros((2, 3, 8, 8), np.float32)}
+
+
+def reference(monkeypatch):
+    """For the examples in the docstrings."""
+    monkeypatch.setattr(sys, "argv", ["script.py", "-b", "cpu"])
+    monkeypatch.setattr(argparser, "_set_up_logging", lambda *args: None)  # it would outlast us
+    names = {entry.name: entry.item for entry in public.entries()} | pretrained(monkeypatch)
+    names |= _vectors()
+    names["model"].cost, names["model"].optimizer = names["cost"], names["optimizer"]
+    train, ids = names["train"], np.array([[1, 2, 0]])
+    sequences = {"x": np.ones((1, 3, 8), np.float32), "ids": ids}
+    return names | sequences | {"data": train, "test": train, "epochs": 100, "__doc__": "A script."}
