@@ -353,7 +353,8 @@ class Backend(NeonFunctions, Revised, ABC):
     def _warn_of_slow_path(self, node: Node, reason: str) -> None:
         if (key := (node.op, node.origin, reason)) not in self._warned:
             self._warned.add(key)
-            what = f"{node.origin.describe(node.op)}, on {', '.join(map(str, node.inputs))}"
+            operands = ", ".join(map(str, node.inputs or node.outputs))
+            what = f"{node.origin.describe(node.op)}, on {operands}"
             warnings.warn(
                 f"{what}, is slow on {self.name}: {reason}", SlowPathWarning, stacklevel=2
             )

@@ -17,7 +17,9 @@ def user_cache() -> Path:
     """`$NEONISH_CACHE`, or else `neonish` in the user's cache folder. It may not exist."""
     if chosen := os.environ.get("NEONISH_CACHE"):
         return Path(chosen).expanduser()
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "neonish"
+    home = Path(os.path.expanduser("~"))  # which stays as it is for a user who has none
+    usual = (home if home.is_absolute() else Path("/")) / ".cache"
+    return Path(os.environ.get("XDG_CACHE_HOME") or usual) / "neonish"
 
 
 def _remove(folder: Path, owner: int) -> None:
@@ -27,6 +29,7 @@ def _remove(folder: Path, owner: int) -> None:
 
 @cache
 def _writable(folder: Path) -> Path:
+    """`folder`, or with a warning one that lasts as long as this process."""
     try:
         folder.mkdir(parents=True, exist_ok=True, mode=0o700)
         tempfile.TemporaryFile(dir=folder).close()
@@ -53,8 +56,11 @@ def cached_file(name: str, identity: str, make: Callable[[Path], object]) -> Pat
         return folder / name
     path = _writable(folder) / name
     if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)  # it may have been deleted
         with tempfile.TemporaryDirectory(dir=path.parent, prefix="building-") as workshop:
             draft = Path(workshop) / name
             make(draft)
+            with draft.open("rb") as file:  # or a power cut could leave a torn file for good
+                os.fsync(file.fileno())
             os.replace(draft, path)
     return path

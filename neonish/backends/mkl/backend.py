@@ -16,7 +16,14 @@ from neonish.backends.host import HostBackend, view
 from neonish.backends.mkl import dnnl, fusions, libraries, machine
 from neonish.backends.mkl.calls import NativeCall, address_of, pack_arguments
 from neonish.backends.mkl.kernels import KERNELS
-from neonish.backends.mkl.toolchain import CompileError, Source, Toolchain, find_compiler, source
+from neonish.backends.mkl.toolchain import (
+    CompileError,
+    Source,
+    Toolchain,
+    compiler_is_clang,
+    find_compiler,
+    source,
+)
 from neonish.compiler.kernel import Call, Kernel, Unsupported
 from neonish.core.buffer import Buffer
 from neonish.core.graph import Graph, Node, Value
@@ -30,7 +37,7 @@ SHARED_COPY_BYTES = 1 << 17  # from here on, all threads copy a batch
 _COST_OF_MISSING = {
     "the C compiler": "elementwise work, max pooling, costs and updates run on NumPy, and "
     "convolutions without Winograd: several times slower in all",
-    "oneDNN": "grouped, dilated and 3-D convolutions run on NumPy",
+    "oneDNN": "grouped, 1-D, 3-D and transposed convolutions run on NumPy",
     "oneMKL": "matrix products run on oneDNN, or without it on our own kernel",
 }
 _said_missing: set[str] = set()
@@ -60,12 +67,7 @@ class MklBackend(HostBackend):
         if not self._toolchain and not self._dnnl:
             causes = ". ".join(f"{part}: {cause}" for part, cause in self.missing.items())
             raise BackendUnavailable(f"the mkl backend needs a C compiler or oneDNN. {causes}.")
-        for part in self.missing.keys() - _said_missing:
-            _said_missing.add(part)
-            message = f"mkl runs without {part} ({self.missing[part]}), so {_COST_OF_MISSING[part]}"
-            warnings.warn(
-                message, UserWarning if self._toolchain else SlowPathWarning, stacklevel=2
-            )
+        self._say_what_is_missing()
         self._set_mkl_threads = self._mkl.library.MKL_Set_Num_Threads_Local if self._mkl else None
 
     def _optional(self, part: str, load: Callable[[], T]) -> T | None:
@@ -75,11 +77,30 @@ class MklBackend(HostBackend):
             self.missing[part] = str(error)
             return None
 
+    def _say_what_is_missing(self) -> None:
+        category = UserWarning if self._toolchain else SlowPathWarning
+        for part, cause in self.missing.items():
+            if part not in _said_missing:
+                _said_missing.add(part)
+                message = f"mkl runs without {part} ({cause}), so {_COST_OF_MISSING[part]}"
+                warnings.warn(message, category, stacklevel=2)
+
+    def _warn_of_slow_path(self, node: Node, reason: str) -> None:
+        # Nearly every node needs the compiler, and the warning at the start stands for them all.
+        if not reason.endswith(": the C compiler is missing"):
+            super()._warn_of_slow_path(node, reason)
+
     def _start_toolchain(self) -> Toolchain:
         compiler = find_compiler()
         if compiler is None:
-            raise libraries.Missing("none was found; install gcc, or name one in CC")
-        libraries.openmp()
+            named = os.environ.get("CC", "").strip()
+            cause = f"CC names {named!r}, which was not found" if named else "none was found"
+            raise libraries.Missing(f"{cause}; install gcc, or name a compiler in CC")
+        if libraries.openmp().is_gnu and compiler_is_clang():
+            raise libraries.Missing(
+                "Clang's kernels need LLVM's OpenMP runtime, which is not installed or came after "
+                "GNU's; install libomp-dev and start neonish before importing PyTorch, or use gcc"
+            )
         toolchain = Toolchain(compiler, self.isa)
         library = toolchain.library(source("replay.c"))
         self._replay, self._copy_batch = library.replay, library.copy_batch
@@ -187,9 +208,7 @@ class MklBackend(HostBackend):
             "cpu": machine.cpu_field("model name") or "unknown",
             "instruction set": f"{self.isa.name} ({self.lanes} lanes)",
             "threads": str(self.threads),
-            "OpenMP": ", ".join(
-                libraries.loaded_paths("libgomp") + libraries.loaded_paths("libiomp")
-            ),
+            "OpenMP": libraries.openmp().path,
         }
         for part, library in (("oneMKL", self._mkl), ("oneDNN", self._dnnl)):
             if library:

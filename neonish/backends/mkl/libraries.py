@@ -7,17 +7,18 @@ import os
 import site
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+from neonish.backends.mkl.toolchain import compiler_is_clang
 from neonish.errors import BackendUnavailable
 
-REMEDY = "run ./prepare_mkl.sh in neonish's folder"
+REMEDY = "install neonish again with its dependencies, or run its prepare_mkl.sh"
 OLDEST_MKL = 2024
-_MKL_THREADING_GNU, _MKL_SEQUENTIAL = 3, 1
+_MKL_THREADING_INTEL, _MKL_SEQUENTIAL, _MKL_THREADING_GNU = 0, 1, 3
 _OMP_PAUSE_SOFT = 1
 
 
@@ -55,14 +56,34 @@ def _environment(**defaults: str) -> Iterator[None]:
             del os.environ[name]
 
 
+def _provider(symbol: str) -> str:
+    """The library in which the loader finds `symbol` for all that is loaded from now on."""
+    process, info = ctypes.CDLL(None), (ctypes.c_char_p * 4)()  # a Dl_info, whose path is first
+    process.dladdr(getattr(process, symbol), info)
+    return os.path.realpath(os.fsdecode(info[0]))
+
+
 class OpenMp:
-    """GNU's runtime. If PyTorch has loaded its copy, the loader hands us that same one."""
+    """The runtime that serves the process: GNU's, unless Intel's is there or Clang needs LLVM's.
+
+    Intel's and LLVM's answer GNU's calls as well, and abort if both start in one process. So
+    whichever library comes first among the global symbols does the work for everybody. That may be
+    PyTorch's copy of GNU's, or Intel's under a NumPy that is built on oneMKL.
+    """
 
     def __init__(self) -> None:
+        llvm = ["libomp.so.5", "libomp.so"] if compiler_is_clang() else []
+        for name in (*loaded_paths("libiomp5"), *llvm):
+            with suppress(OSError):
+                ctypes.CDLL(name, ctypes.RTLD_GLOBAL)
+                break
         try:
-            self.library = ctypes.CDLL("libgomp.so.1", ctypes.RTLD_GLOBAL)
+            ctypes.CDLL("libgomp.so.1", ctypes.RTLD_GLOBAL)
         except OSError as error:
             raise Missing(f"{error}; install libgomp1") from error
+        self.path = _provider("omp_get_max_threads")
+        self.library = ctypes.CDLL(self.path)
+        self.is_gnu = not hasattr(self.library, "__kmpc_fork_call")
         # A forked child inherits the pool's bookkeeping but not its threads, and would wait for
         # them for ever. So the pool is disbanded before a fork. It forms again when needed.
         self.broken_by_fork = False
@@ -95,8 +116,8 @@ class Mkl:
 
 @cache
 def load_mkl(isa: str | None) -> Mkl:
-    """oneMKL on GNU's OpenMP. `isa` holds it to an instruction set, if it has not run yet."""
-    openmp()
+    """oneMKL on our OpenMP runtime. `isa` holds it to an instruction set, if it has not run yet."""
+    runtime = openmp()
     limit = {"MKL_ENABLE_INSTRUCTIONS": "AVX2"} if isa == "avx2" else {}
     with _environment(MKL_THREADING_LAYER="GNU", **limit):
         try:
@@ -112,10 +133,9 @@ def load_mkl(isa: str | None) -> Mkl:
             f"Take it off LD_LIBRARY_PATH if it is there, or {REMEDY}."
         )
     library = ctypes.CDLL(path)
-    if library.MKL_Set_Threading_Layer(_MKL_THREADING_GNU) not in (
-        _MKL_THREADING_GNU,
-        _MKL_SEQUENTIAL,
-    ):
+    layer = library.MKL_Set_Threading_Layer(_MKL_THREADING_GNU)  # it keeps one that it has used
+    on_ours = layer == _MKL_THREADING_GNU or (layer == _MKL_THREADING_INTEL and not runtime.is_gnu)
+    if not on_ours and layer != _MKL_SEQUENTIAL:
         raise Missing(
             "it already runs on another OpenMP runtime, whose threads would compete with ours; "
             "set MKL_THREADING_LAYER=GNU"

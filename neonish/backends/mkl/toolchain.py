@@ -71,6 +71,11 @@ def _version(compiler: tuple[str, ...]) -> str:
     return answer.stdout.partition("\n")[0]
 
 
+def compiler_is_clang() -> bool:
+    compiler = find_compiler()
+    return compiler is not None and "clang" in _version(compiler)
+
+
 _loaded: dict[tuple[tuple[str, ...], Source], ctypes.CDLL] = {}
 
 
