@@ -55,12 +55,13 @@ class Timings:
     def profile(self) -> list[dict[str, Any]]:
         """The median time and rate of each layer's kernels, with the layers in their order."""
         layers = list(dict.fromkeys(part.layer.split("+")[0] for part in self.parts))
+
+        def position(part: Part) -> tuple[int, int]:
+            return layers.index(part.layer.split("+")[0]), _PHASES.index(part.phase)
+
         rows = []
-        for part, costs in sorted(
-            self.parts.items(),
-            key=lambda item: (layers.index(item[0].layer.split("+")[0]), _PHASES.index(item[0][1])),
-        ):
-            ms, flops = np.median(costs, axis=0).tolist()
+        for part in sorted(self.parts, key=position):
+            ms, flops = np.median(self.parts[part], axis=0).tolist()
             rate = flops / ms / 1e6 if flops and ms else None
             rows.append(part._asdict() | {"ms": ms, "gflops": rate})
         return rows

@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import argparse
 import os
+import re
 import runpy
 import sys
 from typing import Any
@@ -48,11 +49,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     add("--no-progress", "--no_progress_bar", action="store_true", help="show no progress bar")
     data_options.add_data_options(parser, default=None)
-    options.add_backend_options(parser, several=True)
-    parser.set_defaults(backend=None)
-    for action in parser._actions:
-        if action.dest == "backend":
-            action.help = "cpu, mkl or gpu (default: all that start here)"
+    options.add_backend_options(parser, several=True, default=None)
     options.add_json_option(parser)
 
 
@@ -60,6 +57,8 @@ def run(args: argparse.Namespace) -> int:
     if args.source and args.model:
         raise ValueError(f"give one model, not both {args.source} and {args.model}")
     source = os.path.expanduser(args.source or args.model or "digits-cnn")
+    read = [("the model", re.sub(r"(?<=\.py):\w+$", "", source)), ("--data", args.data)]
+    options.refuse_overwriting({"--reproducer": args.reproducer}, read)
     if source not in WORKLOADS and is_reproducer(source):
         if args.backend and len(args.backend) > 1:
             raise ValueError("a reproducer is replayed on one backend")

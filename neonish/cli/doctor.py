@@ -19,6 +19,7 @@ import neonish
 from neonish import autograd, ops
 from neonish.backends import BACKENDS, Backend, create_backend
 from neonish.backends.codegen.cache import user_cache
+from neonish.backends.mkl.machine import cpu_field
 from neonish.cli import options
 from neonish.errors import BackendUnavailable
 
@@ -112,16 +113,9 @@ def describe_system() -> dict[str, str]:
         "neonish": f"{neonish.__version__} in {Path(neonish.__file__).parent}",
         "python": f"{platform.python_version()} ({platform.python_implementation()})",
         "platform": platform.platform(),
-        "processor": processor_name(),
+        "processor": cpu_field("model name") or platform.machine(),
         "cache": str(user_cache()),
     }
-
-
-def processor_name() -> str:
-    info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.exists() else []
-    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-    return next(names, platform.processor() or platform.machine())
 
 
 def describe_extras() -> dict[str, str]:

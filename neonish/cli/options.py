@@ -56,7 +56,7 @@ def path(text: str) -> str:
 
 
 def add_backend_options(
-    parser: argparse.ArgumentParser, several: bool = False, default: str = "mkl"
+    parser: argparse.ArgumentParser, several: bool = False, default: str | None = "mkl"
 ) -> None:
     """Add -b, -z, -r, -i, -d, --precision, --threads, --deterministic and --tune.
 
@@ -68,7 +68,7 @@ def add_backend_options(
         type=names if several else str,
         default=default,
         metavar="NAME[,NAME...]" if several else "NAME",
-        help=f"cpu, mkl or gpu (default: {default})",
+        help=f"cpu, mkl or gpu (default: {default or 'all that start here'})",
     )
     add(
         *("-z", "--batch_size", "--batch-size"),

@@ -1,6 +1,6 @@
 """Write a set of images into one indexed record file, for `neonish train --data`.
 
-neonish pack photos/ photos.h5 --image-size 64
+For example: neonish pack photos/ photos.h5 --image-size 64
 """
 
 from __future__ import annotations

@@ -82,10 +82,8 @@ def _confusion(args: argparse.Namespace, files: dict[str, str]) -> Any:
     options.start_backend(args, args.backend[0])
     model = Model(file, weights_only=True)
     trained = model.metadata.get("run", {})
-    args.data, args.data_dir = (
-        args.data or trained.get("data"),
-        args.data_dir or trained.get("data_dir"),
-    )
+    args.data = args.data or trained.get("data")
+    args.data_dir = args.data_dir or trained.get("data_dir")
     if not args.data:
         raise ValueError(f"{file} does not say what data it was trained on: give --data")
     wanted = trained.get("data_options", {}) | data_options.given_options(args)

@@ -154,18 +154,21 @@ def _check_outputs(args: argparse.Namespace) -> None:
 def _announce(args: argparse.Namespace, session: Session) -> None:
     backend, data, model = session.backend, session.data, session.model
     summary = model.summary()
-    frozen = f", of which {summary.trainable:,} train" * (summary.trainable < summary.parameters)
-    where = [
-        backend.name,
-        *([f"{world().size} workers"] * (world().size > 1)),
-        *([f"{backend.threads} thread{'s' * (backend.threads > 1)}"] * (backend.name == "mkl")),
-        backend.dtype.name if backend.precision == "fp32" else backend.precision,
-    ]
+    size = f"{summary.parameters:,} parameters"
+    if summary.trainable < summary.parameters:
+        size += f", of which {summary.trainable:,} train"
     recipe = session.recipe.flags(data.train.nbatches) if session.recipe else session.optimizer
-    augment = model.metadata["run"]["data_options"].get("augment")
-    extras = f" -z {args.batch_size} -r {args.rng_seed}" + f" --augment {augment}" * bool(augment)
+    extras = f" -z {args.batch_size} -r {args.rng_seed}"
+    if augment := model.metadata["run"]["data_options"].get("augment"):
+        extras += f" --augment {augment}"
+    where = [backend.name]
+    if world().size > 1:
+        where.append(f"{world().size} workers")
+    if backend.name == "mkl":
+        where.append(_counted(backend.threads, "thread"))
+    where.append(backend.dtype.name if backend.precision == "fp32" else backend.precision)
     print(f"Data     {data}")
-    print(f"Model    {args.model or session.source}: {summary.parameters:,} parameters{frozen}")
+    print(f"Model    {args.model or session.source}: {size}")
     print(f"Recipe   {recipe}{extras}")
     print(f"Backend  {', '.join(where)}")
     if session.source:
@@ -179,8 +182,12 @@ def _announce(args: argparse.Namespace, session: Session) -> None:
 
 def _position(model: Model) -> str:
     part = model.journal.unfinished
-    steps = f" and {len(part.costs)} steps" if part and part.costs else ""
-    return f"after {model.epoch_index} epoch{'s' * (model.epoch_index != 1)}{steps}"
+    steps = f" and {_counted(len(part.costs), 'step')}" if part and part.costs else ""
+    return f"after {_counted(model.epoch_index, 'epoch')}{steps}"
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
 class _Farewell(stock.Callback):

@@ -219,6 +219,7 @@ def test_every_recipe_starts_at_its_rate(name, schedule):
         ("train -b cpu --model_file {run} --model idsia", "holds the model mlp"),
         ("train -b cpu --model_file {run} --image-size 9", "--image-size cannot be changed"),
         ("train -b cpu -s {run} -o {run}", "would overwrite"),
+        ("check -b cpu {run} --steps 1 --reproducer {run}", "would overwrite"),
         ("predict -b cpu {run} gone.png", "gone.png"),
         ("predict -b cpu {run} {photos} -o {run}", "would overwrite"),
         ("plot {run} -o chart.gif", r"ends in \.png"),

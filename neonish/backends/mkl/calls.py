@@ -12,6 +12,7 @@ from neonish.backends.mkl.toolchain import Source, expanded
 from neonish.core.buffer import Buffer
 
 MAX_ARGUMENTS = 13
+_SCALARS = {"i64": ctypes.c_int64, "double": ctypes.c_double}
 
 
 def address_of(function: Any) -> int:
@@ -61,11 +62,7 @@ def arguments_type(source: Source, entry: str) -> type[ctypes.Structure]:
     for declaration in body[1].split(";")[:-1]:
         base, names = re.sub(r"\b(const|restrict)\b", "", declaration).split(None, 1)
         for star, name, length in re.findall(r"(\**)\s*(\w+)(?:\[(\w+)\])?", names):
-            kind: Any = (
-                ctypes.c_void_p
-                if star
-                else {"i64": ctypes.c_int64, "double": ctypes.c_double}[base]
-            )
+            kind: Any = ctypes.c_void_p if star else _SCALARS[base]
             fields.append((name, kind * int(macros.get(length, length)) if length else kind))
     return type(signature[1], (ctypes.Structure,), {"_fields_": fields, "__slots__": ()})
 

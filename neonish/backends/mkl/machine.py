@@ -23,15 +23,16 @@ class Isa(NamedTuple):
 
 _AVX2 = ("avx2", "fma")
 _AVX512 = (*_AVX2, "avx512f", "avx512vl", "avx512bw", "avx512dq")
+
+
+def _x86(name: str, lanes: int, registers: int, features: tuple[str, ...], *tuning: str) -> Isa:
+    switches = (f"-m{feature}" for feature in features)
+    return Isa(name, lanes, registers, frozenset(features), (*switches, *tuning))
+
+
 ISAS = {
-    "avx512": Isa(
-        "avx512",
-        16,
-        32,
-        frozenset(_AVX512),
-        (*(f"-m{f}" for f in _AVX512), "-mtune=skylake-avx512", "-mprefer-vector-width=512"),
-    ),
-    "avx2": Isa("avx2", 8, 16, frozenset(_AVX2), (*(f"-m{f}" for f in _AVX2), "-mtune=skylake")),
+    "avx512": _x86("avx512", 16, 32, _AVX512, "-mtune=skylake-avx512", "-mprefer-vector-width=512"),
+    "avx2": _x86("avx2", 8, 16, _AVX2, "-mtune=skylake"),
     "baseline": Isa("baseline", 4, 32 if platform.machine() == "aarch64" else 16, frozenset(), ()),
 }
 
