@@ -10,7 +10,7 @@ import numpy as np
 
 from neonish.compiler.choose_kernels import choose_kernels
 from neonish.compiler.kernel import Call, Kernel, Operands
-from neonish.compiler.plan_arena import Lifetime, plan_arena
+from neonish.compiler.plan_arena import Lifetime, gaps_from, plan_arena
 from neonish.compiler.plan_updates import plan_updates
 from neonish.compiler.simplify import drop_dead_nodes, merge_repeats
 from neonish.compiler.storage import last_reads, overwrite_spent_inputs, storage_roots
@@ -74,6 +74,8 @@ class Plan:
             key: arena.part(offsets[key], lifetime.nbytes) for key, lifetime in lifetimes.items()
         }
         self._memory.update(outside.items())
+        self._arena = arena
+        self._blocks = [(offsets[key], lifetime) for key, lifetime in lifetimes.items()]
 
         backend.build(list(self._kernels.values()))
         self.launchers = [self._bind(node) for node in self.graph.nodes if node in self._kernels]
@@ -99,6 +101,11 @@ class Plan:
     def buffer(self, value: Value) -> Buffer:
         """Where `value` is. Unless it is an input or a result, later nodes reuse that memory."""
         return self._memory[self._roots[value]]
+
+    def idle_from(self, launcher: Launcher) -> list[Buffer]:
+        """The parts of the arena that a run does not use once it has come to `launcher`."""
+        gaps = gaps_from(self.graph.nodes.index(launcher.node), self._blocks, self.arena_bytes)
+        return [self._arena.part(offset, nbytes) for offset, nbytes in gaps]
 
     def read(self, value: Value) -> np.ndarray:
         return self.backend.read(self.buffer(value), value, self.layouts[value])

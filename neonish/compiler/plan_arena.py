@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from neonish.core.layout import round_up
@@ -36,3 +36,15 @@ def plan_arena(lifetimes: Mapping[Hashable, Lifetime]) -> tuple[dict[Hashable, i
             placed.append((offset, offset + size, first, last))
         offsets[key] = offset
     return offsets, max((end for _, end, _, _ in placed), default=0)
+
+
+def gaps_from(
+    node: int, blocks: Iterable[tuple[int, Lifetime]], arena_bytes: int
+) -> Iterator[tuple[int, int]]:
+    """The offset and size of each gap that no block fills at that node or later."""
+    used = sorted((at, round_up(b.nbytes, ALIGNMENT_BYTES)) for at, b in blocks if b.last >= node)
+    offset = 0
+    for start, size in [*used, (arena_bytes, 0)]:
+        if start > offset:
+            yield offset, start - offset
+        offset = max(offset, start + size)

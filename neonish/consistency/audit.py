@@ -31,6 +31,7 @@ DEFAULT_SHARE = 0.015
 
 _WORK_PER_PASS = 2e7  # elements, shared out among the nodes of a plan
 _LEAST_WORK = 3e4  # for one output: below this, Python takes longer than NumPy
+_LATE_BYTES = 1 << 16  # see `_Pieces`
 _TURN_SECONDS = 0.01  # at least, for one turn of the rotation
 #: On a first step, velocities and biases are zero, which hides what is done with them. So a plan
 #: gets a second pass two steps later, if its first was quick.
@@ -50,6 +51,7 @@ class Audit:
         self._next_node = 0  # of the rotation
         self._steps_to_pass: float = 0
         self._due_at = math.inf
+        self._snapshot_seconds = 0.0  # the latest: a turn should be worth them
 
     def is_due(self) -> bool:
         """Should the coming step be audited? Ask once for each step."""
@@ -63,35 +65,38 @@ class Audit:
 
         Args:
             share: of the time from now on, for further turns.
-            before: the state that the step will replace.
+            before: an empty snapshot. It receives the state that the step replaces, and keeps that
+                until the plan runs again.
             suspects: layers whose nodes are to be checked whole.
         """
         backend, launchers = program.backend, program.plan.launchers
         is_pass = self._steps_to_pass < 0 or not self._passes
-        spent = before.seconds
-        allowed = math.inf if is_pass else spent + max(_TURN_SECONDS, 3 * spent)
-        launched, fault = 0, None
+        allowed = math.inf if is_pass else max(_TURN_SECONDS, 3 * self._snapshot_seconds)
+        pieces, spent, fault = _Pieces(program, before), 0.0, None
         for position in range(0 if is_pass else self._next_node, self._count):
             launcher = launchers[position]
             if not communicates(launcher.node):
-                backend.launch(calls_of(launchers[launched:position]))
+                pieces.launch_until(position)
                 start = perf_counter()
                 inspection = Inspection(backend, launcher, before)
                 spent += perf_counter() - start
-                backend.launch(calls_of([launcher]))
-                launched, start = position + 1, perf_counter()
+                pieces.launch_next()
+                start = perf_counter()
                 is_suspect = any(layer in suspects for layer in launcher.node.origin.layers)
                 sample = None if is_suspect else dict(self._sample(launcher, inspection))
                 with _numpys_blas().limit(limits=1):
                     fault = inspection.fault(step, sample)
+                del inspection  # and with it its copies
                 spent += perf_counter() - start
             if fault:
                 break  # and the next turn begins here again
             self._next_node = (position + 1) % self._count
             if spent >= allowed:
                 break
-        backend.launch(calls_of(launchers[launched:]))  # other workers may be waiting for these
+        pieces.launch_until(self._count)  # other workers may be waiting for these
         mark_as_run(program)
+        self._snapshot_seconds = before.seconds
+        spent += before.seconds
 
         if is_pass and not fault:
             self._passes += 1
@@ -112,6 +117,43 @@ class Audit:
         for output, sizes in zip(node.outputs, self._sample_shapes[key], strict=True):
             part = map(_span, sizes, output.shape, places)
             yield output, (*part, *map(range, output.shape[2:]))
+
+
+class _Pieces:
+    """Launches a step a piece at a time, and copies its state before that is replaced.
+
+    The large tensors wait until the first of them is due. By then the activations are no longer
+    needed, and the copies can take their memory.
+    """
+
+    def __init__(self, program: Program, before: Snapshot) -> None:
+        self._plan, self._before, self._launched = program.plan, before, 0
+        state = written_by(program)
+        before.add(tensor for tensor in state if tensor.buffer.nbytes < _LATE_BYTES)
+        self._late = [tensor for tensor in state if tensor.buffer.nbytes >= _LATE_BYTES]
+        addresses = {tensor.buffer.address for tensor in self._late}
+        writes = (
+            i
+            for i, launcher in enumerate(self._plan.launchers)
+            if any(output.address in addresses for output in launcher.operands.outputs)
+        )
+        self._first_write = next(writes, 0)
+
+    def launch_until(self, position: int) -> None:
+        if self._late and position >= self._first_write:
+            self._launch_until(self._first_write)
+            idle = self._plan.idle_from(self._plan.launchers[self._first_write])
+            self._before.add(self._late, idle)
+            self._late = []
+        self._launch_until(position)
+
+    def launch_next(self) -> None:
+        """After `launch_until`. The node's operands stay as it has left them."""
+        self._launch_until(self._launched + 1)
+
+    def _launch_until(self, position: int) -> None:
+        self._plan.backend.launch(calls_of(self._plan.launchers[self._launched : position]))
+        self._launched = position
 
 
 @cache
@@ -139,7 +181,7 @@ def audit_of(plan: Plan) -> Audit:
 def run_audited(program: Program, arrays: Sequence[Any], step: int = 0) -> None:
     """Run a new program with every node audited. A fault raises, and leaves the state as it was."""
     program.feed(arrays)
-    before = Snapshot(written_by(program))
+    before = Snapshot()
     fault = Audit(program.plan).run(program, step, DEFAULT_SHARE, before, ())
     if diagnosis := blame_backend([fault] if fault else []):
         before.restore()

@@ -11,18 +11,22 @@ import numpy as np
 from neonish.compiler.function import Program
 from neonish.compiler.kernel import Call
 from neonish.compiler.plan import Launcher
+from neonish.compiler.plan_arena import ALIGNMENT_BYTES
 from neonish.consistency.fault import Evidence, Fault
-from neonish.consistency.referee import Referee
+from neonish.consistency.referee import Reader, Referee
 from neonish.consistency.regions import Region, Stored, whole
 from neonish.consistency.rounding import Arithmetic
 from neonish.core.buffer import Buffer
 from neonish.core.graph import Value
+from neonish.core.layout import round_up
 from neonish.core.op import communicates
 from neonish.core.tensor import Tensor
 from neonish.ops.operands import is_float
 
 if TYPE_CHECKING:
     from neonish.backends.base import Backend
+
+_LARGE_BYTES = 1 << 22  # copies of so much are given back at once, and not kept for reuse
 
 
 def calls_of(launchers: Iterable[Launcher]) -> list[Call]:
@@ -48,16 +52,30 @@ def mark_as_run(program: Program) -> None:
 class Snapshot:
     """Copies of some tensors, kept on their backend."""
 
-    def __init__(self, tensors: Iterable[Tensor]) -> None:
-        start = perf_counter()
-        self._copies = {tensor: tensor.backend.duplicate(tensor) for tensor in tensors}
-        #: Each copy's memory, by the address of the original.
-        self.buffers = {t.buffer.address: copy.buffer for t, copy in self._copies.items()}
-        self.seconds = perf_counter() - start
+    def __init__(self, tensors: Iterable[Tensor] = ()) -> None:
+        self._tensors: list[Tensor] = []
+        self.buffers: dict[int, Buffer] = {}  # each copy, by the address of the original
+        self.seconds = 0.0
+        self.add(tensors)
+
+    def add(self, tensors: Iterable[Tensor], idle: Iterable[Buffer] = ()) -> None:
+        """Copy further tensors, into `idle` memory as far as that goes."""
+        start, rooms = perf_counter(), list(idle)
+        for tensor in tensors:
+            nbytes = tensor.value.nbytes(tensor.layout)
+            taken = round_up(nbytes, ALIGNMENT_BYTES)
+            if room := next((room for room in rooms if room.nbytes >= taken), None):
+                rooms[rooms.index(room)] = room.part(taken, room.nbytes - taken)
+            copy = room.part(0, nbytes) if room else tensor.backend.allocate(nbytes)
+            tensor.backend.copy(copy, tensor.buffer, nbytes)
+            self.buffers[tensor.buffer.address] = copy
+            self._tensors.append(tensor)
+        self.seconds += perf_counter() - start
 
     def restore(self) -> None:
-        for tensor, copy in self._copies.items():
-            tensor.backend.copy(tensor.buffer, copy.buffer, tensor.value.nbytes(tensor.layout))
+        for tensor in self._tensors:
+            copy = self.buffers[tensor.buffer.address]
+            tensor.backend.copy(tensor.buffer, copy, copy.nbytes)
             tensor.buffer.version += 1
 
 
@@ -75,17 +93,18 @@ class Inspection:
             (*kernel.input_layouts, *kernel.output_layouts),
             strict=True,
         )
-        self.stored = {value: Stored(backend, at, value, layout) for at, value, layout in places}
+        stored = {value: Stored(backend, at, value, layout) for at, value, layout in places}
+        self.stored = stored
         for value, buffer in zip(node.inputs, operands.inputs, strict=True):
             if any(overlap(buffer, output) for output in operands.outputs):  # it works in place
                 copy = before.buffers.get(buffer.address) if before else None
                 if copy is None:
-                    backend.copy(copy := backend.allocate(buffer.nbytes), buffer, buffer.nbytes)
-                self.stored[value] = self.stored[value]._replace(buffer=copy)
+                    copy = backend.allocate(buffer.nbytes, pooled=buffer.nbytes < _LARGE_BYTES)
+                    backend.copy(copy, buffer, buffer.nbytes)
+                stored[value] = stored[value]._replace(buffer=copy)
+        # Not a method: the cycle through the referee would keep the copies until a collection.
+        self.read: Reader = lambda value, region: stored[value].read(region)
         self.referee = Referee(node, self.read, Arithmetic(backend.precision, kernel.tile))
-
-    def read(self, value: Value, region: Region) -> np.ndarray:
-        return self.stored[value].read(region)
 
     def fault(self, step: int, sample: Mapping[Value, Region] | None = None) -> Fault | None:
         """What is wrong with the outputs. A `sample` can acquit, but only the whole can convict."""

@@ -149,7 +149,9 @@ class _Stage:
             attrs = dict(member.attrs)
             if "shape" in attrs and gives[0] != whole(member.output):
                 attrs["shape"] = shape_of(gives[0])
-            inputs = list(map(self.exact, member.inputs, needs))
+            # The gate looks at all gradients at once, and would only waste memory on wider ones.
+            is_gate = member.op == "all_finite" and not self.referee.node.body
+            inputs = list(map(self.referee.read if is_gate else self.exact, member.inputs, needs))
             self._computed[key] = _Computed(Application(member, attrs, inputs), needs, gives)
         return self._computed[key], member.outputs.index(value)
 

@@ -154,7 +154,7 @@ class Guard:
         suspects = {layer for fault in cured for layer in fault.layer.split("+")}
         while True:
             program, arrays = self.step.prepare(batch, progress)
-            before = Snapshot(written_by(program))
+            before = Snapshot()
             try:
                 faults = self._audit(program, arrays, progress.step, before, suspects)
                 diagnosis = blame_backend(faults)
@@ -171,6 +171,7 @@ class Guard:
         self, program: Program, arrays: list[Any], step: int, before: Snapshot, suspects: set[str]
     ) -> list[Fault]:
         if self._share == 1:
+            before.add(written_by(program))
             return examine(program, arrays, step, keep=True).faults
         program.feed(arrays)
         audit = audit_of(program.plan)

@@ -94,6 +94,7 @@ class TrainingStep:
 
     def compute(self, x: Any, t: Any, share: Share | None = None) -> Tensor:
         """The function that is traced."""
+        self.optimizer.refuse_own_optimize("fit")
         trace = context.trace
         assert trace
         with autograd.record():

@@ -283,3 +283,23 @@ def test_a_broken_install_is_refused():
         require_known_answers(backend)
     backend.override("relu", None)
     assert require_known_answers(backend) is backend
+
+
+def test_the_audit_keeps_its_copies_in_spent_memory_and_restores_from_there(mkl, monkeypatch):
+    problem = planting.workload(mkl, "mnist-cnn")
+    monkeypatch.setattr(audits, "_LATE_BYTES", 1024)
+    snapshots, run = [], audits.Audit.run
+
+    def recording(audit, program, step, share, before, suspects):
+        snapshots.append((before, program.results[0].buffer.owner))
+        return run(audit, program, step, share, before, suspects)
+
+    monkeypatch.setattr(audits.Audit, "run", recording)
+    layer = problem[0].parameters()[0].layer
+    planting.plant(mkl, "multiply", layer, "update", planting.scaled(1.5))
+    weights = [param.get() for param in problem[0].parameters()]
+    assert failure(problem)[1] == (0, layer, "update", "backend")
+    for param, old in zip(problem[0].parameters(), weights, strict=True):
+        np.testing.assert_array_equal(param.get(), old)
+    before, arena = snapshots[0]
+    assert any(copy.owner is arena for copy in before.buffers.values())

@@ -3,6 +3,8 @@
 import numpy as np
 
 from neonish import ops
+from neonish.backends import gen_backend
+from neonish.compiler import recompute
 from neonish.compiler.function import CompiledFunction
 from neonish.layers import GeneralizedCost
 from neonish.models.workloads import WORKLOADS
@@ -58,3 +60,23 @@ def test_a_result_overwrites_a_temporary_but_not_one_that_is_still_needed(mkl):
     relus = [one.operands for one in program.plan.launchers if one.node.op == "relu"]
     assert [o.inputs[0].address == o.outputs[0].address for o in relus] == [True, False]
     np.testing.assert_array_equal(program.results[1].get(), np.maximum(3 * x, 0) + 3 * x.T)
+
+
+def test_a_large_network_recomputes_its_batch_norms_and_needs_less_memory(mkl, monkeypatch):
+    def weights_and_bytes():
+        workload = WORKLOADS["resnet20"]
+        with gen_backend("mkl", rng_seed=0):
+            model = workload.model()
+            model.initialize(workload.in_shape)
+            step = model.training_step(GeneralizedCost(CrossEntropyMulti()), workload.optimizer())
+            program, arrays = step.prepare(batch, Progress())
+            program.run(arrays)
+            return [param.get() for param in model.parameters()], program.plan.arena_bytes
+
+    batch = WORKLOADS["resnet20"].random_data(16)
+    kept, kept_bytes = weights_and_bytes()
+    monkeypatch.setattr(recompute, "LEAST_BYTES", 0)
+    recomputed, fewer_bytes = weights_and_bytes()
+    assert fewer_bytes < 0.85 * kept_bytes
+    for ours, theirs in zip(recomputed, kept, strict=True):
+        np.testing.assert_array_equal(ours, theirs)

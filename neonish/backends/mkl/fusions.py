@@ -11,7 +11,7 @@ from neonish.backends.mkl import dense_fusions
 from neonish.backends.mkl.conv.problem import is_ours
 from neonish.compiler import fuse_elementwise as elementwise
 from neonish.compiler import fuse_row_updates as row_updates
-from neonish.compiler import pool_gradients
+from neonish.compiler import pool_gradients, recompute
 from neonish.compiler.fusion import Matcher, fuse, in_running_order
 from neonish.compiler.simplify import drop_dead_nodes
 from neonish.core.graph import Graph, Node, Value
@@ -40,8 +40,11 @@ def passes(backend: MklBackend) -> list[Callable[[Graph], Graph]]:
     def shrink_pool_gradients(graph: Graph) -> Graph:
         return pool_gradients.shrink_pool_gradients(graph, fusible)
 
+    def recompute_norms(graph: Graph) -> Graph:
+        return recompute.recompute_norms(graph, fusible)
+
     def fuse_convolutions(graph: Graph) -> Graph:
-        graph = _unpool_for_each_convolution(_weight_gradients_first(graph))
+        graph = _unpool_for_each_convolution(graph)
         match = Matcher(graph, fusible)
         chains = [
             (_forward_chain if node.op == "conv2d" else _backward_chain)(match, node)
@@ -73,8 +76,9 @@ def passes(backend: MklBackend) -> list[Callable[[Graph], Graph]]:
     def fuse_row_updates(graph: Graph) -> Graph:
         return row_updates.fuse_row_updates(graph, fusible)
 
+    rewrites = shrink_pool_gradients, put_weight_gradients_first, recompute_norms
     fusions = fuse_convolutions, fuse_norms, fuse_pools, fuse_dense_layers, fuse_elementwise
-    return [shrink_pool_gradients, *fusions, fuse_row_updates]
+    return [*rewrites, *fusions, fuse_row_updates]
 
 
 def _is_2x2(pool: Node) -> bool:
@@ -150,7 +154,7 @@ def _with_prologues(graph: Graph, match: Matcher, chains: list[list[Node]]) -> l
     return [prologue(*chain) + chain for chain in chains]
 
 
-def _weight_gradients_first(graph: Graph) -> Graph:
+def put_weight_gradients_first(graph: Graph) -> Graph:
     """Run each before its input gradient, which is then the last to read x and can overwrite it."""
     consumers = graph.consumers()
     order: dict[Node, None] = {}
