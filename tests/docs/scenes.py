@@ -116,7 +116,7 @@ def from_neon(monkeypatch):
 def distributed(monkeypatch):
     be = current_backend()
     tensors = {name: be.ones((1000, 8)) for name in ("gradient", "total", "rows")}
-    return _vectors() | tensors | {"epoch": 0}
+    return _vectors() | tensors
 
 
 @scene("gpu", stand_in="cpu for the card, and NumPy for CuPy")

@@ -1,7 +1,10 @@
 """Scripts that use the public names and flags keep working, and the reference is current."""
 
+import re
+
 import pytest
 
+from tests.conftest import ROOT
 from tests.docs import promises, public, record, reference
 
 HOW_TO_RECORD = "run `python -m tests.docs.record`, and commit what it writes"
@@ -24,6 +27,15 @@ def test_the_generated_files_are_current(path):
 def test_every_public_name_has_a_docstring():
     ours = [entry for entry in public.entries() if public.is_ours(entry.item)]
     assert [entry.path for entry in ours if not reference.docstring(entry.item)] == []
+
+
+def test_every_module_that_declares_public_names_is_listed():
+    declaring = {
+        ".".join(file.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+        for file in (ROOT / "neonish").rglob("*.py")
+        if re.search("^__all__", file.read_text(encoding="utf-8"), re.MULTILINE)
+    }
+    assert declaring == set(public.MODULES)
 
 
 def test_a_removed_name_or_flag_is_noticed():
