@@ -30,7 +30,7 @@ _NAMES: dict[Any, str] = {
 
 def _name_in_op(function: Function) -> str | None:
     if not isinstance(function, Configurable):
-        return _NAMES.get(function)
+        return next((name for known, name in _NAMES.items() if known is function), None)
     function.watch()
     return None if getattr(function, "slope", 0) else _NAMES.get(type(function))
 

@@ -176,7 +176,9 @@ class Tree(Branched):
         super().__init__(layers, name, alphas)
         known: set[Hashable] = set()
         for i, branch in enumerate(self.layers):
-            first = branch.layers[0] if branch.layers else None
+            if not branch.layers:
+                raise ValueError(f"Tree: branch {i} is empty")
+            first = branch.layers[0]
             if i and not (isinstance(first, BranchNode) and first.key in known):
                 raise ValueError(f"Tree: branch {i} must begin with a BranchNode of an earlier one")
             known |= {layer.key for layer in branch.layers if isinstance(layer, BranchNode)}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -43,7 +42,7 @@ class Convolution(Layer):
         parallelism: str = "Data",
         groups: int = 1,
     ) -> None:
-        if not isinstance(groups, numbers.Integral) or groups < 1:
+        if groups < 1 or groups % 1:
             raise ValueError(f"groups must be a positive whole number, not {groups!r}")
         super().__init__(name)
         self.fshape, self.init, self.groups = fshape, init, groups

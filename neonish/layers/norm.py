@@ -15,6 +15,8 @@ from neonish.ops.sequences import without_padding
 
 def channel_count(in_shape: Shape) -> int:
     """The channels of an image (C, H, W), or the features of a vector or a sequence (T, F)."""
+    if not in_shape:
+        raise ValueError("its input has no features: the first axis counts the samples")
     return in_shape[0 if len(in_shape) > 2 else -1]
 
 
@@ -38,6 +40,10 @@ class BatchNorm(Layer):
     ) -> None:
         if binary:
             raise ValueError("BatchNorm: binary=True is not supported")
+        if not 0 <= rho <= 1:
+            raise ValueError(f"BatchNorm: rho lies in [0, 1], not at {rho}")
+        if not eps >= 0:
+            raise ValueError(f"BatchNorm: eps cannot be negative, and is {eps}")
         super().__init__(name)
         self.rho, self.eps, self.sync = rho, eps, sync
 

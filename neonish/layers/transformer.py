@@ -16,6 +16,7 @@ from neonish.core.tensor import Tensor
 from neonish.initializers import Gaussian
 from neonish.layers.base import Layer
 from neonish.layers.embedding import whole_ids
+from neonish.layers.norm import channel_count
 from neonish.layers.simple import new_random_state
 from neonish.ops.attention import additive_mask, attend
 from neonish.ops.operands import BOOL, Operand, as_tensor, is_float
@@ -49,7 +50,8 @@ class LayerNorm(Layer):
         self.eps = eps
 
     def build(self, in_shape: Shape) -> None:
-        self.gamma, self.beta = self.parameter(in_shape[-1], 1), self.parameter(in_shape[-1], 0)
+        features = channel_count(in_shape[-1:])
+        self.gamma, self.beta = self.parameter(features, 1), self.parameter(features, 0)
 
     def forward(self, x: Tensor) -> Tensor:
         return ops.layer_norm(x, self.gamma.shape, self.gamma, self.beta, self.eps)

@@ -139,6 +139,8 @@ def cross_entropy(
     if not 0 <= label_smoothing <= 1:
         raise refuse("cross_entropy", f"label_smoothing is within [0, 1], not {label_smoothing}")
     (logits,) = floats(input)
+    if not logits.ndim:
+        raise refuse("cross_entropy", "the logits are a scalar, with no axis of classes")
     target = as_tensor(target, logits.backend)
     soft = is_float(target.dtype)
     if soft and target.shape != logits.shape:

@@ -5,12 +5,10 @@ Their attribute `via` is "mpi" or "nccl".
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
-from weakref import WeakKeyDictionary
 
 from neonish.core.dispatch import apply, apply_many
 from neonish.core.graph import Value
@@ -18,7 +16,6 @@ from neonish.core.layout import Shape
 from neonish.core.op import define
 from neonish.core.tensor import Tensor
 from neonish.core.workers import world
-from neonish.errors import SlowPathWarning
 
 if TYPE_CHECKING:
     from neonish.backends.base import Backend
@@ -56,7 +53,6 @@ define(
 )
 
 _chosen_route: ContextVar[str | None] = ContextVar("route", default=None)
-_default_routes: WeakKeyDictionary[Backend, str] = WeakKeyDictionary()
 
 
 @contextmanager
@@ -70,23 +66,7 @@ def routed(via: str | None) -> Iterator[None]:
 
 
 def route(backend: Backend) -> str:
-    """NCCL if each rank has a card of its own, and otherwise MPI."""
-    if chosen := _chosen_route.get():
-        return chosen
-    if backend.name != "gpu":
-        return "mpi"
-    if backend not in _default_routes:
-        cards = world().all_gather(backend.device.identity, "comparing cards")  # type: ignore[attr-defined]
-        shared = len(set(cards)) < len(cards)
-        _default_routes[backend] = "mpi" if shared else "nccl"
-        if shared and world().rank == 0:
-            warnings.warn(
-                "some ranks share a card, which NCCL does not allow, so gradients travel through "
-                "host memory and MPI",
-                SlowPathWarning,
-                stacklevel=2,
-            )
-    return _default_routes[backend]
+    return _chosen_route.get() or backend.collective_route()
 
 
 def start_all_reduce(parts: Sequence[Tensor], background: bool = True) -> Tensor:

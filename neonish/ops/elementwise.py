@@ -23,6 +23,7 @@ from neonish.ops.operands import (
     is_float,
     promote,
     refuse,
+    whole_sizes,
 )
 
 Unary = Callable[[Operand], Tensor]
@@ -234,7 +235,7 @@ def broadcast_to(x: Operand, shape: int | Sequence[int]) -> Tensor:
 
 
 def _as_shape(op: str, shape: int | Sequence[int]) -> Shape:
-    sizes = tuple(int(size) for size in np.atleast_1d(shape))
+    sizes = whole_sizes(op, shape)
     if any(size < 0 for size in sizes):
         raise refuse(op, f"the shape {sizes} has a negative size")
     return sizes

@@ -13,7 +13,16 @@ from neonish.core.graph import Value
 from neonish.core.layout import Shape
 from neonish.core.op import Gradient, Saved, define
 from neonish.core.tensor import Tensor
-from neonish.ops.operands import Axes, Operand, as_tensor, one_axis, promote, refuse, sorted_axes
+from neonish.ops.operands import (
+    Axes,
+    Operand,
+    as_tensor,
+    one_axis,
+    promote,
+    refuse,
+    sorted_axes,
+    whole_sizes,
+)
 
 
 def _infer_concatenate(*parts: Value, axis: int) -> Value:
@@ -66,7 +75,7 @@ define("convert", lambda x, layout: Value(x.shape, x.dtype))
 def reshape(x: Operand, shape: int | Sequence[int]) -> Tensor:
     """The same elements, in row order, in another shape. One size may be -1."""
     x = as_tensor(x)
-    wanted = tuple(int(size) for size in np.atleast_1d(shape))
+    wanted = whole_sizes("reshape", shape)
     known = math.prod(size for size in wanted if size != -1)
     sizes = tuple(x.size // known if size == -1 and known else size for size in wanted)
     if wanted.count(-1) > 1 or min(sizes, default=0) < 0 or math.prod(sizes) != x.size:
@@ -77,6 +86,8 @@ def reshape(x: Operand, shape: int | Sequence[int]) -> Tensor:
 def flatten(x: Operand) -> Tensor:
     """One row for each sample: (N, ...) becomes (N, features)."""
     x = as_tensor(x)
+    if not x.ndim:
+        raise refuse("flatten", "a scalar has no axis of samples")
     return reshape(x, (x.shape[0], math.prod(x.shape[1:])))
 
 
@@ -118,11 +129,12 @@ def pad(x: Operand, widths: Sequence[tuple[int, int]]) -> Tensor:
     x = as_tensor(x)
     if len(widths) != x.ndim or any(min(pair) < 0 for pair in widths):
         raise refuse("pad", f"{x.shape} needs {x.ndim} pairs of widths of at least 0, not {widths}")
-    shape = tuple(int(size + sum(pair)) for size, pair in zip(x.shape, widths, strict=True))
-    start = tuple(int(before) for before, _ in widths)
-    return (
-        x if shape == x.shape else apply("unslice", x, start=start, step=(1,) * x.ndim, shape=shape)
-    )
+    pairs = [whole_sizes("pad", pair) for pair in widths]
+    shape = tuple(size + sum(pair) for size, pair in zip(x.shape, pairs, strict=True))
+    if shape == x.shape:
+        return x
+    start = tuple(before for before, _ in pairs)
+    return apply("unslice", x, start=start, step=(1,) * x.ndim, shape=shape)
 
 
 def concatenate(tensors: Sequence[Operand], axis: int = 0) -> Tensor:

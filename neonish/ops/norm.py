@@ -89,7 +89,7 @@ def batch_norm(
         else:
             mean, var = (as_tensor(given, dtype=x.dtype) for given in (running_mean, running_var))
     y = apply("batch_norm", x, mean, var, weight, bias, eps=float(eps), training=bool(training))
-    if training:
+    if training and x.size:
         track(running_mean, mean, momentum)
         track(running_var, var, momentum)
     return y

@@ -78,6 +78,14 @@ def floats(*operands: Operand | None) -> list[Tensor]:
     return promote(*(x for x in operands if x is not None), at_least="float")
 
 
+def whole_sizes(op: str, sizes: Any) -> tuple[int, ...]:
+    """A size or a sequence of them, as ints."""
+    given = np.atleast_1d(sizes).tolist()
+    if (whole := list(map(int, given))) != given:
+        raise refuse(op, f"sizes are whole numbers, not {sizes}")
+    return tuple(whole)
+
+
 def one_axis(op: str, axis: int, ndim: int) -> int:
     if not -ndim <= operator.index(axis) < ndim:
         raise refuse(op, f"there is no axis {axis} in a tensor with {ndim} axes")

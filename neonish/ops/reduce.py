@@ -86,7 +86,7 @@ def max(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
 def min(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """The smallest element. Ties share the gradient equally."""
     x = as_tensor(x)
-    return (-max(-_signed(x), axis, keepdims)).astype(x.dtype)
+    return _mirrored(max(_mirrored(x), axis, keepdims)).astype(x.dtype)
 
 
 def argmax(x: Operand, axis: int | None = None, keepdims: bool = False) -> Tensor:
@@ -99,7 +99,7 @@ def argmax(x: Operand, axis: int | None = None, keepdims: bool = False) -> Tenso
 
 def argmin(x: Operand, axis: int | None = None, keepdims: bool = False) -> Tensor:
     """The position of the first minimum."""
-    return argmax(-_signed(as_tensor(x)), axis, keepdims)
+    return argmax(_mirrored(as_tensor(x)), axis, keepdims)
 
 
 def all_finite(*tensors: Any) -> Tensor:
@@ -107,5 +107,10 @@ def all_finite(*tensors: Any) -> Tensor:
     return apply("all_finite", *(promote(x, at_least="float")[0] for x in tensors))
 
 
-def _signed(x: Tensor) -> Tensor:
-    return x.astype(INT64) if x.dtype.kind in "bu" else x
+def _mirrored(x: Tensor) -> Tensor:
+    """Reverses the order, and is its own inverse. -x would overflow at the least integer."""
+    if is_float(x.dtype):
+        return -x
+    if x.dtype == np.uint64:
+        return np.iinfo(np.uint64).max - x
+    return -1 - (x if x.dtype.kind == "i" else x.astype(INT64))

@@ -10,14 +10,12 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-import numpy as np
-
 from neonish.core.dispatch import apply, apply_many
 from neonish.core.graph import Value
 from neonish.core.op import Gradient, Saved, define
 from neonish.core.tensor import Tensor
 from neonish.ops.elementwise import full
-from neonish.ops.operands import Operand, as_tensor, floats, refuse
+from neonish.ops.operands import Operand, as_tensor, floats, refuse, whole_sizes
 
 
 def _infer(x: Value, weight: Value, bias: Value, eps: float) -> Value:
@@ -50,7 +48,7 @@ def layer_norm(
     Those have the sizes `normalized_shape`, as do `weight` and `bias`. The variance is biased.
     """
     (x,) = floats(input)
-    shape = tuple(int(size) for size in np.atleast_1d(normalized_shape))
+    shape = whole_sizes("layer_norm", normalized_shape)
     if not shape or x.shape[-len(shape) :] != shape:
         raise refuse("layer_norm", f"the input {x.shape} does not end in the sizes {shape}")
     features = math.prod(shape)

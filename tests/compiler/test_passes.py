@@ -89,11 +89,8 @@ def test_fusion_keeps_to_one_phase_and_a_bounded_size():
         with attributed_to(None, "update"):
             return ops.exp(x)
 
-    assert [len(node.members) for node in rewritten(fuse_all, function).nodes] == [
-        MAX_MEMBERS,
-        2,
-        1,
-    ]
+    sizes = [len(node.members) for node in rewritten(fuse_all, function).nodes]
+    assert sizes == [MAX_MEMBERS, 2, 1]
 
 
 def test_a_fused_node_waits_for_all_its_inputs_and_gives_what_others_need():

@@ -29,8 +29,8 @@ class Planted(NamedTuple):
     catch: Callable  # (backend, workload) -> (fault, the layer that was hit)
 
 
-def first_fault(backend, name, context=None, dirty=False):
-    model, data, cost, optimizer = p.workload(backend, name)
+def first_fault(backend, name, context=None, dirty=False, batch_size=4):
+    model, data, cost, optimizer = p.workload(backend, name, batch_size)
     if dirty:
         x, labels = next(data.batches())
         x = np.array(x)
@@ -40,11 +40,11 @@ def first_fault(backend, name, context=None, dirty=False):
         return check(model, data, cost, optimizer, [backend], steps=2, progress=False).first
 
 
-def kernel(what, name, layer, phase, op, spoil=None, dirty=False, **options):
+def kernel(what, name, layer, phase, op, spoil=None, dirty=False, batch_size=4, **options):
     def catch(backend):
         wrong = spoil() if spoil is p.stale else spoil
         hit = p.plant(backend, op, layer, phase, wrong, **options)
-        fault = first_fault(backend, name, dirty=dirty)
+        fault = first_fault(backend, name, dirty=dirty, batch_size=batch_size)
         return fault, layer or hit[0].origin.layers[0]
 
     return Planted(what, name, layer, phase, catch)
@@ -116,15 +116,22 @@ FAULTS = [
     kernel("TF32 for float32", "gtsrb", "c2", "fprop", "conv2d", spoil_inputs=p.to_tf32),
     kernel("TF32 for float32", "mlp", "fc1", "fprop", "linear", spoil_inputs=p.to_tf32),
     kernel("TF32 for float32", "digits-cnn", "c2", "bprop", WEIGHT_GRAD, spoil_inputs=p.to_tf32),
+    kernel("a fused dense layer loses a column, at batch 32", "mlp", "fc1_Rectlin", "fprop", "relu", EDGE, batch_size=32),
+    kernel("a fused residual sum loses its edge", "resnet20", "s1b0_Rectlin", "fprop", "relu", EDGE),
+    kernel("one element, after a fused batch norm", "resnet20", "s1b1_c2", "fprop", "conv2d", p.one_element),
     kernel("dropout's scale is off by 10%", "gtsrb", "drop", "fprop", "dropout", TENTH),
     kernel("the cost is scaled by 1.001", "mlp", "cost", "fprop", "cross_entropy", MILLE),
     kernel("the input gradient loses its edge", "digits-cnn", "c2", "bprop", INPUT_GRAD, EDGE),
     kernel("the input gradient, scaled by 1.001", "mnist-cnn", "c2", "bprop", INPUT_GRAD, MILLE),
+    kernel("an input gradient, written in place, loses a row", "resnet20", "s2b1_c2", "bprop", INPUT_GRAD, ROW),
+    kernel("a filter's gradient, after a fused batch norm's", "resnet20", "s2b1_c2", "bprop", WEIGHT_GRAD, MILLE),
+    kernel("one element of a first layer's filter gradient", "mnist-cnn", "c1", "bprop", WEIGHT_GRAD, p.one_element),
     kernel("the filter's gradient is flipped", "gtsrb", "c1", "bprop", WEIGHT_GRAD, p.flipped),
     kernel("one element of a filter's gradient", "mnist-cnn", "c2", "bprop", WEIGHT_GRAD, p.one_element),
     kernel("the bias gradient, scaled by 1.001", "mnist-cnn", "c1", "bprop", "sum", MILLE),
     kernel("a dense gradient loses a row", "mlp", "out", "bprop", "matmul", ROW),
     kernel("ReLU's gradient, scaled by 1.001", "mlp", "fc1_Rectlin", "bprop", "relu_grad", MILLE),
+    kernel("a fused dense gradient, by 1.001, at batch 32", "mlp", "fc1_Rectlin", "bprop", "relu_grad", MILLE, batch_size=32),
     kernel("max pooling picks the first cell", "gtsrb", "p2", "bprop", "max_pool_index", np.zeros_like),
     kernel("max pooling's gradient, by 1.001", "mnist-cnn", "p2", "bprop", "max_pool_grad", MILLE),
     kernel("the average's gradient loses its edge", "gtsrb", "mean", "bprop", "avg_pool_grad", EDGE),

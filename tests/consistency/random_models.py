@@ -55,6 +55,25 @@ def convnet(rng):
     return [*layers, *[L.Pooling("all", op="avg")] * (rng.random() < 0.3)], shape
 
 
+def fused_convnet(rng):
+    """The usual blocks, whose norms, sums and poolings run inside their convolutions."""
+    shape = rng.choice([1, 3, rng.randint(8, 33)]), rng.randint(12, 21), rng.randint(12, 21)
+    channels, layers = rng.choice([16, 32, rng.randint(9, 50)]), []
+
+    def conv(**options):
+        size = rng.choice([1, 3, 3, 3, 5])
+        return L.Conv((size, size, channels), padding=size // 2, **options)
+
+    for _ in range(2):
+        if rng.random() < 0.3:
+            layers += [conv(bias=Gaussian(0, 1), activation=T.Rectlin()), L.Pooling(2)]
+            continue
+        body = [conv(batch_norm=True, activation=T.Rectlin()), conv(batch_norm=True)]
+        layers += [conv(batch_norm=True, activation=T.Rectlin(), strides=rng.choice([1, 1, 2]))]
+        layers += [L.MergeSum([body, L.SkipNode()]), L.Activation(T.Rectlin())]
+    return layers, shape
+
+
 def perceptron(rng):
     layers = [
         L.Affine(rng.randint(1, 70), activation=activation(rng), **bias_or_norm(rng))
@@ -98,7 +117,10 @@ def random_problem(seed):
     """The first four arguments of `check`, on the current backend."""
     rng = random.Random(seed)
     family = rng.choice([convnet] * 7 + [perceptron, perceptron, sequence_model])
+    family = fused_convnet if seed % 5 == 4 else family
     (layers, shape), size = family(rng), rng.choice([1, 2, 3, 5, 8, 13])
+    if family is perceptron and seed % 2:
+        size += 16  # dense layers take other kernels for a few rows
     draws = np.random.RandomState(seed)
     x = inputs(rng, (2 * size, *shape))
     x = draws.randint(40, size=x.shape) if family is sequence_model else x

@@ -128,3 +128,11 @@ def test_a_backend_that_cannot_start_is_never_swapped(cpu, monkeypatch):
 def test_options_are_checked(options, message):
     with pytest.raises(ValueError, match=message):
         gen_backend(**{"backend": "cpu", **options})
+
+
+@pytest.mark.parametrize("exponent", [0, 1, 2, 3, 21])
+def test_whole_powers_of_integers_are_exact_integers(backend, exponent):
+    x = np.array([-3, 0, 1, 7])
+    got = (backend.array(x) ** exponent).get()
+    assert got.dtype == x.dtype
+    np.testing.assert_array_equal(got, x**exponent)

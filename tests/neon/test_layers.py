@@ -236,6 +236,11 @@ def test_a_model_prints_in_neons_words(cpu):
         (lambda: layers.DeepBiRNN(2, batch_norm=True), "not supported; put a BatchNorm"),
         (lambda: GeneralizedCostMask(SumSquared())(normal(2, 2), normal(2, 2)), "a pair"),
         (lambda: Reshape((5, -1))(normal(2, 6)), "do not fill"),
+        (lambda: layers.BatchNorm(rho=2), "rho lies in"),
+        (lambda: layers.BatchNorm(eps=-1), "eps cannot be negative"),
+        (lambda: layers.Bias()(normal(3)), "the first axis counts the samples"),
+        (lambda: layers.LayerNorm()(normal(3)), "the first axis counts the samples"),
+        (lambda: layers.Tree([[]]), "branch 0 is empty"),
         (lambda: layers.Conv((3, 3, 4), groups=0), "groups must be a positive"),
     ],
 )

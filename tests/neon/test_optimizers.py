@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from neonish import Trainer, autograd
 from neonish.initializers import Constant
 from neonish.layers import Affine, GeneralizedCost
 from neonish.models import Model
@@ -86,7 +87,14 @@ def fit_with_a_mapping(model, optimizer):
     fit(model, MultiOptimizer({"default": optimizer}))
 
 
-@pytest.mark.parametrize("train", [fit_with_a_mapping])
+def step_with_a_trainer(model, optimizer):
+    with autograd.record():
+        y = model(np.ones((1, 1)))
+    y.backward()
+    Trainer(model, optimizer).step()
+
+
+@pytest.mark.parametrize("train", [fit, fit_with_a_mapping, step_with_a_trainer])
 def test_an_optimize_that_would_be_skipped_is_refused(cpu, train):
     model, optimizer = Model([Affine(1, Constant(0))]), Logged()
     with pytest.raises(NotImplementedError, match=r"never calls Logged\.optimize"):

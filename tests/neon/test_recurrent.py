@@ -1,3 +1,5 @@
+from dataclasses import dataclass
+
 import numpy as np
 import pytest
 
@@ -91,6 +93,18 @@ def test_a_clipped_rectifier_is_not_taken_for_a_plain_one(cpu):
     layer = Recurrent(1, Constant(1), activation=Rectlinclip(xcut=2.5))
     with pytest.warns(SlowPathWarning, match=r"Rectlinclip\(xcut=2.5\)"):
         assert_close(layer(np.ones((1, 4, 1))).get().ravel(), [1, 2, 2.5, 2.5])
+
+
+def test_an_activation_need_not_be_hashable(cpu):
+    @dataclass
+    class Scaled:
+        factor: float
+
+        def __call__(self, x):
+            return x * self.factor
+
+    with pytest.warns(SlowPathWarning):
+        assert Recurrent(1, Constant(1), activation=Scaled(2))(np.ones((1, 1, 1))).item() == 2
 
 
 def test_lengths_mask_costs_and_metrics_in_fit_and_eval(backend):

@@ -1,5 +1,7 @@
 """The numerical rules that every backend follows, with values worked out by hand."""
 
+from functools import cache
+
 import numpy as np
 import pytest
 
@@ -11,7 +13,7 @@ from neonish.core.context import attributed_to
 from tests.ops.case import Case, as_random, normal
 from tests.ops.cases import CASES
 from tests.ops.cases.norm import normalise
-from tests.ops.harness import is_float, referee, run_as_plan, run_eagerly, sample
+from tests.ops.harness import forward, is_float, referee, run_as_plan, run_eagerly, sample
 
 
 @pytest.fixture(params=[run_eagerly, run_as_plan], ids=["eager", "plan"])
@@ -35,16 +37,24 @@ def starts_with_floats(case):
 RNG = np.random.default_rng(0)
 
 
+@cache
+def with_a_nan(case):
+    """A case's inputs with one NaN, its heads, and where each output then has NaNs."""
+    (first, *others), heads, _ = sample(case)
+    inputs = [first.copy(), *others]
+    inputs[0].flat[first.size // 2] = np.nan
+    with referee() as backend, autograd.train_mode():
+        outputs = forward(case, [backend.array(x) for x in inputs])
+    return inputs, heads, [np.isnan(output.get()) for output in outputs]
+
+
 @pytest.mark.parametrize("case", list(filter(starts_with_floats, CASES)), ids=repr)
 def test_a_nan_reaches_all_that_depends_on_it(backend, case):
     """A kernel may spread it further, as Winograd does over a tile, but may never lose it."""
-    (first, *others), heads, _ = sample(case)
-    first = first.copy()
-    first.flat[first.size // 2] = np.nan
-    expected = run_eagerly(referee(), case, [first, *others], heads)
-    for name, got in run_as_plan(backend, case, [first, *others], heads).items():
-        if name.startswith("output"):
-            assert np.isnan(got[np.isnan(expected[name])]).all(), name
+    inputs, heads, expected = with_a_nan(case)
+    results = run_as_plan(backend, case, inputs, heads)
+    for i, is_nan in enumerate(expected):
+        assert np.isnan(results[f"output {i}"][is_nan]).all(), f"output {i}"
 
 
 @pytest.mark.parametrize(
@@ -103,6 +113,19 @@ def test_costs_have_no_cap(run):
 def test_targets_that_are_all_ignored_cost_nothing(run):
     cost, gradient = run(ops.cross_entropy, np.ones((2, 3)), [-100, -100])
     assert cost == 0 and not gradient.any()
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.int32, np.int64, np.uint8, np.uint64])
+def test_the_minimum_of_integers_holds_at_the_ends_of_their_range(cpu, dtype):
+    x = np.array([1, np.iinfo(dtype).max, np.iinfo(dtype).min, 2], dtype)
+    assert (ops.min(x).item(), ops.argmin(x).item()) == (x.min(), 2)
+    assert ops.min(x).dtype == dtype
+
+
+def test_an_empty_batch_leaves_the_running_statistics_alone(cpu):
+    mean, var = cpu.zeros(2), cpu.ones(2)
+    ops.batch_norm(np.ones((0, 2)), mean, var, training=True)
+    assert (mean.get().tolist(), var.get().tolist()) == ([0, 0], [1, 1])
 
 
 def test_repeated_ids_add_their_gradients(run):

@@ -7,7 +7,6 @@ import pytest
 
 from neonish.backends import reference
 from neonish.core.op import OPS
-from tests.ops import harness
 from tests.ops.case import op
 from tests.ops.cases import CASES
 from tests.ops.harness import check, run_as_plan, run_eagerly
@@ -99,4 +98,3 @@ def test_a_wrong_gradient_rule_fails(monkeypatch, judge):
     monkeypatch.setitem(OPS, "tanh", wrong)
     with pytest.raises(AssertionError, match="gradient 0"):
         judge(op("tanh", (3, 4)))
-    harness.sample.cache_clear()

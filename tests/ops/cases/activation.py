@@ -53,6 +53,7 @@ CASES = [
 ]
 
 REFUSALS = [
+    Refusal(op("cross_entropy", (), ()), "no axis of classes"),
     Refusal(op("cross_entropy", (3, 4), np.array([0, 4, 1])), "label 4 in row 1 .* from 0 to 3"),
     Refusal(op("cross_entropy", (3, 4), np.array([0, 1, -1])), "label -1 in row 2"),
     Refusal(op("cross_entropy", (3, 4), np.array([0, 1])), r"need labels \(3,\), not \(2,\)"),

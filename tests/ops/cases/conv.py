@@ -16,6 +16,7 @@ def transposed(x, w, **geometry):
 
 CASES = [
     conv((1, 1, 1, 1), (1, 1, 1, 1)),
+    conv((0, 3, 5, 5), (4, 3, 3, 3)),
     conv((2, 1, 12, 12), (20, 1, 5, 5)),
     conv((3, 3, 9, 11), (17, 3, 3, 3), padding=1),
     conv((2, 3, 15, 15), (24, 3, 7, 7), bias=False, stride=2, padding=3),
@@ -36,6 +37,7 @@ CASES = [
     conv((2, 3, 5, 6, 4), (4, 3, 2, 3, 3), stride=(1, 2, 1), padding=1),
     transposed((2, 17, 4, 5), (17, 9, 3, 3), stride=2, padding=1, output_padding=1),
     transposed((2, 4, 3, 3), (4, 3, 2, 3), groups=2, dilation=2),
+    transposed((2, 4, 3, 3), (4, 3, 2, 3), stride=(1, 2), dilation=(3, 4), output_padding=(2, 3)),
     transposed((1, 3, 2, 3, 2), (3, 2, 2, 2, 3), stride=2),
 ]
 
@@ -49,6 +51,8 @@ REFUSALS = [
     Refusal(op("conv2d", (2, 3, 8, 8), (4, 3, 3, 3), (5,)), "4 output channels need as many"),
     Refusal(op("conv2d", (8, 8), (4, 3, 3, 3)), "need 4 axes"),
     Refusal(transposed((2, 3, 4, 4), (3, 2, 3, 3), output_padding=1), "less than the stride"),
+    Refusal(transposed((2, 3, 4, 4), (3, 2, 3, 3), dilation=2, output_padding=2), "the dilation"),
+    Refusal(op("conv2d", (2, 3, 8, 8), (0, 3, 3, 3)), r"filter \(0, 3, 3, 3\) is empty"),
 ]
 
 

@@ -88,6 +88,7 @@ CASES = [
 ]
 
 REFUSALS = [
+    Refusal(op("broadcast_to", (1,), shape=2.5), "whole numbers"),
     Refusal(op("add", (2, 3), (4,)), r"add: the shapes \(2, 3\) and \(4,\) do not broadcast"),
     Refusal(op("broadcast_to", (2, 3), shape=(1, 3)), "does not broadcast to"),
     Refusal(op("full", shape=(-1,), value=0), "negative size"),

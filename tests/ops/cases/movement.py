@@ -31,6 +31,9 @@ CASES = [
 ]
 
 REFUSALS = [
+    Refusal(op("reshape", (4,), shape=(2.5, 2)), "whole numbers"),
+    Refusal(op("pad", (4,), widths=[(0.5, 1)]), "whole numbers"),
+    Refusal(op("flatten", ()), "no axis of samples"),
     Refusal(op("reshape", (2, 3), shape=(4, -1)), r"6 elements of \(2, 3\) do not fill"),
     Refusal(op("transpose", (2, 3), axes=(0, 0)), "not an order"),
     Refusal(op("squeeze", (2, 3), axis=0), "not of size 1"),
