@@ -131,6 +131,4 @@ def test_cublaslt_itself_takes_our_attributes():
 
     assert [*map(rows_columns_pitch, (of_a, of_b, of_c))] == [[3, 5, 3], [4, 5, 4], [4, 3, 4]]
     with pytest.raises(LibraryError, match="INVALID_VALUE"):  # so it does look at their sizes
-        library._object(
-            "MatmulPreference", "CUBLASLT_MATMUL_PREF_", MAX_WORKSPACE_BYTES=ctypes.c_int8()
-        )
+        library._object("MatmulPreference", MAX_WORKSPACE_BYTES=ctypes.c_int8())

@@ -88,6 +88,11 @@ class Descriptors(NamedTuple):
     preference: Handle
 
 
+_ATTRIBUTE_PREFIXES = {
+    "MatmulDesc": "CUBLASLT_MATMUL_DESC_",
+    "MatrixLayout": "CUBLASLT_MATRIX_LAYOUT_",
+    "MatmulPreference": "CUBLASLT_MATMUL_PREF_",
+}
 _SET_ATTRIBUTE = (c_int, c_pointer, c_int, c_pointer, c_size_t)
 
 
@@ -126,10 +131,10 @@ class CublasLt(Library):
     def explain(self, status: int) -> str:
         return self.functions["cublasLtGetStatusName"](status).decode()
 
-    def _object(self, kind: str, prefix: str, /, *arguments: int, **attributes: Any) -> Handle:
+    def _object(self, kind: str, /, *arguments: int, **attributes: Any) -> Handle:
         made = self.create(f"cublasLt{kind}Create", f"cublasLt{kind}Destroy", *arguments)
         for name, value in attributes.items():
-            setting = ENUMS[prefix + name], byref(value), ctypes.sizeof(value)
+            setting = ENUMS[_ATTRIBUTE_PREFIXES[kind] + name], byref(value), ctypes.sizeof(value)
             self.call(f"cublasLt{kind}SetAttribute", made, *setting, about=name)
         return made
 
@@ -141,8 +146,11 @@ class CublasLt(Library):
 
         def layout(dtype: str, rows: int, columns: int, pitch: int, stride: int) -> Handle:
             return self._object(
-                *("MatrixLayout", "CUBLASLT_MATRIX_LAYOUT_", DATA_TYPES[dtype]),
-                *(columns, rows, pitch),
+                "MatrixLayout",
+                DATA_TYPES[dtype],
+                columns,
+                rows,
+                pitch,
                 BATCH_COUNT=c_int32(gemm.batch),
                 STRIDED_BATCH_OFFSET=c_int64(stride if gemm.batch > 1 else 0),
             )
@@ -150,13 +158,14 @@ class CublasLt(Library):
         fast = tf32 and gemm.dtype == "float32"
         compute = ENUMS["CUBLAS_COMPUTE_32F_FAST_TF32" if fast else "CUBLAS_COMPUTE_32F"]
         operation = self._object(
-            *("MatmulDesc", "CUBLASLT_MATMUL_DESC_", compute, ENUMS["CUDA_R_32F"]),
+            "MatmulDesc",
+            compute,
+            ENUMS["CUDA_R_32F"],
             TRANSA=transposition(gemm.transpose_b),
             TRANSB=transposition(gemm.transpose_a),
         )
         preference = self._object(
             "MatmulPreference",
-            "CUBLASLT_MATMUL_PREF_",
             MAX_WORKSPACE_BYTES=c_uint64(MAX_WORKSPACE_BYTES),
             # The other ways to split a sum keep its parts in the result's type, or use atomics.
             REDUCTION_SCHEME_MASK=c_uint32(ENUMS["CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE"]),

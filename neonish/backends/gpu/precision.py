@@ -23,11 +23,11 @@ PRODUCTS = {
     **dict.fromkeys(("conv_weight_grad", "matmul", "linear"), (0, 1)),
 }
 #: Ops that take inputs of either width, and give a narrow result from a narrow one.
-FOLLOWERS = {
-    *("add", "relu", "relu_grad", "gelu", "gelu_grad", "dropout"),
-    *("batch_norm", "batch_norm_input_grad", "reshape", "transpose", "slice", "unslice"),
-    *(*MAX_POOLS, *AVG_POOLS, "max_pool_grad", "avg_pool_grad"),
-}
+FOLLOWERS = (
+    {"add", "relu", "relu_grad", "gelu", "gelu_grad", "dropout"}
+    | {"batch_norm", "batch_norm_input_grad", "reshape", "transpose", "slice", "unslice"}
+    | {*MAX_POOLS, *AVG_POOLS, "max_pool_grad", "avg_pool_grad"}
+)
 #: Ops that take inputs of either width, and keep the type of their results.
 READERS = {"sum", "all_finite", "batch_moments", "batch_norm_param_grads", "max_pool_index"}
 

@@ -148,7 +148,10 @@ def direct(backend: GpuBackend, node: Node, offered: tuple[Layout, ...]) -> Kern
 
     slow = "cuDNN has no usable algorithm for it, so it runs on a plain CUDA kernel"
     return Kernel(
-        *(f"cuda:{name}", bind, inputs, outputs),
+        f"cuda:{name}",
+        bind,
+        inputs,
+        outputs,
         sources=[function, *(adder.sources if adder else ())],
         slow_because=slow if x.size and y.size else None,
     )

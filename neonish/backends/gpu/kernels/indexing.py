@@ -65,7 +65,14 @@ def take_grad(backend: GpuBackend, node: Node, offered: tuple[Layout, ...]) -> K
 def find_invalid(backend: GpuBackend, node: Node, offered: tuple[Layout, ...]) -> Kernel:
     (indices,), low, ignore = node.inputs, node.attrs["low"], node.attrs["ignore"]
     return reduction(
-        *(backend, "reduce.cu", "find_invalid", (indices.size,), [0], [PLAIN]),
-        *(low, node.attrs["high"], low if ignore is None else ignore),
+        backend,
+        "reduce.cu",
+        "find_invalid",
+        (indices.size,),
+        [0],
+        [PLAIN],
+        low,
+        node.attrs["high"],
+        low if ignore is None else ignore,
         X=cuda_type(indices),
     )

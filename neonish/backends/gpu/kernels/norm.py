@@ -24,7 +24,12 @@ def _all_but_channels(x: Value) -> Shape:
 def batch_moments(backend: GpuBackend, node: Node, offered: tuple[Layout, ...]) -> Kernel:
     (x,), layout = node.inputs, strided(offered[0])
     return reduction(
-        *(backend, "norm.cu", node.op, x.shape, _all_but_channels(x), [layout]),
+        backend,
+        "norm.cu",
+        node.op,
+        x.shape,
+        _all_but_channels(x),
+        [layout],
         element_strides(x.shape, layout)[1],
         x.size // x.shape[1],
         X=cuda_type(x),
@@ -36,7 +41,12 @@ def batch_moments(backend: GpuBackend, node: Node, offered: tuple[Layout, ...]) 
 def batch_norm_param_grads(backend: GpuBackend, node: Node, offered: tuple[Layout, ...]) -> Kernel:
     dy, x = node.inputs[:2]
     return reduction(
-        *(backend, "norm.cu", node.op, x.shape, _all_but_channels(x), [strided(offered[1])] * 2),
+        backend,
+        "norm.cu",
+        node.op,
+        x.shape,
+        _all_but_channels(x),
+        [strided(offered[1])] * 2,
         node.attrs["eps"],
         DY=cuda_type(dy),
         X=cuda_type(x),

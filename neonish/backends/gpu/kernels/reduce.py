@@ -28,7 +28,12 @@ MOST_BLOCKS_PER_TENSOR = 128
 def total(backend: GpuBackend, node: Node, offered: tuple[Layout, ...]) -> Kernel:
     (x,) = node.inputs
     return reduction(
-        *(backend, "reduce.cu", "sum", x.shape, node.attrs["axis"], [strided(offered[0])]),
+        backend,
+        "reduce.cu",
+        "sum",
+        x.shape,
+        node.attrs["axis"],
+        [strided(offered[0])],
         X=cuda_type(x),
         Y=cuda_type(node.output),
         WIDE="double" if is_float(x.dtype) else "long long",
@@ -39,7 +44,12 @@ def total(backend: GpuBackend, node: Node, offered: tuple[Layout, ...]) -> Kerne
 def best(backend: GpuBackend, node: Node, offered: tuple[Layout, ...]) -> Kernel:
     (x,) = node.inputs
     return reduction(
-        *(backend, "reduce.cu", "best", x.shape, node.attrs["axis"], [strided(offered[0])]),
+        backend,
+        "reduce.cu",
+        "best",
+        x.shape,
+        node.attrs["axis"],
+        [strided(offered[0])],
         X=cuda_type(x),
         Y=cuda_type(node.output),
         WIDE="float" if is_float(x.dtype) else cuda_type(x),
