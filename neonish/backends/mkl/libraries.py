@@ -60,7 +60,7 @@ def _provider(symbol: str) -> str:
     """The library in which the loader finds `symbol` for all that is loaded from now on."""
     process, info = ctypes.CDLL(None), (ctypes.c_char_p * 4)()  # a Dl_info, whose path is first
     process.dladdr(getattr(process, symbol), info)
-    return os.path.realpath(os.fsdecode(info[0]))
+    return os.path.realpath(os.fsdecode(info[0] or b""))
 
 
 class OpenMp:
