@@ -19,46 +19,46 @@ define_elementwise("gelu", lambda dy, y, x, **attrs: apply("gelu_grad", dy, x, *
 define_elementwise("gelu_grad")  # (dy, x)
 
 
-def relu(x: Operand) -> Tensor:
-    """max(x, 0). The gradient at 0 is 0."""
-    return apply("relu", *floats(x))
+def relu(input: Operand) -> Tensor:
+    """max(input, 0). The gradient at 0 is 0."""
+    return apply("relu", *floats(input))
 
 
-def leaky_relu(x: Operand, negative_slope: float = 0.01) -> Tensor:
-    """x where it is positive, and `negative_slope` * x elsewhere."""
-    (x,) = floats(x)
+def leaky_relu(input: Operand, negative_slope: float = 0.01) -> Tensor:
+    """Each x where it is positive, and `negative_slope` * x elsewhere."""
+    (x,) = floats(input)
     return where(x > 0, x, x * negative_slope)
 
 
-def elu(x: Operand, alpha: float = 1.0) -> Tensor:
-    """x where it is positive, and `alpha` * (exp(x) - 1) elsewhere."""
-    (x,) = floats(x)
+def elu(input: Operand, alpha: float = 1.0) -> Tensor:
+    """Each x where it is positive, and `alpha` * (exp(x) - 1) elsewhere."""
+    (x,) = floats(input)
     return where(x > 0, x, alpha * expm1(where(x > 0, 0, x)))
 
 
-def gelu(x: Operand, approximate: str = "none") -> Tensor:
+def gelu(input: Operand, approximate: str = "none") -> Tensor:
     """x * P(Z <= x) for a standard normal Z, or with "tanh" the usual approximation of that."""
     if approximate not in ("none", "tanh"):
         raise refuse("gelu", f"approximate is 'none' or 'tanh', not {approximate!r}")
-    return apply("gelu", *floats(x), approximate=approximate)
+    return apply("gelu", *floats(input), approximate=approximate)
 
 
-def sigmoid(x: Operand) -> Tensor:
-    """1 / (1 + exp(-x)). The result remembers `x`, for a cross-entropy that may follow."""
-    (x,) = floats(x)
+def sigmoid(input: Operand) -> Tensor:
+    """1 / (1 + exp(-x)). The result remembers x, for a cross-entropy that may follow."""
+    (x,) = floats(input)
     y = apply("sigmoid", x)
     y.logits = "sigmoid", x
     return y
 
 
-def tanh(x: Operand) -> Tensor:
+def tanh(input: Operand) -> Tensor:
     """The hyperbolic tangent."""
-    return apply("tanh", *floats(x))
+    return apply("tanh", *floats(input))
 
 
-def softplus(x: Operand, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
+def softplus(input: Operand, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
     """log(1 + exp(beta * x)) / beta, and x itself where beta * x exceeds `threshold`."""
-    (x,) = floats(x)
+    (x,) = floats(input)
     scaled = x if beta == 1 else x * beta
     y = apply("softplus", scaled)
     return where(scaled > threshold, x, y if beta == 1 else y / beta)
@@ -82,9 +82,9 @@ define(
 )
 
 
-def softmax(x: Operand, axis: int = -1) -> Tensor:
+def softmax(input: Operand, axis: int = -1) -> Tensor:
     """exp(x) / sum(exp(x)) along an axis. Along the last, the result remembers its logits."""
-    (x,) = floats(x)
+    (x,) = floats(input)
     axis = one_axis("softmax", axis, x.ndim)
     y = apply("softmax", x, axis=axis)
     if axis == x.ndim - 1:
@@ -92,9 +92,9 @@ def softmax(x: Operand, axis: int = -1) -> Tensor:
     return y
 
 
-def log_softmax(x: Operand, axis: int = -1) -> Tensor:
+def log_softmax(input: Operand, axis: int = -1) -> Tensor:
     """x - log(sum(exp(x))) along an axis."""
-    (x,) = floats(x)
+    (x,) = floats(input)
     return apply("log_softmax", x, axis=one_axis("log_softmax", axis, x.ndim))
 
 
