@@ -54,8 +54,9 @@ def _is_real(y: np.ndarray) -> bool:
 def _targets(name: str, y: np.ndarray) -> np.ndarray:
     if y.dtype.kind not in "biuf":
         raise ValueError(f"{name}: targets must be numbers, or one label for each sample")
-    if not (is_finite := np.isfinite(y).reshape(len(y), -1).all(axis=1)).all():
-        raise ValueError(f"{name}: the target in row {is_finite.argmin()} is not finite")
+    is_usable = (np.abs(y) <= np.finfo(np.float32).max).reshape(len(y), -1).all(axis=1)
+    if not is_usable.all():
+        raise ValueError(f"{name}: the target in row {is_usable.argmin()} is not finite in float32")
     return (y[:, None] if y.ndim == 1 else y).astype(np.float32)
 
 

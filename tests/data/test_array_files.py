@@ -125,6 +125,7 @@ def idx_header(folder, *shape):
         (lambda f: npz(f, x=GREY, y=LABELS[:5]), r"labels of \(5,\)"),
         (lambda f: npz(f, x=[[1.0], [np.nan]], y=[0, 1]), "not finite in row 1"),
         (lambda f: npz(f, x=[[1], [2]], y=[0, np.nan]), "row 1 is not finite"),
+        (lambda f: npz(f, x=[[1], [2]], y=[0.5, 1e39]), "row 1 is not finite in float32"),
         (lambda f: npz(f, x=GREY, y=LABELS, classes=["a", "b"]), "label 2 in row 2"),
         (huge_npz, "the limit is"),
         (lambda f: idx_header(f, 2**32 - 1, 28, 28), "the limit is"),

@@ -111,8 +111,10 @@ def prm(folder, rng):
 
 def _load(path, intact=None, **options):
     batch = everything(load(path, validation=0, workers=0, **options).train)
-    assert all(np.isfinite(array).all() for array in tree.flatten(batch)[0])
-    assert intact is None or all(map(np.array_equal, batch, intact))
+    assert all(np.isfinite(array).all() for array in tree.flatten(batch)[0]), (
+        "a value is not finite"
+    )
+    assert intact is None or all(map(np.array_equal, batch, intact)), "the samples changed"
 
 
 def _compressed(path, content, rng):
