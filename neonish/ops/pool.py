@@ -39,11 +39,17 @@ def pooled_sizes(
             count -= 1
         if count < 1:
             raise ValueError(f"the window {kernel_size} does not fit into the input's {sizes}")
-        cells = np.arange(count)[:, None] * step - margin + np.arange(taps) * gap
-        if not ((cells >= 0) & (cells < size)).any(axis=1).all():
+        starts = range(-margin, count * step - margin, step)
+        if starts[-1] >= size or gap * (taps - 1) < margin or _straddles(starts, gap, size):
             raise ValueError(f"with padding {padding}, a {kernel_size} window would be all padding")
         counts.append(count)
     return tuple(counts)
+
+
+def _straddles(starts: range, gap: int, size: int) -> bool:
+    """Do two neighbouring cells of a window lie on either side of the whole axis?"""
+    in_padding = range(starts.start, min(starts.stop, 0), starts.step)[: size + 1]  # they repeat
+    return gap > size and any(start % gap >= size for start in in_padding)
 
 
 def _infer_pool(x: Value, **attrs: Any) -> Value:

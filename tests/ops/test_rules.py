@@ -1,5 +1,6 @@
 """The numerical rules that every backend follows, with values worked out by hand."""
 
+import itertools
 from functools import cache
 
 import numpy as np
@@ -10,6 +11,7 @@ from neonish.backends.cpu import CpuBackend
 from neonish.backends.reference.kernels.random import philox
 from neonish.backends.table import KernelTable
 from neonish.core.context import attributed_to
+from neonish.ops.pool import pooled_sizes
 from tests.ops.case import Case, as_random, normal
 from tests.ops.cases import CASES
 from tests.ops.cases.norm import normalise
@@ -179,3 +181,19 @@ def test_a_fallback_to_the_reference_warns_once():
     with pytest.warns(SlowPathWarning, match=message) as caught, attributed_to("c1"):
         ops.relu(ops.relu(x))
     assert len(caught) == 1
+
+
+def test_a_pooling_is_refused_exactly_if_a_window_is_all_padding():
+    for size, taps, step, margin, gap in itertools.product(*[range(1, 5)] * 3, range(6), (1, 2, 5)):
+        starts = range(-margin, size + margin - gap * (taps - 1), step)
+        sound = starts and all(any(0 <= s + t * gap < size for t in range(taps)) for s in starts)
+        window = (size,), (taps,), (step,), (margin,), False, (gap,)
+        if sound:
+            assert pooled_sizes(*window) == (len(starts),)
+        else:
+            with pytest.raises(ValueError, match="window"):
+                pooled_sizes(*window)
+
+
+def test_the_size_of_a_huge_pooling_takes_no_memory():
+    assert pooled_sizes((2**50,), (2,), (2,), (0,), False) == (2**49,)
