@@ -32,6 +32,7 @@ AVX2 = {
 #: Left out of every contender's environment, so that each library waits in its own best way.
 _CLEARED = ("OMP_WAIT_POLICY", "GOMP_SPINCOUNT", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 _SETTLE_SECONDS = 0.1  # until the last contender's threads have stopped spinning
+_MOST_STOLEN = 0.03  # threads that wait for each other lose many times what a hypervisor takes
 _HOPELESS = 2  # a peer that takes so many times as long as the best peer gets no further turns
 
 
@@ -205,8 +206,21 @@ def _figure(number: float) -> str:
     return f"{number:.0f}" if abs(number) >= 100 else f"{number:#.3g}"
 
 
+def _cpu_ticks() -> tuple[int, int]:
+    """Since the boot: how long a hypervisor kept the CPUs from running, and how long they ran."""
+    user, nice, system, *_, stolen = map(int, Path("/proc/stat").read_text().split()[1:9])
+    return stolen, user + nice + system
+
+
+_TICKS_AT_START = _cpu_ticks()
+
+
 def save(args: argparse.Namespace, **results: Any) -> dict[str, Any]:
-    results = {"machine": machine(args), **results}
+    stolen, ran = (now - then for now, then in zip(_cpu_ticks(), _TICKS_AT_START, strict=True))
+    share = stolen / max(stolen + ran, 1)
+    if share > _MOST_STOLEN:
+        print(f"\nThe host took {share:.0%} of the CPUs' time away: do not trust these times.")
+    results = {"machine": machine(args), "stolen_share": share, **results}
     if args.json:
         args.json.parent.mkdir(parents=True, exist_ok=True)
         args.json.write_text(json.dumps(results, indent=2) + "\n")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -102,10 +102,10 @@ class Plan:
         """Where `value` is. Unless it is an input or a result, later nodes reuse that memory."""
         return self._memory[self._roots[value]]
 
-    def idle_from(self, launcher: Launcher) -> list[Buffer]:
+    def idle_from(self, launcher: Launcher) -> Iterator[Buffer]:
         """The parts of the arena that a run does not use once it has come to `launcher`."""
         gaps = gaps_from(self.graph.nodes.index(launcher.node), self._blocks, self.arena_bytes)
-        return [self._arena.part(offset, nbytes) for offset, nbytes in gaps]
+        return (self._arena.part(offset, nbytes) for offset, nbytes in gaps)
 
     def read(self, value: Value) -> np.ndarray:
         return self.backend.read(self.buffer(value), value, self.layouts[value])

@@ -72,7 +72,8 @@ class Audit:
         backend, launchers = program.backend, program.plan.launchers
         is_pass = self._steps_to_pass < 0 or not self._passes
         allowed = math.inf if is_pass else max(_TURN_SECONDS, 3 * self._snapshot_seconds)
-        pieces, spent, fault = _Pieces(program, before), 0.0, None
+        start, pieces, fault = perf_counter(), _Pieces(program, before), None
+        spent = perf_counter() - start - before.seconds  # those are added at the end
         for position in range(0 if is_pass else self._next_node, self._count):
             launcher = launchers[position]
             if not communicates(launcher.node):
