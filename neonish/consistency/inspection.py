@@ -53,7 +53,7 @@ class Snapshot:
     """Copies of some tensors, kept on their backend."""
 
     def __init__(self, tensors: Iterable[Tensor] = ()) -> None:
-        self._tensors: list[Tensor] = []
+        self._copies: dict[Tensor, Buffer] = {}
         self.buffers: dict[int, Buffer] = {}  # each copy, by the address of the original
         self.seconds = 0.0
         self.add(tensors)
@@ -68,13 +68,11 @@ class Snapshot:
                 rooms[rooms.index(room)] = room.part(taken, room.nbytes - taken)
             copy = room.part(0, nbytes) if room else tensor.backend.allocate(nbytes)
             tensor.backend.copy(copy, tensor.buffer, nbytes)
-            self.buffers[tensor.buffer.address] = copy
-            self._tensors.append(tensor)
+            self._copies[tensor] = self.buffers[tensor.buffer.address] = copy
         self.seconds += perf_counter() - start
 
     def restore(self) -> None:
-        for tensor in self._tensors:
-            copy = self.buffers[tensor.buffer.address]
+        for tensor, copy in self._copies.items():
             tensor.backend.copy(tensor.buffer, copy, copy.nbytes)
             tensor.buffer.version += 1
 
