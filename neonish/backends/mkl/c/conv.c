@@ -3,6 +3,7 @@
  */
 #include "conv_epilogue.h"
 #include "conv_parts.h"
+#include "transposed.h"
 
 /* g[channel][tap][vector of the panel], for `count` channels from `first` on. */
 static void load_filters(const conv_args *a, panel p, i64 first, i64 count, vf *g) {

@@ -9,6 +9,7 @@
  * A band is one pooled row. The sums are [part of the bands][filter] patches.
  */
 #include "conv_direct.c"
+#include "transposed.h"
 
 /* So many filters go together, for enough sums that do not wait for each other. */
 #define GROUP (VECTORS >= 8 ? 1 : VECTORS >= 4 ? 2 : 4)

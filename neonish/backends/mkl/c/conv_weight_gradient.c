@@ -5,6 +5,7 @@
  * [panel][point][tap][channel of the chunk][vector of the panel].
  */
 #include "conv_parts.h"
+#include "transposed.h"
 
 typedef struct {
     i64 band_part, panel_part, first, count; /* the last two are its channels */

@@ -10,9 +10,9 @@
  */
 #include "claim.h"
 #include "matmul.h"
+#include "transposed.h"
 
 #define CHUNK_ROWS 48
-#define TILE_ROWS(vectors) ((vectors) == PANEL_VECTORS ? 6 : 8)
 #define A_STEP (ADJACENT ? CHUNK_ROWS : 1)
 
 typedef struct {
@@ -24,7 +24,8 @@ INLINE range part_of(range whole, i64 part, i64 parts) {
     return (range){whole.first + first, share(whole.count, part + 1, parts) - first};
 }
 
-/* ---- Tiles: some rows times one panel of B, summed in registers */
+/* ---- Tiles: some rows times one panel of B, summed in registers. Unlike the blocks of product.c,
+ * they store into y itself, with any width. A copy in between costs a shallow product a fifth. */
 
 typedef struct {
     const float *a;
@@ -53,7 +54,7 @@ INLINE void multiply_tile(const int rows, const int vectors, const tile *t) {
     }                                                                              \
     b += vectors;
     i64 k = 0;
-    if (vectors == PANEL_VECTORS && rows == TILE_ROWS(vectors) && REGISTERS < 32) /* or decoding is the limit */
+    if (vectors == PANEL_VECTORS && rows == MOST_ROWS(vectors) && REGISTERS < 32) /* or decoding is the limit */
         for (const i64 fours = t->depth & -4; k < fours; k += 4) { STEP(k) STEP(k + 1) STEP(k + 2) STEP(k + 3) }
     for (; b != end; k++) { STEP(k) }
 
@@ -71,7 +72,7 @@ INLINE void multiply_tile(const int rows, const int vectors, const tile *t) {
 #define EACH_SHAPE(F) F(2, 1) F(4, 1) F(6, 1) F(8, 1) F(2, 2) F(4, 2) F(6, 2) F(8, 2) F(2, 3) F(4, 3) F(6, 3) F(8, 3) F(2, 4) F(4, 4) F(6, 4)
 #define DEFINE(rows, vectors)                                                                        \
     static void tile_##rows##_##vectors(const tile *t) {                                             \
-        if (vectors <= PANEL_VECTORS && rows <= TILE_ROWS(vectors)) multiply_tile(rows, vectors, t); \
+        if (vectors <= PANEL_VECTORS && rows <= MOST_ROWS(vectors)) multiply_tile(rows, vectors, t); \
     }
 #define ENTRY(rows, vectors) [vectors][rows / 2] = tile_##rows##_##vectors,
 EACH_SHAPE(DEFINE)
@@ -79,7 +80,7 @@ static void (*const tiles[5][5])(const tile *) = {EACH_SHAPE(ENTRY)};
 
 static void multiply_panel(tile t, i64 vectors) {
     for (i64 left = t.rows; left; left -= t.rows) {
-        t.rows = lesser(left, TILE_ROWS(vectors));
+        t.rows = lesser(left, MOST_ROWS(vectors));
         tiles[vectors][(t.rows + 1) / 2](&t);
         t.a += t.rows * t.row_stride, t.c += t.rows * t.c_stride, t.addend += t.rows * t.addend_stride;
     }

@@ -7,8 +7,6 @@
  */
 #include "product.h"
 
-#define MOST_ROWS(vectors) ((vectors) == PANEL_VECTORS ? 6 : 8)
-
 /* Where a block prefetches, and how many bytes further at each step. B's next part is urgent. */
 typedef struct {
     const char *at;

@@ -2,8 +2,9 @@
 #pragma once
 #include "lookahead.h"
 
-/* The most vectors across B and C. With the rows below, their sums fill most of the registers. */
+/* The most vectors across B and C, and the most rows of a block: its sums fill most of the registers. */
 #define PANEL_VECTORS (REGISTERS >= 32 ? 4 : 2)
+#define MOST_ROWS(vectors) ((vectors) == PANEL_VECTORS ? 6 : 8)
 
 #define DEPTH_STEP 128
 
@@ -34,25 +35,4 @@ INLINE void multiply_in_steps(multiplier *multiply, product p, i64 prefetch) {
         multiply(&p);
         p.a += p.depth * p.a_depth_stride, p.b += p.depth * p.vectors, p.accumulate = 1;
     } while (left -= p.depth);
-}
-
-/* to[j * to_stride][lane] = from[lane * lane_stride + j], for `count` j and `lanes` lanes; the other
- * lanes are 0. This is how B is packed when its depth is the contiguous axis. */
-NOINLINE void load_transposed(const float *from, i64 lane_stride, i64 lanes, i64 count, vf *to, i64 to_stride) {
-    for (i64 j = 0; j < count; j += LANES) {
-        vf square[LANES];
-        UNROLL for (int i = 0; i < LANES; i++) square[i] = i < lanes ? load(from + i * lane_stride + j) : (vf){0};
-        transpose(square);
-        UNROLL for (int i = 0; i < LANES; i++) if (j + i < count) to[(j + i) * to_stride] = square[i];
-    }
-}
-
-/* The inverse of `load_transposed`. It may read up to LANES vectors past the last. */
-NOINLINE void store_transposed(const vf *from, i64 count, float *to, i64 lane_stride, i64 lanes) {
-    for (i64 j = 0; j < count; j += LANES) {
-        vf square[LANES];
-        UNROLL for (int i = 0; i < LANES; i++) square[i] = from[j + i];
-        transpose(square);
-        for (i64 i = 0; i < lesser(lanes, LANES); i++) store_first(to + i * lane_stride + j, square[i], count - j);
-    }
 }

@@ -13,25 +13,31 @@ from neonish.compiler.kernel import Call, Kernel, Operands
 from neonish.core.graph import Node
 from neonish.core.layout import Layouts
 
-MOST_CLASSES = 1 << 30  # softmax.c counts them in ints
+MOST_CLASSES = 1 << 30  # cross_entropy.c counts them in ints
 
 
-@KERNELS.register("softmax", "log_softmax", "cross_entropy", "cross_entropy_grad")
+@KERNELS.register("softmax", "log_softmax")
 def softmax(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
-    x = node.inputs[0]
+    (x,), source = node.inputs, backend.source("softmax.c")
     require(x.dtype == np.float32, "it is not float32")
-    labelled = node.op.startswith("cross_entropy")
-    entry = node.op if labelled else "softmax"
-    source = backend.source(
-        "softmax.c", INDEX=C_TYPES[node.inputs[1].dtype.name] if labelled else "int"
-    )
-    require(not labelled or x.shape[-1] <= MOST_CLASSES, "it has more than 2^30 classes")
-    ignore = node.attrs.get("ignore_index")
-    arguments = around(x, node.attrs.get("axis", x.ndim - 1))
-    arguments.update(logarithm=node.op == "log_softmax", ignore=-1 if ignore is None else ignore)
+    arguments = around(x, node.attrs["axis"]) | {"logarithm": node.op == "log_softmax"}
+
+    def bind(o: Operands) -> list[Call]:
+        return [backend.call(source, "softmax", x=o.inputs[0], y=o.outputs[0], **arguments)]
+
+    return Kernel("softmax", bind, sources=[source])
+
+
+@KERNELS.register("cross_entropy", "cross_entropy_grad")
+def cross_entropy(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
+    (x, labels, *_), ignore = node.inputs, node.attrs["ignore_index"]
+    require(x.dtype == np.float32, "it is not float32")
+    require(x.shape[-1] <= MOST_CLASSES, "it has more than 2^30 classes")
+    source = backend.source("cross_entropy.c", INDEX=C_TYPES[labels.dtype.name])
+    sizes = {"rows": labels.size, "length": x.shape[-1], "ignore": -1 if ignore is None else ignore}
 
     def bind(o: Operands) -> list[Call]:
         inputs = dict(zip(("x", "labels", "dy"), o.inputs, strict=False))
-        return [backend.call(source, entry, y=o.outputs[0], **inputs, **arguments)]
+        return [backend.call(source, node.op, y=o.outputs[0], **inputs, **sizes)]
 
-    return Kernel(entry, bind, sources=[source])
+    return Kernel(node.op, bind, sources=[source])
