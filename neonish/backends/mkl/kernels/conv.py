@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -19,6 +21,7 @@ from neonish.backends.mkl.kernels.norm import sums_bytes
 from neonish.backends.mkl.products import panel_vectors, product_source
 from neonish.backends.table import require
 from neonish.compiler.kernel import Call, Kernel, Operands, Packing
+from neonish.core.buffer import Buffer
 from neonish.core.graph import Node, Value
 from neonish.core.layout import PLAIN, Layouts
 
@@ -54,70 +57,99 @@ def by_estimated_cost(backend: MklBackend, node: Node, offered: Layouts) -> Iter
 
 
 def convolution(backend: MklBackend, node: Node, method: Method) -> Kernel:
-    problem, pointers, flags = read(node)
-    plan = schedule(problem, method, target_of(backend))
-    stages = backend.source(method.file, **method.macros)
-    if not problem.is_weight_grad:
-        loops = backend.source("conv.c")
-    else:
-        loops = stages if method.planner else backend.source("conv_weight_gradient.c")
-    products = product_source(backend, rows_are_adjacent=method.planar != problem.is_weight_grad)
-    tables = {name: np.array(table, np.int64) for name, table in method.tables.items()}
-    constants = method.arguments | plan.arguments | flags
-    constants |= {"points": method.points, "depth_taps": method.depth_taps}
-    constants |= {name: table.ctypes.data for name, table in tables.items()}
-    partial_bytes = plan.partial_bytes or sums_bytes(backend, problem.filters)
-
-    values = (*node.inputs, *node.outputs)
-    plain = pointers["w"], pointers.get("y_sum"), pointers["x"] if method.planar else None
+    values, binder = (*node.inputs, *node.outputs), _Binder(backend, node, method)
+    problem, pointers, plan = binder.problem, binder.pointers, binder.plan
     require(
         _reads(node, pointers["w"]) <= 1 and len(set(values)) == len(values),
         "two of its inputs are one",
     )
+    plain = pointers["w"], pointers.get("y_sum"), pointers["x"] if method.planar else None
     layouts = [PLAIN if value.ndim < 4 or value in plain else backend.blocked for value in values]
-    prologue = Prologue(backend, members) if (members := prologue_of(node)) else None
-
-    def calls(entry: str) -> Callable[[Operands], list[Call]]:
-        def bind(o: Operands) -> list[Call]:
-            buffers = dict(zip(values, (*o.inputs, *o.outputs), strict=True))
-            arguments = constants | {
-                name: buffers[v] for name, v in pointers.items() if v in buffers
-            }
-            arguments |= {
-                "method": backend.symbol(stages, "the_method"),
-                "multiply": backend.symbol(products, "multiply"),
-                "partial": o.scratch.part(plan.workspace_bytes, partial_bytes),
-                "packed": o.packed,
-                "workspace": o.scratch,
-            }
-            if not prologue or entry == "pack":
-                return [backend.call(loops, entry, tables, **arguments)]
-            whole = prologue.call(buffers)
-            if not runs_in_pieces(problem, method, plan, backend.lanes):
-                return [whole, backend.call(loops, entry, tables, **arguments)]
-            arguments |= prologue.arguments(whole, method, buffers)
-            return [backend.call(loops, entry, (tables, whole), **arguments)]
-
-        return bind
-
-    in_place = [(pointers["y"], pointers.get(name)) for name in ("residual", "rectified")]
-    if prologue:
-        in_place += [(prologue.image, value) for value in prologue.ingredients]
-    packing = Packing((values.index(pointers["w"]),), plan.packed_bytes, calls("pack"))
+    packing = Packing((values.index(pointers["w"]),), plan.packed_bytes, binder.pack)
     return Kernel(
         method.name,
-        calls("weight_gradient" if problem.is_weight_grad else "convolve"),
+        binder.convolve,
         layouts[: len(node.inputs)],
         layouts[len(node.inputs) :],
-        plan.workspace_bytes + partial_bytes,
-        None if problem.is_weight_grad else packing,
-        frozenset(  # each pixel of these inputs is read just before that of the output is written
-            (node.outputs.index(output), node.inputs.index(value))
-            for output, value in in_place
-            if value and _reads(node, value) == 1
-        ),
-        [stages, loops, products, *([prologue.source] if prologue else [])],
-        method.tile,
+        scratch_bytes=plan.workspace_bytes + binder.partial_bytes,
+        packing=None if problem.is_weight_grad else packing,
+        in_place=_in_place(node, pointers, binder.prologue),
+        sources=binder.sources,
+        tile=method.tile,
+    )
+
+
+class _Binder:
+    """Fills conv.h's arguments, which also link the libraries: the loops call the method's stages,
+    and those the products."""
+
+    def __init__(self, backend: MklBackend, node: Node, method: Method) -> None:
+        self._backend, self._node, self._method = backend, node, method
+        self.problem, self.pointers, flags = read(node)
+        self.plan = schedule(self.problem, method, target_of(backend))
+        self.partial_bytes = self.plan.partial_bytes or sums_bytes(backend, self.problem.filters)
+        self.prologue = Prologue(backend, members) if (members := prologue_of(node)) else None
+        self._tables = {name: np.array(table, np.int64) for name, table in method.tables.items()}
+        self._constants = method.arguments | self.plan.arguments | flags
+        self._constants |= {"points": method.points, "depth_taps": method.depth_taps}
+        self._constants |= {name: table.ctypes.data for name, table in self._tables.items()}
+
+        stages, is_weight_grad = (
+            backend.source(method.file, **method.macros),
+            self.problem.is_weight_grad,
+        )
+        self._links = {"method": (stages, "the_method")}
+        if method.planner:  # a sparse method has no products, and its own weight gradient
+            self._loops = stages if is_weight_grad else backend.source("conv.c")
+        else:
+            self._loops = backend.source("conv_weight_gradient.c" if is_weight_grad else "conv.c")
+            products = product_source(backend, rows_are_adjacent=method.planar != is_weight_grad)
+            self._links["multiply"] = products, "multiply"
+        self.sources = [self._loops, *(source for source, _ in self._links.values())]
+        self.sources += [self.prologue.source] if self.prologue else []
+
+    def pack(self, o: Operands) -> list[Call]:
+        return [self._backend.call(self._loops, "pack", self._tables, **self._arguments(o))]
+
+    def convolve(self, o: Operands) -> list[Call]:
+        entry = "weight_gradient" if self.problem.is_weight_grad else "convolve"
+        call, arguments = partial(self._backend.call, self._loops, entry), self._arguments(o)
+        if not self.prologue:
+            return [call(self._tables, **arguments)]
+        buffers = self._buffers(o)
+        whole = self.prologue.call(buffers)
+        if not runs_in_pieces(self.problem, self._method, self.plan, self._backend.lanes):
+            return [whole, call(self._tables, **arguments)]
+        arguments |= self.prologue.arguments(whole, self._method, buffers)
+        return [call((self._tables, whole), **arguments)]
+
+    def _buffers(self, o: Operands) -> dict[Value, Buffer]:
+        values = *self._node.inputs, *self._node.outputs
+        return dict(zip(values, (*o.inputs, *o.outputs), strict=True))
+
+    def _arguments(self, o: Operands) -> dict[str, Any]:
+        buffers = self._buffers(o)
+        return {
+            **self._constants,
+            **{name: buffers[value] for name, value in self.pointers.items() if value in buffers},
+            **{name: self._backend.symbol(*link) for name, link in self._links.items()},
+            "workspace": o.scratch,
+            "partial": o.scratch.part(self.plan.workspace_bytes, self.partial_bytes),
+            "packed": o.packed,
+        }
+
+
+def _in_place(
+    node: Node, pointers: Mapping[str, Value], prologue: Prologue | None
+) -> frozenset[tuple[int, int]]:
+    """The inputs of which each pixel is read just before that of an output is written."""
+    pairs = [(pointers["y"], pointers.get(name)) for name in ("residual", "rectified")]
+    if prologue:
+        pairs += [(prologue.image, value) for value in prologue.ingredients]
+    return frozenset(
+        (node.outputs.index(output), node.inputs.index(value))
+        for output, value in pairs
+        if value and _reads(node, value) == 1
     )
 
 
