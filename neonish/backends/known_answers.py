@@ -25,9 +25,11 @@ _passed: set[Hashable] = set()
 def _questions() -> Iterator[tuple[Callable[..., Any], list[np.ndarray], np.ndarray]]:
     """(op, operands, answer). The answers are worked out in integers, by no code of a backend."""
     rng = np.random.RandomState(0)
-    a, b, x, w = (rng.randint(-2, 3, s) for s in ((5, 19), (7, 19), (2, 3, 6, 6), (5, 3, 3, 3)))
+    shapes = (2, 5, 19), (2, 19, 7), (2, 3, 6, 6), (5, 3, 3, 3)
+    a, b, x, w = (rng.randint(-2, 3, shape) for shape in shapes)
     windows = np.lib.stride_tricks.sliding_window_view(x, (3, 3), axis=(2, 3))
-    yield ops.linear, [a, b], a @ b.T
+    yield ops.matmul, [a[0], b[0]], a[0] @ b[0]
+    yield ops.matmul, [a, b], a @ b  # on `mkl`, a stack goes to another library
     yield ops.conv2d, [x, w], np.einsum("ncpqrs,kcrs->nkpq", windows, w)
     yield ops.relu, [np.array([-1, 2, np.nan])], np.array([0, 2, np.nan])
 
