@@ -51,6 +51,7 @@ class Backend(NeonFunctions, Revised, ABC):
     float_types: ClassVar[tuple[str, ...]] = ("float32",)
     precisions: ClassVar[tuple[str, ...]] = ("fp32",)
     pins_batches: ClassVar[bool] = False  # is it worth copying a batch into an `empty_batch`?
+    always_deterministic: ClassVar[bool] = True  # or only if `deterministic` is asked for
 
     def __init__(
         self,

@@ -233,7 +233,7 @@ class _Examination:
         if all(a.tobytes() == b.tobytes() for a, b in zip(replayed, stepped, strict=True)):
             return None
         yardsticks = []
-        if self.backend.name == "gpu" and not self.backend.deterministic:
+        if not (self.backend.always_deterministic or self.backend.deterministic):
             # Two correct runs may be as far apart as float32 is from float64.
             rounded = interpret(self.traced.nodes, self.given, set(self.traced.results), False)
             yardsticks = [stepped, [rounded[value] for value in self.traced.results]]

@@ -50,6 +50,7 @@ class GpuBackend(Backend):
     kernels = kernels
     precisions = ("fp32", "tf32", "bf16", "fp16")
     pins_batches = True
+    always_deterministic = False
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
