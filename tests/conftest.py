@@ -1,6 +1,5 @@
 """Fixtures for all tests: the backends, and the optional real data."""
 
-import importlib
 import os
 import platform
 from contextlib import contextmanager
@@ -28,12 +27,10 @@ settings.register_profile("thorough", settings.get_profile("quick"), max_example
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 
-def _from_module(module, function, **options):
-    try:
-        found = importlib.import_module(module)
-    except ModuleNotFoundError as error:
-        raise BackendUnavailable(str(error)) from error
-    return getattr(found, function)(**options)
+def _emulated_gpu(**options):
+    from tests.gpu.emulation import emulated_backend
+
+    return emulated_backend(**options)
 
 
 #: Each takes the options of `gen_backend`, and returns a backend or raises `BackendUnavailable`.
@@ -43,7 +40,7 @@ FACTORIES = {
     "gpu": partial(create_backend, "gpu"),
 }
 #: Backends that take so long to compile that only the tests marked `emulated` run on them.
-EMULATED = {"gpu-emulated": partial(_from_module, "tests.gpu.emulation", "emulated_backend")}
+EMULATED = {"gpu-emulated": _emulated_gpu}
 
 
 def pytest_addoption(parser):

@@ -21,6 +21,11 @@ RNG = np.random.RandomState(0)
 POOL = {"kernel_size": (2, 2), "stride": (2, 2), "padding": (0, 0), "dilation": (1, 1)}
 
 
+@pytest.fixture(autouse=True)
+def same_numbers_in_any_order():
+    RNG.seed(0)
+
+
 def normal(*shape):
     return RNG.standard_normal(shape).astype(np.float32)
 
@@ -58,7 +63,7 @@ def test_the_bound_of_a_convolution_is_1e_5(cpu, tile):
         cpu, lambda x, w: ops.conv2d(x, w, padding=1), normal(2, 16, 8, 8), normal(16, 16, 3, 3)
     )
     (y,) = trial.outputs()
-    assert trial.judge(y + 4e-6 * y.std() * normal(*y.shape), tile=tile) is None or tile == 1
+    assert trial.judge(y + 4e-6 * y.std() * normal(*y.shape), tile=tile) is None
     assert trial.judge(y * np.float32(1 + 1.2e-5), tile=tile).error_bound == pytest.approx(1e-5)
     y[1, 2, 3, 4] += y.std() / 1000
     assert trial.judge(y, tile=tile).index == (1, 2, 3, 4)

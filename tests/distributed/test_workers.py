@@ -23,13 +23,14 @@ JOBS = {
 }
 
 
-def run(ranks, *arguments, timeout=300):
+def run(ranks, *arguments):
+    """A job that hangs is ended by `timeout`, which unlike Python lets mpiexec end its ranks."""
     try:
         command = launch_command(ranks, list(map(str, arguments)))
     except OSError as error:
         pytest.skip(str(error))
     return subprocess.run(
-        ["timeout", str(timeout), *command], cwd=ROOT, capture_output=True, text=True, check=False
+        ["timeout", "300", *command], cwd=ROOT, capture_output=True, text=True, check=False
     )
 
 
@@ -65,7 +66,7 @@ def test_on_ranks(job, name, ranks, check):
 )
 def test_a_rank_that_goes_ends_the_job(death, message):
     script = f"import os, neonish\nworld = neonish.distributed.world()\nif world.rank: {death}\n"
-    ended = run(2, "-c", script + "world.barrier()", timeout=30)
+    ended = run(2, "-c", script + "world.barrier()")
     assert ended.returncode not in (0, 124)
     assert message in ended.stdout + ended.stderr
 

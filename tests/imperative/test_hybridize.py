@@ -11,8 +11,6 @@ from neonish.layers import GRU, Affine, GeneralizedCost, Linear, LookupTable, Se
 from neonish.optimizers import GradientDescentMomentum
 from neonish.transforms import CrossEntropyMulti, Softmax, Tanh
 
-RNG = np.random.RandomState(0)
-
 
 def leaf(backend, values):
     tensor = backend.array(np.asarray(values, float))
@@ -90,7 +88,8 @@ def test_logits_survive_the_way_out_of_a_plan(cpu):
 
 def test_carried_state_lengths_and_sparse_gradients_through_a_hybridized_net(cpu):
     eager = Sequential([LookupTable(9, 3, sparse_grad=True), GRU(4), Affine(1, activation=Tanh())])
-    batches = [Sequences(RNG.randint(9, size=(2, 4)), np.array([4, 2], np.int32)) for _ in "abc"]
+    ids = np.random.RandomState(0).randint(9, size=(3, 2, 4))
+    batches = [Sequences(batch, np.array([4, 2], np.int32)) for batch in ids]
     eager(batches[0])
     nets = eager, copy.deepcopy(copy.deepcopy(eager).hybridize())
     for net in nets:

@@ -70,4 +70,5 @@ def test_runs_and_reports(name, folder, monkeypatch, capsys):
 
 def test_every_example_is_listed():
     listed = (EXAMPLES / "README.md").read_text(encoding="utf-8")
-    assert [name for name in RUNS if f"{name}.py" not in listed] == []
+    scripts = [path.name for path in EXAMPLES.glob("*.py")]
+    assert scripts and [name for name in scripts if name not in listed] == []

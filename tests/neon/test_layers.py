@@ -33,6 +33,7 @@ from neonish.transforms import (
     Accuracy,
     CrossEntropyBinary,
     CrossEntropyMulti,
+    Identity,
     Normalizer,
     PrecisionRecall,
     Softmax,
@@ -154,7 +155,7 @@ def test_a_branched_model_trains_on_the_weighted_costs_and_predicts_with_its_tru
     data, both = ArrayIterator(x, t, nclass=3), Multicost(costs, weights=[2, 0.25])
     assert model.get_outputs(data).shape == (6, 3)
     assert_close(model.eval(data, both), each[:1])
-    assert 0 <= float(model.eval(data, Accuracy())) <= 1
+    assert_close(model.eval(data, Accuracy()), [(model.get_outputs(data).argmax(1) == t).mean()])
     history = model.fit(data, both, GradientDescentMomentum(0.01, 0), 2)
     assert_close(history.costs[0], 2 * each[0] + 0.25 * each[1])
     assert history.costs[1] < history.costs[0]
@@ -165,12 +166,11 @@ def test_a_branched_model_trains_on_the_weighted_costs_and_predicts_with_its_tru
     [
         (ops.softmax, CrossEntropyMulti()),
         (ops.sigmoid, CrossEntropyBinary()),
-        (ops.detach, SumSquared()),
+        (Identity(), SumSquared()),
     ],
 )
 @pytest.mark.parametrize("mask_shape", [(2, 3), (2, 3, 4)])
 def test_a_masked_cost_has_neons_value_and_error(cpu, activation, costfunc, mask_shape):
-    activation = (lambda x: x) if activation is ops.detach else activation
     logits, t = cpu.array(normal(2, 3, 4)), np.eye(4)[[[0, 1, 2], [3, 0, 1]]]
     rows = np.array([[1.0, 0, 1], [0, 0, 1]])
     mask = rows if len(mask_shape) == 2 else np.broadcast_to(rows[..., None], mask_shape)

@@ -12,7 +12,7 @@ from neonish.backends.reference.kernels.random import philox
 from neonish.backends.table import KernelTable
 from neonish.core.context import attributed_to
 from neonish.ops.pool import pooled_sizes
-from tests.ops.case import Case, as_random, normal
+from tests.ops.case import Case, as_random
 from tests.ops.cases import CASES
 from tests.ops.cases.norm import normalise
 from tests.ops.harness import forward, is_float, referee, run_as_plan, run_eagerly, sample
@@ -33,10 +33,8 @@ def run(request, backend):
 
 def starts_with_floats(case):
     kind = as_random(case.inputs[0]) if case.inputs else None
-    return kind and 0 not in kind.shape and is_float(np.asarray(kind.draw(RNG, kind.shape)))
-
-
-RNG = np.random.default_rng(0)
+    rng = np.random.default_rng(0)
+    return kind and 0 not in kind.shape and is_float(np.asarray(kind.draw(rng, kind.shape)))
 
 
 @cache
@@ -88,7 +86,7 @@ def test_max_pooling_picks_the_first_maximum_and_never_padding(run):
 
 
 def test_variance_survives_a_large_mean(run):
-    x = normal(8, 3, 16, 16, mean=1e4).draw(RNG, (8, 3, 16, 16)).astype(np.float32).astype(float)
+    x = np.random.default_rng(0).normal(1e4, 1, (8, 3, 16, 16)).astype(np.float32).astype(float)
     variance, _ = run(lambda x: ops.var(x, (0, 2, 3)), x)
     np.testing.assert_allclose(variance, x.var((0, 2, 3)), rtol=1e-4)
     y, *_ = run(lambda *inputs: normalise(ops, *inputs), x, np.ones(3), np.zeros(3))
@@ -96,7 +94,8 @@ def test_variance_survives_a_large_mean(run):
 
 
 def test_variance_survives_a_large_mean_that_a_convolution_made(run):
-    x, w = RNG.normal(size=(4, 16, 8, 8)), RNG.normal(size=(16, 16, 3, 3)) / 12
+    rng = np.random.default_rng(0)
+    x, w = rng.normal(size=(4, 16, 8, 8)), rng.normal(size=(16, 16, 3, 3)) / 12
 
     def block(x, w, bias):
         return ops.batch_norm(ops.conv2d(x, w, bias, padding=1), None, None, training=True)

@@ -21,6 +21,8 @@ def published(name):
     """The path of a model's weights, or why there is none."""
     try:
         return fetch(name, "config.json") and fetch(name, "model.safetensors")
+    except FileNotFoundError:  # the name was not even sent to the hub
+        raise
     except (OSError, ImportError) as error:
         return str(error)
 

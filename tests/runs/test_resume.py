@@ -1,4 +1,5 @@
 import json
+import math
 import os
 import signal
 import subprocess
@@ -85,6 +86,7 @@ def test_another_batch_size_starts_the_epoch_again_and_says_so(cpu, tmp_path):
 
 def test_a_second_ctrl_c_does_not_wait(monkeypatch):
     reached = []
+    monkeypatch.setattr(signals, "REPEAT_SECONDS", math.inf)
     with pytest.raises(KeyboardInterrupt), signals.DeferredSignals([signal.SIGINT]):
         signal.raise_signal(signal.SIGINT)
         signal.raise_signal(signal.SIGINT)  # an echo of the first

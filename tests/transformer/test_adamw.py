@@ -43,14 +43,14 @@ def test_schedules_by_hand():
 
 
 @pytest.mark.parametrize(
-    "make",
+    ("make", "message"),
     [
-        lambda: CosineSchedule(5, warmup_steps=5),
-        lambda: WarmupSchedule(-1),
-        lambda: AdamW(beta_2=1),
-        lambda: AdamW(weight_decay=-1),
+        (lambda: CosineSchedule(5, warmup_steps=5), r"less than total_steps \(5\)"),
+        (lambda: WarmupSchedule(-1), "warmup_steps cannot be -1"),
+        (lambda: AdamW(beta_2=1), "the betas lie in"),
+        (lambda: AdamW(weight_decay=-1), r"weight_decay \(-1\) cannot be negative"),
     ],
 )
-def test_impossible_settings_are_refused(make):
-    with pytest.raises(ValueError):
+def test_impossible_settings_are_refused(make, message):
+    with pytest.raises(ValueError, match=message):
         make()
