@@ -1,15 +1,15 @@
-"""Fixtures for all tests: the backends, and the optional real data."""
+"""For all tests: the backends, and the settings of the property-based ones."""
 
+import logging
 import os
 import platform
-from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
-from neonish import BackendUnavailable
+from neonish import BackendUnavailable, logger
 from neonish.backends import cleanup_backend, create_backend
 from neonish.core.context import set_default_backend
 
@@ -78,24 +78,28 @@ def start_backend(name, **options):
     pytest.skip(_unavailable[name])
 
 
-@contextmanager
-def _as_default(backend):
-    set_default_backend(backend)
-    yield backend
+def start_default(name, **options):
+    """Like `gen_backend`, but seeded with 0, and skipping the test as `start_backend` does."""
+    created = start_backend(name, **options)
+    set_default_backend(created)
+    return created
+
+
+@pytest.fixture(autouse=True)
+def _nothing_outlasts_a_test():
+    """Commands and scripts choose a default backend and set up logging, both for good."""
+    yield
     cleanup_backend()
+    while logger.handlers:
+        logger.handlers.pop().close()
+    logger.setLevel(logging.NOTSET)
+    logger.propagate = True
 
 
 @pytest.fixture
 def make_backend(backend_name):
     """For each backend in turn: a function like `gen_backend`, without the name."""
-
-    def make(**options):
-        created = start_backend(backend_name, **options)
-        set_default_backend(created)
-        return created
-
-    yield make
-    cleanup_backend()
+    return partial(start_default, backend_name)
 
 
 @pytest.fixture
@@ -107,21 +111,10 @@ def backend(make_backend):
 @pytest.fixture
 def cpu():
     """The `cpu` backend: new, seeded with 0, and the default."""
-    with _as_default(start_backend("cpu")) as created:
-        yield created
+    return start_default("cpu")
 
 
 @pytest.fixture
 def mkl():
     """The `mkl` backend: new, seeded with 0, and the default."""
-    with _as_default(start_backend("mkl")) as created:
-        yield created
-
-
-@pytest.fixture(scope="session")
-def shared_data():
-    """The folder of real data sets, which are too large for the repository."""
-    folder = Path(os.environ.get("NEONISH_SHARED_DATA") or ROOT.parent / "shared" / "data")
-    if not folder.is_dir():
-        pytest.skip(f"there is no real data in {folder}; NEONISH_SHARED_DATA names its folder")
-    return folder
+    return start_default("mkl")

@@ -6,7 +6,6 @@ import h5py
 import pytest
 
 from neonish import cli
-from neonish.backends import cleanup_backend
 from neonish.consistency import check
 from neonish.consistency.reproducer import ATTRIBUTE, replay, save_reproducer
 from tests.conftest import start_backend
@@ -37,8 +36,7 @@ def run(tmp_path, monkeypatch, capsys):
         printed = capsys.readouterr()
         return status, printed.out + printed.err
 
-    yield run
-    cleanup_backend()
+    return run
 
 
 @pytest.mark.parametrize("data", [(), ("--data", "digits")])

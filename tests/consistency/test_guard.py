@@ -55,15 +55,10 @@ class SlowToReport(CpuBackend):
         return pending
 
 
-@pytest.fixture
 def lagging():
-    def start():
-        backend = SlowToReport(rng_seed=0)
-        set_default_backend(backend)
-        return backend
-
-    yield start
-    set_default_backend(None)
+    backend = SlowToReport(rng_seed=0)
+    set_default_backend(backend)
+    return backend
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
@@ -118,7 +113,7 @@ def test_a_fault_that_does_not_repeat_is_the_backends(cpu):
     assert (error.step, error.blame) == (1, "backend") and "does not repeat" in str(error)
 
 
-def test_an_innocent_spike_is_kept_with_the_steps_behind_it(lagging, monkeypatch):
+def test_an_innocent_spike_is_kept_with_the_steps_behind_it(monkeypatch):
     def run():
         backend = lagging()
         problem = planting.workload(backend, "mlp", batches=24)
@@ -134,7 +129,7 @@ def test_an_innocent_spike_is_kept_with_the_steps_behind_it(lagging, monkeypatch
     assert guarded == run()
 
 
-def test_a_spike_is_judged_by_the_limit_that_it_ran_under(lagging):
+def test_a_spike_is_judged_by_the_limit_that_it_ran_under():
     """While step 14 waits for its turn, the report of step 12 raises the limit above its cost."""
     problem = planting.workload(lagging(), "mlp", batches=16)
     problem[3].learning_rate = 0
@@ -146,7 +141,7 @@ def test_a_spike_is_judged_by_the_limit_that_it_ran_under(lagging):
     assert costs[12] < 3.25 * max(costs[:12]) < costs[14] < 3 * costs[12]
 
 
-def test_steps_that_ran_ahead_of_a_refused_one_change_nothing(lagging):
+def test_steps_that_ran_ahead_of_a_refused_one_change_nothing():
     lagging()
     problem = with_batches(small_problem(40), lambda batches: batches[4][0].put(0, np.nan))
     assert failure(problem)[0].step == problem[0].step_index == 4

@@ -1,6 +1,7 @@
 import gzip
 import hashlib
 import io
+import os
 import shutil
 import tarfile
 import zipfile
@@ -176,7 +177,9 @@ def test_bad_arguments_are_explained(arguments, message):
         ("polarity", "text", [8_530, 2_132], 2),
     ],
 )
-def test_the_real_sets(shared_data, name, folder, counts, classes):
-    data = load(name, shared_data / folder)
+def test_the_real_sets(name, folder, counts, classes):
+    if not (home := os.environ.get("NEONISH_SHARED_DATA")):
+        pytest.skip("they are too large for the repository; NEONISH_SHARED_DATA names their folder")
+    data = load(name, os.path.join(home, folder))
     assert [part.ndata for part in (data.train, data.validation, data.test) if part] == counts
     assert len(data.classes) == classes

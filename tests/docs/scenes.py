@@ -30,7 +30,6 @@ from neonish.layers import (
 from neonish.models import Model, hub
 from neonish.optimizers import Adam
 from neonish.transforms import CrossEntropyMulti, Rectlin, Softmax
-from neonish.util import argparser
 from tests.conftest import ROOT
 from tests.data.samples import photos
 from tests.docs import public
@@ -167,7 +166,6 @@ def pretrained(monkeypatch):
 def reference(monkeypatch):
     """For the examples in the docstrings."""
     monkeypatch.setattr(sys, "argv", ["script.py", "-b", "cpu"])
-    monkeypatch.setattr(argparser, "_set_up_logging", lambda *args: None)  # it would outlast us
     names = {entry.name: entry.item for entry in public.entries()} | pretrained(monkeypatch)
     names |= _vectors()
     names["model"].cost, names["model"].optimizer = names["cost"], names["optimizer"]

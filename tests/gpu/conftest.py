@@ -2,23 +2,18 @@
 
 import pytest
 
-from neonish.backends import cleanup_backend
-from neonish.core.context import set_default_backend
-from tests.conftest import start_backend
+from tests.conftest import start_default
 
 
 def _factory(name):
     def make(**options):
         if options.get("precision") == "bf16":
             pytest.importorskip("ml_dtypes")
-        backend = start_backend(name, **options)
-        set_default_backend(backend)
-        made.append(backend)
-        return backend
+        made.append(start_default(name, **options))
+        return made[-1]
 
     made = []
     yield make
-    cleanup_backend()
     for backend in made:
         backend.synchronize()  # the stand-in reports stray writes when its stream runs
 

@@ -9,8 +9,6 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from neonish import logger
-from neonish.backends import cleanup_backend
 from neonish.util.persist import save_obj
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -56,14 +54,7 @@ def test_runs_and_reports(name, folder, monkeypatch, capsys):
     argv = f"{name}.py -b cpu -r 0 -e 1 -z 4 -w . {flags}".split()
     monkeypatch.chdir(folder)
     monkeypatch.setattr(sys, "argv", argv)
-    monkeypatch.setattr(logger, "handlers", [])  # the argument parser sets these for good
-    monkeypatch.setattr(logger, "propagate", logger.propagate)
-    level = logger.level
-    try:
-        runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
-    finally:
-        logger.setLevel(level)
-        cleanup_backend()
+    runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
     printed = capsys.readouterr()
     assert re.search(report, printed.err + printed.out), printed
 

@@ -1,24 +1,11 @@
-import logging
-
 import numpy as np
 import pytest
 from neonish.callbacks.callbacks import Callbacks
 
 import neonish
-from neonish.backends import cleanup_backend, current_backend, gen_backend
+from neonish.backends import current_backend, gen_backend
 from neonish.util.argparser import NeonArgparser, extract_valid_args
 from tests.runs import small
-
-
-@pytest.fixture(autouse=True)
-def restored_logger(monkeypatch):
-    for name, value in (("handlers", []), ("propagate", True)):
-        monkeypatch.setattr(neonish.logger, name, value)
-    yield
-    for handler in neonish.logger.handlers:
-        handler.close()
-    neonish.logger.setLevel(logging.NOTSET)
-    cleanup_backend()
 
 
 def parse(line, gen_be=False, **options):
