@@ -12,6 +12,7 @@ from neonish.layers import Affine, Conv, Dropout, GeneralizedCost, Pooling
 from neonish.models import Model
 from neonish.optimizers import Adam
 from neonish.transforms import CrossEntropyMulti, Rectlin, Softmax
+from tests.runs.small import everything
 
 
 def setup(labels=(0, 1, 2, 0, 1, 2, 0, 1, 2, 0)):
@@ -30,13 +31,6 @@ def setup(labels=(0, 1, 2, 0, 1, 2, 0, 1, 2, 0)):
     return model, data, {"cost": GeneralizedCost(CrossEntropyMulti()), "optimizer": Adam()}
 
 
-def state(model):
-    return {
-        name: [tensor.get(), {key: part.get() for key, part in tensor.optimizer_state.items()}]
-        for name, tensor in model.named_tensors().items()
-    }
-
-
 def test_training_goes_on_as_if_there_had_been_no_benchmark(make_backend):
     def train(interlude):
         make_backend(deterministic=True)
@@ -45,7 +39,7 @@ def test_training_goes_on_as_if_there_had_been_no_benchmark(make_backend):
         for epochs in (1, 2):
             interlude(model, data, **recipe)
             costs += model.fit(data, **recipe, num_epochs=epochs).costs
-        return costs, state(model)
+        return costs, everything(model)
 
     timed = train(lambda *args, **recipe: benchmark(*args, **recipe, niterations=2, layers=True))
     np.testing.assert_equal(timed, train(lambda *args, **recipe: None))
@@ -54,10 +48,10 @@ def test_training_goes_on_as_if_there_had_been_no_benchmark(make_backend):
 def test_nothing_is_left_behind_after_an_error(cpu):
     model, data, recipe = setup(labels=(0, 1, 2, 0, 1, 2, 0, 3, 2, 0))
     model.initialize(data)
-    before = state(model)
+    before = everything(model)
     with pytest.raises(ValueError, match="label 3"):
         benchmark(model, data, **recipe)
-    np.testing.assert_equal(state(model), before)
+    np.testing.assert_equal(everything(model), before)
 
 
 def test_the_table_is_neons(cpu, caplog):

@@ -89,10 +89,6 @@ def late(what, name, layer, phase, op, spoil):
     return Planted(f"{what}, from step 50 of `fit` on", name, layer, phase, catch)
 
 
-def with_attrs(**changes):
-    return lambda node: replace(node, attrs={**node.attrs, **changes})
-
-
 TENTH, MILLE = p.scaled(1.1), p.scaled(1.001)
 EDGE, CHANNEL, ROW = (p.zeroed(*key) for key in (p.LAST_COLUMN, p.LAST_CHANNEL, p.LAST_ROW))
 WEIGHT_GRAD, INPUT_GRAD = "conv_weight_grad", "conv_input_grad"
@@ -143,7 +139,7 @@ FAULTS = [
     kernel("one new weight is off by 1%", "mlp", "fc1", "update", "add", p.one_element),
     kernel("the batch variance, by 1.001", "resnet20", "stem_bnorm", "fprop", "batch_moments", MILLE, output=1),
     kernel("running statistics, by 1.001", "resnet20", "s2b0_c1_bnorm", "fprop", "add", MILLE),
-    rewrite("a rewrite loses eps", "resnet20", "s1b2_c1_bnorm", "fprop", "batch_norm", with_attrs(eps=0.0)),
+    rewrite("a rewrite loses eps", "resnet20", "s1b2_c1_bnorm", "fprop", "batch_norm", p.with_attrs(eps=0.0)),
     rewrite("a rewrite drops a ReLU", "digits-cnn", "c1_Rectlin", "fprop", "relu", lambda node: replace(node, op="copy")),
     rewrite("a rewrite swaps two operands", "mlp", "fc1_Rectlin", "bprop", "relu_grad", lambda node: replace(node, inputs=node.inputs[::-1])),
     arena("mlp", "out"),

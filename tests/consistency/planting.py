@@ -167,6 +167,11 @@ def only_launch(count, spoil):
 # Faults outside the kernels
 
 
+def with_attrs(**changes):
+    """A rewrite, for `plant_pass`."""
+    return lambda node: replace(node, attrs={**node.attrs, **changes})
+
+
 def plant_pass(backend, op, layer, rewrite):
     """Add a first pass that puts `rewrite(node)` in the place of a layer's node."""
     passes = backend.passes

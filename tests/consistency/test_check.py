@@ -4,41 +4,13 @@ import numpy as np
 import pytest
 
 from neonish.consistency import check
-from neonish.data import ArrayIterator
-from neonish.initializers import Constant
-from neonish.layers import Affine, Conv, Dropout, GeneralizedCost, Pooling
-from neonish.models import Model
-from neonish.optimizers import GradientDescentMomentum
 from neonish.testing import assert_consistent
-from neonish.transforms import CrossEntropyMulti, Rectlin, Softmax
 from tests.conftest import start_backend
 from tests.consistency import planted_faults, planting
+from tests.consistency.problems import small_problem
 from tests.consistency.random_models import alarm
 from tests.mkl.support import start
-
-
-def small_problem(samples=12):
-    rng = np.random.RandomState(0)
-    layers = [
-        Conv((3, 3, 4), batch_norm=True, activation=Rectlin(), name="c1"),
-        Pooling(2, name="p1"),
-        Dropout(0.8, name="drop"),
-        Affine(3, bias=Constant(0), activation=Softmax(), name="out"),
-    ]
-    x, labels = rng.standard_normal((samples, 2, 6, 6)), rng.randint(3, size=samples)
-    data = ArrayIterator(x.astype(np.float32), labels, nclass=3, batch_size=4)
-    return (
-        Model(layers),
-        data,
-        GeneralizedCost(CrossEntropyMulti()),
-        GradientDescentMomentum(0.01, 0.9),
-    )
-
-
-def state_of(model):
-    tensors = model.named_tensors()
-    kept = {(n, key): s for n, t in tensors.items() for key, s in t.optimizer_state.items()}
-    return {key: tensor.get().tobytes() for key, tensor in (tensors | kept).items()}
+from tests.runs.small import everything
 
 
 def test_backends_run_in_lock_step_with_the_costs_of_training(cpu):
@@ -57,10 +29,10 @@ def test_a_trained_model_is_left_as_it_was(cpu):
     model.fit(data, cost, optimizer, 1)
     model.hybridize()(next(data.batches())[0])
     model.get_outputs(data)
-    before = state_of(model)
+    before = everything(model)
     report = check(model, data, backends=["cpu"], steps=4)
     assert [step.step for step in report.steps] == [3, 4, 5, 6]
-    assert state_of(model) == before and model.be is cpu and model.step_index == 3
+    assert everything(model) == before and model.be is cpu and model.step_index == 3
 
 
 def test_a_users_kernel_is_checked_like_any_other(backend):
@@ -115,7 +87,7 @@ def test_a_kernel_that_is_wrong_only_in_a_replay_is_found(cpu):
 
 
 def test_a_wrong_pass_is_named(cpu):
-    planting.plant_pass(cpu, "batch_norm", "c1_bnorm", planted_faults.with_attrs(eps=0.0))
+    planting.plant_pass(cpu, "batch_norm", "c1_bnorm", planting.with_attrs(eps=0.0))
     fault = check(*small_problem(), backends=[cpu]).first
     assert (fault.kind, fault.kernel, fault.layer) == ("rewrite", "planted_rewrite", "c1_bnorm")
 

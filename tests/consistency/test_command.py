@@ -10,12 +10,12 @@ from neonish.consistency import check
 from neonish.consistency.reproducer import ATTRIBUTE, replay, save_reproducer
 from tests.conftest import start_backend
 from tests.consistency import planting
-from tests.consistency.test_check import small_problem
+from tests.consistency.problems import small_problem
 
 SCRIPT = """
 import numpy as np
 from neonish.backends import current_backend
-from tests.consistency.test_check import small_problem
+from tests.consistency.problems import small_problem
 
 def broken():
     current_backend().override("relu", lambda x: np.maximum(x, 0.01))

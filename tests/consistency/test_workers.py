@@ -1,20 +1,16 @@
 """With several workers, a fault on one of them stops or cures all, at the same step."""
 
 import json
-import subprocess
 import warnings
 
 import numpy as np
-import pytest
 
 import neonish
 from neonish.backends import gen_backend
 from neonish.distributed import world
-from neonish.distributed.launch import launch_command
-from tests.conftest import ROOT
 from tests.consistency import planting
-from tests.consistency.test_check import small_problem
-from tests.consistency.test_guard import fit, with_batches
+from tests.consistency.problems import fit, small_problem, with_batches
+from tests.distributed.jobs import run_ranks
 
 
 def scenario(fault=None, change=lambda batches: None, **options):
@@ -43,9 +39,7 @@ def scenarios():
 
 
 def test_two_workers_agree_on_a_fault_of_one():
-    pytest.importorskip("mpi4py")
-    command = launch_command(2, ["-m", "tests.consistency.test_workers"])
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=300)
+    done = run_ranks(2, "-m", "tests.consistency.test_workers")
     assert done.returncode == 0, done.stderr
     first, second = json.loads(done.stdout)
     assert first == second

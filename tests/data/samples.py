@@ -1,11 +1,16 @@
 """Small data sets for the tests, and ways to look at what an iterator gives."""
 
+import io
 import struct
+import tarfile
 
 import numpy as np
 from PIL import Image
 
 from neonish.core import tree
+
+#: For `load`: all samples, with their own values.
+PLAIN = {"validation": 0, "standardize": "none"}
 
 
 def pixels(seed, height=8, width=8):
@@ -43,5 +48,31 @@ def as_bytes(x):
     return np.round(x * 255).astype(np.uint8).transpose(0, 2, 3, 1)
 
 
-#: For `load`: all samples, with their own values.
-PLAIN = {"validation": 0, "standardize": "none"}
+def write_signs(folder):
+    """GTSRB's layout: two classes, each of 4 tracks of 3 frames, all with the box 1, 2, 7, 6."""
+    header = "Filename;Width;Height;Roi.X1;Roi.Y1;Roi.X2;Roi.Y2;ClassId\r\n"
+    for label in range(2):
+        home, rows = folder / f"GTSRB/Final_Training/Images/{label:05}", ""
+        for track, frame in np.ndindex(4, 3):
+            image = pixels(frame)
+            image[2, 1] = label, track, 0
+            rows += (
+                f"{save(home / f'{track:05}_{frame:05}.ppm', image).name};8;8;1;2;7;6;{label}\r\n"
+            )
+        (home / f"GT-{label:05}.csv").write_text(header + rows)
+    save(folder / "GTSRB/Final_Test/Images/00000.ppm", pixels(9))
+    (folder / "GT-final_test.csv").write_text(f"{header}00000.ppm;8;8;1;2;7;6;1\r\n")
+    return folder
+
+
+def tar_of(files):
+    """A .tar.gz of the bytes under each name. A string in their place makes a link."""
+    stream = io.BytesIO()
+    with tarfile.open(fileobj=stream, mode="w:gz") as tar:
+        for name, content in files.items():
+            member = tarfile.TarInfo(name)
+            if isinstance(content, str):
+                member.type, member.linkname, content = tarfile.SYMTYPE, content, b""
+            member.size = len(content)
+            tar.addfile(member, io.BytesIO(content))
+    return stream.getvalue()

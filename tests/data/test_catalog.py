@@ -1,9 +1,7 @@
 import gzip
 import hashlib
-import io
 import os
 import shutil
-import tarfile
 import zipfile
 from dataclasses import replace
 
@@ -13,8 +11,7 @@ from numpy.testing import assert_array_equal
 
 from neonish.data import catalog, limits, load
 from neonish.data.download import Published, unpacked
-from tests.data.samples import PLAIN, as_bytes, everything, idx, photos
-from tests.data.test_images import write_signs
+from tests.data.samples import PLAIN, as_bytes, everything, idx, photos, tar_of, write_signs
 
 IMAGES = np.random.RandomState(0).randint(256, size=(10, 28, 28))
 
@@ -26,18 +23,6 @@ def md5(content):
 def publish(server, name, content):
     server.files[name] = content
     return Published(server.url + name, md5(content))
-
-
-def tar_of(files):
-    stream = io.BytesIO()
-    with tarfile.open(fileobj=stream, mode="w:gz") as tar:
-        for name, content in files.items():
-            member = tarfile.TarInfo(name)
-            if isinstance(content, str):
-                member.type, member.linkname, content = tarfile.SYMTYPE, content, b""
-            member.size = len(content)
-            tar.addfile(member, io.BytesIO(content))
-    return stream.getvalue()
 
 
 @pytest.fixture

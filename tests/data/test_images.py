@@ -9,7 +9,7 @@ from PIL import Image
 
 from neonish.data import DataWarning, decode, decoders, limits, load, read_inputs
 from neonish.data.labels import split
-from tests.data.samples import PLAIN, as_bytes, everything, photos, pixels, save
+from tests.data.samples import PLAIN, as_bytes, everything, photos, pixels, save, write_signs
 
 COLOUR = pixels(0, 6, 8)
 GREY = COLOUR[..., 0]
@@ -114,23 +114,6 @@ def test_augmentation_can_be_chosen_after_loading(tmp_path):
     data.augment("shift=2")
     expected = load(tmp_path, augment="shift=2").train
     assert_array_equal(everything(data, 0)[0], everything(expected, 0)[0])
-
-
-def write_signs(folder):
-    """GTSRB's layout: two classes, each of 4 tracks of 3 frames, all with the box 1, 2, 7, 6."""
-    header = "Filename;Width;Height;Roi.X1;Roi.Y1;Roi.X2;Roi.Y2;ClassId\r\n"
-    for label in range(2):
-        home, rows = folder / f"GTSRB/Final_Training/Images/{label:05}", ""
-        for track, frame in np.ndindex(4, 3):
-            image = pixels(frame)
-            image[2, 1] = label, track, 0
-            rows += (
-                f"{save(home / f'{track:05}_{frame:05}.ppm', image).name};8;8;1;2;7;6;{label}\r\n"
-            )
-        (home / f"GT-{label:05}.csv").write_text(header + rows)
-    save(folder / "GTSRB/Final_Test/Images/00000.ppm", pixels(9))
-    (folder / "GT-final_test.csv").write_text(f"{header}00000.ppm;8;8;1;2;7;6;1\r\n")
-    return folder
 
 
 def test_gtsrb_is_cut_to_its_boxes_and_split_by_track(tmp_path):

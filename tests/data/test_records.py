@@ -10,8 +10,7 @@ from numpy.testing import assert_array_equal
 
 from neonish.cli import main
 from neonish.data import ImageRecordIter, load, pack
-from tests.data.samples import PLAIN, as_bytes, everything, photos, pixels
-from tests.data.test_images import write_signs
+from tests.data.samples import PLAIN, as_bytes, everything, photos, pixels, write_signs
 
 #: Written by the first release from `photos(folder, 2)`. It must stay readable.
 VERSION_1 = Path(__file__).parent / "records-v1.h5"

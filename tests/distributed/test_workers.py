@@ -1,14 +1,13 @@
 """Real ranks under `mpiexec`. The checks that they make are in `ranks.py`."""
 
 import json
-import subprocess
 from functools import cache
 
 import pytest
 
 from neonish.distributed import launch, world
-from neonish.distributed.launch import launch_command
-from tests.conftest import ROOT, start_backend
+from tests.conftest import start_backend
+from tests.distributed.jobs import run_ranks
 from tests.distributed.ranks import CHECKS
 
 CONVNETS = "fit_with_dropout_and_shuffling", "fit_with_synchronised_batch_norm"
@@ -23,24 +22,15 @@ JOBS = {
 }
 
 
-def run(ranks, *arguments):
-    """A job that hangs is ended by `timeout`, which unlike Python lets mpiexec end its ranks."""
-    try:
-        command = launch_command(ranks, list(map(str, arguments)))
-    except OSError as error:
-        pytest.skip(str(error))
-    return subprocess.run(
-        ["timeout", "300", *command], cwd=ROOT, capture_output=True, text=True, check=False
-    )
-
-
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
     @cache
     def outcome(backend, ranks):
         start_backend("gpu-emulated" if backend.startswith("emulated") else backend)
         folder = tmp_path_factory.mktemp("job")
-        ended = run(ranks, "-m", "tests.distributed.ranks", backend, folder, *JOBS[backend, ranks])
+        ended = run_ranks(
+            ranks, "-m", "tests.distributed.ranks", backend, folder, *JOBS[backend, ranks]
+        )
         passed = folder / "passed.json"
         return ended, json.loads(passed.read_text()) if passed.exists() else []
 
@@ -66,7 +56,7 @@ def test_on_ranks(job, name, ranks, check):
 )
 def test_a_rank_that_goes_ends_the_job(death, message):
     script = f"import os, neonish\nworld = neonish.distributed.world()\nif world.rank: {death}\n"
-    ended = run(2, "-c", script + "world.barrier()")
+    ended = run_ranks(2, "-c", script + "world.barrier()")
     assert ended.returncode not in (0, 124)
     assert message in ended.stdout + ended.stderr
 

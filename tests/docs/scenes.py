@@ -30,9 +30,9 @@ from neonish.layers import (
 from neonish.models import Model, hub
 from neonish.optimizers import Adam
 from neonish.transforms import CrossEntropyMulti, Rectlin, Softmax
-from tests.conftest import ROOT
 from tests.data.samples import photos
 from tests.docs import public
+from tests.neon.helpers import GOLDEN
 
 CLASSES = 10
 SCENES = {}
@@ -107,7 +107,7 @@ def data(monkeypatch):
 
 @scene("from-neon", stand_in="Layer for neon's ParameterLayer")
 def from_neon(monkeypatch):
-    shutil.copy(ROOT / "tests" / "neon" / "golden" / "mlp_momentum.end.prm", "trained.prm")
+    shutil.copy(GOLDEN / "mlp_momentum.end.prm", "trained.prm")
     return _imports() | {"ParameterLayer": Layer}
 
 

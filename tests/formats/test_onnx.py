@@ -1,6 +1,5 @@
 import json
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,13 +12,12 @@ from neonish.initializers import Gaussian
 from neonish.layers import Activation, BiLSTM, Layer, LookupTable, RecurrentLast, TransformerBlock
 from neonish.models import Model
 from neonish.models.workloads import WORKLOADS
+from tests.neon.helpers import GOLDEN
 from tests.ops.cases import CASES
 from tests.ops.harness import draw_inputs, forward, is_float
 
 onnx = pytest.importorskip("onnx", reason='pip install ".[onnx]"')
 onnxruntime = pytest.importorskip("onnxruntime", reason="ONNX Runtime is the referee")
-
-GOLDEN = Path(__file__).parent.parent / "neon" / "golden"
 
 
 def exported(model, path, **options):

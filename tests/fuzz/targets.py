@@ -29,11 +29,10 @@ from neonish.formats import pickles, sealed
 from neonish.models import Model
 from tests.data import test_array_files as arrays
 from tests.data import test_tables as tables
-from tests.data.samples import everything, idx, photos, pixels, save
-from tests.data.test_catalog import tar_of
+from tests.data.samples import everything, idx, photos, pixels, save, tar_of
 from tests.data.test_records import VERSION_1 as RECORDS
 from tests.fuzz import mutations
-from tests.neon.test_golden import GOLDEN
+from tests.neon.helpers import GOLDEN
 from tests.runs.test_checkpoint import VERSION_1 as CHECKPOINT
 from tests.runs.test_checkpoint import Gate
 

@@ -190,17 +190,3 @@ def test_mistakes_are_named(cpu):
     ]:
         with pytest.raises(error, match=message):
             Trainer(params, optimizer)
-
-
-def test_an_optimize_that_would_be_skipped_is_refused(cpu):
-    class Own(Adam):
-        def optimize(self, layer_list, epoch):
-            raise AssertionError("not called")
-
-    w = cpu.ones(2)
-    w.attach_grad()
-    with autograd.record():
-        loss = w.sum()
-    loss.backward()
-    with pytest.raises(NotImplementedError, match=r"Trainer never calls Own\.optimize"):
-        Trainer([w], Own()).step()

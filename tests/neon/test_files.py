@@ -16,8 +16,7 @@ from neonish.optimizers import Adam, MultiOptimizer, RMSProp
 from neonish.transforms import Rectlin, Softmax, SumSquared, Tanh
 from neonish.util.modeldesc import ModelDescription
 from neonish.util.persist import load_obj, save_obj
-from tests.neon.helpers import assert_close, normal
-from tests.neon.test_golden import GOLDEN, read_case
+from tests.neon.helpers import GOLDEN, assert_close, normal, read_case
 
 # {"W": np.array([[1.5, -2]], "f4")} in protocol 2, with bytes as Python 2's strings.
 FROM_PYTHON_2 = (

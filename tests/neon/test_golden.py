@@ -1,18 +1,13 @@
 """Replay what neon 2.6 computed, from its own files, on every backend."""
 
-import json
-from pathlib import Path
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 
 from neonish import optimizers, transforms
-from neonish.data import ArrayIterator
 from neonish.layers import GeneralizedCost
 from neonish.models import Model
+from tests.neon.helpers import GOLDEN, read_case
 
-GOLDEN = Path(__file__).parent / "golden"
 NAMES = sorted(path.stem for path in GOLDEN.glob("*.json"))
 #: Their training depends on a quirk of neon's that is corrected here; see docs/from-neon.md.
 OUTPUTS_ONLY = {"lookup_lstm_stateful", "mlp_logistic_plain", "mlp_wraparound"}
@@ -25,21 +20,6 @@ def make(item):
         return {key: make(value) for key, value in item.items()}
     package = optimizers if item["type"] in optimizers.__all__ else transforms
     return getattr(package, item["type"])(**make(item["config"]))
-
-
-def read_case(name):
-    case = SimpleNamespace(**json.loads((GOLDEN / f"{name}.json").read_text()))
-    with np.load(GOLDEN / f"{name}.npz") as arrays:
-        case.arrays = dict(arrays)
-    case.data = ArrayIterator(
-        case.arrays["X"],
-        case.arrays.get("y"),
-        nclass=case.nclass,
-        lshape=case.lshape and tuple(case.lshape),
-        make_onehot=case.make_onehot,
-        batch_size=case.batch_size,
-    )
-    return case
 
 
 def assert_close(got, wanted, what):

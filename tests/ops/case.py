@@ -74,10 +74,6 @@ class Case:
     kinks: bool = False
     #: Judge each element by its own size, and not by the size of the whole tensor.
     elementwise: bool = False
-    #: (a factor on the tolerance, the reason for it)
-    slack: tuple[float, str] = (1, "")
-    #: Why `mkl` and `gpu` may run this on the reference. Otherwise a SlowPathWarning fails it.
-    slow: str | None = None
 
     def but(self, **changes):
         return replace(self, **changes)

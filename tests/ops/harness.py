@@ -1,6 +1,5 @@
 """Run a case, forward and backward, and judge the results against `cpu` in float64."""
 
-import warnings
 import zlib
 from contextlib import contextmanager
 from functools import lru_cache
@@ -8,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from neonish import SlowPathWarning, autograd, ops
+from neonish import autograd, ops
 from neonish.backends import create_backend
 from neonish.compiler.function import CompiledFunction
 from neonish.core import tree
@@ -75,7 +74,7 @@ def run_eagerly(backend, case, inputs, heads, layout=None):
         fits = layout and is_activation and is_float(array) and array.ndim == 4
         return backend.convert(tensor, layout) if fits else tensor
 
-    with backend, _allowing(case):
+    with backend:
         tensors = [upload(x, x.shape == inputs[0].shape) for x in inputs]
         results = forward_and_backward(case, tensors, [upload(head, True) for head in heads])
         for tensor, given in zip(tensors, inputs, strict=True):
@@ -88,7 +87,7 @@ def run_eagerly(backend, case, inputs, heads, layout=None):
 def run_as_plan(backend, case, inputs, heads):
     """The results of a plan's second run, which must show nothing of its first."""
     compiled = CompiledFunction(lambda x, dy: forward_and_backward(case, x, dy), backend)
-    with backend, _allowing(case):
+    with backend:
         state = backend.random_state.get()
         compiled(*tree.map_leaves(_altered, (inputs, heads)))
         backend.random_state.set(state)
@@ -97,14 +96,6 @@ def run_as_plan(backend, case, inputs, heads):
 
 def _altered(array):
     return np.asarray(array * 0.5 + 1) if is_float(array) else array
-
-
-@contextmanager
-def _allowing(case):
-    with warnings.catch_warnings():
-        if case.slow:
-            warnings.simplefilter("ignore", SlowPathWarning)
-        yield
 
 
 def draw_inputs(case, rng):
@@ -152,7 +143,7 @@ def _is_near_a_kink(case, drawn, rng):
 def assert_agree(case, results, expected, strictness=1):
     assert results.keys() == expected.keys()
     for name, wanted in expected.items():
-        _assert_close(f"{case}: {name}", results[name], wanted, case, case.slack[0] / strictness)
+        _assert_close(f"{case}: {name}", results[name], wanted, case, 1 / strictness)
 
 
 def _assert_close(what, got, wanted, case, factor):

@@ -7,6 +7,7 @@ import pytest
 
 from neonish.backends import reference
 from neonish.core.op import OPS
+from tests.consistency.planting import to_tf32
 from tests.ops.case import op
 from tests.ops.cases import CASES
 from tests.ops.harness import check, run_as_plan, run_eagerly
@@ -16,8 +17,7 @@ RIGHT = dict(reference.functions())
 
 
 def in_tf32(x, w, *bias, **attrs):
-    x, w = ((a.view(np.uint32) + 0x1000 & 0xFFFFE000).view(np.float32) for a in (x, w))
-    return RIGHT["conv2d"](x, w, *bias, **attrs)
+    return RIGHT["conv2d"](to_tf32(x), to_tf32(w), *bias, **attrs)
 
 
 def one_element_off(x, dy, **attrs):

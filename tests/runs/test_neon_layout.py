@@ -13,9 +13,10 @@ from neonish.models import Model
 from neonish.optimizers import GradientDescentMomentum
 from neonish.transforms import CrossEntropyMulti, TopKMisclassification
 from neonish.visualizations.data import h5_cost_data, h5_hist_data
+from tests.neon.helpers import GOLDEN
 
 FILES = Path(__file__).parent / "files"
-CASE = Path(__file__).parents[1] / "neon" / "golden" / "mlp_wraparound"
+CASE = GOLDEN / "mlp_wraparound"
 
 
 class Wrapping(DataIterator):
@@ -33,18 +34,15 @@ class Wrapping(DataIterator):
 
 
 def contents(path):
+    """The attributes and the values of each item in an HDF5 file, by name."""
     found = {}
+
+    def note(name, item):
+        values = item[()] if isinstance(item, h5py.Dataset) else np.empty(0)
+        found[name] = dict(item.attrs), values
+
     with h5py.File(path) as file:
-        file.visititems(
-            lambda name, item: found.update(
-                {
-                    name: (
-                        dict(item.attrs),
-                        item[()] if isinstance(item, h5py.Dataset) else np.empty(0),
-                    )
-                }
-            )
-        )
+        file.visititems(note)
     return found
 
 
