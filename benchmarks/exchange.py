@@ -4,6 +4,7 @@ Run it under `mpiexec`. In a single process it prints only the model.
 """
 
 import math
+import os
 import statistics
 from time import perf_counter
 
@@ -63,7 +64,8 @@ def main() -> None:
     parser = harness.make_parser(__doc__)
     parser.add_argument("-b", "--backend", default="cpu")
     args = parser.parse_args()
-    backend = gen_backend(args.backend)
+    os.environ.update(harness.AVX2 if args.avx2 else {})
+    backend = gen_backend(args.backend, threads=args.threads)
     sizes = (4, 65_536, 1 << 21, 13_600_000) if world().size > 1 else ()
     timed = {nbytes: all_reduce_ms(backend, nbytes) for nbytes in sizes}
     if world().rank:

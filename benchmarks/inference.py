@@ -2,12 +2,15 @@
 
 from benchmarks import harness, networks
 from benchmarks.harness import MALLOC, OURS, Contender
+from neonish.cli.options import whole_number
 
 
 def main() -> None:
     parser = harness.make_parser(__doc__, seconds=0.7)
     harness.add_choices(parser, "--workloads", networks.CONVNETS)
-    parser.add_argument("--batches", type=int, nargs="+", default=[1, 64], metavar="SIZE")
+    parser.add_argument(
+        "--batches", type=whole_number(1), nargs="+", default=[1, 64], metavar="SIZE"
+    )
     args = parser.parse_args()
     harness.print_header(args, "workload", "batch", "neonish ms", "ONNX Runtime ms", "speed-up")
     results = []

@@ -17,6 +17,7 @@ from time import perf_counter
 import numpy as np
 
 from benchmarks import harness, networks
+from neonish.cli.options import whole_number
 from neonish.distributed import alone, world
 from neonish.distributed.launch import launch_command
 
@@ -55,9 +56,9 @@ def ours_without_exchange(*arguments):
 def pytorch(name, steps, times, folder):
     import torch
 
-    from benchmarks.runners.pytorch import _set_up, _stepper, build
+    from benchmarks.runners.pytorch import build, set_up, stepper
 
-    _set_up(threads=1)
+    set_up(threads=1)
     network, rank, size = networks.find(name), world().rank, world().size
     layout = torch.channels_last if network.takes_images else torch.preserve_format
     batches = [
@@ -68,7 +69,7 @@ def pytorch(name, steps, times, folder):
     if size > 1:
         torch.distributed.init_process_group("gloo", f"file://{folder}/group", None, size, rank)
         model = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
-    step = _stepper(model, network)
+    step = stepper(model, network)
     for batch in timed(batches, steps, times):
         step(*batch)
     if size > 1:
@@ -101,9 +102,11 @@ def main() -> None:
     parser = harness.make_parser(__doc__)
     parser.set_defaults(threads=1)
     parser.add_argument("--workload", choices=networks.WORKLOADS, default="cifar-cnn")
-    parser.add_argument("--ranks", type=int, nargs="+", default=[2])
-    parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--ranks", type=whole_number(1), nargs="+", default=[2])
+    parser.add_argument("--steps", type=whole_number(1), default=20)
     args = parser.parse_args()
+    if args.threads != 1:
+        parser.error("each rank has one thread here; use --ranks in the place of --threads")
     titles = "neonish ms", "speed-up", "no exchange", "PyTorch DDP ms", "speed-up"
     harness.print_header(args, "ranks", *titles)
     results = {}

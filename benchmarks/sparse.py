@@ -5,6 +5,7 @@ PyTorch's sparse update stands beside it on a single worker.
 """
 
 import gc
+import os
 import statistics
 from time import perf_counter
 
@@ -13,6 +14,7 @@ import numpy as np
 from benchmarks import harness
 from neonish import Trainer, autograd
 from neonish.backends import gen_backend
+from neonish.cli.options import whole_number
 from neonish.distributed import world
 from neonish.layers import LookupTable
 from neonish.optimizers import Adagrad, Adam, GradientDescentMomentum
@@ -73,11 +75,14 @@ def main() -> None:
     parser = harness.make_parser(__doc__)
     parser.add_argument("-b", "--backend", default="mkl")
     parser.add_argument("--optimizer", choices=OPTIMIZERS, default="sgd")
-    parser.add_argument("--rows", type=int, default=1_000_000)
-    parser.add_argument("--width", type=int, default=128)
-    parser.add_argument("--ids", type=int, default=4096, help="in a step")
-    parser.add_argument("--larger", type=int, default=10, help="the factor of the second table")
+    parser.add_argument("--rows", type=whole_number(1), default=1_000_000)
+    parser.add_argument("--width", type=whole_number(1), default=128)
+    parser.add_argument("--ids", type=whole_number(1), default=4096, help="in a step")
+    parser.add_argument(
+        "--larger", type=whole_number(1), default=10, help="the factor of the second table"
+    )
     args = parser.parse_args()
+    os.environ.update(harness.AVX2 if args.avx2 else {})
 
     runs = {
         f"dense, {args.rows:,} rows": lambda: ours(args, args.rows, sparse=False),

@@ -93,13 +93,13 @@ def build(network, sample):
     return model.train()
 
 
-def _set_up(threads, seed=0):
+def set_up(threads, seed=0):
     torch.set_flush_denormal(True)  # before the threads start, which inherit it
     torch.set_num_threads(threads)
     torch.manual_seed(seed)
 
 
-def _stepper(model, network, compiled=False):
+def stepper(model, network, compiled=False):
     if network.optimizer == "sgd":
         optimizer = torch.optim.SGD(model.parameters(), 0.01, 0.9, fused=True)
     else:
@@ -120,14 +120,14 @@ def _stepper(model, network, compiled=False):
 
 
 def train(turns, threads, name, channels_last=False, compiled=False, **resized):
-    _set_up(threads)
+    set_up(threads)
     network = networks.find(name, **resized)
     inputs, labels = (list(torch.from_numpy(array)) for array in network.random_batches())
     model = build(network, inputs[0][:1])
     if channels_last and network.takes_images:
         model = model.to(memory_format=torch.channels_last)
         inputs = [x.contiguous(memory_format=torch.channels_last) for x in inputs]
-    step = _stepper(model, network, compiled)
+    step = stepper(model, network, compiled)
     batches = itertools.cycle(zip(inputs, labels, strict=True))
     for steps in turns:
         for batch in itertools.islice(batches, steps):
@@ -135,7 +135,7 @@ def train(turns, threads, name, channels_last=False, compiled=False, **resized):
 
 
 def multiply(turns, threads, size):
-    _set_up(threads)
+    set_up(threads)
     a, b, product = torch.ones(3, size, size)
     for steps in turns:
         for _ in range(steps):
@@ -144,14 +144,14 @@ def multiply(turns, threads, size):
 
 def train_epochs(turns, threads, path, seed):
     """Each turn is an epoch of `cifar-cnn`, or with 0 steps a test."""
-    _set_up(threads, seed)
+    set_up(threads, seed)
     arrays = {name: torch.from_numpy(array) for name, array in np.load(path).items()}
     train_x, test_x = (
         arrays[name].contiguous(memory_format=torch.channels_last) for name in ("train_x", "test_x")
     )
     network = networks.find("cifar-cnn")
     model = build(network, train_x[:1]).to(memory_format=torch.channels_last)
-    step = _stepper(model, network)
+    step = stepper(model, network)
     for epochs in turns:
         model.train(epochs > 0)
         for _ in range(epochs):

@@ -1,15 +1,50 @@
 """The scripts of benchmarks/ run, and their peers do the same work as we do."""
 
+import importlib
 import json
+import os
+import re
 import sys
 
 import numpy as np
 import pytest
 
-from benchmarks import harness, networks, train_step
+from benchmarks import exchange, harness, networks, scaling, sparse, train_step
 from benchmarks.runners import ours
 from neonish.core.trace import trace
 from neonish.initializers import Initializer
+
+FOLDER = harness.ROOT / "benchmarks"
+SCRIPTS = sorted(path.stem for path in FOLDER.glob("*.py") if "def main(" in path.read_text())
+
+
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_each_script_is_listed_and_has_help(monkeypatch, capsys, name):
+    assert re.search(rf"^\| `{name}\b", (FOLDER / "README.md").read_text("utf-8"), re.MULTILINE)
+    monkeypatch.setattr(sys, "argv", [name, "--help"])
+    with pytest.raises(SystemExit):
+        importlib.import_module(f"benchmarks.{name}").main()
+    assert capsys.readouterr().out.startswith("usage: ")
+
+
+@pytest.mark.parametrize("script", [exchange, sparse])
+def test_a_script_without_contenders_does_what_its_header_says(monkeypatch, script):
+    def stop(name, threads=None, **options):
+        raise SystemExit(f"{threads} threads, {os.environ.get('NEONISH_ISA')}")
+
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    monkeypatch.setattr(script, "gen_backend", stop)
+    monkeypatch.setattr(sys, "argv", ["script", "--threads=7", "--avx2"])
+    with pytest.raises(SystemExit, match="7 threads, avx2"):
+        script.main()
+
+
+def test_scaling_refuses_threads_that_it_would_not_use(monkeypatch, capsys):
+    monkeypatch.setattr(scaling, "step_ms", lambda *arguments: 1.0)
+    monkeypatch.setattr(sys, "argv", ["scaling", "--threads=2"])
+    with pytest.raises(SystemExit):
+        scaling.main()
+    assert "one thread" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("name", networks.WORKLOADS | networks.OFF_LIST)

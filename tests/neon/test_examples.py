@@ -48,15 +48,33 @@ def folder(tmp_path_factory):
     return root
 
 
+@pytest.fixture
+def run(folder, monkeypatch, capsys):
+    """Runs an example on `cpu`, and returns all that it printed."""
+
+    def run(name, flags=""):
+        monkeypatch.chdir(folder)
+        monkeypatch.setattr(sys, "argv", f"{name}.py -b cpu {flags}".split())
+        runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
+        printed = capsys.readouterr()
+        return printed.err + printed.out
+
+    return run
+
+
 @pytest.mark.parametrize("name", RUNS)
-def test_runs_and_reports(name, folder, monkeypatch, capsys):
+def test_runs_and_reports(run, name):
     flags, report = RUNS[name]
-    argv = f"{name}.py -b cpu -r 0 -e 1 -z 4 -w . {flags}".split()
-    monkeypatch.chdir(folder)
-    monkeypatch.setattr(sys, "argv", argv)
-    runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
-    printed = capsys.readouterr()
-    assert re.search(report, printed.err + printed.out), printed
+    assert re.search(report, run(name, f"-r 0 -e 1 -z 4 -w . {flags}"))
+
+
+def test_the_four_imperative_loops_have_the_same_costs(run):
+    printed = run("imperative", "-z 1 --steps 2")
+    assert float(re.search(r"difference from fit is (\S+)", printed)[1]) < 1e-5
+
+
+def test_the_data_parallel_script_learns_on_one_worker(run):
+    assert float(re.search(r"test accuracy ([\d.]+)%", run("data_parallel"))[1]) > 90
 
 
 def test_every_example_is_listed():
