@@ -7,9 +7,13 @@ built with g++ and run thread by thread, and NumPy answers the C calls to cuDNN 
 import shutil
 from functools import cache
 
+import pytest
+
 from neonish.backends.gpu.backend import GpuBackend
 from neonish.errors import BackendUnavailable
 from tests.gpu.stand_in.device import HostDevice
+
+needs_gxx = pytest.mark.skipif(not shutil.which("g++"), reason="it builds a library with g++")
 
 _shared_device = cache(HostDevice)
 

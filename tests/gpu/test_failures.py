@@ -16,7 +16,7 @@ from neonish.core.layout import PLAIN
 from neonish.core.trace import trace
 from tests.conftest import ROOT
 from tests.distributed.nccl_stand_in import backend_on
-from tests.gpu.emulation import EmulatedBackend
+from tests.gpu.emulation import EmulatedBackend, needs_gxx
 from tests.gpu.stand_in.device import HostDevice
 from tests.gpu.stand_in.kernels import build_library
 from tests.gpu.survey import Surveyor
@@ -36,6 +36,7 @@ def test_without_a_driver(monkeypatch):
         gen_backend("cuda")
 
 
+@needs_gxx
 @pytest.mark.parametrize(
     ("version", "status", "message"),
     [
@@ -90,6 +91,7 @@ def test_filters_that_only_padding_makes_too_large_are_kept_from_cudnn():
     assert next(backend.candidates(node, (PLAIN, PLAIN))).name == "cuda:direct_forward"
 
 
+@needs_gxx
 def test_a_type_that_nccl_lacks_is_named():
     backend = backend_on(0)
     x = backend.array(np.ones(3, np.int16))

@@ -10,6 +10,7 @@ import pytest
 from neonish.backends.gpu import cublaslt, cudnn, nccl
 from neonish.backends.gpu.device import Device
 from neonish.backends.gpu.native import LibraryError, ints
+from tests.gpu.emulation import needs_gxx
 from tests.gpu.stand_in.kernels import build_library
 
 #: For each module: its library, its header, the wheel that has it, and its structs' C names
@@ -76,6 +77,7 @@ def assertions(enums, signatures, structs):
             yield f"sizeof({name}::{field}) == {found.size}"
 
 
+@needs_gxx
 @pytest.mark.parametrize("name", BINDINGS)
 def test_signatures_enums_and_structs_are_the_headers(name):
     module, library, header, package, structs = BINDINGS[name]
