@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import argparse
 import io
+import math
 import os
 import shlex
 import sys
@@ -128,19 +129,31 @@ def run(args: argparse.Namespace) -> int:
         if args.keep_best and not best_path:
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="neonish-"))
             best_path = os.path.join(world().broadcast(folder), "best.h5")
-        callbacks = _callbacks(args, session, best_path)
+        best = stock.SaveBestStateCallback(best_path) if args.keep_best else None
+        callbacks = _callbacks(args, session, best)
         _announce(args, session)
         if args.check and (status := _check(session)):
             return status
+        latest = _latest(args)
+        holds_another = latest and latest != session.source and os.path.exists(latest)
         results = _train(args, session, callbacks)
-        if args.keep_best:
-            results |= _take_best(session.model, best_path)
-        if args.save_path:
+        if best:
+            results |= _take_best(session.model, best)
+        if latest and "best_epoch" in results:
             print(f"The model is in {args.save_path}.")
+        elif holds_another and not results["costs"]:
+            print(f"Nothing was trained, so {latest} is left as it was.")
+        elif latest:
+            print(f"The model is in {latest}.")
         results |= _evaluate(args, session)
     if args.json and world().rank == 0:
         options.print_json(results)
     return 0
+
+
+def _latest(args: argparse.Namespace) -> str | None:
+    """Where the latest state is saved."""
+    return args.save_path and (latest_path(args.save_path) if args.keep_best else args.save_path)
 
 
 def _check_outputs(args: argparse.Namespace) -> None:
@@ -191,20 +204,22 @@ def _counted(count: int, noun: str) -> str:
 
 
 class _Farewell(stock.Callback):
-    """Says how to go on after an interruption."""
+    """Says how to go on: with the same flags, since a checkpoint leaves out the backend's."""
 
     first_rank_only = True
 
-    def __init__(self, save_path: str) -> None:
+    def __init__(self, argv: list[str]) -> None:
         super().__init__()
-        self.save_path = save_path
+        self.argv = argv if "--resume" in argv else [*argv, "--resume"]
 
     def on_interrupt(self, callback_data: Any, model: Model) -> None:
-        command = f"neonish train -b {model.be.name} -s {shlex.quote(self.save_path)} --resume"
+        command = shlex.join(["neonish", *self.argv])
         print(f"Saved {_position(model)}. To go on: {command}", flush=True)
 
 
-def _callbacks(args: argparse.Namespace, session: Session, best_path: str) -> stock.Callbacks:
+def _callbacks(
+    args: argparse.Namespace, session: Session, best: stock.Callback | None
+) -> stock.Callbacks:
     data = session.data
     eval_set = data.validation or data.test
     eval_freq = (1 if args.eval_freq is None else args.eval_freq) if eval_set else 0
@@ -222,14 +237,14 @@ def _callbacks(args: argparse.Namespace, session: Session, best_path: str) -> st
         metric=Misclassification() if data.classes else None,
     )
     add = callbacks.add_callback
-    if args.save_path:
-        latest = latest_path(args.save_path) if args.keep_best else args.save_path
+    if latest := _latest(args):
         add(
             stock.SerializeModelCallback(latest, args.serialize or 1, args.history, args.save_every)
         )
-        add(_Farewell(args.save_path))
+        add(_Farewell(args.argv))
+    if best:
+        add(best)
     extras: tuple[tuple[Any, Any], ...] = (
-        (args.keep_best and best_path, stock.SaveBestStateCallback),
         (args.patience, stock.PatienceCallback),
         (args.csv, stock.CSVLogCallback),
         (args.tensorboard, stock.TensorBoardCallback),
@@ -289,10 +304,10 @@ def _train(
     }
 
 
-def _take_best(model: Model, path: str) -> dict[str, Any]:
+def _take_best(model: Model, saver: stock.SaveBestStateCallback) -> dict[str, Any]:
     world().barrier()  # the first rank has written it
-    if os.path.exists(path):
-        model.load_params(path, load_states=False)
+    if math.isfinite(saver.best_cost):  # or else a file there is another run's
+        model.load_params(saver.best_path, load_states=False)
         best = model.journal.current
         print(f"Epoch {best.index} had the lowest validation loss, and its weights are kept.")
         world().barrier()
