@@ -76,7 +76,10 @@ def backward(head: Tensor, head_gradient: Any = None, retain_graph: bool = False
 def gradients(
     head: Tensor, leaves: Iterable[Tensor], head_gradient: Any = None, retain_graph: bool = False
 ) -> list[Any]:
-    """Return the gradient of `head` for each of `leaves`, or None where it has no influence."""
+    """Return the gradient of `head` for each of `leaves`, or None where it has no influence.
+
+    The results are constants, also inside `record`: there are no second derivatives.
+    """
     found = _leaf_gradients(head, head_gradient, retain_graph)
     return [found.get(leaf) for leaf in leaves]
 

@@ -16,6 +16,7 @@ from neonish.callbacks.evaluation import LossWatcher
 from neonish.core.workers import world
 from neonish.formats.atomic import replacing
 from neonish.formats.checkpoint import Checkpoint
+from neonish.formats.checkpoint.saving import plain_metadata
 
 if TYPE_CHECKING:
     from neonish.models.model import Model
@@ -29,6 +30,11 @@ def require_writable(path: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     if not os.access(folder, os.W_OK):
         raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), str(path))
+
+
+def _require_savable(model: Model, path: Path) -> None:
+    require_writable(path)
+    plain_metadata(model)
 
 
 class SerializeModelCallback(Callback):
@@ -51,7 +57,7 @@ class SerializeModelCallback(Callback):
         self.save_path, self.history = Path(save_path).expanduser(), history
 
     def on_train_begin(self, callback_data: h5py.File, model: Model, epochs: int) -> None:
-        require_writable(self.save_path)
+        _require_savable(model, self.save_path)
         self._saved_step = model.step_index
         resumed = model.journal.epochs if model.journal.is_resuming and self.history > 1 else []
         self._kept = [path for e in resumed if (path := self._numbered(e.index)).exists()]
@@ -97,7 +103,7 @@ class SaveBestStateCallback(LossWatcher):
         self.best_cost = math.inf
 
     def on_train_begin(self, callback_data: h5py.File, model: Model, epochs: int) -> None:
-        require_writable(self.best_path)
+        _require_savable(model, self.best_path)
         if model.journal.is_resuming:
             self.best_cost = world().broadcast(
                 math.inf if world().rank else self._saved_loss(model)

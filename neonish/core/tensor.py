@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import traceback
+import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -32,11 +33,27 @@ def _operator(op: str, reflected: bool = False) -> Callable[..., Tensor]:
     return method
 
 
+def _augmented(op: str, sign: str) -> Callable[..., Tensor]:
+    """`w -= step` rebinds the name, so as an update of a parameter it would do nothing."""
+
+    def method(self: Tensor, other: Any) -> Tensor:
+        if self.grad_mode and not (context.recording or context.origin.layers):
+            warnings.warn(
+                f"`{sign}=` makes a new tensor, and leaves the parameter as it was; to update it, "
+                f"write w.set(w {sign} ...)",
+                stacklevel=2,
+            )
+        return getattr(neonish.ops, op)(self, other)
+
+    return method
+
+
 class Tensor(Revised):
     """An array on a backend, with NumPy's operators. Make one with `backend.array`.
 
     Ops never return views: the result is a new tensor, or where there is nothing to do (a reshape
-    to the same shape, say) the input itself. Only `set` and item assignment change one in place.
+    to the same shape, say) the input itself. Only `set` and item assignment change one in place;
+    `x += y` makes a new one. `&`, `|` and `~` are logical, for integers too.
     """
 
     __array_ufunc__ = None  # so that `array * tensor` comes to us
@@ -267,6 +284,8 @@ class Tensor(Revised):
     __matmul__, __rmatmul__ = _operator("matmul"), _operator("matmul", reflected=True)
     __and__, __rand__ = _operator("logical_and"), _operator("logical_and", reflected=True)
     __or__, __ror__ = _operator("logical_or"), _operator("logical_or", reflected=True)
+    __iadd__, __isub__ = _augmented("add", "+"), _augmented("subtract", "-")
+    __imul__, __itruediv__ = _augmented("multiply", "*"), _augmented("divide", "/")
     __neg__, __abs__, __invert__ = _operator("negative"), _operator("abs"), _operator("logical_not")
     __lt__, __le__ = _operator("less"), _operator("less_equal")
     __gt__, __ge__ = _operator("greater"), _operator("greater_equal")

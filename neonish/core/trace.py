@@ -70,7 +70,11 @@ class Trace:
         """The graph's value for what `tensor` holds at this point of the function."""
         if tensor.is_placeholder:
             if tensor.value not in self._known:
-                raise RuntimeError("a tensor from an earlier trace is used in this one")
+                raise RuntimeError(
+                    f"{context.origin.describe('an op')}: a tensor from an earlier trace is used "
+                    "in this one. To keep a value between calls, write it into a tensor that "
+                    "exists: state.set(value), not state = value"
+                )
             return tensor.value
         if tensor in self._assigned:
             return self._assigned[tensor].value

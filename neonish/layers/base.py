@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any, ClassVar
 
@@ -23,6 +24,7 @@ from neonish.ops.operands import as_tensor, backend_of
 from neonish.ops.sequences import with_lengths
 
 _taps: ContextVar[dict[str, Any] | None] = ContextVar("taps", default=None)
+_made: ContextVar[dict[Tensor, Layer] | None] = ContextVar("made", default=None)
 _most_values: ContextVar[float] = ContextVar("most_values", default=math.inf)
 
 
@@ -45,6 +47,29 @@ def parameters_within(values: int) -> Iterator[None]:
         yield
     finally:
         _most_values.reset(token)
+
+
+@contextmanager
+def _warning_of_strays(root: Layer) -> Iterator[None]:
+    """After a block, warn of the parameters that `root.parameters()` would not find."""
+    made: dict[Tensor, Layer] = {}
+    token = _made.set(made)
+    try:
+        yield
+    finally:
+        _made.reset(token)
+    for layer in root.walk():  # a constructor may have made some too
+        kept, _ = tree.flatten(vars(layer))
+        made = {item: layer for item in kept if isinstance(item, Tensor) and item.grad_mode} | made
+    held = set(root.parameters().existing())
+    strays = [f"'{by.label}'" for t, by in made.items() if t.requires_grad and t not in held]
+    if strays:
+        warnings.warn(
+            f"parameters of layer {', '.join(dict.fromkeys(strays))} are neither trained nor saved "
+            f"with '{root.label}': keep each parameter in an attribute of its own, and each "
+            "sublayer in an attribute or a list, under a name without a leading underscore",
+            stacklevel=4,
+        )
 
 
 class Layer(Configurable):
@@ -88,7 +113,10 @@ class Layer(Configurable):
         self.watch()
         inputs, structure = tree.flatten(x)
         backend = context.trace.backend if context.trace else None
-        with backend or backend_of([*self.tensors().values(), *inputs]), attributed_to(self.label):
+        backend = backend or backend_of([*self.tensors().values(), *inputs])
+        is_first = self.out_shape is None and not context.origin.layers  # and the outermost call
+        strays = _warning_of_strays(self) if is_first else nullcontext()
+        with strays, backend, attributed_to(self.label):
             x = _received(tree.unflatten(structure, map(as_tensor, inputs)))
             if not self.is_built:
                 self.build_for(sample_shape(x))
@@ -151,6 +179,8 @@ class Layer(Configurable):
         """A new parameter. `init` is an initializer, or the values themselves."""
         tensor = self.be.array(self.initial_values(shape, init))
         tensor.attach_grad()
+        if (made := _made.get()) is not None:
+            made[tensor] = self
         return tensor
 
     def tensors(self) -> dict[str, Tensor]:

@@ -5,10 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from neonish.core.tensor import Tensor
 from neonish.layers.base import Layer
 from neonish.layers.norm import BatchNorm
 from neonish.layers.simple import Activation
+
+
+def bias_initializer(bias: Any) -> Any:
+    """False is no bias and True one that starts at zero, rather than the numbers 0 and 1."""
+    if isinstance(bias, (bool, np.bool_)):
+        return 0.0 if bias else None
+    return bias
 
 
 class CompoundLayer(list[Layer]):

@@ -13,7 +13,7 @@ from neonish.core.layout import Shape
 from neonish.core.tensor import Tensor
 from neonish.initializers import Initializer, Kaiming
 from neonish.layers.base import Layer
-from neonish.layers.compound import CompoundLayer
+from neonish.layers.compound import CompoundLayer, bias_initializer
 from neonish.layers.dense import Bias
 from neonish.layers.geometry import Spacing, spacing
 
@@ -157,7 +157,8 @@ class Deconvolution(Convolution):
 class Conv(CompoundLayer):
     """A convolution, a bias (if `bias` is an initializer) or `BatchNorm`, then an `Activation`.
 
-    They are called `name`, `name_bnorm`, and `name_Rectlin` or the like.
+    `bias=True` starts at zero. They are called `name`, `name_bnorm`, and `name_Rectlin` or the
+    like.
     """
 
     def __init__(
@@ -173,6 +174,7 @@ class Conv(CompoundLayer):
         name: str | None = None,
         groups: int = 1,
     ) -> None:
+        bias = bias_initializer(bias)
         common = fshape, strides, padding, dilation, init
         main = (
             Convolution(*common, name=name, groups=groups)
@@ -197,6 +199,7 @@ class Deconv(CompoundLayer):
         activation: Callable[[Tensor], Tensor] | None = None,
         name: str | None = None,
     ) -> None:
+        bias = bias_initializer(bias)
         layers: list[Layer] = [Deconvolution(fshape, strides, padding, dilation, init, name=name)]
         if bias is not None:
             layers.append(Bias(bias, name=name and f"{name}_bias"))

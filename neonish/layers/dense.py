@@ -12,7 +12,7 @@ from neonish.core.layout import Shape
 from neonish.core.tensor import Tensor
 from neonish.initializers import Kaiming
 from neonish.layers.base import Layer
-from neonish.layers.compound import CompoundLayer
+from neonish.layers.compound import CompoundLayer, bias_initializer
 from neonish.layers.norm import channel_count
 
 
@@ -63,7 +63,8 @@ class Bias(Layer):
 class Affine(CompoundLayer):
     """`Linear`, then a `Bias` (if `bias` is an initializer) or `BatchNorm`, then an `Activation`.
 
-    They are called `name`, `name_bias` or `name_bnorm`, and `name_Rectlin` or the like.
+    `bias=True` starts at zero. They are called `name`, `name_bias` or `name_bnorm`, and
+    `name_Rectlin` or the like.
     """
 
     def __init__(
@@ -76,6 +77,7 @@ class Affine(CompoundLayer):
         name: str | None = None,
         parallelism: str = "Disabled",
     ) -> None:
+        bias = bias_initializer(bias)
         layers: list[Layer] = [Linear(nout, init, name=name)]
         if bias is not None:
             layers.append(Bias(bias, name=name and f"{name}_bias"))

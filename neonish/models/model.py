@@ -175,6 +175,10 @@ class Model(Layer):
         self._backend, self._step, self._inference = backend, None, None
         return self
 
+    def __getstate__(self) -> dict[str, Any]:
+        """For `copy.deepcopy`: without the plans, which are bound to this model's memory."""
+        return vars(self) | dict.fromkeys(("_step", "_inference", "_loop", "_recorded"))
+
     def __str__(self) -> str:
         return describe(self)
 

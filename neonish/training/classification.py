@@ -24,12 +24,16 @@ class ClassificationReport:
         """From batches of outputs and targets, which are labels or one-hot rows."""
         truths, predictions, ranks = [], [], []
         for outputs, targets in batches:
+            if outputs.shape[-1] == 1:  # the probability of class 1, of two
+                outputs = np.concatenate([1 - outputs, outputs], axis=-1)
+                targets = targets if targets.dtype.kind in "iu" else (targets > 0.5).astype(int)
             count = outputs.shape[-1]
             rows = outputs.reshape(-1, count)
             truth = _labels(targets, *rows.shape)
             own = rows[np.arange(len(rows)), truth][:, None]
-            # As with argmax, the first of equals wins. Written so that a NaN never does.
-            ahead = np.where(np.arange(count) < truth[:, None], ~(rows < own), ~(rows <= own))
+            # As with argmax, the first of equals wins. In a row with a NaN the truth comes last.
+            ahead = np.where(np.arange(count) < truth[:, None], rows >= own, rows > own)
+            ahead |= np.isnan(rows).any(1, keepdims=True)
             truths.append(truth)
             predictions.append(rows.argmax(1))
             ranks.append(np.minimum(ahead.sum(1), count - 1))

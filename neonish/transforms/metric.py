@@ -27,8 +27,29 @@ class Metric(Configurable):
         raise NotImplementedError(f"{type(self).__name__} must define __call__(y, t)")
 
 
+def _by_class(who: str, y: Tensor, t: Tensor) -> tuple[Tensor, Tensor]:
+    """With a column for each class: a single output is the probability of class 1, of two."""
+    y, t = aligned(who, y, t)
+    if y.shape[-1] > 1:
+        return y, t
+    made_by, logits = y.logits or (None, y)
+    t = ops.concatenate([1 - t, t], -1)
+    if made_by == "sigmoid":
+        return ops.softmax(ops.concatenate([ops.full(y.shape, 0, y.dtype), logits], -1)), t
+    return ops.concatenate([1 - y, y], -1), t
+
+
+def _has_nan(y: Tensor) -> Tensor:
+    largest = y.max(-1)
+    return largest != largest
+
+
 class Misclassification(Metric):
-    """The share of rows whose largest output is not the true class. `steps` is not needed."""
+    """The share of rows whose largest output is not the true class. `steps` is not needed.
+
+    As in `Accuracy` and `TopKMisclassification`, a single output is the probability of class 1,
+    and a row with a NaN is wrong.
+    """
 
     metric_names = ["Top1Misclass"]  # noqa: RUF012 (a list, as scripts expect)
 
@@ -36,8 +57,8 @@ class Misclassification(Metric):
         self.steps = steps
 
     def __call__(self, y: Tensor, t: Tensor) -> Tensor:
-        y, t = aligned("Misclassification", y, t)
-        return (y.argmax(-1) != labels_of(t)).astype(y.dtype)
+        y, t = _by_class("Misclassification", y, t)
+        return ((y.argmax(-1) != labels_of(t)) | _has_nan(y)).astype(y.dtype)
 
 
 class Accuracy(Metric):
@@ -55,7 +76,7 @@ class LogLoss(Metric):
     metric_names = ["LogLoss"]  # noqa: RUF012
 
     def __call__(self, y: Tensor, t: Tensor) -> Tensor:
-        return cross_entropy(*aligned("LogLoss", y, t))
+        return cross_entropy(*_by_class("LogLoss", y, t))
 
 
 class TopKMisclassification(Metric):
@@ -68,12 +89,12 @@ class TopKMisclassification(Metric):
         self.metric_names = ["LogLoss", "Top1Misclass", f"Top{k}Misclass"]
 
     def __call__(self, y: Tensor, t: Tensor) -> list[Tensor]:
-        y, t = aligned("TopKMisclassification", y, t)
+        y, t = _by_class("TopKMisclassification", y, t)
         truth = t if t.labels is not None else ops.one_hot(labels_of(t), y.shape[-1])
-        own = (y * truth).sum(-1, keepdims=True)
+        own = ops.where(truth, y, 0).sum(-1, keepdims=True)
         ahead, level = (rank.astype(y.dtype).sum(-1) for rank in (y > own, y == own))
-        errors = [1 - ops.clip((k - ahead) / level, 0, 1) for k in (1, self.k)]
-        return [cross_entropy(y, t), *errors]
+        credits = [ops.clip((k - ahead) / level, 0, 1) for k in (1, self.k)]
+        return [cross_entropy(y, t), *(ops.where(_has_nan(y), 1, 1 - won) for won in credits)]
 
 
 class PrecisionRecall(Metric):
@@ -93,7 +114,9 @@ class PrecisionRecall(Metric):
             raise ValueError(
                 f"PrecisionRecall: num_classes is {self.num_classes}, but the outputs are {y.shape}"
             )
-        if self.binarize:
+        if self.binarize and self.num_classes == 1:
+            y = (y > 0.5).astype(y.dtype)
+        elif self.binarize:
             y = ops.one_hot(y.argmax(-1), self.num_classes)
         if real is not None:
             y, t = (ops.where(real[..., None], x, 0) for x in (y, t))

@@ -1,0 +1,163 @@
+"""Habits from other libraries, which must give the right result or else be told of."""
+
+import copy
+import warnings
+
+import numpy as np
+import pytest
+
+from neonish import autograd
+from neonish.callbacks import Callbacks
+from neonish.initializers import Constant
+from neonish.layers import Activation, Affine, Conv, Deconv, Layer, Linear
+from neonish.models import Model
+from neonish.transforms import (
+    Accuracy,
+    Identity,
+    Logistic,
+    LogLoss,
+    Misclassification,
+    PrecisionRecall,
+    TopKMisclassification,
+)
+from tests.runs import small
+
+
+def unchanged():
+    return Model([Activation(Identity())])
+
+
+def test_a_single_output_is_scored_as_the_probability_of_class_one(cpu):
+    logits, labels = np.array([[2.0], [-1], [3], [-2], [-200]]), np.array([1, 0, 0, 0, 1])
+    model = Model([Activation(Logistic())])
+    loss = np.logaddexp(0, logits[:, 0] * (1 - 2 * labels)).mean()
+    for data in ((logits, labels), (logits, labels.astype(float))):
+        assert float(model.eval(data, Accuracy())) == pytest.approx(0.6)
+        assert float(model.eval(data, LogLoss())) == pytest.approx(loss)
+        assert model.eval(data, TopKMisclassification(2)).tolist() == pytest.approx([loss, 0.4, 0])
+        scores = model.eval(data, PrecisionRecall(1, binarize=True))
+        assert scores.tolist() == pytest.approx([0.5, 0.5], abs=1e-5)
+        report = model.classification_report(data)
+        assert report.confusion.tolist() == [[2, 1], [1, 1]] and report.error() == 0.4
+    probabilities = model.get_outputs(logits)
+    assert float(unchanged().eval((probabilities, labels), Accuracy())) == pytest.approx(0.6)
+
+
+def test_a_row_with_a_nan_is_never_right(backend):
+    nan, inf = np.nan, np.inf
+    outputs = np.array([[nan, nan, nan], [1, 0, nan], [1, 2, -inf], [2, 1, -inf]])
+    data, model = (outputs, np.zeros(4, int)), unchanged()
+    assert float(model.eval(data, Misclassification())) == 0.75
+    assert model.eval(data, TopKMisclassification(2))[1:].tolist() == [0.75, 0.5]
+    report = model.classification_report(data)
+    assert [report.error(1), report.error(2)] == [0.75, 0.5]
+
+
+@pytest.mark.parametrize(("kind", "size"), [(Affine, 2), (Conv, (1, 1, 2)), (Deconv, (1, 1, 2))])
+def test_bias_false_is_none_and_true_starts_at_zero(cpu, kind, size):
+    def vectors(**options):
+        state = Model([kind(size, **options)], (1, 2, 2)).state_dict()
+        return [array.tolist() for array in state.values() if array.ndim == 1]
+
+    assert vectors(bias=False) == []
+    assert vectors(bias=True) == vectors(bias=0) == [[0, 0]]
+    assert vectors(bias=False, batch_norm=True) == vectors(batch_norm=True)
+
+
+class Keeper(Layer):
+    """Keeps a parameter or a layer in `attribute`, inside what `wrap` makes."""
+
+    def __init__(self, is_layer, attribute, wrap):
+        super().__init__()
+        self.is_layer, self.attribute, self.wrap = is_layer, attribute, wrap
+
+    def build(self, in_shape):
+        kept = Linear(3) if self.is_layer else self.parameter(in_shape, Constant(1))
+        self.use = (lambda x: kept(x)) if self.is_layer else lambda x: x * kept
+        if self.attribute:
+            setattr(self, self.attribute, self.wrap(kept))
+
+    def forward(self, x):
+        return self.use(x)
+
+
+PLACES = {
+    "attribute": ("kept", lambda kept: kept),
+    "list": ("kept", lambda kept: [kept]),
+    "dict": ("kept", lambda kept: {"a": kept}),
+    "private": ("_kept", lambda kept: kept),
+    "nowhere": (None, None),
+}
+
+
+@pytest.mark.parametrize("is_layer", [False, True])
+@pytest.mark.parametrize("place", PLACES)
+def test_a_parameter_is_either_found_or_warned_of(cpu, is_layer, place):
+    model = Model([Keeper(is_layer, *PLACES[place])])
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        model(np.ones((2, 3)))
+        model(np.ones((2, 3)))
+    messages = [str(warning.message) for warning in caught]
+    if place == "attribute" or (is_layer and place == "list"):
+        assert len(model.parameters()) == 1 and not messages
+    else:
+        assert len(messages) == 1 and "neither trained nor saved" in messages[0]
+        assert ("'Linear'" if is_layer else "'Keeper_0'") in messages[0]
+
+
+def test_state_that_is_rebound_in_forward_is_told_the_remedy(cpu):
+    class Total(Layer):
+        def build(self, in_shape):
+            self.total = self.be.zeros(in_shape)
+
+        def forward(self, x):
+            self.total = self.total + x.sum(0)
+            return x
+
+    with pytest.raises(RuntimeError, match=r"'Total_0'.*\.set\("):
+        Model([Total()], (3,)).get_outputs(np.ones((2, 3)))
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_update_that_would_miss_its_parameter_warns(cpu):
+    w = cpu.array([1.0, 2.0])
+    w.attach_grad()
+    with autograd.record():
+        total = w
+        total += w
+    assert total.get().tolist() == [2, 4] and w.get().tolist() == [1, 2]
+    with pytest.warns(UserWarning, match=r"`-=` makes a new tensor.*w\.set\(w - "):
+        w -= 1
+
+
+def test_a_deep_copy_of_a_trained_model_goes_on_by_itself(backend):
+    model, x = small.model(), small.arrays()[0]
+    small.fit(model, 1)
+    outputs = model.get_outputs(x)
+    twin = copy.deepcopy(model)
+    costs = small.fit(twin, 2).costs
+    np.testing.assert_array_equal(model.get_outputs(x), outputs)
+    assert small.fit(model, 2).costs == costs
+    assert small.everything(twin) == small.everything(model)
+
+
+def test_metadata_that_cannot_be_saved_is_refused_before_training(cpu, tmp_path):
+    model = small.linear()
+    model.metadata["classes"] = {"a", "b"}
+    with pytest.raises(TypeError, match="what JSON can"):
+        small.fit(model, 1, Callbacks(model, save_path=tmp_path / "run.h5"))
+    assert model.step_index == 0
+
+
+def test_a_list_of_parameters_from_the_constructor_is_warned_of_too(cpu):
+    class Gains(Layer):
+        def __init__(self):
+            super().__init__()
+            self.gains = [self.parameter(3, Constant(1))]
+
+        def forward(self, x):
+            return x * self.gains[0]
+
+    with pytest.warns(UserWarning, match="'Gains_0' are neither trained nor saved"):
+        Model([Gains()], (3,))
