@@ -125,6 +125,7 @@ OFF_LIST = {
     "depthwise": classifier(
         [*normed(3, 36, 2), RELU, *_separable(36), *_separable(72, 2), MEAN], (3, 64, 64), 10, 16
     ),
+    "depthwise-7x7": _trunk((3, 28, 28), 16, conv(1, 80), conv(7, 80, 1, 3, 80), conv(1, 80)),
     "wide-mlp": classifier([*hidden(1500), *hidden(700)], (1000,), 100, 200),
     "mlp-batch-3": classifier([*hidden(333), *hidden(333)], (77,), 7, 3),
 }

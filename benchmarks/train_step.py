@@ -22,10 +22,10 @@ PEERS = {
 GEMM_SIZE = 2048
 
 
-def contenders(name: str, peers: list[str], **resized: int) -> dict[str, Contender]:
+def contenders(name: str, peers: list[str]) -> dict[str, Contender]:
     if "torch" in peers and not networks.find(name).takes_images:
         peers = [peer for peer in peers if peer != "torch-nhwc"]  # it would be the same
-    given = {"name": name, **resized}
+    given = {"name": name}
     rivals = {peer: Contender(PEERS[peer][0], given | PEERS[peer][1], MALLOC) for peer in peers}
     return {OURS: Contender("ours:train", given), **rivals}
 
@@ -86,7 +86,7 @@ def main() -> None:
         times = (timed[column]["ms"] if column in timed else "" for column in columns)
         harness.print_row(name, *times, speedup, by_means, f"{share:.0%}")
 
-    # The transformer has a target of its own, and is left out of the mean of the others.
+    # The headline is the mean over the image models and the GRU, without the transformer.
     counted = [name for name in workloads if name != "gpt-mini"] or list(workloads)
     means = {
         key: statistics.geometric_mean(workloads[name][key] for name in counted)

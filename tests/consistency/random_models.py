@@ -74,6 +74,19 @@ def fused_convnet(rng):
     return layers, shape
 
 
+def separable_net(rng):
+    """Depthwise convolutions and other small groups, between pointwise ones."""
+    shape, layers = (3, rng.randint(9, 30), rng.randint(9, 30)), []
+    for _ in range(2):
+        width, groups = rng.choice([1, 1, 2, 4, 8]), rng.randint(2, 12)
+        size, stride = rng.choice([3, 3, 5, 7]), rng.choice([1, 1, 2])
+        spatial = {"groups": groups, "strides": stride, "padding": size // 2}
+        for taps, geometry in ((1, {}), (size, spatial)):
+            options = {"activation": activation(rng), **bias_or_norm(rng), **geometry}
+            layers.append(L.Conv((taps, taps, width * groups), **options))
+    return [*layers, *[L.Pooling(2)] * (rng.random() < 0.5)], shape
+
+
 def perceptron(rng):
     layers = [
         L.Affine(rng.randint(1, 70), activation=activation(rng), **bias_or_norm(rng))
@@ -117,7 +130,7 @@ def random_problem(seed):
     """The first four arguments of `check`, on the current backend."""
     rng = random.Random(seed)
     family = rng.choice([convnet] * 7 + [perceptron, perceptron, sequence_model])
-    family = fused_convnet if seed % 5 == 4 else family
+    family = fused_convnet if seed % 5 == 4 else separable_net if seed % 10 == 7 else family
     (layers, shape), size = family(rng), rng.choice([1, 2, 3, 5, 8, 13])
     if family is perceptron and seed % 2:
         size += 16  # dense layers take other kernels for a few rows

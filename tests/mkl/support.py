@@ -1,3 +1,5 @@
+"""Start `mkl` on a chosen instruction set, and run one of its kernels between fences."""
+
 import numpy as np
 import pytest
 

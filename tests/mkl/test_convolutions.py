@@ -10,6 +10,7 @@ from neonish import autograd, ops
 from neonish.backends import reference
 from neonish.backends.mkl import machine
 from neonish.backends.mkl.conv import schedule, winograd
+from neonish.backends.mkl.conv.grouped import grouped_method
 from neonish.backends.mkl.conv.methods import direct_method, winograd_methods
 from neonish.backends.mkl.conv.problem import CONV_OPS, prologue_of, read
 from neonish.backends.mkl.conv.sparse import sparse_methods, sparse_planar_methods
@@ -33,6 +34,12 @@ SHAPES = {
     "strided-dilated": (2, 18, 12, 15, 33, 3, {"stride": (3, 2), "dilation": (1, 2), "padding": 2}),
     "1x1": (5, 70, 7, 7, 130, 1, {}),
     "1x1-strided": (2, 20, 9, 8, 17, 1, {"stride": 2}),
+    "depthwise": (3, 19, 37, 21, 19, 3, {"groups": 19, "padding": 1}),
+    "depthwise-strided": (2, 35, 14, 41, 35, 5, {"groups": 35, "stride": 2, "padding": (2, 6)}),
+    "depthwise-1x1": (2, 5, 12, 7, 5, 1, {"groups": 5}),
+    "pairs": (1, 22, 30, 15, 22, 4, {"groups": 11, "stride": (3, 1), "dilation": (2, 3)}),
+    "fours-1x1-strided": (2, 20, 9, 8, 20, 1, {"groups": 5, "stride": 2}),
+    "fours": (6, 36, 9, 10, 36, 3, {"groups": 9, "padding": 1}),
 }
 TAILS = {
     "plain": lambda y: y,
@@ -40,8 +47,25 @@ TAILS = {
 }
 
 
+def filter_shape(shape):
+    _, c, _, _, k, taps, options = shape
+    return k, c // options.get("groups", 1), taps, taps
+
+
+def methods_for(backend, problem):
+    target = target_of(backend)
+    if problem.groups > 1:
+        return [grouped_method(problem, target)]
+    methods = [direct_method(problem, False, backend.lanes), *winograd_methods(problem)]
+    methods += sparse_methods(problem, target)
+    if problem.channels <= 8 and not problem.transposed:
+        methods.append(direct_method(problem, True, backend.lanes))
+        methods += sparse_planar_methods(problem, target)
+    return methods
+
+
 def convolution_nodes(backend, shape, tail):
-    n, c, h, w, k, taps, options = shape
+    n, c, h, w, k, _, options = shape
 
     def step(x, weight, bias):
         for tensor in (x, weight):
@@ -50,7 +74,7 @@ def convolution_nodes(backend, shape, tail):
             y = tail(ops.conv2d(x, weight, bias, **options))
         return y, autograd.gradients(y, [x, weight], y)
 
-    arrays = (np.empty(s, np.float32) for s in ((n, c, h, w), (k, c, taps, taps), (k,)))
+    arrays = (np.empty(s, np.float32) for s in ((n, c, h, w), filter_shape(shape), (k,)))
     graph = optimise(trace(backend, step, *arrays).graph, backend)
     nodes = [node for node in graph.nodes if node.op in (*CONV_OPS, FUSED_CONV)]
     assert len(nodes) == 3
@@ -61,11 +85,6 @@ def check_methods(backend, shape, tail, wanted=lambda method: True):
     rng = np.random.RandomState(0)
     for node in convolution_nodes(backend, shape, tail):
         problem = read(node)[0]
-        methods = [direct_method(problem, False, backend.lanes), *winograd_methods(problem)]
-        methods += sparse_methods(problem, target_of(backend))
-        if problem.channels <= 8 and not problem.transposed:
-            methods.append(direct_method(problem, True, backend.lanes))
-            methods += sparse_planar_methods(problem, target_of(backend))
         inputs = [
             rng.standard_normal(v.shape) if v.dtype.kind == "f" else rng.randint(4, size=v.shape)
             for v in node.inputs
@@ -73,7 +92,7 @@ def check_methods(backend, shape, tail, wanted=lambda method: True):
         inputs = [array.astype(v.dtype) for array, v in zip(inputs, node.inputs, strict=True)]
         inputs[0] *= rng.rand(*inputs[0].shape) < 0.6  # zeros, as after a ReLU
         expected = reference.evaluate(node, inputs, widen=True)[0]
-        for method in filter(wanted, methods):
+        for method in filter(wanted, methods_for(backend, problem)):
             got = run_kernel(backend, node, convolution(backend, node, method), inputs)[0]
             assert_close(got, expected, f"{problem.op} by {method.name}")
 
@@ -89,15 +108,23 @@ def one_tile_size(method):
 
 
 @pytest.mark.parametrize("threads", [1, 3, 16])
-@pytest.mark.parametrize("shape", ["3x3-padded", "3x3-many-channels", "first-layer", "1x1"])
+@pytest.mark.parametrize(
+    "shape", ["3x3-padded", "3x3-many-channels", "first-layer", "1x1", "depthwise", "pairs"]
+)
 def test_any_number_of_threads(shape, threads):
     check_methods(start(threads=threads), SHAPES[shape], TAILS["relu-pool"], one_tile_size)
 
 
 @pytest.mark.parametrize("isa", ["avx2", "baseline"])
-@pytest.mark.parametrize("shape", ["3x3-padded", "first-layer", "grey", "strided-dilated"])
+@pytest.mark.parametrize("shape", ["3x3-padded", "first-layer", "grey", "strided-dilated", "pairs"])
 def test_narrower_vectors(shape, isa, monkeypatch):
     check_methods(start(isa, monkeypatch), SHAPES[shape], TAILS["relu-pool"], one_tile_size)
+
+
+def test_a_group_may_be_half_as_wide_as_a_vector():
+    backend = start()
+    channels = 3 * backend.lanes // 2
+    check_methods(backend, (2, channels, 8, 9, channels, 3, {"groups": 3}), TAILS["plain"])
 
 
 @pytest.mark.parametrize("shape", ["3x3-many-channels", "1x1", "strided-dilated"])
@@ -107,7 +134,7 @@ def test_a_tiny_cache_splits_the_work_further(shape, monkeypatch):
 
 
 def nodes_with_prologues(backend, shape):
-    n, c, h, w, k, taps, options = shape
+    n, c, h, w, *_, options = shape
 
     def normed(image):
         return ops.batch_norm(image, None, None, training=True)
@@ -119,7 +146,7 @@ def nodes_with_prologues(backend, shape):
             y = normed(ops.conv2d(ops.relu(normed(x) + residual), weight, **options))
         return y, autograd.gradients(y, [x, weight], y)
 
-    image, filters = np.empty((n, c, h, w), np.float32), np.empty((k, c, taps, taps), np.float32)
+    image, filters = np.empty((n, c, h, w), np.float32), np.empty(filter_shape(shape), np.float32)
     graph = optimise(trace(backend, step, image, image, filters).graph, backend)
     nodes = [node for node in graph.nodes if node.op == FUSED_CONV and prologue_of(node)]
     assert len(nodes) == 2
@@ -138,7 +165,7 @@ def test_a_convolution_makes_each_row_of_its_input_in_time(shape, threads, monke
             rng.uniform(-1 if v.ndim > 1 else 0.5, 1, v.shape).astype("f") for v in node.inputs
         ]
         expected = reference.evaluate(node, inputs, widen=True)
-        methods = [direct_method(problem, False, backend.lanes), *winograd_methods(problem)]
+        methods = [method for method in methods_for(backend, problem) if not method.planar]
         for method in filter(one_tile_size, methods):
             got = run_kernel(backend, node, convolution(backend, node, method), inputs)
             for ours, theirs in zip(got, expected, strict=True):

@@ -45,9 +45,8 @@ def test_batch_norm_runs_inside_the_convolutions(mkl):
 
 def test_an_overridden_op_is_not_fused(mkl):
     mkl.override("relu", lambda x: np.maximum(x, 0))
-    assert all(
-        chain == ("relu",) for chain in chains(training_plan("mnist-cnn")) if "relu" in chain
-    )
+    found = chains(training_plan("mnist-cnn"))
+    assert {chain for chain in found if "relu" in chain} == {("relu",)}
 
 
 def test_a_result_overwrites_a_temporary_but_not_one_that_is_still_needed(mkl):

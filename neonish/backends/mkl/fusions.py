@@ -44,12 +44,12 @@ def passes(backend: MklBackend) -> list[Callable[[Graph], Graph]]:
         return recompute.recompute_norms(graph, fusible)
 
     def fuse_convolutions(graph: Graph) -> Graph:
-        graph = _unpool_for_each_convolution(graph)
+        graph = _unpool_for_each_convolution(graph, backend.lanes)
         match = Matcher(graph, fusible)
         chains = [
             (_forward_chain if node.op == "conv2d" else _backward_chain)(match, node)
             for node in graph.nodes
-            if is_ours(node) and fusible(node)
+            if is_ours(node, backend.lanes) and fusible(node)
         ]
         chains = _with_prologues(graph, match, chains)
         return fuse(graph, [(FUSED_CONV, chain) for chain in chains if len(chain) > 1])
@@ -166,19 +166,19 @@ def put_weight_gradients_first(graph: Graph) -> Graph:
     return graph.rewritten(in_running_order(order))
 
 
-def _unpool_for_each_convolution(graph: Graph) -> Graph:
+def _unpool_for_each_convolution(graph: Graph, lanes: int) -> Graph:
     """Give both gradients of a convolution their own copy of the unpooling that they read."""
     makers, consumers = graph.producers(), graph.consumers()
     nodes = []
     for node in graph.nodes:
-        if is_ours(node) and node.op != "conv2d":
+        if is_ours(node, lanes) and node.op != "conv2d":
             dy = node.inputs[node.op == "conv_weight_grad"]
             unpool = makers.get(dy)
             if (
                 unpool
                 and unpool.op == "max_pool_grad"
                 and _is_2x2(unpool)
-                and all(map(is_ours, consumers[dy]))
+                and all(is_ours(reader, lanes) for reader in consumers[dy])
             ):
                 nodes.append(replace(unpool, outputs=(Value(dy.shape, dy.dtype),)))
                 node = node.substitute({dy: nodes[-1].output})

@@ -59,6 +59,15 @@ def projected_block(F, x, w, projection, weight, bias):
     return norm_add_relu(F, F.conv2d(x, w, stride=2, padding=1), weight, bias, shortcut)
 
 
+def depthwise_block(F, x, w, weight, bias):
+    y = F.relu(normalise(F, x, weight, bias))
+    return norm_add_relu(F, F.conv2d(y, w, padding=1, groups=len(w)), bias, weight, x)
+
+
+def grouped_conv_relu_pool(F, x, w, b):
+    return F.max_pool2d(F.relu(F.conv2d(F.relu(x), w, b, groups=len(w) // w.shape[1])), 2)
+
+
 def folded_block(F, x, w, b, *statistics):
     return F.relu(F.batch_norm(F.conv2d(x, w, b, padding=1), *statistics) + x)
 
@@ -87,6 +96,7 @@ _FORWARD_TOO = [
     chain(conv_relu_pool, (3, 20, 12, 12), *conv(50, 20, 5, 5)),
     chain(conv_relu_pool, (2, 35, 10, 11), *conv(37, 35, 4, 4)),
     chain(strided_conv_relu_pool, (2, 3, 17, 17), *conv(24, 3, 5, 5)),
+    chain(grouped_conv_relu_pool, (2, 20, 9, 12), *conv(20, 4, 3, 3)),
     chain(
         folded_block,
         _IMAGES,
@@ -114,6 +124,7 @@ CASES = [
     chain(stem, (2, 3, 14, 14), weights(16, 3, 7, 7), (16,), (16,)),
     chain(residual_block, (2, 16, 8, 8), *[weights(16, 16, 3, 3)] * 2, (16,), (16,)),
     chain(projected_block, _IMAGES, weights(32, 19, 3, 3), weights(32, 19, 1, 1), (32,), (32,)),
+    chain(depthwise_block, _IMAGES, weights(19, 1, 3, 3), (19,), (19,)),
     chain(shared_filter, _IMAGES, *conv(19, 19, 3, 3)),
     chain(classifier, (5, 33), *conv(17, 33), *conv(10, 17), integers(5, high=10)),
 ]

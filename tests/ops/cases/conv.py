@@ -30,6 +30,10 @@ CASES = [
     conv((2, 5, 10, 9), (7, 5, 3, 2), stride=(2, 1), padding=(0, 2), dilation=(2, 3)),
     conv((2, 6, 7, 7), (9, 2, 3, 3), padding=1, groups=3),
     conv((2, 19, 7, 7), (19, 1, 3, 3), padding=1, groups=19),
+    conv((1, 18, 9, 12), (18, 1, 7, 7), bias=False, stride=2, padding=3, groups=18),
+    conv((2, 20, 8, 11), (20, 4, 3, 2), dilation=(2, 1), padding=(1, 0), groups=5),
+    conv((2, 24, 6, 7), (24, 8, 3, 3), stride=(1, 3), padding=2, groups=3),
+    conv((2, 5, 6, 7), (10, 1, 3, 3), groups=5),
     conv((2, 3, 2, 2), (4, 3, 3, 3), padding=3),
     conv((2, 3, 6, 7), (4, 3, 3, 5), padding="same"),
     op("conv2d", (3, 6, 6), weights(4, 3, 3, 3), padding="valid"),
@@ -57,12 +61,15 @@ REFUSALS = [
 
 
 @st.composite
-def convolutions(draw):
+def convolutions(draw, small_groups=False):
     def pair(low, high):
         return draw(st.tuples(st.integers(low, high), st.integers(low, high)))
 
     groups = draw(st.sampled_from([1, 1, 2, 3]))
     (inputs, outputs), taps, dilation = pair(1, 33 // groups), pair(1, 5), pair(1, 2)
+    if small_groups:
+        groups, inputs = draw(st.integers(2, 19)), draw(st.sampled_from([1, 2]))
+        outputs = inputs
     sizes = [d * (r - 1) + spare for r, d, spare in zip(taps, dilation, pair(1, 9), strict=True)]
     x = (draw(st.integers(1, 3)), inputs * groups, *sizes)
     geometry = {"stride": pair(1, 3), "padding": pair(0, 2), "dilation": dilation, "groups": groups}
@@ -78,4 +85,8 @@ def square_convolutions(draw):
     return conv(x, w, padding=draw(st.integers(0, taps // 2)))
 
 
-DRAWN = {"conv2d": convolutions(), "conv2d-square": square_convolutions()}
+DRAWN = {
+    "conv2d": convolutions(),
+    "conv2d-square": square_convolutions(),
+    "conv2d-small-groups": convolutions(small_groups=True),
+}

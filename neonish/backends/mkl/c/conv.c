@@ -50,8 +50,7 @@ static void look_ahead(lookahead *l, const conv_args *a, unit u, panel p, i64 po
 
 void convolve(const conv_args *a) {
     const i64 blocks = ceil_div(a->filters, LANES), parts = a->band_parts * a->panel_parts;
-    sums *totals = a->partial;
-    if (a->y_mean || a->y_sum || a->y_weighted) __builtin_memset(totals, 0, parts * blocks * sizeof(sums));
+    sums *totals = begin_sums(a, parts);
 #pragma omp parallel for schedule(static) if (parts > 1)
     for (i64 part = 0; part < parts; part++) {
         vf *own = (vf *)a->workspace + part * a->workspace_vectors;
@@ -76,7 +75,5 @@ void convolve(const conv_args *a) {
             }
         }
     }
-    if (a->y_mean) store_moments(totals, parts, a->filters, a->y_mean, a->y_var);
-    else if (a->y_sum || a->y_weighted)
-        store_gradients(totals, parts, a->filters, a->normed_var, a->eps, a->y_weighted, a->y_sum);
+    finish_sums(a, parts);
 }

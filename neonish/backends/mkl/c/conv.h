@@ -26,6 +26,8 @@ typedef struct {
     const i64 *tap_table;    /* direct: for each tap its place in w, its row and its column in the window */
     const i64 *phase_starts; /* direct: the first tap of each phase, and then the end */
     i64 phases_down, phases_across;
+    const i64 *tap_offsets;  /* grouped: where each tap is in a strip, */
+    i64 strip_width, lines;  /* the strip's width, and the lines of sites in an image */
 
     /* A prologue makes x, or for the weight gradient dy, just before its rows are gathered. The
      * first n bands need n * band_step + band_lead of them. It reads up to two images like that. */

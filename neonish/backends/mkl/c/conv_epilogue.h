@@ -78,3 +78,15 @@ INLINE epilogue epilogue_for(const conv_args *a, i64 block, sums *totals) {
     if (a->normed) e.normed_mean = load_first(a->normed_mean + c, left);
     return e;
 }
+
+/* The sums for each channel, [part][block], which the epilogues of that part add to. */
+INLINE sums *begin_sums(const conv_args *a, i64 parts) {
+    if (a->y_mean || a->y_sum || a->y_weighted) __builtin_memset(a->partial, 0, parts * ceil_div(a->filters, LANES) * sizeof(sums));
+    return a->partial;
+}
+
+INLINE void finish_sums(const conv_args *a, i64 parts) {
+    if (a->y_mean) store_moments(a->partial, parts, a->filters, a->y_mean, a->y_var);
+    else if (a->y_sum || a->y_weighted)
+        store_gradients(a->partial, parts, a->filters, a->normed_var, a->eps, a->y_weighted, a->y_sum);
+}

@@ -37,6 +37,7 @@ class Method:
     tile: int = 1
     band_step: int = 0  # conv.h's, for a prologue
     band_lead: int = 0
+    has_loops: bool = False  # of its own, in place of conv.c's or conv_weight_gradient.c's
     planner: Callable[..., Any] | None = None  # in place of `schedule`'s, if it is not products
     tables: dict[str, list[int]] = field(default_factory=dict)
 

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import itertools
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from neonish.backends.table import require
 from neonish.core.graph import Node, Value
 from neonish.ops.conv import conv_values
 
@@ -35,6 +35,7 @@ class Problem:
     stride: Pair
     padding: Pair
     dilation: Pair
+    groups: int = 1
     x_is_pooled: bool = False
     y_is_pooled: bool = False
 
@@ -47,13 +48,20 @@ class Problem:
         return self.op == "conv_weight_grad"
 
 
-def is_ours(node: Node) -> bool:
+def is_ours(node: Node, lanes: int) -> bool:
     """Is this a convolution, or a gradient of one, that our kernels take?"""
     if node.op not in CONV_OPS:
         return False
     x, w, _ = conv_values(node)
-    plain = x.ndim == 4 and node.attrs["groups"] == 1 and x.dtype == np.float32
-    return plain and x.size * w.size > 0 and w.shape[2] * w.shape[3] <= MAX_TAPS
+    if x.ndim != 4 or x.dtype != np.float32 or not x.size * w.size:
+        return False
+    # Where a group fills a whole vector, oneDNN is faster.
+    groups_share_vectors = x.shape[1] == w.shape[0] and lanes // 2 % w.shape[1] == 0
+    return (node.attrs["groups"] == 1 or groups_share_vectors) and math.prod(_size(w)) <= MAX_TAPS
+
+
+def convolution_of(node: Node) -> Node:
+    return next(member for member in node.members if member.op in CONV_OPS)
 
 
 def prologue_of(node: Node) -> tuple[Node, ...]:
@@ -65,12 +73,11 @@ def prologue_of(node: Node) -> tuple[Node, ...]:
 
 def read(node: Node) -> tuple[Problem, dict[str, Value], dict[str, Any]]:
     """The problem, the value behind each of conv.h's pointers, and the epilogue's flags."""
-    main = next((member for member in node.members if member.op in CONV_OPS), node)
-    require(is_ours(main), "it is grouped, empty, not 2-D, not float32, or has a huge filter")
+    main = convolution_of(node)
     x, w, y = conv_values(main)
     if main.op == "conv_input_grad":
         x, y = y, x
-    window = {name: main.attrs[name] for name in ("stride", "padding", "dilation")}
+    window = {name: main.attrs[name] for name in ("stride", "padding", "dilation", "groups")}
     counts = x.shape[0], x.shape[1], y.shape[1]
     problem = Problem(main.op, *counts, _size(x), _size(y), _size(w), **window)
     pointers = {"x": x, "w": w, "y": y}

@@ -44,8 +44,10 @@ class Prologue:
 
 def runs_in_pieces(p: Problem, method: Method, plan: Schedule, lanes: int) -> bool:
     """Is each row gathered by one thread only? Otherwise the whole image is made beforehand."""
+    splits_samples = p.samples % plan.arguments["band_parts"]
+    if p.groups > 1:
+        return not splits_samples
     if p.is_weight_grad:
         return plan.arguments["chunk_blocks"] * lanes >= p.channels
     bands_overlap = method.band_lead or p.padding[0]
-    splits_samples = p.samples % plan.arguments["band_parts"]
     return plan.arguments["panel_parts"] == 1 and not (bands_overlap and splits_samples)

@@ -20,6 +20,7 @@ BLOCK_CYCLES = 1.5  # for each vector of a product's result: the loop's ends, an
 CALL_CYCLES = 60  # for each product
 L2_SHARE = 0.4  # what a unit may fill: images stream through, and a sibling thread may share it
 L2_SHARE_FOR_SUMS = 0.7  # a weight gradient's, which repeats its transforms if it has less
+STRIP_BYTES = 20 * 1024  # of L1, for the methods that keep a strip of an image there
 MOST_SITES = 384  # a larger unit gains nothing
 STREAMED_SITES = 32  # at least, where each unit fetches all filters from beyond L2
 MOST_TILES = 48  # the same for Winograd's sites, which are many points each

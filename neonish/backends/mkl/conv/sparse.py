@@ -7,10 +7,15 @@ from dataclasses import replace
 
 from neonish.backends.mkl.conv.methods import WORTHWHILE_RUN, Method, direct_method, sizes
 from neonish.backends.mkl.conv.problem import Problem
-from neonish.backends.mkl.conv.schedule import BYTES_PER_CYCLE, L2_SHARE, Schedule, Target
+from neonish.backends.mkl.conv.schedule import (
+    BYTES_PER_CYCLE,
+    L2_SHARE,
+    STRIP_BYTES,
+    Schedule,
+    Target,
+)
 from neonish.core.layout import ceil_div, round_up
 
-STRIP_BYTES = 20 * 1024  # of L1, which the lists and the filters pass through as well
 DENSITY = 0.6  # the share of a pooled gradient that is assumed not to be zero
 LOAD_CYCLES, STORE_CYCLES = 0.6, 1.3  # for each tap: of a weight gradient, of an input gradient
 PATCH_CYCLES = 7  # to transpose a vector of a first layer's patch
@@ -40,6 +45,7 @@ def sparse_methods(p: Problem, target: Target) -> Iterator[Method]:
         band_sites=1,
         depth_taps=taps**2,
         tile=max(*p.size, *p.out_size),
+        has_loops=p.is_weight_grad,
         planner=_schedule,
     )
 
@@ -106,6 +112,7 @@ def sparse_planar_methods(p: Problem, target: Target) -> Iterator[Method]:
             file="conv_sparse_planar.c",
             macros=forward.macros | {"VECTORS": vectors},
             tile=max(*p.size, *p.out_size),
+            has_loops=True,
             planner=_schedule_planar,
         )
 

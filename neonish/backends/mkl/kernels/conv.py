@@ -10,8 +10,9 @@ import numpy as np
 
 from neonish.backends.mkl import machine
 from neonish.backends.mkl.backend import MklBackend
+from neonish.backends.mkl.conv.grouped import grouped_method
 from neonish.backends.mkl.conv.methods import Method, direct_method, winograd_methods
-from neonish.backends.mkl.conv.problem import CONV_OPS, prologue_of, read
+from neonish.backends.mkl.conv.problem import CONV_OPS, convolution_of, is_ours, prologue_of, read
 from neonish.backends.mkl.conv.prologue import Prologue, runs_in_pieces
 from neonish.backends.mkl.conv.schedule import Target, schedule
 from neonish.backends.mkl.conv.sparse import sparse_methods, sparse_planar_methods
@@ -19,6 +20,7 @@ from neonish.backends.mkl.fusions import FUSED_CONV
 from neonish.backends.mkl.kernels import KERNELS
 from neonish.backends.mkl.kernels.norm import sums_bytes
 from neonish.backends.mkl.products import panel_vectors, product_source
+from neonish.backends.mkl.toolchain import Source
 from neonish.backends.table import require
 from neonish.compiler.kernel import Call, Kernel, Operands, Packing
 from neonish.core.buffer import Buffer
@@ -42,7 +44,14 @@ def target_of(backend: MklBackend) -> Target:
 @KERNELS.register(*CONV_OPS, FUSED_CONV)
 def by_estimated_cost(backend: MklBackend, node: Node, offered: Layouts) -> Iterator[Kernel]:
     """The methods that promise to beat the direct one, and then that."""
+    require(
+        is_ours(convolution_of(node), backend.lanes),
+        "it is empty, not 2-D or not float32, or has a huge filter or large groups",
+    )
     (problem, pointers, _), target = read(node), target_of(backend)
+    if problem.groups > 1:
+        yield convolution(backend, node, grouped_method(problem, target))
+        return
     x = pointers["x"]
     is_plain = x in node.inputs and offered[node.inputs.index(x)] == PLAIN and _reads(node, x) == 1
     planar = is_plain and problem.channels <= MOST_PLANAR_CHANNELS and not problem.transposed
@@ -94,15 +103,13 @@ class _Binder:
         self._constants |= {"points": method.points, "depth_taps": method.depth_taps}
         self._constants |= {name: table.ctypes.data for name, table in self._tables.items()}
 
-        stages, is_weight_grad = (
-            backend.source(method.file, **method.macros),
-            self.problem.is_weight_grad,
-        )
-        self._links = {"method": (stages, "the_method")}
-        if method.planner:  # a sparse method has no products, and its own weight gradient
-            self._loops = stages if is_weight_grad else backend.source("conv.c")
-        else:
+        is_weight_grad = self.problem.is_weight_grad
+        self._loops = backend.source(method.file, **method.macros)
+        self._links: dict[str, tuple[Source, str]] = {}
+        if not method.has_loops:
+            self._links["method"] = self._loops, "the_method"
             self._loops = backend.source("conv_weight_gradient.c" if is_weight_grad else "conv.c")
+        if not method.planner:
             products = product_source(backend, rows_are_adjacent=method.planar != is_weight_grad)
             self._links["multiply"] = products, "multiply"
         self.sources = [self._loops, *(source for source, _ in self._links.values())]
