@@ -1,15 +1,29 @@
 """Habits from other libraries, which must give the right result or else be told of."""
 
 import copy
+import sys
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 from neonish import autograd
 from neonish.callbacks import Callbacks
+from neonish.data import ArrayIterator, Sequences
 from neonish.initializers import Constant
-from neonish.layers import Activation, Affine, Conv, Deconv, Layer, Linear
+from neonish.layers import (
+    Activation,
+    Affine,
+    BranchNode,
+    Conv,
+    Deconv,
+    Layer,
+    Linear,
+    MergeSum,
+    SkipNode,
+    Tree,
+)
 from neonish.models import Model
 from neonish.transforms import (
     Accuracy,
@@ -161,3 +175,61 @@ def test_a_list_of_parameters_from_the_constructor_is_warned_of_too(cpu):
 
     with pytest.warns(UserWarning, match="'Gains_0' are neither trained nor saved"):
         Model([Gains()], (3,))
+
+
+def test_the_report_scores_the_rows_that_the_metrics_do(cpu):
+    rng = np.random.RandomState(0)
+    x, labels, lengths = rng.randn(6, 4, 3), rng.randint(3, size=(6, 4)), rng.randint(1, 4, 6)
+    real = np.arange(4) < lengths[:, None]
+    wrong = x.argmax(-1) != labels
+    node = BranchNode()
+    tree = Model(Tree([[node, Activation(Identity())], [node, Linear(2)]]))
+    for model, data, expected in [
+        (unchanged(), ArrayIterator(x, labels, 3, lengths=lengths), wrong[real]),
+        (unchanged(), [(x, Sequences(np.where(real, labels, -1), lengths))], wrong[real]),
+        (unchanged(), [(x, (labels, real))], wrong),
+        (tree, [(x, labels)], wrong),
+    ]:
+        report = model.classification_report(data)
+        assert (report.support.sum(), report.error()) == (expected.size, expected.mean())
+        assert float(model.eval(data, Misclassification())) == pytest.approx(expected.mean())
+
+
+@pytest.mark.parametrize("hybridized", [False, True])
+def test_a_change_to_a_list_of_layers_is_seen_by_the_plans(cpu, hybridized):
+    def doubling():
+        return Activation(lambda x: 2 * x)
+
+    merge = MergeSum([SkipNode()])
+    model = Model([merge]).hybridize(hybridized)
+    layers = model.layers.layers
+    for change, factor in [
+        (lambda: None, 1),
+        (lambda: layers.append(doubling()), 2),
+        (lambda: merge.layers.extend([SkipNode(), SkipNode()]), 6),
+        (lambda: layers.__setitem__(0, doubling()), 4),
+        (layers.pop, 2),
+    ]:
+        change()
+        x = np.ones((1, 1))
+        assert (model(x).get() if hybridized else model.get_outputs(x)).item() == factor
+
+
+def test_threads_that_share_a_model_get_their_own_outputs(backend):
+    model = Model([Linear(1, Constant(1))], (1,)).hybridize()
+
+    def mean_output(y, t):
+        return y.mean()
+
+    def is_served_right(value):
+        x = np.full((2, 1), value, np.float32)
+        outputs = [model.get_outputs(x), model(x).get(), model.eval(x, mean_output)]
+        return all((output == value).all() for output in outputs)
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            assert all(pool.map(is_served_right, range(200)))
+    finally:
+        sys.setswitchinterval(interval)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import threading
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -104,10 +105,15 @@ class Hybridized:
         self.trace_count = 0
         self._variants: OrderedDict[Hashable, list[_Variant]] = OrderedDict()
         self._joint_traces: Counter[Hashable] = Counter()  # by mode
+        self._turn = threading.RLock()  # a plan has one set of buffers
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if context.trace:
             return self.function(*args, **kwargs)
+        with self._turn:
+            return self._replay(args, kwargs)
+
+    def _replay(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         leaves, structure = _flatten((args, kwargs))
         backend = self._backend_for(leaves, args[:1])
         # A parameter is not copied in: the function may want its gradient, or update it.

@@ -2,15 +2,39 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 
 from neonish import autograd, ops
+from neonish.core.context import context
+from neonish.core.revision import Revised
 from neonish.core.tensor import Tensor
 from neonish.layers.base import Layer, flattened
+
+
+def _revising(change: Any) -> Callable[..., Any]:
+    def method(self: _LayerList, *args: Any) -> Any:
+        self.revise()
+        return change(self, *args)
+
+    return method
+
+
+class _LayerList(list[Any], Revised):
+    """A container's layers. A trace that has read them is made anew once they are changed."""
+
+    def __iter__(self) -> Iterator[Any]:
+        if context.trace:
+            context.trace.watch(self)
+        return super().__iter__()
+
+    append, extend, insert = map(_revising, (list.append, list.extend, list.insert))
+    pop, remove, clear, reverse = map(_revising, (list.pop, list.remove, list.clear, list.reverse))
+    __setitem__, __delitem__ = map(_revising, (list.__setitem__, list.__delitem__))
+    __iadd__ = _revising(list.__iadd__)
 
 
 class Sequential(Layer):
@@ -18,7 +42,7 @@ class Sequential(Layer):
 
     def __init__(self, layers: Any, name: str | None = None) -> None:
         super().__init__(name)
-        self.layers: list[Layer] = list(flattened(layers))
+        self.layers: list[Layer] = _LayerList(flattened(layers))
         for layer in self.layers:
             if not isinstance(layer, Layer):
                 raise TypeError(f"{layer!r} is not a layer; a transform goes into Activation(...)")
@@ -56,7 +80,7 @@ class Branched(Layer):
         if alphas is not None and len(alphas) != len(layers):
             raise ValueError(f"{who}: {len(layers)} branches need as many alphas, not {alphas}")
         super().__init__(name)
-        self.layers = [as_branch(branch) for branch in layers]
+        self.layers: list[Sequential] = _LayerList(map(as_branch, layers))
         self.alphas = [1.0] * len(layers) if alphas is None else list(alphas)
 
     def mismatch(self, outputs: Sequence[Tensor], verb: str) -> ValueError:

@@ -301,8 +301,7 @@ class Model(Layer):
 
         The classes' names are by default `metadata["classes"]`, or else their numbers.
         """
-        batches = self._iterator(dataset).batches()
-        pairs = ((self.inference().outputs([x]), t) for x, t in batches)
+        pairs = self.inference().scored_rows(self._iterator(dataset).batches())
         names = self.metadata.get("classes") if classes is None else classes
         return ClassificationReport.of(pairs, names)
 

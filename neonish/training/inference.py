@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+import threading
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from typing import Any
 
@@ -13,13 +14,14 @@ from neonish.backends.base import Backend
 from neonish.compiler.function import CompiledFunction
 from neonish.core import tree
 from neonish.core.context import context
+from neonish.core.sequences import Sequences
 from neonish.core.tensor import Tensor
 from neonish.core.workers import world
 from neonish.data.iterator import Batch
 from neonish.distributed.batches import Share, SharedFunction, counted
 from neonish.layers import GeneralizedCost, Layer
 from neonish.layers.base import tapped
-from neonish.transforms.metric import metric_sums
+from neonish.transforms.metric import metric_sums, trunk_of
 
 MAX_BATCHES_AHEAD = 8
 _AS_IT_IS = nullcontext()
@@ -39,32 +41,45 @@ class Scores(np.ndarray):
 
 
 class Inference:
-    """Runs a network in inference mode, and keeps its plans."""
+    """Runs a network in inference mode, and keeps its plans. Threads take turns, by the batch."""
 
     def __init__(self, net: Layer, backend: Backend) -> None:
         self.net, self.backend = net, backend
         self._outputs = CompiledFunction(self._batch_outputs, backend)
+        self._trunk = CompiledFunction(self._batch_trunk, backend)
+        self._turn = threading.RLock()  # a plan has one set of buffers
         self._sums = SharedFunction(self._batch_sums, backend, net)
 
     def outputs(self, inputs: Iterable[Any], layer: str | None = None) -> Any:
         """The outputs for all batches of inputs, joined. Images are flattened."""
-        with autograd.predict_mode() if context.training else _AS_IT_IS:
-            results = [self._outputs.run(x, layer).result(Tensor.get) for x in inputs]
+        results = [self._run(self._outputs, x, layer) for x in inputs]
         if len(results) == 1:
             return results[0]
         parts = [tree.flatten(result) for result in results]
         columns = zip(*(arrays for arrays, _ in parts), strict=True)
         return tree.unflatten(parts[0][1], [np.concatenate(column) for column in columns])
 
+    def scored_rows(self, batches: Iterable[Batch]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """For each batch, the outputs and targets that a metric sees: the trunk's, unpadded."""
+        for x, targets in batches:
+            y, lengths = self._run(self._trunk, x)
+            t = trunk_of(targets)
+            t, lengths = t if isinstance(t, Sequences) else (t, lengths)
+            if lengths is not None and y.ndim == 3 and t.shape[:2] == y.shape[:2]:
+                real = np.arange(y.shape[1]) < np.asarray(lengths)[:, None]
+                y, t = y[real], t[real]
+            yield y, t
+
     def scores(self, batches: Iterable[Batch], measure: Callable[..., Any]) -> Scores:
         """The means of a metric, or of a cost layer, over all rows. Workers share the rows."""
         pending, checks = [], []
         with autograd.predict_mode():
             for batch in batches:
-                program, arrays = self._sums.prepare(batch, measure)
-                program.run(arrays)
-                pending.append(self.backend.read_later(program.results[0]))
-                checks.append(program.check_indices_later())
+                with self._turn:
+                    program, arrays = self._sums.prepare(batch, measure)
+                    program.run(arrays)
+                    pending.append(self.backend.read_later(program.results[0]))
+                    checks.append(program.check_indices_later())
                 if len(checks) > MAX_BATCHES_AHEAD:  # or the batches would pile up in memory
                     pending[-len(checks)].get()
                     checks.pop(0)()
@@ -75,6 +90,14 @@ class Inference:
         own = np.array([sums.get() for sums in pending], np.float64).sum(axis=0)
         *totals, count = np.sum(world().all_gather(own, "eval"), axis=0)
         return (np.array(totals) / max(count, 1)).astype(self.backend.dtype).view(Scores)
+
+    def _run(self, function: CompiledFunction, *args: Any) -> Any:
+        with self._turn, autograd.predict_mode() if context.training else _AS_IT_IS:
+            return function.run(*args).result(Tensor.get)
+
+    def _batch_trunk(self, x: Any) -> tuple[Tensor, Tensor | None]:
+        y = trunk_of(self.net(x))
+        return ops.flatten(y) if y.ndim > 3 else y, y.lengths
 
     def _batch_outputs(self, x: Any, layer: str | None) -> Any:
         with tapped() as by_layer:

@@ -125,6 +125,11 @@ class PrecisionRecall(Metric):
         return [(hits / (total.sum(rows) + self.epsilon)).mean() for total in (y, t)]
 
 
+def trunk_of(parts: Any) -> Any:
+    """The first of a tree's outputs or targets, or the targets of a pair with their mask."""
+    return parts[0] if type(parts) in (list, tuple) else parts
+
+
 def metric_sums(metric: Callable[..., Any], y: Any, t: Any) -> list[Tensor | float]:
     """The sum over a batch's rows of each of a metric's values, and then the number of rows.
 
@@ -134,7 +139,7 @@ def metric_sums(metric: Callable[..., Any], y: Any, t: Any) -> list[Tensor | flo
         raise TypeError(f"a metric is an object: write {metric.__name__}()")
     if isinstance(metric, Configurable):
         metric.watch()
-    y, t = (part[0] if type(part) in (list, tuple) else part for part in (y, t))
+    y, t = trunk_of(y), trunk_of(t)
     with attributed_to("metric"):
         y, t, real = aligned_steps("the metric", y, t)
         rows = math.prod(y.shape[:-1])
