@@ -18,6 +18,7 @@ from neonish.layers import (
     BranchNode,
     Conv,
     Deconv,
+    GeneralizedCost,
     Layer,
     Linear,
     MergeSum,
@@ -32,6 +33,7 @@ from neonish.transforms import (
     LogLoss,
     Misclassification,
     PrecisionRecall,
+    SumSquared,
     TopKMisclassification,
 )
 from tests.runs import small
@@ -233,3 +235,12 @@ def test_threads_that_share_a_model_get_their_own_outputs(backend):
             assert all(pool.map(is_served_right, range(200)))
     finally:
         sys.setswitchinterval(interval)
+
+
+@pytest.mark.parametrize("target", [-3, 2**32 + 2])
+def test_whole_numbers_that_cannot_be_labels_are_targets_as_they_are(cpu, target):
+    data = np.zeros((2, 1)), np.array([target, 1])
+    cost = unchanged().eval(data, GeneralizedCost(SumSquared()))
+    assert float(cost) == pytest.approx((target**2 + 1) / 4)
+    with pytest.raises(ValueError, match=f"label {target} in row 0"):
+        Model([Linear(3)]).eval(data, Accuracy())

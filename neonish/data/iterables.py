@@ -49,9 +49,14 @@ def _from_arrays(X: Any, y: np.ndarray | None, **options: Any) -> ArrayIterator:
     values, lengths = (
         map(list, zip(*map(apart, X), strict=True)) if isinstance(X, list) else apart(X)
     )
-    if y is not None and y.dtype.kind in "iu" and y.ndim and y.size == len(y) > 0:
-        return ArrayIterator(values, y, max(int(y.max()), 0) + 1, lengths=lengths, **options)
+    if y is not None and _may_be_labels(y):
+        return ArrayIterator(values, y, int(y.max()) + 1, lengths=lengths, **options)
     return ArrayIterator(values, y, make_onehot=False, lengths=lengths, **options)
+
+
+def _may_be_labels(y: np.ndarray) -> bool:
+    is_column = y.dtype.kind in "iu" and y.ndim > 0 and y.size == len(y) > 0
+    return is_column and int(y.min()) >= 0 and int(y.max()) <= np.iinfo(np.int32).max
 
 
 class IterableIterator(DataIterator):
