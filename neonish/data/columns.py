@@ -15,7 +15,7 @@ import numpy as np
 from neonish.data.files import some, warn, warn_of_lookalikes
 from neonish.data.options import Options
 from neonish.data.pictures import PictureFiles
-from neonish.data.source import Part, Source, only
+from neonish.data.source import Heading, NoLabels, Part, Source, only
 from neonish.data.tables import LABEL_NAMES, TEXT_NAMES, Table, read_table
 
 MAX_CATEGORIES = 100
@@ -35,8 +35,13 @@ _FRAME = re.compile(r"(\d{5}(?:_\d{5})?)_\d{5}\.\w+")  # GTSRB's TRACK_FRAME.ppm
 SIGN_DEFAULTS = {"fallback_size": 48, "standardize": "image"}
 
 
-def read_columns(path: Path, options: Options, images: Path | None = None) -> Source:
-    """A table as a data set. `images` is where its files are, if not beside it."""
+def read_columns(
+    path: Path, options: Options, images: Path | None = None, like: Heading | None = None
+) -> Source:
+    """A table as a data set. `images` is where its files are, if not beside it.
+
+    For a held-out part, `like` is the heading of the training table.
+    """
     table = read_table(path, options.decimal)
     skipped = {table.find(name) for name in options.ignore}
     if table.has_header and not table.names[0] and 0 not in skipped:
@@ -50,7 +55,11 @@ def read_columns(path: Path, options: Options, images: Path | None = None) -> So
         groups = table.texts(group)
     text = table.find(options.text_column) if options.text_column else None
     free = [i for i in range(len(table.names)) if i not in {*skipped, *box, files, text}]
-    label = _label_column(table, free, options.label)
+    if like:
+        label = _held_out_label_column(table, free, options.label, like)
+    else:
+        label = _label_column(table, free, options.label)
+    heading = Heading(table.names, table.names[label])
     free = [i for i in free if i != label]
     labels = _labels(table, label, options.regression)
     note = f"labels from column {table.names[label]!r}"
@@ -58,15 +67,19 @@ def read_columns(path: Path, options: Options, images: Path | None = None) -> So
         pictures = listed_pictures(table, files, images)
         groups = groups or file_groups(pictures.paths, labels, options.group)
         defaults = SIGN_DEFAULTS if "Roi.X1" in table.names else {}
-        return Source({"train": Part(pictures, labels, groups)}, defaults=defaults, note=note)
+        return Source(
+            {"train": Part(pictures, labels, groups)}, defaults=defaults, note=note, heading=heading
+        )
     text = text_column(table, free) if text is None else text
     if text is not None:
         note = f"text from column {table.names[text]!r}, {note}"
-        return Source({"train": Part(table.texts(text), labels, groups)}, note=note)
+        return Source(
+            {"train": Part(table.texts(text), labels, groups)}, note=note, heading=heading
+        )
     if not free:
         raise ValueError(f"{path} has no column of features beside its labels")
     features = replace(table, features=free)
-    return Source({"train": Part(features, labels, groups)}, note=note)
+    return Source({"train": Part(features, labels, groups)}, note=note, heading=heading)
 
 
 def _has_column(table: Table, name: str) -> bool:
@@ -83,6 +96,19 @@ def _label_column(table: Table, free: list[int], name: str | None) -> int:
     if not (candidates := [i for i in free if not _is_prose(table, i)]):
         raise ValueError(f"{table.path} has no column of labels; name one with --label")
     return candidates[-1]
+
+
+def _held_out_label_column(table: Table, free: list[int], name: str | None, like: Heading) -> int:
+    """The training table's, or one that replaces it. Never one of that table's inputs."""
+    is_narrower = len(table.names) < len(like.names)
+    own, trained = ([each.casefold() for each in names] for names in (table.names, like.names))
+    if like.label.casefold() in own and (table.has_header or not is_narrower):
+        return table.find(like.label)
+    if table.named(LABEL_NAMES) is not None or not is_narrower:
+        found = _label_column(table, free, name)
+        if own[found] not in trained:
+            return found
+    raise NoLabels(f"{table.path} has no column {like.label!r}")
 
 
 def _labels(table: Table, column: int, regression: bool) -> Any:

@@ -25,7 +25,16 @@ from neonish.data.files import (
 )
 from neonish.data.options import Options
 from neonish.data.pictures import PictureFiles
-from neonish.data.source import Part, Source, only, part_named, without_part, words
+from neonish.data.source import (
+    Heading,
+    NoLabels,
+    Part,
+    Source,
+    only,
+    part_named,
+    without_part,
+    words,
+)
 
 _KINDS = (
     "a folder for each class, a text file for each class, a CSV or TSV table, .npz, HDF5, IDX, or "
@@ -49,25 +58,26 @@ def _is_paperwork(path: Path) -> bool:
     return bool({"readme", "license", "licence", "notice"} & set(words(path.name)))
 
 
-def read_path(path: Path, options: Options) -> Source:
+def read_path(path: Path, options: Options, like: Heading | None = None) -> Source:
+    """For a held-out part, `like` is the heading of the training part, if that is a table."""
     if path.is_dir():
-        return _read_folder(path, options)
+        return _read_folder(path, options, like)
     if not path.is_file():
         raise FileNotFoundError(f"there is no file or folder {path}")
     if is_archive(path):
-        return _read_folder(unpacked(path), options)
+        return _read_folder(unpacked(path), options, like)
     if records.is_record_file(path):
         return records.read_records(path)
     if is_array_file(path):
         return read_arrays(path)
     if is_table(path) or is_text(path):
-        return read_columns(path, options)
+        return read_columns(path, options, like=like)
     if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".numbers"):
         raise ValueError(f"{path} is a workbook, which is not read: save its sheet as CSV")
     raise ValueError(f"{path} is not a data set: that is {_KINDS}")
 
 
-def _read_folder(folder: Path, options: Options) -> Source:
+def _read_folder(folder: Path, options: Options, like: Heading | None = None) -> Source:
     if source := cifar.read_folder(folder):
         return source
     if (folder / "Final_Training" / "Images").is_dir():
@@ -87,17 +97,13 @@ def _read_folder(folder: Path, options: Options) -> Source:
     if len(folders) > 1:
         return _read_classes(folder, folders, files, options)
     if data_file := only(data_files, f"{folder} holds several data sets; name one"):
-        return read_path(data_file, options)
+        return read_path(data_file, options, like)
     if len(class_files := _class_files(files)) > 1:
         _warn_of_strays(folder, [file for file in files if file not in class_files])
         return read_class_files(class_files)
     if folders and not any(map(is_picture, files)):
-        return _read_folder(folders[0], options)
+        return _read_folder(folders[0], options, like)
     raise NoLabels(f"{folder} holds no labelled data: that is {_KINDS}")
-
-
-class NoLabels(ValueError):
-    """A folder has nothing in it that gives classes."""
 
 
 def _holds_labels(path: Path) -> bool:
@@ -129,7 +135,7 @@ def _joined(paths: dict[str, Path], options: Options) -> Source:
     for part, path in paths.items():
         if part != "train":
             try:
-                source = read_path(path, options)
+                source = read_path(path, options, whole.heading)
             except NoLabels:
                 warn(f"{path} has no labels, so it was left out")
                 continue

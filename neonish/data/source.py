@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 PARTS = ("train", "validation", "test")
 _PART_WORDS = {
@@ -24,6 +24,17 @@ class Part:
     groups: Any = None
 
 
+class Heading(NamedTuple):
+    """The names of a table's columns, and of the one among them that holds the labels."""
+
+    names: list[str]
+    label: str
+
+
+class NoLabels(ValueError):
+    """A folder or a table has nothing in it that gives classes."""
+
+
 @dataclass
 class Source:
     parts: dict[str, Part]
@@ -32,6 +43,7 @@ class Source:
     cropped: bool = False  # image arrays that were cut to their boxes when they were made
     defaults: dict[str, Any] = field(default_factory=dict)  # for the options that were not given
     note: str = ""  # what the user should be told about how it was read
+    heading: Heading | None = None  # if it was read from a table
 
 
 def words(name: str) -> list[str]:

@@ -259,7 +259,9 @@ def _is_header(cells: list[str], below: list[list[str]]) -> bool:
     columns = [[row[i] for row in below if row[i:] and row[i]] for i in range(len(cells))]
     pairs = list(zip(cells, columns, strict=True))
     known = (*LABEL_NAMES, *TEXT_NAMES)
-    if any("_".join(words(cell)) in known and cell not in column for cell, column in pairs):
+    copies = below.count(cells) if 10 * below.count(cells) <= len(below) else 0  # of joined files
+    named_ones = [(cell, column) for cell, column in pairs if "_".join(words(cell)) in known]
+    if any(column.count(cell) <= copies for cell, column in named_ones):
         return True
     typed = [
         cell
