@@ -191,7 +191,7 @@ def _rounding_of_terms(
     if name in _PRODUCTS and (tiled or arithmetic.precision != "fp32"):
         first, second = (np.square(x) for x in op.inputs[:2])
         if tiled:  # a tile mixes its pixels, and so their errors and their NaNs
-            first = _blurred(first, arithmetic.tile + 1)
+            first = _blurred(first, arithmetic.tile + 1, op.attrs["dilation"])
         unit = _OPERAND_UNITS[arithmetic.precision] + (WINOGRAD_ERROR if tiled else 0)
         (squares,) = op.compute([first, second])
         if tiled and name == "conv_weight_grad":  # and it mixes taps, whatever padding each sees
@@ -201,12 +201,12 @@ def _rounding_of_terms(
     return parts
 
 
-def _blurred(x: Array, radius: int) -> Array:
-    """The mean of the pixels within `radius` of each, along all spatial axes."""
-    for axis in range(2, x.ndim):
+def _blurred(x: Array, radius: int, steps: Sequence[int]) -> Array:
+    """The mean of the pixels within `radius` steps of each, along all spatial axes."""
+    for axis, step in enumerate(steps, start=2):
         line = np.moveaxis(x, axis, 0)
         total, count = line.copy(order="K"), np.ones((len(line),) + (1,) * (x.ndim - 1))
-        for shift in range(1, min(radius + 1, len(line))):
+        for shift in range(step, min(radius * step + 1, len(line)), step):
             for sums, terms in ((total, line), (count, np.ones_like(count))):
                 sums[shift:] += terms[:-shift]
                 sums[:-shift] += terms[shift:]

@@ -20,7 +20,7 @@ from neonish.compiler.plan import optimise
 from neonish.core.trace import trace
 from tests.mkl.support import assert_close, run_kernel, start
 
-# N, C, H, W, K, taps, options
+# N, C, H, W, K, taps (a side, or both), options
 SHAPES = {
     "3x3-padded": (3, 19, 13, 11, 37, 3, {"padding": 1}),
     "3x3-many-channels": (1, 300, 7, 8, 70, 3, {}),
@@ -29,6 +29,10 @@ SHAPES = {
     "5x5-over-padded": (2, 17, 6, 9, 18, 5, {"padding": (5, 2)}),
     "2x2": (2, 9, 7, 10, 5, 2, {"padding": 1}),
     "7x7": (1, 9, 12, 11, 5, 7, {"padding": 3}),
+    "1x7": (2, 17, 6, 19, 18, (1, 7), {"padding": (0, 3), "dilation": (2, 1)}),
+    "3x1": (3, 9, 13, 5, 20, (3, 1), {"padding": 1}),
+    "5x3-dilated": (2, 9, 23, 16, 17, (5, 3), {"padding": (4, 1), "dilation": (3, 2)}),
+    "stride-4": (2, 3, 23, 90, 5, 11, {"stride": 4}),
     "first-layer": (3, 3, 21, 38, 20, 7, {"stride": 2, "padding": 3}),
     "grey": (5, 1, 14, 19, 21, 3, {"dilation": (2, 1)}),
     "strided-dilated": (2, 18, 12, 15, 33, 3, {"stride": (3, 2), "dilation": (1, 2), "padding": 2}),
@@ -49,7 +53,7 @@ TAILS = {
 
 def filter_shape(shape):
     _, c, _, _, k, taps, options = shape
-    return k, c // options.get("groups", 1), taps, taps
+    return k, c // options.get("groups", 1), *np.broadcast_to(taps, 2).tolist()
 
 
 def methods_for(backend, problem):
@@ -104,7 +108,8 @@ def test_each_method_matches_the_reference(shape, tail):
 
 
 def one_tile_size(method):
-    return "winograd" not in method.name or method.name.startswith("winograd:F(4x4,3x3)")
+    tiles = "F(4x4,3x3)", "F(1x2,1x7)", "F(4x1,3x1)", "F(3x5,5x3)"
+    return "winograd" not in method.name or any(tile in method.name for tile in tiles)
 
 
 @pytest.mark.parametrize("threads", [1, 3, 16])

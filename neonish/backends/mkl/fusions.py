@@ -15,6 +15,7 @@ from neonish.compiler import pool_gradients, recompute
 from neonish.compiler.fusion import Matcher, fuse, in_running_order
 from neonish.compiler.simplify import drop_dead_nodes
 from neonish.core.graph import Graph, Node, Value
+from neonish.ops.conv import CONVOLUTIONS
 from neonish.ops.pool import MAX_POOLS
 
 if TYPE_CHECKING:
@@ -47,7 +48,7 @@ def passes(backend: MklBackend) -> list[Callable[[Graph], Graph]]:
         graph = _unpool_for_each_convolution(graph, backend.lanes)
         match = Matcher(graph, fusible)
         chains = [
-            (_forward_chain if node.op == "conv2d" else _backward_chain)(match, node)
+            (_forward_chain if node.op in CONVOLUTIONS else _backward_chain)(match, node)
             for node in graph.nodes
             if is_ours(node, backend.lanes) and fusible(node)
         ]
@@ -132,7 +133,8 @@ def _backward_chain(match: Matcher, gradient: Node) -> list[Node]:
     sums = match.reader(
         dx, "batch_norm_param_grads", lambda n: n.inputs[0] is dx and n.inputs[1] is not dx
     )
-    return chain + (sums or match.reader(dx, "sum", lambda node: node.attrs["axis"] == (0, 2, 3)))
+    all_but_channels = (0, *range(2, dx.ndim))
+    return chain + (sums or match.reader(dx, "sum", lambda n: n.attrs["axis"] == all_but_channels))
 
 
 def _with_prologues(graph: Graph, match: Matcher, chains: list[list[Node]]) -> list[list[Node]]:
@@ -171,7 +173,7 @@ def _unpool_for_each_convolution(graph: Graph, lanes: int) -> Graph:
     makers, consumers = graph.producers(), graph.consumers()
     nodes = []
     for node in graph.nodes:
-        if is_ours(node, lanes) and node.op != "conv2d":
+        if is_ours(node, lanes) and node.op not in CONVOLUTIONS:
             dy = node.inputs[node.op == "conv_weight_grad"]
             unpool = makers.get(dy)
             if (

@@ -64,6 +64,13 @@ def depthwise_block(F, x, w, weight, bias):
     return norm_add_relu(F, F.conv2d(y, w, padding=1, groups=len(w)), bias, weight, x)
 
 
+def depthwise_sequence_block(F, x, w, b, weight, bias):
+    def convolve(x):
+        return F.conv1d(x, w, b, padding=2, groups=len(w))
+
+    return F.relu(normalise(F, convolve(F.relu(convolve(x) + x)), weight, bias))
+
+
 def grouped_conv_relu_pool(F, x, w, b):
     return F.max_pool2d(F.relu(F.conv2d(F.relu(x), w, b, groups=len(w) // w.shape[1])), 2)
 
@@ -125,6 +132,7 @@ CASES = [
     chain(residual_block, (2, 16, 8, 8), *[weights(16, 16, 3, 3)] * 2, (16,), (16,)),
     chain(projected_block, _IMAGES, weights(32, 19, 3, 3), weights(32, 19, 1, 1), (32,), (32,)),
     chain(depthwise_block, _IMAGES, weights(19, 1, 3, 3), (19,), (19,)),
+    chain(depthwise_sequence_block, (2, 19, 11), *conv(19, 1, 5), (19,), (19,)),
     chain(shared_filter, _IMAGES, *conv(19, 19, 3, 3)),
     chain(classifier, (5, 33), *conv(17, 33), *conv(10, 17), integers(5, high=10)),
 ]

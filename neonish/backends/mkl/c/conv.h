@@ -44,7 +44,7 @@ typedef struct {
     double eps;
 
     /* How the work is divided. */
-    i64 bands, band_rows, band_sites, unit_bands, panels; /* a band has `band_rows` lines of sites */
+    i64 bands, band_rows, line_sites, band_sites, unit_bands, panels; /* a band has `band_rows` lines of sites */
     i64 band_parts, panel_parts, chunk_blocks; /* the weight gradient also splits the channels, */
     i64 task_vectors;                          /* and each of its tasks has so many sums */
     i64 site_stride, depth_stride, point_stride; /* of the gathered sites, in floats */

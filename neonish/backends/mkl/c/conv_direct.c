@@ -13,7 +13,7 @@
 
 /* A band is one row of sites, or two if they are pooled. */
 #define BAND_ROWS a->band_rows
-#define ROW_SITES (a->band_sites / BAND_ROWS)
+#define ROW_SITES a->line_sites
 
 static void spread_filters(const conv_args *a, const vf *g, i64 count, i64 vectors, vf *to) {
     for (i64 tap = 0, taps = a->taps; tap < taps; tap++, to += a->channels * vectors) {
@@ -32,16 +32,20 @@ static void collect_filters(const conv_args *a, vf *g, i64 channels, const vf *f
 
 #if PLANAR
 
-/* Copy every `step`th float of some rows. Whole vectors are written, so each row must come after
- * the one before, whose excess it overwrites. */
-INLINE void copy_rows(const float *from, i64 from_stride, const i64 step, i64 rows, i64 columns, float *to) {
+INLINE vf load_every(const int step, const float *at) {
+    if (step == 1) return load(at);
+    const vf first = even_lanes(load(at), load(at + LANES));
+    return step == 2 ? first : even_lanes(first, even_lanes(load(at + 2 * LANES), load(at + 3 * LANES)));
+}
+
+/* Copy every `step`th float of some rows. `by_vectors`, whole ones are written, so each row must come
+ * after the one before, whose excess it overwrites. */
+INLINE void copy_rows(const int by_vectors, const float *from, i64 from_stride, i64 step, i64 rows, i64 columns, float *to) {
     for (const float *end = from + rows * from_stride; from != end; from += from_stride, to += columns) {
-        if (step > 2) for (i64 i = 0; i < columns; i++) to[i] = from[i * step];
+        if (!by_vectors) for (i64 i = 0; i < columns; i++) to[i] = from[i * step];
         else for (i64 i = 0; i < columns; i += 2 * LANES)
-            UNROLL for (i64 j = 0; j < 2; j++) {
-                const float *at = from + (i + j * LANES) * step;
-                if (i + j * LANES < columns) store(to + i + j * LANES, step == 1 ? load(at) : even_lanes(load(at), load(at + LANES)));
-            }
+            UNROLL for (i64 j = 0; j < 2 * LANES; j += LANES)
+                if (i + j < columns) store(to + i + j, load_every(step, from + (i + j) * step));
     }
 }
 
@@ -64,9 +68,10 @@ static void gather(const conv_args *restrict a, run r, i64 first, i64 count, flo
         for (i64 tap = 0; tap < a->taps; tap++) {
             const float *from = corner + a->tap_table[3 * tap + 1] * stride + a->tap_table[3 * tap + 2];
             float *to = sites + (tap * count + c) * a->depth_stride + r.site;
-            if (step == 1) copy_rows(from, a->stride_down * stride, 1, rows, columns, to);
-            else if (step == 2) copy_rows(from, a->stride_down * stride, 2, rows, columns, to);
-            else copy_rows(from, a->stride_down * stride, greater(step, 3), rows, columns, to);
+            if (step == 1) copy_rows(1, from, a->stride_down * stride, 1, rows, columns, to);
+            else if (step == 2) copy_rows(1, from, a->stride_down * stride, 2, rows, columns, to);
+            else if (step == 4) copy_rows(1, from, a->stride_down * stride, 4, rows, columns, to);
+            else copy_rows(0, from, a->stride_down * stride, step, rows, columns, to);
         }
     }
 }

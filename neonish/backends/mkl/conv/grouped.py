@@ -21,8 +21,7 @@ def grouped_method(p: Problem, target: Target) -> Method:
     up, back = min(rows), min(columns)
     reach_down, reach_across = max(rows) - up + 1, max(columns) - back + 1
 
-    lines = ceil_div(given["out_height"], given["phases_down"])
-    line_sites = ceil_div(given["out_width"], given["phases_across"])
+    lines, line_sites = ceil_div(given["out_height"], given["phases_down"]), given["line_sites"]
     strip_width = (round_up(line_sites, TILE_SITES) - 1) * given["stride_across"] + reach_across
     line_vectors = given["stride_down"] * strip_width + given["phases_down"] * given["out_width"]
     most_lines = max(STRIP_BYTES // (4 * target.lanes * line_vectors), reach_down)

@@ -6,11 +6,11 @@ import itertools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from neonish.backends.mkl.conv import winograd
 from neonish.backends.mkl.conv.problem import Pair, Problem
-from neonish.core.layout import ceil_div
+from neonish.core.layout import ceil_div, round_up
 
 WORTHWHILE_RUN = 96  # vectors that the epilogue takes at a time, if it can
 LARGEST_TILE = 5  # with 6, the rounding error comes too close to the checker's bound
@@ -56,48 +56,76 @@ def sizes(p: Problem, size: Pair, out_size: Pair) -> dict[str, Any]:
     }
 
 
+class _Axis(NamedTuple):
+    """Winograd's F(tile, taps) along one axis of the image."""
+
+    tile: int
+    taps: int
+    dilation: int
+
+    @property
+    def span(self) -> int:
+        return self.tile + self.taps - 1
+
+    @property
+    def margin(self) -> int:
+        """By how many pixels a window reaches past its first."""
+        return (self.taps - 1) * self.dilation
+
+    def tiles(self, pixels: int) -> int:
+        return round_up(ceil_div(pixels, self.tile), self.dilation)
+
+    def macros(self, name: str) -> dict[str, Any]:
+        own = self._asdict() | winograd.transforms(self.tile, self.taps)
+        return {f"{key.upper()}_{name}": value for key, value in own.items()}
+
+
 def winograd_methods(p: Problem) -> Iterator[Method]:
-    taps = p.taps[0]
-    if p.taps == (taps, taps) and taps > 1 and p.stride == p.dilation == (1, 1):
-        for tile in (span - taps + 1 for span in winograd.POINTS):
-            if 2 <= tile <= LARGEST_TILE:
-                yield _winograd(p, tile, overlap_add=False)
-                if p.transposed:
-                    yield _winograd(p, tile, overlap_add=True)
+    if p.stride != (1, 1) or p.taps == (1, 1):
+        return
+    for span in winograd.POINTS:
+        down, across = (
+            _Axis(span - taps + 1, taps, dilation) if taps > 1 else _Axis(1, 1, 1)
+            for taps, dilation in zip(p.taps, p.dilation, strict=True)
+        )
+        if all(axis.taps == 1 or 2 <= axis.tile <= LARGEST_TILE for axis in (down, across)):
+            yield _winograd(p, down, across, overlap_add=False)
+            if p.transposed:
+                yield _winograd(p, down, across, overlap_add=True)
 
 
-def _winograd(p: Problem, tile: int, overlap_add: bool) -> Method:
-    taps = p.taps[0]
-    span = tile + taps - 1
-    flipped = p.transposed and not overlap_add
-    top, left = (taps - 1 - padding if flipped else padding for padding in p.padding)
-    down, across = (ceil_div(size, tile) for size in (p.size if overlap_add else p.out_size))
+def _winograd(p: Problem, down: _Axis, across: _Axis, overlap_add: bool) -> Method:
+    top, left = p.padding
+    if p.transposed and not overlap_add:  # the filters are flipped
+        top, left = down.margin - top, across.margin - left
+    height, width = p.size if overlap_add else p.out_size
+    lines, line_sites = down.tiles(height), across.tiles(width)
     if overlap_add:
-        band_rows, raw_vectors = down, math.prod(p.out_size)
-    else:  # no pooling window may lie across two bands
-        band_rows = 2 if tile % 2 and p.y_is_pooled and not p.is_weight_grad else 1
-        raw_vectors = WORTHWHILE_RUN + band_rows * tile * p.out_size[1]
-    macros = {
-        "TILE": tile,
-        "TAPS": taps,
-        "OVERLAP_ADD": overlap_add,
-        "WORTHWHILE_RUN": WORTHWHILE_RUN,
-    }
+        band_rows, raw_vectors = lines, math.prod(p.out_size)
+    else:  # neither interleaved tiles nor a pooling window may lie across two bands
+        splits_windows = down.tile * down.dilation % 2 and p.y_is_pooled and not p.is_weight_grad
+        band_rows = down.dilation * (2 if splits_windows else 1)
+        raw_vectors = WORTHWHILE_RUN + band_rows * down.tile * p.out_size[1]
+    columns = line_sites * across.tile + across.margin
+    points, mean_span = down.span * across.span, (down.span + across.span) / 2
     return Method(
-        f"winograd:F({tile}x{tile},{taps}x{taps})" + "^T" * overlap_add,
+        f"winograd:F({down.tile}x{across.tile},{down.taps}x{across.taps})" + "^T" * overlap_add,
         "conv_winograd.c",
-        macros | winograd.transforms(tile, taps),
-        sizes(p, p.size, p.out_size) | {"top": top, "left": left, "band_rows": band_rows},
-        bands=ceil_div(down, band_rows),
-        band_sites=band_rows * across,
-        points=span**2,
-        site_products=span**2 | 1,
-        spare_vectors=(across * tile + span + max(p.size[1], p.out_size[1])) * span + raw_vectors,
-        gather_cycles=(span + 1) * span**2,
-        finish_cycles=(span + 2 * overlap_add) * span**2,
-        tile=span,
-        band_step=band_rows * tile,
-        band_lead=0 if p.is_weight_grad else max(taps - 1 - top, 0),
+        {"OVERLAP_ADD": overlap_add, "WORTHWHILE_RUN": WORTHWHILE_RUN}
+        | down.macros("DOWN")
+        | across.macros("ACROSS"),
+        sizes(p, p.size, p.out_size)
+        | {"top": top, "left": left, "band_rows": band_rows, "line_sites": line_sites},
+        bands=ceil_div(lines, band_rows),
+        band_sites=band_rows * line_sites,
+        points=points,
+        site_products=points | 1,
+        spare_vectors=(columns + max(p.size[1], p.out_size[1])) * down.span + raw_vectors,
+        gather_cycles=(mean_span + 1) * points,
+        finish_cycles=(mean_span + 2 * overlap_add) * points,
+        tile=max(down.span, across.span),
+        band_step=band_rows * down.tile,
+        band_lead=0 if p.is_weight_grad else max(down.margin - top, 0),
     )
 
 
@@ -144,12 +172,12 @@ def direct_method(p: Problem, planar: bool, lanes: int) -> Method:
         sizes(p, size, out_size)
         | {"top": top, "left": left, "stride_down": steps[0], "stride_across": steps[1]}
         | {"reach_down": reach[0], "reach_across": reach[1], "band_rows": band_rows}
-        | {"phases_down": phases_down, "phases_across": phases_across},
+        | {"phases_down": phases_down, "phases_across": phases_across, "line_sites": columns},
         bands=ceil_div(out_size[0], phases_down * band_rows),
         band_sites=columns * band_rows,
         depth_taps=math.prod(p.taps),
         site_products=len(phases),
-        spare_vectors=max(size[1], out_size[1]) + (reach[0] * padded_row + 2) * planar,
+        spare_vectors=max(size[1], out_size[1]) + (reach[0] * padded_row + 4) * planar,
         spare_vectors_per_band=band_vectors,
         gather_cycles=math.prod(p.taps) * (3 * p.channels / lanes if planar else 4),
         finish_cycles=2 * len(phases),

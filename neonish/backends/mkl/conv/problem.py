@@ -12,7 +12,7 @@ import numpy as np
 from neonish.core.graph import Node, Value
 from neonish.ops.conv import conv_values
 
-CONV_OPS = ("conv2d", "conv_input_grad", "conv_weight_grad")
+CONV_OPS = ("conv1d", "conv2d", "conv_input_grad", "conv_weight_grad")
 MAX_TAPS = 128  # a block of filters is transposed on the stack
 
 Pair = tuple[int, int]
@@ -53,11 +53,13 @@ def is_ours(node: Node, lanes: int) -> bool:
     if node.op not in CONV_OPS:
         return False
     x, w, _ = conv_values(node)
-    if x.ndim != 4 or x.dtype != np.float32 or not x.size * w.size:
+    if x.ndim > 4 or x.dtype != np.float32 or not x.size * w.size:
         return False
-    # Where a group fills a whole vector, oneDNN is faster.
-    groups_share_vectors = x.shape[1] == w.shape[0] and lanes // 2 % w.shape[1] == 0
-    return (node.attrs["groups"] == 1 or groups_share_vectors) and math.prod(_size(w)) <= MAX_TAPS
+    if node.attrs["groups"] == 1:  # a long sequence would be one band, and too large for L2
+        return x.ndim == 4 and math.prod(_size(w)) <= MAX_TAPS
+    return (
+        x.shape[1] == w.shape[0] and lanes // 2 % w.shape[1] == 0
+    )  # oneDNN is faster on wider ones
 
 
 def convolution_of(node: Node) -> Node:
@@ -77,9 +79,12 @@ def read(node: Node) -> tuple[Problem, dict[str, Value], dict[str, Any]]:
     x, w, y = conv_values(main)
     if main.op == "conv_input_grad":
         x, y = y, x
-    window = {name: main.attrs[name] for name in ("stride", "padding", "dilation", "groups")}
+    neutral = {"stride": 1, "padding": 0, "dilation": 1}  # a sequence is an image of one row
+    window = {name: (down, *main.attrs[name])[-2:] for name, down in neutral.items()}
     counts = x.shape[0], x.shape[1], y.shape[1]
-    problem = Problem(main.op, *counts, _size(x), _size(y), _size(w), **window)
+    problem = Problem(
+        main.op, *counts, _size(x), _size(y), _size(w), groups=main.attrs["groups"], **window
+    )
     pointers = {"x": x, "w": w, "y": y}
     flags: dict[str, Any] = {}
     if len(main.inputs) == 3:
@@ -120,7 +125,7 @@ def read(node: Node) -> tuple[Problem, dict[str, Value], dict[str, Any]]:
 
 
 def _size(image: Value) -> Pair:
-    return image.shape[2], image.shape[3]
+    return math.prod(image.shape[2:-1]), image.shape[-1]
 
 
 def _covered(image: Value) -> Pair:

@@ -46,7 +46,7 @@ def _with_roots(roots: list[Fraction], length: int) -> list[Fraction]:
 def matrices(tile: int, taps: int) -> tuple[Matrix, Matrix, Matrix]:
     """A (span x tile), G (span x taps) and B^T (span x span)."""
     span = tile + taps - 1
-    points = POINTS[span]
+    points = POINTS[span] if span > 1 else ()
 
     def evaluation(size: int) -> Matrix:
         at_infinity = [Fraction(power == size - 1) for power in range(size)]
@@ -113,13 +113,13 @@ def _statement(matrix: Matrix) -> str:
 
 @cache
 def transforms(tile: int, taps: int) -> dict[str, str]:
-    """The macros of conv_winograd.c."""
+    """The macros of conv_winograd.c, for one axis."""
     a, g, b_transposed = matrices(tile, taps)
     return {
-        "TRANSFORM_INPUT": _statement(b_transposed),
-        "TRANSFORM_FILTER": _statement(g),
-        "TRANSFORM_OUTPUT": _statement(_transposed(a)),
-        "TRANSFORM_OUTPUT_GRADIENT": _statement(a),
-        "TRANSFORM_INPUT_GRADIENT": _statement(_transposed(b_transposed)),
-        "TRANSFORM_FILTER_GRADIENT": _statement(_transposed(g)),
+        "INPUT": _statement(b_transposed),
+        "FILTER": _statement(g),
+        "OUTPUT": _statement(_transposed(a)),
+        "OUTPUT_GRADIENT": _statement(a),
+        "INPUT_GRADIENT": _statement(_transposed(b_transposed)),
+        "FILTER_GRADIENT": _statement(_transposed(g)),
     }

@@ -1,4 +1,4 @@
-"""Our own 2-D convolutions. The estimated cost decides which method a node gets."""
+"""Our own convolutions. The estimated cost decides which method a node gets."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ def by_estimated_cost(backend: MklBackend, node: Node, offered: Layouts) -> Iter
     """The methods that promise to beat the direct one, and then that."""
     require(
         is_ours(convolution_of(node), backend.lanes),
-        "it is empty, not 2-D or not float32, or has a huge filter or large groups",
+        "it is empty, not float32, or has a rank, a filter size or groups that are left to oneDNN",
     )
     (problem, pointers, _), target = read(node), target_of(backend)
     if problem.groups > 1:
@@ -73,7 +73,7 @@ def convolution(backend: MklBackend, node: Node, method: Method) -> Kernel:
         "two of its inputs are one",
     )
     plain = pointers["w"], pointers.get("y_sum"), pointers["x"] if method.planar else None
-    layouts = [PLAIN if value.ndim < 4 or value in plain else backend.blocked for value in values]
+    layouts = [PLAIN if value.ndim < 2 or value in plain else backend.blocked for value in values]
     packing = Packing((values.index(pointers["w"]),), plan.packed_bytes, binder.pack)
     return Kernel(
         method.name,

@@ -65,7 +65,8 @@ def _layout_of(backend: MklBackend, memory: dnnl.Handle, shape: Shape) -> Layout
 
 
 def _choose(backend: MklBackend, node: Node) -> tuple[dnnl.Primitive, list[Layout]]:
-    """Let oneDNN pick the layouts. If it picks one that our kernels lack, offer it those."""
+    """Let oneDNN pick the layouts. If it picks one that our kernels lack, or one in which it has no
+    direct kernel, offer it ours."""
     (x, _, y), (x_role, _, y_role) = conv_values(node), _roles(node)
     found, cause = [], "oneDNN wants a layout that mkl lacks"
     for asked in (None, CHANNELS_LAST, PLAIN):
@@ -78,10 +79,14 @@ def _choose(backend: MklBackend, node: Node) -> tuple[dnnl.Primitive, list[Layou
         y_layout = _layout_of(backend, primitive.memory(y_role), y.shape)
         if x_layout and y_layout:
             found.append((primitive, [x_layout, y_layout]))
-            if not primitive.slow_because:
-                return found[-1]
+            if not any(_drawbacks(primitive)):
+                break
     require(found, cause)
-    return found[0]
+    return min(found, key=lambda option: _drawbacks(option[0]))
+
+
+def _drawbacks(primitive: dnnl.Primitive) -> tuple[bool, bool]:
+    return bool(primitive.slow_because), ":gemm:" in primitive.implementation
 
 
 @KERNELS.register(
