@@ -87,6 +87,22 @@ def separable_net(rng):
     return [*layers, *[L.Pooling(2)] * (rng.random() < 0.5)], shape
 
 
+def segmenter(rng):
+    """Dilated, oblong and transposed convolutions."""
+    shape, layers = (rng.randint(3, 40), rng.randint(9, 25), rng.randint(9, 25)), []
+    for _ in range(2):
+        height, width = rng.choice([(3, 3), (3, 3), (1, 7), (5, 1), (3, 5)])
+        dilation = rng.choice([1, 2, 3, 6])
+        padding = {"pad_h": height // 2 * dilation, "pad_w": width // 2 * dilation}
+        options = {"activation": activation(rng), **bias_or_norm(rng)}
+        fshape = height, width, rng.randint(20, 70)
+        layers.append(L.Conv(fshape, padding=padding, dilation=dilation, **options))
+    size, stride = rng.choice([(2, 2), (4, 2), (3, 1)])
+    options = {"activation": activation(rng), **bias_or_norm(rng)}
+    layers.append(L.Deconv((size, size, rng.randint(1, 20)), strides=stride, **options))
+    return [*layers, *[L.Pooling(2)] * (rng.random() < 0.5)], shape
+
+
 def perceptron(rng):
     layers = [
         L.Affine(rng.randint(1, 70), activation=activation(rng), **bias_or_norm(rng))
@@ -130,7 +146,8 @@ def random_problem(seed):
     """The first four arguments of `check`, on the current backend."""
     rng = random.Random(seed)
     family = rng.choice([convnet] * 7 + [perceptron, perceptron, sequence_model])
-    family = fused_convnet if seed % 5 == 4 else separable_net if seed % 10 == 7 else family
+    by_seed = {4: fused_convnet, 9: fused_convnet, 7: separable_net, 8: segmenter}
+    family = by_seed.get(seed % 10, family)
     (layers, shape), size = family(rng), rng.choice([1, 2, 3, 5, 8, 13])
     if family is perceptron and seed % 2:
         size += 16  # dense layers take other kernels for a few rows

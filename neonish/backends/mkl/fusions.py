@@ -8,14 +8,13 @@ from typing import TYPE_CHECKING
 
 from neonish.backends.codegen.expressions import is_supported
 from neonish.backends.mkl import dense_fusions
-from neonish.backends.mkl.conv.problem import is_ours
+from neonish.backends.mkl.conv.problem import GRADIENTS, is_ours
 from neonish.compiler import fuse_elementwise as elementwise
 from neonish.compiler import fuse_row_updates as row_updates
 from neonish.compiler import pool_gradients, recompute
 from neonish.compiler.fusion import Matcher, fuse, in_running_order
 from neonish.compiler.simplify import drop_dead_nodes
 from neonish.core.graph import Graph, Node, Value
-from neonish.ops.conv import CONVOLUTIONS
 from neonish.ops.pool import MAX_POOLS
 
 if TYPE_CHECKING:
@@ -48,7 +47,7 @@ def passes(backend: MklBackend) -> list[Callable[[Graph], Graph]]:
         graph = _unpool_for_each_convolution(graph, backend.lanes)
         match = Matcher(graph, fusible)
         chains = [
-            (_forward_chain if node.op in CONVOLUTIONS else _backward_chain)(match, node)
+            (_backward_chain if node.op in GRADIENTS else _forward_chain)(match, node)
             for node in graph.nodes
             if is_ours(node, backend.lanes) and fusible(node)
         ]
@@ -111,9 +110,8 @@ def _forward_chain(match: Matcher, conv: Node) -> list[Node]:
         return [conv, *moments]
     chain = _with_residual(match, [conv, *match.follower(conv, "batch_norm")], "relu")
     image = chain[-1].output
-    if any(node.op == "add" for node in chain) or not match.is_read_only_by(
-        image, "max_pool2d", "max_pool_index"
-    ):
+    can_pool = conv.op == "conv2d" and all(node.op != "add" for node in chain)
+    if not (can_pool and match.is_read_only_by(image, "max_pool2d", "max_pool_index")):
         return chain
     if not (pool := match.reader(image, "max_pool2d", _is_2x2)):
         return chain
@@ -173,14 +171,14 @@ def _unpool_for_each_convolution(graph: Graph, lanes: int) -> Graph:
     makers, consumers = graph.producers(), graph.consumers()
     nodes = []
     for node in graph.nodes:
-        if is_ours(node, lanes) and node.op not in CONVOLUTIONS:
+        if is_ours(node, lanes) and node.op in GRADIENTS:
             dy = node.inputs[node.op == "conv_weight_grad"]
             unpool = makers.get(dy)
             if (
                 unpool
                 and unpool.op == "max_pool_grad"
                 and _is_2x2(unpool)
-                and all(is_ours(reader, lanes) for reader in consumers[dy])
+                and all(n.op in GRADIENTS and is_ours(n, lanes) for n in consumers[dy])
             ):
                 nodes.append(replace(unpool, outputs=(Value(dy.shape, dy.dtype),)))
                 node = node.substitute({dy: nodes[-1].output})

@@ -71,6 +71,11 @@ def depthwise_sequence_block(F, x, w, b, weight, bias):
     return F.relu(normalise(F, convolve(F.relu(convolve(x) + x)), weight, bias))
 
 
+def upsampling_block(F, x, w, b, weight, bias):
+    y = F.relu(normalise(F, F.conv_transpose2d(x, w, stride=2, padding=1), weight, bias))
+    return F.max_pool2d(F.relu(F.conv_transpose2d(y, w, b, padding=2)), 2)
+
+
 def grouped_conv_relu_pool(F, x, w, b):
     return F.max_pool2d(F.relu(F.conv2d(F.relu(x), w, b, groups=len(w) // w.shape[1])), 2)
 
@@ -133,6 +138,7 @@ CASES = [
     chain(projected_block, _IMAGES, weights(32, 19, 3, 3), weights(32, 19, 1, 1), (32,), (32,)),
     chain(depthwise_block, _IMAGES, weights(19, 1, 3, 3), (19,), (19,)),
     chain(depthwise_sequence_block, (2, 19, 11), *conv(19, 1, 5), (19,), (19,)),
+    chain(upsampling_block, (2, 19, 4, 3), *conv(19, 19, 4, 4), (19,), (19,)),
     chain(shared_filter, _IMAGES, *conv(19, 19, 3, 3)),
     chain(classifier, (5, 33), *conv(17, 33), *conv(10, 17), integers(5, high=10)),
 ]

@@ -46,6 +46,8 @@ CASES = [
     conv((2, 5, 17), (7, 5, 4), stride=2, padding=2, dilation=2),
     conv((2, 3, 5, 6, 4), (4, 3, 2, 3, 3), stride=(1, 2, 1), padding=1),
     transposed((2, 17, 4, 5), (17, 9, 3, 3), stride=2, padding=1, output_padding=1),
+    transposed((2, 40, 9, 9), (40, 33, 3, 3), padding=1),
+    transposed((2, 18, 4, 5), (18, 1, 4, 4), stride=2, padding=1, groups=18),
     transposed((2, 4, 3, 3), (4, 3, 2, 3), groups=2, dilation=2),
     transposed((2, 4, 3, 3), (4, 3, 2, 3), stride=(1, 2), dilation=(3, 4), output_padding=(2, 3)),
     transposed((1, 3, 2, 3, 2), (3, 2, 2, 2, 3), stride=2),

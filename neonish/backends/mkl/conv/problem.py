@@ -12,7 +12,9 @@ import numpy as np
 from neonish.core.graph import Node, Value
 from neonish.ops.conv import conv_values
 
-CONV_OPS = ("conv1d", "conv2d", "conv_input_grad", "conv_weight_grad")
+GRADIENTS = ("conv_input_grad", "conv_weight_grad")
+CONV_OPS = ("conv1d", "conv2d", "conv_transpose2d", *GRADIENTS)
+_TRANSPOSED = ("conv_transpose2d", "conv_input_grad")
 MAX_TAPS = 128  # a block of filters is transposed on the stack
 
 Pair = tuple[int, int]
@@ -22,6 +24,7 @@ Pair = tuple[int, int]
 class Problem:
     """x -> y. For an input gradient, x is dy and y is dx. For a weight gradient, y is dy.
 
+    A transposed convolution is computed as the input gradient that it is.
     A pooled image counts only the rows and columns that its windows cover.
     """
 
@@ -41,7 +44,7 @@ class Problem:
 
     @property
     def transposed(self) -> bool:
-        return self.op == "conv_input_grad"
+        return self.op in _TRANSPOSED
 
     @property
     def is_weight_grad(self) -> bool:
@@ -77,7 +80,7 @@ def read(node: Node) -> tuple[Problem, dict[str, Value], dict[str, Any]]:
     """The problem, the value behind each of conv.h's pointers, and the epilogue's flags."""
     main = convolution_of(node)
     x, w, y = conv_values(main)
-    if main.op == "conv_input_grad":
+    if main.op in _TRANSPOSED:
         x, y = y, x
     neutral = {"stride": 1, "padding": 0, "dilation": 1}  # a sequence is an image of one row
     window = {name: (down, *main.attrs[name])[-2:] for name, down in neutral.items()}
