@@ -1,9 +1,11 @@
 """The plans of `mkl` really are fused, keep their layout, and reuse memory."""
 
 import numpy as np
+import pytest
 
 from neonish import ops
 from neonish.backends import gen_backend
+from neonish.backends.host import view
 from neonish.compiler import recompute
 from neonish.compiler.function import CompiledFunction
 from neonish.layers import GeneralizedCost
@@ -79,3 +81,10 @@ def test_a_large_network_recomputes_its_batch_norms_and_needs_less_memory(mkl, m
     assert fewer_bytes < 0.85 * kept_bytes
     for ours, theirs in zip(recomputed, kept, strict=True):
         np.testing.assert_array_equal(ours, theirs)
+
+
+@pytest.mark.parametrize("channels", [1, 2, 17])
+def test_a_sweep_leaves_zeros_in_the_padding_of_the_channels(mkl, channels):
+    y = ops.sigmoid(ops.conv2d(mkl.ones((2, 3, 4, 4)), mkl.ones((channels, 3, 1, 1))))
+    assert y.layout == mkl.blocked
+    assert np.count_nonzero(view(y.buffer, y.value, y.layout)) == y.size

@@ -61,7 +61,7 @@ def generated(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
     real_channels = None
     if layout != PLAIN and shape[1] % layout.block and not _keeps_padding_zero(node):
         real_channels = (np.arange(round_up(shape[1], layout.block)) < shape[1]).astype(np.int32)
-        is_real = Value((shape[1],) + (1,) * (len(shape) - 2), real_channels.dtype)
+        is_real = Value(real_channels.shape + (1,) * (len(shape) - 2), real_channels.dtype)
         inputs.append(is_real)
         strides.append(_strides(is_real, PLAIN, shape, layout))
         for i, y in enumerate(node.outputs):
