@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from neonish import autograd
+from neonish import NumericalError, autograd
 from neonish.callbacks import Callbacks
 from neonish.data import ArrayIterator, Sequences
 from neonish.initializers import Constant
@@ -26,8 +26,10 @@ from neonish.layers import (
     Tree,
 )
 from neonish.models import Model
+from neonish.optimizers import Adam, MultiOptimizer
 from neonish.transforms import (
     Accuracy,
+    CrossEntropyMulti,
     Identity,
     Logistic,
     LogLoss,
@@ -244,3 +246,23 @@ def test_whole_numbers_that_cannot_be_labels_are_targets_as_they_are(cpu, target
     assert float(cost) == pytest.approx((target**2 + 1) / 4)
     with pytest.raises(ValueError, match=f"label {target} in row 0"):
         Model([Linear(3)]).eval(data, Accuracy())
+
+
+def test_a_cross_entropy_of_raw_scores_asks_for_a_softmax(backend):
+    data = np.random.RandomState(0).randn(8, 4), np.arange(8) % 3
+    with pytest.raises(NumericalError, match=r"logarithm.*Softmax\(\)") as caught:
+        Model([Affine(3)]).fit(data, GeneralizedCost(CrossEntropyMulti()), Adam(), 1)
+    assert "learning rate" not in str(caught.value)
+
+
+def test_an_optimizer_for_a_layer_that_is_not_there_is_told_of(cpu):
+    model = Model([Affine(3, bias=True, name="out")])
+    optimizer = MultiOptimizer(dict.fromkeys(["default", "out", "Bias", "uot"], Adam()))
+    with pytest.warns(UserWarning, match="no layer with parameters is called 'uot', so") as caught:
+        model.fit((np.ones((4, 2)), np.ones((4, 3))), GeneralizedCost(SumSquared()), optimizer, 1)
+    assert len(caught) == 1
+
+
+def test_a_scalar_tensor_is_formatted_as_its_number(cpu):
+    cost, count = cpu.array(1 / 3), cpu.array([1200])
+    assert f"{cost:.2f} {count:,} {cost}" == f"0.33 1,200 {cost!r}"

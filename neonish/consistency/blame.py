@@ -158,10 +158,16 @@ def _blame_model(findings: Findings, step: int) -> NumericalError:
         "a gradient or statistic" if math.isfinite(findings.cost) else f"the cost ({findings.cost})"
     )
     where = f", from layer '{node.origin.layer}' ({node.origin.phase}) on" if node else ""
+    advice = "Lower the learning rate, clip the gradients, or scale the inputs."
+    if node and any(member.op == "log" for member in node.members):
+        advice = (
+            "That takes a logarithm, perhaps of a number that is not positive: for a "
+            "cross-entropy, end the model with Softmax() or Logistic()."
+        )
     return NumericalError(
         f"step {step}: {what} is not finite{where}. The model is to blame: the reference blows up "
-        "too, and the backward and update kernels pass. Lower the learning rate, clip the "
-        "gradients, or scale the inputs. This step has not changed the model.",
+        f"too, and the backward and update kernels pass. {advice} This step has not changed the "
+        "model.",
         step,
         node.origin.layer if node else None,
         node.origin.phase if node else "fprop",

@@ -192,6 +192,9 @@ class Tensor(Revised):
         data = np.array2string(self.get(), separator=", ", prefix="Tensor(")
         return f"Tensor({data}, {self.value}, {self.backend.name})"
 
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else repr(self)
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         twin = self.backend.array(self.get(), self.dtype)
         twin.name, twin.layer, twin.whole_shape = self.name, self.layer, self.whole_shape

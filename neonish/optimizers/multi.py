@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import warnings
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from neonish.core.tensor import Tensor
@@ -37,6 +38,16 @@ class MultiOptimizer(Optimizer):
     def optimizer_for(self, param: Tensor) -> Optimizer:
         keys = param.layer, param.layer_class, "default"
         return next(self.optimizer_mapping[k] for k in keys if k and k in self.optimizer_mapping)
+
+    def warn_of_unused_keys(self, params: Iterable[Tensor]) -> None:
+        """Warn of the keys that are the name or the class of none of these parameters' layers."""
+        known = {"default", *(key for param in params for key in (param.layer, param.layer_class))}
+        if unused := [repr(key) for key in self.optimizer_mapping if key not in known]:
+            warnings.warn(
+                f"MultiOptimizer: no layer with parameters is called {' or '.join(unused)}, so "
+                "that entry changes nothing",
+                stacklevel=2,
+            )
 
     @property
     def current_rate(self) -> float:

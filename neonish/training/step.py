@@ -24,7 +24,7 @@ from neonish.distributed.shards import arrange_state
 from neonish.layers import GeneralizedCost, Layer
 from neonish.ops.operands import promote
 from neonish.ops.sparse import stored_values
-from neonish.optimizers import Optimizer
+from neonish.optimizers import MultiOptimizer, Optimizer
 from neonish.optimizers.schedules import Progress
 from neonish.training.loss_scale import LossScale
 
@@ -99,6 +99,8 @@ class TrainingStep:
         assert trace
         with autograd.record():
             terms = self.cost.terms(self.net(x), t)
+        if isinstance(self.optimizer, MultiOptimizer):
+            self.optimizer.warn_of_unused_keys(self.net.parameters())
         gradients = self._gradients(terms.objective, share.total if share else sample_count(x))
 
         with attributed_to("guard", "update"):
