@@ -6,7 +6,9 @@ from benchmarks.runners.ours import step_gflop
 
 
 def main() -> None:
-    args = harness.make_parser(__doc__, seconds=5).parse_args()
+    parser = harness.make_parser(__doc__, seconds=12)
+    parser.set_defaults(turns=49)  # the differences are smaller than the noise of a few turns
+    args = parser.parse_args()
     sizes = {f"{OURS}-{pixels}": {"name": "idsia", "pixels": pixels} for pixels in (47, 48, 49)}
     timed = harness.race(
         {name: Contender("ours:train", size) for name, size in sizes.items()}, args
