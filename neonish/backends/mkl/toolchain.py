@@ -24,7 +24,7 @@ C_FOLDER = Path(__file__).with_name("c")
 FLAGS = (
     *("-O2", "-ftree-vectorize", "-std=gnu11", "-fopenmp", "-fPIC", "-shared", "-pipe", "-fwrapv"),
     *("-fno-math-errno", "-fno-trapping-math", "-ffp-contract=fast", "-Wno-psabi"),
-    "-Werror=implicit-function-declaration",
+    *("-Werror=implicit-function-declaration", "-Wl,--wrap=GOMP_parallel"),
 )
 
 

@@ -26,6 +26,18 @@ typedef u8 vb __attribute__((vector_size(LANES), aligned(1), may_alias));
 int omp_get_thread_num(void);
 int omp_get_num_threads(void);
 int omp_get_max_threads(void);
+int omp_get_level(void);
+
+#ifndef __clang__
+/* Even for a region that its `if` leaves to one thread, libgomp builds a team and makes a system
+ * call. A small model has ten of those in a step, so the linker sends them here (see toolchain.py). */
+void __real_GOMP_parallel(void (*region)(void *), void *data, unsigned threads, unsigned flags);
+
+__attribute__((visibility("hidden"))) void __wrap_GOMP_parallel(void (*region)(void *), void *data, unsigned threads, unsigned flags) {
+    if (threads == 1 && !omp_get_level()) region(data);
+    else __real_GOMP_parallel(region, data, threads, flags);
+}
+#endif
 
 INLINE i64 lesser(i64 a, i64 b) { return a < b ? a : b; }
 INLINE i64 greater(i64 a, i64 b) { return a > b ? a : b; }
