@@ -83,7 +83,7 @@ def read(node: Node) -> tuple[Problem, dict[str, Value], dict[str, Any]]:
     if main.op in _TRANSPOSED:
         x, y = y, x
     neutral = {"stride": 1, "padding": 0, "dilation": 1}  # a sequence is an image of one row
-    window = {name: (down, *main.attrs[name])[-2:] for name, down in neutral.items()}
+    window: dict[str, Any] = {key: (down, *main.attrs[key])[-2:] for key, down in neutral.items()}
     counts = x.shape[0], x.shape[1], y.shape[1]
     problem = Problem(
         main.op, *counts, _size(x), _size(y), _size(w), groups=main.attrs["groups"], **window
