@@ -19,7 +19,7 @@ def zeros(*shape):
     ("op", "arrays", "options"),
     [
         ("matmul", (zeros(2, 2, BEYOND), zeros(2, BEYOND, 2)), {}),
-        ("conv1d", (zeros(1, 2, BEYOND), zeros(2, 1, 3)), {"groups": 2}),
+        ("conv1d", (zeros(1, 2, BEYOND), zeros(2, 2, 3)), {}),
         ("cross_entropy", (zeros(1, BEYOND), np.zeros(1, np.int64)), {}),
     ],
 )
