@@ -48,6 +48,61 @@ class Trial:
         return verdict and verdict.mismatch
 
 
+def alike(*shape):
+    """Rows that have much more in common than not, as the keys of a trained layer do."""
+    return 10 * normal(shape[-1]) + normal(*shape)
+
+
+def repeated(*shape):
+    return np.broadcast_to(normal(shape[-1]), shape).copy()
+
+
+def attention(*x):
+    name = "scaled_dot_product_attention" + "_grad" * (len(x) == 4)
+    return apply_many(name, *x, scale=0.2, is_causal=False, keep=1.0, heads_first=True)
+
+
+def scatter(dy, ids):
+    return apply_many("take_grad", dy, ids, axis=0, shape=(50, dy.shape[1]), skip=None)
+
+
+def few_queries(keys, values):
+    return normal(1, 1, 8, 16) / 100, keys, values
+
+
+#: Unlike those of noise, the roundings of these sums pile up.
+ALIKE_TERMS = {
+    "similar keys and values": lambda: (
+        attention,
+        normal(1, 1, 8, 16),
+        *few_queries(alike(1, 1, 1024, 16), alike(1, 1, 1024, 16)),
+    ),
+    "one token": lambda: (attention, *few_queries(*repeated(2, 1, 1, 8000, 16))),
+    "two tokens": lambda: (attention, *few_queries(*np.tile(alike(2, 1, 1, 2, 16), (4000, 1)))),
+    "a flat image": lambda: (
+        lambda x, w: [ops.linear(x, w)],
+        np.full((2, 300_000), 0.7, np.float32),
+        np.full((3, 300_000), 1e-5, np.float32),
+    ),
+    "padding": lambda: (scatter, repeated(16_000, 8), np.ones(16_000, np.int32)),
+}
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("name", ALIKE_TERMS)
+def test_a_long_sum_of_like_terms_is_within_its_bound(backend, name):
+    function, *inputs = ALIKE_TERMS[name]()
+    outputs = [y.get() for y in function(*map(backend.array, inputs))]
+    trial = Trial(backend, function, *inputs)
+    assert trial.judge(*outputs) is None
+    assert trial.judge(*(y * np.float32(1.001) for y in outputs))
+
+
+def test_a_scattered_sum_of_unlike_terms_keeps_the_usual_bound(cpu):
+    trial = Trial(cpu, scatter, 3 + normal(16_000, 8), np.ones(16_000, np.int32))
+    assert trial.judge(trial.outputs()[0] * np.float32(1 + 2e-5))
+
+
 def test_a_long_product_passes_in_float32_and_fails_in_tf32(cpu):
     trial = Trial(cpu, ops.linear, normal(16, 8192), normal(24, 8192))
     x, w = trial.given.values()

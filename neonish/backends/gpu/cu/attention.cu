@@ -76,12 +76,15 @@ __device__ inline void mix(float (&sums)[WIDTH][ROWS], Tiles& tiles, const float
         if (c) __syncthreads();
         other.load(tiles.other, (blockIdx.y * WIDTH + c) * TILE);
         __syncthreads();
+        float of_tile[ROWS] = {};  // summed apart, which bounds the rounding error of a long sequence
 #pragma unroll 4
         for (int i = 0; i < TILE; ++i) {
             const float x = tiles.other[i][lane];
 #pragma unroll
-            for (int r = 0; r < ROWS; ++r) sums[c][r] += tiles.own[first_row + r][i] * x;
+            for (int r = 0; r < ROWS; ++r) of_tile[r] += tiles.own[first_row + r][i] * x;
         }
+#pragma unroll
+        for (int r = 0; r < ROWS; ++r) sums[c][r] += of_tile[r];
     }
 }
 

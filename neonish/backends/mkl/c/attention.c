@@ -12,6 +12,7 @@
 
 #define PANEL (2 * LANES)
 #define ROWS (REGISTERS / 4) /* of a block of the product; it divides PANEL */
+#define RUN_KEYS 128         /* are summed apart, which bounds the rounding error of a long sequence */
 
 typedef struct {
     const float *q, *k, *v, *dy, *mask;
@@ -101,10 +102,7 @@ INLINE void multiply(float *c, const float *a, i64 down, i64 along, const float 
     for (i64 column = 0; column < width; column += PANEL)
         for (i64 row = 0; row < rows; row += ROWS) {
             float *corner = c + row * width + column;
-            reg sums[ROWS][2];
-            UNROLL for (int i = 0; i < ROWS; i++)
-                UNROLL for (int h = 0; h < 2; h++)
-                    sums[i][h] = add ? load(corner + i * width + h * LANES) : splat(0);
+            reg sums[ROWS][2] = {0};
             for (i64 j = 0; j < depth; j++) {
                 const reg low = load(b + j * width + column), high = load(b + j * width + column + LANES);
                 UNROLL for (int i = 0; i < ROWS; i++) {
@@ -113,7 +111,10 @@ INLINE void multiply(float *c, const float *a, i64 down, i64 along, const float 
                 }
             }
             UNROLL for (int i = 0; i < ROWS; i++)
-                UNROLL for (int h = 0; h < 2; h++) store(corner + i * width + h * LANES, sums[i][h]);
+                UNROLL for (int h = 0; h < 2; h++) {
+                    float *to = corner + i * width + h * LANES;
+                    store(to, add ? sums[i][h] + load(to) : sums[i][h]);
+                }
         }
 }
 
@@ -124,7 +125,9 @@ NOINLINE void pair_up(float *pairs, const float *rows, const float *columns, i64
 
 /* For each query, the keys' rows weighted by (keys, PANEL) */
 NOINLINE void mix_for_queries(float *out, const float *weights, const float *rows, i64 queries, i64 keys, i64 width) {
-    multiply(out, weights, 1, PANEL, rows, queries, keys, width, 0);
+    i64 key = 0;
+    do multiply(out, weights + key * PANEL, 1, PANEL, rows + key * width, queries, lesser(RUN_KEYS, keys - key), width, key > 0);
+    while ((key += RUN_KEYS) < keys);
 }
 
 /* Add to each key the queries' rows weighted by (keys, PANEL) */
@@ -165,9 +168,13 @@ NOINLINE void weigh(const attention_args *a, const workspace *w, i64 head, i64 f
         }
     }
     for (int i = 0; i < PANEL; i++) top[i] = top[i] == -INFINITY ? 0 : top[i];
-    for (i64 key = 0; key < keys; key++)
+    for (i64 start = 0; start < keys; start += RUN_KEYS) {
+        float run[PANEL] = {0};
+        for (i64 key = start; key < lesser(keys, start + RUN_KEYS); key++)
 #pragma omp simd
-        for (int i = 0; i < PANEL; i++) total[i] += p[key * PANEL + i] = nn_exp(p[key * PANEL + i] - top[i]);
+            for (int i = 0; i < PANEL; i++) run[i] += p[key * PANEL + i] = nn_exp(p[key * PANEL + i] - top[i]);
+        for (int i = 0; i < PANEL; i++) total[i] += run[i];
+    }
     for (int i = 0; i < PANEL; i++) total[i] = total[i] == 0 ? 0 : 1 / total[i];
     for (i64 key = 0; key < keys; key++)
 #pragma omp simd
@@ -187,14 +194,14 @@ INLINE void drop_out(const attention_args *a, const workspace *w, float *pairs, 
             for (i64 i = 0; i < count; i++) pairs[key * PANEL + i] *= w->kept[i * a->keys + key] * boost;
 }
 
-/* Turn dP into dS. */
+/* Turn dP into dS. A query's dS must add up to zero, or its dq takes on what all keys have in common.
+ * So what rounding has left of the mean is taken off too. */
 INLINE void through_softmax(float *ds, const float *p, i64 keys, float scale) {
-    for (int i = 0; i < PANEL; i += LANES) {
-        vf mean = {0};
-        for (i64 at = i; at < keys * PANEL; at += PANEL) mean += load(p + at) * load(ds + at);
-        for (i64 at = i; at < keys * PANEL; at += PANEL)
-            store(ds + at, load(p + at) * (load(ds + at) - mean) * scale);
-    }
+#define EACH_VECTOR for (i64 at = 0; at < keys * PANEL; at += PANEL) UNROLL for (i64 h = 0, i = at; h < 2; h++, i += LANES)
+    reg mean[2] = {0}, rest[2] = {0};
+    EACH_VECTOR mean[h] += load(p + i) * load(ds + i);
+    EACH_VECTOR rest[h] += load(p + i) * (load(ds + i) - mean[h]);
+    EACH_VECTOR store(ds + i, load(p + i) * (load(ds + i) - mean[h] - rest[h]) * scale);
 }
 
 static void one_head(const attention_args *a, const workspace *w, i64 head) {

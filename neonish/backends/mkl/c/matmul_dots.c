@@ -4,10 +4,12 @@
 
 #define TILE_ROWS 4
 #define TILE_COLUMNS (REGISTERS >= 32 ? 4 : 2)
+#define RUN (DEPTH_STEP * LANES) /* of the depth is summed apart, which bounds the rounding error */
 
-/* sums[i][j], still spread over its lanes, for `rows` rows and a tile of columns from `column` on. */
-INLINE void multiply_tile(const int rows, const matmul_args *m, const float *a, i64 column, vf *sums) {
-    const i64 depth = m->depth;
+/* Add the run of the depth that begins at `k` to sums[i][j], which is still spread over its lanes,
+ * for `rows` rows and a tile of columns from `column` on. */
+INLINE void multiply_tile(const int rows, const matmul_args *m, const float *a, i64 column, i64 k, vf *sums) {
+    const i64 depth = m->depth, end = lesser(depth, k + RUN), is_first = !k;
     const float *b[TILE_COLUMNS];
     UNROLL for (int j = 0; j < TILE_COLUMNS; j++) b[j] = m->b + lesser(column + j, m->columns - 1) * depth;
     reg total[TILE_ROWS][TILE_COLUMNS] = {0};
@@ -18,11 +20,10 @@ INLINE void multiply_tile(const int rows, const matmul_args *m, const float *a, 
     }
 #define LOAD_TAIL(p) keep(tail, load(p))
     const vi tail = first_lanes(depth % LANES);
-    i64 k = 0;
-    for (; k + LANES <= depth; k += LANES) ADD_PRODUCTS(load)
-    if (k < depth) ADD_PRODUCTS(LOAD_TAIL)
+    for (; k + LANES <= end; k += LANES) ADD_PRODUCTS(load)
+    if (k < end) ADD_PRODUCTS(LOAD_TAIL)
     UNROLL for (int i = 0; i < rows; i++)
-        UNROLL for (int j = 0; j < TILE_COLUMNS; j++) sums[i * LANES + j] = total[i][j];
+        UNROLL for (int j = 0; j < TILE_COLUMNS; j++) sums[i * LANES + j] = is_first ? total[i][j] : total[i][j] + sums[i * LANES + j];
 }
 
 /* Lane i of the result is the sum across x[i]. Each round halves the lanes that one of them has. */
@@ -41,10 +42,11 @@ void dot_products(const matmul_args *m) {
             const float *a = m->a + row * m->depth;
             vf sums[TILE_ROWS][LANES] __attribute__((aligned(64))); /* those past `columns` go unused */
             for (i64 j = 0; j < columns; j += TILE_COLUMNS)
-                if (rows == 1) multiply_tile(1, m, a, column + j, sums[0] + j);
-                else if (rows == 2) multiply_tile(2, m, a, column + j, sums[0] + j);
-                else if (rows == 3) multiply_tile(3, m, a, column + j, sums[0] + j);
-                else multiply_tile(4, m, a, column + j, sums[0] + j);
+                for (i64 k = 0; k < m->depth; k += RUN)
+                    if (rows == 1) multiply_tile(1, m, a, column + j, k, sums[0] + j);
+                    else if (rows == 2) multiply_tile(2, m, a, column + j, k, sums[0] + j);
+                    else if (rows == 3) multiply_tile(3, m, a, column + j, k, sums[0] + j);
+                    else multiply_tile(4, m, a, column + j, k, sums[0] + j);
             for (i64 i = 0, at = row * m->columns + column; i < rows; i++, at += m->columns)
                 store_first(m->y + at, finished(m, sum_each(sums[i]), at, column), columns);
         }
