@@ -110,10 +110,13 @@ def test_default_threads_respect_affinity_and_quota(monkeypatch, allowed, quota,
     assert machine.default_threads() == threads
 
 
-@pytest.mark.parametrize("stride", [1, 2])
-def test_threads_share_the_copy_of_a_large_batch(stride):
+@pytest.mark.parametrize("has_chiplets", [False, True])
+@pytest.mark.parametrize(("stride", "offset"), [(1, 0), (2, 0), (1, 1)])
+def test_threads_share_the_copy_of_a_large_batch(monkeypatch, has_chiplets, stride, offset):
+    monkeypatch.setattr(machine, "has_chiplets", lambda: has_chiplets)
     backend = start(threads=3)
     batch = np.random.default_rng(0).random((331, 203 * stride), np.float32)[:, ::stride]
     target = backend.zeros(batch.size + 64)
-    backend.feed(target.buffer.part(0, batch.nbytes), Value(batch.shape, batch.dtype), batch)
-    np.testing.assert_array_equal(target.get(), np.append(batch, np.zeros(64)))
+    part = target.buffer.part(4 * offset, batch.nbytes)
+    backend.feed(part, Value(batch.shape, batch.dtype), batch)
+    np.testing.assert_array_equal(target.get(), np.pad(batch.ravel(), (offset, 64 - offset)))

@@ -104,7 +104,8 @@ class MklBackend(HostBackend):
         toolchain = Toolchain(compiler, self.isa)
         library = toolchain.library(source("replay.c"))
         self._replay, self._copy_batch = library.replay, library.copy_batch
-        self._copy_batch.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int
+        self._copy_batch.argtypes = [ctypes.c_void_p] * 2 + [ctypes.c_int64] + [ctypes.c_int] * 2
+        self._streams = self.threads > 1 and machine.has_chiplets()
         self._replay.restype = ctypes.c_int64
         return toolchain
 
@@ -149,7 +150,7 @@ class MklBackend(HostBackend):
             and not libraries.openmp().broken_by_fork
         ):
             address = array.__array_interface__["data"][0]
-            self._copy_batch(buffer.address, address, array.nbytes, self.threads)
+            self._copy_batch(buffer.address, address, array.nbytes, self.threads, self._streams)
         else:
             view(buffer, value)[...] = array
 

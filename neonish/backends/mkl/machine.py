@@ -68,6 +68,11 @@ def l2_bytes() -> int:
     return int(found[1]) * 1024 if found else 512 * 1024
 
 
+def has_chiplets() -> bool:
+    """Can taking a line from another core be slower than a trip to memory?"""
+    return cpu_field("vendor_id") == "AuthenticAMD"
+
+
 def default_threads() -> int:
     """`OMP_NUM_THREADS`, or else this rank's share of the cores that affinity and quota allow."""
     asked = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()

@@ -14,6 +14,9 @@ COPIED_SLAB = 192  # where A is copied too
 
 # Cycles for each vector that is moved, and for starting the threads and waiting for them.
 COPY_CYCLES, TRANSPOSE_CYCLES, THREADS_CYCLES = 5, 10, 4000
+# An update gives each thread a run of a layer's units. If another thread reads their weights, the
+# next update must take each vector back from that core.
+BORROW_CYCLES = 20
 
 
 class Matrix(NamedTuple):
@@ -22,6 +25,7 @@ class Matrix(NamedTuple):
     size: int
     stride: int
     depth_stride: int
+    is_weights: bool = False  # of `size` units
 
 
 class Schedule(NamedTuple):
@@ -92,12 +96,17 @@ def _costed(
     packing = depth * vectors * (COPY_CYCLES if b.stride == 1 else TRANSPOSE_CYCLES)
     reading = depth * rows / lanes * COPY_CYCLES
     storing = round_up(rows, lanes if transposed else 1) * vectors
+    borrowed = 0.0
+    for operand, parts in ((a, down), (b, across)):
+        if operand.is_weights:
+            borrowed = operand.size / parts * depth / lanes * (1 - parts / (down * across * deep))
     adding = THREADS_CYCLES + rows * vectors * 2 * COPY_CYCLES
     cycles = (
         multiplying
         + packing * ceil_div(rows, block_rows)
         + reading * ceil_div(vectors, block_vectors)
         + storing * (TRANSPOSE_CYCLES if transposed else COPY_CYCLES)
+        + borrowed * BORROW_CYCLES
         + THREADS_CYCLES * (down * across * deep > 1)
         + adding * (deep > 1)
     )

@@ -71,16 +71,33 @@ i64 replay(const step *steps, int count, int threads, int (*set_mkl_threads)(int
 
 #define CLAIM_AHEAD_BYTES 1024
 
-typedef char chunk __attribute__((vector_size(4 * LANES), aligned(1), may_alias));
+typedef float chunk __attribute__((vector_size(4 * LANES), aligned(1), may_alias));
 
-/* Copy a batch into aligned memory that the threads have read in the step before. */
-void copy_batch(char *to, const char *from, i64 bytes, int threads) {
+/* Stores that pass the caches by, and the fence that makes them visible. */
+#if defined __x86_64__ && LANES > 4
+#define STREAM(to, value) __asm__("vmovntps %1, %0" : "=m"(to) : "v"(value))
+#define FENCE() __builtin_ia32_sfence()
+#else
+#define STREAM(to, value) ((to) = (value))
+#define FENCE()
+#endif
+
+/* Copy a batch into memory that the threads have read in the step before. Its lines are
+ * claimed from the other cores, or if that is slower, `streamed` to memory. */
+void copy_batch(char *to, const char *from, i64 bytes, int threads, int streamed) {
     const i64 lines = bytes / 64;
-#pragma omp parallel for schedule(static) num_threads(threads)
-    for (i64 line = 0; line < lines; line++) {
-        claim(to + 64 * line + CLAIM_AHEAD_BYTES, 64);
-        __builtin_prefetch(from + 64 * line + 2 * CLAIM_AHEAD_BYTES, 0, 2);
-        UNROLL for (i64 at = 0; at < 64; at += sizeof(chunk)) *(chunk *)(to + 64 * line + at) = *(const chunk *)(from + 64 * line + at);
+    streamed &= (i64)to % 64 == 0;
+#pragma omp parallel num_threads(threads)
+    {
+#pragma omp for schedule(static) nowait
+        for (i64 line = 0; line < lines; line++) {
+            if (!streamed) claim(to + 64 * line + CLAIM_AHEAD_BYTES, 64);
+            __builtin_prefetch(from + 64 * line + 2 * CLAIM_AHEAD_BYTES, 0, 2);
+            UNROLL for (i64 at = 64 * line; at < 64 * line + 64; at += sizeof(chunk))
+                if (streamed) STREAM(*(chunk *)(to + at), *(const chunk *)(from + at));
+                else *(chunk *)(to + at) = *(const chunk *)(from + at);
+        }
+        if (streamed) FENCE();
     }
     __builtin_memcpy(to + 64 * lines, from + 64 * lines, bytes % 64);
 }

@@ -84,7 +84,7 @@ def any_product(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
     p = Product.of(product)
     require(p.stack == 1, "it is a stack of products")
     a = Matrix(p.M, 1, p.M) if p.transpose_a else Matrix(p.M, p.K, 1)
-    b = Matrix(p.N, p.K, 1) if p.transpose_b else Matrix(p.N, 1, p.N)
+    b = Matrix(p.N, p.K, 1, product.op == "linear") if p.transpose_b else Matrix(p.N, 1, p.N)
     operands = dict(zip(("a", "b", "bias"), product.inputs, strict=False))
     for member in epilogue:
         role = "bias" if member.op == "add" else "gate"
@@ -103,8 +103,8 @@ def any_product(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
         entry, source = "blocked_product", backend.source("matmul.c", ADJACENT=a.depth_stride != 1)
         scratch_bytes = 4 * plan.scratch_floats(backend.lanes, p.M * p.N)
         sizes.update(plan._asdict())
-    sizes.update(zip(("rows", "row_stride", "a_depth_stride"), a, strict=True))
-    sizes.update(zip(("columns", "column_stride", "b_depth_stride"), b, strict=True))
+    sizes.update(rows=a.size, row_stride=a.stride, a_depth_stride=a.depth_stride)
+    sizes.update(columns=b.size, column_stride=b.stride, b_depth_stride=b.depth_stride)
     places = {role: node.inputs.index(value) for role, value in operands.items()}
 
     def bind(o: Operands) -> list[Call]:
