@@ -140,9 +140,7 @@ def slack_of(
         parts.append([storage_slack(y, v.dtype) for y, v in zip(outputs, values, strict=True)])
     if name in _SUMS or name in _TERM_SIZES:
         parts += _rounding_of_terms(op, outputs, arithmetic)
-        if (
-            name == "take_grad"
-        ):  # all backends add one row at a time, so errors can pile up
+        if name == "take_grad":  # all backends add one row at a time, so errors can pile up
             parts.append(_error_of_float32_reference(op, outputs))
     elif adds_up(op.node):
         unit = max(4 * UNIT, _OPERAND_UNITS[arithmetic.precision] if OPS[name].flops else 0)
