@@ -68,6 +68,11 @@ def load_state_dict(
             for name, tensor, array in shared
             if not np.can_cast(array.dtype, tensor.dtype, "same_kind")
         ],
+        "too large": [
+            f"{name}: {tensor.dtype} cannot hold {lost[0]}"
+            for name, tensor, array in shared
+            if (lost := _out_of_range(array, tensor.dtype)).size
+        ],
         "missing": [f"{name} {_shape(weights[name])}" for name in missing if strict],
         "unexpected": [f"{name} {arrays[name].shape}" for name in unexpected if strict],
     }
@@ -82,6 +87,13 @@ def load_state_dict(
 def save_safetensors(model: Model, path: str | os.PathLike[str]) -> None:
     """Write the `state_dict` to a safetensors file."""
     write_safetensors(path, state_dict(model))
+
+
+def _out_of_range(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """The floats that would become infinite."""
+    if array.dtype.kind != "f" or dtype.kind != "f" or array.itemsize <= dtype.itemsize:
+        return np.empty(0)
+    return array[np.isfinite(array) & (np.abs(array) > np.finfo(dtype).max)]
 
 
 def _listed(title: str, lines: list[str]) -> str:

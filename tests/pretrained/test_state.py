@@ -40,12 +40,14 @@ def test_a_mismatch_lists_names_and_shapes_and_changes_nothing(cpu):
     model, state = small(), small(outputs=3).state_dict()
     before = model.state_dict()
     state["extra"] = state.pop("fc_bnorm.gvar")
+    state["fc_bnorm.gmean"] = np.array([0, 0, np.inf, -1e39, 0])
     with pytest.raises(ValueError) as caught:
         model.load_state_dict(state)
     for line in (
         "out.W: the model has (2, 5), the state (3, 5)",
         "missing:\n  fc_bnorm.gvar (5,)",
         "unexpected:\n  extra (5,)",
+        "too large:\n  fc_bnorm.gmean: float32 cannot hold -1e+39",
     ):
         assert line in str(caught.value)
     np.testing.assert_equal(model.state_dict(), before)
