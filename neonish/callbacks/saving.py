@@ -94,7 +94,7 @@ class SerializeModelCallback(Callback):
 class SaveBestStateCallback(LossWatcher):
     """Saves a checkpoint at each new lowest validation loss.
 
-    A resumed run has to beat the checkpoint that it has left there earlier.
+    A resumed run, or a further `fit`, has to beat the checkpoint that it has left there earlier.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
@@ -104,10 +104,9 @@ class SaveBestStateCallback(LossWatcher):
 
     def on_train_begin(self, callback_data: h5py.File, model: Model, epochs: int) -> None:
         _require_savable(model, self.best_path)
-        if model.journal.is_resuming:
-            self.best_cost = world().broadcast(
-                math.inf if world().rank else self._saved_loss(model)
-            )
+        if model.journal.is_resuming or model.journal.epochs:
+            saved = world().broadcast(math.inf if world().rank else self._saved_loss(model))
+            self.best_cost = min(self.best_cost, saved)
 
     def _saved_loss(self, model: Model) -> float:
         try:
@@ -115,8 +114,12 @@ class SaveBestStateCallback(LossWatcher):
             loss = saved.current.scores["loss"]
         except (OSError, ValueError, LookupError):
             return math.inf
-        run, own = ((journal.ndata, journal.seed) for journal in (saved, model.journal))
-        return loss if run == own else math.inf
+        own = model.journal
+        if own.is_resuming:  # perhaps from before the best epoch
+            is_own = (saved.ndata, saved.seed) == (own.ndata, own.seed)
+        else:
+            is_own = any(epoch.scores.get("loss") == loss for epoch in own.epochs)
+        return loss if is_own else math.inf
 
     def observe(self, model: Model, loss: float) -> None:
         if loss < self.best_cost:

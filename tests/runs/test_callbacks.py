@@ -175,6 +175,22 @@ def test_patience_and_the_best_model_carry_over_a_resume(tmp_path):
     assert small.everything(best_again) == small.everything(best)
 
 
+@pytest.mark.parametrize("is_its_own", [True, False])
+def test_a_further_fit_must_beat_the_best_checkpoint_if_that_is_its_own(tmp_path, is_its_own):
+    def fit(model, epochs, name):
+        callbacks = validated(model)
+        callbacks.add_callback(SaveBestStateCallback(tmp_path / name))
+        small.fit(model, epochs, callbacks)
+        return model
+
+    first, other = fit(small.linear(), 1, "best.h5"), fit(small.linear(), 1, "other.h5")
+    model = first if is_its_own else other
+    for weights in model.parameters():
+        weights.set(weights * 100)
+    fit(model, 2, "best.h5")
+    assert Model(tmp_path / "best.h5").epoch_index == (1 if is_its_own else 2)
+
+
 def test_early_stopping_threads_its_state_and_a_later_fit_says_so():
     model = small.linear()
     callbacks = validated(model)
