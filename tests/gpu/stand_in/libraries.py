@@ -14,7 +14,7 @@ import numpy as np
 
 from neonish.backends.gpu.cublaslt import CublasLt, Heuristic
 from neonish.backends.gpu.cudnn import Cudnn, Performance
-from neonish.backends.reference.kernels import conv
+from neonish.backends.reference.kernels import conv, linalg
 from neonish.ops.conv import convolved_sizes
 
 WORKSPACE_BYTES = 1000
@@ -306,6 +306,6 @@ class HostCublasLt(HostLibrary):
         self.calls.append(SimpleNamespace(views=views))
 
         def compute():
-            blend(d, alpha, operand(a, tf32) @ operand(b, tf32), beta)
+            blend(d, alpha, linalg.product(operand(a, tf32), operand(b, tf32)), beta)
 
         self.run(tuple(views), stream, workspace, workspace_bytes, compute)

@@ -7,6 +7,7 @@ import math
 import numpy as np
 
 from neonish.backends.reference import reference
+from neonish.backends.reference.kernels.linalg import product
 from neonish.backends.reference.kernels.windows import Windows
 from neonish.core.layout import Shape
 from neonish.ops.conv import CONVOLUTIONS, TRANSPOSED_CONVOLUTIONS, convolved_sizes, restored_sizes
@@ -53,7 +54,7 @@ def conv_weight_grad(
     columns = _columns(x, shape[2:], dy.shape[2:], groups, **window)
     dw = np.zeros((groups, shape[0] // groups, columns.shape[2]), np.float64)
     for sample_dy, sample_columns in zip(_by_group(dy, groups), columns, strict=True):
-        dw += sample_dy @ sample_columns.swapaxes(1, 2)
+        dw += product(sample_dy, sample_columns.swapaxes(1, 2))
     return dw.reshape(shape)
 
 
