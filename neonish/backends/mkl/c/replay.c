@@ -32,12 +32,23 @@ static void set_mode(unsigned long mode) {}
 /* Stays 0 in a thread that the runtime starts in the middle of a plan, and that inherits our mode. */
 static __thread unsigned long own_flushing;
 
+static void set_flushing(unsigned long bits) { set_mode((get_mode() & ~FLUSHING) | bits); }
+
+/* The calling thread is set twice, since LLVM's runtime undoes what a region did to its mode. */
 static void flush_denormals(void) {
-    own_flushing = get_mode() & FLUSHING;
-    set_mode(get_mode() | FLUSHING);
+#pragma omp parallel
+    {
+        own_flushing = get_mode() & FLUSHING;
+        set_flushing(FLUSHING);
+    }
+    set_flushing(FLUSHING);
 }
 
-static void restore_mode(void) { set_mode((get_mode() & ~FLUSHING) | own_flushing); }
+static void restore_modes(void) {
+#pragma omp parallel
+    set_flushing(own_flushing);
+    set_flushing(own_flushing);
+}
 
 static int call(const step *s) {
     const i64 *x = s->argument;
@@ -53,7 +64,6 @@ i64 replay(const step *steps, int count, int threads, int (*set_mkl_threads)(int
     const int omp_before = omp_get_max_threads();
     const int mkl_before = set_mkl_threads ? set_mkl_threads(threads) : 0;
     omp_set_num_threads(threads);
-#pragma omp parallel
     flush_denormals();
 
     i64 failure = 0;
@@ -62,8 +72,7 @@ i64 replay(const step *steps, int count, int threads, int (*set_mkl_threads)(int
         if (steps[i].returns_status && status) failure = 256 * i + (status & 255);
     }
 
-#pragma omp parallel
-    restore_mode();
+    restore_modes();
     omp_set_num_threads(omp_before);
     if (set_mkl_threads) set_mkl_threads(mkl_before);
     return failure;
