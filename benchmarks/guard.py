@@ -2,8 +2,8 @@
 
 gate       the kernels that look for NaN and infinity, as a share of a step
 first      the audit's passes over a new plan, in seconds
-guard      a step through the guard, with the audit off, over a bare replay
-audit      the mean step with the audit in rotation, over that with the audit off
+guard      what the guard adds to a bare replay, with the audit off; the two alternate step by step
+audit      of one unbroken run, what audited steps and the ones after them take beyond a usual step
 """
 
 from __future__ import annotations
@@ -11,18 +11,26 @@ from __future__ import annotations
 import argparse
 import itertools
 from time import perf_counter
+from unittest import mock
 
 import numpy as np
 
 from neonish.backends import gen_backend
 from neonish.cli import options
+from neonish.consistency.audit import audit_of
 from neonish.layers import GeneralizedCost
 from neonish.models.workloads import find_workload
 from neonish.optimizers.schedules import Progress
 from neonish.training.guard import Guard
 from neonish.transforms import CrossEntropyMulti
 
-TURNS = 4
+
+def excess_share(times: np.ndarray, is_audited: np.ndarray) -> float:
+    """The step after an audited one counts too, since it finds the caches cold."""
+    affected = is_audited | np.append(False, is_audited[:-1])
+    if affected.all():
+        return np.nan
+    return (times[affected] - times[~affected].mean()).sum() / times.sum()
 
 
 def measure(name: str, seconds: float) -> dict[str, float]:
@@ -55,17 +63,27 @@ def measure(name: str, seconds: float) -> dict[str, float]:
     node_ms = np.min([backend.time_ms([one.calls for one in launchers]) for _ in range(3)], axis=0)
     is_gate = [one.node.origin.layers == ("guard",) for one in launchers]
     first = times(guarded(True), 0, least=3).sum() - 3 * usual
-    turns = [
-        [times(take, seconds / TURNS / 3) for take in (bare, guarded(False), guarded(True))]
-        for _ in range(TURNS)
-    ]
-    replayed, without, audited = (np.concatenate(runs) for runs in zip(*turns, strict=True))
+
+    # The audit paces itself by the clock, so nothing else may run between its steps.
+    audited_step, is_audited, audit = guarded(True), [], audit_of(program.plan)
+    with mock.patch.object(audit, "run", wraps=audit.run) as turn:
+
+        def noted() -> None:
+            turns = turn.call_count
+            audited_step()
+            is_audited.append(turn.call_count > turns)
+
+        audited = times(noted, seconds / 2)
+
+    either = itertools.cycle([bare, guarded(False)])
+    alternating = times(lambda: next(either)(), seconds / 2)
+    replayed, with_guard = np.median(alternating[::2]), np.median(alternating[1::2])
     return {
-        "step_ms": 1e3 * np.median(replayed),
+        "step_ms": 1e3 * replayed,
         "gate": node_ms[is_gate].sum() / node_ms.sum(),
         "first_s": first,
-        "guard": np.median(without) / np.median(replayed),
-        "audit": audited.mean() / without.mean(),
+        "guard": with_guard / replayed - 1,
+        "audit": excess_share(audited, np.array(is_audited)),
     }
 
 
@@ -76,12 +94,12 @@ def main() -> None:
     add = parser.add_argument
     add("-b", "--backend", default="mkl")
     add("--workloads", type=options.names, default="mlp,mnist-cnn,cifar-cnn,gtsrb,resnet20")
-    add("--seconds", type=options.non_negative, default=9, help="for each workload")
+    add("--seconds", type=options.non_negative, default=40, help="for each workload")
     args = parser.parse_args()
     gen_backend(args.backend, rng_seed=0)
     print(f"{'':12}{'step ms':>9}{'gate':>8}{'first':>9}{'guard':>8}{'audit':>8}")
     for name in args.workloads:
-        row = "{step_ms:9.2f}{gate:8.1%}{first_s:7.2f} s{guard:8.3f}{audit:8.3f}"
+        row = "{step_ms:9.2f}{gate:8.1%}{first_s:7.2f} s{guard:8.1%}{audit:8.1%}"
         print(f"{name:12}{row.format(**measure(name, args.seconds))}", flush=True)
 
 
