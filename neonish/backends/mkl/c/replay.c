@@ -47,7 +47,8 @@ static void flush_denormals(void) {
 static void restore_modes(void) {
 #pragma omp parallel
     set_flushing(own_flushing);
-    set_flushing(own_flushing);
+
+    set_flushing(own_flushing); /* the calling thread again, as above */
 }
 
 static int call(const step *s) {
