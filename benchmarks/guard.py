@@ -69,9 +69,9 @@ def measure(name: str, seconds: float) -> dict[str, float]:
     with mock.patch.object(audit, "run", wraps=audit.run) as turn:
 
         def noted() -> None:
-            turns = turn.call_count
             audited_step()
-            is_audited.append(turn.call_count > turns)
+            is_audited.append(turn.called)
+            turn.reset_mock()  # which would otherwise keep each turn's snapshot alive
 
         audited = times(noted, seconds / 2)
 
