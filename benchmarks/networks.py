@@ -112,7 +112,7 @@ def _separable(filters, stride=1):
     return [*normed(3, filters, stride, filters), RELU, *normed(1, 2 * filters), RELU]
 
 
-#: Shapes that no kernel was tuned for.
+#: Shapes that none of the workloads has.
 OFF_LIST = {
     "narrow-3x3": _trunk((3, 40, 40), 24, *[conv(3, n, padding=1) for n in (7, 9, 12)]),
     "odd-3x3": _trunk((5, 27, 31), 13, *[conv(3, n, padding=1) for n in (23, 41, 67)]),

@@ -1,4 +1,4 @@
-"""A training step of networks that no kernel was tuned for, beside PyTorch in both layouts."""
+"""A training step of networks that are not among the workloads, beside PyTorch in both layouts."""
 
 from benchmarks import harness, networks
 from benchmarks.harness import OURS
