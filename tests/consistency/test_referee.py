@@ -70,6 +70,11 @@ def few_queries(keys, values):
     return normal(1, 1, 8, 16) / 100, keys, values
 
 
+def flat(op, x_shape, w_shape):
+    x, w = np.full(x_shape, 0.7, np.float32), np.full(w_shape, 1e-5, np.float32)
+    return lambda x, w: [op(x, w)], x, w
+
+
 #: Unlike those of noise, the roundings of these sums pile up.
 ALIKE_TERMS = {
     "similar keys and values": lambda: (
@@ -79,11 +84,10 @@ ALIKE_TERMS = {
     ),
     "one token": lambda: (attention, *few_queries(*repeated(2, 1, 1, 8000, 16))),
     "two tokens": lambda: (attention, *few_queries(*np.tile(alike(2, 1, 1, 2, 16), (4000, 1)))),
-    "a flat image": lambda: (
-        lambda x, w: [ops.linear(x, w)],
-        np.full((2, 300_000), 0.7, np.float32),
-        np.full((3, 300_000), 1e-5, np.float32),
-    ),
+    "a flat image": lambda: flat(ops.linear, (2, 300_000), (3, 300_000)),
+    "a flat row": lambda: flat(ops.matmul, (1, 20_000), (20_000, 3)),
+    "one flat filter": lambda: flat(ops.conv2d, (2, 2048, 8, 8), (1, 2048, 3, 3)),
+    "many flat filters": lambda: flat(ops.conv_transpose2d, (1, 20_000, 1, 3), (20_000, 1, 1, 1)),
     "padding": lambda: (scatter, repeated(16_000, 8), np.ones(16_000, np.int32)),
 }
 

@@ -19,6 +19,11 @@ def _columns(x: np.ndarray, taps: Shape, counts: Shape, groups: int, **window: S
     return cells.reshape(len(x), groups, x.shape[1] // groups * math.prod(taps), math.prod(counts))
 
 
+def _as_rows(w: np.ndarray, groups: int) -> np.ndarray:
+    """(groups, K / groups, C / groups * cells)"""
+    return w.reshape(groups, len(w) // groups, -1)
+
+
 def _by_group(y: np.ndarray, groups: int) -> np.ndarray:
     """(N, groups, K / groups, windows)"""
     return y.reshape(len(y), groups, y.shape[1] // groups, math.prod(y.shape[2:]))
@@ -33,7 +38,7 @@ def conv(
     x: np.ndarray, w: np.ndarray, bias: np.ndarray | None = None, *, groups: int, **window: Shape
 ) -> np.ndarray:
     counts = convolved_sizes(x.shape[2:], w.shape[2:], **window)
-    y = w.reshape(groups, len(w) // groups, -1) @ _columns(x, w.shape[2:], counts, groups, **window)
+    y = product(_as_rows(w, groups), _columns(x, w.shape[2:], counts, groups, **window))
     return _biased(y.reshape(len(x), len(w), *counts), bias)
 
 
@@ -42,7 +47,7 @@ def conv_input_grad(
     dy: np.ndarray, w: np.ndarray, shape: Shape, groups: int, **window: Shape
 ) -> np.ndarray:
     taps, counts = w.shape[2:], dy.shape[2:]
-    columns = w.reshape(groups, len(w) // groups, -1).swapaxes(1, 2) @ _by_group(dy, groups)
+    columns = product(_as_rows(w, groups).swapaxes(1, 2), _by_group(dy, groups))
     cells = columns.reshape(*shape[:2], math.prod(taps), *counts)
     return Windows(shape[2:], counts, taps, **window).scatter(cells)
 

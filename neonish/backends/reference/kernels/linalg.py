@@ -8,17 +8,21 @@ import numpy as np
 
 from neonish.backends.reference import reference
 
-LONGEST_RUN = 1 << 15
+#: So many equal terms stay within 1e-5 of their sum in float32, even when added one by one.
+LONGEST_RUN = 512
 
 
 def product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """`a @ b`, a great depth in runs. In BLAS's one sum, the roundings of equal terms pile up."""
+    """`a @ b`, summed in runs. BLAS's own order, and so its error, depends on the shape and CPU."""
     depth = a.shape[-1]
-    if depth <= LONGEST_RUN:
+    if depth <= LONGEST_RUN or np.result_type(a, b) != np.float32:
         return a @ b
     runs = (slice(start, start + LONGEST_RUN) for start in range(0, depth, LONGEST_RUN))
-    total = sum((a[..., run] @ b[..., run, :]).astype(np.float64) for run in runs)
-    return np.asarray(total, a.dtype)
+    parts = (a[..., run] @ b[..., run, :] for run in runs)
+    total = next(parts).astype(np.float64)
+    for part in parts:
+        total += part
+    return total.astype(np.float32)
 
 
 @reference()
