@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import math
 import re
 import struct
@@ -24,6 +25,7 @@ from neonish.data.source import PARTS, Part, Source, only, part_named, without_p
 HDF5_SUFFIXES = (".h5", ".hdf5", ".hdf")
 HDF5_DAMAGE = (KeyError, RuntimeError, TypeError, OverflowError)  # h5py's, beside OSError
 _IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
+_NPY_HEADER_BYTES = 1 << 16  # more than NumPy accepts
 _ROLES = {
     "inputs": ("x", "input", "inputs", "image", "images", "data", "features", "arr_0", "set_x"),
     "labels": ("y", "output", "outputs", "label", "labels", "target", "targets", "arr_1", "set_y"),
@@ -49,11 +51,18 @@ def read_idx(path: Path) -> np.ndarray:
         return _body(path, stream, shape, np.dtype(_IDX_TYPES[code])).reshape(shape)
 
 
+def _npy_header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
+    if npy.read_magic(stream) == (1, 0):
+        return npy.read_array_header_1_0(stream)
+    # Later versions can declare 4 GiB of header, which NumPy reads before it objects.
+    length = stream.read(4)
+    text = stream.read(min(int.from_bytes(length, "little"), _NPY_HEADER_BYTES))
+    return npy.read_array_header_2_0(io.BytesIO(length + text))
+
+
 def _read_npy(where: str, stream: IO[bytes]) -> np.ndarray:
     with reading(where, ValueError, TypeError, SyntaxError):
-        is_first = npy.read_magic(stream) == (1, 0)
-        read_header = npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0
-        shape, fortran_order, dtype = read_header(stream)
+        shape, fortran_order, dtype = _npy_header(stream)
     if dtype.hasobject:
         raise ValueError(
             f"{where} holds pickled objects, which are never loaded; save plain arrays"
@@ -143,10 +152,9 @@ def read_arrays(path: Path, labelled: bool = True) -> Source:
     if is_idx(path) or path.suffix.lower() == ".npy":
         return _from_named(path, _with_siblings(path), labelled)
     if path.suffix.lower() in HDF5_SUFFIXES:
-        file, names = open_hdf5(path), list[str]()
+        file = open_hdf5(path)
         with reading(path, *HDF5_DAMAGE):
-            file.visit(names.append)
-            names = [name for name in names if isinstance(file[name], h5py.Dataset)]
+            names = _dataset_names(file)
         return _from_named(path, {n: partial(_from_hdf5, file, n) for n in names}, labelled)
     with reading(path, RuntimeError), zipfile.ZipFile(path) as bundle:
 
@@ -174,6 +182,13 @@ def _with_siblings(path: Path) -> dict[str, Any]:
         if name != path.name and path.with_name(sibling).is_file():
             return readers | {"y": partial(_single, path.with_name(sibling))}
     return readers
+
+
+def _dataset_names(file: h5py.File) -> list[str]:
+    found: list[str | bytes] = []  # h5py leaves a name that is not UTF-8 as bytes
+    file.visit(found.append)
+    names = [name for name in found if isinstance(file[name], h5py.Dataset)]
+    return [name if isinstance(name, str) else name.decode(errors="replace") for name in names]
 
 
 def _from_hdf5(file: h5py.File, name: str) -> Any:

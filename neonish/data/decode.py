@@ -46,19 +46,31 @@ class Geometry(NamedTuple):
     interpolation: str = "bilinear"
 
 
+class _File(io.BufferedReader):
+    """Never asks for more than the file has: a read allocates whatever size a chunk declares."""
+
+    def __init__(self, path: str) -> None:
+        status = os.stat(path)
+        if not stat.S_ISREG(status.st_mode):
+            raise ValueError("it is not a regular file")
+        super().__init__(io.FileIO(path))
+        self._size = status.st_size
+
+    def read(self, size: int | None = -1) -> bytes:
+        return super().read(size and min(size, self._size))
+
+
 @contextmanager
 def _opened(picture: Picture) -> Iterator[Image.Image]:
     """The image with only its header read. Whatever goes wrong in the block names the file."""
     try:
-        if picture.content is None and not stat.S_ISREG(os.stat(picture.name).st_mode):
-            raise ValueError("it is not a regular file")
-        file = picture.name if picture.content is None else io.BytesIO(picture.content)
-        with Image.open(file, formats=_FORMATS) as image:
+        file = _File(picture.name) if picture.content is None else io.BytesIO(picture.content)
+        with file, Image.open(file, formats=_FORMATS) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             yield image
     except Exception as error:  # Pillow's parsers raise many kinds
-        reason = getattr(error, "strerror", None) or error
+        reason = getattr(error, "strerror", None) or str(error) or type(error).__name__
         if isinstance(error, (Image.DecompressionBombError, Image.DecompressionBombWarning)):
             reason = f"it has more than the limit of {MAX_PIXELS:,} pixels"
         elif isinstance(error, Image.UnidentifiedImageError):

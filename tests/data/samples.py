@@ -3,6 +3,8 @@
 import io
 import struct
 import tarfile
+import tracemalloc
+from contextlib import contextmanager
 
 import numpy as np
 from PIL import Image
@@ -11,6 +13,16 @@ from neonish.core import tree
 
 #: For `load`: all samples, with their own values.
 PLAIN = {"validation": 0, "standardize": "none"}
+
+
+@contextmanager
+def allocating_under(most_bytes):
+    tracemalloc.start()
+    try:
+        yield
+        assert tracemalloc.get_traced_memory()[1] < most_bytes
+    finally:
+        tracemalloc.stop()
 
 
 def pixels(seed, height=8, width=8):

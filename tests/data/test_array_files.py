@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from neonish.data import DataWarning, cifar, limits, load, read_inputs
-from tests.data.samples import PLAIN, as_bytes, everything, idx, pixels, save
+from tests.data.samples import PLAIN, allocating_under, as_bytes, everything, idx, pixels, save
 
 IMAGES = np.array([pixels(seed) for seed in range(6)])
 GREY, LABELS = IMAGES[..., 0], np.array([0, 1, 2, 2, 1, 0])
@@ -32,6 +32,12 @@ def neon_hdf5(folder):
     return path
 
 
+def hdf5_with_a_latin_1_name(folder):
+    with h5py.File(hdf5(folder, x=GREY, y=LABELS), "a") as file:
+        file["größe".encode("latin-1")] = [8, 8]
+    return folder / "set.h5"
+
+
 def idx_files(folder):
     (folder / "train-images-idx3-ubyte.gz").write_bytes(gzip.compress(idx(GREY)))
     (folder / "train-labels-idx1-ubyte").write_bytes(idx(LABELS))
@@ -52,6 +58,7 @@ def npy_files(folder):
         lambda folder: npz(folder, X_train=GREY[:, None], y_train=LABELS.astype(str)),
         lambda folder: hdf5(folder, **{"train/x": GREY, "train/y": LABELS.astype("S")}),
         neon_hdf5,
+        hdf5_with_a_latin_1_name,
         idx_files,
         npy_files,
     ],
@@ -139,3 +146,16 @@ def idx_header(folder, *shape):
 def test_what_cannot_be_read_is_named(tmp_path, write, message):
     with pytest.raises(ValueError, match=rf"set\..*{message}"):
         load(write(tmp_path))
+
+
+@pytest.mark.parametrize("version", [(1, 0), (2, 0), (3, 0)])
+def test_each_version_of_npy_is_read(tmp_path, version):
+    with open(npy_files(tmp_path) / "y_train.npy", "wb") as file:
+        np.lib.format.write_array(file, LABELS + 5, version)
+    assert load(tmp_path, **PLAIN).classes == ["5", "6", "7"]
+
+
+def test_no_memory_is_taken_for_a_header_that_is_only_declared(tmp_path):
+    (tmp_path / "set.npy").write_bytes(np.lib.format.magic(2, 0) + struct.pack("<I", 1 << 30))
+    with allocating_under(1 << 26), pytest.raises(ValueError, match=r"set\.npy is damaged.*header"):
+        load(tmp_path / "set.npy")

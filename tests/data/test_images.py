@@ -9,7 +9,16 @@ from PIL import Image
 
 from neonish.data import DataWarning, decode, decoders, limits, load, read_inputs
 from neonish.data.labels import split
-from tests.data.samples import PLAIN, as_bytes, everything, photos, pixels, save, write_signs
+from tests.data.samples import (
+    PLAIN,
+    allocating_under,
+    as_bytes,
+    everything,
+    photos,
+    pixels,
+    save,
+    write_signs,
+)
 
 COLOUR = pixels(0, 6, 8)
 GREY = COLOUR[..., 0]
@@ -180,6 +189,16 @@ def test_a_damaged_image_is_named(tmp_path, workers):
     path.write_bytes(path.read_bytes()[:100])
     with pytest.raises(ValueError, match=r"dog/003.png cannot be read: .*truncated"):
         load(tmp_path, workers=workers)
+
+
+def test_no_memory_is_taken_for_a_chunk_that_is_only_declared(tmp_path):
+    path = save(tmp_path / "a.png", pixels(0))
+    content = path.read_bytes()
+    length_at = content.index(b"IDAT") - 4
+    path.write_bytes(content[:length_at] + b"\x40" + content[length_at + 1 :])  # 1 GiB more
+    with allocating_under(1 << 26):
+        planes = decode.decode(decode.Picture(str(path)), decode.Geometry(3, 8, 8))
+    assert planes == pixels(0).transpose(2, 0, 1).tobytes()
 
 
 def test_a_decoder_that_dies_is_reported_and_replaced(tmp_path):

@@ -1,6 +1,5 @@
 import json
 import shutil
-import tracemalloc
 from pathlib import Path
 
 import h5py
@@ -10,7 +9,15 @@ from numpy.testing import assert_array_equal
 
 from neonish.cli import main
 from neonish.data import ImageRecordIter, load, pack
-from tests.data.samples import PLAIN, as_bytes, everything, photos, pixels, write_signs
+from tests.data.samples import (
+    PLAIN,
+    allocating_under,
+    as_bytes,
+    everything,
+    photos,
+    pixels,
+    write_signs,
+)
 
 #: Written by the first release from `photos(folder, 2)`. It must stay readable.
 VERSION_1 = Path(__file__).parent / "records-v1.h5"
@@ -99,12 +106,9 @@ def test_a_pass_holds_a_few_batches_and_a_rank_reads_only_its_rows(tmp_path, mon
     images = np.zeros((600, 3, 64, 64), np.uint8)
     np.savez(tmp_path / "set.npz", x=images, y=np.arange(600) % 2)
     pack(tmp_path / "set.npz", tmp_path / "set.h5")
-    tracemalloc.start()
-    data = ImageRecordIter(tmp_path / "set.h5", shuffle=True, batch_size=4, standardize="none")
-    assert sum(len(t) for _, t in data.batches(0)) == 600
-    _, peak_bytes = tracemalloc.get_traced_memory()
-    tracemalloc.stop()
-    assert peak_bytes < images.nbytes / 4
+    with allocating_under(images.nbytes / 4):
+        data = ImageRecordIter(tmp_path / "set.h5", shuffle=True, batch_size=4, standardize="none")
+        assert sum(len(t) for _, t in data.batches(0)) == 600
     reads = []
     monkeypatch.setattr(
         h5py.Dataset, "__getitem__", lambda *a: reads.append(1) or images[0].ravel()

@@ -2,7 +2,6 @@ import gzip
 import io
 import os
 import pickle
-import tracemalloc
 
 import numpy as np
 import pytest
@@ -16,6 +15,7 @@ from neonish.optimizers import Adam, MultiOptimizer, RMSProp
 from neonish.transforms import Rectlin, Softmax, SumSquared, Tanh
 from neonish.util.modeldesc import ModelDescription
 from neonish.util.persist import load_obj, save_obj
+from tests.data.samples import allocating_under
 from tests.neon.helpers import GOLDEN, assert_close, normal, read_case
 
 # {"W": np.array([[1.5, -2]], "f4")} in protocol 2, with bytes as Python 2's strings.
@@ -83,13 +83,8 @@ def test_a_damaged_file_is_a_value_error():
     ids=["binary index", "index", "bytes", "bytearray"],
 )
 def test_no_memory_is_taken_for_a_size_that_a_pickle_only_declares(start):
-    tracemalloc.start()
-    try:
-        with pytest.raises(ValueError, match="damaged"):
-            pickles.load(io.BytesIO(b"\x80\x05" + start + b"."))
-        assert tracemalloc.get_traced_memory()[1] < 1 << 20
-    finally:
-        tracemalloc.stop()
+    with allocating_under(1 << 20), pytest.raises(ValueError, match="damaged"):
+        pickles.load(io.BytesIO(b"\x80\x05" + start + b"."))
 
 
 def test_pickles_are_read_one_after_another():
