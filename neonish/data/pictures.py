@@ -104,11 +104,10 @@ class ResizedRows:
 
     is_costly = True
 
-    def __init__(self, images: Rows, geometry: Geometry) -> None:
-        if images.shape[1] != geometry.channels and {images.shape[1], geometry.channels} != {1, 3}:
-            raise ValueError(
-                f"images with {images.shape[1]} channels cannot be given {geometry.channels}"
-            )
+    def __init__(self, images: Rows, geometry: Geometry, where: str) -> None:
+        found, wanted = images.shape[1], geometry.channels
+        if found != wanted and {found, wanted} != {1, 3}:
+            raise ValueError(f"{where} has images of {found} channels instead of {wanted}")
         self.shape: tuple[int, ...] = (images.shape[0], *geometry[:3])
         self.dtype = np.dtype(np.uint8 if images.dtype == np.uint8 else np.float32)
         self._images, self._geometry = images, geometry

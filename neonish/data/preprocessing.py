@@ -96,7 +96,7 @@ class Preprocessing:
             if len(found) == 2:
                 inputs = MappedRows(inputs, lambda x: x[:, None])
             is_ready = inputs.shape[1:] == self.geometry[:3]
-            return inputs if is_ready else ResizedRows(inputs, self.geometry)
+            return inputs if is_ready else ResizedRows(inputs, self.geometry, where)
         if found == self.shape:
             return inputs
         if found == (math.prod(self.shape),):

@@ -148,6 +148,12 @@ def test_what_cannot_be_read_is_named(tmp_path, write, message):
         load(write(tmp_path))
 
 
+def test_a_part_with_other_channels_is_named(tmp_path):
+    path = npz(tmp_path, x=GREY, y=LABELS, x_test=IMAGES[..., :2], y_test=LABELS)
+    with pytest.raises(ValueError, match=r"test part of .*set\.npz has images of 2 channels"):
+        load(path)
+
+
 @pytest.mark.parametrize("version", [(1, 0), (2, 0), (3, 0)])
 def test_each_version_of_npy_is_read(tmp_path, version):
     with open(npy_files(tmp_path) / "y_train.npy", "wb") as file:
