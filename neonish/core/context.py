@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from neonish.core.graph import Origin
 from neonish.errors import Phase
@@ -14,14 +14,23 @@ if TYPE_CHECKING:
     from neonish.backends.base import Backend
     from neonish.core.trace import Trace
 
+Stream = Literal["training", "inference"]
+
 
 class Context(threading.local):
     def __init__(self) -> None:
         self.backends: list[Backend] = []  # the open `with backend:` blocks
         self.recording = False
         self.training = False
+        self.stream: Stream | None = None  # the mode in which each batch continues the one before
+        self.stateless = False
         self.trace: Trace | None = None
         self.origin = Origin()
+
+    @property
+    def mode(self) -> Hashable:
+        """All of the context that decides what a layer computes: part of a plan's cache key."""
+        return self.training, self.stream, self.stateless
 
 
 context = Context()
@@ -42,6 +51,11 @@ def scoped(**changes: Any) -> Iterator[None]:
 def attributed_to(layer: str | None, phase: Phase | None = None) -> AbstractContextManager[None]:
     """Name `layer` as the origin of the ops in a block."""
     return scoped(origin=Origin((layer,) if layer else (), phase or context.origin.phase))
+
+
+def stateless() -> AbstractContextManager[None]:
+    """Have layers that carry state between batches start from zeros, and keep nothing."""
+    return scoped(stateless=True)
 
 
 def set_default_backend(backend: Backend | None) -> None:

@@ -68,6 +68,7 @@ class IterableIterator(DataIterator):
     def __init__(self, source: Any, name: str | None = None, device_id: int | None = None) -> None:
         super().__init__(name or getattr(source, "name", None), None, device_id)
         self._source = source
+        self.continues = bool(getattr(source, "continues", False))
         self._spent = False
         items = self._open()
         first = next(items, None)

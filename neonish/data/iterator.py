@@ -64,6 +64,9 @@ class DataIterator:
     ndata: int
     shape: Any  # of one sample, as the model gets it; a list for several inputs
     nclass: int | None = None  # set if the targets are labels
+    #: Does each row of a batch go on where that row of the batch before ended, as in running text?
+    #: If so, recurrent layers carry their state through a pass.
+    continues: bool = False
 
     # For neon's iterators, which need not call `__init__`.
     name: str | None = None
@@ -189,7 +192,7 @@ class _Sharded(DataIterator):
     def __init__(self, whole: DataIterator, rank: int, size: int) -> None:
         super().__init__(whole.name, whole.batch_size, whole.device_id)
         self.ndata, self.nbatches = whole.ndata, whole.nbatches
-        self.shape, self.nclass = whole.shape, whole.nclass
+        self.shape, self.nclass, self.continues = whole.shape, whole.nclass, whole.continues
         self._whole, self._rank, self._size = whole, rank, size
 
     def batches(self, epoch: int | None = None, start: int = 0) -> Iterator[Batch]:

@@ -70,6 +70,7 @@ class Text(DataIterator):
         check_whole("time_steps", time_steps, 1)
         self.seq_length, self.onehot_input = time_steps, onehot_input
         self.reverse_target, self.get_prev_target = reverse_target, get_prev_target
+        self.continues = not reverse_target
         self.batch_size = lanes = self.batch_size  # fixed, since the lanes depend on it
         text = read_text(Path(path).expanduser()) if text is None else text
         tokens = tokenizer(text) if tokenizer else text

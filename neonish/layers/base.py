@@ -14,7 +14,7 @@ import numpy as np
 from neonish.aliases import UnsupportedAttribute
 from neonish.core import tree
 from neonish.core.configurable import Configurable
-from neonish.core.context import attributed_to, context, scoped
+from neonish.core.context import Stream, attributed_to, context, scoped
 from neonish.core.sequences import Sequences
 from neonish.core.tensor import Tensor
 from neonish.imperative.hybrid import hybridize
@@ -37,6 +37,19 @@ def tapped() -> Iterator[dict[str, Any]]:
         yield outputs
     finally:
         _taps.reset(token)
+
+
+@contextmanager
+def streaming(net: Layer, stream: Stream, continues: bool, start: int = 0) -> Iterator[None]:
+    """A block for one pass of `net` over some data, from batch number `start` on.
+
+    If each batch `continues` the one before, recurrent layers carry state from one to the next.
+    """
+    if continues and not start:
+        for layer in net.walk():
+            layer._start_stream(stream)
+    with scoped(stream=stream if continues else None):
+        yield
 
 
 @contextmanager
@@ -212,6 +225,9 @@ class Layer(Configurable):
         for layer in self.walk():
             for name in layer.per_row_state & layer.tensors().keys():
                 getattr(layer, name).set(0)
+
+    def _start_stream(self, stream: Stream) -> None:
+        """Forget what was carried through an earlier pass over a continuing stream."""
 
     # neon's view of a layer
 

@@ -11,11 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from neonish import autograd, ops
+from neonish import ops
 from neonish.aliases import neon_names
-from neonish.core.context import scoped
+from neonish.core.context import Stream, context, scoped
 from neonish.core.layout import Shape
-from neonish.core.stateless import is_stateless
 from neonish.core.tensor import Tensor
 from neonish.initializers import GlorotUniform
 from neonish.layers.base import Layer
@@ -48,9 +47,11 @@ class Recurrent(Layer):
     one gate's block at a time; the default is Glorot's uniform. b starts at 0. The default
     activation is tanh. An image (C, H, W) is read as C * H features over W steps.
 
-    Unless `reset_cells`, each row starts from the state in which that row of the batch before
-    ended, with no gradient flowing back into it. Training and inference each carry their own;
-    `reset_state()` clears both. Padding leaves the state alone, and outputs zeros.
+    Every row starts from zeros, unless the data's batches continue each other, as those of `Text`
+    do. Then, within one pass, a row starts where that row of the batch before ended, with no
+    gradient flowing back. `reset_cells=True` never carries state. `reset_cells=False` always does,
+    from call to call, until `reset_state()`. Training and inference each carry their own.
+    Padding leaves the state alone, and outputs zeros.
     """
 
     per_row_state = frozenset({"training_state", "inference_state"})
@@ -65,7 +66,7 @@ class Recurrent(Layer):
         init: Any = None,
         init_inner: Any = None,
         activation: Function | None = None,
-        reset_cells: bool = False,
+        reset_cells: bool | None = None,
         name: str | None = None,
     ) -> None:
         if not isinstance(output_size, numbers.Integral) or output_size < 1:
@@ -78,7 +79,7 @@ class Recurrent(Layer):
         self.init: Any = init
         self.init_inner: Any = init_inner
         self.activation: Function | None = _checked(activation)
-        self.reset_cells: bool = reset_cells
+        self.reset_cells: bool | None = reset_cells
 
     def build(self, in_shape: Shape) -> None:
         features = math.prod(in_shape[:-1]) if len(in_shape) > 2 else math.prod(in_shape[-1:])
@@ -147,11 +148,26 @@ class Recurrent(Layer):
         apart = state.reshape(len(state), len(self.directions), -1, self.output_size)
         return ops.flatten(apart[:, :, 0])
 
+    @property
+    def _always_carries(self) -> bool:
+        return self.reset_cells is not None and not self.reset_cells
+
+    @property
+    def _follows_streams(self) -> bool:
+        """What a backward direction ends with does not lead into the next batch."""
+        return self.reset_cells is None and len(self.directions) == 1
+
+    def _start_stream(self, stream: Stream) -> None:
+        if self._follows_streams and (carried := self.tensors().get(f"{stream}_state")) is not None:
+            carried.set(0)
+
     def _carried_state(self, rows: int) -> Tensor | None:
         """The tensor that carries this mode's state, with at least `rows` rows, if there is one."""
-        if self.reset_cells or is_stateless():
+        mode = "training" if context.training else "inference"
+        follows_stream = self._follows_streams and context.stream == mode
+        if context.stateless or not (follows_stream or self._always_carries):
             return None
-        name = "training_state" if autograd.is_training() else "inference_state"
+        name = f"{mode}_state"
         carried = self.tensors().get(name)
         if carried is None or len(carried) < rows:
             with scoped(trace=None, recording=False):
@@ -217,7 +233,7 @@ class LSTM(Recurrent):
         init_inner: Any = None,
         activation: Function | None = None,
         gate_activation: Function | None = None,
-        reset_cells: bool = False,
+        reset_cells: bool | None = None,
         name: str | None = None,
     ) -> None:
         super().__init__(output_size, init, init_inner, activation, reset_cells, name)
@@ -238,7 +254,7 @@ class GRU(Recurrent):
         init_inner: Any = None,
         activation: Function | None = None,
         gate_activation: Function | None = None,
-        reset_cells: bool = False,
+        reset_cells: bool | None = None,
         name: str | None = None,
         reset_after: bool = False,
     ) -> None:
@@ -267,7 +283,7 @@ class BiRNN(Recurrent):
         init: Any = None,
         init_inner: Any = None,
         activation: Function | None = None,
-        reset_cells: bool = False,
+        reset_cells: bool | None = None,
         split_inputs: bool = False,
         name: str | None = None,
         parallelism: str = "Data",
@@ -288,7 +304,7 @@ class BiLSTM(LSTM):
         init_inner: Any = None,
         activation: Function | None = None,
         gate_activation: Function | None = None,
-        reset_cells: bool = False,
+        reset_cells: bool | None = None,
         split_inputs: bool = False,
         name: str | None = None,
     ) -> None:
@@ -309,7 +325,7 @@ class DeepBiRNN(list[Layer]):
         init: Any = None,
         init_inner: Any = None,
         activation: Function | None = None,
-        reset_cells: bool = False,
+        reset_cells: bool | None = None,
         depth: int = 1,
         batch_norm: bool = False,
         bi_sum: bool = False,
@@ -335,7 +351,7 @@ class DeepBiLSTM(list[Layer]):
         init_inner: Any = None,
         activation: Function | None = None,
         gate_activation: Function | None = None,
-        reset_cells: bool = False,
+        reset_cells: bool | None = None,
         depth: int = 1,
     ) -> None:
         common = nout, init, init_inner, activation, gate_activation, reset_cells

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from neonish import autograd, ops
-from neonish.core.stateless import stateless
+from neonish.core.context import stateless
 from neonish.core.tensor import Tensor
 from neonish.layers.base import Layer
 from neonish.layers.containers import Branched

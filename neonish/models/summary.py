@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from neonish import autograd
+from neonish.core.context import stateless
 from neonish.core.op import count_flops
-from neonish.core.stateless import stateless
 from neonish.core.tensor import Tensor
 from neonish.core.trace import Traced, trace
 from neonish.layers import Layer

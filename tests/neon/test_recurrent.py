@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from neonish import SlowPathWarning, autograd, ops
+from neonish.core.context import stateless
 from neonish.core.sequences import Sequences
-from neonish.core.stateless import stateless
 from neonish.data import ArrayIterator
 from neonish.initializers import Constant, Gaussian, IdentityInit
 from neonish.layers import (
@@ -155,7 +155,7 @@ def test_joining_in_time_closes_the_gaps(cpu):
 
 @pytest.mark.parametrize("kind", ONE_WAY)
 def test_state_carries_from_batch_to_batch(backend, kind):
-    model, x = Model([ONE_WAY[kind]()]), normal(3, 6, 2)
+    model, x = Model([ONE_WAY[kind](reset_cells=False)]), normal(3, 6, 2)
     with stateless():
         whole = model(x).get()
     assert_close(model.get_outputs(x[:2, :2]), whole[:2, :2])
@@ -167,7 +167,8 @@ def test_state_carries_from_batch_to_batch(backend, kind):
 
 
 def test_training_and_inference_carry_their_own_state(backend):
-    model, x, t = Model([LSTM(3)]), normal(2, 4, 2), normal(2, 4, 3, seed=1)
+    model = Model([LSTM(3, reset_cells=False)])
+    x, t = normal(2, 4, 2), normal(2, 4, 3, seed=1)
     with stateless():
         whole = model(x).get()
     cost, still = GeneralizedCost(SumSquared()), GradientDescentMomentum(0, 0)
@@ -179,7 +180,7 @@ def test_training_and_inference_carry_their_own_state(backend):
 
 
 def test_the_carried_state_enters_the_gradient(cpu):
-    layer = Recurrent(1, Constant(0.5), activation=Identity())
+    layer = Recurrent(1, Constant(0.5), activation=Identity(), reset_cells=False)
     with autograd.train_mode():
         layer(np.full((1, 1, 1), 6.0))
     assert_close(gradients(layer, lambda: layer(np.zeros((1, 1, 1))))[1], [[3]])
@@ -237,7 +238,7 @@ def test_seq2seq_learns_to_reverse_and_generates_without_the_target(backend):
 
 
 def test_seq2seq_hands_over_h_and_not_c_and_feeds_outputs_back(cpu):
-    first, second, decoder = LSTM(3, reset_cells=True), GRU(2, reset_cells=True), LSTM(3)
+    first, second, decoder = LSTM(3), GRU(2), LSTM(3, reset_cells=False)
     net, x = Seq2Seq([[first, second], [decoder]], decoder_connections=[0]), normal(2, 4, 3)
     generated = net(x).get()
     z = np.pad(generated, [(0, 0), (1, 0), (0, 0)])[:, :-1]
