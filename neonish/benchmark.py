@@ -15,14 +15,18 @@ from neonish import autograd
 from neonish.compiler.function import CompiledFunction, Program
 from neonish.compiler.profile import Cost, Part, time_parts, time_phases
 from neonish.consistency.audit import run_audited
+from neonish.consistency.environment import Environment
+from neonish.core.context import Stream
 from neonish.core.tensor import Tensor
 from neonish.data import as_iterator
 from neonish.data.iterator import Batch, DataIterator, check_whole
+from neonish.layers.base import streaming
 from neonish.log import logger
 from neonish.optimizers.schedules import Progress
 from neonish.training.step import TrainingStep, sample_count
 
 if TYPE_CHECKING:
+    from neonish.backends import Backend
     from neonish.layers import GeneralizedCost
     from neonish.models import Model
     from neonish.optimizers import Optimizer
@@ -39,10 +43,15 @@ _WIDEST_OPS = 44
 class Timings:
     """What `measure` found. As in neon, "fprop" includes the cost and "bprop" the update."""
 
-    batch_size: int
+    backend: Backend
+    batch_size: int = 0
     steps: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
     loading: list[float] = field(default_factory=list)
     parts: dict[Part, list[Cost]] = field(default_factory=lambda: defaultdict(list))
+
+    @property
+    def environment(self) -> Environment:
+        return Environment.of(self.backend, self.batch_size)
 
     def by_layer(self) -> dict[str, list[float]]:
         """The rows "fprop <layer>" and "bprop <layer>"."""
@@ -84,8 +93,9 @@ def measure(
         data = as_iterator(dataset)
     prepare = _forward_pass(model) if inference else _training_step(model, cost, optimizer)
     model.initialize(data)
-    batches, timings = _full_batches(data), Timings(0)
-    with _undoing(model) as remember:
+    batches, timings = _full_batches(data), Timings(model.be)
+    stream: Stream = "inference" if inference else "training"
+    with _undoing(model) as remember, streaming(model, stream, data.continues, start=1):
         for iteration in range(-nskip, niterations):
             start = time.perf_counter()
             batch = next(batches)
@@ -255,7 +265,7 @@ def benchmark(
     timings = measure(model, dataset, inference, cost, optimizer, niterations, nskip, layers)
     summary = summarise(timings.steps)
     shown = [format_table(summary), *([format_profile(timings)] if layers else [])]
-    for line in "\n".join(shown).splitlines():
+    for line in "\n".join([*shown, str(timings.environment)]).splitlines():
         logger.display(line)
     return summary | summarise(timings.by_layer())
 

@@ -6,6 +6,8 @@ from typing import Any, Literal
 
 Phase = Literal["fprop", "bprop", "update"]
 Blame = Literal["backend", "model", "data"]
+#: The number of a training step, or outside training the name of the call, such as "get_outputs".
+Step = int | str | None
 
 
 class BackendUnavailable(RuntimeError):
@@ -17,7 +19,10 @@ class SlowPathWarning(UserWarning):
 
 
 class NumericalError(ArithmeticError):
-    """Training met a wrong or non-finite value, and stopped before it reached the weights."""
+    """A wrong or non-finite value arose, and was stopped before it reached weights or results.
+
+    The message ends with the run's `environment`: version, backend, hardware, batch size and seed.
+    """
 
     fault: Any = None  # if a backend is to blame: the `neonish.consistency.Fault`, if known
     row: int | None = None  # if the data is: which row of the batch
@@ -25,13 +30,24 @@ class NumericalError(ArithmeticError):
     def __init__(
         self,
         message: str,
-        step: int | None = None,
+        step: Step = None,
         layer: str | None = None,
         phase: Phase | None = None,
         blame: Blame | None = None,
+        environment: Any = None,
     ) -> None:
         super().__init__(message)
         self.step = step
         self.layer = layer
         self.phase = phase
         self.blame = blame
+        self.environment = environment  # a `neonish.consistency.Environment`
+
+    def __str__(self) -> str:
+        message = super().__str__()
+        return f"{message}\n{self.environment}" if self.environment else message
+
+
+def describe_step(step: Step) -> str:
+    """For a message: "step 3", the name of the call, or nothing."""
+    return "" if step is None else step if isinstance(step, str) else f"step {step}"

@@ -12,34 +12,19 @@ from __future__ import annotations
 
 import argparse
 import os
-import re
-import runpy
-import sys
-from typing import Any
 
-import numpy as np
-
-from neonish import autograd
-from neonish.backends import Backend, available_backends
-from neonish.cli import data_options, options, recipes
+from neonish.backends import available_backends
+from neonish.cli import data_options, model_source, options
 from neonish.consistency import Report, check
 from neonish.consistency.reproducer import is_reproducer, replay, save_reproducer
-from neonish.core.trace import trace
-from neonish.data import ArrayIterator
-from neonish.layers import GeneralizedCost, Layer, LookupTable
-from neonish.models import Model
 from neonish.models.workloads import WORKLOADS
-from neonish.transforms import CrossEntropyMulti, SumSquared
 
 REPRODUCER = "neonish-reproducer.h5"
-_BATCH_SIZE = 32  # for a model that has none of its own
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    model_source.add_model_arguments(parser, default="digits-cnn")
     add = parser.add_argument
-    workloads = ", ".join(WORKLOADS)
-    add("source", nargs="?", metavar="MODEL", help=f"{workloads}, or a file (default: digits-cnn)")
-    add("--model", metavar="MODEL", help="the same")
     add("--steps", type=options.whole_number(1), default=3, metavar="N", help="(default: 3)")
     add(
         "--reproducer",
@@ -54,10 +39,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    if args.source and args.model:
-        raise ValueError(f"give one model, not both {args.source} and {args.model}")
-    source = os.path.expanduser(args.source or args.model or "digits-cnn")
-    read = [("the model", re.sub(r"(?<=\.py):\w+$", "", source)), ("--data", args.data)]
+    source = model_source.named_source(args)
+    read = [("the model", model_source.file_of(source)), ("--data", args.data)]
     options.refuse_overwriting({"--reproducer": args.reproducer}, read)
     if source not in WORKLOADS and is_reproducer(source):
         if args.backend and len(args.backend) > 1:
@@ -68,10 +51,10 @@ def run(args: argparse.Namespace) -> int:
         _show(report, args.json)
         return int(not report.ok)
 
-    size = WORKLOADS[source].batch_size if source in WORKLOADS else _BATCH_SIZE
+    size = model_source.usual_batch_size(source)
     names = args.backend or _suitable_backends(args)
     backends = [options.start_backend(args, name, rng_seed=0, batch_size=size) for name in names]
-    model, data, cost, optimizer = _subject(source, args, backends[-1])
+    model, data, cost, optimizer = model_source.complete_setup(source, args, args.steps)
     if model.be not in backends:  # the user's function has made its own, maybe with overrides
         backends = [be for be in backends if be.name != model.be.name] + [model.be]
     progress = False if args.no_progress else None
@@ -115,78 +98,3 @@ def _suitable_backends(args: argparse.Namespace) -> list[str]:
         return ["cpu"]
     is_for_gpu = args.datatype == "f16" or args.precision not in (None, "fp32")
     return ["gpu"] if is_for_gpu else available_backends()
-
-
-def _subject(source: str, args: argparse.Namespace, backend: Backend) -> tuple[Any, ...]:
-    """The model, the data, the cost and the optimizer."""
-    data: Any
-    cost = optimizer = data = None
-    samples = args.steps * (backend.bsz or _BATCH_SIZE)
-    if source in WORKLOADS:
-        workload = WORKLOADS[source]
-        if args.data:
-            loaded = data_options.load_from_args(args)
-            model, cost = recipes.build_model(source, loaded), recipes.cost_for(loaded)
-            return model, loaded.train, cost, workload.optimizer()
-        data = ArrayIterator(*workload.random_data(samples), workload.classes)
-        return workload.model(), data, GeneralizedCost(CrossEntropyMulti()), workload.optimizer()
-
-    file, _, function = source.rpartition(":")
-    if file.endswith(".py"):
-        model, data, cost, optimizer = _call(file, function)
-    elif source.endswith(".py"):
-        raise ValueError(f"name the function that makes the model, as in {source}:build")
-    elif os.path.exists(source):
-        model = Model(source)
-    else:
-        raise ValueError(
-            f"{source!r} is neither a file nor FILE.py:FUNCTION nor one of {', '.join(WORKLOADS)}"
-        )
-    with model.be:
-        if args.data:
-            known = {key: model.metadata.get(key) for key in ("preprocessing", "classes")}
-            data = data_options.load_from_args(args, **known).train
-        elif data is None:
-            data = _random_data(model, samples, backend.bsz)
-    labelled = getattr(data, "nclass", 1) is not None
-    usual_cost = GeneralizedCost(CrossEntropyMulti() if labelled else SumSquared())
-    return model, data, cost or model.cost or usual_cost, optimizer
-
-
-def _call(file: str, function: str) -> tuple[Any, ...]:
-    folder = os.path.dirname(os.path.abspath(file))
-    sys.path.insert(0, folder)  # as for a script, so that it finds its neighbours
-    try:
-        defined = runpy.run_path(file)
-        if not callable(defined.get(function)):
-            raise ValueError(f"{file} has no function {function!r}")
-        returned = defined[function]()
-    finally:
-        sys.path.remove(folder)
-    model, *rest = returned if isinstance(returned, tuple) and returned else (returned,)
-    if not isinstance(model, (Layer, list)) or len(rest) > 3:
-        raise TypeError(
-            f"{function}() must return a model, or (model, data[, cost[, optimizer]]), not a "
-            f"{type(returned).__name__}"
-        )
-    return model if isinstance(model, Model) else Model(model), *rest, *[None] * (3 - len(rest))
-
-
-def _random_data(model: Model, samples: int, batch_size: int | None) -> ArrayIterator:
-    """Inputs of the shape that the model was built for, with labels if it ends in a softmax."""
-    if not isinstance(model.in_shape, tuple):
-        raise ValueError("the model needs data to be checked on: give --data, or return some too")
-    rng, shape = np.random.RandomState(0), (samples, *model.in_shape)
-    first = next((layer for layer in model.walk() if layer.has_params), None)
-    x = rng.standard_normal(shape).astype(np.float32)
-    if isinstance(first, LookupTable):
-        x = rng.randint(first.vocab_size, size=shape).astype(np.int32)
-    with autograd.predict_mode():
-        y, *others = trace(model.be, model, x).results
-    if others:
-        raise ValueError("a model with several outputs needs a function that returns its data too")
-    if y.logits and y.logits[0] == "softmax":
-        labels = rng.randint(y.shape[-1], size=y.shape[:-1])
-        return ArrayIterator(x, labels, y.shape[-1], batch_size=batch_size)
-    targets = rng.uniform(size=y.shape).astype(np.float32)
-    return ArrayIterator(x, targets, make_onehot=False, batch_size=batch_size)

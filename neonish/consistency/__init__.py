@@ -5,8 +5,9 @@ them. An `inspection` applies that to a launch, an `examination` to a whole step
 samples of a run. `blame` explains a step that the guard stopped, and `lockstep` is `check`.
 """
 
+from neonish.consistency.environment import Environment
 from neonish.consistency.fault import Fault
 from neonish.consistency.lockstep import check
 from neonish.consistency.report import Report
 
-__all__ = ["Fault", "Report", "check"]
+__all__ = ["Environment", "Fault", "Report", "check"]

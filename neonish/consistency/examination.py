@@ -29,6 +29,7 @@ from neonish.consistency.rewrites import Arrays, Translation, interpret
 from neonish.consistency.rounding import UNIT
 from neonish.core.graph import Node, Value
 from neonish.core.op import communicates
+from neonish.errors import Step
 from neonish.ops.operands import is_float
 
 
@@ -49,7 +50,7 @@ class Findings:
 def examine(
     program: Program,
     arrays: Sequence[Any],
-    step: int,
+    step: Step,
     *,
     keep: bool = False,
     progress: Callable[[float], object] = lambda share: None,
@@ -72,7 +73,7 @@ def examine(
 
 class _Examination:
     def __init__(
-        self, program: Program, step: int, before: Snapshot, progress: Callable[[float], object]
+        self, program: Program, step: Step, before: Snapshot, progress: Callable[[float], object]
     ) -> None:
         self.program, self.step, self.before, self.progress = program, step, before, progress
         self.backend, self.plan = program.backend, program.plan

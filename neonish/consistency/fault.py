@@ -12,7 +12,7 @@ from neonish import ops
 from neonish.compiler.kernel import Kernel
 from neonish.consistency.referee import Mismatch, principal
 from neonish.core.graph import Node
-from neonish.errors import Phase
+from neonish.errors import Phase, Step, describe_step
 
 if TYPE_CHECKING:
     from neonish.backends.base import Backend
@@ -42,7 +42,7 @@ class Fault:
     """
 
     backend: str
-    step: int
+    step: Step
     layer: str
     phase: Phase
     op: str
@@ -57,7 +57,7 @@ class Fault:
     def at(
         cls,
         backend: str,
-        step: int,
+        step: Step,
         node: Node,
         members: Sequence[Node] = (),
         **details: Any,
@@ -80,8 +80,9 @@ class Fault:
 
     @property
     def place(self) -> str:
-        layer = f"layer '{self.layer}', " if self.layer else ""
-        return f"step {self.step}, {layer}{self.phase}, {self.op} on {self.backend}"
+        layer = f"layer '{self.layer}'" if self.layer else ""
+        parts = describe_step(self.step), layer, self.phase, f"{self.op} on {self.backend}"
+        return ", ".join(filter(None, parts))
 
     def __str__(self) -> str:
         rows = {"kernel": self.kernel, "computes": self.computes}

@@ -21,6 +21,7 @@ from neonish.core.graph import Value
 from neonish.core.layout import round_up
 from neonish.core.op import communicates
 from neonish.core.tensor import Tensor
+from neonish.errors import Step
 from neonish.ops.operands import is_float
 
 if TYPE_CHECKING:
@@ -104,7 +105,7 @@ class Inspection:
         self.read: Reader = lambda value, region: stored[value].read(region)
         self.referee = Referee(node, self.read, Arithmetic(backend.precision, kernel.tile))
 
-    def fault(self, step: int, sample: Mapping[Value, Region] | None = None) -> Fault | None:
+    def fault(self, step: Step, sample: Mapping[Value, Region] | None = None) -> Fault | None:
         """What is wrong with the outputs. A `sample` can acquit, but only the whole can convict."""
         node, kernel = self.launcher.node, self.launcher.kernel
         if communicates(node) or (sample and not self.referee.judge(sample)):

@@ -12,14 +12,17 @@ from typing import Any
 from tqdm import tqdm
 
 from neonish.backends import Backend, available_backends, create_backend
+from neonish.consistency.environment import Environment
 from neonish.consistency.examination import Findings, examine
 from neonish.consistency.inspection import Snapshot
 from neonish.consistency.report import Report, StepCosts
+from neonish.core import tree
 from neonish.core.tensor import Tensor
 from neonish.core.workers import alone
 from neonish.data import DataIterator, as_iterator
 from neonish.data.iterator import Batch
 from neonish.layers import GeneralizedCost, Layer
+from neonish.layers.base import streaming
 from neonish.optimizers import GradientDescentMomentum, Optimizer
 from neonish.optimizers.schedules import Progress
 
@@ -83,10 +86,13 @@ def check(
         del master
         report = Report()
         for batch, where in itertools.islice(_batches(data, model), steps):
-            found = {}
+            found, size = {}, len(tree.flatten(batch[0])[0][0])
             for name, replica in replicas.items():
+                if name not in report.environments:
+                    report.environments[name] = Environment.of(chosen[name], size)
                 bar.set_description_str(f"checking step {where.step} on {name}", refresh=False)
-                found[name] = replica.examine(batch, where, bar.update)
+                with streaming(replica.model, "training", data.continues, len(report.steps)):
+                    found[name] = replica.examine(batch, where, bar.update)
             if not _record(report, where.step, found):
                 break
             leader, *followers = replicas.values()

@@ -6,6 +6,7 @@ import shlex
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from neonish.consistency.environment import Environment
 from neonish.consistency.fault import Fault
 
 _MOST_LISTED = 5
@@ -34,6 +35,7 @@ class Report:
     faults: list[Fault] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     reproducer: str | None = None  # the file that `neonish check` wrote for the first fault
+    environments: dict[str, Environment] = field(default_factory=dict)  # of each backend
 
     @property
     def ok(self) -> bool:
@@ -53,6 +55,7 @@ class Report:
         return {
             "ok": self.ok,
             "first": self.first.as_dict() if self.first else None,
+            "environments": {name: one.as_dict() for name, one in self.environments.items()},
             "nodes": self.nodes,
             "steps": [asdict(step) for step in self.steps],
             "faults": [fault.as_dict() for fault in self.faults],
@@ -61,7 +64,8 @@ class Report:
         }
 
     def __str__(self) -> str:
-        paragraphs = [self._table()] if self.steps else []
+        paragraphs = ["\n".join(map(str, self.environments.values()))] if self.environments else []
+        paragraphs += [self._table()] if self.steps else []
         paragraphs += self.notes
         if self.first:
             paragraphs.append(f"FAULT at {self.first}")

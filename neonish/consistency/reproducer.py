@@ -20,6 +20,7 @@ import neonish
 from neonish.backends import Backend, create_backend
 from neonish.compiler.kernel import Kernel, Operands
 from neonish.compiler.plan import Launcher
+from neonish.consistency.environment import Environment
 from neonish.consistency.fault import Fault
 from neonish.consistency.inspection import Inspection, calls_of
 from neonish.consistency.referee import Referee
@@ -29,7 +30,7 @@ from neonish.consistency.rounding import Arithmetic
 from neonish.core.graph import Node, Origin, Value
 from neonish.core.layout import Layout
 from neonish.core.op import OPS
-from neonish.errors import BackendUnavailable
+from neonish.errors import BackendUnavailable, Step
 from neonish.formats.atomic import replacing
 from neonish.formats.graph import decode_attribute, encode_attribute, stays_in_bounds
 
@@ -101,6 +102,7 @@ def replay(path: Path, backend: Backend | None = None) -> Report:
         report.notes.append(f"The {case.backend} backend does not start here: {error}")
     if backend:
         report.notes.append(f"Replayed with {_listed(_versions(backend))}")
+        report.environments[backend.name] = Environment.of(backend)
         kernels = list(backend.candidates(case.node, case.layouts))
         same = [kernel for kernel in kernels if kernel.name == case.kernel]
         for kernel in (same if backend.name == case.backend else kernels)[:1]:
@@ -134,7 +136,7 @@ class _Case:
     tile: int
     backend: str
     options: dict[str, Any]
-    step: int
+    step: Step
     versions: dict[str, str]
 
 
@@ -190,7 +192,7 @@ def _read(path: Path) -> _Case:
                 tile=int(kernel["tile"]),
                 backend=backend["name"],
                 options={"precision": backend["precision"], "threads": backend["threads"]},
-                step=int(told["fault"]["step"]),
+                step=told["fault"]["step"],
                 versions=dict(told["versions"]),
             )
         except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:

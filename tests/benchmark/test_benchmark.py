@@ -113,7 +113,7 @@ def test_the_command(backend, capsys):
 
 @pytest.mark.parametrize(
     ("flags", "message"),
-    [(["-b", "cpu,tpu"], "no backend 'tpu'"), (["--model", "vgg"], "no model 'vgg'")],
+    [(["-b", "cpu,tpu"], "no backend 'tpu'"), (["--model", "vgg"], "'vgg' is neither a file")],
 )
 def test_the_command_refuses_before_it_times(capsys, flags, message):
     assert main(["bench", *flags]) == 1

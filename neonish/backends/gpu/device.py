@@ -108,7 +108,8 @@ class Device:
         import pycuda
 
         return {
-            "card": f"{self.index}: {self.name} ({self.architecture})",
+            "card": f"{self.index}: {self.name}",
+            "instruction set": self.architecture,
             "driver": f"CUDA {requirements.cuda_version(self._cuda.get_driver_version())}",
             "pycuda": pycuda.VERSION_TEXT,
             "nvrtc": nvrtc.version(),
