@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -36,6 +36,9 @@ class Packing:
     inputs: tuple[int, ...]
     nbytes: int
     bind: Callable[[Operands], Sequence[Call]]
+    #: Equal for two packings that make the same bytes of the same inputs, whatever the batch size.
+    #: Plans then share one packed copy. None shares nothing.
+    format: Hashable = None
 
 
 @dataclass(frozen=True)
