@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from neonish import autograd
+from neonish.checking.audit import run_audited
+from neonish.checking.environment import Environment
 from neonish.compiler.function import CompiledFunction, Program
 from neonish.compiler.profile import Cost, Part, time_parts, time_phases
-from neonish.consistency.audit import run_audited
-from neonish.consistency.environment import Environment
 from neonish.core.context import Stream
 from neonish.core.tensor import Tensor
 from neonish.data import as_iterator

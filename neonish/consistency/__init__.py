@@ -1,12 +1,7 @@
-"""Catch a wrong kernel, and name it.
+"""`neonish.check`, its report, and the file that reproduces a wrong kernel."""
 
-From the bottom up: `regions` and `rounding` know the ops, and the `referee` judges one node with
-them. An `inspection` applies that to a launch, an `examination` to a whole step, and the `audit` to
-samples of a run. `blame` explains a step that the guard stopped, and `lockstep` is `check`.
-"""
-
-from neonish.consistency.environment import Environment
-from neonish.consistency.fault import Fault
+from neonish.checking.environment import Environment
+from neonish.checking.fault import Fault
 from neonish.consistency.lockstep import check
 from neonish.consistency.report import Report
 

@@ -12,9 +12,9 @@ from typing import Any
 from tqdm import tqdm
 
 from neonish.backends import Backend, available_backends, create_backend
-from neonish.consistency.environment import Environment
-from neonish.consistency.examination import Findings, examine
-from neonish.consistency.inspection import Snapshot
+from neonish.checking.environment import Environment
+from neonish.checking.examination import Findings, examine
+from neonish.checking.inspection import Snapshot
 from neonish.consistency.report import Report, StepCosts
 from neonish.core import tree
 from neonish.core.tensor import Tensor

@@ -6,8 +6,8 @@ import shlex
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from neonish.consistency.environment import Environment
-from neonish.consistency.fault import Fault
+from neonish.checking.environment import Environment
+from neonish.checking.fault import Fault
 
 _MOST_LISTED = 5
 

@@ -18,15 +18,15 @@ import numpy as np
 
 import neonish
 from neonish.backends import Backend, create_backend
+from neonish.checking.environment import Environment
+from neonish.checking.fault import Fault
+from neonish.checking.inspection import Inspection, calls_of
+from neonish.checking.referee import Referee
+from neonish.checking.regions import crop
+from neonish.checking.rounding import Arithmetic
 from neonish.compiler.kernel import Kernel, Operands
 from neonish.compiler.plan import Launcher
-from neonish.consistency.environment import Environment
-from neonish.consistency.fault import Fault
-from neonish.consistency.inspection import Inspection, calls_of
-from neonish.consistency.referee import Referee
-from neonish.consistency.regions import crop
 from neonish.consistency.report import Report
-from neonish.consistency.rounding import Arithmetic
 from neonish.core.graph import Node, Origin, Value
 from neonish.core.layout import Layout
 from neonish.core.op import OPS

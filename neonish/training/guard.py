@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from neonish.backends.base import Pending
+from neonish.checking.audit import DEFAULT_SHARE, audit_of
+from neonish.checking.blame import Diagnosis, blame_backend, blame_chance, diagnose
+from neonish.checking.conversions import is_timing_conversions, run_and_time_conversions
+from neonish.checking.examination import examine
+from neonish.checking.fault import Fault
+from neonish.checking.inspection import Snapshot, written_by
 from neonish.compiler.function import Program
-from neonish.consistency.audit import DEFAULT_SHARE, audit_of
-from neonish.consistency.blame import Diagnosis, blame_backend, blame_chance, diagnose
-from neonish.consistency.conversions import is_timing_conversions, run_and_time_conversions
-from neonish.consistency.examination import examine
-from neonish.consistency.fault import Fault
-from neonish.consistency.inspection import Snapshot, written_by
 from neonish.core.workers import world
 from neonish.data.iterator import Batch
 from neonish.optimizers.schedules import Progress

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from neonish import NumericalError
-from neonish.consistency import audit as audits
+from neonish.checking import audit as audits
 from tests.consistency import planting
 from tests.consistency.problems import failure, fit, small_problem
 from tests.runs.small import everything
@@ -61,7 +61,7 @@ def test_the_rotation_reaches_a_late_fault_within_its_share_of_time(cpu, monkeyp
         now[0] += 0.1
         return y * (1.001 if next(launches) >= 20 else 1)
 
-    for module in ("consistency.audit", "consistency.inspection"):
+    for module in ("checking.audit", "checking.inspection"):
         monkeypatch.setattr(f"neonish.{module}.perf_counter", lambda: now[0])
     monkeypatch.setattr(audits.Inspection, "fault", timed_fault)
     planting.plant(cpu, "matmul", "fc1", "bprop", timed_step)

@@ -5,10 +5,10 @@ import pytest
 
 from neonish import ops
 from neonish.backends import reference
+from neonish.checking.referee import Referee
+from neonish.checking.regions import Stored, crop, whole
+from neonish.checking.rounding import Arithmetic
 from neonish.compiler.fusion import fuse
-from neonish.consistency.referee import Referee
-from neonish.consistency.regions import Stored, crop, whole
-from neonish.consistency.rounding import Arithmetic
 from neonish.core.dispatch import apply, apply_many
 from neonish.core.graph import Value
 from neonish.core.layout import PLAIN, Layout

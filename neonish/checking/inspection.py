@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from neonish.checking.fault import Evidence, Fault
+from neonish.checking.referee import Reader, Referee
+from neonish.checking.regions import Region, Stored, whole
+from neonish.checking.rounding import Arithmetic
 from neonish.compiler.function import Program
 from neonish.compiler.kernel import Call
 from neonish.compiler.plan import Launcher
 from neonish.compiler.plan_arena import ALIGNMENT_BYTES
-from neonish.consistency.fault import Evidence, Fault
-from neonish.consistency.referee import Reader, Referee
-from neonish.consistency.regions import Region, Stored, whole
-from neonish.consistency.rounding import Arithmetic
 from neonish.core.buffer import Buffer
 from neonish.core.graph import Value
 from neonish.core.layout import round_up

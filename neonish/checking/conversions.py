@@ -8,9 +8,9 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from neonish.checking.inspection import mark_as_run
 from neonish.compiler.function import Program
 from neonish.compiler.plan import Plan
-from neonish.consistency.inspection import mark_as_run
 from neonish.errors import SlowPathWarning
 
 MOST_SHARE = 0.2

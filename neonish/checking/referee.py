@@ -16,9 +16,9 @@ import numpy as np
 
 from neonish.backends import reference
 from neonish.backends.reference.kernels.windows import Windows
-from neonish.consistency import rounding
-from neonish.consistency.regions import Region, crop, needed_for, shape_of, whole
-from neonish.consistency.rounding import REACH, UNIT, Application, Arithmetic, Array, Slack
+from neonish.checking import rounding
+from neonish.checking.regions import Region, crop, needed_for, shape_of, whole
+from neonish.checking.rounding import REACH, UNIT, Application, Arithmetic, Array, Slack
 from neonish.core.graph import Node, Value
 from neonish.core.op import OPS, count_flops
 from neonish.ops.operands import is_float

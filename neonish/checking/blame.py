@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from neonish.checking.examination import Findings, examine
+from neonish.checking.fault import Fault
+from neonish.checking.inspection import Snapshot, written_by
 from neonish.compiler.function import Program
-from neonish.consistency.examination import Findings, examine
-from neonish.consistency.fault import Fault
-from neonish.consistency.inspection import Snapshot, written_by
 from neonish.core.workers import world
 from neonish.distributed.batches import first_row
 from neonish.errors import NumericalError

@@ -14,8 +14,8 @@ from typing import NamedTuple
 import numpy as np
 
 from neonish.backends import reference
-from neonish.consistency.referee import Mismatch, compare
-from neonish.consistency.rounding import adds_up
+from neonish.checking.referee import Mismatch, compare
+from neonish.checking.rounding import adds_up
 from neonish.core.graph import Graph, Node, Value
 from neonish.core.op import communicates
 from neonish.ops.operands import is_float

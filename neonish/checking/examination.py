@@ -18,15 +18,15 @@ from typing import Any
 
 import numpy as np
 
+from neonish.checking.fault import Fault
+from neonish.checking.inspection import Inspection, Snapshot, calls_of, overlap, written_by
+from neonish.checking.referee import RELATIVE_BOUND, Mismatch, compare
+from neonish.checking.regions import Stored
+from neonish.checking.rewrites import Arrays, Translation, interpret
+from neonish.checking.rounding import UNIT
 from neonish.compiler.function import Program
 from neonish.compiler.plan import Launcher
 from neonish.compiler.simplify import drop_dead_nodes, merge_repeats
-from neonish.consistency.fault import Fault
-from neonish.consistency.inspection import Inspection, Snapshot, calls_of, overlap, written_by
-from neonish.consistency.referee import RELATIVE_BOUND, Mismatch, compare
-from neonish.consistency.regions import Stored
-from neonish.consistency.rewrites import Arrays, Translation, interpret
-from neonish.consistency.rounding import UNIT
 from neonish.core.graph import Node, Value
 from neonish.core.op import communicates
 from neonish.errors import Step

@@ -16,12 +16,12 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
+from neonish.checking.blame import blame_backend
+from neonish.checking.fault import Fault
+from neonish.checking.inspection import Inspection, Snapshot, calls_of, mark_as_run, written_by
+from neonish.checking.regions import Region
 from neonish.compiler.function import Program
 from neonish.compiler.plan import Launcher, Plan
-from neonish.consistency.blame import blame_backend
-from neonish.consistency.fault import Fault
-from neonish.consistency.inspection import Inspection, Snapshot, calls_of, mark_as_run, written_by
-from neonish.consistency.regions import Region
 from neonish.core.graph import Value
 from neonish.core.layout import Shape, ceil_div
 from neonish.core.op import communicates

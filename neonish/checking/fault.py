@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 import numpy as np
 
 from neonish import ops
+from neonish.checking.referee import Mismatch, principal
 from neonish.compiler.kernel import Kernel
-from neonish.consistency.referee import Mismatch, principal
 from neonish.core.graph import Node
 from neonish.errors import Phase, Step, describe_step
 
