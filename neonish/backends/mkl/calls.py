@@ -6,13 +6,24 @@ import ctypes
 import re
 from collections.abc import Mapping, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from neonish.backends.mkl.toolchain import Source, expanded
 from neonish.core.buffer import Buffer
 
 MAX_ARGUMENTS = 13
 _SCALARS = {"i64": ctypes.c_int64, "double": ctypes.c_double}
+_OPTIONAL = r"OPTIONAL\(([\w\s,]*)\)"
+
+
+class MissingOperand(RuntimeError):
+    """A call lacks a pointer that its kernel would follow."""
+
+    def __init__(self, kernel: str, operand: str) -> None:
+        super().__init__(
+            f"the mkl kernel {kernel} was not launched, because its operand {operand!r} is "
+            "missing. This is a bug in neonish: please report it, and use the cpu backend meanwhile"
+        )
 
 
 def address_of(function: Any) -> int:
@@ -46,34 +57,55 @@ class NativeCall:
         self.check(prototype(self.function)(*self.arguments))
 
 
+class Signature(NamedTuple):
+    struct: type[ctypes.Structure]
+    required: dict[str, int]  # each pointer that may not be null, and if it is an array its length
+
+
 @cache
-def arguments_type(source: Source, entry: str) -> type[ctypes.Structure]:
+def signature_of(source: Source, entry: str) -> Signature:
     """The struct that `void entry(const T *a)` takes, read from the C so that there is only one.
 
-    Its fields are pointers, `i64` or `double`, or arrays of those.
+    Its fields are pointers, `i64` or `double`, or arrays of those. See `OPTIONAL` in vector.h.
     """
     text = re.sub(r"/\*.*?\*/", "", expanded(source.file), flags=re.DOTALL)
-    signature = re.search(rf"void {entry}\(const (\w+) \*", text)
-    assert signature, f"{source.file} has no entry point {entry}"
-    body = re.search(rf"typedef struct \{{([^{{}}]*)\}} {signature[1]};", text)
-    assert body, f"{source.file} has no struct {signature[1]}"
+    head = re.search(rf"((?:{_OPTIONAL}\s*)*)void {entry}\(const (?P<struct>\w+) \*", text)
+    assert head, f"{source.file} has no entry point {entry}"
+    body = re.search(rf"typedef struct \{{([^{{}}]*)\}} {head['struct']};", text)
+    assert body, f"{source.file} has no struct {head['struct']}"
+    optional = re.findall(r"\w+", " ".join(re.findall(_OPTIONAL, head[1] + body[1])))
     macros = dict(re.findall(r"^#define (\w+) (\d+)\s*$", text, re.MULTILINE)) | dict(source.macros)
-    fields = []
-    for declaration in body[1].split(";")[:-1]:
+    fields, required = [], {}
+    for declaration in re.sub(_OPTIONAL, "", body[1]).split(";")[:-1]:
         base, names = re.sub(r"\b(const|restrict)\b", "", declaration).split(None, 1)
-        for star, name, length in re.findall(r"(\**)\s*(\w+)(?:\[(\w+)\])?", names):
+        for star, name, extent in re.findall(r"(\**)\s*(\w+)(?:\[(\w+)\])?", names):
             kind: Any = ctypes.c_void_p if star else _SCALARS[base]
-            fields.append((name, kind * int(macros.get(length, length)) if length else kind))
-    return type(signature[1], (ctypes.Structure,), {"_fields_": fields, "__slots__": ()})
+            length = int(macros.get(extent, extent or 0))
+            fields.append((name, kind * length if length else kind))
+            if star and name not in optional:
+                required[name] = length
+    struct = type(head["struct"], (ctypes.Structure,), {"_fields_": fields, "__slots__": ()})
+    return Signature(struct, required)
+
+
+def is_null(pointer: Buffer | int | None) -> bool:
+    """An empty buffer needs no address, since no kernel touches it."""
+    if isinstance(pointer, Buffer):
+        return not pointer.address and pointer.nbytes > 0
+    return not pointer
 
 
 def pack_arguments(source: Source, entry: str, given: Mapping[str, Any]) -> ctypes.Structure:
-    """Fill an entry point's struct. Fields that are left out are 0, and array tails too."""
-    packed = arguments_type(source, entry)()
+    """Fill an entry point's struct. Numbers and optional pointers that are left out are 0."""
+    struct, required = signature_of(source, entry)
+    for name, length in required.items():
+        value: Any = given.get(name)
+        pointers = (value or ()) if length else (value,)
+        if len(pointers) < length or any(map(is_null, pointers)):
+            raise MissingOperand(f"{entry} of {source.file}", name)
+    packed = struct()
     for name, value in given.items():
         if isinstance(value, (list, tuple)):
             value = tuple([item.address if isinstance(item, Buffer) else item for item in value])
-        getattr(type(packed), name).__set__(
-            packed, value.address if isinstance(value, Buffer) else value
-        )
+        getattr(struct, name).__set__(packed, value.address if isinstance(value, Buffer) else value)
     return packed

@@ -12,7 +12,7 @@ from functools import cache
 from typing import Any
 
 from neonish.backends.codegen.loops import dense_strides
-from neonish.backends.mkl.calls import NativeCall, address_of
+from neonish.backends.mkl.calls import MissingOperand, NativeCall, address_of
 from neonish.backends.mkl.libraries import REMEDY, load_dnnl
 from neonish.backends.table import require
 from neonish.compiler.kernel import Unsupported
@@ -186,6 +186,9 @@ class Primitive:
     def bind(self, buffers: Mapping[Arg, Buffer], scratch: Buffer) -> NativeCall:
         dnnl = self.dnnl
         buffers = {**buffers, Arg.SCRATCHPAD: scratch} if self.scratch_bytes else buffers
+        for arg, buffer in buffers.items():  # oneDNN counts them itself, but takes a null pointer
+            if not buffer.address:
+                raise MissingOperand(f"onednn:{self.implementation}", arg.name)
         memories = {
             arg: dnnl.create(
                 "memory_create", "memory", self.memory(arg), dnnl.engine, c_void_p(buffer.address)

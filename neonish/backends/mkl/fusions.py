@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from neonish.backends.codegen.expressions import is_supported
 from neonish.backends.mkl import dense_fusions
-from neonish.backends.mkl.conv.problem import GRADIENTS, is_ours
+from neonish.backends.mkl.conv.problem import GRADIENTS, is_ours, prologue_of, read
 from neonish.compiler import fuse_elementwise as elementwise
 from neonish.compiler import fuse_row_updates as row_updates
 from neonish.compiler import pool_gradients, recompute
@@ -52,7 +52,10 @@ def passes(backend: MklBackend) -> list[Callable[[Graph], Graph]]:
             if is_ours(node, backend.lanes) and fusible(node)
         ]
         chains = _with_prologues(graph, match, chains)
-        return fuse(graph, [(FUSED_CONV, chain) for chain in chains if len(chain) > 1])
+        graph = fuse(graph, [(FUSED_CONV, chain) for chain in chains if len(chain) > 1])
+        return graph.rewritten(
+            _with_all_it_stores(node) if node.op == FUSED_CONV else node for node in graph.nodes
+        )
 
     def fuse_norms(graph: Graph) -> Graph:
         match = Matcher(graph, fusible)
@@ -140,6 +143,7 @@ def _with_prologues(graph: Graph, match: Matcher, chains: list[list[Node]]) -> l
     weight gradient its dy. The image is still stored, but is in the cache for this first reader.
     """
     consumers, prologues = graph.consumers(), {}
+    position = {node: i for i, node in enumerate(graph.nodes)}
     for norm in match.all("batch_norm", lambda node: node.attrs["training"]):
         members = _with_residual(match, [norm], "relu")
         prologues["conv2d", members[-1].output] = members
@@ -149,9 +153,27 @@ def _with_prologues(graph: Graph, match: Matcher, chains: list[list[Node]]) -> l
     def prologue(first: Node, *epilogue: Node) -> list[Node]:
         image = first.inputs[first.op == "conv_weight_grad"]
         fits = len(consumers[image]) > 1 and all(node.op == "batch_moments" for node in epilogue)
-        return prologues.pop((first.op, image), []) if fits else []
+        if not fits or (first.op, image) not in prologues or feeds_another_operand(first, image):
+            return []
+        return prologues.pop((first.op, image))
+
+    def feeds_another_operand(conv: Node, image: Value) -> bool:
+        """Is another operand, such as a dynamic filter, computed from the image?"""
+        derived = {image}
+        for node in graph.nodes[position[consumers[image][0]] : position[conv]]:
+            if not derived.isdisjoint(node.inputs):
+                derived.update(node.outputs)
+        return sum(value in derived for value in conv.inputs) > 1
 
     return [prologue(*chain) + chain for chain in chains]
+
+
+def _with_all_it_stores(node: Node) -> Node:
+    """The kernel stores its images and statistics even if nothing outside it reads them, as when
+    an input gradient is needed only for the sums that follow it. So they are outputs, too."""
+    stored = [*read(node)[1].values(), *(last.output for last in prologue_of(node)[-1:])]
+    unread = (value for value in stored if value not in node.inputs)
+    return replace(node, outputs=tuple(dict.fromkeys((*node.outputs, *unread))))
 
 
 def put_weight_gradients_first(graph: Graph) -> Graph:

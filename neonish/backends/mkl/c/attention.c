@@ -22,6 +22,7 @@ typedef struct {
     i64 mask_strides[4];
     i64 heads_first, is_causal, threshold, parts, part_floats;
     double scale, boost; /* boost: what dropout multiplies by */
+    OPTIONAL(mask, state, first_row)
 } attention_args;
 
 /* One head of a tensor: `length` rows of `size` floats, `stride` apart. */
@@ -236,7 +237,7 @@ static void one_head(const attention_args *a, const workspace *w, i64 head) {
 }
 
 /* Computes y, or if there is a dy the gradients. */
-void attention(const attention_args *a) {
+static void each_head(const attention_args *a) {
 #pragma omp parallel for schedule(static) if (a->parts > 1)
     for (i64 part = 0; part < a->parts; part++) {
         const workspace w = workspace_of(a, part);
@@ -244,3 +245,9 @@ void attention(const attention_args *a) {
         for (i64 head = share(heads, part, a->parts); head < end; head++) one_head(a, &w, head);
     }
 }
+
+OPTIONAL(dy, dq, dk, dv)
+void attention(const attention_args *a) { each_head(a); }
+
+OPTIONAL(y)
+void attention_grad(const attention_args *a) { each_head(a); }

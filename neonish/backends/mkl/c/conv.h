@@ -51,6 +51,11 @@ typedef struct {
     i64 prefetch;
     void *method, *multiply, *partial, *workspace;
     i64 workspace_vectors, products_at, spare_at; /* each thread's, and its parts */
+
+    OPTIONAL(x_index, y_index, tap_table, phase_starts, tap_offsets, method, multiply)
+    OPTIONAL(prologue, prologue_args, ingredient, other_ingredient)
+    OPTIONAL(bias, mean, var, gamma, beta, residual, rectified)
+    OPTIONAL(y_mean, y_var, y_sum, y_weighted, normed, normed_mean, normed_var)
 } conv_args;
 
 typedef struct {

@@ -45,6 +45,7 @@ static void short_cross_entropies(const entropy_args *a) {
     }
 }
 
+OPTIONAL(dy)
 void cross_entropy(const entropy_args *a) {
     if (a->length <= SHORT_ROW) return short_cross_entropies(a);
 #pragma omp parallel for schedule(static) if (a->rows * a->length >= PARALLEL_ELEMENTS / 4)

@@ -5,7 +5,7 @@
 
 typedef struct {
     const float *a, *b;       /* (rows, depth) and (depth, columns); each has one stride of 1 */
-    const float *bias, *gate; /* optional: along y's last axis; like y, which is 0 where it is <= 0 */
+    const float *bias, *gate; /* along y's last axis; like y, which is 0 where it is <= 0 */
     float *y;                 /* (rows, columns), or if `transposed` (columns, rows) */
     void *scratch;
     i64 rows, columns, depth, transposed, rectify;
@@ -13,6 +13,7 @@ typedef struct {
     i64 row_tasks, column_tasks, depth_tasks; /* the last is 1, unless y is the bare product */
     i64 task_vectors;                         /* each task's share of the scratch */
     i64 block_rows, block_vectors, slab;
+    OPTIONAL(bias, gate)
 } matmul_args;
 
 /* The vector of y that is `at` floats into it and begins in `column`, given its sums. */

@@ -34,6 +34,7 @@ INLINE vf sum_each(vf x[LANES]) {
     return x[0];
 }
 
+OPTIONAL(scratch)
 void dot_products(const matmul_args *m) {
 #pragma omp parallel for schedule(static) if (m->column_tasks > 1)
     for (i64 column = 0; column < m->columns; column += LANES)

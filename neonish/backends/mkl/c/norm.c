@@ -9,6 +9,7 @@ typedef struct {
     sums *partial; /* [parts][blocks] */
     i64 samples, channels, pixels, parts, relu;
     double eps;
+    OPTIONAL(residual)
 } norm_args;
 
 /* Defines `part`, and runs of `length` vectors from `at` on, all of the channels from `c` on. */
@@ -27,12 +28,14 @@ static void clear(const norm_args *a) {
     __builtin_memset(a->partial, 0, a->parts * ceil_div(a->channels, LANES) * sizeof(sums));
 }
 
+OPTIONAL(dy, y, weight, bias, dweight, dbias)
 void batch_moments(const norm_args *a) {
     clear(a);
     EACH_RUN add_moments(a->partial + part * blocks + c / LANES, a->x + at, length);
     store_moments(a->partial, a->parts, a->channels, a->mean, a->var);
 }
 
+OPTIONAL(y, weight, bias)
 void batch_norm_param_grads(const norm_args *a) {
     clear(a);
     EACH_RUN add_gradients(a->partial + part * blocks + c / LANES, a->dy + at, a->x + at, CHANNELS(mean), length);
@@ -63,6 +66,8 @@ void batch_norm_input_grad_run(const norm_args *a, i64 at, i64 length, i64 c) {
     for (i64 i = at; i < at + length; i++) dx[i] = scale * (dy[i] - offset - (x[i] - mean) * slope);
 }
 
+OPTIONAL(dy, dweight, dbias, partial)
 void batch_norm(const norm_args *a) { EACH_RUN batch_norm_run(a, at, length, c); }
 
+OPTIONAL(bias, partial)
 void batch_norm_input_grad(const norm_args *a) { EACH_RUN batch_norm_input_grad_run(a, at, length, c); }

@@ -4,7 +4,7 @@
 
 typedef struct {
     vf *image, *pooled; /* x and y, or in the backward pass dx and dy */
-    void *index;        /* like `pooled`; may be null in the forward pass, as `pooled` may */
+    void *index;        /* like `pooled` */
     i64 planes, size[3], count[3], taps[3], stride[3], padding[3], dilation[3];
     i64 divisor, count_padding; /* of an average: fixed if not 0, and whether padding counts */
 } pool_args;
@@ -43,6 +43,7 @@ INLINE span window(const pool_args *a, int axis, i64 position) {
     a->image[((plane * a->size[0] + d.origin + (t) * a->dilation[0]) * a->size[1] + h.origin + \
               (r) * a->dilation[1]) * a->size[2] + w.origin + (s) * a->dilation[2]]
 
+OPTIONAL(pooled, index)
 void max_pool(const pool_args *args) {
     EACH_PLANE EACH_WINDOW {
         vf best = splat(-INFINITY);
@@ -77,6 +78,7 @@ INLINE i64 counted(const pool_args *a, int axis, span s) {
 
 #define DIVISOR (float)(a->divisor ? a->divisor : counted(a, 0, d) * counted(a, 1, h) * counted(a, 2, w))
 
+OPTIONAL(index)
 void avg_pool(const pool_args *args) {
     EACH_PLANE EACH_WINDOW {
         vf total = {0};
@@ -90,6 +92,7 @@ void avg_pool(const pool_args *args) {
     }
 }
 
+OPTIONAL(index)
 void avg_pool_grad(const pool_args *args) {
     EACH_PLANE {
         __builtin_memset(a->image + plane * pixels, 0, pixels * sizeof(vf));

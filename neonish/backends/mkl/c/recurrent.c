@@ -235,6 +235,7 @@ static void forward_step(const recurrent_args *a, const task *k, i64 t) {
     }
 }
 
+OPTIONAL(bias, dy, dfinal, da, dstate, previous, reset)
 void recurrent(const recurrent_args *a) {
 #pragma omp parallel for schedule(static) if (a->tasks > 1)
     for (i64 i = 0; i < a->tasks; i++) {
@@ -330,6 +331,7 @@ static void backward_step(const recurrent_args *a, const task *k, i64 t) {
         multiply(k, GATE_SLOT + gate, gate, H_SLOT, 1);
 }
 
+OPTIONAL(a, bias, final)
 void recurrent_grad(const recurrent_args *a) {
 #pragma omp parallel for schedule(static) if (a->tasks > 1)
     for (i64 i = 0; i < a->tasks; i++) {

@@ -35,6 +35,7 @@ INLINE moments moments_of(const float *x, i64 width, float eps) {
     return m;
 }
 
+OPTIONAL(dy, dx, dweight, dbias)
 void layer_norm(const row_norm_args *a) {
     const i64 width = a->width;
     const float *weight = a->weight, *bias = a->bias;
@@ -48,6 +49,7 @@ void layer_norm(const row_norm_args *a) {
     }
 }
 
+OPTIONAL(bias, y)
 void layer_norm_grad(const row_norm_args *a) {
     const i64 width = a->width;
     const float *weight = a->weight;

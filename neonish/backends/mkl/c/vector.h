@@ -20,6 +20,10 @@ typedef u8 vb __attribute__((vector_size(LANES), aligned(1), may_alias));
 #define UNROLL _Pragma("GCC unroll 64")
 #define INFINITY __builtin_inff()
 
+/* Names the pointers of an argument struct that may be null: inside the struct for all of its entry
+ * points, or before one of them. ../calls.py refuses to bind a call that lacks any other. */
+#define OPTIONAL(...)
+
 /* Below this many elements, waking the other threads costs more than they save. */
 #define PARALLEL_ELEMENTS 16384
 

@@ -32,13 +32,14 @@ def attention(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
     require(node.output.dtype == np.float32, "it is not float32")
     sizes, names = sizes_of(node), operand_names(node)
     source = backend.source("attention.c", DROPOUT="state" in names)
+    entry = "attention_grad" if node.op == ATTENTION_GRAD else "attention"
     parts = min(backend.threads, sizes.batch * sizes.heads)
     part_floats = round_up(_workspace_floats(sizes, panel=2 * backend.lanes), 16)
     settings = kernel_settings(node) | {"parts": parts, "part_floats": part_floats}
 
     def bind(o: Operands) -> list[Call]:
         buffers = dict(zip(names, (*o.inputs, *o.outputs), strict=True))
-        return [backend.call(source, "attention", scratch=o.scratch, **buffers, **settings)]
+        return [backend.call(source, entry, scratch=o.scratch, **buffers, **settings)]
 
     return Kernel(
         "blocked_attention", bind, scratch_bytes=4 * parts * part_floats, sources=[source]

@@ -138,7 +138,7 @@ class _Binder:
         buffers = self._buffers(o)
         return {
             **self._constants,
-            **{name: buffers[value] for name, value in self.pointers.items() if value in buffers},
+            **{name: buffers[value] for name, value in self.pointers.items()},
             **{name: self._backend.symbol(*link) for name, link in self._links.items()},
             "workspace": o.scratch,
             "partial": o.scratch.part(self.plan.workspace_bytes, self.partial_bytes),
