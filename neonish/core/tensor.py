@@ -53,7 +53,7 @@ class Tensor(Revised):
 
     Ops never return views: the result is a new tensor, or where there is nothing to do (a reshape
     to the same shape, say) the input itself. Only `set` and item assignment change one in place;
-    `x += y` makes a new one. `&`, `|` and `~` are logical, for integers too.
+    `x += y` makes a new one.
     """
 
     __array_ufunc__ = None  # so that `array * tensor` comes to us
@@ -285,11 +285,16 @@ class Tensor(Revised):
     __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", reflected=True)
     __pow__, __rpow__ = _operator("power"), _operator("power", reflected=True)
     __matmul__, __rmatmul__ = _operator("matmul"), _operator("matmul", reflected=True)
-    __and__, __rand__ = _operator("logical_and"), _operator("logical_and", reflected=True)
-    __or__, __ror__ = _operator("logical_or"), _operator("logical_or", reflected=True)
+    __mod__, __rmod__ = _operator("remainder"), _operator("remainder", reflected=True)
+    __floordiv__, __rfloordiv__ = _operator("floor_divide"), _operator("floor_divide", True)
+    __and__, __rand__ = _operator("bitwise_and"), _operator("bitwise_and", reflected=True)
+    __or__, __ror__ = _operator("bitwise_or"), _operator("bitwise_or", reflected=True)
+    __xor__, __rxor__ = _operator("bitwise_xor"), _operator("bitwise_xor", reflected=True)
+    __lshift__, __rlshift__ = _operator("left_shift"), _operator("left_shift", reflected=True)
+    __rshift__, __rrshift__ = _operator("right_shift"), _operator("right_shift", reflected=True)
     __iadd__, __isub__ = _augmented("add", "+"), _augmented("subtract", "-")
     __imul__, __itruediv__ = _augmented("multiply", "*"), _augmented("divide", "/")
-    __neg__, __abs__, __invert__ = _operator("negative"), _operator("abs"), _operator("logical_not")
+    __neg__, __abs__, __invert__ = _operator("negative"), _operator("abs"), _operator("bitwise_not")
     __lt__, __le__ = _operator("less"), _operator("less_equal")
     __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
     __eq__ = _operator("equal")  # type: ignore[assignment]

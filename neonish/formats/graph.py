@@ -27,6 +27,7 @@ from neonish.layers.embedding import whole_ids
 from neonish.ops.elementwise import full
 from neonish.ops.indexing import require_in_range
 from neonish.ops.operands import INT32, INT64, is_float
+from neonish.ops.random import draw
 
 VERSION = 1
 #: 0, 1, ..., count - 1. Not in the op table: elsewhere such a tensor is simply data.
@@ -177,6 +178,8 @@ class GraphLayer(Layer):
                 "lookup", "id", inputs[0], attrs["high"], attrs["low"], attrs["ignore"]
             )
             return [None]
+        if op in ("random_bits", "random_mask"):  # the stored state would give one draw for ever
+            return [draw(op, self.be.random_state, **attrs)]
         if "dtype" in attrs and is_float(np.dtype(attrs["dtype"])):
             attrs["dtype"] = self.be.dtype.name
         outputs = apply_many(op, *inputs, **attrs)

@@ -57,6 +57,16 @@ from neonish.ops.elementwise import (
     where,
 )
 from neonish.ops.indexing import embedding, index, one_hot, take
+from neonish.ops.integer import (
+    bitwise_and,
+    bitwise_not,
+    bitwise_or,
+    bitwise_xor,
+    floor_divide,
+    left_shift,
+    remainder,
+    right_shift,
+)
 from neonish.ops.linalg import linear, matmul
 from neonish.ops.movement import (
     concatenate,
@@ -71,7 +81,7 @@ from neonish.ops.movement import (
 from neonish.ops.mutation import assign
 from neonish.ops.norm import batch_norm
 from neonish.ops.pool import avg_pool2d, avg_pool3d, max_pool2d, max_pool3d
-from neonish.ops.random import dropout
+from neonish.ops.random import bernoulli, dropout, rand, randint, randn
 from neonish.ops.reduce import all_finite, argmax, argmin, max, mean, min, std, sum, var
 from neonish.ops.row_norm import layer_norm
 
@@ -85,6 +95,11 @@ __all__ = [
     "avg_pool2d",
     "avg_pool3d",
     "batch_norm",
+    "bernoulli",
+    "bitwise_and",
+    "bitwise_not",
+    "bitwise_or",
+    "bitwise_xor",
     "broadcast_to",
     "cast",
     "clip",
@@ -107,6 +122,7 @@ __all__ = [
     "expm1",
     "flatten",
     "floor",
+    "floor_divide",
     "full",
     "gelu",
     "greater",
@@ -115,6 +131,7 @@ __all__ = [
     "isfinite",
     "layer_norm",
     "leaky_relu",
+    "left_shift",
     "less",
     "less_equal",
     "linear",
@@ -138,8 +155,13 @@ __all__ = [
     "one_hot",
     "pad",
     "power",
+    "rand",
+    "randint",
+    "randn",
     "relu",
+    "remainder",
     "reshape",
+    "right_shift",
     "rint",
     "scaled_dot_product_attention",
     "sigmoid",

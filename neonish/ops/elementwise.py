@@ -225,16 +225,16 @@ def full(shape: int | Sequence[int], value: float, dtype: Any = None) -> Tensor:
     """A tensor of one repeated number, by default of the current backend's float type."""
     dtype = current_backend().dtype if dtype is None else np.dtype(dtype)
     number = np.asarray(value, dtype).item()
-    return apply("full", shape=_as_shape("full", shape), value=number, dtype=dtype.name)
+    return apply("full", shape=as_shape("full", shape), value=number, dtype=dtype.name)
 
 
 def broadcast_to(x: Operand, shape: int | Sequence[int]) -> Tensor:
     """`x`, repeated along new axes and axes of size 1."""
-    x, shape = as_tensor(x), _as_shape("broadcast_to", shape)
+    x, shape = as_tensor(x), as_shape("broadcast_to", shape)
     return x if x.shape == shape else apply("broadcast_to", x, shape=shape)
 
 
-def _as_shape(op: str, shape: int | Sequence[int]) -> Shape:
+def as_shape(op: str, shape: int | Sequence[int]) -> Shape:
     sizes = whole_sizes(op, shape)
     if any(size < 0 for size in sizes):
         raise refuse(op, f"the shape {sizes} has a negative size")

@@ -16,6 +16,7 @@ import numpy as np
 from neonish.core.context import context
 from neonish.core.dispatch import apply
 from neonish.core.graph import Value
+from neonish.core.layout import Shape
 from neonish.core.op import Gradient, Saved, define
 from neonish.core.tensor import Tensor
 from neonish.core.trace import IndexCheck
@@ -63,11 +64,26 @@ def require_in_range(
     who, shape = context.origin.describe(op), indices.shape
 
     def explain(position: int, index: int) -> str:
-        row = f" in row {position // math.prod(shape[1:])} of the batch" if shape else ""
+        row = _in_row(position, shape)
         return f"{who}: {noun} {index}{row} is out of range; it must be from {low} to {count - 1}"
 
     finding = apply("find_invalid", indices, low=low, high=count, ignore=ignore)
     IndexCheck(finding, explain).enforce()
+
+
+def require_all(op: str, holds: Tensor, problem: str) -> None:
+    """Make it an error, which names the `problem` and its row, if `holds` is false anywhere."""
+    who, shape = context.origin.describe(op), holds.shape
+
+    def explain(position: int, index: int) -> str:
+        return f"{who}: {problem}{_in_row(position, shape)}"
+
+    finding = apply("find_invalid", holds.astype(INT32), low=1, high=2, ignore=None)
+    IndexCheck(finding, explain).enforce()
+
+
+def _in_row(position: int, shape: Shape) -> str:
+    return f" in row {position // math.prod(shape[1:])} of the batch" if shape else ""
 
 
 def _from_the_front(op: str, x: Tensor, indices: Operand, axis: int) -> Tensor:

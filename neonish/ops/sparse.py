@@ -205,6 +205,7 @@ class StandIn(Tensor):
         buffer = None if values.is_placeholder else values.buffer
         super().__init__(values.backend, values.value, buffer, values.layout)
         self.name, self.layer, self.layer_class = param.name, param.layer, param.layer_class
+        self.param: Tensor = getattr(param, "param", param)  # the parameter that it is a part of
         self.whole_shape = param.whole_shape
         self._optimizer_state = param.optimizer_state
 

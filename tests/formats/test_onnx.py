@@ -61,7 +61,8 @@ def is_ordinary(case):
     """What a runtime makes of NaN, of empty tensors and of a mean of 1e4 is its own affair."""
     inputs = draw_inputs(case, np.random.default_rng(0))
     plain = all(np.isfinite(x).all() and x.size for x in inputs if is_float(x))
-    return plain and "dropout" not in case.name and case.name != "layer_norm-large-mean"
+    is_random = "dropout" in case.name or "noise" in case.name
+    return plain and not is_random and case.name != "layer_norm-large-mean"
 
 
 #: Ops of the sparse update, which no inference graph has, and a cell that ONNX's GRU lacks.

@@ -26,6 +26,10 @@ C_TYPES = {
     "float32": "float",
 }
 
+# C leaves these cases undefined: a shift by the whole width, and an integer division by 0 or by -1.
+_SHIFTS_ALL = "({1} < 0) | ({1} >= (int)(8 * sizeof({T})))"
+_MAY_TRAP = "({1} == 0) | (({1} < 0) & ({1} == ({T})-1))"
+
 # {0}, {1}, ... are the inputs, {T} the result's type, and other names are attributes.
 # Comparisons are written so that NaN comes through: `x < 0 ? 0 : x` and not `x > 0 ? x : 0`.
 EXPRESSIONS = {
@@ -47,6 +51,13 @@ EXPRESSIONS = {
     "logical_and": "({0} != 0) & ({1} != 0)",
     "logical_or": "({0} != 0) | ({1} != 0)",
     "logical_not": "{0} == 0",
+    "bitwise_and": "{0} & {1}",
+    "bitwise_or": "{0} | {1}",
+    "bitwise_xor": "{0} ^ {1}",
+    "left_shift": f"{_SHIFTS_ALL} ? 0 : (unsigned long long){{0}} << {{1}}",
+    "right_shift": f"{_SHIFTS_ALL} ? -({{0}} < 0) : {{0}} >> {{1}}",
+    "fmod": "nn_fmod({0}, {1})",
+    "quotient": f"{_MAY_TRAP} ? {{0}} * {{1}} : {{0}} / {{1}}",
     "isfinite": "{0} - {0} == 0",
     "where": "{0} ? {1} : {2}",
     "copy": "{0}",
@@ -67,6 +78,7 @@ EXPRESSIONS = {
         )
     },
 }
+_OF_INTEGERS = {**EXPRESSIONS, "fmod": f"{_MAY_TRAP} ? 0 : {{0}} % {{1}}"}
 _RUNTIME_ATTRS = ("value", "scale")  # passed as arguments, so that one build serves all values
 
 
@@ -104,9 +116,8 @@ def statements(
             if name in attrs:
                 constants.append((c_type, attrs[name]))
                 attrs[name] = f"k{len(constants) - 1}"
-        expression = EXPRESSIONS[node.op].format(
-            *(names[v] for v in node.inputs), T=c_type, **attrs
-        )
+        table = _OF_INTEGERS if result.dtype.kind in "iu" else EXPRESSIONS
+        expression = table[node.op].format(*(names[v] for v in node.inputs), T=c_type, **attrs)
         if node.op == "cast" and result.dtype == np.dtype(bool):
             expression += " != 0"
         names[result] = f"t{len(lines)}"

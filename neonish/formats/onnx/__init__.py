@@ -31,7 +31,8 @@ def export_onnx(
     if lengths is None:
         lengths = (model.metadata.get("preprocessing") or {}).get("kind") == "text"
     proto = to_onnx(capture(model, input_shape, lengths), model.label)
-    metadata = {key: json.dumps(value) for key, value in model.metadata.items()}
+    # "run" holds the training command, with its local paths. Only resuming needs it.
+    metadata = {key: json.dumps(value) for key, value in model.metadata.items() if key != "run"}
     onnx.helper.set_model_props(proto, metadata)
     onnx.checker.check_model(proto)
     with replacing(path) as temporary:

@@ -20,7 +20,8 @@ _SAME_MEANING = {
     "floor": "Floor", "rint": "Round", "exp": "Exp", "log": "Log", "sqrt": "Sqrt", "sin": "Sin",
     "cos": "Cos", "tanh": "Tanh", "sigmoid": "Sigmoid", "softplus": "Softplus", "relu": "Relu",
     "copy": "Identity", "softmax": "Softmax", "log_softmax": "LogSoftmax", "concatenate": "Concat",
-    "take": "Gather",
+    "take": "Gather", "bitwise_and": "BitwiseAnd", "bitwise_or": "BitwiseOr",
+    "bitwise_xor": "BitwiseXor",
 }
 _COMPARISONS = {
     "equal": "Equal", "less": "Less", "less_equal": "LessOrEqual", "greater": "Greater",
@@ -182,3 +183,51 @@ def all_finite(b: Builder, *tensors: Wire) -> str:
         b("ReduceSum", b.cast(b("Not", isfinite(b, x)), np.int64), keepdims=0) for x in tensors
     )
     return b("Equal", reduce(lambda x, y: b("Add", x, y), faults), np.int64(0))
+
+
+@form()
+def random_bits(b: Builder, state: Wire, first_row: Wire, shape: Sizes) -> str:
+    """The same distribution, from the runtime's own generator."""
+    like = b("Expand", np.float64(0), b.numbers(shape))
+    return b.cast(b("RandomUniformLike", like, low=0.0, high=2.0**32), np.uint32)
+
+
+def _shift(direction: str) -> Form:
+    """BitShift takes unsigned types only. A negative number shifts right as its complement does."""
+
+    def shift(b: Builder, x: Wire, count: Wire) -> str:
+        wide, by = b.cast(x, np.int64), b.cast(count, np.uint64)
+        is_signed = direction == "RIGHT" and x.dtype.kind == "i"
+        sign = (
+            b("Neg", b.cast(b("Less", wide, np.int64(0)), np.int64)) if is_signed else np.int64(0)
+        )
+        bits = b(
+            "BitShift", b.cast(b("BitwiseXor", wide, sign), np.uint64), by, direction=direction
+        )
+        is_within = b.cast(b("Less", b.cast(by, np.float64), np.float64(64)), np.int64)
+        return b.cast(b("BitwiseXor", b("Mul", b.cast(bits, np.int64), is_within), sign), x.dtype)
+
+    return shift
+
+
+form("left_shift")(_shift("LEFT"))
+form("right_shift")(_shift("RIGHT"))
+
+
+@form()
+def quotient(b: Builder, x: Wire, y: Wire) -> str:
+    """A runtime may trap on the divisors 0 and -1, for which the product is the answer."""
+    top, bottom = b.cast(x, np.int64), b.cast(y, np.int64)
+    may_trap = b("Or", *(b("Equal", bottom, np.int64(divisor)) for divisor in (0, -1)))
+    ratio = b("Div", top, b("Where", may_trap, np.int64(1), bottom))
+    return b.cast(b("Where", may_trap, b("Mul", top, bottom), ratio), x.dtype)
+
+
+@form()
+def fmod(b: Builder, x: Wire, y: Wire) -> str:
+    """ONNX Runtime's Mod takes integers through floats, which rounds the large ones."""
+    if x.dtype.kind == "f":
+        return b("Mod", x, y, fmod=1)
+    top, bottom = b.cast(x, np.int64), b.cast(y, np.int64)
+    rest = b("Sub", top, b("Mul", b.cast(quotient(b, x, y), np.int64), bottom))
+    return b.cast(b("Where", b("Equal", bottom, np.int64(0)), np.int64(0), rest), x.dtype)

@@ -39,6 +39,8 @@ template <class Item> __device__ void store(Item* to, unsigned left, const Pack<
 #define nn_cos cosf
 #define nn_tanh tanhf
 #define nn_power powf
+#define nn_fmod fmodf
+#define nn_erf erff
 
 __device__ inline float nn_softplus(float x) { return (x < 0 ? 0 : x) + log1pf(expf(-fabsf(x))); }
 

@@ -1,4 +1,5 @@
-// Dropout masks. `neonish.ops.random` says which number an element gets.
+// Random words, or with MASK whether each is below a threshold.
+// `neonish.ops.random` says which number an element gets.
 
 // Philox4x32-10 (Salmon et al., 2011), in place.
 __device__ inline void philox(unsigned (&words)[4], unsigned key0, unsigned key1) {
@@ -14,10 +15,10 @@ __device__ inline void philox(unsigned (&words)[4], unsigned key0, unsigned key1
     }
 }
 
-// state = (seed, stream, calls). A thread makes four numbers. The mask may begin inside such a
+// state = (seed, stream, calls). A thread makes four numbers. The tensor may begin inside such a
 // group, so the launch has one thread more than count / 4.
-KERNEL random_mask(const long long* state, const long long* first_row, unsigned char* mask,
-                   long long count, long long row_size, long long threshold) {
+KERNEL draw(const long long* state, const long long* first_row, T* y, long long count,
+            long long row_size, long long threshold) {
     const long long first = *first_row * row_size, group = first / 4 + thread_index();
     unsigned words[4] = {unsigned(group), unsigned(group >> 32), unsigned(state[2]),
                          unsigned(state[1])};
@@ -25,6 +26,6 @@ KERNEL random_mask(const long long* state, const long long* first_row, unsigned 
 #pragma unroll
     for (int lane = 0; lane < 4; ++lane) {
         const long long i = group * 4 + lane - first;
-        if (i >= 0 && i < count) mask[i] = words[lane] < threshold;
+        if (i >= 0 && i < count) y[i] = MASK ? words[lane] < threshold : words[lane];
     }
 }

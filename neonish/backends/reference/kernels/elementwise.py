@@ -12,9 +12,15 @@ _AS_IN_NUMPY = """
     exp expm1 log log1p sqrt sin cos tanh
     equal not_equal less less_equal greater greater_equal isfinite
     logical_and logical_or logical_not where copy broadcast_to
+    bitwise_and bitwise_or bitwise_xor left_shift right_shift fmod
 """
 for _name in _AS_IN_NUMPY.split():
     reference(_name)(getattr(np, _name))
+
+
+@reference()
+def quotient(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return (a - np.fmod(a, b)) // b
 
 
 @reference()

@@ -1,4 +1,4 @@
-"""Counter-based random masks. `neonish.ops.random` says which number an element gets."""
+"""Counter-based random numbers. `neonish.ops.random` says which number an element gets."""
 
 from __future__ import annotations
 
@@ -25,15 +25,20 @@ def philox(counter: list[np.ndarray], key: tuple[int, int]) -> list[np.ndarray]:
 
 
 @reference()
-def random_mask(
-    state: np.ndarray, first_row: np.ndarray, shape: Shape, threshold: int
-) -> np.ndarray:
+def random_bits(state: np.ndarray, first_row: np.ndarray, shape: Shape) -> np.ndarray:
     seed, stream, calls = state.tolist()
     size, first = math.prod(shape), int(first_row) * math.prod(shape[1:])
     blocks = np.arange(first // 4, (first + size + 3) // 4, dtype=np.uint64)
     fixed = [np.full_like(blocks, word & 0xFFFFFFFF) for word in (calls, stream)]
     words = philox([blocks & _LOW, blocks >> _HALF, *fixed], (seed & 0xFFFFFFFF, seed >> 32))
-    return np.stack(words, axis=1).ravel()[first % 4 :][:size].reshape(shape) < threshold
+    return np.stack(words, axis=1).ravel()[first % 4 :][:size].reshape(shape)
+
+
+@reference()
+def random_mask(
+    state: np.ndarray, first_row: np.ndarray, shape: Shape, threshold: int
+) -> np.ndarray:
+    return random_bits(state, first_row, shape) < threshold
 
 
 @reference()
