@@ -18,9 +18,9 @@ import numpy as np
 from neonish import autograd
 from neonish.compiler.simplify import drop_dead_nodes
 from neonish.core import tree
+from neonish.core.context import stateless
 from neonish.core.graph import Node, Value
 from neonish.core.sequences import Sequences
-from neonish.core.stateless import stateless
 from neonish.core.tensor import Tensor
 from neonish.core.trace import Traced, trace
 from neonish.formats.graph import ARANGE, PerBatch, PortableGraph, Step
