@@ -8,13 +8,15 @@ from typing import Any
 
 import numpy as np
 
+from neonish.terminal import printable
+
 
 @dataclass(frozen=True)
 class ClassificationReport:
     """Print it for a table. A ratio with nothing to count is NaN."""
 
     classes: list[str]
-    confusion: np.ndarray  # counts, with a row for each true class and a column for each predicted
+    cells: np.ndarray  # the confusion matrix in sparse form: rows of (true, predicted, count)
     ranks: np.ndarray  # how often the true class came first, second, and so on
 
     @classmethod
@@ -42,9 +44,24 @@ class ClassificationReport:
             raise ValueError(
                 f"there are {len(names)} class names, but the model has {count} outputs"
             )
-        cells = np.concatenate(truths) * count + np.concatenate(predictions)
-        confusion = np.bincount(cells, minlength=count**2).reshape(count, count)
-        return cls(names, confusion, np.bincount(np.concatenate(ranks), minlength=count))
+        flat = np.concatenate(truths) * count + np.concatenate(predictions)
+        places, counts = np.unique(flat, return_counts=True)
+        cells = np.stack([*divmod(places, count), counts], axis=1)
+        return cls(names, cells, np.bincount(np.concatenate(ranks), minlength=count))
+
+    @property
+    def confusion(self) -> np.ndarray:
+        """Counts, with a row for each true class and a column for each predicted one."""
+        return self.confusion_among(np.arange(len(self.classes)))
+
+    def confusion_among(self, chosen: Sequence[int] | np.ndarray) -> np.ndarray:
+        """The rows and columns of `confusion` for some classes, without making all of it."""
+        place = np.full(len(self.classes), -1)
+        place[np.asarray(chosen)] = np.arange(len(chosen))
+        true, predicted, counts = self.cells[(place[self.cells[:, :2]] >= 0).all(1)].T
+        matrix = np.zeros((len(chosen), len(chosen)), np.int64)
+        matrix[place[true], place[predicted]] = counts
+        return matrix
 
     def error(self, k: int = 1) -> float:
         """The share of samples whose class is not among the k largest outputs."""
@@ -53,24 +70,34 @@ class ClassificationReport:
     @property
     def support(self) -> np.ndarray:
         """How many samples each class has."""
-        return self.confusion.sum(1)
+        return self._totals(self.cells[:, 0])
 
     @property
     def precision(self) -> np.ndarray:
-        return _ratio(self.confusion.diagonal(), self.confusion.sum(0))
+        return _ratio(self._hits, self._totals(self.cells[:, 1]))
 
     @property
     def recall(self) -> np.ndarray:
-        return _ratio(self.confusion.diagonal(), self.support)
+        return _ratio(self._hits, self.support)
 
     @property
     def f1(self) -> np.ndarray:
-        return _ratio(2 * self.confusion.diagonal(), self.confusion.sum(0) + self.support)
+        return _ratio(2 * self._hits, self._totals(self.cells[:, 1]) + self.support)
+
+    @property
+    def _hits(self) -> np.ndarray:
+        return self._totals(self.cells[:, 0], self.cells[:, 0] == self.cells[:, 1])
+
+    def _totals(self, classes: np.ndarray, counted: np.ndarray | bool = True) -> np.ndarray:
+        """The cells' counts, summed by the class that each is given."""
+        return np.bincount(classes, self.cells[:, 2] * counted, len(self.classes)).astype(np.int64)
 
     def rows(self) -> list[dict[str, Any]]:
         """The figures of each class, and the class that it is most often mistaken for."""
-        mistakes = self.confusion - np.diag(self.confusion.diagonal())
-        figures = zip(self.support, self.precision, self.recall, self.f1, mistakes, strict=True)
+        wrong = self.cells[self.cells[:, 0] != self.cells[:, 1]]
+        rarest_first = wrong[np.lexsort((-wrong[:, 1], wrong[:, 2]))].tolist()
+        mistaken_for = {true: self.classes[predicted] for true, predicted, _ in rarest_first}
+        figures = zip(self.classes, self.support, self.precision, self.recall, self.f1, strict=True)
         return [
             {
                 "class": name,
@@ -78,23 +105,20 @@ class ClassificationReport:
                 "precision": float(precision),
                 "recall": float(recall),
                 "f1": float(f1),
-                "mistaken_for": self.classes[wrong.argmax()] if wrong.any() else None,
+                "mistaken_for": mistaken_for.get(number),
             }
-            for name, (samples, precision, recall, f1, wrong) in zip(
-                self.classes, figures, strict=True
-            )
+            for number, (name, samples, precision, recall, f1) in enumerate(figures)
         ]
 
     def __str__(self) -> str:
-        width = max(len("Class"), *map(len, self.classes))
+        width = max(len("Class"), *(len(printable(name)) for name in self.classes))
         lines = [f"{'Class':{width}}  Samples  Precision   Recall       F1  Mistaken for"]
         for row in self.rows():
             shares = (row[key] for key in ("precision", "recall", "f1"))
             precision, recall, f1 = ("-" if np.isnan(share) else f"{share:.1%}" for share in shares)
-            lines.append(
-                f"{row['class']:{width}}  {row['samples']:7}  {precision:>9}  {recall:>7}  "
-                f"{f1:>7}  {row['mistaken_for'] or ''}".rstrip()
-            )
+            name, other = printable(row["class"]), printable(row["mistaken_for"] or "")
+            figures = f"{row['samples']:7}  {precision:>9}  {recall:>7}  {f1:>7}"
+            lines.append(f"{name:{width}}  {figures}  {other}".rstrip())
         return "\n".join(lines)
 
 

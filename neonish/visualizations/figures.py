@@ -20,7 +20,7 @@ __all__ = ["confusion_figure", "curves_figure", "save_figure", "timing_figure"]
 FORMATS = ("png", "svg", "pdf")
 _MOST_POINTS = 2000
 _WIDEST_LINEAR_RANGE = 100  # beyond this ratio, most of a curve would lie flat on the axis
-_MOST_LABELLED_CLASSES = 60
+MOST_LABELLED_CLASSES = 60
 _MOST_TIMED_ROWS = 40
 _DASHES = ("-", "--", "-.", ":")  # so that runs which coincide, as backends should, all show
 _PHASE_COLOURS = {"fprop": "C0", "bprop": "C1", "update": "C2"}
@@ -80,17 +80,23 @@ def curves_figure(
     return figure
 
 
-def confusion_figure(confusion: np.ndarray, classes: Sequence[str], title: str = "") -> Any:
-    """Counts for each true and predicted class, shaded by their share of the true class."""
+def confusion_figure(
+    confusion: np.ndarray, classes: Sequence[str], title: str = "", support: Any = None
+) -> Any:
+    """Counts for each true and predicted class, shaded by their share of the true class.
+
+    If these are only some of the classes, `support` says how many samples each has in all.
+    """
+    support = confusion.sum(1) if support is None else np.asarray(support)
     count = len(classes)
     side = float(np.clip(2.5 + 0.3 * count, 4.5, 12))
     figure = _figure(side + 1, side)
     panel = figure.add_subplot()
-    shares = confusion / np.maximum(confusion.sum(1, keepdims=True), 1)
+    shares = confusion / np.maximum(support[:, None], 1)
     image = panel.imshow(shares, cmap="Blues", vmin=0, vmax=1, interpolation="nearest")
     bar = figure.colorbar(image, shrink=0.7, label="Share of the true class")
     bar.ax.yaxis.set_major_formatter(lambda share, _: f"{share:.0%}")
-    if count <= _MOST_LABELLED_CLASSES:
+    if count <= MOST_LABELLED_CLASSES:
         names, size = [_literal(name) for name in classes], 9 if count <= 20 else 7
         turned = {"rotation": 90} if max(map(len, names)) > 2 else {}
         panel.set_xticks(range(count), names, fontsize=size, **turned)
@@ -104,7 +110,7 @@ def confusion_figure(confusion: np.ndarray, classes: Sequence[str], title: str =
                 ha="center",
                 va="center",
             )
-    score = f"{confusion.trace() / max(confusion.sum(), 1):.2%} of {confusion.sum():,} right"
+    score = f"{confusion.trace() / max(support.sum(), 1):.2%} of {support.sum():,} right"
     heading = f"{_literal(title)}: {score}" if title else score
     panel.set(title=heading, xlabel="Predicted class", ylabel="True class")
     return figure
