@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Collection
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from neonish.backends import Backend, current_backend
@@ -11,6 +12,7 @@ from neonish.backends import Backend, current_backend
 if TYPE_CHECKING:
     import h5py
 
+    from neonish.callbacks.files import RunFile
     from neonish.models.model import Model
 
 #: An int f means every f-th, a list means those indices, and None means never.
@@ -32,6 +34,8 @@ class Callback:
     first_rank_only = False
     epoch_freq: Any = 1
     minibatch_freq: Any = 1
+    #: When training begins, on the first rank: the claimed files that the run has written before.
+    _run_files: Collection[Path] = ()
 
     def __init__(self, epoch_freq: Frequency = 1, minibatch_freq: Frequency = 1) -> None:
         for name, given in (("epoch_freq", epoch_freq), ("minibatch_freq", minibatch_freq)):
@@ -79,6 +83,10 @@ class Callback:
 
     def close(self) -> None:
         """After training, however it ended."""
+
+    def _files(self, epochs: range, others: Collection[RunFile] = ()) -> list[RunFile]:
+        """The files that it would write in those epochs, beside the `others` of all callbacks."""
+        return []
 
     @staticmethod
     def should_fire(index: int, freq: Frequency) -> bool:

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import os
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from time import perf_counter
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
-import h5py
 import numpy as np
 
+from neonish.callbacks import files
 from neonish.callbacks.base import Callback, Frequency
-from neonish.callbacks.data import open_callback_data
+from neonish.callbacks.data import CallbackData
 from neonish.callbacks.evaluation import (
     BatchNormTuneCallback,
     EarlyStopCallback,
@@ -21,8 +21,9 @@ from neonish.callbacks.evaluation import (
     MetricCallback,
 )
 from neonish.callbacks.logs import TrainLoggerCallback
-from neonish.callbacks.progress import COST_WINDOW, ProgressBarCallback
+from neonish.callbacks.progress import ProgressBarCallback
 from neonish.callbacks.recording import (
+    COST_WINDOW,
     HistCallback,
     RunTimerCallback,
     TrainCostCallback,
@@ -31,6 +32,9 @@ from neonish.callbacks.recording import (
 )
 from neonish.callbacks.saving import SaveBestStateCallback, SerializeModelCallback
 from neonish.core.workers import world
+from neonish.distributed.shards import any_sharded
+from neonish.outputs import Input, claim_together, real
+from neonish.training.history import Epoch
 from neonish.training.loop import PROGRESS_SECONDS, Hooks
 
 if TYPE_CHECKING:
@@ -46,13 +50,15 @@ class Callbacks(Hooks):
     Args:
         train_set: ignored, as in neon.
         output_file: an HDF5 file for the costs and metrics. By default they stay in memory.
-        eval_freq: every so many epochs, compute the loss and `metric` on `eval_set`. Without it,
-            those two are not used.
+        eval_freq: every so many epochs, compute the loss and `metric` on `eval_set`. By default
+            that is every epoch. None, which neon's scripts pass without -eval, means only if a
+            callback needs the loss, and 0 never.
         save_path: a checkpoint, written every `serialize` epochs, at the end, and on a signal.
         history: how many checkpoints to keep.
         model_file: a checkpoint to load when training begins, in order to go on from it.
         log_token: accepted for neon's scripts.
         multicost: record and show each part of a `Multicost`.
+        overwrite: let all the callbacks replace files that another run has written.
     """
 
     def __init__(
@@ -60,7 +66,7 @@ class Callbacks(Hooks):
         model: Model,
         train_set: Any = None,
         output_file: Path | None = None,
-        eval_freq: Frequency = None,
+        eval_freq: Frequency | Literal["auto"] = "auto",
         progress_bar: bool = True,
         save_path: Path | None = None,
         serialize: Frequency = 0,
@@ -70,17 +76,22 @@ class Callbacks(Hooks):
         metric: Any = None,
         log_token: str | None = None,
         multicost: bool = False,
+        *,
+        overwrite: bool = False,
     ) -> None:
+        if eval_freq == "auto":
+            eval_freq = None if eval_set is None else 1
         if eval_freq and eval_set is None:
             raise ValueError("Callbacks: eval_freq needs an eval_set to evaluate on")
-        if serialize and not save_path:
-            warnings.warn(f"serialize={serialize} saves nothing without a save_path", stacklevel=2)
-        checkpoints = [_real(path) for path in (save_path, model_file) if path]
-        if output_file and _real(output_file) in checkpoints:
-            raise ValueError(f"the output file {output_file} would overwrite the checkpoint")
+        if (serialize or history > 1) and not save_path:
+            raise ValueError("Callbacks: serialize and history need a save_path to save to")
         self.model, self.output_file, self.model_file = model, output_file, model_file
-        self.save_path = save_path
-        self.callback_data: h5py.File = open_callback_data(None)
+        self.save_path, self.overwrite = save_path, overwrite
+        self.callback_data = CallbackData()
+        self._inputs: list[Input] = []
+        self._unfinished: Epoch | None = None
+        self._locks = ExitStack()
+        self._evaluation = (eval_set, metric) if eval_freq is None else (None, None)
         self.callbacks: list[Callback] = []
         self._active: list[Callback] = []
         self._step_watchers: dict[str, list[Callback]] = {}
@@ -116,9 +127,9 @@ class Callbacks(Hooks):
         """Add an `EarlyStopCallback`."""
         self.add_callback(EarlyStopCallback(stop_func))
 
-    def add_save_best_state_callback(self, path: Path) -> None:
+    def add_save_best_state_callback(self, path: Path, *, overwrite: bool = False) -> None:
         """Add a `SaveBestStateCallback`."""
-        self.add_callback(SaveBestStateCallback(path))
+        self.add_callback(SaveBestStateCallback(path, overwrite=overwrite))
 
     def add_hist_callback(
         self, plot_per_mini: bool = False, filter_key: Sequence[str] = ("W",)
@@ -140,12 +151,19 @@ class Callbacks(Hooks):
 
     # What the loop calls
 
-    def prepare(self, model: Model) -> None:
-        if model is not self.model:
-            warnings.warn("these Callbacks were made for another model", stacklevel=3)
-            self.model = model
+    def prepare(self, model: Model, data: Any = None) -> None:
+        self.model = model
         if self.model_file and self._is_new:
             model.load_params(self.model_file)
+            files.adopt(self.model_file, model)
+        self._unfinished = model.journal.unfinished
+        for one in (data, *(getattr(callback, "eval_set", None) for callback in self.callbacks)):
+            self._inputs += [("the data", path) for path in getattr(one, "sources", ())]
+        eval_set, metric = self._evaluation
+        if eval_set is not None and self._first(LossWatcher) and not self._first(LossCallback):
+            self.add_callback(LossCallback(eval_set))
+            if metric is not None and not self._first(MetricCallback):
+                self.add_callback(MetricCallback(eval_set, metric))
         rank = world().rank
         self._active = [c for c in self.callbacks if rank == 0 or not c.first_rank_only]
         self._step_watchers = {
@@ -157,6 +175,7 @@ class Callbacks(Hooks):
 
     def on_train_begin(self, epochs: int) -> None:
         model = self.model
+        self._claim_files(range(model.epoch_index, epochs))
         self._open()
         left = max(epochs - model.epoch_index, 0) * model.nbatches
         done = sum(len(epoch.costs) for epoch in model.journal.epochs if epoch.is_complete)
@@ -174,6 +193,7 @@ class Callbacks(Hooks):
         self._markers.update(epochs_complete=model.epoch_index, minibatches_complete=0)
         self._caught_up_to = 0
         self._call("on_train_begin", self._active, epochs)
+        self._require_validation()
         self._has_begun = True
 
     def on_epoch_begin(self, epoch: int) -> None:
@@ -202,10 +222,12 @@ class Callbacks(Hooks):
 
     def on_epoch_end(self, epoch: int) -> None:
         self._catch_up()
-        self._call("on_epoch_end", self._due(epoch), epoch)
+        with self._saving_on_failure():
+            self._call("on_epoch_end", self._due(epoch), epoch)
         self.callback_data["time_markers/minibatch"][epoch] = steps_done(self.model)
         self._markers.modify("epochs_complete", epoch + 1)
-        self.callback_data.flush()
+        with self._saving_on_failure():
+            self._write_output_file()
         windows = (getattr(callback, "wsz", 0) for callback in self._active)
         del self.model.journal.parts[: -max(COST_WINDOW, *windows)]
 
@@ -217,25 +239,73 @@ class Callbacks(Hooks):
         self._call("on_train_end", self._active[::-1])
 
     def close(self) -> None:
-        try:
-            if self._has_begun:
+        with self._locks, ExitStack() as closing:
+            for callback in reversed(self._active):
+                closing.callback(callback.close)
+            has_begun, self._has_begun = self._has_begun, False
+            if has_begun:
                 self._catch_up()
-        finally:
-            self._has_begun = False
-            for callback in self._active:
-                callback.close()
-            if self.output_file:
-                self.callback_data.close()
+                self._write_output_file()
+
+    def _claim_files(self, epochs: range) -> None:
+        model, done = self.model, list(self.model.journal.epochs)
+        if (part := self._unfinished) and part.index == epochs.start and part not in done:
+            done.append(part)  # it starts again, but the run's files still record it
+
+        def claim() -> ExitStack:
+            own = [real(self.output_file)] if self.output_file else []
+            logs = [files.RunFile("the output file", path, files.CALLBACK_FILE) for path in own]
+            named = [file for callback in self.callbacks for file in callback._files(range(0))]
+            wanted = [f for c in self.callbacks for f in c._files(epochs, named + logs)] + logs
+            wanted = [file._replace(overwrite=file.overwrite or self.overwrite) for file in wanted]
+            source = ("the model file", files.unless_saved_over(self.model_file, wanted))
+            locks, written = files.claim_run_files(wanted, model, done, [source, *self._inputs])
+            for callback in self.callbacks:
+                callback._run_files = written
+            return locks
+
+        if self._first((SerializeModelCallback, SaveBestStateCallback)):  # all ranks have those
+            self._locks = claim_together(claim)
+        elif world().rank == 0:
+            self._locks = claim()
+
+    def _require_validation(self) -> None:
+        watcher, losses = self._first(LossWatcher), self.callback_data.get("cost/loss")
+        if watcher and losses is None:
+            raise ValueError(
+                f"{type(watcher).__name__} goes by the validation loss: give Callbacks an "
+                "eval_set, and no eval_freq of 0"
+            )
+        if watcher and not len(losses) and self.callback_data["config"].attrs["total_epochs"]:
+            raise ValueError(
+                f"{type(watcher).__name__} goes by the validation loss, but training ends before "
+                "the first evaluation: lower eval_freq (-eval)"
+            )
 
     def _open(self) -> None:
-        """The output file is replaced only now. It takes over what a script has put in so far."""
-        before = self.callback_data
-        self.callback_data = open_callback_data(None if world().rank else self.output_file or None)
-        if self._is_new:
-            self.callback_data.attrs.update(before.attrs)
-            for name in before:
-                before.copy(name, self.callback_data)
+        """The first `fit` keeps what a script has put into `callback_data` so far."""
+        if not self._is_new:
+            self.callback_data = CallbackData()
         self._is_new = False
+
+    def _write_output_file(self) -> None:
+        if self.output_file and world().rank == 0:
+            self.callback_data.save(self.output_file)
+
+    @contextmanager
+    def _saving_on_failure(self) -> Iterator[None]:
+        """A log that cannot be written ends training, but not before the work is saved."""
+        try:
+            yield
+        except OSError:
+            saver = self._first(SerializeModelCallback)
+            if saver and not any_sharded(self.model.named_tensors().values()):  # or it takes all
+                with suppress(OSError):
+                    saver.on_interrupt(self.callback_data, self.model)
+            raise
+
+    def _first(self, kind: Any) -> Callback | None:
+        return next((callback for callback in self.callbacks if isinstance(callback, kind)), None)
 
     def _due(self, epoch: int) -> list[Callback]:
         return [c for c in self._active if c.should_fire(epoch, c.epoch_freq)]
@@ -276,7 +346,3 @@ def _stage(callback: Callback) -> int | None:
         SerializeModelCallback,
     )
     return next((n for n, kind in enumerate(kinds, 1) if isinstance(callback, kind)), None)
-
-
-def _real(path: Path) -> str:
-    return os.path.realpath(os.path.expanduser(path))

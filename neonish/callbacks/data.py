@@ -9,13 +9,13 @@ from __future__ import annotations
 import io
 import os
 from collections.abc import Collection
-from pathlib import Path
 from typing import Any
 
 import h5py
 import numpy as np
 
 from neonish.callbacks.base import Callback, Frequency
+from neonish.formats.atomic import replacing
 
 
 def _whole(key: Any) -> Any:
@@ -49,24 +49,24 @@ class _Group(h5py.Group):
         return _lenient(super().create_dataset(name, _whole(shape), dtype, data, **options))
 
 
-class _File(h5py.File, _Group):
-    pass
+class CallbackData(h5py.File, _Group):
+    """It lives in memory, since HDF5 does not survive a write that fails on a full disk."""
+
+    def __init__(self) -> None:
+        self._image = io.BytesIO()
+        super().__init__(self._image, "w")
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Replace the file in one step, so that it can be plotted while training goes on."""
+        self.flush()
+        with replacing(path) as temporary, self._image.getbuffer() as content:
+            temporary.write_bytes(content)
 
 
 def _lenient(item: Any) -> Any:
     if isinstance(item, h5py.Dataset):
         return _Dataset(item.id)
     return _Group(item.id) if isinstance(item, h5py.Group) else item
-
-
-def open_callback_data(path: str | os.PathLike[str] | None) -> h5py.File:
-    """A new file, in memory if there is no path. It can be plotted while training goes on."""
-    if path is None:
-        return _File(io.BytesIO(), "w")
-    target = Path(path).expanduser()
-    target.parent.mkdir(parents=True, exist_ok=True)
-    target.touch()  # for a plain error, if it cannot be written
-    return _File(target, "w", locking=False)
 
 
 def create_step_series(data: h5py.File, name: str, *row_shape: int) -> h5py.Dataset:

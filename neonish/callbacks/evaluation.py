@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import time
-import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +14,7 @@ from neonish import autograd
 from neonish.callbacks.base import Callback, Frequency, slot_of
 from neonish.callbacks.data import create_epoch_series
 from neonish.compiler.function import CompiledFunction
+from neonish.core import tree
 from neonish.data import as_iterator
 from neonish.layers import BatchNorm
 from neonish.log import logger
@@ -94,21 +94,12 @@ def _score_name(metric_name: str) -> str:
 class LossWatcher(Callback):
     """Acts on each new validation loss."""
 
-    _has_warned = False
-
     def observe(self, model: Model, loss: float) -> None:
         raise NotImplementedError
 
     def on_epoch_end(self, callback_data: h5py.File, model: Model, epoch: int) -> None:
         if found := self._get_cached_epoch_loss(callback_data, model, epoch):
             self.observe(model, model.journal.current.scores.get("loss", found["cost"]))
-        elif "cost/loss" not in callback_data and not self._has_warned:
-            self._has_warned = True
-            warnings.warn(
-                f"{type(self).__name__} does nothing without a validation loss: give Callbacks an "
-                "eval_set and an eval_freq",
-                stacklevel=2,
-            )
 
 
 class EarlyStopCallback(LossWatcher):
@@ -151,7 +142,7 @@ class PatienceCallback(EarlyStopCallback):
 
 
 class BatchNormTuneCallback(Callback):
-    """Replaces the batch norms' running statistics by plain means over the batches of `tune_set`.
+    """Replaces the batch norms' running statistics by plain means over the samples of `tune_set`.
 
     With B batches, the variance is then multiplied by B / (B - 1). Frozen layers are left alone.
     """
@@ -167,16 +158,17 @@ class BatchNormTuneCallback(Callback):
         norms = [layer for layer in model.walk() if isinstance(layer, BatchNorm)]
         norms = [norm for norm in norms if not norm.gamma.frozen and norm.rho < 1]
         sums = [np.zeros((2, *norm.gmean.shape)) for norm in norms]
-        count = 0
+        count = samples = 0
         for x, _ in self.tune_set.batches() if norms else ():
             for norm in norms:  # from zero, one step leaves (1 - rho) times the batch's statistics
                 norm.gmean.set(0)
                 norm.gvar.set(0)
             with autograd.train_mode():
                 self._forward.run(x)
+            rows = len(tree.flatten(x)[0][0])
             for norm, total in zip(norms, sums, strict=True):
-                total += np.stack([norm.gmean.get(), norm.gvar.get()]) / (1 - norm.rho)
-            count += 1
+                total += rows * np.stack([norm.gmean.get(), norm.gvar.get()]) / (1 - norm.rho)
+            count, samples = count + 1, samples + rows
         for norm, (means, variances) in zip(norms, sums, strict=True):
-            norm.gmean.set(means / count)
-            norm.gvar.set(variances / max(count - 1, 1))
+            norm.gmean.set(means / samples)
+            norm.gvar.set(variances / samples * count / max(count - 1, 1))

@@ -5,6 +5,8 @@ from __future__ import annotations
 import csv
 import os
 import sys
+import time
+from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,8 +15,8 @@ import numpy as np
 from tqdm import tqdm
 
 from neonish.callbacks.base import Callback, Frequency
+from neonish.callbacks.files import CSV_LOG, EVENTS, RunFile
 from neonish.callbacks.recording import steps_done
-from neonish.callbacks.saving import require_writable
 from neonish.extras import require_extra
 from neonish.formats.atomic import replacing
 from neonish.formats.spreadsheet import csv_line
@@ -80,17 +82,18 @@ class CSVLogCallback(Callback):
     """Keeps a CSV file with a row for each of the model's epochs, those before a resume too.
 
     The columns are epoch, steps, cost, seconds, data_seconds, samples_per_second, and the
-    validation loss and metrics where they were computed.
+    validation loss and metrics where they were computed. A file that is not this run's log is an
+    error, unless `overwrite` is set.
     """
 
     first_rank_only = True
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         super().__init__()
-        self.path = Path(path).expanduser()
+        self.path, self.overwrite = Path(path).expanduser(), overwrite
 
-    def on_train_begin(self, callback_data: h5py.File, model: Model, epochs: int) -> None:
-        require_writable(self.path)
+    def _files(self, epochs: range, others: Collection[RunFile] = ()) -> list[RunFile]:
+        return [RunFile("the CSV log", self.path, CSV_LOG, self.overwrite)]
 
     def on_epoch_end(self, callback_data: h5py.File, model: Model, epoch: int) -> None:
         rows = [past.figures() for past in model.journal.epochs]
@@ -106,35 +109,43 @@ class CSVLogCallback(Callback):
 class TensorBoardCallback(Callback):
     """Writes TensorBoard's event files: the mean cost of every `steps` steps, and each epoch.
 
-    A resumed run replaces what was logged after its checkpoint. This needs tensorboardX.
+    A resumed run replaces what was logged after its checkpoint. TensorBoard shows only the latest
+    run in a folder, so a new run needs a new folder, or `overwrite`. This needs tensorboardX.
     """
 
     first_rank_only = True
 
-    def __init__(self, log_dir: str | os.PathLike[str], steps: int = 10) -> None:
+    def __init__(
+        self, log_dir: str | os.PathLike[str], steps: int = 10, *, overwrite: bool = False
+    ) -> None:
         self._library = require_extra("tensorboardX", "tensorboard", "logging to TensorBoard")
         if steps < 1:
             raise ValueError(f"steps must be at least 1, not {steps}")
         super().__init__()
         self.log_dir, self.steps = Path(log_dir).expanduser().absolute(), steps
+        self.overwrite = overwrite
         self._writer: Any = None
 
-    def on_train_begin(self, callback_data: h5py.File, model: Model, epochs: int) -> None:
-        from tensorboardX.proto.event_pb2 import Event, SessionLog
+    def _files(self, epochs: range, others: Collection[RunFile] = ()) -> list[RunFile]:
+        first = min(self.log_dir.glob("events.out.tfevents.*"), default=self.log_dir / "events")
+        return [RunFile("the TensorBoard log", first, EVENTS, self.overwrite)]
 
-        self.log_dir.mkdir(parents=True, exist_ok=True)
+    def on_train_begin(self, callback_data: h5py.File, model: Model, epochs: int) -> None:
+        from tensorboardX.event_file_writer import EventsWriter
+        from tensorboardX.proto.event_pb2 import SessionLog
+
         self._logged = steps_done(model)
-        self._writer = self._library.FileWriter(
-            str(self.log_dir), filename_suffix=f".{os.getpid()}"
-        )
-        restart = Event(session_log=SessionLog(status=SessionLog.START))
-        self._writer.add_event(restart, self._logged + 1)
+        # A file is named for its second, and they are read in the order of their names. This
+        # writer has no thread, in which the error of a full disk would be lost.
+        self._writer = EventsWriter(str(self.log_dir / "events"), f".{time.time_ns()}")
+        self._write(self._logged + 1, session_log=SessionLog(status=SessionLog.START))
 
     def on_progress(self, callback_data: h5py.File, model: Model, epoch: int) -> None:
         costs = model.journal.recent_costs(steps_done(model) - self._logged)
         for first in range(0, len(costs) - self.steps + 1, self.steps):
             self._logged += self.steps
             self._add("cost/train", np.mean(costs[first : first + self.steps]), self._logged)
+        self._writer.flush()
 
     def on_epoch_end(self, callback_data: h5py.File, model: Model, epoch: int) -> None:
         self.on_progress(callback_data, model, epoch)
@@ -147,9 +158,14 @@ class TensorBoardCallback(Callback):
         self._writer.flush()
 
     def close(self) -> None:
-        if self._writer is not None:
-            self._writer.close()
-            self._writer = None
+        writer, self._writer = self._writer, None
+        if writer is not None:
+            writer.close()
 
     def _add(self, tag: str, value: Any, step: int) -> None:
-        self._writer.add_summary(self._library.summary.scalar(tag, float(value)), step)
+        self._write(step, summary=self._library.summary.scalar(tag, float(value)))
+
+    def _write(self, step: int, **content: Any) -> None:
+        from tensorboardX.proto.event_pb2 import Event
+
+        self._writer.write_event(Event(wall_time=time.time(), step=step, **content))

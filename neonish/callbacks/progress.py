@@ -12,12 +12,12 @@ import numpy as np
 from tqdm import tqdm
 
 from neonish.callbacks.base import Callback, Frequency
+from neonish.callbacks.recording import COST_WINDOW
 
 if TYPE_CHECKING:
     from neonish.models.model import Model
 
 BAR_WIDTH = 20
-COST_WINDOW = 10
 NOTABLE_WAIT = 0.1  # of an epoch's time
 
 

@@ -16,6 +16,8 @@ from neonish.training.history import all_costs, running_mean
 if TYPE_CHECKING:
     from neonish.models.model import Model
 
+COST_WINDOW = 10  # steps, over which the cost is averaged for display
+
 
 def steps_done(model: Model) -> int:
     """How many steps the model's journal has, which is where the next goes in a series."""
@@ -25,7 +27,7 @@ def steps_done(model: Model) -> int:
 class TrainCostCallback(Callback):
     """Writes `cost/train`: for each step, the mean cost of the last `wsz` steps."""
 
-    def __init__(self, wsz: int = 10) -> None:
+    def __init__(self, wsz: int = COST_WINDOW) -> None:
         if wsz < 1:
             raise ValueError(f"wsz is a number of steps, at least 1, not {wsz}")
         super().__init__()

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import errno
 import math
 import os
+import re
 import shutil
+from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,28 +14,15 @@ import h5py
 
 from neonish.callbacks.base import Callback, Frequency
 from neonish.callbacks.evaluation import LossWatcher
+from neonish.callbacks.files import CHECKPOINT, RunFile, is_earlier_state, recorded_costs
 from neonish.core.workers import world
 from neonish.formats.atomic import replacing
 from neonish.formats.checkpoint import Checkpoint
 from neonish.formats.checkpoint.saving import plain_metadata
+from neonish.outputs import real
 
 if TYPE_CHECKING:
     from neonish.models.model import Model
-
-
-def require_writable(path: Path) -> None:
-    """Fail now, and not after an epoch's work."""
-    if path.exists() and not path.is_file():
-        raise IsADirectoryError(f"cannot write {path}: it is a folder or a device, not a file")
-    folder = path.resolve().parent
-    folder.mkdir(parents=True, exist_ok=True)
-    if not os.access(folder, os.W_OK):
-        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), str(path))
-
-
-def _require_savable(model: Model, path: Path) -> None:
-    require_writable(path)
-    plain_metadata(model)
 
 
 class SerializeModelCallback(Callback):
@@ -42,6 +30,7 @@ class SerializeModelCallback(Callback):
 
     With a `history` above 1, that many epochs are kept, as `<stem>_<epoch><suffix>`, and
     `save_path` is the newest checkpoint. `minibatch_freq` also saves within an epoch.
+    Files of another run are an error, unless `overwrite` is set.
     """
 
     def __init__(
@@ -50,17 +39,38 @@ class SerializeModelCallback(Callback):
         epoch_freq: Frequency = 1,
         history: int = 1,
         minibatch_freq: Frequency = None,
+        *,
+        overwrite: bool = False,
     ) -> None:
         if history < 1:
             raise ValueError(f"history is a number of checkpoints, at least 1, not {history}")
         super().__init__(epoch_freq, minibatch_freq)
         self.save_path, self.history = Path(save_path).expanduser(), history
+        self.overwrite = overwrite
+
+    def _files(self, epochs: range, others: Collection[RunFile] = ()) -> list[RunFile]:
+        files = [RunFile("the checkpoint", self.save_path, CHECKPOINT, self.overwrite)]
+        if self.history > 1:  # of all the numbered names, only those that are taken matter
+            taken = [*self.save_path.parent.glob("*_*"), *(real(file.path) for file in others)]
+            numbers = {int(n) for path in taken for n in re.findall(r"_(\d+)", path.name)}
+            names = {path.name for path in taken}
+            files += [
+                RunFile(f"the checkpoint of epoch {epoch}", path, CHECKPOINT, self.overwrite)
+                for epoch in sorted(numbers)
+                if epoch in epochs and (path := self._numbered(epoch)).name in names
+            ]
+        return files
 
     def on_train_begin(self, callback_data: h5py.File, model: Model, epochs: int) -> None:
-        _require_savable(model, self.save_path)
+        plain_metadata(model)  # fail now, and not after an epoch's work
         self._saved_step = model.step_index
-        resumed = model.journal.epochs if model.journal.is_resuming and self.history > 1 else []
-        self._kept = [path for e in resumed if (path := self._numbered(e.index)).exists()]
+        done = model.journal.epochs if self.history > 1 and world().rank == 0 else []
+        earlier = (RunFile("", self._numbered(epoch.index), CHECKPOINT) for epoch in done)
+        self._kept = [
+            file.path
+            for file in earlier
+            if is_earlier_state(recorded_costs(file), CHECKPOINT, done)
+        ]
 
     def on_minibatch_end(
         self, callback_data: h5py.File, model: Model, epoch: int, minibatch: int
@@ -95,35 +105,26 @@ class SaveBestStateCallback(LossWatcher):
     """Saves a checkpoint at each new lowest validation loss.
 
     A resumed run, or a further `fit`, has to beat the checkpoint that it has left there earlier.
+    A file of another run is an error, unless `overwrite` is set.
     """
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         super().__init__()
-        self.best_path = Path(path).expanduser()
+        self.best_path, self.overwrite = Path(path).expanduser(), overwrite
         self.best_cost = math.inf
 
-    def on_train_begin(self, callback_data: h5py.File, model: Model, epochs: int) -> None:
-        _require_savable(model, self.best_path)
-        if model.journal.is_resuming or model.journal.epochs:
-            saved = world().broadcast(math.inf if world().rank else self._saved_loss(model))
-            self.best_cost = min(self.best_cost, saved)
+    def _files(self, epochs: range, others: Collection[RunFile] = ()) -> list[RunFile]:
+        return [RunFile("the best checkpoint", self.best_path, CHECKPOINT, self.overwrite)]
 
-    def _saved_loss(self, model: Model) -> float:
-        try:
-            saved = Checkpoint.read(self.best_path).journal()
-            loss = saved.current.scores["loss"]
-        except (OSError, ValueError, LookupError):
-            return math.inf
-        own = model.journal
-        if own.is_resuming:  # perhaps from before the best epoch
-            is_own = (saved.ndata, saved.seed) == (own.ndata, own.seed)
-        else:
-            is_own = any(epoch.scores.get("loss") == loss for epoch in own.epochs)
-        return loss if is_own else math.inf
+    def on_train_begin(self, callback_data: h5py.File, model: Model, epochs: int) -> None:
+        plain_metadata(model)
+        saved = Checkpoint.read(self.best_path) if self.best_path in self._run_files else None
+        scores = saved.journal().current.scores if saved else {}
+        self.best_cost = world().broadcast(min(math.inf, scores.get("loss", math.inf)))
 
     def observe(self, model: Model, loss: float) -> None:
-        if loss < self.best_cost:
-            self.best_cost = loss
+        if loss < self.best_cost or self.best_cost == math.inf:  # the first is saved in any case
+            self.best_cost = min(self.best_cost, loss)
             model.save_params(self.best_path)
 
 

@@ -14,12 +14,14 @@ import signal
 import sys
 import warnings
 from collections.abc import Sequence
+from contextlib import ExitStack, redirect_stderr, redirect_stdout
 from types import ModuleType
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import neonish
 from neonish.core.workers import WorkerError
 from neonish.errors import BackendUnavailable, NumericalError
+from neonish.terminal import PrintableStream
 
 __all__ = ["main"]
 
@@ -42,7 +44,13 @@ class _Parser(argparse.ArgumentParser):
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a subcommand and return its exit status. NEONISH_TRACEBACK=1 keeps tracebacks."""
-    argv = sys.argv[1:] if argv is None else list(argv)
+    out: Any = PrintableStream(sys.stdout)
+    err: Any = PrintableStream(sys.stderr)
+    with redirect_stdout(out), redirect_stderr(err):
+        return _run(sys.argv[1:] if argv is None else list(argv))
+
+
+def _run(argv: list[str]) -> int:
     parser = _parser(_commands(argv[0] if argv else None))
     args = parser.parse_args(argv, argparse.Namespace(argv=argv))
     if args.command is None:
@@ -50,7 +58,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2
     prog = f"neonish {args.command}"
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), ExitStack() as args.claims:
             warnings.showwarning = lambda message, *_: print(
                 f"{prog}: warning: {message}", file=sys.stderr
             )

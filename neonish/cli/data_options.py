@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 from dataclasses import fields
+from functools import partial
 from typing import Any
 
 from neonish.cli.options import names, path, whole_number
@@ -12,11 +13,39 @@ from neonish.data.catalog import CATALOG
 from neonish.data.decode import INTERPOLATIONS
 from neonish.data.options import Options
 from neonish.data.transform import STANDARDIZATIONS
+from neonish.outputs import Input
+
+
+class _Once(argparse.Action):
+    """Stores a value. A second, different one is an error, where argparse would drop the first."""
+
+    def __call__(
+        self, parser: Any, namespace: argparse.Namespace, value: Any, flag: str | None = None
+    ) -> None:
+        first = vars(namespace).setdefault("given_once", {}).setdefault(self.dest, value)
+        if first != value:
+            raise argparse.ArgumentError(self, f"takes one value, but has {first!r} and {value!r}")
+        setattr(namespace, self.dest, value)
+
+
+class _Joined(argparse.Action):
+    """Joins the values of a repeated flag into one list with commas."""
+
+    def __call__(
+        self, parser: Any, namespace: argparse.Namespace, value: Any, flag: str | None = None
+    ) -> None:
+        setattr(
+            namespace, self.dest, ",".join(filter(None, (getattr(namespace, self.dest), value)))
+        )
+
+
+def _once(add: Any) -> Any:
+    return partial(add, action=_Once)
 
 
 def add_data_options(parser: argparse.ArgumentParser, default: str | None = "digits") -> None:
     """Add --data and the flags that go with it. `load_from_args` acts on them."""
-    add = parser.add_argument_group("data").add_argument
+    add = _once(parser.add_argument_group("data").add_argument)
     add(
         "--data",
         type=path,
@@ -36,6 +65,7 @@ def add_data_options(parser: argparse.ArgumentParser, default: str | None = "dig
         "--augment",
         nargs="?",
         const="shift",
+        action=_Joined,
         metavar="LIST",
         help="any of flip, pad=4, shift=4, crop=0.8, rotate=10, jitter=0.2 (alone: shift)",
     )
@@ -44,7 +74,13 @@ def add_data_options(parser: argparse.ArgumentParser, default: str | None = "dig
         choices=STANDARDIZATIONS,
         help="by the training data's mean and deviation (default), each image's, or ImageNet's",
     )
-    add("--ignore", type=names, metavar="COLUMNS", help="columns of a table to leave out")
+    add(
+        "--ignore",
+        type=names,
+        action="extend",
+        metavar="COLUMNS",
+        help="columns of a table to leave out",
+    )
     add("--regression", action="store_true", default=None, help="the labels are real values")
     add_table_options(add)
     add("--max-length", type=whole_number(1), metavar="N", help="tokens kept of each text")
@@ -53,12 +89,14 @@ def add_data_options(parser: argparse.ArgumentParser, default: str | None = "dig
 
 def add_table_options(add: Any) -> None:
     """The flags that reading a table can ask for, also when it has no labels."""
+    add = _once(add)
     add("--decimal", choices=(".", ","), metavar="MARK", help="of a table's numbers, if unclear")
     add("--text-column", metavar="COLUMN", help="of a table of texts, if unclear")
 
 
 def add_source_options(add: Any) -> None:
     """The flags that `train` and `pack` share."""
+    add = _once(add)
     add(
         *("-w", "--data_dir", "--data-dir"),
         type=path,
@@ -99,6 +137,11 @@ def given_options(args: argparse.Namespace) -> dict[str, Any]:
     """The keywords of `load` that flags have set."""
     values = {option.name: getattr(args, option.name, None) for option in fields(Options)}
     return {name: value for name, value in values.items() if value is not None}
+
+
+def inputs_of(args: argparse.Namespace) -> list[Input]:
+    """What --data reads, for `claim_outputs`."""
+    return [] if args.data in CATALOG else [("the data", args.data)]
 
 
 def load_from_args(args: argparse.Namespace, **defaults: Any) -> LoadedData:

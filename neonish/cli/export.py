@@ -31,12 +31,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
         action=argparse.BooleanOptionalAction,
         help="take the lengths of padded sequences as well (default: if it was trained on texts)",
     )
+    options.add_overwrite_option(parser)
     options.add_json_option(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    if os.path.exists(args.output) and os.path.samefile(args.checkpoint, args.output):
-        raise ValueError(f"{args.output} is the checkpoint itself; name another file to write")
+    options.claim_outputs(args, {"export": args.output}, [("the checkpoint", args.checkpoint)])
     with create_backend("cpu"):
         graph = export_onnx(
             Model(args.checkpoint), args.output, args.input_shape, args.lengths

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from neonish.backends import Backend, gen_backend
+from neonish.outputs import Input, Output, claim
 
 DATATYPES = {"f16": np.float16, "f32": np.float32, "f64": np.float64}
 
@@ -106,17 +107,22 @@ def start_backend(args: argparse.Namespace, name: str | None = None, **defaults:
     return gen_backend(name or args.backend, **defaults | options)
 
 
-def refuse_overwriting(
-    written: Mapping[str, str | None],
-    read: Sequence[tuple[str, str | None]],
-    allowed: tuple[str, str] | None = None,
+def add_overwrite_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--overwrite", action="store_true", help="replace files that exist, but never an input"
+    )
+
+
+def claim_outputs(
+    args: argparse.Namespace, written: Mapping[str, str | None], read: Sequence[Input]
 ) -> None:
-    """No file that is to be written may be another one, but for the `allowed` pair of roles."""
-    for role, target in written.items():
-        for other, file in (*written.items(), *read):
-            is_same = target and file and os.path.realpath(target) == os.path.realpath(file)
-            if is_same and other != role and (role, other) != allowed:
-                raise ValueError(f"{role} would overwrite {target}, which is also {other}")
+    """Claim the files, each under the name of its flag, until the command ends."""
+    outputs = [Output(role, file, args.overwrite) for role, file in written.items() if file]
+    args.claims.enter_context(claim(outputs, read))
+
+
+def refuse_overwriting(written: Mapping[str, str | None], read: Sequence[Input]) -> None:
+    claim([Output(role, file, True) for role, file in written.items() if file], read).close()
 
 
 def add_json_option(parser: argparse.ArgumentParser) -> None:

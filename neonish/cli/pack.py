@@ -8,8 +8,14 @@ from __future__ import annotations
 import argparse
 import os
 
-from neonish.cli.data_options import add_source_options, given_options
-from neonish.cli.options import add_json_option, path, print_json
+from neonish.cli.data_options import add_source_options, given_options, inputs_of
+from neonish.cli.options import (
+    add_json_option,
+    add_overwrite_option,
+    claim_outputs,
+    path,
+    print_json,
+)
 from neonish.data.packing import ENCODINGS, pack
 
 
@@ -24,10 +30,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="default: the files as they are, or raw pixels if they are resized",
     )
     add_source_options(parser.add_argument)
+    add_overwrite_option(parser)
     add_json_option(parser)
 
 
 def run(args: argparse.Namespace) -> int:
+    claim_outputs(args, {"pack": args.output}, inputs_of(args))
     counts = pack(
         args.data,
         args.output,

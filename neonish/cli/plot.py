@@ -9,19 +9,26 @@ neonish plot run.h5 --timing -b cpu,mkl     measured now; or give `bench --layer
 from __future__ import annotations
 
 import argparse
+import copy
 import json
+import os
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from neonish.benchmark import measure
-from neonish.cli import data_options, options
-from neonish.cli.session import load_data
-from neonish.data import ArrayIterator
+from neonish.cli import data_options, model_source, options
+from neonish.cli.session import inherit_data, is_trained_on, load_data
+from neonish.formats import sealed
+from neonish.formats.checkpoint import Checkpoint, stored_graph
 from neonish.models import Model
+from neonish.outputs import Output, require_distinct
 from neonish.visualizations import figures
 from neonish.visualizations.data import read_curves
+
+_SPLIT_OPTIONS = ("validation", "split_seed", "group")
+_MOST_CLASSES = 1000  # beyond that, the cells of a whole matrix are smaller than a pixel
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -36,9 +43,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     kind = parser.add_mutually_exclusive_group().add_argument
     kind("--confusion", action="store_true", help="draw a checkpoint's confusion matrix")
     kind("--timing", action="store_true", help="draw each layer's share of a training step")
+    add("--inference", action="store_true", help="with --timing, time the forward pass alone")
     add("--axis", choices=("epoch", "minibatch"), default="epoch", help="for the curves")
     add("--log", action="store_true", help="a logarithmic scale, even for a narrow range")
     add("--labels", type=options.names, metavar="NAME[,NAME...]", help="for the runs")
+    options.add_overwrite_option(parser)
     data_options.add_data_options(parser, default=None)
     options.add_backend_options(parser, several=True)
 
@@ -46,9 +55,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     is_timing = args.timing or all(map(_is_json, args.files))
     kind = "confusion" if args.confusion else "timing" if is_timing else "curves"
-    output = args.output or f"{kind}.png"
+    output = args.output = args.output or f"{kind}.png"
     figures.file_format(output)
-    options.refuse_overwriting({"-o": output}, [("an input", file) for file in args.files])
+    read = [
+        *(("an input", model_source.file_of(file)) for file in args.files),
+        *data_options.inputs_of(args),
+    ]
+    options.claim_outputs(args, {"-o": output}, read)
     labels = args.labels or _labels(args.files)
     if len(set(labels)) != len(args.files):
         raise ValueError(f"{len(args.files)} files need as many different labels, not {labels}")
@@ -65,7 +78,7 @@ def _labels(files: list[str]) -> list[str]:
 
 
 def _is_json(file: str) -> bool:
-    with open(file, "rb") as content:
+    with open(model_source.file_of(file), "rb") as content:
         return content.read(64).lstrip().startswith(b"{")
 
 
@@ -82,17 +95,30 @@ def _confusion(args: argparse.Namespace, files: dict[str, str]) -> Any:
     options.start_backend(args, args.backend[0])
     model = Model(file, weights_only=True)
     trained = model.metadata.get("run", {})
-    args.data = args.data or trained.get("data")
-    args.data_dir = args.data_dir or trained.get("data_dir")
+    given = args.data
+    inherit_data(args, trained, file)
     if not args.data:
         raise ValueError(f"{file} does not say what data it was trained on: give --data")
-    wanted = trained.get("data_options", {}) | data_options.given_options(args)
-    data = load_data(args, wanted, model.metadata)
+    require_distinct([Output("-o", args.output)], data_options.inputs_of(args))
+    wanted = trained.get("data_options", {})
+    if given and not is_trained_on(given, trained, file):  # none of it needs to be held out
+        wanted = {name: value for name, value in wanted.items() if name not in _SPLIT_OPTIONS}
+        wanted |= {"validation": 0}
+    data = load_data(args, wanted | data_options.given_options(args), model.metadata)
     if not data.classes:
         raise ValueError(f"a confusion matrix needs classes, and {data.name} has none")
     part = data.held_out or data.train
     report = model.classification_report(part, data.classes)
-    return figures.confusion_figure(report.confusion, report.classes, f"{label}, {part.name} data")
+    title = f"{label}, {'all' if part is data.train else part.name} data"
+    shown = np.arange(len(report.classes))
+    if len(shown) > _MOST_CLASSES:
+        errors = np.nan_to_num(report.support * (1 - report.recall))
+        shown = np.sort(np.argsort(-errors, kind="stable")[: figures.MOST_LABELLED_CLASSES])
+        title = f"{label}, worst {len(shown)} classes"
+    names = [report.classes[number] for number in shown]
+    return figures.confusion_figure(
+        report.confusion_among(shown), names, title, report.support[shown]
+    )
 
 
 def _timing(args: argparse.Namespace, files: dict[str, str]) -> Any:
@@ -117,24 +143,20 @@ def _read_profiles(file: str) -> dict[str, list[dict[str, Any]]]:
         raise ValueError(f"{file} is not the output of `neonish bench --layers --json`") from None
 
 
-def _measure_profiles(args: argparse.Namespace, file: str) -> dict[str, list[dict[str, Any]]]:
-    """Of a training step on made-up data, or of inference if the checkpoint cannot train."""
+def _measure_profiles(args: argparse.Namespace, source: str) -> dict[str, list[dict[str, Any]]]:
+    """Of a training step, or with --inference of the forward pass."""
     profiles = {}
+    if not args.batch_size and os.path.isfile(source) and sealed.is_sealed(source):
+        args = copy.copy(args)
+        args.batch_size = Checkpoint.read(source).journal().batch_size or None
     for name in args.backend:
-        options.start_backend(args, name)
-        model = Model(file)
-        if not isinstance(model.in_shape, tuple):
-            raise ValueError(f"the model in {file} is untrained, or has several inputs")
-        size = args.batch_size or model.journal.batch_size or 32
-        inputs = np.random.RandomState(0).rand(size, *model.in_shape).astype(np.float32)
-        if model.metadata.get("preprocessing", {}).get("kind") in ("text", "character"):
-            inputs = np.ones(inputs.shape, np.int32)
-        targets = model.get_outputs(inputs)
-        labels = targets.argmax(-1) if model.metadata.get("classes") else None
-        if labels is None:
-            data = ArrayIterator(inputs, targets, make_onehot=False, batch_size=size)
-        else:
-            data = ArrayIterator(inputs, labels, targets.shape[-1], batch_size=size)
-        can_train = model.cost and model.optimizer
-        profiles[name] = measure(model, data, not can_train, niterations=10, layers=True).profile()
+        options.start_backend(args, name, batch_size=model_source.usual_batch_size(source))
+        model, data, cost, optimizer = model_source.complete_setup(source, args, batches=2)
+        if stored_graph(model) and not args.inference:
+            raise ValueError(
+                f"{source} has custom layers, whose bprop cannot be timed without their code: give "
+                "FILE.py:FUNCTION instead, or --inference"
+            )
+        timings = measure(model, data, args.inference, cost, optimizer, niterations=10, layers=True)
+        profiles[name] = timings.profile()
     return profiles

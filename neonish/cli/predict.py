@@ -33,13 +33,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--top", type=options.whole_number(1), default=1, metavar="K", help="the K likeliest")
     add("--all", action="store_true", help="add the probability of every class")
     data_options.add_table_options(add)
+    options.add_overwrite_option(parser)
     options.add_json_option(parser)
     options.add_backend_options(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     read = [("the checkpoint", args.checkpoint), *(("an input", file) for file in args.files)]
-    options.refuse_overwriting({"-o": args.output}, read)
+    options.claim_outputs(args, {"-o": args.output}, read)
     options.start_backend(args)
     model = Model(args.checkpoint, weights_only=True)
     if model.metadata.get("preprocessing", {}).get("kind") == "character":
@@ -69,7 +70,7 @@ def run(args: argparse.Namespace) -> int:
             temporary.write_bytes(text.getvalue().encode(encoding, "backslashreplace"))
         print(f"Wrote {len(records):,} predictions to {args.output}", file=sys.stderr)
     else:
-        sys.stdout.write(text.getvalue().encode(errors="backslashreplace").decode())
+        sys.stdout.write(text.getvalue())
     return 0
 
 

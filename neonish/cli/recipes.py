@@ -11,6 +11,7 @@ import numpy as np
 
 from neonish import ops
 from neonish.data import LoadedData
+from neonish.data.catalog import CATALOG
 from neonish.layers import Activation, Bias, GeneralizedCost, LookupTable
 from neonish.layers.base import flattened
 from neonish.models import Model
@@ -135,16 +136,20 @@ def recipe_for(name: str | None, data: LoadedData) -> Recipe:
 
 
 def augmentation_for(name: str, data: LoadedData) -> str | None:
-    """Small shifts harm no class of images. A mirrored sign can be of another class."""
-    if data.kind != "image" or name in ("mlp", "digits-cnn", "mnist-cnn"):
+    """Only where it is known to keep the label. In other images, position or side may be the class.
+
+    An image that is cut to a box has its object in the middle, whatever the class.
+    """
+    if data.kind != "image" or not data.classes or name in ("mlp", "digits-cnn", "mnist-cnn"):
         return None
-    shift = f"shift={max(min(data.shape[1:]) // 12, 1)}"
-    return "pad=4,flip" if data.name.startswith("cifar10") else shift
+    if data.name in ("cifar10", "cifar10-subset"):
+        return "pad=4,flip"
+    is_centred = data.name in CATALOG or data.preprocessing["crop_to_box"]
+    return f"shift={max(min(data.shape[1:]) // 12, 1)}" if is_centred else None
 
 
-def batch_size_for(name: str, data: LoadedData) -> int:
-    """The workload's, or less where that would leave an epoch with hardly any steps."""
-    size = find_workload(name).batch_size
+def batch_size_for(size: int, data: LoadedData) -> int:
+    """The usual `size`, or less where that would leave an epoch with hardly any steps."""
     while size > 16 and data.train.ndata < 10 * size:
         size //= 2
     return size

@@ -6,28 +6,26 @@ import argparse
 import os
 import secrets
 from dataclasses import asdict, dataclass, fields
-from pathlib import Path
 from typing import Any
 
 from neonish.backends import Backend
-from neonish.cli import data_options, options, recipes
+from neonish.cli import data_options, model_source, options, recipes, run_files
 from neonish.cli.characters import load_characters
 from neonish.cli.recipes import Recipe
 from neonish.core.workers import world
 from neonish.data import LoadedData, load
 from neonish.data.catalog import CATALOG
 from neonish.distributed import sync_batch_norm
-from neonish.formats.checkpoint import Checkpoint
 from neonish.layers import GeneralizedCost
 from neonish.models import Model, finetune, freeze, pretrained
-from neonish.models.files import open_saved
 from neonish.models.workloads import WORKLOADS, find_workload
 from neonish.optimizers import Optimizer
+from neonish.outputs import is_same_file
 
 _RECIPE_FLAGS = tuple(field.name for field in fields(Recipe))
 #: What a checkpoint remembers of the command, so that a resumed run need not repeat it.
 _KEPT_FLAGS = (
-    *("model", "data", "data_dir", "batch_size", "rng_seed", *_RECIPE_FLAGS),
+    *("model", "batch_size", "rng_seed", *_RECIPE_FLAGS),
     *("eval_freq", "keep_best", "patience", "pretrained", "sync_batch_norm"),
 )
 #: Data options that a trained model fixes.
@@ -47,15 +45,10 @@ class Session:
     source: str | None  # the file that the model was loaded from
 
 
-def latest_path(save_path: str) -> str:
-    """With --keep-best, where the latest state goes, since -s names the best."""
-    return str(Path(save_path).with_stem(f"{Path(save_path).stem}.last"))
-
-
 def prepare(args: argparse.Namespace) -> Session:
     """Also fills in `args` with every choice that was left open."""
-    source = _starting_point(args)
-    saved = _metadata(source) if source else {}
+    source = run_files.starting_point(args)
+    saved = run_files.metadata_of(source) if source else {}
     wanted = data_options.given_options(args)
     asked = {name: vars(args)[name] for name in _RECIPE_FLAGS if vars(args)[name] is not None}
     run = saved.get("run", {})
@@ -82,7 +75,9 @@ def prepare(args: argparse.Namespace) -> Session:
     else:
         data, wanted = _data_for_a_new_model(args, wanted)
         model = recipes.build_model(args.model, data)
-        args.batch_size = args.batch_size or recipes.batch_size_for(args.model, data)
+        args.batch_size = args.batch_size or recipes.batch_size_for(
+            WORKLOADS[args.model].batch_size, data
+        )
         usual = recipes.recipe_for(args.model, data)
     backend.bsz = args.batch_size
     if args.freeze is not None:
@@ -93,7 +88,7 @@ def prepare(args: argparse.Namespace) -> Session:
     steps = data.train.nbatches
     if "optimizer" in run:
         usual = Recipe(**{name: run[name] for name in _RECIPE_FLAGS})
-    elif args.pretrained is None:
+    else:
         usual = usual.for_steps(steps)
     recipe: Recipe | None = None
     if model.optimizer and "optimizer" not in run and asked.keys() <= {"epochs"}:
@@ -105,8 +100,12 @@ def prepare(args: argparse.Namespace) -> Session:
         _recount_steps(model, data)
 
     kept = {name: getattr(args, name) for name in _KEPT_FLAGS if recipe or name != "optimizer"}
-    kept |= {"data": _anchored(args.data or "digits"), "data_options": wanted}
-    kept |= {"data_dir": args.data_dir and os.path.abspath(args.data_dir), "backend": backend.name}
+    kept |= {
+        name: _without_folders(kept[name])
+        for name in ("model", "pretrained")
+        if kept[name] and os.path.exists(model_source.file_of(kept[name]))
+    }
+    kept |= _stored_data(args) | {"data_options": wanted, "backend": backend.name}
     model.metadata |= {"classes": data.classes, "preprocessing": data.preprocessing, "run": kept}
     cost = model.cost or recipes.cost_for(data)
     return Session(backend, data, model, cost, optimizer, recipe, source)
@@ -134,31 +133,15 @@ def _is_language_model(name: str | None) -> bool:
     return name in WORKLOADS and WORKLOADS[name].label_per_step
 
 
-def _starting_point(args: argparse.Namespace) -> str | None:
-    """With --resume, the run's latest checkpoint if there is one yet. Else --model_file."""
-    if not args.resume:
-        return args.model_file
-    if not args.save_path:
-        raise ValueError("--resume goes on from the checkpoint of -s, so it needs that flag too")
-    best, latest = args.save_path, latest_path(args.save_path)
-    if not os.path.exists(best):
-        return latest if os.path.exists(latest) else args.model_file
-    if not os.path.exists(latest):
-        return best
-    keeps_best = _metadata(best).get("run", {}).get("keep_best")
-    return latest if keeps_best or os.path.getmtime(latest) > os.path.getmtime(best) else best
-
-
-def _metadata(path: str) -> dict[str, Any]:
-    saved = open_saved(path)
-    return saved.metadata if isinstance(saved, Checkpoint) else {}
-
-
 def _inherit(
     args: argparse.Namespace, wanted: dict[str, Any], run: dict[str, Any], source: str
 ) -> dict[str, Any]:
     """Take from a checkpoint the flags that are not given, and return the data options."""
-    if args.model and run["model"] and args.model != run["model"]:
+    if (
+        args.model
+        and run["model"]
+        and _without_folders(args.model) != _without_folders(run["model"])
+    ):
         raise ValueError(f"{source} holds the model {run['model']}, and not {args.model}")
     for name in _PREPARATION:
         if name in wanted and str(wanted[name]) != str(run["data_options"].get(name)):
@@ -169,7 +152,26 @@ def _inherit(
     for name in _KEPT_FLAGS:
         if getattr(args, name) is None:
             setattr(args, name, run.get(name))
+    inherit_data(args, run, source)
     return run["data_options"] | wanted
+
+
+def is_trained_on(data: str, run: dict[str, Any], source: str) -> bool:
+    """Is `data` the name or the path of the data of the checkpoint `source`?"""
+    stored = run.get("data")
+    if not stored or stored in CATALOG or data in CATALOG:
+        return data == stored
+    return is_same_file(data, run_files.found_path(stored, source))
+
+
+def inherit_data(args: argparse.Namespace, run: dict[str, Any], source: str) -> None:
+    """Take --data and -w from the checkpoint `source`, unless they are given."""
+    if not args.data_dir and run.get("data_dir"):
+        args.data_dir = run_files.found_path(run["data_dir"], source)
+    if not args.data and (name := run.get("data")):
+        args.data = name if name in CATALOG else run_files.found_path(name, source)
+        if name not in CATALOG and not os.path.exists(args.data):
+            raise FileNotFoundError(f"the data of {source} is no longer {args.data}: give --data")
 
 
 def _data_for_a_new_model(
@@ -196,16 +198,29 @@ def _fine_tuning(
     size = wanted.pop("image_size", None)
     if size is not None and not str(size).isdecimal():
         raise ValueError(f"a pretrained model takes square images: --image-size N, not {size}")
-    wanted = finetune.image_options(name, size and int(size)) | {"augment": "flip"} | wanted
+    wanted = finetune.image_options(name, size and int(size)) | {"augment": "none"} | wanted
     data = load_data(args, wanted, {})
     if not data.classes:
         raise ValueError(f"--pretrained gives a classifier, and {data.name} has no classes")
     model = pretrained(name, classes=len(data.classes), input_shape=data.shape)
-    args.model, args.batch_size = args.model or name, args.batch_size or 32
+    args.model, args.batch_size = (
+        args.model or name,
+        args.batch_size or recipes.batch_size_for(32, data),
+    )
     rate = finetune.finetuning_optimizer(1, head_only=args.freeze == "").learning_rate
     return data, model, Recipe("adam", rate, "cosine", epochs=4), wanted
 
 
-def _anchored(name: str) -> str:
-    """A path that holds from any working directory."""
-    return name if name in CATALOG else os.path.abspath(name)
+def _stored_data(args: argparse.Namespace) -> dict[str, str | None]:
+    if (name := args.data or "digits") not in CATALOG:
+        path = run_files.stored_path(name, args.save_path)
+        return {"data": os.path.join(os.curdir, path) if path in CATALOG else path}
+    folder = (
+        args.data_dir and name != "digits" and run_files.stored_path(args.data_dir, args.save_path)
+    )
+    return {"data": name, "data_dir": folder or None}
+
+
+def _without_folders(model: str) -> str:
+    """A checkpoint holds the weights, so it need not say where they or the code came from."""
+    return os.path.basename(os.path.normpath(model))

@@ -21,21 +21,21 @@ import time
 import warnings
 from contextlib import ExitStack, redirect_stdout
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
-import numpy as np
-
 from neonish import callbacks as stock
-from neonish.cli import data_options, options
+from neonish.callbacks import files
+from neonish.cli import data_options, options, run_files
 from neonish.cli.recipes import OPTIMIZERS, SCHEDULES
-from neonish.cli.session import Session, latest_path, prepare
+from neonish.cli.results import evaluate
+from neonish.cli.session import Session, prepare
 from neonish.core.workers import world
 from neonish.distributed import launch
 from neonish.models import Model
 from neonish.models.workloads import WORKLOADS
+from neonish.outputs import claim_together
 from neonish.transforms import Misclassification
-
-TOP_K = (1, 3, 5)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -77,6 +77,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("-H", "--history", type=positive, default=1, metavar="N", help="checkpoints to keep")
     add("--keep-best", **switch, help="end with the weights of the lowest validation loss")
     add("--patience", type=positive, metavar="N", help="stop after N evaluations without a new low")
+    options.add_overwrite_option(parser)
 
     add = parser.add_argument_group("reports").add_argument
     add(
@@ -116,8 +117,9 @@ def run(args: argparse.Namespace) -> int:
     if args.workers and args.workers != world().size:
         if world().size > 1:
             raise ValueError(f"--workers is {args.workers}, but this job has {world().size} ranks")
+        run_files.claim_early(args).close()
         return launch(args.workers, ["-m", "neonish", *args.argv])
-    _check_outputs(args)
+    args.claims.enter_context(claim_together(lambda: run_files.claim_early(args)))
     with ExitStack() as stack:
         if world().rank:
             stack.enter_context(redirect_stdout(io.StringIO()))
@@ -134,7 +136,7 @@ def run(args: argparse.Namespace) -> int:
         _announce(args, session)
         if args.check and (status := _check(session)):
             return status
-        latest = _latest(args)
+        latest = run_files.latest(args)
         holds_another = latest and latest != session.source and os.path.exists(latest)
         results = _train(args, session, callbacks)
         if best:
@@ -145,23 +147,10 @@ def run(args: argparse.Namespace) -> int:
             print(f"Nothing was trained, so {latest} is left as it was.")
         elif latest:
             print(f"The model is in {latest}.")
-        results |= _evaluate(args, session)
+        results["results"] = evaluate(session.model, session.data, args.per_class)
     if args.json and world().rank == 0:
         options.print_json(results)
     return 0
-
-
-def _latest(args: argparse.Namespace) -> str | None:
-    """Where the latest state is saved."""
-    return args.save_path and (latest_path(args.save_path) if args.keep_best else args.save_path)
-
-
-def _check_outputs(args: argparse.Namespace) -> None:
-    if not args.save_path and (args.serialize or args.save_every or args.history > 1):
-        raise ValueError("--serialize, --save-every and --history need a file to save to: -s")
-    written = {"-s": args.save_path, "-o": args.output_file, "--csv": args.csv}
-    read = [("--data", args.data), ("--model_file", args.model_file)]
-    options.refuse_overwriting(written, read, allowed=("-s", "--model_file"))
 
 
 def _announce(args: argparse.Namespace, session: Session) -> None:
@@ -203,7 +192,7 @@ def _counted(count: int, noun: str) -> str:
     return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
-class _Farewell(stock.Callback):
+class _ResumeHint(stock.Callback):
     """Says how to go on: with the same flags, since a checkpoint leaves out the backend's."""
 
     first_rank_only = True
@@ -235,19 +224,25 @@ def _callbacks(
         progress_bar=not args.no_progress_bar,
         eval_set=eval_set,
         metric=Misclassification() if data.classes else None,
+        overwrite=args.overwrite,
     )
+    callbacks._inputs += run_files.inputs(args)
+    if session.source and run_files.is_in_place(args, session.source):
+        files.adopt(session.source, session.model)
     add = callbacks.add_callback
-    if latest := _latest(args):
-        add(
-            stock.SerializeModelCallback(latest, args.serialize or 1, args.history, args.save_every)
-        )
-        add(_Farewell(args.argv))
+    if latest := run_files.latest(args):
+        every: Any = args.serialize or 1
+        if args.resume and every > 1:  # the first too: by it a restarted job knows its logs
+            every = {0, *range(every - 1, args.epochs, every)}
+        add(stock.SerializeModelCallback(latest, every, args.history, args.save_every))
+        add(_ResumeHint(args.argv))
     if best:
         add(best)
     extras: tuple[tuple[Any, Any], ...] = (
         (args.patience, stock.PatienceCallback),
         (args.csv, stock.CSVLogCallback),
-        (args.tensorboard, stock.TensorBoardCallback),
+        # A job may be restarted before its first checkpoint, and event files are only added to.
+        (args.tensorboard, partial(stock.TensorBoardCallback, overwrite=args.resume)),
         (args.log_every, stock.SpeedometerCallback),
     )
     for wanted, kind in extras:
@@ -306,33 +301,11 @@ def _train(
 
 def _take_best(model: Model, saver: stock.SaveBestStateCallback) -> dict[str, Any]:
     world().barrier()  # the first rank has written it
-    if math.isfinite(saver.best_cost):  # or else a file there is another run's
-        model.load_params(saver.best_path, load_states=False)
-        best = model.journal.current
-        print(f"Epoch {best.index} had the lowest validation loss, and its weights are kept.")
-        world().barrier()
-        return {"best_epoch": best.index}
-    warnings.warn("--keep-best has kept nothing: no epoch has been validated", stacklevel=1)
-    return {}
-
-
-def _evaluate(args: argparse.Namespace, session: Session) -> dict[str, Any]:
-    model, data = session.model, session.data.held_out or session.data.train
-    part = "training" if data is session.data.train else data.name
-    results: dict[str, Any] = {"part": part, "samples": data.ndata}
-    if not session.data.classes:
-        targets = np.concatenate([t for _, t in data.batches()]).astype(np.float64)
-        errors = model.get_outputs(data).ravel() - targets.ravel()
-        results |= {"rmse": np.sqrt(np.mean(errors**2)), "mae": np.mean(np.abs(errors))}
-        print(f"On the {data.ndata:,} {part} samples:")
-        print(f"Root mean squared error {results['rmse']:.5g}")
-        print(f"Mean absolute error {results['mae']:.5g}")
-        return {"results": results}
-    report = model.classification_report(data)
-    if args.per_class:
-        print(f"\n{report}\n")
-    print(f"On the {data.ndata:,} {part} samples the accuracy is {1 - report.error():.2%}.")
-    for k in TOP_K:
-        print(f"Top-{k} error {report.error(k):.2%}")
-    results |= {"accuracy": 1 - report.error()} | {f"top{k}_error": report.error(k) for k in TOP_K}
-    return {"results": results | {"classes": report.rows()}}
+    if not math.isfinite(saver.best_cost):  # or else a file there is this run's
+        warnings.warn("--keep-best has kept nothing: no epoch has a finite loss", stacklevel=1)
+        return {}
+    model.load_params(saver.best_path, load_states=False)
+    best = model.journal.current
+    print(f"Epoch {best.index} had the lowest validation loss, and its weights are kept.")
+    world().barrier()
+    return {"best_epoch": best.index}

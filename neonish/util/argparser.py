@@ -6,10 +6,10 @@ import argparse
 import inspect
 import logging
 import os
-import re
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
+
+import configargparse
 
 import neonish
 from neonish.backends import create_backend, gen_backend
@@ -17,16 +17,15 @@ from neonish.cli.options import DATATYPES, path, whole_number
 from neonish.core.workers import world
 from neonish.errors import BackendUnavailable
 from neonish.log import logger
+from neonish.outputs import Output, require_distinct
 
 __all__ = ["NeonArgparser", "extract_valid_args"]
 
 _CALLBACK_ARGS = (
     *("output_file", "eval_freq", "progress_bar", "save_path"),
-    *("serialize", "history", "model_file", "log_token"),
+    *("serialize", "history", "model_file", "log_token", "overwrite"),
 )
 _BACKEND_ARGS = ("backend", "rng_seed", "datatype", "batch_size", "device_id", "compat_mode")
-_SETTING = re.compile(r"-*(?P<key>[\w-]+)\s*[=:]?\s*(?P<value>.*?)(\s+[#;].*)?")
-_TRUE, _FALSE = ("true", "yes", "on", "1", ""), ("false", "no", "off", "0")
 
 
 def extract_valid_args(args: Any, func: Callable[..., Any], startidx: int = 0) -> dict[str, Any]:
@@ -36,7 +35,7 @@ def extract_valid_args(args: Any, func: Callable[..., Any], startidx: int = 0) -
     return {name: value for name, value in vars(args).items() if name in named}
 
 
-class NeonArgparser(argparse.ArgumentParser):
+class NeonArgparser(configargparse.ArgumentParser):
     """A parser with neon's flags, to which a script adds its own.
 
     Args:
@@ -44,6 +43,8 @@ class NeonArgparser(argparse.ArgumentParser):
         default_config_files: files of `key = value` lines that are read if they exist. A file
             given with -c overrides them, and the command line overrides that.
         default_overrides: other defaults, by attribute.
+
+    `work_dir` is neon's folder, `~/nervana`, in which data, logs and settings are by default.
 
     >>> args = NeonArgparser(__doc__).parse_args()  # which also starts the backend
     >>> callbacks = Callbacks(model, eval_set=test, **args.callback_args)
@@ -57,10 +58,13 @@ class NeonArgparser(argparse.ArgumentParser):
         **options: Any,
     ) -> None:
         options.setdefault("description", doc)
-        super().__init__(**options)
-        self.default_config_files = default_config_files
+        options.setdefault("conflict_handler", "resolve")  # a script may have its own --overwrite
+        options.setdefault("add_config_file_help", False)
+        options.setdefault("config_file_open_func", _open_config)
+        super().__init__(default_config_files=list(map(path, default_config_files)), **options)
+        self.work_dir = path("~/nervana")
         self.add_argument("--version", action="version", version=neonish.__version__)
-        self.add_argument("-c", "--config", type=path, help="a file of `key = value` lines")
+        self.add_argument("-c", "--config", is_config_file=True, help="`key = value` lines")
         self.add_argument("-v", "--verbose", action="count", default=1, help="log more")
         self._add_run_flags(self.add_argument_group("run").add_argument)
         self._add_backend_flags(self.add_argument_group("backend").add_argument)
@@ -76,6 +80,7 @@ class NeonArgparser(argparse.ArgumentParser):
         add("-H", "--history", type=positive, default=1, help="how many checkpoints to keep")
         add("--model_file", type=path, help="a checkpoint to go on from")
         add("-o", "--output_file", type=path, help="an HDF5 file for the costs and metrics")
+        add("--overwrite", action="store_true", help="replace the files of another run")
         add("-eval", "--eval_freq", type=count, help="evaluate every so many epochs")
         add("--no_progress_bar", action="store_true", help="print no line for each epoch")
         add("-l", "--log", dest="logfile", type=path, nargs="?", const="~/nervana/neon_log.txt")
@@ -103,10 +108,14 @@ class NeonArgparser(argparse.ArgumentParser):
         """Read `args` or else the command line. Set up logging and, if `gen_be`, the backend."""
         if not isinstance(gen_be, (bool, int)):  # called as argparse's own is
             gen_be, args = True, gen_be
-        argv = list(sys.argv[1:] if args is None else args)
-        parsed = super().parse_args([*self._configured(argv), *argv])
-        _set_up_logging(parsed.verbose, parsed.logfile)
+        try:
+            parsed = super().parse_args(args)
+        except UnicodeError as error:
+            self.error(f"a configuration file is not UTF-8: {error}")
         self._complete(parsed)
+        self._protect_inputs(parsed)
+        _set_up_logging(parsed.verbose, parsed.logfile)
+        parsed.backend = parsed.backend or _best_backend()
         if gen_be:
             chosen = {name: getattr(parsed, name) for name in _BACKEND_ARGS}
             try:
@@ -121,7 +130,6 @@ class NeonArgparser(argparse.ArgumentParser):
             self.error("stochastic rounding is not supported: weights are kept in float32 instead")
         if args.model_file and not os.path.isfile(args.model_file):
             raise FileNotFoundError(f"the model file {args.model_file} does not exist")
-        args.backend = args.backend or _best_backend()
         args.datatype = DATATYPES.get(args.datatype, args.datatype)
         args.compat_mode = "caffe" if args.caffe else None
         args.progress_bar = not args.no_progress_bar
@@ -134,41 +142,27 @@ class NeonArgparser(argparse.ArgumentParser):
             if not all(location for _, _, location in pairs):
                 self.error("--manifest takes KEY:PATH")
             args.manifest = {key: path(location) for key, _, location in pairs}
-        args.callback_args = {name: getattr(args, name) for name in _CALLBACK_ARGS}
+        args.callback_args = {name: vars(args).get(name) for name in _CALLBACK_ARGS}
 
-    def _configured(self, argv: list[str]) -> list[str]:
-        """The settings of the configuration files, as flags."""
-        finder = argparse.ArgumentParser(self.prog, add_help=False, allow_abbrev=False)
-        finder.add_argument("-c", "--config", type=path)
-        files = [file for file in map(path, self.default_config_files) if os.path.isfile(file)]
-        files += filter(None, [finder.parse_known_args(argv)[0].config])
-        flags = []
-        for file in files:
-            try:
-                with open(file, encoding="utf-8-sig") as lines:
-                    for number, line in enumerate(map(str.strip, lines), start=1):
-                        if line and not line.startswith(("#", ";", "[", "---")):
-                            flags += self._flags(line, f"{file}, line {number}")
-            except (OSError, UnicodeError) as error:
-                self.error(f"cannot read the configuration {file}: {error}")
-        return flags
+    def _protect_inputs(self, args: argparse.Namespace) -> None:
+        """No output may be a file that another flag names. `Callbacks` judges the others."""
+        written = {"save_path": "-s", "output_file": "-o", "logfile": "--log"}
+        named = {
+            f"--{name}": value
+            for name, value in (vars(args) | (args.manifest or {})).items()
+            if name not in written and isinstance(value, str) and os.path.isfile(value)
+        }
+        model_file = ("--model_file", named.pop("--model_file", None))
+        outputs = [Output(flag, vars(args)[n]) for n, flag in written.items() if vars(args)[n]]
+        try:
+            require_distinct(outputs, named.items())
+            require_distinct([output for output in outputs if output.role != "-s"], [model_file])
+        except ValueError as error:
+            self.error(str(error))
 
-    def _flags(self, line: str, where: str) -> list[str]:
-        setting = _SETTING.fullmatch(line)
-        flag = f"--{setting['key']}" if setting else ""
-        if not setting or not (action := self._option_string_actions.get(flag)):
-            self.error(f"{where}: {line!r} sets none of the options")
-        value = setting["value"].strip("'\"")
-        if isinstance(action, argparse._CountAction) and value.isdigit():
-            return [flag] * int(value)
-        if action.nargs == 0:
-            if value.lower() not in _TRUE + _FALSE:
-                self.error(f"{where}: {setting['key']} is true or false, not {value!r}")
-            return [flag] * (value.lower() in _TRUE)
-        if not (value.startswith("[") and value.endswith("]")):
-            return [f"{flag}={value}" if value else flag]
-        items = [item.strip(" '\"") for item in value[1:-1].split(",")]
-        return [flag, *items] if action.nargs else [f"{flag}={item}" for item in items]
+
+def _open_config(name: str, mode: str = "r") -> Any:
+    return open(os.path.expanduser(name), mode, encoding="utf-8-sig")
 
 
 def _best_backend() -> str:

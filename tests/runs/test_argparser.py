@@ -43,12 +43,37 @@ def test_the_command_line_overrides_a_file_and_that_the_default_file(tmp_path):
 
 def test_mistakes_are_named(tmp_path, capsys):
     (tmp_path / "own.cfg").write_text("\nepoks = 1\n")
-    for line, message in ((f"-c {tmp_path}/own.cfg", "own.cfg, line 2"), ("-u", "rounding")):
+    for line, message in ((f"-c {tmp_path}/own.cfg", "--epoks"), ("-u", "rounding")):
         with pytest.raises(SystemExit):
             parse(line)
         assert message in capsys.readouterr().err.splitlines()[-1]
     with pytest.raises(OSError, match=r"gone\.prm"):
         parse("--model_file gone.prm")
+
+
+def test_work_dir_is_neons_folder(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert NeonArgparser().work_dir == str(tmp_path / "nervana")
+
+
+def test_a_script_replaces_an_earlier_run_only_with_overwrite(tmp_path):
+    def script(line):
+        args, model = parse(f"-s {tmp_path}/m.h5 {line}", True), small.linear()
+        small.fit(model, args.epochs, Callbacks(model, **args.callback_args))
+
+    script("-e 1")
+    with pytest.raises(FileExistsError, match="--overwrite"):
+        script("-e 1")
+    script(f"-e 2 --model_file {tmp_path}/m.h5")
+    script("-e 1 --overwrite")
+
+
+@pytest.mark.parametrize("flag", ["-s", "-o", "-l"])
+def test_a_file_that_a_script_reads_is_never_an_output(tmp_path, flag, capsys):
+    (file := tmp_path / "own.cfg").write_text("epochs = 1\n")
+    with pytest.raises(SystemExit):
+        parse(f"-c {file} {flag} {file} --overwrite")
+    assert "which is also --config" in capsys.readouterr().err
 
 
 def test_display_is_always_shown_and_info_with_v(capsys, tmp_path):

@@ -146,8 +146,6 @@ def test_a_path_that_cannot_be_written_is_refused_before_training(tmp_path):
     with pytest.raises(IsADirectoryError):
         small.fit(model, 1, Callbacks(model, save_path=tmp_path))
     assert model.step_index == 0
-    with pytest.raises(ValueError, match="would overwrite the checkpoint"):
-        Callbacks(model, output_file=tmp_path / "m.h5", model_file=tmp_path / "m.h5")
 
 
 def test_patience_and_the_best_model_carry_over_a_resume(tmp_path):
@@ -179,7 +177,7 @@ def test_patience_and_the_best_model_carry_over_a_resume(tmp_path):
 def test_a_further_fit_must_beat_the_best_checkpoint_if_that_is_its_own(tmp_path, is_its_own):
     def fit(model, epochs, name):
         callbacks = validated(model)
-        callbacks.add_callback(SaveBestStateCallback(tmp_path / name))
+        callbacks.add_callback(SaveBestStateCallback(tmp_path / name, overwrite=True))
         small.fit(model, epochs, callbacks)
         return model
 
@@ -200,9 +198,35 @@ def test_early_stopping_threads_its_state_and_a_later_fit_says_so():
         small.fit(model, 9)
 
 
-def test_stopping_without_a_validation_loss_warns():
-    with pytest.warns(UserWarning, match="PatienceCallback does nothing"):
-        small.fit(small.linear(), 1, [PatienceCallback(1)])
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"eval_set": None, "eval_freq": None}, "give Callbacks an eval_set"),
+        ({"eval_freq": 0}, "no eval_freq of 0"),
+        ({"eval_freq": 5}, "ends before the first evaluation"),
+    ],
+)
+def test_stopping_without_a_validation_loss_is_refused_before_training(options, message):
+    model = small.linear()
+    callbacks = Callbacks(model, **{"eval_set": small.data()} | options)
+    callbacks.add_callback(PatienceCallback(1))
+    with pytest.raises(ValueError, match=message):
+        small.fit(model, 2, callbacks)
+    assert model.step_index == 0
+
+
+@pytest.mark.parametrize(
+    ("options", "keeps_best", "is_evaluated"),
+    [({}, False, True), ({"eval_freq": None}, True, True), ({"eval_freq": None}, False, False)],
+)
+def test_an_eval_set_needs_no_eval_freq(tmp_path, options, keeps_best, is_evaluated):
+    model = small.linear()
+    callbacks = Callbacks(model, eval_set=small.data(), metric=Misclassification(), **options)
+    if keeps_best:
+        callbacks.add_save_best_state_callback(tmp_path / "best.h5")
+    (epoch,) = small.fit(model, 1, callbacks).epochs
+    assert set(epoch.scores) == ({"loss", "Top1Misclass"} if is_evaluated else set())
+    assert (tmp_path / "best.h5").exists() == keeps_best
 
 
 def test_a_callback_can_take_back_earlier_weights_while_training_goes_on(tmp_path):
@@ -223,6 +247,14 @@ def test_batch_norm_tuning_takes_plain_means():
     inputs = (small.arrays(1)[0] @ state["fc.W"].T).reshape(3, 9, -1)
     np.testing.assert_allclose(state["fc_bnorm.gmean"], inputs.mean((0, 1)), atol=1e-5)
     np.testing.assert_allclose(state["fc_bnorm.gvar"], inputs.var(1).mean(0) * 3 / 2, rtol=1e-5)
+
+
+def test_batch_norm_tuning_weighs_a_short_batch_by_its_samples():
+    model = small.model()
+    small.fit(model, 1, [BatchNormTuneCallback(small.data(seed=1, batch_size=25))])
+    state = model.state_dict()
+    inputs = small.arrays(1)[0] @ state["fc.W"].T
+    np.testing.assert_allclose(state["fc_bnorm.gmean"], inputs.mean(0), atol=1e-5)
 
 
 def test_each_part_of_a_multicost_is_recorded_and_shown(capsys):
@@ -296,6 +328,16 @@ def test_the_speedometer_prints_the_mean_cost_of_its_steps(capsys):
     np.testing.assert_allclose(found, [[2, np.mean(costs[:2])], [4, np.mean(costs[2:])]], atol=1e-6)
 
 
+def test_fits_within_one_second_keep_their_tensorboard_files(tmp_path):
+    pytest.importorskip("tensorboardX")
+    model = small.linear()
+    for epochs in range(1, 5):
+        small.fit(model, epochs, [TensorBoardCallback(tmp_path)])
+    assert len(list(tmp_path.iterdir())) == 4
+    with pytest.raises(FileExistsError, match="TensorBoard"):
+        small.fit(small.linear(), 1, [TensorBoardCallback(tmp_path)])
+
+
 def test_tensorboard_gets_costs_and_scores(tmp_path):
     events = pytest.importorskip("tensorboardX.proto.event_pb2")
     model = small.linear()
@@ -338,6 +380,6 @@ def test_a_metrics_name_stays_text_in_the_csv_log(tmp_path):
     assert (tmp_path / "log.csv").read_text().splitlines()[0].endswith(",loss,'+/-1")
 
 
-def test_serialize_without_a_path_warns():
-    with pytest.warns(UserWarning, match="serialize=2 saves nothing without a save_path"):
+def test_serialize_without_a_path_is_refused():
+    with pytest.raises(ValueError, match="need a save_path"):
         Callbacks(small.linear(), serialize=2)

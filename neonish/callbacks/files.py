@@ -1,0 +1,116 @@
+"""Which files belong to a run, so that it may replace them.
+
+A checkpoint or a log records the costs of training, and those identify the run that wrote it.
+"""
+
+from __future__ import annotations
+
+import csv
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+from weakref import WeakValueDictionary
+
+import h5py
+import numpy as np
+
+from neonish.callbacks.recording import COST_WINDOW
+from neonish.formats.checkpoint import Checkpoint
+from neonish.outputs import Input, Output, PathLike, claim, is_same_file, real
+from neonish.training.history import Epoch, all_costs, running_mean
+
+if TYPE_CHECKING:
+    from neonish.models.model import Model
+
+
+class Kind(NamedTuple):
+    """The costs that a file of this kind has, and those that it would have after some epochs."""
+
+    read: Callable[[Path], Any]
+    expected: Callable[[Sequence[Epoch]], Any]
+
+
+def _callback_file_costs(path: Path) -> Any:
+    with h5py.File(path, "r", locking=False) as file:
+        return file["cost/train"][: int(file["time_markers"].attrs["minibatches_complete"])]
+
+
+def _csv_costs(path: Path) -> Any:
+    with open(path, encoding="utf-8", newline="") as file:
+        rows = csv.DictReader(file)
+        if list(rows.fieldnames or ())[:4] != list(Epoch(0).figures())[:4]:
+            raise ValueError(f"{path} is not a log")
+        return [float(row["cost"]) for row in rows]
+
+
+CHECKPOINT = Kind(lambda path: all_costs(Checkpoint.read(path).journal().epochs), all_costs)
+CALLBACK_FILE = Kind(_callback_file_costs, lambda done: running_mean(all_costs(done), COST_WINDOW))
+CSV_LOG = Kind(_csv_costs, lambda done: [epoch.cost for epoch in done if epoch.is_complete])
+#: TensorBoard's files are only added to, so any run that has begun may go on in their folder.
+EVENTS = Kind(lambda path: [0], lambda done: [0] * any(epoch.costs for epoch in done))
+
+#: The model that has last claimed each file in this process, or has been loaded from it.
+_owners: WeakValueDictionary[tuple[Path, Kind], Model] = WeakValueDictionary()
+
+
+class RunFile(NamedTuple):
+    """A file that a callback is going to write."""
+
+    role: str
+    path: Path
+    kind: Kind
+    overwrite: bool = False
+
+
+def recorded_costs(file: RunFile) -> np.ndarray | None:
+    """None unless there is such a file, and it is of its kind."""
+    try:
+        return np.array(file.kind.read(file.path), float) if file.path.is_file() else None
+    except (OSError, ValueError, TypeError, LookupError, csv.Error):
+        return None
+
+
+def is_earlier_state(costs: np.ndarray | None, kind: Kind, epochs: Sequence[Epoch]) -> bool:
+    """Are these the costs of the run of `epochs`, up to now or to some earlier step?"""
+    own = kind.expected(epochs)
+    return costs is not None and 0 < len(costs) <= len(own) and _begin_alike(costs, own)
+
+
+def adopt(path: PathLike, model: Model) -> None:
+    """Let `model` save over the file from which it goes on."""
+    _owners[real(path), CHECKPOINT] = model
+
+
+def claim_run_files(
+    files: Sequence[RunFile], model: Model, epochs: Sequence[Epoch], inputs: Iterable[Input]
+) -> tuple[ExitStack, set[Path]]:
+    """`claim`, with leave to replace what the run of `epochs` has written. Also gives those files.
+
+    They are the files with an earlier state of the run. If the run goes on from one of these very
+    checkpoints, they are all that began as it did: a kill can leave a log ahead of the checkpoint.
+    """
+    found = {file: costs for file in files if (costs := recorded_costs(file)) is not None}
+    own = {file for file, costs in found.items() if is_earlier_state(costs, file.kind, epochs)}
+    if any(file.kind is CHECKPOINT and len(found[file]) == len(all_costs(epochs)) for file in own):
+        own = {
+            file
+            for file, costs in found.items()
+            if len(costs) and _begin_alike(costs, file.kind.expected(epochs[:1]))
+        }
+    keys = {file: (real(file.path), file.kind) for file in files}
+    free = {f for f in files if f.overwrite or f in own or _owners.get(keys[f]) is model}
+    locks = claim([Output(f.role, f.path, f in free, f in found) for f in files], inputs)
+    _owners.update(dict.fromkeys(keys.values(), model))
+    return locks, {file.path for file in own}
+
+
+def unless_saved_over(source: PathLike | None, files: Iterable[RunFile]) -> PathLike | None:
+    """The file that a run goes on from is an input, unless it is one of the run's checkpoints."""
+    checkpoints = (file.path for file in files if file.kind is CHECKPOINT)
+    return None if source and any(is_same_file(source, path) for path in checkpoints) else source
+
+
+def _begin_alike(one: Any, other: Any) -> bool:
+    shared = min(len(one), len(other))  # the tolerance is for a callback file's float32
+    return np.allclose(one[:shared], other[:shared], rtol=1e-6, atol=1e-12, equal_nan=True)

@@ -1,0 +1,120 @@
+"""The one check that a command or callback passes before it starts: may it write these files?"""
+
+from __future__ import annotations
+
+import errno
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from neonish.core.workers import world
+from neonish.data.files import files_under
+
+PathLike = str | os.PathLike[str]
+#: What messages call a file or folder that is read, and its path if there is one.
+Input = tuple[str, PathLike | None]
+
+
+class Output(NamedTuple):
+    """A file that is going to be written."""
+
+    role: str  # what messages call it
+    path: PathLike
+    may_replace: bool = False
+    #: Is the file there known to be an earlier output, and so no data even in a data folder?
+    is_known: bool = False
+
+
+def require_distinct(outputs: Sequence[Output], inputs: Iterable[Input]) -> None:
+    """Refuse to write over an input, or to write two outputs into one file."""
+    existing = [(role, real(path)) for role, path in inputs if path and real(path).exists()]
+    named: dict[Path, Output] = {}
+    for output in outputs:
+        refusal = f"{output.role} would overwrite {output.path}, which is"
+        if (first := named.setdefault(real(output.path), output)) is not output:
+            raise ValueError(f"{refusal} also {first.role}")
+        for role, path in existing:
+            if is_same_file(output.path, path):
+                raise ValueError(f"{refusal} also {role}")
+            if path.is_dir() and not output.is_known and _holds(path, real(output.path)):
+                raise ValueError(f"{refusal} in the folder of {role}")
+
+
+def claim(outputs: Sequence[Output], inputs: Iterable[Input] = ()) -> ExitStack:
+    """`require_distinct`, and refuse what cannot be written or may not be replaced.
+
+    Until the result is closed, other processes cannot claim these files.
+    """
+    require_distinct(outputs, inputs)
+    named = {real(output.path): output for output in outputs}
+    for target in named:
+        target.parent.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as locks:
+        for target, output in named.items():
+            if target.exists() and not target.is_file():
+                raise IsADirectoryError(
+                    f"cannot write {output.path}: it is a folder or a device, not a file"
+                )
+            locks.enter_context(_locked(target, output.path))
+            if target.exists() and target.stat().st_size and not output.may_replace:
+                raise FileExistsError(
+                    f"{output.role} would overwrite {output.path}, which this run did not write: "
+                    "choose another name, or give --overwrite (in Python, overwrite=True)"
+                )
+        return locks.pop_all()
+
+
+def claim_together(claim_files: Callable[[], ExitStack]) -> ExitStack:
+    """For all workers to call: the first, which writes, makes the claim, and all get its error."""
+    locks, refusal = ExitStack(), None
+    try:
+        locks = locks if world().rank else claim_files()
+    except (OSError, ValueError) as error:
+        refusal = error
+    if refusal := world().broadcast(refusal, purpose="claiming the output files"):
+        raise refusal
+    return locks
+
+
+def real(path: PathLike) -> Path:
+    return Path(os.path.realpath(os.path.expanduser(path)))
+
+
+def is_same_file(one: PathLike, other: PathLike) -> bool:
+    """Do both exist, as one file under whatever names and links?"""
+    try:
+        return real(one).samefile(real(other))
+    except OSError:
+        return False
+
+
+def _holds(folder: Path, file: Path) -> bool:
+    """Not by the path alone, since links in the folder may lead anywhere."""
+    return file.is_file() and any(e.exists() and e.samefile(file) for e in files_under(folder))
+
+
+@contextmanager
+def _locked(target: Path, name: PathLike) -> Iterator[None]:
+    """Hold an advisory lock on a file beside the target. It ends with the process at the latest."""
+    lock = target.with_name(f".{target.name[-60:]}.lock")
+    try:
+        descriptor = os.open(lock, os.O_RDWR | os.O_CREAT, 0o666)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, os.fspath(name)) from None
+    try:
+        try:
+            if sys.platform != "win32":
+                os.lockf(descriptor, os.F_TLOCK, 0)
+        except OSError as error:  # any other: the file system has no locks
+            if error.errno in (errno.EACCES, errno.EAGAIN):
+                raise FileExistsError(f"another process is writing {name}") from None
+        try:
+            yield
+        finally:
+            with suppress(OSError):
+                lock.unlink()
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,101 @@
+"""Without options, the commands drop nothing, change no label, and show names as text."""
+
+import json
+
+import numpy as np
+import pytest
+
+from neonish.cli import recipes
+from neonish.data import load
+from neonish.layers import Affine, Layer
+from neonish.models import Model
+from neonish.terminal import printable
+from neonish.training.classification import ClassificationReport
+from tests.runs.test_cli import neonish, train
+
+RED = "\x1b[31m"
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def table(path, rows=40, seed=0, classes=("no", "yes")):
+    x = np.random.RandomState(seed).randn(rows, 2)
+    with open(path, "w") as file:
+        file.write("a,b,label\n")
+        file.writelines(f"{a:.3f},{b:.3f},{classes[int(a > 0)]}\n" for a, b in x)
+    return path
+
+
+def test_no_name_sends_an_escape_code():
+    data = table(f"{RED}.csv", classes=("plain", f"{RED}red"))
+    shown = [
+        neonish("train", "-b", "cpu", "--data", data, "-e", 1, "--per-class", "-s", "run.h5"),
+        neonish("predict", "-b", "cpu", "run.h5", data, "--all"),
+        neonish("train", "-b", "cpu", "--data", data, "--label", RED),
+        neonish("train", RED, RED),
+    ]
+    for _, out, err in shown:
+        assert "\x1b" not in out + err and r"\x1b[31m" in out + err
+    rows = json.loads(neonish("predict", "-b", "cpu", "run.h5", data, "--json")[1])
+    assert rows[0]["file"].startswith(RED)
+
+
+def test_text_of_any_script_stays_as_it_is():
+    assert printable("grün 猫 می\u200cرود \\") == "grün 猫 می\u200cرود \\"
+    assert printable("a\nb\x9b\u202e\udcff") == r"a\nb\x9b\u202e\udcff"
+
+
+def test_the_report_of_many_classes_needs_no_square_matrix():
+    outputs = np.zeros((4, 100_000), np.float32)
+    outputs[range(4), [7, 99_999, 3, 99_999]] = 1
+    names = [*map(str, range(99_999)), f"{RED}\n"]
+    report = ClassificationReport.of([(outputs, np.full(4, 7))], names)
+    assert (report.error(), report.recall[7], report.precision[7]) == (0.75, 0.25, 1)
+    assert report.rows()[7]["mistaken_for"] == names[-1]
+    assert report.confusion_among([7, 99_999]).tolist() == [[1, 2], [0, 0]]
+    assert len(str(report).splitlines()) == 100_001
+
+
+@pytest.mark.parametrize("flag", ["--label", "--data", "--group", "--text-column"])
+def test_a_repeated_data_flag_is_not_dropped(flag):
+    status, _, err = neonish("train", flag, "a", flag, "b")
+    assert status == 2 and f"{flag}: takes one value" in err
+
+
+def test_repeated_lists_are_joined():
+    _, _, err = neonish("train", "--data", table("t.csv"), "--ignore", "gone", "--ignore", "b")
+    assert "gone" in err
+    _, out, _ = neonish("train", "-b", "cpu", "-e", 0, "--augment", "flip", "--augment", "shift=1")
+    assert "--augment flip,shift=1" in out
+
+
+@pytest.mark.parametrize("targets", [np.linspace(0, 1, 10), np.arange(10) % 2])
+def test_images_of_unknown_meaning_are_not_augmented(cpu, targets):
+    np.savez("cifar10_spots.npz", x=np.random.RandomState(0).rand(10, 3, 32, 32), y=targets)
+    assert recipes.augmentation_for("cifar-cnn", load("cifar10_spots.npz")) is None
+
+
+def test_the_confusion_matrix_counts_all_new_data_but_only_the_held_out_part_of_the_old():
+    pytest.importorskip("matplotlib")
+    train("--data", table("old.csv"), "-e", 1, "-s", "run.h5")
+    for data, count in ((table("new.csv", 30, seed=1), 30), ("old.csv", 8)):
+        flags = "--confusion", "-b", "cpu", "--data", data, "-o", f"{count}.svg"
+        assert neonish("plot", "run.h5", *flags)[0] == 0
+        with open(f"{count}.svg") as chart:
+            assert f" of {count} right" in chart.read()
+
+
+def test_timing_does_not_leave_out_bprop_unasked(cpu):
+    pytest.importorskip("matplotlib")
+
+    class Double(Layer):
+        def forward(self, x):
+            return 2 * x
+
+    Model([Affine(3), Double()], (4,)).save_params("own.h5")
+    status, _, err = neonish("plot", "own.h5", "--timing", "-b", "cpu")
+    assert status == 1 and "bprop" in err and "--inference" in err
+    assert neonish("plot", "own.h5", "--timing", "-b", "cpu", "--inference")[0] == 0
