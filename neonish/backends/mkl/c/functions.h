@@ -1,7 +1,7 @@
 /* Elementary functions of one float, good to a few units in the last place.
  *
  * They have no branches and call nothing, so a loop under `#pragma omp simd` that uses them is
- * vectorised. NaN in gives NaN out. Only power, sin and cos are left to the C library.
+ * vectorised. NaN in gives NaN out. Only power, sin, cos, erf and fmod are left to the C library.
  */
 #pragma once
 #include "vector.h"
@@ -20,6 +20,8 @@ INLINE float nn_rint(float x) { return __builtin_rintf(x); }
 INLINE float nn_sin(float x) { return __builtin_sinf(x); }
 INLINE float nn_cos(float x) { return __builtin_cosf(x); }
 INLINE float nn_power(float x, float y) { return __builtin_powf(x, y); }
+INLINE float nn_erf(float x) { return __builtin_erff(x); }
+INLINE float nn_fmod(float x, float y) { return __builtin_fmodf(x, y); }
 
 /* Split x = n ln 2 + r with |r| <= ln 2 / 2, and return exp(r) - 1 by its Taylor series. */
 INLINE float reduced_expm1(float x, int *n) {
