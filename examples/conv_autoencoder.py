@@ -1,5 +1,7 @@
 """Squeeze MNIST's 784 pixels into 72 numbers with convolutions, and draw them again from those."""
 
+import os
+
 import numpy as np
 from PIL import Image
 
@@ -16,6 +18,8 @@ parser = NeonArgparser(__doc__, default_overrides={"batch_size": 32, "epochs": 1
 parser.add_argument("--subset_pct", type=float, default=25, help="of the training images to use")
 parser.add_argument("--picture", help="a PNG to write, of ten digits above their copies")
 args = parser.parse_args()
+if args.picture and os.path.exists(args.picture) and not args.overwrite:
+    parser.error(f"{args.picture} exists: choose another name, or give --overwrite")
 (train, _), (test, _), _ = MNIST(args.data_dir, args.subset_pct).load_data()
 train, test = (images.reshape(-1, 1, 28, 28) for images in (train, test))
 

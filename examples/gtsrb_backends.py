@@ -18,6 +18,8 @@ parser.add_argument("--data", default="gtsrb", help="a data set's name or path")
 parser.add_argument("--backends", nargs="+", help="default: all that start")
 parser.add_argument("--iterations", type=int, default=10, help="to time")
 args = parser.parse_args(gen_be=False)
+if args.save_path or args.output_file or args.model_file:
+    parser.error("this trains several models, so it takes none of -s, -o and --model_file")
 
 
 def network(classes):

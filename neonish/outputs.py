@@ -26,6 +26,7 @@ class Output(NamedTuple):
     may_replace: bool = False
     #: Is the file there known to be an earlier output, and so no data even in a data folder?
     is_known: bool = False
+    remedy: str = "choose another name"
 
 
 def require_distinct(outputs: Sequence[Output], inputs: Iterable[Input]) -> None:
@@ -62,7 +63,7 @@ def claim(outputs: Sequence[Output], inputs: Iterable[Input] = ()) -> ExitStack:
             if target.exists() and target.stat().st_size and not output.may_replace:
                 raise FileExistsError(
                     f"{output.role} would overwrite {output.path}, which this run did not write: "
-                    "choose another name, or give --overwrite (in Python, overwrite=True)"
+                    f"{output.remedy}, or give --overwrite (in Python, overwrite=True)"
                 )
         return locks.pop_all()
 

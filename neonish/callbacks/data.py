@@ -59,8 +59,8 @@ class CallbackData(h5py.File, _Group):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Replace the file in one step, so that it can be plotted while training goes on."""
         self.flush()
-        with replacing(path) as temporary, self._image.getbuffer() as content:
-            temporary.write_bytes(content)
+        with replacing(path) as temporary:
+            temporary.write_bytes(self._image.getvalue())
 
 
 def _lenient(item: Any) -> Any:

@@ -55,6 +55,8 @@ class TrainMulticostCallback(TrainCostCallback):
             raise ValueError("multicost=True needs a Multicost as the cost")
         super().on_train_begin(callback_data, model, epochs)
         self._parts = create_step_series(callback_data, "multicost/train", len(parts))
+        # A checkpoint has only the sums of its steps.
+        write_steps(self._parts, 0, np.full((self._written, len(parts)), np.nan))
 
     def catch_up(self, callback_data: h5py.File, model: Model) -> None:
         if (new := steps_done(model) - self._written) > 0 and model.journal.parts:

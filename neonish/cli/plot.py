@@ -55,6 +55,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     is_timing = args.timing or all(map(_is_json, args.files))
     kind = "confusion" if args.confusion else "timing" if is_timing else "curves"
+    if kind == "curves" and (args.data or args.inference or data_options.given_options(args)):
+        raise ValueError("the curves are the recorded ones: add --confusion or --timing")
     output = args.output = args.output or f"{kind}.png"
     figures.file_format(output)
     read = [

@@ -57,7 +57,10 @@ def run(args: argparse.Namespace) -> int:
     outputs = outputs.reshape(len(outputs), -1)
     if len(broken := np.flatnonzero(~np.isfinite(outputs).all(1))):
         raise ValueError(f"the model's output for {inputs.names[broken[0]]} is not finite")
-    records = list(_records(inputs.names, outputs, _classes(model, outputs), args.top, args.all))
+    classes = _classes(model, outputs)
+    if classes is None and (args.top > 1 or args.all):
+        raise ValueError(f"--top and --all are for classes, and {args.checkpoint} gives values")
+    records = list(_records(inputs.names, outputs, classes, args.top, args.all))
 
     with redirect_stdout(io.StringIO()) as text:
         if as_json := args.json or (args.output or "").lower().endswith(".json"):

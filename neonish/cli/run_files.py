@@ -78,13 +78,17 @@ def claim_early(args: argparse.Namespace) -> ExitStack:
     for flag, path, kind in named:
         if path:
             is_known = files.recorded_costs(files.RunFile(flag, Path(path), kind)) is not None
-            outputs.append(Output(flag, path, args.overwrite or goes_on, is_known))
+            output = Output(flag, path, args.overwrite or goes_on, is_known)
+            if is_known and kind is files.CHECKPOINT:
+                output = output._replace(remedy=f"go on from it with --resume, {output.remedy}")
+            outputs.append(output)
     return claim(outputs, inputs(args))
 
 
 def stored_path(path: str, save_path: str | None) -> str:
     """As a checkpoint has it: relative to its own folder, so that it tells no more than it must."""
-    return os.path.relpath(os.path.realpath(path), _folder(save_path or "run.h5"))
+    folder, name = os.path.split(os.path.abspath(path))  # a link's own name can say what it holds
+    return os.path.relpath(os.path.join(os.path.realpath(folder), name), _folder(save_path or "_"))
 
 
 def found_path(stored: str, checkpoint: str) -> str:

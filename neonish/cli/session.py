@@ -13,9 +13,10 @@ from neonish.cli import data_options, model_source, options, recipes, run_files
 from neonish.cli.characters import load_characters
 from neonish.cli.recipes import Recipe
 from neonish.core.workers import world
-from neonish.data import LoadedData, load
+from neonish.data import LoadedData, as_iterator, load
 from neonish.data.catalog import CATALOG
 from neonish.distributed import sync_batch_norm
+from neonish.formats.checkpoint import stored_graph
 from neonish.layers import GeneralizedCost
 from neonish.models import Model, finetune, freeze, pretrained
 from neonish.models.workloads import WORKLOADS, find_workload
@@ -54,18 +55,26 @@ def prepare(args: argparse.Namespace) -> Session:
     run = saved.get("run", {})
     if source and args.pretrained is not None and not run.get("pretrained"):
         raise ValueError(f"--pretrained would replace the model in {source}; give only one of them")
+    has_function = _is_function(args.model)  # as named now, and not by a checkpoint
+    if has_function and args.pretrained is not None:
+        raise ValueError(f"--pretrained would replace the model of {args.model}; give only one")
     if run:
         wanted = _inherit(args, wanted, run, str(source))
+    # Of the backend's flags only f64 is remembered, since forgetting it would round the weights.
+    args.datatype = args.datatype or ("f64" if run.get("datatype") == "f64" else "f32")
     if args.rng_seed is None:
         args.rng_seed = world().broadcast(secrets.randbelow(10**6))
-    if args.model and not (source or args.pretrained is not None):
+    if args.model and not (source or has_function or args.pretrained is not None):
         find_workload(args.model)
     backend = options.start_backend(args)
 
-    if source:
+    if has_function:
+        data, model = _from_function(args, wanted, source, saved)
+        backend, usual = model.be, recipes.recipe_for(None, data)
+    elif source:
         model = Model(source)
-        if args.rng_seed != run.get("rng_seed", args.rng_seed):
-            model.journal.seed = None  # another seed has been asked for
+        if _is_function(args.model) and (stored_graph(model) or not args.data):
+            raise ValueError(f"a checkpoint holds no code: name {args.model} again to go on")
         data = load_data(args, wanted, saved)
         model.initialize(data.train)
         args.batch_size = args.batch_size or model.journal.batch_size or 128
@@ -80,6 +89,8 @@ def prepare(args: argparse.Namespace) -> Session:
         )
         usual = recipes.recipe_for(args.model, data)
     backend.bsz = args.batch_size
+    if args.rng_seed != run.get("rng_seed", args.rng_seed):
+        model.journal.seed = None  # another seed has been asked for
     if args.freeze is not None:
         freeze(model, args.freeze or None)
     if args.sync_batch_norm:
@@ -106,7 +117,10 @@ def prepare(args: argparse.Namespace) -> Session:
         if kept[name] and os.path.exists(model_source.file_of(kept[name]))
     }
     kept |= _stored_data(args) | {"data_options": wanted, "backend": backend.name}
-    model.metadata |= {"classes": data.classes, "preprocessing": data.preprocessing, "run": kept}
+    kept["datatype"] = args.datatype
+    if data.kind != "given":
+        model.metadata |= {"classes": data.classes, "preprocessing": data.preprocessing}
+    model.metadata["run"] = kept
     cost = model.cost or recipes.cost_for(data)
     return Session(backend, data, model, cost, optimizer, recipe, source)
 
@@ -127,6 +141,42 @@ def _recount_steps(model: Model, data: LoadedData) -> None:
     goes_on = (journal.ndata, journal.batch_size) == (train.ndata, train.batch_size)
     done = len(journal.unfinished.costs) if journal.unfinished and goes_on else 0
     model.step_index = model.epoch_index * train.nbatches + done
+
+
+def _is_function(name: str | None) -> bool:
+    return bool(name and model_source.file_of(name).endswith(".py"))
+
+
+def _from_function(
+    args: argparse.Namespace, wanted: dict[str, Any], source: str | None, saved: dict[str, Any]
+) -> tuple[LoadedData, Model]:
+    """What FILE.py:FUNCTION returns, with the state of the checkpoint `source` if there is one."""
+    model, data, cost, optimizer = model_source.open_model(args.model)
+    model.cost, model.optimizer = cost or model.cost, optimizer or model.optimizer
+    if args.data or data is None:
+        args.data = args.data or "digits"
+        data = load_data(args, wanted, saved)
+        args.batch_size = args.batch_size or model.be.bsz or recipes.batch_size_for(128, data)
+    elif wanted:
+        flag = next(iter(wanted)).replace("_", "-")
+        raise ValueError(f"--{flag} is for --data, and {args.model} returns data of its own")
+    else:
+        data = data if isinstance(data, LoadedData) else _as_loaded(args.model, as_iterator(data))
+        if args.batch_size not in (None, data.train.batch_size):
+            raise ValueError(f"-z has no effect: {args.model} sets {data.train.batch_size} itself")
+        args.batch_size = data.train.batch_size
+    model.initialize(data.train)
+    if source:
+        model.load_params(source)
+    return data, model
+
+
+def _as_loaded(name: str, train: Any) -> LoadedData:
+    """A bare iterator has nothing held out, and no record of how it was prepared."""
+    count = getattr(train, "nclass", None)
+    classes = [str(number) for number in range(count)] if count else None
+    unknown = {"kind": "given", "vocabulary": None, "crop_to_box": False}
+    return LoadedData(name, train, None, None, classes, unknown)
 
 
 def _is_language_model(name: str | None) -> bool:
@@ -203,15 +253,15 @@ def _fine_tuning(
     if not data.classes:
         raise ValueError(f"--pretrained gives a classifier, and {data.name} has no classes")
     model = pretrained(name, classes=len(data.classes), input_shape=data.shape)
-    args.model, args.batch_size = (
-        args.model or name,
-        args.batch_size or recipes.batch_size_for(32, data),
-    )
+    args.model = args.model or name
+    args.batch_size = args.batch_size or recipes.batch_size_for(32, data)
     rate = finetune.finetuning_optimizer(1, head_only=args.freeze == "").learning_rate
     return data, model, Recipe("adam", rate, "cosine", epochs=4), wanted
 
 
 def _stored_data(args: argparse.Namespace) -> dict[str, str | None]:
+    if not args.data and _is_function(args.model):
+        return {"data": None}
     if (name := args.data or "digits") not in CATALOG:
         path = run_files.stored_path(name, args.save_path)
         return {"data": os.path.join(os.curdir, path) if path in CATALOG else path}

@@ -3,6 +3,7 @@
     neonish train                                a small convnet, on the digits that come with it
     neonish train --model mnist-cnn --data mnist -e 3
     neonish train --data my_photos/ -s run.h5    with a model that suits the data
+    neonish train my_net.py:build --data t.csv   with the model that a function of yours returns
     neonish train -s run.h5 --resume             go on with that run, after any interruption
 
 Each model has a recipe of its own, which is printed. Flags override its parts.
@@ -26,7 +27,7 @@ from typing import Any
 
 from neonish import callbacks as stock
 from neonish.callbacks import files
-from neonish.cli import data_options, options, run_files
+from neonish.cli import data_options, model_source, options, run_files
 from neonish.cli.recipes import OPTIMIZERS, SCHEDULES
 from neonish.cli.results import evaluate
 from neonish.cli.session import Session, prepare
@@ -42,8 +43,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     count, positive, path = options.whole_number(0), options.whole_number(1), options.path
     switch: dict[str, Any] = {"action": "store_true", "default": None}  # None: as in the checkpoint
 
-    add = parser.add_argument_group("model").add_argument
-    add("--model", help=f"{', '.join(WORKLOADS)} (default: one that suits the data)")
+    model_source.add_model_arguments(parser, default="one that suits the data")
+    add = parser.add_argument_group("fine-tuning").add_argument
     add(
         "--pretrained",
         nargs="?",
@@ -100,6 +101,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     options.add_json_option(parser)
 
     options.add_backend_options(parser)
+    parser.set_defaults(datatype=None)
     add = parser.add_argument_group("checking and workers").add_argument
     add("--check", action="store_true", help="first check every kernel on this model and data")
     add(
@@ -114,6 +116,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    _name_the_model(args)
     if args.workers and args.workers != world().size:
         if world().size > 1:
             raise ValueError(f"--workers is {args.workers}, but this job has {world().size} ranks")
@@ -151,6 +154,16 @@ def run(args: argparse.Namespace) -> int:
     if args.json and world().rank == 0:
         options.print_json(results)
     return 0
+
+
+def _name_the_model(args: argparse.Namespace) -> None:
+    """Put MODEL into `args.model`, or if it is a checkpoint into `args.model_file`."""
+    args.model = model_source.named_source(args) if args.source or args.model else None
+    name = args.model or ""
+    if name not in WORKLOADS and not name.endswith(".py") and os.path.isfile(name):
+        if args.model_file:
+            raise ValueError(f"give one checkpoint, not both {name} and {args.model_file}")
+        args.model, args.model_file = None, name
 
 
 def _announce(args: argparse.Namespace, session: Session) -> None:

@@ -99,3 +99,51 @@ def test_timing_does_not_leave_out_bprop_unasked(cpu):
     status, _, err = neonish("plot", "own.h5", "--timing", "-b", "cpu")
     assert status == 1 and "bprop" in err and "--inference" in err
     assert neonish("plot", "own.h5", "--timing", "-b", "cpu", "--inference")[0] == 0
+
+
+NET = """
+import numpy as np
+from neonish.layers import Affine, Layer
+from neonish.optimizers import Adam
+from neonish.transforms import Softmax
+
+class Double(Layer):
+    def forward(self, x):
+        return 2 * x
+
+def build():
+    return [Double(), Affine(2, activation=Softmax())]
+
+def with_data():
+    x = np.random.RandomState(0).randn(50, 2).astype("f")
+    return build(), (x, (x[:, 0] > 0).astype(int)), None, Adam(learning_rate=0.3)
+"""
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ("net.py:build", "--data", "t.csv", "--lr", 0.3, "--schedule", "constant"),
+        ("net.py:with_data",),
+    ],
+)
+def test_train_takes_a_function_and_resumes_only_if_it_is_named_again(tmp_path, flags):
+    table("t.csv"), (tmp_path / "net.py").write_text(NET)
+    unbroken = train(*flags, "-r", 0, "-e", 8)
+    assert unbroken["results"]["accuracy"] > 0.85
+    first = train(*flags, "-r", 0, "-e", 3, "-s", "run.h5")
+    status, _, err = neonish("train", "-b", "cpu", "-s", "run.h5", "--resume", "-e", 8)
+    assert status == 1 and f"name {flags[0]} again" in err
+    rest = train(flags[0], "-s", "run.h5", "--resume", "-e", 8)
+    assert first["costs"] + rest["costs"] == unbroken["costs"]
+
+
+def test_train_takes_a_checkpoint():
+    train("--data", table("t.csv"), "-e", 1, "-s", "run.h5")
+    assert [epoch["epoch"] for epoch in train("run.h5", "-e", 2)["epochs"]] == [0, 1]
+
+
+def test_a_resumed_run_keeps_float64():
+    train("--data", table("t.csv"), "-e", 1, "-d", "f64", "-s", "run.h5")
+    _, out, _ = neonish("train", "-b", "cpu", "-s", "run.h5", "--resume", "-e", 2)
+    assert "Backend  cpu, float64" in out

@@ -153,7 +153,8 @@ def test_two_processes_cannot_claim_one_file(tmp_path):
 
 
 def test_a_full_disk_under_the_output_file_loses_no_training(cpu, tmp_path, monkeypatch):
-    def full(*_):
+    def full(path, content):
+        kept = memoryview(content)  # noqa: F841  as the traceback of a real write keeps it
         raise OSError(errno.ENOSPC, "full")
 
     monkeypatch.setattr(Path, "write_bytes", full)
