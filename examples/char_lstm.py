@@ -1,7 +1,8 @@
 """Learn Shakespeare a character at a time with an LSTM, and let it write.
 
-The LSTM carries its state from batch to batch. That is how it remembers beyond one piece of text in
-training, and how it writes: each call gives it only the newest character.
+Each batch of a `Text` continues the one before, so the LSTM carries its state through an epoch. To
+write, it has to carry it from call to call too, since each call gives it only the newest character:
+that is what `reset_cells=False` asks for.
 """
 
 import numpy as np
@@ -26,7 +27,8 @@ text = plays.train_iter
 if unknown := set(args.prompt) - set(text.vocab):
     parser.error(f"the text has no {min(unknown)!r}")
 
-model = Model([LSTM(args.units), Affine(text.nclass, bias=Constant(0), activation=Softmax())])
+lstm = LSTM(args.units)
+model = Model([lstm, Affine(text.nclass, bias=Constant(0), activation=Softmax())])
 model.fit(
     text,
     cost=GeneralizedCost(CrossEntropyMulti()),
@@ -34,9 +36,9 @@ model.fit(
     num_epochs=args.epochs,
     callbacks=Callbacks(model, eval_set=plays.valid_iter, **args.callback_args),
 )
-model.reset_state()
 print(f"Held-out cost: {model.eval(plays.valid_iter, LogLoss()):.3f} nats a character\n")
 
+lstm.reset_cells = False
 model.reset_state()
 one_hot, rng = np.eye(text.nclass, dtype=np.float32), np.random.default_rng(args.rng_seed)
 fresh = [text.token_to_index[character] for character in args.prompt or "\n"]

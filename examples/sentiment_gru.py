@@ -18,7 +18,7 @@ print(data)
 model = Model(
     [
         LookupTable(data.vocabulary_size, 64),
-        GRU(64, reset_cells=True),
+        GRU(64),
         RecurrentMean(),
         Dropout(keep=0.5),
         Affine(len(data.classes), bias=Constant(0), activation=Softmax()),

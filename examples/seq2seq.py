@@ -23,7 +23,7 @@ delayed = np.pad(target, [(0, 0), (1, 0)])[:, :-1]
 
 
 def reader():
-    return [LookupTable(10, 16, Gaussian()), GRU(64, reset_cells=True)]
+    return [LookupTable(10, 16, Gaussian()), GRU(64)]
 
 
 model = Model(Seq2Seq([reader(), [reader(), Affine(10, bias=Constant(0), activation=Softmax())]]))

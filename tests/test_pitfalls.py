@@ -2,13 +2,12 @@
 
 import copy
 import sys
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
-from neonish import NumericalError, autograd
+from neonish import NumericalError, autograd, ops
 from neonish.callbacks import Callbacks
 from neonish.data import ArrayIterator, Sequences
 from neonish.initializers import Constant
@@ -29,7 +28,6 @@ from neonish.models import Model
 from neonish.optimizers import Adam, MultiOptimizer
 from neonish.transforms import (
     Accuracy,
-    CrossEntropyMulti,
     Identity,
     Logistic,
     LogLoss,
@@ -82,48 +80,6 @@ def test_bias_false_is_none_and_true_starts_at_zero(cpu, kind, size):
     assert vectors(bias=False, batch_norm=True) == vectors(batch_norm=True)
 
 
-class Keeper(Layer):
-    """Keeps a parameter or a layer in `attribute`, inside what `wrap` makes."""
-
-    def __init__(self, is_layer, attribute, wrap):
-        super().__init__()
-        self.is_layer, self.attribute, self.wrap = is_layer, attribute, wrap
-
-    def build(self, in_shape):
-        kept = Linear(3) if self.is_layer else self.parameter(in_shape, Constant(1))
-        self.use = (lambda x: kept(x)) if self.is_layer else lambda x: x * kept
-        if self.attribute:
-            setattr(self, self.attribute, self.wrap(kept))
-
-    def forward(self, x):
-        return self.use(x)
-
-
-PLACES = {
-    "attribute": ("kept", lambda kept: kept),
-    "list": ("kept", lambda kept: [kept]),
-    "dict": ("kept", lambda kept: {"a": kept}),
-    "private": ("_kept", lambda kept: kept),
-    "nowhere": (None, None),
-}
-
-
-@pytest.mark.parametrize("is_layer", [False, True])
-@pytest.mark.parametrize("place", PLACES)
-def test_a_parameter_is_either_found_or_warned_of(cpu, is_layer, place):
-    model = Model([Keeper(is_layer, *PLACES[place])])
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        model(np.ones((2, 3)))
-        model(np.ones((2, 3)))
-    messages = [str(warning.message) for warning in caught]
-    if place == "attribute" or (is_layer and place == "list"):
-        assert len(model.parameters()) == 1 and not messages
-    else:
-        assert len(messages) == 1 and "neither trained nor saved" in messages[0]
-        assert ("'Linear'" if is_layer else "'Keeper_0'") in messages[0]
-
-
 def test_state_that_is_rebound_in_forward_is_told_the_remedy(cpu):
     class Total(Layer):
         def build(self, in_shape):
@@ -166,19 +122,6 @@ def test_metadata_that_cannot_be_saved_is_refused_before_training(cpu, tmp_path)
     with pytest.raises(TypeError, match="what JSON can"):
         small.fit(model, 1, Callbacks(model, save_path=tmp_path / "run.h5"))
     assert model.step_index == 0
-
-
-def test_a_list_of_parameters_from_the_constructor_is_warned_of_too(cpu):
-    class Gains(Layer):
-        def __init__(self):
-            super().__init__()
-            self.gains = [self.parameter(3, Constant(1))]
-
-        def forward(self, x):
-            return x * self.gains[0]
-
-    with pytest.warns(UserWarning, match="'Gains_0' are neither trained nor saved"):
-        Model([Gains()], (3,))
 
 
 def test_the_report_scores_the_rows_that_the_metrics_do(cpu):
@@ -248,10 +191,11 @@ def test_whole_numbers_that_cannot_be_labels_are_targets_as_they_are(cpu, target
         Model([Linear(3)]).eval(data, Accuracy())
 
 
-def test_a_cross_entropy_of_raw_scores_asks_for_a_softmax(backend):
+def test_a_logarithm_of_raw_scores_asks_for_a_softmax(backend):
     data = np.random.RandomState(0).randn(8, 4), np.arange(8) % 3
+    cost = GeneralizedCost(lambda y, t: -(t * ops.log(y)).sum(-1))
     with pytest.raises(NumericalError, match=r"logarithm.*Softmax\(\)") as caught:
-        Model([Affine(3)]).fit(data, GeneralizedCost(CrossEntropyMulti()), Adam(), 1)
+        Model([Affine(3)]).fit(data, cost, Adam(), 1)
     assert "learning rate" not in str(caught.value)
 
 

@@ -21,7 +21,7 @@ class ArrayIterator(RowIterator):
             it, the target is the input.
         lshape: the shape of a flat row: (C, H, W), or for a sequence neon's (F, T).
         lengths: the real steps of each sequence, if they are padded on the right. For several
-            inputs a list, with None for those that have none.
+            inputs a list, with None for those that have none. Labels in the padding are ignored.
         shuffle: take the rows in a new order in every training epoch.
         augment: an `Augmentation` of images in training, or its text: `"pad=4,flip"`.
         workers: background threads; by default one if there is augmentation.
@@ -62,15 +62,16 @@ class ArrayIterator(RowIterator):
                     f"ArrayIterator: {len(inputs[0])} samples, but an array of "
                     f"{len(other) if other.ndim else 'no'} rows"
                 )
-        targets, labelled = self.ydev, self.ydev is not None and make_onehot
-        if targets is not None and labelled:
-            targets = checked_labels("ArrayIterator", targets, nclass)
         if lengths is not None and several:
             if len(lengths) != len(inputs):
                 raise ValueError("ArrayIterator: lengths must be a list with one for each input")
             lengths = list(map(_checked_lengths, lengths, inputs))
         else:
             lengths = _checked_lengths(lengths, inputs[0])
+        targets, labelled = self.ydev, self.ydev is not None and make_onehot
+        if targets is not None and labelled:
+            padding = _padding(targets, inputs, lengths)
+            targets = checked_labels("ArrayIterator", targets, nclass, padding)
         super().__init__(
             inputs if several else inputs[0],
             targets,
@@ -115,15 +116,28 @@ def _checked_lengths(lengths: Any, X: np.ndarray) -> np.ndarray | None:
     return lengths.astype(np.int32)
 
 
-def checked_labels(who: str, y: np.ndarray, nclass: int | None) -> np.ndarray:
-    """`y` as int32, without a trailing axis of one."""
+def _padding(y: np.ndarray, inputs: list[np.ndarray], lengths: Any) -> np.ndarray | bool:
+    """Which labels (N, T) lie beyond the end of an input that has as many steps."""
+    padding: np.ndarray | bool = False
+    for X, counts in zip(inputs, lengths if isinstance(lengths, list) else [lengths], strict=False):
+        if counts is not None and y.shape[:2] == X.shape[:2] and y.shape[1] > 1:
+            beyond = np.arange(y.shape[1]) >= counts[:, None]
+            padding = padding | beyond.reshape(beyond.shape + (1,) * (y.ndim - 2))
+    return padding
+
+
+def checked_labels(
+    who: str, y: np.ndarray, nclass: int | None, padding: np.ndarray | bool = False
+) -> np.ndarray:
+    """`y` as int32, without a trailing axis of one. Other values in the `padding` become -1."""
     if nclass is None:
         raise AttributeError(f"{who}: labels need nclass; other targets need make_onehot=False")
     labels = y[:, 0] if y.ndim == 2 and y.shape[1] == 1 else y
-    wrong = np.argwhere(~((labels >= 0) & (labels < nclass) & (labels == np.floor(labels))))
+    valid = (labels >= 0) & (labels < nclass) & (labels == np.floor(labels))
+    wrong = np.argwhere(~(valid | padding))
     if len(wrong):
         raise ValueError(
             f"{who}: the label {labels[tuple(wrong[0])]} in row {wrong[0][0]} is out of "
             f"range; labels are whole numbers from 0 to {nclass - 1}"
         )
-    return labels.astype(np.int32)
+    return np.where(valid, labels, np.int8(-1)).astype(np.int32)

@@ -18,7 +18,7 @@ from neonish.data.iterator import Batch, DataIterator
 
 
 def as_iterator(
-    data: Any, batch_size: int | None = None, device_id: int | None = None
+    data: Any, batch_size: int | None = None, device_id: int | None = None, *, shuffle: bool = False
 ) -> DataIterator:
     """`data` as an iterator that a model can use. One that is such already is returned as it is.
 
@@ -27,16 +27,17 @@ def as_iterator(
             iterable of batches `(x, t)`, such as PyTorch's DataLoader; or a function that returns
             a new such iterable for each pass.
         batch_size: for arrays. An iterable's batches stay as they are.
+        shuffle: for arrays: a new order in every training epoch, from the backend's seed.
     """
     if isinstance(data, DataIterator) and type(data).__iter__ is DataIterator.__iter__:
         return data
     if isinstance(data, (str, bytes, Path)):
         raise TypeError(f"{data!r} is a name, not data: read it with neonish.data.load first")
-    sizes: dict[str, Any] = {"batch_size": batch_size, "device_id": device_id}
+    options: dict[str, Any] = {"batch_size": batch_size, "device_id": device_id, "shuffle": shuffle}
     if _is_input(data) or (isinstance(data, list) and data and all(map(_is_input, data))):
-        return _from_arrays(_host(data), None, **sizes)
+        return _from_arrays(_host(data), None, **options)
     if isinstance(data, tuple) and len(data) == 2 and _is_array(data[1]):
-        return _from_arrays(_host(data[0]), _host(data[1]), **sizes)
+        return _from_arrays(_host(data[0]), _host(data[1]), **options)
     if isinstance(data, Iterable) or callable(data):
         return IterableIterator(data, device_id=device_id)
     raise TypeError(f"data must be arrays or an iterable of batches, not {type(data).__name__}")
@@ -85,8 +86,8 @@ class IterableIterator(DataIterator):
         self.ndata = int(getattr(source, "ndata", 0) or _length(getattr(source, "sampler", None)))
 
     def batches(self, epoch: int | None = None, start: int = 0) -> Iterator[Batch]:
-        if epoch is not None and hasattr(self._source, "set_epoch"):
-            self._source.set_epoch(epoch)
+        for part in _ordering_parts(self._source) if epoch is not None else ():
+            part.set_epoch(epoch)
         items, self._opened = self._opened or self._open(), None
         count = samples = 0
         for count, item in enumerate(items, start=1):
@@ -134,6 +135,16 @@ _USED_UP = (
     "the data has no batches left: a generator can be read only once. Pass a list, an object "
     "with __iter__, or the function that makes the generator"
 )
+
+
+def _ordering_parts(source: Any) -> list[Any]:
+    """Whatever has to be told the epoch: the source itself, or the samplers of a DataLoader."""
+    if hasattr(source, "set_epoch"):
+        return [source]
+    batch_sampler = getattr(source, "batch_sampler", None)
+    parts = [getattr(holder, "sampler", None) for holder in (source, batch_sampler)]
+    parts += [batch_sampler, getattr(source, "dataset", None)]
+    return list({id(part): part for part in parts if hasattr(part, "set_epoch")}.values())
 
 
 def _sample_shape(x: Any) -> tuple[int, ...]:

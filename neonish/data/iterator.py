@@ -13,7 +13,10 @@ from neonish import ops
 from neonish.core import tree
 from neonish.core.context import current_backend, find_backend
 from neonish.core.layout import ceil_div
+from neonish.core.sequences import Sequences
+from neonish.core.tensor import Tensor
 from neonish.data.workers import Recycler
+from neonish.ops.sequences import with_lengths, without_padding
 
 if TYPE_CHECKING:
     from neonish.backends.base import Backend
@@ -90,6 +93,10 @@ class DataIterator:
     def be(self) -> Backend:
         """The backend under which it was made, or else the current one."""
         return self._backend or current_backend()
+
+    @be.setter
+    def be(self, backend: Backend) -> None:
+        self._backend = backend
 
     @property
     def batch_size(self) -> int:
@@ -174,16 +181,27 @@ class DataIterator:
             return backend.array(array, backend.dtype if array.dtype == "uint8" else None)
 
         for x, t in self.batches(epoch):
-            labelled = self.nclass is not None
-            t = (
-                ops.one_hot(backend.array(t), self.nclass or 0)
-                if labelled
-                else tree.map_leaves(upload, t)
-            )
-            yield tree.map_leaves(upload, x), t
+            x = tree.map_leaves(upload, x)
+            if self.nclass is None:
+                yield x, tree.map_leaves(upload, t)
+            else:
+                yield x, _one_hot(x, tree.map_leaves(backend.array, t), self.nclass)
 
     def reset(self) -> None:
         """Every pass starts at the beginning, so there is nothing to do."""
+
+
+def _one_hot(x: Any, labels: Any, nclass: int) -> Tensor:
+    """Labels as one-hot rows, whatever those in the padding of sequences are."""
+    if isinstance(labels, Sequences):
+        padded = with_lengths(labels)
+        rows = ops.one_hot(padded, nclass)
+        rows.lengths = padded.lengths
+        return rows
+    for part in x if isinstance(x, list) else [x]:
+        if isinstance(part, Sequences) and part.values.shape[:2] == labels.shape[:2]:
+            labels = ops.where(labels < 0, without_padding(labels, part.lengths), labels)
+    return ops.one_hot(labels, nclass)
 
 
 class _Sharded(DataIterator):

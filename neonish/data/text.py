@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 
 from neonish.aliases import neon_names
+from neonish.core.layout import ceil_div
+from neonish.core.sequences import Sequences
 from neonish.data.arrays import ArrayIterator
 from neonish.data.datasets import Dataset
 from neonish.data.download import Published
@@ -39,8 +41,9 @@ PTB_CHECKSUMS = {
 class Text(DataIterator):
     """Serves a text in pieces of `time_steps` tokens, each labelled with the token after it.
 
-    The text is cut to a multiple of the batch's tokens, and laid out in one lane for each row, so
-    that a batch continues the one before it. x is (N, T, V) one-hot, or (N, T) ids; t is ids.
+    The text is laid out in one lane for each row, so that a batch continues the one before it.
+    x is (N, T, V) one-hot, or (N, T) ids; t is ids. All of it is served: if the last piece is
+    short, it is padded, and x and t of its batch are `Sequences`.
 
     Args:
         vocab: the tokens to number, in sorted order. By default those of the text.
@@ -71,16 +74,13 @@ class Text(DataIterator):
         self.seq_length, self.onehot_input = time_steps, onehot_input
         self.reverse_target, self.get_prev_target = reverse_target, get_prev_target
         self.continues = not reverse_target
-        self.batch_size = lanes = self.batch_size  # fixed, since the lanes depend on it
+        self.batch_size = self.batch_size  # fixed, since the lanes depend on it
         text = read_text(Path(path).expanduser()) if text is None else text
         tokens = tokenizer(text) if tokenizer else text
-        self.nbatches = len(tokens) // (lanes * time_steps)
-        if not self.nbatches:
-            raise ValueError(
-                f"{path}: {len(tokens):,} tokens do not fill a batch of {lanes} x {time_steps}"
-            )
-        self.ndata = self.nbatches * lanes
-        tokens = tokens[: self.ndata * time_steps]
+        labelled = len(tokens) if reverse_target else len(tokens) - 1
+        if labelled < 1:
+            raise ValueError(f"{path}: {len(tokens)} tokens are too few to learn from")
+        self.ndata = ceil_div(labelled, time_steps)
         self.vocab = sorted(set(tokens if vocab is None else vocab))
         if strangers := sorted(set(tokens).difference(self.vocab)):
             raise ValueError(f"{path} has tokens that vocab lacks: {some([*map(repr, strangers)])}")
@@ -88,20 +88,41 @@ class Text(DataIterator):
         self.index_to_token = dict(enumerate(self.vocab))
         self.token_to_index = {token: index for index, token in enumerate(self.vocab)}
         ids = np.fromiter(map(self.token_to_index.__getitem__, tokens), np.int32, len(tokens))
-        self.X = ids.reshape(lanes, self.nbatches, time_steps)
-        self.y = self.X[..., ::-1] if reverse_target else np.roll(ids, -1).reshape(self.X.shape)
+        self._lay_out(ids[:labelled], ids[-labelled:])
         self.decoder_shape = (time_steps, self.nclass) if onehot_input else (time_steps,)
         self.shape = [self.decoder_shape] * 2 if get_prev_target else self.decoder_shape
 
+    @property
+    def nout(self) -> int:
+        """neon's name for `nclass`."""
+        return self.nclass
+
+    def _lay_out(self, inputs: np.ndarray, targets: np.ndarray) -> None:
+        """Fill X and y, (lanes, batches, T). The first lanes may have one piece more."""
+        steps, lanes = self.seq_length, min(self.batch_size, self.ndata)
+        self.nbatches = ceil_div(self.ndata, lanes)
+        filled = self.ndata > np.arange(self.nbatches * lanes).reshape(-1, lanes).T
+        self._lengths = np.zeros(filled.shape, np.int32)
+        self._lengths[filled] = np.minimum(len(inputs) - steps * np.arange(self.ndata), steps)
+        real = np.arange(steps) < self._lengths[..., None]
+        self.X, self.y = np.zeros((2, *real.shape), np.int32)
+        self.X[real] = inputs
+        if self.reverse_target:  # piece by piece, with the padding still on the right
+            self.y[real] = self.X[..., ::-1][real[..., ::-1]]
+        else:
+            self.y[real] = targets
+
     def batches(self, epoch: int | None = None, start: int = 0) -> Iterator[Batch]:
         for index in range(start, self.nbatches):
-            x, t = self._encoded(self.X[:, index]), self.y[:, index]
-            if not self.get_prev_target:
-                yield self._pinned((x, t))
-                continue
-            z = np.zeros_like(x)
-            z[:, 1:] = self._encoded(t[:, :-1])
-            yield self._pinned(([x, z], t))
+            rows = np.count_nonzero(self._lengths[:, index])
+            lengths, t = self._lengths[:rows, index], self.y[:rows, index]
+            parts: list[Any] = [self._encoded(self.X[:rows, index]), t]
+            if self.get_prev_target:
+                parts.insert(1, np.zeros_like(parts[0]))
+                parts[1][:, 1:] = self._encoded(t[:, :-1])
+            if lengths[-1] < self.seq_length:
+                parts = [Sequences(part, lengths) for part in parts]
+            yield self._pinned((parts[:2] if self.get_prev_target else parts[0], parts[-1]))
 
     def _encoded(self, ids: np.ndarray) -> np.ndarray:
         if not self.onehot_input:
@@ -114,11 +135,18 @@ class Text(DataIterator):
     def create_valid_file(
         path: str | os.PathLike[str], valid_split: float = 0.1
     ) -> tuple[str, str]:
-        """Write the beginning and the end of a text to NAME_train and NAME_valid, beside it."""
+        """Write the beginning and the end of a text to NAME_train and NAME_valid, beside it.
+
+        A file of such a name is replaced only if it holds no more than an end of that text.
+        """
         stem, suffix = os.path.splitext(os.path.expanduser(path))
         suffix = "" if suffix in (".gz", ".xz", ".bz2") else suffix
         paths = f"{stem}_train{suffix}", f"{stem}_valid{suffix}"
-        texts = _divided(read_text(Path(path).expanduser()), valid_split)
+        whole = read_text(Path(path).expanduser())
+        texts, encoded = _divided(whole, valid_split), whole.encode()
+        for target, is_end in zip(paths, (encoded.startswith, encoded.endswith), strict=True):
+            if os.path.exists(target) and not is_end(Path(target).read_bytes()):
+                raise FileExistsError(f"{target} exists and is no part of {path}: move it away")
         for target, text in zip(paths, texts, strict=True):
             with replacing(target) as draft:
                 draft.write_bytes(text.encode())

@@ -95,6 +95,8 @@ def build_layers(description: Entry, classes: Iterable[type] = ()) -> Layer:
             for key, value in config.items()
             if key in accepted or key not in _HINTS
         }
+        if "reset_cells" in accepted:  # neon leaves out an argument that has its default there
+            arguments.setdefault("reset_cells", False)
         try:
             return known[kind](**arguments)
         except TypeError as error:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
@@ -15,17 +13,22 @@ from neonish.aliases import UnsupportedAttribute
 from neonish.core import tree
 from neonish.core.configurable import Configurable
 from neonish.core.context import Stream, attributed_to, context, scoped
+from neonish.core.layout import Shape
 from neonish.core.sequences import Sequences
 from neonish.core.tensor import Tensor
 from neonish.imperative.hybrid import hybridize
-from neonish.initializers import Constant, Initializer
 from neonish.layers import neon_weights
+from neonish.layers.initial_values import as_shape, initial_blocks, write_blocks
+from neonish.layers.initial_values import parameters_within as parameters_within
+from neonish.layers.initial_values import without_initial_values as without_initial_values
+from neonish.layers.members import depth_first, members
+from neonish.layers.members import flattened as flattened
+from neonish.layers.random_streams import separate_streams
 from neonish.ops.operands import as_tensor, backend_of
 from neonish.ops.sequences import with_lengths
 
 _taps: ContextVar[dict[str, Any] | None] = ContextVar("taps", default=None)
-_made: ContextVar[dict[Tensor, Layer] | None] = ContextVar("made", default=None)
-_most_values: ContextVar[float] = ContextVar("most_values", default=math.inf)
+_used: ContextVar[dict[Tensor, None] | None] = ContextVar("used_parameters", default=None)
 
 
 @contextmanager
@@ -53,35 +56,31 @@ def streaming(net: Layer, stream: Stream, continues: bool, start: int = 0) -> It
 
 
 @contextmanager
-def parameters_within(values: int) -> Iterator[None]:
-    """Refuse to make a larger parameter in a block, whose sizes come from a file."""
-    token = _most_values.set(values)
+def _first_call(root: Layer, arguments: Any) -> Iterator[None]:
+    """Check in a block that `root` holds every parameter that is made or used there."""
+    with scoped(trace=None):
+        separate_streams(root)
+    used: dict[Tensor, None] = {}
+    token = _used.set(used)
     try:
         yield
     finally:
-        _most_values.reset(token)
+        _used.reset(token)
+    lent = members(enumerate(arguments), Layer).values()  # type: ignore[arg-type]
+    borrowed = {param for layer in lent for param in layer.parameters().existing()}
+    refuse_strays(root, [param for param in used if param not in borrowed])
 
 
-@contextmanager
-def _warning_of_strays(root: Layer) -> Iterator[None]:
-    """After a block, warn of the parameters that `root.parameters()` would not find."""
-    made: dict[Tensor, Layer] = {}
-    token = _made.set(made)
-    try:
-        yield
-    finally:
-        _made.reset(token)
-    for layer in root.walk():  # a constructor may have made some too
-        kept, _ = tree.flatten(vars(layer))
-        made = {item: layer for item in kept if isinstance(item, Tensor) and item.grad_mode} | made
+def refuse_strays(root: Layer, used: Iterable[Tensor]) -> None:
+    """Raise if a trainable parameter among `used` is not one of `root.parameters()`."""
     held = set(root.parameters().existing())
-    strays = [f"'{by.label}'" for t, by in made.items() if t.requires_grad and t not in held]
+    strays = [t for t in used if t.grad_mode and not t.frozen and t not in held]
     if strays:
-        warnings.warn(
-            f"parameters of layer {', '.join(dict.fromkeys(strays))} are neither trained nor saved "
-            f"with '{root.label}': keep each parameter in an attribute of its own, and each "
-            "sublayer in an attribute or a list, under a name without a leading underscore",
-            stacklevel=4,
+        names = (f"layer '{t.layer}'" if t.layer else f"the shape {t.shape}" for t in strays)
+        raise ValueError(
+            f"'{root.label}' uses parameters of {', '.join(dict.fromkeys(names))} that it does "
+            "not hold, so they would be neither trained nor saved. Keep each parameter and "
+            "sublayer in an attribute, or in a list, tuple or dict there; or set its frozen = True"
         )
 
 
@@ -89,7 +88,7 @@ class Layer(Configurable):
     """A function with parameters. Subclasses write `build` and `forward`, and never a gradient.
 
     Tensors among a layer's attributes are its own: parameters if they have a gradient attached,
-    and state if not. Layers among its attributes, also inside lists, are its sublayers.
+    and state if not. Layers among them are its sublayers. Both may be inside lists and dicts.
     A padded input has `lengths`, which an output (N, T, F) with as many steps inherits.
 
     >>> class Scale(Layer):
@@ -107,6 +106,10 @@ class Layer(Configurable):
     out_shape: Any = None
     #: The attributes that hold a row of state for each row of the batch, once it has been seen.
     per_row_state: ClassVar[frozenset[str]] = frozenset()
+    #: The attributes that only a resumed run needs, which are no part of the weights. Provisional.
+    run_state: ClassVar[frozenset[str]] = frozenset({"random_state"})
+    _frozen: bool | None = None  # as it was last set, for the parameters that are yet to be made
+    _built_with: frozenset[str] = frozenset()  # the paths of the tensors that `build` left
     _once_built: Callable[[], None] | None = None
     _hybridized: Callable[..., Any] | None = None
 
@@ -128,11 +131,13 @@ class Layer(Configurable):
         backend = context.trace.backend if context.trace else None
         backend = backend or backend_of([*self.tensors().values(), *inputs])
         is_first = self.out_shape is None and not context.origin.layers  # and the outermost call
-        strays = _warning_of_strays(self) if is_first else nullcontext()
-        with strays, backend, attributed_to(self.label):
+        checks = _first_call(self, (args, kwargs)) if is_first else nullcontext()
+        with checks, backend, attributed_to(self.label):
             x = _received(tree.unflatten(structure, map(as_tensor, inputs)))
             if not self.is_built:
                 self.build_for(sample_shape(x))
+            if (used := _used.get()) is not None:
+                used.update(dict.fromkeys(self.tensors().values()))
             y = self.forward(x, *args, **kwargs)
         _hand_on_lengths(x, y)
         if self.out_shape is None:
@@ -155,11 +160,34 @@ class Layer(Configurable):
     def is_built(self) -> bool:
         return self.in_shape is not None
 
+    @property
+    def frozen(self) -> bool:
+        """Is all of it left out of training? It can be set at any time, and covers sublayers."""
+        params = self.parameters().existing()
+        return all(param.frozen for param in params) if params else bool(self._frozen)
+
+    @frozen.setter
+    def frozen(self, frozen: bool) -> None:
+        for layer in self.walk():
+            layer._frozen = bool(frozen)
+        for param in self.parameters().existing():
+            param.frozen = bool(frozen)
+
+    def _freeze_what_is_new(self) -> None:
+        for tensor in self.tensors().values():
+            tensor.frozen = bool(tensor.grad_mode)
+        for layer in self.sublayers():
+            if layer._frozen is None:
+                layer.frozen = True
+
     def build_for(self, in_shape: Any) -> None:
         _refuse_neon_methods(type(self))
         with scoped(trace=None, recording=False):
             try:
                 self.build(in_shape)
+                self._built_with = frozenset(self._members(Tensor))
+                if self._frozen:
+                    self._freeze_what_is_new()
                 if self._once_built:
                     self._once_built()
                     self._once_built = None
@@ -167,9 +195,6 @@ class Layer(Configurable):
                 if f"layer '{self.label}'" in str(error):
                     raise
                 raise ValueError(f"layer '{self.label}': {error}") from error
-        if getattr(vars(self).get("init"), "freezes_layer", False):
-            for tensor in self.tensors().values():
-                tensor.frozen = True
         self.in_shape = in_shape
         self.label_tensors()
 
@@ -179,38 +204,56 @@ class Layer(Configurable):
 
     def initial_values(self, shape: int | Iterable[int], init: Any) -> np.ndarray:
         """What `init` gives for a shape. As in neon, it fills a vector as a column."""
-        shape = tuple(np.atleast_1d(shape).astype(int).tolist())  # type: ignore[arg-type]
-        if isinstance(init, type):
-            raise TypeError(f"an initializer is an object: write {init.__name__}(...)")
-        if math.prod(shape) > _most_values.get():
-            raise ValueError(f"weights of the shape {shape} are more than the file holds")
-        tensor = self.be.zeros((*shape, 1, 1)[: max(len(shape), 2)])
-        (init if isinstance(init, Initializer) else Constant(init)).fill(tensor)
-        return tensor.get().reshape(shape)
+        shape = as_shape(shape)
+        blocks = initial_blocks(self, shape, init)
+        return np.concatenate([block.astype(self.be.dtype) for block in blocks]).reshape(shape)
 
     def parameter(self, shape: int | Iterable[int], init: Any) -> Tensor:
         """A new parameter. `init` is an initializer, or the values themselves."""
-        tensor = self.be.array(self.initial_values(shape, init))
+        shape = as_shape(shape)
+        return self._parameter_of(shape, initial_blocks(self, shape, init))
+
+    def _parameter_of(self, shape: Shape, blocks: Iterable[np.ndarray]) -> Tensor:
+        tensor = self.be.empty(shape)
+        write_blocks(tensor, blocks)
         tensor.attach_grad()
-        if (made := _made.get()) is not None:
-            made[tensor] = self
+        tensor.layer = self.label
+        if (used := _used.get()) is not None:
+            used[tensor] = None
         return tensor
 
     def tensors(self) -> dict[str, Tensor]:
-        """This layer's own parameters and state, by attribute."""
+        """This layer's own parameters and state, by attribute: `W`, or within one `heads.0`.
+
+        State under a private name or in a list or dict counts if `build` or the constructor made
+        it. What `forward` puts there is taken for a cache.
+        """
         return {
-            name: value
-            for name, value in vars(self).items()
-            if isinstance(value, Tensor) and not value.is_placeholder and not name.startswith("_")
+            path: tensor
+            for path, tensor in self._members(Tensor).items()
+            if not tensor.is_placeholder
+            and (tensor.grad_mode or path in self._built_with or _is_public_attribute(path))
         }
 
     def sublayers(self) -> list[Layer]:
-        public = [value for name, value in vars(self).items() if not name.startswith("_")]
-        return [item for item in flattened(public) if isinstance(item, Layer)]
+        return list(self._sublayers().values())
+
+    def _sublayers(self) -> dict[str, Layer]:
+        """By path. A private reference that leads back here is one to a parent."""
+        return {
+            path: layer
+            for path, layer in self._members(Layer).items()
+            if not path.startswith("_")
+            or self not in depth_first(layer, lambda one: one._members(Layer))
+        }
+
+    def _members(self, kind: Any) -> dict[str, Any]:
+        ignored = self.live_attributes | {"_arguments"}
+        return members([item for item in vars(self).items() if item[0] not in ignored], kind)
 
     def walk(self) -> list[Layer]:
         """This layer and all the layers below it, depth first, each once."""
-        return list(dict.fromkeys([self, *(low for sub in self.sublayers() for low in sub.walk())]))
+        return depth_first(self, Layer._sublayers)
 
     def parameters(self) -> Parameters:
         """The parameters of this layer and its sublayers, including those not yet built."""
@@ -223,8 +266,9 @@ class Layer(Configurable):
     def reset_state(self) -> None:
         """Forget what this layer and its sublayers carry from one batch to the next."""
         for layer in self.walk():
-            for name in layer.per_row_state & layer.tensors().keys():
-                getattr(layer, name).set(0)
+            for name, tensor in layer.tensors().items():
+                if name in layer.per_row_state:
+                    tensor.set(0)
 
     def _start_stream(self, stream: Stream) -> None:
         """Forget what was carried through an earlier pass over a continuing stream."""
@@ -289,6 +333,24 @@ class Parameters:
         return list(iter(self))[index]
 
 
+class LayerGroup(list[Layer]):
+    """A list of layers that belong together. Containers flatten it."""
+
+    @property
+    def frozen(self) -> bool:
+        """See `Layer.frozen`."""
+        return all(layer.frozen for layer in self if layer.has_params or not layer.is_built)
+
+    @frozen.setter
+    def frozen(self, frozen: bool) -> None:
+        for layer in self:
+            layer.frozen = frozen
+
+
+def _is_public_attribute(path: str) -> bool:
+    return not path.startswith("_") and "." not in path
+
+
 def _refuse_neon_methods(kind: type) -> None:
     """Nothing would call an `fprop` or a `bprop` that was added to an inherited `forward`."""
     has_forward = next(base for base in kind.__mro__ if "forward" in vars(base))
@@ -312,15 +374,6 @@ def _hand_on_lengths(x: Any, y: Any) -> None:
     is_padded = isinstance(x, Tensor) and x.lengths is not None
     if is_padded and isinstance(y, Tensor) and y.lengths is None and y.shape[:-1] == x.shape[:2]:
         y.lengths = x.lengths
-
-
-def flattened(items: Any) -> Iterator[Any]:
-    """The contents of lists and tuples, however they are nested."""
-    if isinstance(items, (list, tuple)):
-        for item in items:
-            yield from flattened(item)
-    else:
-        yield items
 
 
 def sample_shape(batch: Any) -> Any:

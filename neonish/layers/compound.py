@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from neonish.core.tensor import Tensor
-from neonish.layers.base import Layer
+from neonish.layers.base import Layer, LayerGroup
 from neonish.layers.norm import BatchNorm
 from neonish.layers.simple import Activation
 
@@ -20,7 +20,7 @@ def bias_initializer(bias: Any) -> Any:
     return bias
 
 
-class CompoundLayer(list[Layer]):
+class CompoundLayer(LayerGroup):
     """A list of layers that belong together. Containers flatten it; it can also be called."""
 
     def __init__(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import partial, reduce
 from typing import Any
 
@@ -12,7 +12,9 @@ from neonish import autograd, ops
 from neonish.core.context import context
 from neonish.core.revision import Revised
 from neonish.core.tensor import Tensor
-from neonish.layers.base import Layer, flattened
+from neonish.layers.base import Layer
+from neonish.layers.members import flattened
+from neonish.transforms.targets import scale_gradient
 
 
 def _revising(change: Any) -> Callable[..., Any]:
@@ -58,16 +60,6 @@ def as_branch(layers: Any) -> Sequential:
     return layers if isinstance(layers, Sequential) else Sequential(layers)
 
 
-def scale_gradient(x: Tensor, factor: Tensor | float) -> Tensor:
-    """The values of `x`, whose gradient is multiplied by `factor` on its way back."""
-    if not x.requires_grad or (not isinstance(factor, Tensor) and factor == 1):
-        return x
-    fixed = ops.detach(x)
-    y = fixed + (x - fixed) * factor
-    y.lengths = x.lengths
-    return y
-
-
 class Branched(Layer):
     """A container whose `layers` are branches: each a layer, a list or a `Sequential`."""
 
@@ -77,7 +69,7 @@ class Branched(Layer):
         who = type(self).__name__
         if not isinstance(layers, Sequence) or not layers:
             raise ValueError(f"{who} takes a list of branches, not {layers!r}")
-        if alphas is not None and len(alphas) != len(layers):
+        if alphas is not None and (isinstance(alphas, Mapping) or len(alphas) != len(layers)):
             raise ValueError(f"{who}: {len(layers)} branches need as many alphas, not {alphas}")
         super().__init__(name)
         self.layers: list[Sequential] = _LayerList(map(as_branch, layers))

@@ -91,7 +91,7 @@ class Convolution(Layer):
         if not isinstance(init, Initializer) and np.shape(init) == shape:
             return self.parameter(shape, init)
         matrix = self.initial_values((channels * math.prod(taps), count), init)
-        return self.parameter(shape, matrix.T.reshape(shape))
+        return self._parameter_of(shape, [matrix.T])
 
     def neon_matrices(self, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         matrices = super().neon_matrices(arrays)

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,12 +13,13 @@ from neonish.core import tree
 from neonish.core.configurable import Configurable
 from neonish.core.context import attributed_to
 from neonish.core.tensor import Tensor
-from neonish.layers.containers import scale_gradient
-from neonish.ops.operands import as_tensor, is_float, refuse
-from neonish.transforms.targets import aligned_steps, summed
+from neonish.layers.base import Layer
+from neonish.layers.containers import SingleOutputTree
+from neonish.ops.operands import as_tensor
+from neonish.transforms.suitability import refuse_misplaced_logits
+from neonish.transforms.targets import Scored
 
 CostFunction = Callable[[Tensor, Tensor], Tensor]
-_LOGIT_OF_ZERO = -1e4
 
 
 class CostTerms(NamedTuple):
@@ -63,17 +63,26 @@ class GeneralizedCost(Configurable):
     def terms(self, y: Any, t: Any) -> CostTerms:
         if type(y) is list and all(isinstance(part, Tensor) for part in y):
             raise ValueError(f"the model has {len(y)} outputs, which need a Multicost")
-        with attributed_to(self.label):
-            return self._summed(*aligned_steps("the cost", y, t))
+        if _is_list_of_arrays(t):
+            raise ValueError(
+                f"the target is a list of {len(t)} arrays: (targets, mask) needs a "
+                "GeneralizedCostMask, and a target for each output a Multicost"
+            )
+        return self._summed(y, t)
 
-    def _summed(self, y: Tensor, t: Tensor, real: Tensor | None, weight: float = 1) -> CostTerms:
+    def _summed(self, y: Any, t: Any, mask: Any = None, weight: float = 1) -> CostTerms:
         self.watch()
         if isinstance(self.costfunc, Configurable):
             self.costfunc.watch()
-        rows = math.prod(y.shape[:-1])
-        total = _times(summed("the cost", self.costfunc(y, t), rows, real), weight)
-        count = rows if real is None else real.astype(total.dtype).sum()
-        return CostTerms(total, count, _times(total, getattr(self.costfunc, "scale", 1)))
+        with attributed_to(self.label):
+            refuse_misplaced_logits(self.costfunc, y := as_tensor(y))
+            scored = Scored.of("the cost", y, t, mask)
+            total, *others = scored.totals("the cost", self.costfunc)
+            if others:
+                raise TypeError(f"a cost function returns one tensor, not {1 + len(others)}")
+            total = _times(total, weight)
+            objective = _times(total, getattr(self.costfunc, "scale", 1))
+            return CostTerms(total, scored.unpadded, objective)
 
     def get_cost(self, y: Any, t: Any) -> np.ndarray:
         """The mean cost as a (1, 1) array, which is also kept in `cost`."""
@@ -93,6 +102,10 @@ class GeneralizedCost(Configurable):
         return tree.unflatten(structure, autograd.gradients(objective, leaves))
 
 
+def _is_list_of_arrays(t: Any) -> bool:
+    return type(t) in (list, tuple) and len(t) > 1 and all(getattr(x, "ndim", 0) for x in t)
+
+
 def _times(x: Tensor, factor: float) -> Tensor:
     return x if factor == 1 else x * factor
 
@@ -100,8 +113,9 @@ def _times(x: Tensor, factor: float) -> Tensor:
 class GeneralizedCostMask(GeneralizedCost):
     """A cost whose target is (t, mask), with a mask for each output or for each row.
 
-    Where the mask is 0, output and target count as 0, though the row still counts in the mean.
-    Elsewhere the mask multiplies the gradient. `weights` multiplies cost and gradient.
+    Where the mask is 0, output and target count as 0. A row that is all masked costs nothing, but
+    as in neon it counts in the mean. Elsewhere the mask multiplies the gradient. `weights`
+    multiplies cost and gradient.
     """
 
     def __init__(
@@ -113,27 +127,7 @@ class GeneralizedCostMask(GeneralizedCost):
     def terms(self, y: Any, t: Any) -> CostTerms:
         if type(t) not in (list, tuple) or len(t) != 2:
             raise ValueError("GeneralizedCostMask: the target is a pair, (targets, mask)")
-        with attributed_to(self.label):
-            y = as_tensor(y)
-            t, mask = (as_tensor(part, y.backend) for part in t)
-            if not is_float(t.dtype) and t.size == mask.size:  # a masked label may be anything
-                t = ops.where(mask.reshape(t.shape) == 0, 0, t)
-            y, t, real = aligned_steps("the cost", y, t)
-            if len(mask) != len(y) or mask.size not in (y.size, y.size // y.shape[-1]):
-                raise refuse("the cost", f"a mask of {mask.shape} does not fit outputs {y.shape}")
-            mask = mask.reshape(*y.shape[:-1], -1).astype(y.dtype)
-            return self._summed(_masked(y, mask), ops.where(mask == 0, 0, t), real, self.weights)
-
-
-def _masked(y: Tensor, mask: Tensor) -> Tensor:
-    """`y`, with zeros where the mask has them, and still with its logits for a cross-entropy."""
-    made_by, source = y.logits or (None, y)
-    source = scale_gradient(source, mask)
-    if made_by == "sigmoid":
-        return ops.sigmoid(ops.where(mask == 0, _LOGIT_OF_ZERO, source))
-    masked = ops.where(mask == 0, 0, ops.softmax(source) if made_by else source)
-    masked.logits = (made_by, source) if made_by else None
-    return masked
+        return self._summed(y, t[0], t[1], self.weights)
 
 
 class Multicost(GeneralizedCost):
@@ -150,7 +144,7 @@ class Multicost(GeneralizedCost):
     ) -> None:
         if not costs or not all(isinstance(cost, GeneralizedCost) for cost in costs):
             raise TypeError(f"Multicost takes a list of GeneralizedCost, not {costs!r}")
-        if weights is not None and len(weights) != len(costs):
+        if weights is not None and (isinstance(weights, Mapping) or len(weights) != len(costs)):
             raise ValueError(f"Multicost: {len(costs)} costs need as many weights, not {weights}")
         super().__init__(costs[0].costfunc, name)
         self.costs = list(costs)
@@ -183,3 +177,23 @@ class Multicost(GeneralizedCost):
     def _weighted(self, values: Sequence[Tensor]) -> Tensor:
         first, *others = map(_times, values, self.weights)
         return sum(others, first)
+
+
+def trunk_with_mask(net: Layer, y: Any, t: Any) -> tuple[Any, Any, Any]:
+    """What a metric scores: the first of the outputs `y` of `net`, its targets, and their mask.
+
+    A pair of targets is (targets, mask), unless `net` is trained on several outputs.
+    """
+    is_list = type(t) in (list, tuple)
+    if isinstance(cost := getattr(net, "cost", None), Multicost):
+        t = cost._targets(t)[0]
+    elif is_list and (
+        type(y) in (list, tuple)
+        or isinstance(net.out_shape, list)
+        or any(isinstance(layer, SingleOutputTree) for layer in net.walk())
+    ):
+        t = t[0]
+    y = y[0] if type(y) in (list, tuple) else y
+    if type(t) not in (list, tuple):
+        return y, t, None
+    return y, t[0], t[1] if len(t) == 2 else None

@@ -12,6 +12,7 @@ from neonish.layers.dense import Bias, Linear
 from neonish.layers.embedding import LookupTable
 from neonish.layers.recurrent import Recurrent
 from neonish.layers.simple import Activation, Dropout
+from neonish.terminal import printable
 
 
 def describe(model: Any) -> str:
@@ -25,7 +26,9 @@ def _lines(layer: Layer, indent: str) -> Iterator[str]:
         yield indent + kind
     else:
         details = ", ".join(_details(layer))
-        yield f"{indent}{kind} Layer '{layer.label}'" + (f": {details}" if details else "")
+        yield f"{indent}{kind} Layer '{printable(layer.label)}'" + (
+            f": {details}" if details else ""
+        )
     for sublayer in layer.sublayers():
         yield from _lines(sublayer, indent + "\t")
 

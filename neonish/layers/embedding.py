@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import math
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from neonish import ops
-from neonish.core.context import context
-from neonish.core.dispatch import apply
 from neonish.core.layout import Shape
 from neonish.core.tensor import Tensor
-from neonish.core.trace import IndexCheck
 from neonish.distributed import tables
 from neonish.initializers import Uniform
 from neonish.layers.base import Layer
+from neonish.layers.initial_values import write_blocks
+from neonish.ops.indexing import require_all
 from neonish.ops.operands import INT32, is_float
 
 
@@ -48,7 +46,9 @@ class LookupTable(Layer):
             raise ValueError(f"LookupTable: {vocab_size} rows have no pad_idx {pad_idx}")
         super().__init__(name)
         self.vocab_size, self.embedding_dim = vocab_size, embedding_dim
-        self.init, self.update, self.pad_idx = init, update, pad_idx
+        self.init, self.pad_idx = init, pad_idx
+        if not update:
+            self.frozen = True
         self.sparse_grad, self.sparse_weight = sparse_grad or sparse_weight, sparse_weight
 
     def build(self, in_shape: Shape) -> None:
@@ -59,13 +59,38 @@ class LookupTable(Layer):
         if self.sparse_weight:
             self.W = tables.sharded_table(self.be, shape, partial(self._initial_rows, init))
         else:
-            self.W = self.parameter(shape, self._initial_rows(init, range(self.vocab_size)))
-        self.W.frozen = not self.update
+            self.W = self.parameter(shape, init)
+            if self.pad_idx is not None:
+                write_blocks(self.W, [np.zeros(shape[1])], self.pad_idx % self.vocab_size)
+
+    @property
+    def update(self) -> bool:
+        """The opposite of `frozen`."""
+        return not self.frozen
+
+    @update.setter
+    def update(self, update: bool) -> None:
+        self.frozen = not update
+
+    def config(self) -> dict[str, Any]:
+        config = super().config()
+        return config | {"update": self.update} if "update" in config else config
 
     def forward(self, x: Tensor) -> Tensor:
+        self._refuse_steps_first(x)
         ids = whole_ids(x) if is_float(x.dtype) else x
         lookup = tables.lookup if self.sparse_grad or self.sparse_weight else ops.embedding
         return lookup(ops.flatten(ids) if ids.ndim > 2 else ids, self.W, self.pad_idx)
+
+    def _refuse_steps_first(self, x: Tensor) -> None:
+        """neon calls a sample of ids (T, 1) and a batch (T, N), which here would be T samples."""
+        steps, *column = self.in_shape or (0,)
+        if column == [1] and x.shape in ((steps, 1), (steps, self.be.bsz)) and x.shape[1] != steps:
+            raise ValueError(
+                f"layer '{self.label}' was initialized for samples of {steps} ids, and a batch of "
+                f"{x.shape} looks like neon's (steps, samples). The samples run along the first "
+                f"axis: transpose it, or for {steps} shorter samples pass {(*x.shape, 1)}"
+            )
 
     def _initial_rows(self, init: Any, rows: range) -> np.ndarray:
         given = getattr(init, "val", init)
@@ -79,10 +104,11 @@ class LookupTable(Layer):
 
 def whole_ids(x: Tensor) -> Tensor:
     """Floats as ids. One with a fraction is an error, as it is a sign of scaled inputs."""
-    who, per_row = context.origin.describe("embedding"), math.prod(x.shape[1:])
-    has_fraction = (x != ops.floor(x)).astype(INT32)
-    IndexCheck(
-        apply("find_invalid", has_fraction, low=0, high=1, ignore=None),
-        lambda at, _: f"{who}: an id in row {at // per_row} of the batch is not a whole number",
-    ).enforce()
+    exact = min(2 ** (np.finfo(x.dtype).nmant + 1), 2**31)
+    require_all("embedding", x == ops.floor(x), "an id is not a whole number")
+    require_all(
+        "embedding",
+        abs(x) < exact,
+        f"give the ids as integers, since {x.dtype} may have rounded one of {exact:,} or more",
+    )
     return x.astype(INT32)

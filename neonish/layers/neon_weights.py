@@ -51,7 +51,7 @@ def _weights(layer: Layer) -> dict[str, Tensor]:
     return {
         name: tensor
         for name, tensor in layer.tensors().items()
-        if tensor.dtype.kind == "f" and name not in layer.per_row_state
+        if tensor.dtype.kind == "f" and name not in layer.per_row_state | layer.run_state
     }
 
 

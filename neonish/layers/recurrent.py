@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import numbers
 from collections.abc import Callable, Iterator, Mapping
@@ -17,8 +18,9 @@ from neonish.core.context import Stream, context, scoped
 from neonish.core.layout import Shape
 from neonish.core.tensor import Tensor
 from neonish.initializers import GlorotUniform
-from neonish.layers.base import Layer
+from neonish.layers.base import Layer, LayerGroup
 from neonish.layers.cells import Function, Recurrence
+from neonish.layers.initial_values import initial_blocks
 from neonish.layers.neon_weights import PackedWeights
 from neonish.layers.over_time import BiSum
 from neonish.ops.recurrent import CELLS
@@ -94,11 +96,9 @@ class Recurrent(Layer):
             setattr(self, f"b{end}", self.parameter(len(W_input), 0))
 
     def _gate_blocks(self, columns: int, init: Any) -> Tensor:
-        block = self.output_size, columns
-        matrix = np.vstack(
-            [self.initial_values(block, init) for _ in range(CELLS[self.cell].gates)]
-        )
-        return self.parameter(matrix.shape, matrix)
+        gates = CELLS[self.cell].gates
+        each = [initial_blocks(self, (self.output_size, columns), init) for _ in range(gates)]
+        return self._parameter_of((gates * self.output_size, columns), itertools.chain(*each))
 
     def forward(self, x: Tensor) -> Tensor:
         if x.ndim < 3:
@@ -313,7 +313,7 @@ class BiLSTM(LSTM):
         self.split_inputs = split_inputs
 
 
-class DeepBiRNN(list[Layer]):
+class DeepBiRNN(LayerGroup):
     """`depth` layers of `BiRNN`. Those after the first split their inputs.
 
     With `bi_sum`, each layer's two directions are added instead.
@@ -341,7 +341,7 @@ class DeepBiRNN(list[Layer]):
                 self.append(BiSum())
 
 
-class DeepBiLSTM(list[Layer]):
+class DeepBiLSTM(LayerGroup):
     """`depth` layers of `BiLSTM`. Those after the first split their inputs."""
 
     def __init__(

@@ -89,12 +89,13 @@ class Seq2Seq(Branched):
         decoder = self.layers[1]
         reads_ids = bool(_of_class(LookupTable, decoder))
         rows, steps, *features = shape
-        fed = ops.full((rows, 1), 0, "int32") if reads_ids else ops.full((rows, 1, *features), 0)
+        one_step = (rows, 1) if reads_ids and features != [1] else (rows, 1, *features)
+        fed = ops.full(one_step, 0, "int32") if reads_ids else ops.full(one_step, 0)
         outputs = []
         with recurrent_states(states), stateless():
             for _ in range(steps):
                 outputs.append(decoder(fed))
-                fed = outputs[-1].argmax(-1) if reads_ids else outputs[-1]
+                fed = outputs[-1].argmax(-1).reshape(one_step) if reads_ids else outputs[-1]
         y = ops.concatenate(outputs, axis=1)
         if made_by := outputs[0].logits:
             y.logits = made_by[0], ops.concatenate([step.logits[1] for step in outputs], axis=1)

@@ -11,6 +11,7 @@ from neonish import autograd, ops
 from neonish.core.configurable import Configurable
 from neonish.core.tensor import Tensor
 from neonish.layers.base import Layer
+from neonish.layers.random_streams import new_random_state
 from neonish.ops.operands import floats, refuse
 from neonish.ops.random import drop
 
@@ -57,12 +58,6 @@ class Reshape(Layer):
         if y.ndim != 3:
             return y
         return ops.flatten(y) if y.shape[2] == 1 else y.transpose(0, 2, 1)
-
-
-def new_random_state(layer: Layer) -> Tensor:
-    """The state of a layer's own random stream. Outside a model, its number is drawn."""
-    stream = layer.position or layer.be.rng.randint(2**16, 2**31)
-    return layer.be.array([layer.be.rng_seed, stream, 0], np.int64)
 
 
 class Dropout(Layer):

@@ -17,7 +17,7 @@ from neonish.initializers import Gaussian
 from neonish.layers.base import Layer
 from neonish.layers.embedding import whole_ids
 from neonish.layers.norm import channel_count
-from neonish.layers.simple import new_random_state
+from neonish.layers.random_streams import new_random_state
 from neonish.ops.attention import additive_mask, attend
 from neonish.ops.operands import BOOL, Operand, as_tensor, is_float
 from neonish.ops.random import drop

@@ -13,6 +13,7 @@ from neonish.core.op import count_flops
 from neonish.core.tensor import Tensor
 from neonish.core.trace import Traced, trace
 from neonish.layers import Layer
+from neonish.terminal import printable
 
 if TYPE_CHECKING:
     from neonish.models.model import Model
@@ -74,7 +75,7 @@ def summarise(model: Model) -> Summary:
         own = [t for t in layer.tensors().values() if t.grad_mode and t not in counted]
         counted.update(dict.fromkeys(own))
         size, work = sum(tensor.size for tensor in own), flops.pop(layer.label, 0)
-        return Row(layer.label, type(layer).__name__, layer.out_shape, size, work)
+        return Row(printable(layer.label), type(layer).__name__, layer.out_shape, size, work)
 
     rows = [
         found

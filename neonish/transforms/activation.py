@@ -17,12 +17,22 @@ class Transform(Configurable):
     def __call__(self, x: Tensor) -> Tensor:
         raise NotImplementedError(f"{type(self).__name__} must define __call__(x)")
 
+    def bprop(self, y: Tensor) -> Tensor | float:
+        """neon's: the derivative where the output is `y`. Training does not use it."""
+        raise NotImplementedError(
+            f"{type(self).__name__} has no bprop: its gradient follows from __call__, through "
+            "neonish.autograd"
+        )
+
 
 class Identity(Transform):
     """x."""
 
     def __call__(self, x: Tensor) -> Tensor:
         return x
+
+    def bprop(self, y: Tensor) -> Tensor | float:
+        return 1
 
 
 class Rectlin(Transform):
@@ -35,6 +45,9 @@ class Rectlin(Transform):
     def __call__(self, x: Tensor) -> Tensor:
         return ops.leaky_relu(x, self.slope) if self.slope else ops.relu(x)
 
+    def bprop(self, y: Tensor) -> Tensor | float:
+        return ops.where(y > 0, 1.0, ops.where(y < 0, float(self.slope), 0.0))
+
 
 class Rectlinclip(Transform):
     """`Rectlin`, but at most `xcut`."""
@@ -45,6 +58,9 @@ class Rectlinclip(Transform):
 
     def __call__(self, x: Tensor) -> Tensor:
         return ops.clip(Rectlin(self.slope)(x), high=self.xcut)
+
+    def bprop(self, y: Tensor) -> Tensor | float:
+        return ops.where(y < self.xcut, Rectlin(self.slope).bprop(y), 0)
 
 
 class Explin(Transform):
@@ -57,6 +73,9 @@ class Explin(Transform):
     def __call__(self, x: Tensor) -> Tensor:
         return ops.elu(x, self.alpha)
 
+    def bprop(self, y: Tensor) -> Tensor | float:
+        return ops.where(y > 0, 1, y + self.alpha)
+
 
 class Normalizer(Transform):
     """x / `divisor`."""
@@ -68,6 +87,9 @@ class Normalizer(Transform):
     def __call__(self, x: Tensor) -> Tensor:
         return x / self.divisor
 
+    def bprop(self, y: Tensor) -> Tensor | float:
+        return 1 / self.divisor
+
 
 class Tanh(Transform):
     """The hyperbolic tangent."""
@@ -75,9 +97,12 @@ class Tanh(Transform):
     def __call__(self, x: Tensor) -> Tensor:
         return ops.tanh(x)
 
+    def bprop(self, y: Tensor) -> Tensor | float:
+        return 1 - y * y
+
 
 class Logistic(Transform):
-    """1 / (1 + exp(-x)). It always has its true gradient, so `shortcut` changes nothing."""
+    """1 / (1 + exp(-x)). Training takes its true gradient; `shortcut` only makes `bprop` 1."""
 
     def __init__(self, name: str | None = None, shortcut: bool = False) -> None:
         super().__init__(name)
@@ -85,6 +110,9 @@ class Logistic(Transform):
 
     def __call__(self, x: Tensor) -> Tensor:
         return ops.sigmoid(x)
+
+    def bprop(self, y: Tensor) -> Tensor | float:
+        return 1 if self.shortcut else y * (1 - y)
 
 
 class Softmax(Transform):
@@ -101,6 +129,9 @@ class Softmax(Transform):
 
     def __call__(self, x: Tensor) -> Tensor:
         return ops.softmax(ops.flatten(x) if x.ndim > 3 else x)
+
+    def bprop(self, y: Tensor) -> Tensor | float:
+        return 1  # the cross-entropy's bprop includes it
 
 
 __getattr__ = neon_names(__name__)

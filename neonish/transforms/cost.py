@@ -3,16 +3,23 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+import numbers
+from collections.abc import Iterable, Mapping, Set
+from typing import Any
 
 import numpy as np
 
-from neonish import ops
+from neonish import autograd, ops
 from neonish.aliases import neon_names
 from neonish.core.configurable import Configurable
 from neonish.core.tensor import Tensor
 from neonish.ops.activation import label_losses
 from neonish.ops.operands import refuse
+from neonish.transforms.suitability import (
+    require_binary_targets,
+    require_distributions,
+    require_probabilities,
+)
 from neonish.transforms.targets import aligned
 
 
@@ -32,6 +39,17 @@ class Cost(Configurable):
             f"{type(self).__name__} must define __call__(y, t), with ops over the last axis; "
             "neon's func and funcgrad are not supported"
         )
+
+    def bprop(self, y: Tensor, t: Tensor) -> Tensor:
+        """neon's: `scale` times the gradient for `y`. Training does not use it.
+
+        A cross-entropy gives that for the logits, to go with an activation's `bprop` of 1.
+        """
+        leaf = ops.detach(y)
+        leaf.attach_grad()
+        with autograd.record():
+            total = self(leaf, t).sum() * self.scale
+        return autograd.gradients(total, [leaf])[0]
 
 
 def _weighted(weights: Tensor, logs: Tensor) -> Tensor:
@@ -59,7 +77,8 @@ class CrossEntropyMulti(Cost):
     """-sum(t * log(y)), in nats or with `usebits` in bits.
 
     `label_smoothing` spreads that share of t evenly over the classes, and `class_weights` then
-    multiply it. The mean is over the rows, not over their weights.
+    multiply it: a list, or a dict in which a class that is left out weighs 1. The mean is over the
+    rows, not over their weights.
     """
 
     def __init__(
@@ -67,31 +86,59 @@ class CrossEntropyMulti(Cost):
         scale: float = 1,
         usebits: bool = False,
         label_smoothing: float = 0.0,
-        class_weights: Iterable[float] | None = None,
+        class_weights: Iterable[float] | Mapping[int, float] | None = None,
     ) -> None:
-        weights = None if class_weights is None else [float(w) for w in class_weights]
         if not 0 <= label_smoothing <= 1:
             raise ValueError(f"label_smoothing is within [0, 1], not {label_smoothing}")
-        if not all(0 <= weight < math.inf for weight in weights or ()):
-            raise ValueError(f"class_weights are finite and at least 0, not {weights}")
         super().__init__()
-        self.scale, self.usebits = scale, usebits
-        self.label_smoothing, self.class_weights = label_smoothing, weights
+        self.scale, self.usebits, self.label_smoothing = scale, usebits, label_smoothing
+        self.class_weights = None if class_weights is None else _checked_weights(class_weights)
 
     def __call__(self, y: Tensor, t: Tensor) -> Tensor:
         y, t = aligned("CrossEntropyMulti", y, t)
+        require_distributions("CrossEntropyMulti", y, t)
+        nats = cross_entropy(y, self._targets(t))
+        return nats / math.log(2) if self.usebits else nats
+
+    def bprop(self, y: Tensor, t: Tensor) -> Tensor:
+        y, t = aligned("CrossEntropyMulti", y, t)
+        t = self._targets(t)
+        return (
+            (y * t.sum(-1, keepdims=True) - t) * self.scale / (math.log(2) if self.usebits else 1)
+        )
+
+    def _targets(self, t: Tensor) -> Tensor:
         classes = t.shape[-1]
         if self.label_smoothing:
             t = t * (1 - self.label_smoothing) + self.label_smoothing / classes
-        if self.class_weights is not None:
-            if (count := len(self.class_weights)) != classes:
-                raise refuse(
-                    "CrossEntropyMulti",
-                    f"{classes} classes need as many class_weights, not {count}",
-                )
-            t = t * np.array(self.class_weights)
-        nats = cross_entropy(y, t)
-        return nats / math.log(2) if self.usebits else nats
+        if self.class_weights is None:
+            return t
+        weights = _checked_weights(self.class_weights)
+        if isinstance(weights, dict):
+            if (last := max(weights, default=0)) >= classes:
+                problem = f"class_weights has the class {last}, but there are {classes}, from 0"
+                raise refuse("CrossEntropyMulti", problem)
+            weights = [weights.get(label, 1.0) for label in range(classes)]
+        if len(weights) != classes:
+            problem = f"{classes} classes need as many class_weights, not {len(weights)}"
+            raise refuse("CrossEntropyMulti", problem)
+        if not any(weights):
+            raise refuse("CrossEntropyMulti", "with class_weights of 0 alone, there is no cost")
+        return t * np.array(weights)
+
+
+def _checked_weights(given: Any) -> list[float] | dict[int, float]:
+    by_class = dict(given.items()) if hasattr(given, "items") else None  # a pandas Series too
+    if isinstance(given, (str, Set)) or not all(
+        isinstance(label, numbers.Integral) and int(label) >= 0 for label in by_class or ()
+    ):
+        raise TypeError(
+            f"class_weights are a list, or a dict from the classes' numbers, not {given!r}"
+        )
+    weights = [float(weight) for weight in (given if by_class is None else by_class.values())]
+    if not all(0 <= weight < math.inf for weight in weights):
+        raise ValueError(f"class_weights are finite and at least 0, not {weights}")
+    return weights if by_class is None else dict(zip(map(int, by_class), weights, strict=True))
 
 
 class CrossEntropyBinary(Cost):
@@ -103,10 +150,16 @@ class CrossEntropyBinary(Cost):
 
     def __call__(self, y: Tensor, t: Tensor) -> Tensor:
         y, t = aligned("CrossEntropyBinary", y, t)
+        require_probabilities("CrossEntropyBinary", y, "Logistic()")
+        require_binary_targets("CrossEntropyBinary", t)
         if y.logits and y.logits[0] == "sigmoid":
             logits = y.logits[1]
             return (t * ops.softplus(-logits) + (1 - t) * ops.softplus(logits)).sum(-1)
         return -(_weighted_log(t, y) + _weighted_log(1 - t, 1 - y)).sum(-1)
+
+    def bprop(self, y: Tensor, t: Tensor) -> Tensor:
+        y, t = aligned("CrossEntropyBinary", y, t)
+        return (y - t) * self.scale
 
 
 class SumSquared(Cost):

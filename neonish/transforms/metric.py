@@ -4,15 +4,24 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeGuard
+
+import numpy as np
 
 from neonish import ops
 from neonish.core import tree
 from neonish.core.configurable import Configurable
 from neonish.core.context import attributed_to
 from neonish.core.tensor import Tensor
+from neonish.ops.operands import as_tensor
 from neonish.transforms.cost import cross_entropy
-from neonish.transforms.targets import aligned, aligned_steps, labels_of, summed
+from neonish.transforms.suitability import (
+    outside_unit_range,
+    require_binary_targets,
+    require_one_class,
+    require_probabilities,
+)
+from neonish.transforms.targets import Scored, aligned, labels_of
 
 
 class Metric(Configurable):
@@ -31,7 +40,9 @@ def _by_class(who: str, y: Tensor, t: Tensor) -> tuple[Tensor, Tensor]:
     """With a column for each class: a single output is the probability of class 1, of two."""
     y, t = aligned(who, y, t)
     if y.shape[-1] > 1:
+        require_one_class(who, t)
         return y, t
+    require_binary_targets(who, t)
     made_by, logits = y.logits or (None, y)
     t = ops.concatenate([1 - t, t], -1)
     if made_by == "sigmoid":
@@ -76,11 +87,16 @@ class LogLoss(Metric):
     metric_names = ["LogLoss"]  # noqa: RUF012
 
     def __call__(self, y: Tensor, t: Tensor) -> Tensor:
-        return cross_entropy(*_by_class("LogLoss", y, t))
+        y, t = _by_class("LogLoss", y, t)
+        require_probabilities("LogLoss", y, "Softmax() or Logistic()")
+        return cross_entropy(y, t)
 
 
 class TopKMisclassification(Metric):
-    """The log loss, the top-1 error and the top-k error. A tie earns its share of the credit."""
+    """The log loss, the top-1 error and the top-k error. A tie earns its share of the credit.
+
+    Outputs that are not probabilities have errors, but a log loss of NaN.
+    """
 
     def __init__(self, k: int) -> None:
         if k < 1:
@@ -94,58 +110,102 @@ class TopKMisclassification(Metric):
         own = ops.where(truth, y, 0).sum(-1, keepdims=True)
         ahead, level = (rank.astype(y.dtype).sum(-1) for rank in (y > own, y == own))
         credits = [ops.clip((k - ahead) / level, 0, 1) for k in (1, self.k)]
-        return [cross_entropy(y, t), *(ops.where(_has_nan(y), 1, 1 - won) for won in credits)]
+        loss = cross_entropy(y, t)
+        if not y.logits:
+            loss = ops.where(outside_unit_range(y).astype(y.dtype).max(-1) > 0, math.nan, loss)
+        return [loss, *(ops.where(_has_nan(y), 1, 1 - won) for won in credits)]
 
 
 class PrecisionRecall(Metric):
-    """Precision and recall, averaged over the classes within each batch.
+    """Precision and recall over all rows, averaged over the classes that occur or are predicted.
 
-    The outputs count as they are, or with `binarize` as a one for the largest and zeros.
+    The prediction is the largest output. But a single output, and `Logistic` outputs whose targets
+    are not labels, each predict their class from 0.5 on. `binarize=True` takes the largest of
+    several in any case, and `binarize=False` counts the outputs as they are.
     """
 
     metric_names = ["Precision", "Recall"]  # noqa: RUF012
 
-    def __init__(self, num_classes: int, binarize: bool = False, epsilon: float = 1e-6) -> None:
+    def __init__(
+        self, num_classes: int, binarize: bool | None = None, epsilon: float = 1e-6
+    ) -> None:
         self.num_classes, self.binarize, self.epsilon = num_classes, binarize, epsilon
 
-    def __call__(self, y: Tensor, t: Tensor, real: Tensor | None = None) -> list[Tensor]:
-        y, t = aligned("PrecisionRecall", y, t)
+    def __call__(self, y: Tensor, t: Tensor) -> list[Tensor]:
+        return self._ratios(self._counts(Scored.of("PrecisionRecall", y, t)))
+
+    def _counts(self, scored: Scored) -> Tensor:
+        """(3, classes): the hits, the predictions and the true cases."""
+        who, y, t = "PrecisionRecall", scored.y, scored.t
         if y.shape[-1] != self.num_classes:
             raise ValueError(
-                f"PrecisionRecall: num_classes is {self.num_classes}, but the outputs are {y.shape}"
+                f"{who}: num_classes is {self.num_classes}, but the outputs are {y.shape}"
             )
-        if self.binarize and self.num_classes == 1:
+        require_binary_targets(who, t)
+        is_multilabel = y.logits and y.logits[0] == "sigmoid" and not scored.has_labels
+        if self.binarize is not None and not self.binarize:
+            require_probabilities(who, y, "Softmax() or Logistic()")
+        elif self.num_classes == 1 or (self.binarize is None and is_multilabel):
             y = (y > 0.5).astype(y.dtype)
-        elif self.binarize:
-            y = ops.one_hot(y.argmax(-1), self.num_classes)
-        if real is not None:
-            y, t = (ops.where(real[..., None], x, 0) for x in (y, t))
-        rows = range(y.ndim - 1)
-        hits = (y * t).sum(rows)
-        return [(hits / (total.sum(rows) + self.epsilon)).mean() for total in (y, t)]
+        else:
+            if self.binarize is None:
+                require_one_class(who, t)
+            y = ops.where(_has_nan(y)[..., None], 0, ops.one_hot(y.argmax(-1), self.num_classes))
+        if scored.real is not None:
+            y, t = (ops.where(scored.real[..., None], x, 0) for x in (y, t))
+        return ops.stack([x.sum(range(y.ndim - 1)) for x in (y * t, y, t)])
+
+    def _ratios(self, counts: Any) -> list[Any]:
+        """Of a tensor or an array."""
+        hits, predicted, true = counts
+        classes = (predicted + true > 0).astype(counts.dtype).sum()
+        ratios = ((hits / (total + self.epsilon)).sum() for total in (predicted, true))
+        return [ratio / (classes + (classes == 0)) for ratio in ratios]
 
 
-def trunk_of(parts: Any) -> Any:
-    """The first of a tree's outputs or targets, or the targets of a pair with their mask."""
-    return parts[0] if type(parts) in (list, tuple) else parts
+def batch_totals(metric: Callable[..., Any], y: Any, t: Any, mask: Any = None) -> Tensor:
+    """A vector that can be added up over batches and workers, and then goes to `pooled`.
 
-
-def metric_sums(metric: Callable[..., Any], y: Any, t: Any) -> list[Tensor | float]:
-    """The sum over a batch's rows of each of a metric's values, and then the number of rows.
-
-    The rows are the samples, or the real steps of sequences. Of a tree, the trunk is scored.
+    Its last entry is the number of rows: samples, or the real steps of sequences.
     """
     if isinstance(metric, type):
         raise TypeError(f"a metric is an object: write {metric.__name__}()")
     if isinstance(metric, Configurable):
         metric.watch()
-    y, t = trunk_of(y), trunk_of(t)
+
+    def row_values(y: Tensor, t: Tensor) -> list[Tensor]:
+        rows = y.shape[:-1]
+        values = (value.astype(y.dtype) for value in tree.flatten(metric(y, t))[0])
+        return [
+            v.reshape(*rows, -1).mean(-1) if v.shape[: len(rows)] == rows else v.mean()
+            for v in values
+        ]
+
     with attributed_to("metric"):
-        y, t, real = aligned_steps("the metric", y, t)
-        rows = math.prod(y.shape[:-1])
-        count = rows if real is None else real.astype(y.dtype).sum()
-        if isinstance(metric, PrecisionRecall):  # of the whole batch, so it masks by itself
-            return [*(mean * count for mean in metric(y, t, real)), count]
-        values, _ = tree.flatten(metric(y, t))
-        per_row = (v.astype(y.dtype) if v.shape == y.shape[:-1] else ops.mean(v) for v in values)
-        return [*(summed("the metric", value, rows, real) for value in per_row), count]
+        scored = Scored.of("the metric", y, t, mask)
+        if _pools_counts(metric):
+            count = as_tensor(scored.counted(), dtype=scored.y.dtype)
+            return ops.concatenate([metric._counts(scored).reshape(-1), count.reshape(1)])
+        return ops.stack([*scored.totals("the metric", row_values), scored.counted()])
+
+
+def pooled(measure: Callable[..., Any], totals: np.ndarray) -> np.ndarray:
+    """The scores of a whole data set, from the sum of its `batch_totals`."""
+    if _pools_counts(measure):
+        return np.array(measure._ratios(totals[:-1].reshape(3, -1)))
+    return totals[:-1] / max(totals[-1], 1)
+
+
+def _pools_counts(metric: Any) -> TypeGuard[PrecisionRecall]:
+    return type(metric).__call__ is PrecisionRecall.__call__
+
+
+def trunk_of(parts: Any) -> Any:
+    return parts[0] if type(parts) in (list, tuple) else parts
+
+
+def metric_sums(metric: Callable[..., Any], y: Any, t: Any) -> list[Tensor]:
+    *sums, count = totals = batch_totals(metric, trunk_of(y), trunk_of(t))
+    if _pools_counts(metric):
+        sums = [ratio * count for ratio in metric._ratios(totals[:-1].reshape(3, -1))]
+    return [*sums, count]

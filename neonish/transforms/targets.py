@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from neonish import ops
+from neonish.core import tree
 from neonish.core.sequences import Sequences
 from neonish.core.tensor import Tensor
 from neonish.ops.operands import Operand, as_tensor, is_float, refuse
 from neonish.ops.sequences import real_steps, with_lengths, without_padding
+
+_LOGIT_OF_ZERO = -1e4
 
 
 def aligned(who: str, y: Operand, t: Operand) -> tuple[Tensor, Tensor]:
@@ -20,43 +24,150 @@ def aligned(who: str, y: Operand, t: Operand) -> tuple[Tensor, Tensor]:
     """
     y = as_tensor(y)
     t = as_tensor(t, y.backend)
+    _refuse_other_axes(who, y, t)
     if y.ndim > 3 or y.ndim == 1:
         y = _flattened(y)
     rows = y.shape[:-1]
     one_per_row = t.shape[:1] == rows[:1] and t.size == math.prod(rows)
     if not is_float(t.dtype) and y.shape[-1] > 1 and one_per_row:
         return y, ops.one_hot(t.reshape(rows), y.shape[-1])
-    same_samples = t.shape[:1] == y.shape[:1] and t.size == y.size
-    if not same_samples or (t.ndim == y.ndim == 3 and t.shape != y.shape):
+    if (
+        t.shape[:1] != y.shape[:1]
+        or t.size != y.size
+        or (t.ndim == y.ndim == 3 and t.shape != y.shape)
+    ):
         hint = "; class labels must be integers" if t.size == math.prod(rows) else ""
         raise refuse(who, f"the outputs are {y.shape}, but the targets are {t.shape}{hint}")
     return y, t.reshape(y.shape).astype(y.dtype)
 
 
-def aligned_steps(who: str, y: Operand, t: Any) -> tuple[Tensor, Tensor, Tensor | None]:
-    """`aligned`, and for padded sequences which steps (N, T) are real.
-
-    The lengths are those of the targets, or else those of the outputs.
-    """
-    y = as_tensor(y)
-    with y.backend:
-        t = with_lengths(t) if isinstance(t, Sequences) else as_tensor(t)
-    lengths = y.lengths if t.lengths is None else t.lengths
-    if lengths is None or y.ndim != 3 or t.shape[:2] != y.shape[:2]:
-        return *aligned(who, y, t), None
-    labels = t if t.labels is None else t.labels
-    return *aligned(who, y, without_padding(labels, lengths)), real_steps(lengths, y.shape[1])
-
-
-def summed(who: str, values: Tensor, rows: int, real: Tensor | None) -> Tensor:
-    """The sum over the real rows, given a value for each of all `rows`, or their mean."""
-    if real is None:
-        return values.sum() if values.ndim else values * rows
-    if values.shape[:2] != real.shape:
+def _refuse_other_axes(who: str, y: Tensor, t: Tensor) -> None:
+    """Reshaping must not pair an output with the target of another place."""
+    y_axes, t_axes = ([size for size in x.shape[1:] if size != 1] for x in (y, t))
+    if min(len(y_axes), len(t_axes)) > 1 and y.size == t.size and y_axes != t_axes:
+        raise refuse(who, f"the outputs are {y.shape}, but the targets are {t.shape}")
+    has_pixels = t.ndim > 3 and t.shape[1] > 1 and len(t_axes) > 1
+    if has_pixels and y.ndim == 2 and y.logits and y.logits[0] == "softmax":
         raise refuse(
-            who, f"padded sequences need a value for each step, {real.shape}, not {values.shape}"
+            who,
+            f"the targets {t.shape} have channels for each pixel, but Softmax() spans the whole "
+            "image; for one at each pixel, end the model with ops.softmax(x, axis=1)",
         )
-    return ops.where(real.reshape(real.shape + (1,) * (values.ndim - 2)), values, 0).sum()
+
+
+class Scored(NamedTuple):
+    """Aligned outputs and targets, and which of their rows count."""
+
+    y: Tensor
+    t: Tensor
+    real: Tensor | None  # (N,) or (N, T): false for padding, and where a mask is all zero
+    unpadded: Tensor | int  # the number of rows that are not padding
+    mask: Tensor | None  # with an entry for each row or for each output
+    has_labels: bool  # were the targets given as the classes' numbers?
+
+    @classmethod
+    def of(cls, who: str, y: Operand, t: Any, mask: Operand | None = None) -> Scored:
+        """The lengths of sequences are those of the targets, or else those of the outputs."""
+        y = as_tensor(y)
+        if y.shape[-1:] == (1,) and y.logits and y.logits[0] == "softmax":
+            raise refuse(who, "the softmax of a single output is always 1; use Logistic()")
+        with y.backend:
+            t = with_lengths(t) if isinstance(t, Sequences) else as_tensor(t)
+            mask = None if mask is None else as_tensor(mask)
+        lengths, real = y.lengths if t.lengths is None else t.lengths, None
+        if mask is not None and not is_float(t.dtype) and t.size == mask.size:
+            t = ops.where(mask.reshape(t.shape) == 0, 0, t)  # a masked label may be anything
+        if lengths is not None and y.ndim == 3 and t.shape[:2] == y.shape[:2]:
+            t = without_padding(t if t.labels is None else t.labels, lengths)
+            real = real_steps(lengths, y.shape[1])
+        y, t = aligned(who, y, t)
+        rows, has_labels = y.shape[:-1], t.labels is not None
+        unpadded = math.prod(rows) if real is None else real.astype(y.dtype).sum()
+        if real is not None and not y.logits:  # so that padding passes for probabilities
+            y = ops.where(real[..., None], y, _harmless(y))
+        if mask is not None:
+            if mask.shape[:1] != rows[:1] or mask.size not in (y.size, math.prod(rows)):
+                raise refuse(who, f"a mask of {mask.shape} does not fit outputs {y.shape}")
+            mask = mask.reshape(*rows, -1).astype(y.dtype)
+            y, t = _masked(y, mask), ops.where(mask == 0, 0, t)
+            unmasked = abs(mask).max(-1) != 0
+            real = unmasked if real is None else real & unmasked
+        return cls(y, t, real, unpadded, mask, has_labels)
+
+    def counted(self) -> Tensor | int:
+        """The number of rows that count."""
+        return self.unpadded if self.real is None else self.real.astype(self.y.dtype).sum()
+
+    def totals(self, who: str, function: Callable[[Tensor, Tensor], Any]) -> list[Tensor]:
+        """For each tensor that `function(y, t)` returns, its sum over the rows that count.
+
+        A tensor without axes is a mean over the rows. If the rows cannot be told apart in it, those
+        that do not count are all given one constant value, whose share is then taken off.
+        """
+        y, real, rows = self.y, self.real, math.prod(self.y.shape[:-1])
+
+        def results(y: Tensor, t: Tensor) -> list[Tensor]:
+            found, _ = tree.flatten(function(y, t))
+            if not found:
+                raise TypeError(f"{who} must return a tensor, computed with ops")
+            for value in found:
+                if value.size > y.size:
+                    raise refuse(
+                        who,
+                        f"it made {value.shape} of outputs and targets of {y.shape}, so two "
+                        "operands were broadcast against each other; return a value for each row",
+                    )
+            return found
+
+        def total(value: Tensor) -> Tensor:
+            return value.sum() if value.ndim else value * rows
+
+        values = results(y, self.t)
+        if real is None:
+            return list(map(total, values))
+        if all(value.shape[: real.ndim] == real.shape for value in values):
+            masks = (real.reshape(real.shape + (1,) * (v.ndim - real.ndim)) for v in values)
+            return [ops.where(mask, v, 0).sum() for mask, v in zip(masks, values, strict=True)]
+        mixed, blank = (results(*self._blanked(keep)) for keep in (real, real & False))
+        share = 1 - self.counted() / rows
+        surplus = (ops.detach(total(value)) * share for value in blank)
+        return [
+            total(value) - ops.where(ops.all_finite(extra), extra, 0)
+            for value, extra in zip(mixed, surplus, strict=True)
+        ]
+
+    def _blanked(self, keep: Tensor) -> tuple[Tensor, Tensor]:
+        keep = keep[..., None]
+        y = ops.where(keep, self.y, _harmless(self.y) if self.mask is None else 0)
+        if self.y.logits:
+            y.logits = self.y.logits[0], ops.where(keep, self.y.logits[1], 0)
+        return y, ops.where(keep, self.t, 0)
+
+
+def _harmless(y: Tensor) -> float:
+    """An output that has a finite cost under any of the usual formulae."""
+    return 1 / max(y.shape[-1], 2)
+
+
+def _masked(y: Tensor, mask: Tensor) -> Tensor:
+    """`y` and its logits, with zeros where the mask has them, and the gradient times the mask."""
+    made_by, source = y.logits or (None, y)
+    source = scale_gradient(source, mask)
+    if made_by == "sigmoid":
+        return ops.sigmoid(ops.where(mask == 0, _LOGIT_OF_ZERO, source))
+    masked = ops.where(mask == 0, 0, ops.softmax(source) if made_by else source)
+    masked.logits = (made_by, source) if made_by else None
+    return masked
+
+
+def scale_gradient(x: Tensor, factor: Tensor | float) -> Tensor:
+    """The values of `x`, whose gradient is multiplied by `factor` on its way back."""
+    if not x.requires_grad or (not isinstance(factor, Tensor) and factor == 1):
+        return x
+    fixed = ops.detach(x)
+    y = fixed + (x - fixed) * factor
+    y.lengths = x.lengths
+    return y
 
 
 def labels_of(t: Tensor) -> Tensor:

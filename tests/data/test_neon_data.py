@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
+from neonish.core.sequences import Sequences
 from neonish.data import CIFAR10, IMDB, MNIST, PTB, Dataset, Shakespeare, Text
 from neonish.data.hdf5iterator import HDF5Iterator, HDF5IteratorAutoencoder, HDF5IteratorOneHot
 from neonish.data.image import zca_whiten
@@ -28,12 +29,38 @@ def spelled(text, ids):
     return ["".join(text.index_to_token[i] for i in row) for row in ids]
 
 
+def pieces(text, part):
+    """The real tokens of each row of a batch's inputs or targets."""
+    values, lengths = part if isinstance(part, Sequences) else (part, [None] * len(part))
+    rows = spelled(text, values.argmax(2) if values.ndim == 3 else values)
+    return [row[:length] for row, length in zip(rows, lengths, strict=True)]
+
+
 def test_each_batch_of_text_continues_the_one_before(tmp_path):
     text = Text(3, write(tmp_path / "t.txt", "abcdefghijklmn"))
-    assert (text.nclass, text.ndata, text.nbatches, text.shape) == (12, 4, 2, (3, 12))
-    batches = [(spelled(text, x.argmax(2)), spelled(text, t)) for x, t in text.batches()]
-    assert batches == [(["abc", "ghi"], ["bcd", "hij"]), (["def", "jkl"], ["efg", "kla"])]
-    assert [part.shape for part in next(iter(text))] == [(2, 3, 12)] * 2
+    assert (text.nclass, text.nout, text.ndata, text.nbatches) == (14, 14, 5, 3)
+    assert [(pieces(text, x), pieces(text, t)) for x, t in text.batches()] == [
+        (["abc", "jkl"], ["bcd", "klm"]),
+        (["def", "m"], ["efg", "n"]),
+        (["ghi"], ["hij"]),
+    ]
+    assert [t.shape for _, t in text] == [(2, 3, 14), (2, 3, 14), (1, 3, 14)]
+
+
+@pytest.mark.parametrize("size", [2, 3, 4, 6, 7, 8, 12, 13, 14, 25, 26])
+@pytest.mark.parametrize("lanes", [1, 2, 5])
+def test_text_serves_every_token_once_and_never_wraps(size, lanes):
+    letters = "abcdefghijklmnopqrstuvwxyz"[:size]
+    text = Text(3, "letters", text=letters, batch_size=lanes)
+    batches = [pieces(text, t) for _, t in text.batches()]
+    assert len(batches) == text.nbatches
+    by_lane = [rows[lane] for lane in range(lanes) for rows in batches if lane < len(rows)]
+    assert "".join(by_lane) == letters[1:] and len(by_lane) == text.ndata
+
+
+def test_a_short_last_piece_is_reversed_within_its_length():
+    text = Text(3, "letters", text="abcde", reverse_target=True)
+    assert pieces(text, next(text.batches())[1]) == ["cba", "ed"] and not text.continues
 
 
 @pytest.mark.parametrize("onehot", [False, True])
@@ -48,19 +75,24 @@ def test_text_for_sequence_to_sequence(tmp_path, onehot):
 
 
 def test_text_that_cannot_be_served_says_why(tmp_path):
-    with pytest.raises(ValueError, match="6 tokens do not fill a batch of 2 x 4"):
-        Text(4, write(tmp_path / "t.txt", "abcdef"))
+    with pytest.raises(ValueError, match="too few"):
+        Text(4, write(tmp_path / "t.txt", "a"))
     with pytest.raises(ValueError, match="vocab lacks: 'f'"):
-        Text(3, tmp_path / "t.txt", vocab=set("abcde"))
+        Text(4, write(tmp_path / "t.txt", "abcdef"), vocab=set("abcde"))
 
 
 def test_shakespeare_and_valid_files_split_off_the_last_tenth(tmp_path):
     path = write(tmp_path / "shakespeare_input.txt", "ab" * 18 + "abcd")
     data = Shakespeare(2, tmp_path)
     assert (data.train_iter.ndata, data.train_iter.vocab) == (18, list("abcd"))
-    assert spelled(data.valid_iter, data.valid_iter.X[:, 0]) == ["ab", "cd"]
+    assert pieces(data.valid_iter, next(data.valid_iter.batches())[1]) == ["bc", "d"]
     assert Text.create_valid_file(path)[1].endswith("input_valid.txt")
     assert (tmp_path / "shakespeare_input_valid.txt").read_text() == "abcd"
+    Text.create_valid_file(path, 0.2)
+    notes = write(tmp_path / "shakespeare_input_valid.txt", "my own")
+    with pytest.raises(FileExistsError, match="input_valid"):
+        Text.create_valid_file(path)
+    assert notes.read_text() == "my own"
 
 
 def test_ptb_shares_the_training_vocabulary(tmp_path):
@@ -68,7 +100,7 @@ def test_ptb_shares_the_training_vocabulary(tmp_path):
         write(tmp_path / f"ptb.{part}.txt", line)
     data = PTB(2, tmp_path, False, "newline_tokenizer", get_prev_target=True)
     assert data.valid_iter.vocab == ["<eos>", "a", "b", "c"]
-    assert next(data.test_iter.batches())[0].tolist() == [[2, 1], [1, 0]]
+    assert next(data.test_iter.batches())[0].values.tolist() == [[2, 1], [1, 0]]
     assert (data.train_iter.shape, data.valid_iter.shape) == ([(2,), (2,)], (2,))
 
 

@@ -89,17 +89,18 @@ def test_a_lookup_table_takes_neons_forms_of_ids(cpu, shape):
 
 
 @pytest.mark.parametrize(
-    "id, message", [(0.5, "row 1 .* not a whole number"), (5, "id 5 in row 1")]
+    "id, message",
+    [(0.5, "not a whole number in row 1"), (5, "id 5 in row 1"), (2**24 + 1, "as integers")],
 )
 def test_a_bad_token_id_is_named(backend, id, message):
     with pytest.raises(ValueError, match=message):
         Model([LookupTable(5, 2)]).get_outputs(np.array([[1.0, 2.0], [3.0, id]]))
 
 
-def test_identity_init_and_update_false_freeze_their_layers(cpu):
+def test_update_false_freezes_a_layer_and_identity_init_does_not(cpu):
     table, fixed, free = LookupTable(3, 4, update=False), Linear(3, IdentityInit()), Linear(2)
     Sequential([table, fixed, free])(np.array([[0, 1]]))
-    assert [layer.W.frozen for layer in (table, fixed, free)] == [True, True, False]
+    assert [layer.W.frozen for layer in (table, fixed, free)] == [True, False, False]
     assert_close(fixed.W, np.eye(3, 4))
 
 
@@ -203,8 +204,8 @@ def test_neons_own_training_loop_takes_the_step_that_fit_takes(make_backend):
 
 def test_precision_and_recall(cpu):
     y, t = np.array([[0.9, 0.1], [0.6, 0.4], [0.2, 0.8]]), np.array([0, 1, 1])
-    assert_close(PrecisionRecall(2, binarize=True)(y, t), [0.75, 0.75])
-    assert_close(PrecisionRecall(2)(y, t), [(0.9 / 1.7 + 1.2 / 1.3) / 2, (0.9 + 0.6) / 2])
+    assert_close(PrecisionRecall(2)(y, t), [0.75, 0.75])
+    assert_close(PrecisionRecall(2, False)(y, t), [(0.9 / 1.7 + 1.2 / 1.3) / 2, (0.9 + 0.6) / 2])
 
 
 def test_a_model_prints_in_neons_words(cpu):

@@ -1,0 +1,70 @@
+"""A parameter's initial values, drawn and written block by block so that no copy of it is held."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from neonish.core.graph import Value
+from neonish.core.layout import Shape
+from neonish.core.tensor import Tensor
+from neonish.initializers import Constant, Initializer
+
+if TYPE_CHECKING:
+    from neonish.layers.base import Layer
+
+_most_values: ContextVar[float] = ContextVar("most_values", default=math.inf)
+_skipped: ContextVar[bool] = ContextVar("initial_values_skipped", default=False)
+
+
+@contextmanager
+def parameters_within(values: int) -> Iterator[None]:
+    """Refuse to make a larger parameter in a block, whose sizes come from a file."""
+    token = _most_values.set(values)
+    try:
+        yield
+    finally:
+        _most_values.reset(token)
+
+
+@contextmanager
+def without_initial_values() -> Iterator[None]:
+    """Have the library's layers start at zero and draw nothing, since weights will be loaded.
+
+    A custom layer still gets its values: it may keep them where no file reaches.
+    """
+    token = _skipped.set(True)
+    try:
+        yield
+    finally:
+        _skipped.reset(token)
+
+
+def as_shape(shape: int | Iterable[int]) -> Shape:
+    return tuple(np.atleast_1d(shape).astype(int).tolist())  # type: ignore[arg-type]
+
+
+def initial_blocks(layer: Layer, shape: Shape, init: Any) -> Iterator[np.ndarray]:
+    """What `init` gives for a shape, as consecutive blocks of rows. A vector is a column."""
+    if isinstance(init, type):
+        raise TypeError(f"an initializer is an object: write {init.__name__}(...)")
+    if math.prod(shape) > _most_values.get():
+        raise ValueError(f"weights of the shape {shape} are more than the file holds")
+    if _skipped.get() and type(layer).__module__.startswith("neonish."):
+        init = 0
+    init = init if isinstance(init, Initializer) else Constant(init)
+    return init._blocks((*shape, 1, 1)[: max(len(shape), 2)], layer.be)
+
+
+def write_blocks(tensor: Tensor, blocks: Iterable[np.ndarray], first_row: int = 0) -> None:
+    """Write arrays one after the other into a contiguous tensor."""
+    offset_bytes = first_row * math.prod(tensor.shape[1:]) * tensor.dtype.itemsize
+    for block in blocks:
+        value = Value(block.shape, tensor.dtype)
+        tensor.backend.write(tensor.buffer.part(offset_bytes, value.nbytes()), value, block)
+        offset_bytes += value.nbytes()

@@ -1,0 +1,44 @@
+"""A random stream for each layer that draws, so that no two of them draw the same masks."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from neonish.core.tensor import Tensor
+
+if TYPE_CHECKING:
+    from neonish.backends.base import Backend
+    from neonish.layers.base import Layer
+
+_last_stream: WeakKeyDictionary[Backend, int] = WeakKeyDictionary()
+
+
+def new_random_state(layer: Layer) -> Tensor:
+    """[seed, stream, calls], as `neonish.ops.random` reads it.
+
+    In a model the streams are counted up for each backend, which leaves its generator to the
+    weights. A layer outside a model has no position to count from, and draws its number.
+    """
+    be = layer.be
+    stream = _next_stream(be, layer.position) if layer.position else be.rng.randint(2**16, 2**31)
+    return be.array([be.rng_seed, stream, 0], np.int64)
+
+
+def separate_streams(root: Layer) -> None:
+    """Give new streams to layers that have the same as another, as copies of one layer do."""
+    found = (layer.tensors().get("random_state") for layer in root.walk())
+    states = {state: state.get() for state in found if state is not None and state.shape == (3,)}
+    last = max((int(values[1]) for values in states.values()), default=0)
+    taken = set()
+    for state, (seed, stream, calls) in states.items():
+        if (seed, stream) in taken:
+            state.set(np.array([seed, _next_stream(state.backend, last + 1), calls]))
+        taken.add((seed, stream))
+
+
+def _next_stream(backend: Backend, least: int) -> int:
+    stream = _last_stream[backend] = max(least, _last_stream.get(backend, 0) + 1)
+    return stream

@@ -1,0 +1,78 @@
+"""Do a model's outputs and the targets suit a cost or a metric?
+
+What the last activation settles is refused while tracing. Anything else is tested on the device,
+like an index: the step is discarded, and the error names the row. A NaN passes, since it is the
+guard that finds its cause.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from neonish import ops
+from neonish.core.tensor import Tensor
+from neonish.ops.indexing import require_all
+from neonish.ops.operands import refuse
+
+_ONE = 1.01  # and the rounding of a 16-bit product
+
+
+def outside_unit_range(x: Tensor) -> Tensor:
+    return (x < 0) | (x > _ONE)
+
+
+def require_probabilities(who: str, y: Tensor, activation: str) -> None:
+    """Each output is a probability."""
+    if not y.logits:
+        problem = f"end the model with {activation}, since it takes probabilities and not logits"
+        require_all(who, ~outside_unit_range(y), f"{problem}: an output is outside [0, 1]")
+
+
+def require_distributions(who: str, y: Tensor, t: Tensor) -> None:
+    """The outputs of a row compete, so that raising them all cannot lower a cross-entropy."""
+    made_by, logits = y.logits or (None, y)
+    if y.shape[-1] == 1:
+        raise refuse(who, "it needs an output for each class; one takes CrossEntropyBinary()")
+    if made_by == "sigmoid":
+        raise refuse(
+            who,
+            "after Logistic() it is lowest when every output is 1; end the model with Softmax(), "
+            "or use CrossEntropyBinary()",
+        )
+    if made_by and logits.logits:
+        raise refuse(who, f"the model ends in a softmax of a {logits.logits[0]}; remove the first")
+    if t.labels is None:
+        require_all(who, ~(t < 0), "a target is negative")
+    require_probabilities(who, y, "Softmax()")
+    if not made_by:  # a row may hold several distributions, such as one for each pixel
+        too_much = y.sum(-1) > ops.maximum(t.sum(-1), 1) * _ONE
+        require_all(who, ~too_much, "end the model with Softmax(): outputs add up to more than 1")
+
+
+def require_binary_targets(who: str, t: Tensor) -> None:
+    if t.labels is None:
+        problem = "binary labels are 0 and 1, and a target is outside that range"
+        require_all(who, ~((t < 0) | (t > 1)), problem)
+
+
+def require_one_class(who: str, t: Tensor) -> None:
+    """The targets name one true class for each row."""
+    if t.labels is None:
+        problem = "it needs labels or one-hot rows as targets, and there is no one true class"
+        require_all(who, ~((t.min(-1) < 0) | (t.sum(-1) > _ONE)), problem)
+
+
+def refuse_misplaced_logits(costfunc: Callable[..., Any], y: Tensor) -> None:
+    """`ops.cross_entropy` takes logits, with the classes along axis 1."""
+    if getattr(costfunc, "func", costfunc) is not ops.cross_entropy:
+        return
+    if y.logits:
+        problem = f"takes logits, but the model ends in a {y.logits[0]}; use CrossEntropyMulti()"
+        raise refuse("the cost", f"ops.cross_entropy {problem}")
+    if y.ndim > 2:
+        raise refuse(
+            "the cost",
+            f"ops.cross_entropy would not find the classes of outputs {y.shape}; end the model "
+            "with a softmax over them, and use CrossEntropyMulti()",
+        )
