@@ -102,7 +102,7 @@ class NeonArgparser(configargparse.ArgumentParser):
         add("--caffe", action="store_true", help="pool and scale dropout as Caffe does")
         add("--deterministic", action="store_true", help="the same bits on every run on gpu too")
 
-    def parse_args(  # type: ignore[override]
+    def parse_args(
         self, gen_be: Any = True, args: Sequence[str] | None = None
     ) -> argparse.Namespace:
         """Read `args` or else the command line. Set up logging and, if `gen_be`, the backend."""

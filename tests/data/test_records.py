@@ -61,7 +61,7 @@ def test_a_packed_window_keeps_its_share_of_the_image(tmp_path):
 def test_a_failed_pack_names_the_image_and_keeps_the_old_file(tmp_path, capsys):
     out, path = shutil.copy(VERSION_1, tmp_path / "old.h5"), photos(tmp_path / "p") / "dog/001.png"
     path.write_bytes(path.read_bytes()[:100])
-    assert main(["pack", str(tmp_path / "p"), str(out)]) == 1
+    assert main(["pack", str(tmp_path / "p"), str(out), "--overwrite"]) == 1
     assert "dog/001.png" in capsys.readouterr().err
     assert out.read_bytes() == VERSION_1.read_bytes() and len(list(tmp_path.iterdir())) == 2
     with pytest.raises(ValueError, match="its own input"):
