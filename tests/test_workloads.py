@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from neonish.backends import create_backend
+from neonish.core.optimizer_state import state_of
 from neonish.data import ArrayIterator
 from neonish.layers import GeneralizedCost
 from neonish.models.workloads import WORKLOADS
@@ -48,7 +49,7 @@ class Run:
 
     def tensors(self):
         named = self.model.named_tensors()
-        states = {f"{n}/{key}": s for n, t in named.items() for key, s in t.optimizer_state.items()}
+        states = {f"{n}/{key}": s for n, t in named.items() for key, s in state_of(t).items()}
         return named | states
 
     def values(self):

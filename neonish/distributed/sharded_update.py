@@ -14,7 +14,7 @@ from neonish.core.graph import Value
 from neonish.core.tensor import Tensor
 from neonish.core.workers import world
 from neonish.distributed.exchange import Gradient, buckets, padded, sum_over_ranks
-from neonish.distributed.shards import arrange_state, block_shape, own_rows
+from neonish.distributed.shards import block_shape, own_rows
 from neonish.ops.collective import all_gather, all_reduce, reduce_scatter
 from neonish.ops.sparse import Rows, RowSparse, StandIn, take_rows, write_rows
 
@@ -45,8 +45,6 @@ def update_in_shards(gradients: Mapping[Tensor, Gradient], update: Update) -> No
                 own_gradients[rows] = _if_owned(rows, gradient.rows)
             else:
                 own_gradients[param] = gradient
-    for param in own:
-        arrange_state(param, sharded=True)
 
     update(own_gradients)
 

@@ -14,6 +14,7 @@ import numpy as np
 from neonish import ops
 from neonish.core.context import scoped
 from neonish.core.layout import Shape, ceil_div
+from neonish.core.optimizer_state import state_of
 from neonish.core.tensor import Tensor
 from neonish.core.workers import team, world
 from neonish.ops.collective import all_reduce
@@ -64,7 +65,7 @@ def with_state(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
     """Each tensor, and after it its optimizer state."""
     for tensor in tensors:
         yield tensor
-        yield from (state for _, state in sorted(tensor.optimizer_state.items()))
+        yield from (state for _, state in sorted(state_of(tensor).items()))
 
 
 def any_sharded(tensors: Iterable[Tensor]) -> bool:
@@ -78,14 +79,20 @@ def own_part(tensor: Tensor, values: np.ndarray) -> np.ndarray:
 
 
 def arrange_state(param: Tensor, sharded: bool) -> None:
-    """Split `param`'s optimizer state over the ranks or put it together, whichever is wanted."""
+    """Optimizers arrange their own state."""
+
+
+def arranged_like(param: Tensor, state: Tensor) -> Tensor:
+    """An optimizer's `state` on the backend of `param`, and sharded just if that is."""
+    is_sharded = param.whole_shape is not None
     with scoped(trace=None):
-        for name, state in sorted(param.optimizer_state.items()):
-            if state.ndim and sharded != (state.whole_shape is not None):
-                arranged = param.backend.array(own_block(state.get()) if sharded else whole(state))
-                arranged.whole_shape = state.shape if sharded else None
-                param.optimizer_state[name] = arranged
-                state.revise()
+        state.move_to(param.backend)
+        if not state.ndim or is_sharded == (state.whole_shape is not None):
+            return state
+        arranged = param.backend.array(own_block(state.get()) if is_sharded else whole(state))
+    arranged.whole_shape = state.shape if is_sharded else None
+    state.revise()
+    return arranged
 
 
 def squared_norm(params: Sequence[Tensor], gradients: Sequence[Tensor | RowSparse]) -> Tensor:

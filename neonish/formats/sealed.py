@@ -18,14 +18,16 @@ from typing import Any, BinaryIO
 import h5py
 import numpy as np
 
+from neonish.core.tensor import Tensor
 from neonish.formats.atomic import replacing
 
-VERSION = 1
+VERSION = 2
 SEAL_BYTES = 512
 MAGIC = b"neonish checkpoint\n"
 HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
 _VERSION_LINE = re.compile(re.escape(MAGIC) + rb"format version (\d{1,9})\n")
 _SEAL = re.compile(_VERSION_LINE.pattern + rb"bytes (\d{1,19})\nsha256 ([0-9a-f]{64})\n\0+")
+_BLOCK_BYTES = 1 << 20
 
 Path = str | os.PathLike[str]
 
@@ -37,51 +39,121 @@ def is_sealed(path: Path) -> bool:
     return bool(start) and (MAGIC.startswith(start[: len(MAGIC)]) or b"\nsha256 " in start)
 
 
-def write(path: Path, manifest: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> None:
-    """Write atomically. The names of `arrays` are HDF5 paths."""
+def write(path: Path, manifest: Mapping[str, Any], arrays: Mapping[str, Any]) -> None:
+    """Write atomically, one array or tensor at a time. Their names are HDF5 paths."""
     text = json.dumps({**manifest, "arrays": list(arrays)}).encode()
-    image = io.BytesIO()  # so that a full disk is a plain OSError, and not one from inside HDF5
-    with h5py.File(image, "w", userblock_size=SEAL_BYTES) as file:
-        file.attrs["format_version"] = VERSION
-        file["manifest"] = np.frombuffer(text, np.uint8)
-        for name, array in arrays.items():
-            file[name] = array
-    body = image.getbuffer()[SEAL_BYTES:]
-    with replacing(path) as temporary, open(temporary, "wb") as target:
-        target.write(seal_for(body))
-        target.write(body)
+    with replacing(path) as temporary:
+        with _Output(temporary, "w+") as output:
+            with h5py.File(output, "w", userblock_size=SEAL_BYTES) as file:
+                file.attrs["format_version"] = VERSION
+                file["manifest"] = np.frombuffer(text, np.uint8)
+                for name, array in arrays.items():
+                    file[name] = _on_the_host(array)
+                    output.raise_if_failed()
+            output.raise_if_failed()
+        with open(temporary, "r+b") as target:
+            target.seek(SEAL_BYTES)
+            seal = _seal(_checksum(target), target.tell())
+            target.seek(0)
+            target.write(seal)
 
 
-def seal_for(body: bytes | memoryview) -> bytes:
-    lines = (
-        f"format version {VERSION}\nbytes {SEAL_BYTES + len(body)}\n"
-        f"sha256 {hashlib.sha256(body).hexdigest()}\n"
-    )
+class _Output(io.FileIO):
+    """Keeps a full disk from the HDF5 library, which does not recover from a failed write."""
+
+    _error: OSError | None = None
+
+    def write(self, data: Any) -> int:
+        left = whole = memoryview(data).cast("B")
+        try:
+            while left and not self._error:
+                left = left[super().write(left) :]
+        except OSError as error:
+            self._error = error
+        return len(whole)
+
+    def truncate(self, size: int | None = None) -> int:
+        try:
+            super().truncate(size)
+        except OSError as error:
+            self._error = self._error or error
+        return size or 0
+
+    def raise_if_failed(self) -> None:
+        if self._error:
+            raise self._error
+
+
+def _on_the_host(array: Any) -> np.ndarray:
+    if isinstance(array, Tensor):
+        return array.backend.borrow(array.buffer, array.value, array.layout)
+    return np.asarray(array)
+
+
+def seal_for(body: bytes) -> bytes:
+    return _seal(hashlib.sha256(body).hexdigest(), SEAL_BYTES + len(body))
+
+
+def _seal(checksum: str, size: int) -> bytes:
+    lines = f"format version {VERSION}\nbytes {size}\nsha256 {checksum}\n"
     return (MAGIC + lines.encode()).ljust(SEAL_BYTES, b"\0")
 
 
-def read(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+def _checksum(source: BinaryIO) -> str:
+    digest = hashlib.sha256()
+    while block := source.read(_BLOCK_BYTES):
+        digest.update(block)
+    return digest.hexdigest()
+
+
+class StoredArray:
+    """A large array, which stays in its file until NumPy asks for it."""
+
+    def __init__(self, source: io.BufferedReader, dataset: h5py.Dataset, offset: int) -> None:
+        self.shape, self.dtype, self.size = dataset.shape, dataset.dtype, dataset.size
+        self._source, self._offset = source, offset
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        array = np.empty(self.shape, self.dtype)
+        self._source.seek(self._offset)
+        if self._source.readinto(array.reshape(-1).view(np.uint8)) != array.nbytes:
+            raise ValueError(f"{self._source.name} was cut short while it was being loaded")
+        return np.asarray(array, dtype)
+
+
+class _Input(io.BufferedReader):
+    """A file that stays open for as long as a `StoredArray` refers to it."""
+
+    def __del__(self) -> None:
+        self.close()
+
+
+def read(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     """The manifest and the arrays. A file that is not as it was written is a ValueError."""
-    with open(path, "rb") as source:
-        try:
-            size = _verify(source)
-        except ValueError as error:
-            raise ValueError(f"{path} {error}") from None
-        try:
-            with h5py.File(source, "r") as file:
-                manifest = json.loads(_array(file, "manifest", size).tobytes())
-                names = dict.fromkeys(manifest.pop("arrays"))
-                arrays = {}
-                for name in names:
-                    arrays[name] = _array(file, name, size)
-                    size -= arrays[name].nbytes
-        except (OSError, ValueError, TypeError, KeyError, AttributeError, RuntimeError) as error:
-            raise ValueError(f"{path} is not a valid checkpoint: {error}") from None
+    source, arrays = _Input(io.FileIO(path)), dict[str, Any]()
+    try:
+        version, size = _verify(source)
+    except ValueError as error:
+        raise ValueError(f"{path} {error}") from None
+    try:
+        with h5py.File(source, "r") as file:
+            if file.attrs.get("format_version", version) != version:
+                raise ValueError("its header has been altered, and names another format version")
+            manifest, left = json.loads(_dataset(file, "manifest", size)[()].tobytes()), size
+            for name in dict.fromkeys(manifest.pop("arrays")):
+                dataset = _dataset(file, name, left)
+                left, offset = left - dataset.nbytes, dataset.id.get_offset()
+                can_wait = offset and _BLOCK_BYTES < dataset.nbytes <= size - offset
+                arrays[name] = (
+                    StoredArray(source, dataset, offset) if can_wait else np.asarray(dataset[()])
+                )
+    except (OSError, ValueError, TypeError, KeyError, AttributeError, RuntimeError) as error:
+        raise ValueError(f"{path} is not a valid checkpoint: {error}") from None
     return manifest, arrays
 
 
-def _verify(source: BinaryIO) -> int:
-    """The file's size, if its seal holds."""
+def _verify(source: BinaryIO) -> tuple[int, int]:
+    """The file's format version and size, if its seal holds."""
     seal, size = source.read(SEAL_BYTES), os.fstat(source.fileno()).st_size
     if not seal:
         raise ValueError("is empty")
@@ -98,22 +170,19 @@ def _verify(source: BinaryIO) -> int:
     if size < SEAL_BYTES:
         raise ValueError(f"is truncated: it has only {size} bytes")
     found = _SEAL.fullmatch(seal)
-    if not found or int(found[1]) != VERSION:
+    if not found or not int(found[1]):
         raise ValueError("has been altered: its header is damaged")
     if size < int(found[2]):
         raise ValueError(f"is truncated: it has {size} of its {int(found[2])} bytes")
-    digest = hashlib.sha256()
-    while block := source.read(1 << 20):
-        digest.update(block)
-    if size != int(found[2]) or digest.hexdigest().encode() != found[3]:
+    if size != int(found[2]) or _checksum(source).encode() != found[3]:
         raise ValueError(
-            f"has been altered or damaged since it was written in format version {VERSION}: "
+            f"has been altered or damaged since it was written in format version {int(found[1])}: "
             "its checksum does not match"
         )
-    return size
+    return int(found[1]), size
 
 
-def _array(file: h5py.File, name: str, most_bytes: int) -> np.ndarray:
+def _dataset(file: h5py.File, name: str, most_bytes: int) -> h5py.Dataset:
     """Plain numbers that lie in this very file: HDF5 could also follow links and load filters."""
     item = file
     for part in name.split("/"):
@@ -123,4 +192,4 @@ def _array(file: h5py.File, name: str, most_bytes: int) -> np.ndarray:
     is_plain = not (item.chunks or item.external or item.is_virtual)
     if not is_plain or item.dtype.kind not in "biuf" or item.nbytes > most_bytes:
         raise ValueError(f"{name} is not a plain array of numbers within the file")
-    return np.asarray(item[()])
+    return item

@@ -1,5 +1,8 @@
 """Layers, costs and optimizers as plain data: each is a class name and constructor arguments.
 
+A layer's `parts` are the sublayers that it holds besides its arguments. They may have been replaced
+or changed since its constructor made them, so they are described too.
+
 A name is looked up among the library's own classes, or those that the caller hands in. Nothing is
 ever imported because a file names it.
 """
@@ -8,7 +11,8 @@ from __future__ import annotations
 
 import inspect
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain, repeat
 from typing import Any
 
 import numpy as np
@@ -18,6 +22,9 @@ from neonish.core.configurable import Configurable
 from neonish.core.tensor import Tensor
 from neonish.initializers import Constant, Initializer
 from neonish.layers import Layer, Sequential
+
+#: Attributes of a layer that may refer to layers or functions, and are no part of its structure.
+_BOOKKEEPING = ("_arguments", "_once_built", "_hybridized")
 
 
 class NeedsCode(ValueError):
@@ -34,11 +41,25 @@ def stock() -> dict[str, Any]:
     return classes | {f"ops.{name}": getattr(ops, name) for name in ops.__all__}
 
 
+def held_layers(value: Any) -> Iterator[tuple[tuple[str, ...], Layer]]:
+    """The layers in lists, tuples and dicts, however nested, with the keys that lead to each."""
+    if isinstance(value, Layer):
+        yield (), value
+    elif isinstance(value, (list, tuple, Mapping)):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            for keys, layer in held_layers(item):
+                yield (str(key), *keys), layer
+
+
+def _holds_layers(value: Any) -> bool:
+    return next(held_layers(value), None) is not None
+
+
 class Encoder:
     """Describes objects. Arrays among their arguments are set aside in `arrays`."""
 
     def __init__(self) -> None:
-        self.arrays: dict[str, np.ndarray] = {}
+        self.arrays: dict[str, np.ndarray | Tensor] = {}
         #: Whatever has been met that cannot be rebuilt without its code.
         self.custom: list[str] = []
         self._stock = stock()
@@ -59,11 +80,11 @@ class Encoder:
             return {"dict": [self.encode(list(pair)) for pair in item.items()]}
         if isinstance(item, (np.ndarray, Tensor)) and item.dtype.kind in "biuf":
             name = f"arguments/{len(self.arrays)}"
-            self.arrays[name] = np.asarray(item)
+            self.arrays[name] = item
             return {"array": name}
         if isinstance(item, Configurable):
             return self._encode_object(item)
-        name = getattr(item, "__name__", type(item).__name__)
+        name = _name_of(item)
         if self._stock.get(f"ops.{name}") is item:
             return {"function": f"ops.{name}"}
         self.custom.append(name)
@@ -82,51 +103,117 @@ class Encoder:
         number = len(self._seen)
         self._seen[id(item)] = number, item
         self.custom += [name] * is_custom
-        config = {key: self.encode(value) for key, value in item.config().items()}
-        return {"class": name, "id": number, "config": config} | (
-            {"custom": True} if is_custom else {}
-        )
+        arguments = item.config()
+        config = {key: self.encode(value) for key, value in arguments.items()}
+        entry = {"class": name, "id": number, "config": config}
+        if isinstance(item, Layer):
+            entry |= self._encode_parts(item, {} if is_custom else arguments)
+        return entry | ({"custom": True} if is_custom else {})
+
+    def _encode_parts(self, layer: Layer, described: Mapping[str, Any]) -> dict[str, Any]:
+        """The `vacancies` are the attributes in which something else may have replaced a layer."""
+        parts, vacancies = {}, {}
+        for name, value in vars(layer).items():
+            if name in described or name in layer.live_attributes or name in _BOOKKEEPING:
+                continue
+            if _holds_layers(value):
+                parts[name] = self.encode(value)
+            elif value is None or inspect.isroutine(value) or _is_empty(value):
+                vacancies[name] = self.encode(value)
+        found = {"parts": parts, "vacancies": vacancies, "is_built": parts and layer.is_built}
+        return {key: value for key, value in found.items() if value}
 
 
 class Decoder:
     """Rebuilds what an `Encoder` described. `classes` are the user's classes and functions."""
 
-    def __init__(self, arrays: Mapping[str, np.ndarray], classes: Iterable[Any] = ()) -> None:
+    def __init__(self, arrays: Mapping[str, Any], classes: Iterable[Any] = ()) -> None:
         self._arrays = arrays
-        self._given = {getattr(item, "__name__", type(item).__name__): item for item in classes}
+        self._given = {_name_of(item): item for item in classes}
         self._given.pop("<lambda>", None)  # that name does not say which one is meant
         self._stock = stock()
         self._made: dict[int, Any] = {}
+        self._postponed: dict[int, Any] = {}  # entries by id
 
-    def decode(self, item: Any) -> Any:
-        if isinstance(item, list):
-            return [self.decode(part) for part in item]
+    def decode(self, item: Any, usual: Any = None) -> Any:
+        """`usual` is what a constructor has put in this place. It stays if `item` describes it."""
         match item:
+            case list(parts) | {"tuple": list(parts)}:
+                is_like = isinstance(usual, (list, tuple, range)) and len(usual) == len(parts)
+                known = usual if isinstance(usual, (list, tuple, range)) else ()
+                found = list(map(self.decode, parts, chain(known, repeat(None))))
+                if is_like and all(map(_is_same, found, usual)):
+                    return usual
+                return found if isinstance(item, list) else tuple(found)
+            case {"dict": list(pairs)}:
+                own = usual if isinstance(usual, Mapping) else {}
+                keyed = ((self.decode(key), value) for key, value in pairs)
+                values = {key: self.decode(value, own.get(key)) for key, value in keyed}
+                is_like = own is usual and list(own) == list(values)
+                return (
+                    own if is_like and all(map(_is_same, values.values(), own.values())) else values
+                )
             case {"float": str(text)}:
                 return float(text)
-            case {"tuple": list(parts)}:
-                return tuple(self.decode(parts))
-            case {"dict": list(pairs)}:
-                return dict(self.decode(pairs))
             case {"array": str(name)}:
-                return self._arrays[name]
+                array = np.asarray(self._arrays[name])
+                is_like = isinstance(usual, (np.ndarray, Tensor)) and np.array_equal(usual, array)
+                return usual if is_like else array
+            case {"same_as": int(number)} | {"id": int(number)} if number in self._made:
+                return self._made[number]
             case {"same_as": int(number)}:
-                if number not in self._made:
+                if number not in self._postponed:
                     raise NeedsCode("an object that could not be rebuilt")
-                return self._made[number]
+                return self.decode(self._postponed.pop(number), usual)
             case {"function": str(name)} | {"object": str(name)}:
-                return self._find(name, item)
+                is_like = usual is not None and name.removeprefix("ops.") == _name_of(usual)
+                return usual if is_like else self._find(name, item)
             case {"class": str(name), "id": int(number), "config": dict(config)}:
-                if not isinstance(kind := self._find(name, item), type):
-                    raise TypeError(f"{name} is not a class")
-                arguments = {key: self.decode(value) for key, value in config.items()}
-                if not isinstance(arguments.get("name"), (str, type(None))):
-                    raise TypeError(f"the name of a {name} is not text")
-                self._made[number] = _construct(kind, arguments)
-                return self._made[number]
+                made = self._made[number] = self._object(name, config, item, usual)
+                if isinstance(made, Layer):
+                    self._fit_parts(made, item)
+                return made
             case dict():
                 raise ValueError(f"an entry has the unknown form {sorted(item)}")
         return item
+
+    def _object(self, name: str, config: dict[str, Any], entry: dict[str, Any], usual: Any) -> Any:
+        if isinstance(usual, Initializer):  # the weights replace what it draws
+            return usual
+        is_like = isinstance(usual, Configurable) and type(usual).__name__ == name
+        kind, own = (type(usual), usual.config()) if is_like else (self._find(name, entry), {})
+        if not isinstance(kind, type):
+            raise TypeError(f"{name} is not a class")
+        arguments = {key: self.decode(value, own.get(key)) for key, value in config.items()}
+        if not isinstance(arguments.get("name"), (str, type(None))):
+            raise TypeError(f"the name of a {name} is not text")
+        settings = {key: value for key, value in arguments.items() if key != "name"}
+        if not is_like or not all(_is_same(value, own.get(key)) for key, value in settings.items()):
+            return _construct(kind, arguments)
+        if "name" in arguments:
+            usual.name = arguments["name"]
+        return usual
+
+    def _fit_parts(self, layer: Layer, entry: dict[str, Any]) -> None:
+        """Those that a custom layer may yet make in its `build` wait until it has."""
+
+        def fit(parts: Mapping[str, Any]) -> None:
+            for name, part in parts.items():
+                if name.startswith("__") or name in _BOOKKEEPING:
+                    raise ValueError(f"{name} is no place for a sublayer")
+                setattr(layer, name, self.decode(part, vars(layer).get(name)))
+
+        taken = {name for name, value in vars(layer).items() if _holds_layers(value)}
+        builds = (
+            entry.get("custom") and entry.get("is_built") and type(layer).build is not Layer.build
+        )
+        parts, vacancies = entry.get("parts", {}), entry.get("vacancies", {})
+        later = {name: part for name, part in parts.items() if builds and name not in taken}
+        if later:
+            self._postponed |= dict(_entries(later))
+            layer._once_built = lambda: fit(later)
+        fit({name: part for name, part in parts.items() if name not in later})
+        fit({name: part for name, part in vacancies.items() if name in taken})
 
     def _find(self, name: str, entry: dict[str, Any]) -> Any:
         known = self._given if entry.get("custom") else self._stock
@@ -135,6 +222,27 @@ class Decoder:
         if name not in known:
             raise ValueError(f"this version of neonish has no {name!r}")
         return known[name]
+
+
+def _entries(item: Any) -> Iterator[tuple[int, Any]]:
+    """The objects that are described anywhere within `item`, by id."""
+    if isinstance(item, dict) and "class" in item and "id" in item:
+        yield item["id"], item
+    if isinstance(item, (list, dict)):
+        for part in item.values() if isinstance(item, dict) else item:
+            yield from _entries(part)
+
+
+def _name_of(item: Any) -> str:
+    return getattr(item, "__name__", type(item).__name__)
+
+
+def _is_empty(value: Any) -> bool:
+    return isinstance(value, (list, tuple, dict)) and not value
+
+
+def _is_same(a: Any, b: Any) -> bool:
+    return a is b or (np.isscalar(a) and np.isscalar(b) and bool(a == b))
 
 
 def _construct(kind: Any, arguments: dict[str, Any]) -> Any:

@@ -77,4 +77,4 @@ def _with_settings(optimizer: Optimizer, settings: dict[str, Any]) -> Optimizer:
             f"Trainer: {type(optimizer).__name__} has no setting {unknown.pop()!r}; "
             f"it has {', '.join(config)}"
         )
-    return type(optimizer)(**config | settings)
+    return optimizer.variant(**settings)

@@ -28,7 +28,7 @@ class NeonModel:
         with reported_as(f"{self.source} cannot be loaded"):
             return neon_pickle.build_layers(self.description, classes), None, None
 
-    def restore(self, model: Model, load_states: bool) -> None:
+    def restore(self, model: Model, load_states: bool, is_new: bool = False) -> None:
         with reported_as(f"{self.source} cannot be loaded"):
             neon_pickle.load_weights(model, self.description, load_states)
         model.journal = Journal()

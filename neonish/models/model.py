@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -16,15 +17,16 @@ from neonish.benchmark import benchmark
 from neonish.callbacks import Callback, Callbacks
 from neonish.core import tree
 from neonish.core.context import context, current_backend
+from neonish.core.optimizer_state import entry_of, state_of
 from neonish.core.tensor import Tensor
 from neonish.core.workers import world
 from neonish.data import DataIterator, as_iterator
-from neonish.data.iterator import DEFAULT_BATCH_SIZE
+from neonish.data.iterator import DEFAULT_BATCH_SIZE, Batch
 from neonish.distributed.shards import any_sharded
 from neonish.formats.checkpoint import Checkpoint, stored_graph
 from neonish.formats.neon_pickle import description_of
 from neonish.layers import GeneralizedCost, Layer, Sequential
-from neonish.layers.base import name_layers
+from neonish.layers.base import name_layers, streaming
 from neonish.layers.describe import describe
 from neonish.models import state
 from neonish.models.files import NeonModel, open_saved
@@ -35,6 +37,7 @@ from neonish.training.guard import Guard
 from neonish.training.history import History, Journal, MeanCost
 from neonish.training.inference import Inference, Scores
 from neonish.training.loop import Hooks, Loop
+from neonish.training.position import start_new_run
 from neonish.training.step import TrainingStep
 
 Path = str | os.PathLike[str]
@@ -105,7 +108,7 @@ class Model(Layer):
         if dataset is not None:
             self.initialize(dataset)
         if saved:
-            saved.restore(self, load_states=not weights_only)
+            saved.restore(self, not weights_only, is_new=True)
 
     # As a layer
 
@@ -171,13 +174,22 @@ class Model(Layer):
                 f"to: a backend is an object such as gen_backend('mkl'), not {backend!r}"
             )
         for tensor in self.named_tensors().values():
-            tensor.move_to(backend)
+            for moved in (tensor, *state_of(tensor).values()):
+                moved.move_to(backend)
         self._backend, self._step, self._inference = backend, None, None
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        """For `copy.deepcopy`: without the plans, which are bound to this model's memory."""
-        return vars(self) | dict.fromkeys(("_step", "_inference", "_loop", "_recorded"))
+        """For copies and pickles: with the optimizer state, and without the backend's plans."""
+        kept = vars(self) | dict.fromkeys(("_backend", "_step", "_inference", "_loop", "_recorded"))
+        if type(self).__init__ is Model.__init__:
+            kept["_arguments"] = (self.layers,), {}  # and not the data that it was made for
+        return kept | {"_entries": [(p, entry_of(p)) for p in self.parameters().existing()]}
+
+    def __setstate__(self, kept: dict[str, Any]) -> None:
+        for param, entry in kept.pop("_entries"):
+            vars(entry_of(param)).update(loaded=dict(entry.loaded), used=dict(entry.used))
+        vars(self).update(kept)
 
     def __str__(self) -> str:
         return describe(self)
@@ -201,6 +213,8 @@ class Model(Layer):
     ) -> History:
         """Train until `num_epochs` are done in all, counting those of earlier calls.
 
+        If that many are done, but with other data or another optimizer, the count starts again.
+
         Args:
             dataset: an iterator, `(X, y)`, or any iterable of batches.
             cost: by default the model's, from an earlier call or a checkpoint.
@@ -217,12 +231,16 @@ class Model(Layer):
             step = self.training_step(cost or self.cost, optimizer or self.optimizer)
             guard = Guard(step, audit, on_fault)
             self.cost, self.optimizer = step.cost, step.optimizer
-            hooks.prepare(self)
+            hooks.prepare(self, data)
             self._loop = Loop(self, data, step, guard, hooks)
             try:
                 return self._loop.run(num_epochs, lambda: self._epoch_fit(data, hooks))
             finally:
                 self._loop = None
+
+    def start_new_run(self) -> None:
+        """Keep the weights, and count epochs, steps and loaded schedules from 0. Provisional."""
+        start_new_run(self)
 
     def _epoch_fit(self, dataset: DataIterator, callbacks: Hooks) -> None:
         """One epoch. As in neon, a subclass can replace it, and then calls the minibatch hooks."""
@@ -283,7 +301,8 @@ class Model(Layer):
 
     def eval(self, dataset: Any, metric: Callable[..., Any]) -> Scores:
         """The means over a data set of a metric, one for each of its names, or of a cost layer."""
-        return self.inference().scores(self._iterator(dataset).batches(), metric)
+        with self._reading(dataset) as batches:
+            return self.inference().scores(batches, metric)
 
     def get_outputs(self, dataset: Any, layer: str | None = None) -> Any:
         """The outputs for an iterator or an array, of the model or of the named layer.
@@ -292,7 +311,8 @@ class Model(Layer):
         """
         if _is_one_batch(dataset, self.be):  # making an iterator would take longer than the model
             return self.inference().outputs([dataset], layer)
-        return self.inference().outputs((x for x, _ in self._iterator(dataset).batches()), layer)
+        with self._reading(dataset) as batches:
+            return self.inference().outputs((x for x, _ in batches), layer)
 
     def classification_report(
         self, dataset: Any, classes: Sequence[str] | None = None
@@ -301,9 +321,16 @@ class Model(Layer):
 
         The classes' names are by default `metadata["classes"]`, or else their numbers.
         """
-        pairs = self.inference().scored_rows(self._iterator(dataset).batches())
         names = self.metadata.get("classes") if classes is None else classes
-        return ClassificationReport.of(pairs, names)
+        with self._reading(dataset) as batches:
+            return ClassificationReport.of(self.inference().scored_rows(batches), names)
+
+    @contextmanager
+    def _reading(self, dataset: Any) -> Iterator[Iterable[Batch]]:
+        """A block for one pass of inference."""
+        data = self._iterator(dataset)
+        with streaming(self, "inference", data.continues):
+            yield self._loop.interruptible(data.batches()) if self._loop else data.batches()
 
     # Files
 
@@ -319,7 +346,7 @@ class Model(Layer):
             Checkpoint.of(self, keep_states)  # which sends this rank's shards
 
     def load_params(self, param_path: Path, load_states: bool = True) -> None:
-        """Load a checkpoint or one of neon's files, matching layers by their position.
+        """Load a checkpoint or one of neon's files, matching layers by name, or else by place.
 
         The count of epochs comes along. If the file does not fit, no weight is changed.
         """
@@ -348,6 +375,10 @@ class Model(Layer):
         saved.restore(self, load_states)
         if self._loop:  # a callback takes back earlier weights, and the run goes on
             self.epoch_index, self.step_index, self.journal = position
+            optimizer = self._loop.step.optimizer
+            steps = optimizer.steps
+            optimizer.adopt(self.parameters().existing())
+            optimizer.steps = steps
 
     def state_dict(self) -> dict[str, np.ndarray]:
         """Copies of the parameters and running statistics, by `layer.attribute`."""

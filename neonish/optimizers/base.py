@@ -1,16 +1,19 @@
-"""What all optimizers share: the learning rate, clipping, and state that lives on the parameter."""
+"""What all optimizers share: the learning rate, clipping, and the state of each parameter."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from numbers import Real
 from typing import Any
+from weakref import WeakSet
 
 from neonish import ops
 from neonish.core.configurable import Configurable
 from neonish.core.context import attributed_to, context, scoped
+from neonish.core.optimizer_state import ByTensor, Record, State, entry_of
 from neonish.core.tensor import Tensor
-from neonish.distributed.shards import squared_norm
-from neonish.ops.sparse import Rows, touched
+from neonish.distributed.shards import arranged_like, squared_norm
+from neonish.ops.sparse import Rows, StandIn, touched
 from neonish.optimizers.schedules import Progress, Schedule
 
 
@@ -20,9 +23,22 @@ class Optimizer(Configurable):
     `gradient_clip_value` clamps each element of a gradient, and `param_clip_value` each new
     weight. `gradient_clip_norm` shrinks the step when the joint L2 norm of all the gradients,
     taken before clamping, exceeds it.
+
+    Each optimizer has its own state for each parameter, and counts its own steps. What a file
+    brought goes to the first optimizer of the same class that meets the parameter.
     """
 
-    live_attributes = frozenset({"learning_rate", "schedule", "name"})
+    live_attributes = frozenset({"learning_rate", "schedule", "name", "steps"})
+    _record: Record
+    _states: ByTensor[State]
+    _variants: WeakSet[Optimizer]
+    _original: Optimizer | None = None  # of a variant
+    _overridden: frozenset[str] = frozenset()  # the settings in which a variant does not follow it
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        self = super().__new__(cls, *args, **kwargs)
+        vars(self).update(_record=Record(cls.__name__), _states=ByTensor(), _variants=WeakSet())
+        return self
 
     def __init__(
         self,
@@ -55,18 +71,111 @@ class Optimizer(Configurable):
         raise NotImplementedError(f"{type(self).__name__} must define rule()")
 
     def state(self, param: Tensor, name: str, scalar: bool = False) -> Tensor:
-        """A tensor that is kept with `param`, at first zeros: like it, or an int64 counter."""
+        """A tensor that is kept for `param`, at first zeros: like it, or an int64 counter."""
         if isinstance(param, Rows) and not scalar:
             return param.of(self.state(param.table, name))
-        if name not in param.optimizer_state:
+        kept = self._state_for(param).tensors
+        if name not in kept:
             shape, dtype = ((), "int64") if scalar else (param.shape, param.dtype)
-            made = param.optimizer_state[name] = param.backend.zeros(shape, dtype)
-            made.whole_shape = None if scalar else param.whole_shape
-        return param.optimizer_state[name]
+            kept[name] = param.backend.zeros(shape, dtype)
+            kept[name].whole_shape = None if scalar else param.whole_shape
+        kept[name] = arranged_like(param, kept[name])
+        return kept[name]
+
+    @property
+    def steps(self) -> int:
+        """The steps that it has taken, which a schedule by step counts. It can be set."""
+        return self._record.steps
+
+    @steps.setter
+    def steps(self, count: int) -> None:
+        self._record.steps = count
 
     def advance_to(self, progress: Progress) -> None:
-        """Say where the next update stands, for the schedule."""
+        """Say where the next update stands, for the schedule. A step may be taken again."""
+        if progress.origin:
+            progress = Progress(progress.epoch, progress.step - progress.origin)
         self.__dict__["_progress"] = progress  # once a step, so without `__setattr__`
+
+    def count_step(self) -> None:
+        """Say that the update at which it stands has been made. Provisional."""
+        self.steps = self._progress.step + 1
+
+    def adopt(self, params: Iterable[Tensor]) -> None:
+        """Take over what a file brought for `params`, if it is for this class. Provisional."""
+        kinds = [*(kind.__name__ for kind in type(self).__mro__), None]
+        for param in params:
+            loaded = entry_of(param).loaded
+            if found := [kind for kind in kinds if kind in loaded]:
+                saved = loaded.pop(found[0])
+                # A parameter that joins later may bring the state of an earlier optimizer.
+                if not self.steps or self._states.get(param):
+                    (self._original or self)._resume(saved.record)
+                own = self._states[param] = State(self._record, saved.tensors)
+                entry_of(param).used[own.record.kind] = own
+
+    def _resume(self, saved: Record) -> None:
+        """Go on with the steps of `saved`, and with the settings that its run had changed.
+
+        A setting for which this optimizer was given another value than that one keeps it.
+        """
+        self.steps = saved.steps
+        self.advance_to(Progress(self._progress.epoch, saved.steps))
+        for name, (first, last) in saved.changed.items():
+            is_setting = name == "learning_rate" or name in self.config()
+            is_untouched = is_setting and name not in self._record.changed
+            if is_untouched and vars(self).get(name) in (first, last):
+                setattr(self, name, last)
+                self._record.changed[name] = first, last
+
+    def _state_for(self, param: Tensor) -> State:
+        param = _whole(param)
+        self.adopt([param])
+        state = self._states[param] = self._states.get(param) or State(self._record)
+        entry_of(param).used[state.record.kind] = state
+        param._optimizer_state = state.tensors
+        return state
+
+    def _take_charge(self, params: Sequence[Tensor]) -> None:
+        """Make this optimizer's states for `params` those that a checkpoint keeps."""
+        states = [(entry_of(_whole(param)), self._state_for(param)) for param in params]
+
+        def again() -> None:  # another optimizer may have taken steps since the last replay
+            for entry, state in states:
+                entry.used[state.record.kind] = state
+
+        if context.trace:
+            context.trace.before_replay.append(again)
+
+    def variant(self, **settings: Any) -> Optimizer:
+        """This optimizer, with other values of some settings, for a group. Provisional.
+
+        It shares the state and the count of steps, and follows every other setting.
+        """
+        variant = type(self)(**self.config() | settings)
+        if "learning_rate" not in settings and variant.learning_rate != self.learning_rate:
+            variant.learning_rate = self.learning_rate  # which some constructors do not take
+        vars(variant).update(_record=self._record, _states=self._states)
+        vars(variant).update(_original=self._original or self, _overridden=frozenset(settings))
+        self._variants.add(variant)
+        return variant
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name.startswith("_") or name not in vars(self):
+            super().__setattr__(name, value)
+            return
+        old, changed = vars(self)[name], self._record.changed
+        if self._original:
+            self._overridden |= {name}
+        elif isinstance(old, Real) and isinstance(value, Real) and value != old:
+            changed[name] = changed.get(name, (float(old),))[0], float(value)
+        self._follow(name, value)
+
+    def _follow(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        for variant in self._variants:
+            if name not in variant._overridden:
+                variant._follow(name, value)
 
     @property
     def current_rate(self) -> float:
@@ -83,6 +192,7 @@ class Optimizer(Configurable):
         self.watch()
         if not params:
             return
+        self._take_charge(params)
         with scoped(recording=False):
             with attributed_to(None, "update"):
                 rate = self._rate_tensor(params[0].backend)
@@ -98,17 +208,27 @@ class Optimizer(Configurable):
         params = [param for param in listed if not param.frozen]
         if params and not params[0].backend.bsz:
             raise ValueError("optimize divides by the backend's batch_size, which is not set")
-        self.advance_to(Progress(epoch, self._progress.step))
+        self.adopt(params)
+        self.advance_to(Progress(epoch, self.steps))
         self.update(params, [param.grad / param.backend.bsz for param in params])
-        self.advance_to(Progress(epoch, self._progress.step + 1))
+        self.count_step()
+        self.advance_to(Progress(epoch, self.steps))
 
     def refuse_own_optimize(self, caller: str) -> None:
         """For a `caller` that takes its steps with `update`, and so would skip it. Provisional."""
-        if type(self).optimize is not Optimizer.optimize:
+        if getattr(self.optimize, "__func__", None) is not Optimizer.optimize:
             raise NotImplementedError(
                 f"{caller} never calls {type(self).__name__}.optimize: write it with ops, as "
                 "rule(param, gradient, rate, shrink) or as update(params, gradients)"
             )
+
+    def __getstate__(self) -> dict[str, Any]:
+        """For copies and pickles: without the rates' tensors, which belong to plans."""
+        return vars(self) | {"_rates": {}}
+
+    def has_run_out(self, progress: Progress) -> bool:
+        """Does its schedule hold the rate at 0 from `progress` on? Provisional."""
+        return self.schedule is not None and self.schedule.has_run_out(progress)
 
     def _rate_tensor(self, backend: Any) -> Tensor:
         """The rate as a tensor, so that a plan need not be traced again when it changes."""
@@ -131,6 +251,10 @@ class Optimizer(Configurable):
             return None
         norm = ops.sqrt(squared_norm(params, gradients))
         return self.gradient_clip_norm / ops.maximum(norm, self.gradient_clip_norm)
+
+
+def _whole(param: Tensor) -> Tensor:
+    return param.param if isinstance(param, StandIn) else param
 
 
 def _clamp(x: Tensor, bound: float | None) -> Tensor:

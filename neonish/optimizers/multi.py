@@ -53,6 +53,22 @@ class MultiOptimizer(Optimizer):
     def current_rate(self) -> float:
         return self.optimizer_mapping["default"].current_rate
 
+    @property
+    def steps(self) -> int:
+        return max(optimizer.steps for optimizer in self.optimizer_mapping.values())
+
+    @steps.setter
+    def steps(self, count: int) -> None:
+        for optimizer in self.optimizer_mapping.values():
+            optimizer.steps = count
+
+    def adopt(self, params: Iterable[Tensor]) -> None:
+        for param in params:
+            self.optimizer_for(param).adopt([param])
+
+    def has_run_out(self, progress: Progress) -> bool:
+        return all(one.has_run_out(progress) for one in self.optimizer_mapping.values())
+
     def advance_to(self, progress: Progress) -> None:
         super().advance_to(progress)
         for optimizer in self.optimizer_mapping.values():

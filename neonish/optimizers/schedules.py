@@ -11,10 +11,11 @@ from neonish.core.configurable import Configurable
 
 
 class Progress(NamedTuple):
-    """How far training has come. Both count from 0, over the model's whole life."""
+    """How far training has come, counting from 0. A schedule gets its optimizer's own steps."""
 
     epoch: int = 0
     step: int = 0
+    origin: int = 0  # if `step` counts a model's steps: the one that was the optimizer's first
 
 
 class Schedule(Configurable):
@@ -39,6 +40,10 @@ class Schedule(Configurable):
     def rate_at(self, learning_rate: float, progress: Progress) -> float:
         """The rate of one step. Schedules by step override this, and the others the next."""
         return self.get_learning_rate(learning_rate, progress.epoch)
+
+    def has_run_out(self, progress: Progress) -> bool:
+        """Is the rate 0 from `progress` on? Provisional."""
+        return False
 
     def get_learning_rate(self, learning_rate: float, epoch: int) -> float:
         """The rate of an epoch, given the optimizer's own."""
@@ -90,3 +95,6 @@ class PolySchedule(Schedule):
 
     def get_learning_rate(self, learning_rate: float, epoch: int) -> float:
         return learning_rate * max(1 - epoch / self.total_epochs, 0) ** self.power
+
+    def has_run_out(self, progress: Progress) -> bool:
+        return progress.epoch >= self.total_epochs and self.power > 0

@@ -1,4 +1,4 @@
-"""Learning-rate schedules that move with every step. Steps count over a model's whole life."""
+"""Learning-rate schedules that move with every step. They count their optimizer's steps."""
 
 from __future__ import annotations
 
@@ -22,6 +22,9 @@ class WarmupSchedule(Schedule):
     def rate_at(self, learning_rate: float, progress: Progress) -> float:
         rate = self.schedule.rate_at(learning_rate, progress) if self.schedule else learning_rate
         return rate * min((progress.step + 1) / max(self.warmup_steps, 1), 1)
+
+    def has_run_out(self, progress: Progress) -> bool:
+        return self.schedule is not None and self.schedule.has_run_out(progress)
 
 
 class CosineSchedule(Schedule):
@@ -47,3 +50,6 @@ class CosineSchedule(Schedule):
         done = min((progress.step - self.warmup_steps) / (self.total_steps - self.warmup_steps), 1)
         share = (1 + math.cos(math.pi * done)) / 2
         return self.final_rate + (learning_rate - self.final_rate) * share
+
+    def has_run_out(self, progress: Progress) -> bool:
+        return progress.step >= self.total_steps and not self.final_rate

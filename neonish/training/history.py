@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -75,17 +75,33 @@ class History:
         return sum(epoch.data_seconds for epoch in self.epochs)
 
 
+class RandomState(NamedTuple):
+    """A backend's random states, as a checkpoint holds them."""
+
+    generator: Any  # what NumPy's `RandomState.get_state` returns
+    dropout: np.ndarray
+
+
 @dataclass
 class Journal:
     """A model's epochs so far, and all else that a run needs in order to go on. Provisional."""
 
     epochs: list[Epoch] = field(default_factory=list)  # only the last can be incomplete
-    #: What the position in the last epoch refers to: the data's sample count, batch size and seed.
+    #: What the position in the last epoch refers to: the data's sample count, batches and order.
     ndata: int = 0
     batch_size: int = 0
     seed: int | None = None
-    #: Set when a checkpoint is loaded with its states, until the next `fit` has ended.
+    shuffled: bool | None = None
+    #: The epochs that `fit` was last asked for on each data set, with the latest last.
+    requests: dict[str, int] = field(default_factory=dict)
+    #: The optimizer of the last `fit` in this process.
+    optimizer: Any = None
+    #: Set when a checkpoint is loaded with its states, until a `fit` has gone on from it.
     is_resuming: bool = False
+    #: What that checkpoint held. Only a `fit` that resumes its run gives it to the backend.
+    random: RandomState | None = None
+    #: With several workers: all their rows of the state that layers carry between batches.
+    carried: dict[Any, np.ndarray] = field(default_factory=dict)
     #: Set while the callbacks of an epoch's end run, when `epoch_index` does not yet count it.
     is_closing_epoch: bool = False
     #: With fp16: the loss scale's state, as tensors once a step has adopted it.

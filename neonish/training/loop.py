@@ -7,19 +7,23 @@ for them only at the end of an epoch, and around a step that a callback has aske
 from __future__ import annotations
 
 import signal
-import warnings
-from collections.abc import Callable, Iterable
+import threading
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from time import perf_counter
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from neonish.core.workers import world
 from neonish.data.iterator import Batch, DataIterator
 from neonish.errors import NumericalError
+from neonish.layers.base import streaming
 from neonish.optimizers.schedules import Progress
 from neonish.training.guard import Guard, Outcome
 from neonish.training.history import Epoch, History, MeanCost
-from neonish.training.signals import DeferredSignals
+from neonish.training.position import Position
+from neonish.training.signals import TERMINATING, DeferredSignals
 from neonish.training.step import TrainingStep
 
 if TYPE_CHECKING:
@@ -27,6 +31,8 @@ if TYPE_CHECKING:
 
 PROGRESS_SECONDS = 0.1
 STEPS_BETWEEN_VOTES = 16  # several ranks have to stop at one step, so they vote on a signal
+#: How long a signal waits for an evaluation to end. Job schedulers allow 10 to 30 s in all.
+EVALUATION_GRACE_SECONDS = 2.0
 
 
 class Hooks:
@@ -37,7 +43,7 @@ class Hooks:
     #: Does `on_interrupt` save the model?
     saves = False
 
-    def prepare(self, model: Model) -> None:
+    def prepare(self, model: Model, data: DataIterator | None = None) -> None:
         """Before the loop looks at the model: the moment to load a checkpoint."""
 
     def on_train_begin(self, epochs: int) -> None: ...
@@ -63,8 +69,8 @@ class Hooks:
         """After training, however it ended."""
 
 
-class _Interrupted(Exception):
-    """A signal has come, and training stands between two steps."""
+class _Interrupted(BaseException):
+    """A signal has come, and training stands between two steps. No callback is to catch this."""
 
 
 class Loop:
@@ -76,59 +82,47 @@ class Loop:
         self.model, self.data, self.step, self.guard, self.hooks = model, data, step, guard, hooks
         self.history = History()
         self._world = world()
-        self._signals = DeferredSignals([signal.SIGINT, *[signal.SIGTERM] * hooks.saves])
+        self._signals = DeferredSignals([signal.SIGINT, *TERMINATING * hooks.saves])
+        self._origin = 0  # the step of the model that was its optimizer's first
 
     def run(self, num_epochs: int, train_epoch: Callable[[], None]) -> History:
         model, hooks = self.model, self.hooks
-        self._find_position()
+        position = Position(model, self.data, self.step.optimizer, num_epochs)
         self._adopt_loss_scale()
         with self._signals:
             try:
-                hooks.on_train_begin(num_epochs)
-                self._warn_if_idle(num_epochs)
-                while model.epoch_index < num_epochs and not self._anyone(model.finished):
-                    self._run_epoch(train_epoch)
-                    self._stop_if_signalled()
+                hooks.on_train_begin(position.num_epochs)
+                position.check()
+                self._run_epochs(position.num_epochs, train_epoch)
                 hooks.on_train_end()
             except _Interrupted:
                 hooks.on_interrupt()
                 self._world.barrier()  # or the launcher would end rank 0 while it saves
                 self._signals.pending = self._signals.pending or signal.SIGINT  # another rank's
             finally:
-                model.journal.is_resuming = model.journal.is_closing_epoch = False
+                model.journal.is_resuming &= position.is_idle
+                model.journal.is_closing_epoch = False
                 hooks.close()
         return self.history
 
-    def _warn_if_idle(self, num_epochs: int) -> None:
-        if (done := self.model.epoch_index) >= num_epochs:
-            reason = f"the number of epochs ({num_epochs}) is a total, and {done} are done"
-        elif self.model.finished:
-            reason = "training has been stopped early, so model.finished is set"
-        else:
-            return
-        warnings.warn(f"fit has nothing to do: {reason}", stacklevel=4)
+    def _run_epochs(self, num_epochs: int, train_epoch: Callable[[], None]) -> None:
+        try:
+            while self.model.epoch_index < num_epochs and not self._anyone(self.model.finished):
+                self._run_epoch(train_epoch)
+                self._stop_if_signalled()
+        except Exception as error:
+            if self._signals.pending:  # it has also reached a process that we depend on
+                raise _Interrupted from error
+            raise
 
-    def _find_position(self) -> None:
-        """Go on where the journal ends, if this is the data that it speaks of."""
-        model, data, journal = self.model, self.data, self.model.journal
-        journal.rewind(model.epoch_index)
-        journal.parts.clear()
-        same_size = not (journal.ndata and data.ndata) or journal.ndata == data.ndata
-        same_batches = same_size and journal.batch_size == data.batch_size
-        if (part := journal.unfinished) and part.costs and not same_batches:
-            warnings.warn(
-                f"epoch {part.index} starts again: it was left after {len(part.costs)} batches "
-                f"of {journal.batch_size} from {journal.ndata} samples, and now there are "
-                f"batches of {data.batch_size} from {data.ndata}",
-                stacklevel=4,
-            )
-            journal.epochs.pop()
-        journal.is_resuming &= same_size
-        if journal.is_resuming and journal.seed is not None and hasattr(data, "seed"):
-            data.seed = journal.seed
-        journal.ndata, journal.batch_size = data.ndata, data.batch_size
-        model.nbatches, model.ndata = data.nbatches, data.ndata
-        journal.seed = getattr(data, "seed", None)
+    def interruptible(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        """The batches of a callback's evaluation, which a signal cuts short if it takes long."""
+        can_stop = self._world.size == 1 and self.model.journal.is_closing_epoch
+        can_stop &= threading.current_thread() is threading.main_thread()
+        for batch in batches:
+            if can_stop and self._signals.waited() > EVALUATION_GRACE_SECONDS:
+                raise _Interrupted
+            yield batch
 
     def _adopt_loss_scale(self) -> None:
         if loss_scale := self.step.loss_scale:
@@ -145,8 +139,10 @@ class Loop:
         epoch = model.journal.current
         done, seconds, started = len(epoch.costs), epoch.seconds, perf_counter()
         self.hooks.on_epoch_begin(epoch.index)
-        train_epoch()
+        with streaming(model, "training", self.data.continues, done):
+            train_epoch()
         self.step.check_replicas()
+        gather_carried_state(model)
         model.nbatches, model.ndata = self.data.nbatches, self.data.ndata  # a stream's, by now
         epoch.seconds, epoch.is_complete = seconds + perf_counter() - started, True
         model.total_cost = MeanCost(epoch.cost)
@@ -155,14 +151,18 @@ class Loop:
         model.journal.is_closing_epoch = True
         try:
             self.hooks.on_epoch_end(epoch.index)
+        except _Interrupted:
+            epoch.is_complete = False  # its steps are kept, and a resumed run evaluates it
+            raise
         finally:
             model.journal.is_closing_epoch = False
-            model.epoch_index = epoch.index + 1
+            model.epoch_index = epoch.index + epoch.is_complete
 
     def train_epoch(self) -> None:
         """Take the steps that are left of the current epoch."""
         model, epoch = self.model, self.model.journal.current
         first_step = model.step_index - len(epoch.costs)
+        self._origin = model.step_index - self.step.optimizer.steps
         batches = iter(self.step.batches(self.data, epoch.index, len(epoch.costs)))
         try:
             self._take_steps(epoch, batches)
@@ -173,8 +173,6 @@ class Loop:
             model.step_index = first_step + len(epoch.costs)
             if isinstance(error, NumericalError) and error.row is not None:
                 self._name_the_sample(error, epoch, error.row)
-            if self._signals.pending and isinstance(error, (OSError, EOFError, RuntimeError)):
-                raise _Interrupted from error  # the signal has reached the data's workers too
             raise
         finally:
             getattr(batches, "close", lambda: None)()
@@ -195,7 +193,8 @@ class Loop:
             if watched and hooks.wants_step("on_minibatch_begin", number):
                 self._record(epoch, guard.drain())
                 hooks.on_minibatch_begin(epoch.index, number)
-            self._record(epoch, guard.submit(batch, Progress(epoch.index, model.step_index)))
+            progress = Progress(epoch.index, model.step_index, self._origin)
+            self._record(epoch, guard.submit(batch, progress))
             model.step_index += 1
             if watched and hooks.wants_step("on_minibatch_end", number):
                 self._record(epoch, guard.drain())
@@ -212,13 +211,28 @@ class Loop:
 
     def _record(self, epoch: Epoch, outcomes: list[Outcome]) -> None:
         for outcome in outcomes:
+            self.step.optimizer.steps += 1
             epoch.add(outcome.cost, outcome.samples)
             if outcome.parts:
                 self.model.journal.parts.append(outcome.parts)
 
     def _stop_if_signalled(self) -> None:
         if self._anyone(self._signals.pending is not None):
+            gather_carried_state(self.model)
             raise _Interrupted
 
     def _anyone(self, flag: bool) -> bool:
         return flag if self._world.size == 1 else any(self._world.all_gather(flag))
+
+
+def gather_carried_state(model: Model) -> None:
+    """Give checkpoints all workers' rows of the recurrent state. Every rank must call this."""
+    workers, journal = world(), model.journal
+    if workers.size == 1:
+        return
+    journal.carried = {
+        tensor: np.concatenate(workers.all_gather(tensor.get(), "gathering recurrent state"))
+        for layer in model.walk()
+        for name, tensor in sorted(layer.tensors().items())
+        if name in layer.per_row_state
+    }

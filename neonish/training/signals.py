@@ -10,6 +10,8 @@ from typing import Any
 
 #: `timeout` and `mpiexec` can deliver one request twice, so a repeat counts only after this long.
 REPEAT_SECONDS = 1.0
+#: What a job scheduler sends, and a terminal that is closed.
+TERMINATING = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
 
 
 class DeferredSignals:
@@ -38,9 +40,13 @@ class DeferredSignals:
         if number:
             signal.raise_signal(number)
 
+    def waited(self) -> float:
+        """The seconds for which a signal has been pending, or 0."""
+        return time.monotonic() - self._received if self.pending else 0.0
+
     def _receive(self, number: int, frame: object) -> None:
         if self.pending is None:
             self.pending, self._received = number, time.monotonic()
-        elif time.monotonic() - self._received > REPEAT_SECONDS:
+        elif self.waited() > REPEAT_SECONDS:
             self.pending = number
             self.__exit__()

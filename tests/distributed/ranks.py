@@ -15,6 +15,7 @@ import pytest
 from neonish import NumericalError, RowSparse, Trainer, autograd, hybridize, kvstore, ops
 from neonish.backends import gen_backend
 from neonish.core.context import set_default_backend
+from neonish.core.optimizer_state import state_of
 from neonish.data import ArrayIterator
 from neonish.distributed import WorkerError, alone, check_replicas, exchange, shard, whole, world
 from neonish.distributed import sync_batch_norm as synchronised
@@ -181,7 +182,7 @@ def fit_with_sparse_gradients(folder):
 def fit_with_a_sharded_table(folder):
     model = fitted(lambda: bag_of_words(sparse_weight=True), IDS)
     table = model.named_tensors()["embed.W"]
-    assert table.shape == table.optimizer_state["velocity"].shape == (-(-13 // world().size), 4)
+    assert table.shape == state_of(table)["velocity"].shape == (-(-13 // world().size), 4)
     model.save_params(folder / "sharded.h5")
     world().barrier()
     with alone():
@@ -230,14 +231,14 @@ def trainer_eager_and_hybridized(folder):
 def trainer_with_sharded_updates(folder):
     model = looped(lambda: bag_of_words(sparse_grad=True), IDS, update_on_kvstore=True)
     for param in model.parameters():
-        assert len(param.optimizer_state["velocity"]) == -(-len(param) // world().size)
+        assert len(state_of(param)["velocity"]) == -(-len(param) // world().size)
     model.save_params(folder / "state.h5")
     world().barrier()
     for saved, param in zip(
         Model(folder / "state.h5").parameters(), model.parameters(), strict=True
     ):
-        velocity = whole(param.optimizer_state["velocity"])
-        np.testing.assert_array_equal(saved.optimizer_state["velocity"].get(), velocity)
+        velocity = whole(state_of(param)["velocity"])
+        np.testing.assert_array_equal(state_of(saved)["velocity"].get(), velocity)
     model.fit(ArrayIterator(IDS, LABELS, nclass=3), cost=COST, optimizer=sgd(), num_epochs=1)
 
     looped(convnet, IMAGES, Adam, hybridize, update_on_kvstore=True)

@@ -5,6 +5,7 @@ import pytest
 
 from neonish import NumericalError, RowSparse, Trainer, autograd, hybridize, ops
 from neonish.backends import create_backend
+from neonish.core.optimizer_state import state_of
 from neonish.data import ArrayIterator
 from neonish.layers import Affine, GeneralizedCost, LookupTable, RecurrentSum
 from neonish.models import Model
@@ -127,7 +128,7 @@ def test_fit_matches_the_dense_path_and_never_sweeps_the_table(backend):
     writers = [one for one in program.plan.launchers if one.node.outputs[0].shape == TABLE.shape]
     assert {one.node.members[-1].op for one in writers} == {"put_rows"}
     written = [buffer.address for one in writers for buffer in one.operands.outputs]
-    tables = embed.W, *embed.W.optimizer_state.values()
+    tables = embed.W, *state_of(embed.W).values()
     assert sorted(written) == sorted(table.buffer.address for table in tables)
     assert embed.W._grad is None
 
@@ -138,7 +139,7 @@ def test_a_refused_step_changes_no_row(cpu):
     with pytest.raises(NumericalError):
         model.fit(data, cost=GeneralizedCost(CrossEntropyMulti()), optimizer=Adam(), num_epochs=1)
     np.testing.assert_array_equal(embed.W.get(), TABLE)
-    assert not embed.W.optimizer_state["m"].get().any()
+    assert not state_of(embed.W)["m"].get().any()
 
 
 def test_a_sharded_table_never_overrides_the_choice_of_update(cpu):

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from neonish import layers
+from neonish.core.optimizer_state import state_of
 from neonish.formats import neon_pickle, pickles
 from neonish.initializers import Constant, Orthonormal
 from neonish.layers import Affine, Conv, GeneralizedCost, Layer, Pooling
@@ -164,9 +165,7 @@ def test_weights_load_by_position_before_a_model_is_built(cpu, tmp_path, knows_i
     model = mlp()
     model.load_params(tmp_path / "new" / "model.pkl.gz")
     assert_close(model.get_outputs(case.data), case.arrays["out_after"])
-    assert_close(
-        model.layers.layers[0].W.optimizer_state["v"], entries(description)[0]["states"][1]
-    )
+    assert_close(state_of(model.layers.layers[0].W)["v"], entries(description)[0]["states"][1])
 
 
 def test_a_file_that_does_not_fit_changes_nothing(cpu):

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from neonish import Trainer, autograd
+from neonish.core.optimizer_state import state_of
 from neonish.initializers import Constant
 from neonish.layers import Affine, GeneralizedCost
 from neonish.models import Model
@@ -46,8 +47,8 @@ def test_clipping_by_norm_shrinks_the_step_and_not_the_statistics(cpu, rule):
     for param, norm in zip(params, (None, 1), strict=True):
         rule(gradient_clip_norm=norm).update([param], [cpu.array([3.0, 4.0])])
     np.testing.assert_allclose(params[1].get() * 5, params[0].get(), rtol=1e-6)
-    for key, state in params[0].optimizer_state.items():
-        assert_close(params[1].optimizer_state[key], state)
+    for key, state in state_of(params[0]).items():
+        assert_close(state_of(params[1])[key], state)
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from neonish.core.optimizer_state import state_of
 from neonish.data import ArrayIterator
 from neonish.initializers import Constant
 from neonish.layers import Affine, Dropout, GeneralizedCost
@@ -51,6 +52,6 @@ def everything(net):
     found = {}
     for name, tensor in net.named_tensors().items():
         found[name] = tensor.get().tobytes()
-        for key, state in tensor.optimizer_state.items():
+        for key, state in state_of(tensor).items():
             found[f"{name}/{key}"] = state.get().tobytes()
     return found

@@ -11,6 +11,7 @@ import pytest
 
 from neonish import ops
 from neonish.backends import create_backend, gen_backend
+from neonish.core.optimizer_state import state_of
 from neonish.formats import sealed
 from neonish.formats.checkpoint import Checkpoint
 from neonish.initializers import Constant, Initializer
@@ -86,7 +87,7 @@ def test_load_params_works_before_and_after_initialisation(trained, path, is_bui
 def test_states_can_be_left_out_at_either_end(trained, path, tmp_path):
     trained.save_params(tmp_path / "light.h5", keep_states=False)
     for loaded in (Model(path, weights_only=True), Model(tmp_path / "light.h5")):
-        assert not any(param.optimizer_state for param in loaded.parameters())
+        assert not any(state_of(param) for param in loaded.parameters())
         np.testing.assert_array_equal(loaded.get_outputs(X), trained.get_outputs(X))
 
 
@@ -119,7 +120,7 @@ def test_caffe_conventions_go_with_the_model_and_not_the_backend(path):
 
 def test_carried_recurrent_state_survives(cpu, path):
     batches = [(X[i : i + 4].reshape(4, 3, 2), Y[i : i + 4]) for i in (0, 4)]
-    model = Model([LSTM(4), RecurrentLast(), Affine(3, activation=Softmax())])
+    model = Model([LSTM(4, reset_cells=False), RecurrentLast(), Affine(3, activation=Softmax())])
     model.fit(batches, GeneralizedCost(CrossEntropyMulti()), Adam(), 1)
     model.save_params(path)
     assert Model(path).fit(batches, num_epochs=2).costs == model.fit(batches, num_epochs=2).costs
@@ -205,7 +206,8 @@ def test_a_full_disk_leaves_the_previous_file_whole(trained, path, monkeypatch):
         (lambda data: data + b"\0", "checksum does not match"),
         (lambda data: data[:-9] + b"!" + data[-8:], "checksum does not match"),
         (lambda data: b"c" + data[1:], "header is damaged"),
-        (lambda data: data.replace(b"version 1", b"version 2", 1), "version 2, which is newer"),
+        (lambda data: data.replace(b"version 2", b"version 3", 1), "version 3, which is newer"),
+        (lambda data: data.replace(b"version 2", b"version 1", 1), "header has been altered"),
         (lambda data: data[512:], "another kind of HDF5"),
         (lambda data: b"label,x\n1,2\n", "is not a neonish checkpoint"),
     ],
@@ -258,7 +260,7 @@ def test_only_plain_arrays_inside_the_file_are_read(path, tmp_path, kind):
 
 def test_the_weights_can_be_read_with_h5py_alone(trained, path):
     with h5py.File(path) as file:
-        assert file.attrs["format_version"] == 1
+        assert file.attrs["format_version"] == 2
         np.testing.assert_array_equal(file["weights/fc/W"], trained.state_dict()["fc.W"])
 
 

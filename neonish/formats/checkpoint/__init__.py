@@ -10,38 +10,30 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-import neonish as neonish
-from neonish.core.tensor import Tensor as Tensor
-from neonish.core.workers import world as world
-from neonish.data.iterator import shard_rows as shard_rows
-from neonish.distributed.shards import own_part as own_part
-from neonish.distributed.shards import whole as whole
 from neonish.formats import sealed
 from neonish.formats.checkpoint.loading import (
     SavedLayer,
-    States,
     as_count,
-    pair_layers,
     read_journal,
+    read_record,
+    read_states,
     take_caffe_flags,
 )
+from neonish.formats.checkpoint.migration import migrated
+from neonish.formats.checkpoint.pairing import pair_layers, require_same_ties, tie_as_saved
 from neonish.formats.checkpoint.saving import Snapshot, plain_metadata
 from neonish.formats.damage import most_values, reported_as
 from neonish.formats.graph import GraphLayer, PortableGraph
-from neonish.formats.graph_capture import BatchDependence as BatchDependence
-from neonish.formats.graph_capture import capture as capture
 from neonish.formats.structure import Decoder, NeedsCode
-from neonish.formats.structure import Encoder as Encoder
-from neonish.layers import Dropout as Dropout
 from neonish.layers import Layer, Sequential
-from neonish.layers import Pooling as Pooling
 from neonish.layers.base import parameters_within
-from neonish.training.history import Epoch as Epoch
 from neonish.training.history import Journal
-from neonish.training.history import all_costs as all_costs
 
 if TYPE_CHECKING:
     from neonish.models.model import Model
+
+#: The keys of the metadata that together say how the data was prepared and split.
+_DATA_RECORD = ("preprocessing", "classes", "split")
 
 
 @dataclass(eq=False)
@@ -49,19 +41,21 @@ class Checkpoint:
     """A manifest of plain data, and the arrays that it names."""
 
     manifest: dict[str, Any]
-    arrays: dict[str, np.ndarray]
+    arrays: dict[str, Any]  # whatever NumPy can read
     source: str = "the checkpoint"  # what messages call it
 
     @classmethod
     def read(cls, path: sealed.Path) -> Checkpoint:
-        return cls(*sealed.read(path), str(path))
+        manifest, arrays = sealed.read(path)
+        with reported_as(f"{path} is not a valid checkpoint"):
+            return cls(migrated(manifest), arrays, str(path))
 
     def write(self, path: sealed.Path) -> None:
         sealed.write(path, self.manifest, self.arrays)
 
     @classmethod
     def of(cls, model: Model, keep_states: bool = True) -> Checkpoint:
-        """A copy of the model as it is now. The states are what only further training needs."""
+        """It shares the model's tensors. The states are what only further training needs."""
         if stored := stored_graph(model):
             return stored.checkpoint(model)
         return cls(*Snapshot(model, keep_states).contents())
@@ -111,30 +105,37 @@ class Checkpoint:
             return f"needs the code of {lacking}: {by_hand}"
         return f"needs the code of {lacking}: use Model(path, classes=[{lacking}]), or {by_hand}"
 
-    def restore(self, model: Model, load_states: bool) -> None:
-        """Load everything into `model`, or nothing if it does not fit."""
-        backend, journal, metadata = model.be, self.journal(), self.metadata
+    def restore(self, model: Model, load_states: bool, is_new: bool = False) -> None:
+        """Load everything into `model`, or nothing if it does not fit.
+
+        A model that `is_new`, or is built only now, gets the file's tied weights.
+        """
+        journal, metadata, manifest = self.journal(), self.metadata, self.manifest
         with self._reading():
-            training, states = self.manifest["training"], self.manifest.get("states")
-            counts = as_count(training["epoch_index"]), as_count(training["step_index"])
-            saved = [SavedLayer(entry, self.arrays) for entry in self.manifest["tensors"]]
-            states = States(states, self.arrays) if states and load_states else None
-            caffe = [bool(flag) for flag in self.manifest["caffe"]]
+            counts = [as_count(manifest["training"][key]) for key in ("epoch_index", "step_index")]
+            records = list(map(read_record, manifest["optimizers"]))
+            saved = [SavedLayer(entry, self.arrays, records) for entry in manifest["tensors"]]
+            if load_states and manifest.get("states"):
+                read_states(manifest["states"], self.arrays, journal)
+            caffe = [bool(flag) for flag in manifest["caffe"]]
+        is_new |= not model.is_built
         if (in_shape := self.in_shape) is not None and not model.is_built:
             take_caffe_flags(model, caffe)
             bound = parameters_within(most_values(self.arrays.values()))
             with reported_as(f"{self.source} does not fit this model"), bound:
                 model.initialize(in_shape)
         pairs = [] if stored_graph(model, self) else pair_layers(saved, model, self.source)
+        require_same_ties(pairs, self.source)
+        if is_new:
+            tie_as_saved(pairs)
         take_caffe_flags(model, caffe)
         for layer, entry in pairs:
-            entry.load_into(layer, with_states=states is not None)
-        if states:
-            states.load_into(backend, journal)
-        elif journal.unfinished:
+            entry.load_into(layer, with_states=journal.is_resuming)
+        if journal.unfinished and not journal.is_resuming:
             journal.epochs.pop()
-        model.journal, model.metadata = journal, model.metadata | metadata
-        model.epoch_index, model.step_index = counts
+        outdated = _DATA_RECORD if "preprocessing" in metadata else ()
+        model.metadata = {k: v for k, v in model.metadata.items() if k not in outdated} | metadata
+        model.journal, (model.epoch_index, model.step_index) = journal, counts
 
     def _reading(self) -> AbstractContextManager[None]:
         return reported_as(f"{self.source} is not a valid checkpoint")
@@ -145,6 +146,7 @@ class StoredGraph(GraphLayer):
 
     def __init__(self, checkpoint: Checkpoint, lacking: str) -> None:
         stored = checkpoint.manifest["graph"]
+        checkpoint.arrays = {key: np.asarray(array) for key, array in checkpoint.arrays.items()}
         arrays = {name: checkpoint.arrays[key] for name, key in stored["arrays"].items()}
         super().__init__(PortableGraph.from_data(stored["program"], arrays), "graph")
         self._checkpoint = checkpoint
@@ -152,7 +154,7 @@ class StoredGraph(GraphLayer):
 
     def checkpoint(self, model: Model) -> Checkpoint:
         keys = self._checkpoint.manifest["graph"]["arrays"]
-        arrays = {keys[name]: tensor.get() for name, tensor in self.tensors().items()}
+        arrays = {keys[name]: tensor for name, tensor in self.tensors().items()}
         manifest = self._checkpoint.manifest | {"metadata": plain_metadata(model)}
         return Checkpoint(manifest, self._checkpoint.arrays | arrays)
 

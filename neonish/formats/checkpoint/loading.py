@@ -2,26 +2,26 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from neonish.backends.base import Backend
+from neonish.core.optimizer_state import Record, State, offer
 from neonish.core.tensor import Tensor
 from neonish.core.workers import world
-from neonish.data.files import some
 from neonish.data.iterator import shard_rows
 from neonish.distributed.shards import own_part
 from neonish.formats.checkpoint.saving import caffe_flags, modal_layers
 from neonish.layers import Layer
-from neonish.training.history import Epoch, Journal
+from neonish.training.history import Epoch, Journal, RandomState
 
 if TYPE_CHECKING:
     from neonish.models.model import Model
 
 
-def read_journal(training: dict[str, Any], costs: np.ndarray) -> Journal:
-    epochs, first = [], 0
+def read_journal(training: dict[str, Any], stored_costs: Any) -> Journal:
+    epochs, first, costs = [], 0, np.asarray(stored_costs)
     for entry in training["epochs"]:
         steps = as_count(entry["steps"])
         epochs.append(
@@ -38,46 +38,51 @@ def read_journal(training: dict[str, Any], costs: np.ndarray) -> Journal:
         )
         first += steps
     seed = None if training["seed"] is None else as_count(training["seed"])
-    return Journal(epochs, as_count(training["ndata"]), as_count(training["batch_size"]), seed)
+    return Journal(
+        epochs,
+        as_count(training["ndata"]),
+        as_count(training["batch_size"]),
+        seed,
+        None if training["shuffled"] is None else bool(training["shuffled"]),
+        {str(data): as_count(count) for data, count in training["requests"]},
+    )
 
 
-def pair_layers(
-    saved: list[SavedLayer], model: Model, source: str
-) -> list[tuple[Layer, SavedLayer]]:
-    """Layers with parameters go by position. Those with state alone go by their class."""
-    own = [layer for layer in model.walk() if layer.has_params]
-    weighted = [entry for entry in saved if entry.has_params]
-    if len(own) != len(weighted):
-        raise ValueError(
-            f"{source} has {len(weighted)} layers with weights "
-            f"({some([entry.name for entry in weighted], 8) or 'none'}), but this model has "
-            f"{len(own)} ({some([layer.label for layer in own], 8) or 'none'})"
-        )
-    pairs = list(zip(own, weighted, strict=True))
-    for layer, entry in pairs:
-        if not entry.fits(layer):
-            raise ValueError(
-                f"{source} does not fit layer '{layer.label}', which has "
-                f"{_shapes(layer.tensors())}: its '{entry.name}' has {_shapes(entry.values)}"
-            )
-    others = [entry for entry in saved if not entry.has_params]
-    for layer in model.walk():
-        kind = type(layer).__name__
-        twin = next((e for e in others if e.kind == kind and e.fits(layer)), None)
-        if twin and not layer.has_params:
-            others.remove(twin)
-            pairs.append((layer, twin))
-    return pairs
+def read_record(entry: dict[str, Any]) -> Record:
+    changed = {str(name): (float(a), float(b)) for name, (a, b) in entry["changed"].items()}
+    kind = None if entry["kind"] is None else str(entry["kind"])
+    return Record(kind, as_count(entry["steps"]), changed)
+
+
+def read_states(entry: dict[str, Any], arrays: Mapping[str, Any], journal: Journal) -> None:
+    """The random states and the loss scale wait in the journal, for a `fit` that resumes."""
+    keys, position, has_gauss, gauss = entry["rng"]
+    if as_count(position) > arrays[keys].size:
+        raise ValueError("its random state is out of range")
+    rng = np.random.RandomState()
+    rng.set_state(("MT19937", np.asarray(arrays[keys]), position, has_gauss, gauss))
+    journal.random = RandomState(rng.get_state(), np.asarray(arrays[entry["dropout"]]).reshape(3))
+    journal.loss_scale = {key: float(value) for key, value in entry["loss_scale"].items()}
+    journal.is_resuming = True
 
 
 class SavedLayer:
-    def __init__(self, entry: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
+    """A layer's entry. Large arrays are read one at a time, when they are loaded."""
+
+    def __init__(
+        self, entry: dict[str, Any], arrays: Mapping[str, Any], records: list[Record]
+    ) -> None:
         self.name, self.kind = str(entry["name"]), str(entry["class"])
+        self.path = None if entry["path"] is None else str(entry["path"])
         self.has_params = bool(entry["has_params"])
-        self.values = {name: arrays[item["array"]] for name, item in entry["of"].items()}
+        self.keys = {name: item["array"] for name, item in entry["of"].items()}
+        self.values = {name: arrays[key] for name, key in self.keys.items()}
         self.frozen = {name: bool(item["frozen"]) for name, item in entry["of"].items()}
         self.states = {
-            name: {key: arrays[state] for key, state in item["optimizer"].items()}
+            name: [
+                (records[state["optimizer"]], {k: arrays[v] for k, v in state["arrays"].items()})
+                for state in item["states"]
+            ]
             for name, item in entry["of"].items()
         }
 
@@ -97,49 +102,26 @@ class SavedLayer:
         backend = next(iter(tensors.values())).backend if tensors else layer.be
         for name, tensor in tensors.items():
             if name not in layer.per_row_state:
-                tensor.set(own_part(tensor, self.values[name]))
+                tensor.set(own_part(tensor, np.asarray(self.values[name])))
                 if with_states:
                     tensor.frozen = self.frozen[name]
-                    _load_optimizer_state(tensor, self.states[name])
+                if with_states and tensor.grad_mode:
+                    offer(tensor, *(_state(tensor, *saved) for saved in self.states[name]))
         for name in layer.per_row_state if with_states else ():
             if name in self.values:
-                rows = shard_rows(len(self.values[name]), world().rank, world().size)
-                setattr(layer, name, backend.array(self.values[name][rows]))
+                values = np.asarray(self.values[name])
+                rows = shard_rows(len(values), world().rank, world().size)
+                setattr(layer, name, backend.array(values[rows]))
             elif name in tensors:
                 tensors[name].set(0)
 
 
-def _load_optimizer_state(param: Tensor, saved: dict[str, np.ndarray]) -> None:
-    """In place where that can be, since a compiled step may be holding these tensors."""
-    states = param.optimizer_state
-    for key in states.keys() - saved.keys():
-        states[key].set(0)
-    for key, all_values in saved.items():
-        values = own_part(param, all_values)
-        if key in states and states[key].shape == values.shape:
-            states[key].set(values)
-        else:
-            states[key] = param.backend.array(values)
-            states[key].whole_shape = param.whole_shape if values.ndim else None
-            param.revise()
-
-
-class States:
-    """The random states and the loss scale."""
-
-    def __init__(self, entry: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
-        keys, position, has_gauss, gauss = entry["rng"]
-        if as_count(position) > len(arrays[keys]):
-            raise ValueError("its random state is out of range")
-        self.rng = np.random.RandomState()
-        self.rng.set_state(("MT19937", arrays[keys], position, has_gauss, gauss))
-        self.dropout = arrays[entry["dropout"]].reshape(3)
-        self.loss_scale = {key: float(value) for key, value in entry["loss_scale"].items()}
-
-    def load_into(self, backend: Backend, journal: Journal) -> None:
-        backend.rng.set_state(self.rng.get_state())
-        backend.random_state.set(self.dropout)
-        journal.loss_scale, journal.is_resuming = self.loss_scale, True
+def _state(param: Tensor, record: Record, arrays: Mapping[str, Any]) -> State:
+    state = State(record)
+    for name, array in arrays.items():
+        tensor = state.tensors[name] = param.backend.array(own_part(param, np.asarray(array)))
+        tensor.whole_shape = param.whole_shape if tensor.ndim else None
+    return state
 
 
 def take_caffe_flags(model: Model, flags: list[bool]) -> None:
@@ -155,7 +137,3 @@ def as_count(value: Any) -> int:
     if type(value) is not int or not 0 <= value < 2**63:
         raise ValueError(f"{value!r} is not a count")
     return value
-
-
-def _shapes(tensors: dict[str, Any]) -> str:
-    return ", ".join(f"{name} {tuple(value.shape)}" for name, value in tensors.items())

@@ -12,10 +12,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 import neonish
+from neonish.core.optimizer_state import Record, states_of
 from neonish.core.tensor import Tensor
 from neonish.core.workers import world
 from neonish.distributed.shards import whole
+from neonish.formats.checkpoint.pairing import paths_of
 from neonish.formats.graph_capture import BatchDependence, capture
+from neonish.formats.sealed import VERSION
 from neonish.formats.structure import Encoder
 from neonish.layers import Dropout, Layer, Pooling
 from neonish.training.history import all_costs
@@ -25,19 +28,23 @@ if TYPE_CHECKING:
 
 
 class Snapshot:
-    """Copies a model. Each tensor is stored once, however many layers share it."""
+    """Lists a model's tensors without copying them: each once, however many layers share it."""
 
     def __init__(self, model: Model, keep_states: bool) -> None:
         self.model, self.keep_states = model, keep_states
-        self.arrays: dict[str, np.ndarray] = {}
+        self.arrays: dict[str, np.ndarray | Tensor] = {}
+        self._records: dict[Record, int] = {}
         self._keys: dict[Tensor, str] = {}
         self._uses: Counter[str] = Counter()
 
-    def contents(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    def contents(self) -> tuple[dict[str, Any], dict[str, Any]]:
         model, encoder = self.model, Encoder()
         layers = encoder.encode(model.layers)
         needs_graph = model.is_built and (bool(encoder.custom) or not model.is_plain_model)
+        paths = paths_of(model)
+        tensors = [self._layer(one, paths.get(one, "")) for one in model.walk() if one.tensors()]
         manifest = {
+            "format_version": VERSION,
             "neonish_version": neonish.__version__,
             "name": model.name,
             "model_class": None if model.is_plain_model else type(model).__name__,
@@ -46,7 +53,11 @@ class Snapshot:
             "optimizer": encoder.encode(model.optimizer),
             "in_shape": encoder.encode(model.in_shape),
             "caffe": caffe_flags(model),
-            "tensors": [self._layer(layer) for layer in model.walk() if layer.tensors()],
+            "tensors": tensors,
+            "optimizers": [
+                {"kind": record.kind, "steps": int(record.steps), "changed": record.changed}
+                for record in self._records
+            ],
             "training": self._training(),
             "metadata": plain_metadata(model),
         }
@@ -63,27 +74,46 @@ class Snapshot:
         key = "/".join(re.sub(r"[^\w-]", "_", part, flags=re.ASCII)[:80] or "_" for part in path)
         self._uses[key] += 1
         key += f"#{self._uses[key]}" * (self._uses[key] > 1)
-        self.arrays[key] = whole(array, root=0) if isinstance(array, Tensor) else np.asarray(array)
+        is_sharded = getattr(array, "whole_shape", None) is not None
+        self.arrays[key] = whole(array, root=0) if is_sharded else array
         if isinstance(array, Tensor):
             self._keys[array] = key
         return key
 
-    def _layer(self, layer: Layer) -> dict[str, Any]:
+    def _layer(self, layer: Layer, path: str) -> dict[str, Any]:
         tensors = {}
         for name, tensor in layer.tensors().items():
-            if name in layer.per_row_state and (not self.keep_states or world().size > 1):
-                continue  # a rank has only its own rows of it
-            states = tensor.optimizer_state if self.keep_states else {}
-            tensors[name] = {
-                "array": self._store(tensor, "weights", layer.label, name),
-                "frozen": tensor.frozen,
-                "optimizer": {
-                    key: self._store(state, "optimizer", layer.label, name, key)
-                    for key, state in states.items()
+            values = self._carried(tensor) if name in layer.per_row_state else tensor
+            if values is not None:
+                tensors[name] = {
+                    "array": self._store(values, "weights", layer.label, name),
+                    "frozen": tensor.frozen,
+                    "states": self._optimizer_states(tensor, layer.label, name),
+                }
+        kind = type(layer).__name__
+        about = {"name": layer.label, "class": kind, "path": path, "has_params": layer.has_params}
+        return about | {"of": tensors}
+
+    def _carried(self, own: Tensor) -> Any:
+        """All rows of a state that is carried between batches, if they are known."""
+        if not self.keep_states:
+            return None
+        if world().size == 1:
+            return own
+        rows = self.model.journal.carried.get(own)  # rank 0's come first
+        return rows if rows is not None and np.array_equal(rows[: len(own)], own.get()) else None
+
+    def _optimizer_states(self, param: Tensor, *path: str) -> list[dict[str, Any]]:
+        return [
+            {
+                "optimizer": self._records.setdefault(state.record, len(self._records)),
+                "arrays": {
+                    key: self._store(tensor, "optimizer", *path, key)
+                    for key, tensor in state.tensors.items()
                 },
             }
-        kind = type(layer).__name__
-        return {"name": layer.label, "class": kind, "has_params": layer.has_params, "of": tensors}
+            for state in (states_of(param) if self.keep_states else ())
+        ]
 
     def _training(self) -> dict[str, Any]:
         model, journal = self.model, self.model.journal
@@ -101,15 +131,18 @@ class Snapshot:
             "epoch_index": int(done),
             "step_index": int(model.step_index),
             "epochs": epochs,
+            "shuffled": journal.shuffled,
+            "requests": list(map(list, journal.requests.items())),
             **{key: None if value is None else int(value) for key, value in position.items()},
         }
 
     def _states(self) -> dict[str, Any]:
-        backend = self.model.be
-        _, keys, position, has_gauss, gauss = backend.rng.get_state()
+        backend, loaded = self.model.be, self.model.journal.random
+        generator, dropout = loaded or (backend.rng.get_state(), backend.random_state)
+        _, keys, position, has_gauss, gauss = generator
         return {
             "rng": [self._store(keys, "random", "rng"), position, has_gauss, gauss],
-            "dropout": self._store(backend.random_state, "random", "dropout"),
+            "dropout": self._store(dropout, "random", "dropout"),
             "loss_scale": {key: float(v) for key, v in self.model.journal.loss_scale.items()},
         }
 

@@ -1,0 +1,43 @@
+"""Recognise a data set again, without reading all of it."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from neonish.data.iterator import DataIterator
+from neonish.data.rows import RowIterator
+from neonish.data.text import Text
+
+_SAMPLED_VALUES = 1 << 18  # of each array
+_MOST_ROWS = {False: 4096, True: 8}  # by whether they are images, which may have to be decoded
+
+
+def digest(data: DataIterator) -> str:
+    """A hash of evenly spaced samples, whatever the batch size, order and augmentation.
+
+    It is empty for an iterable, whose batches need not be the same twice.
+    """
+    if isinstance(data, RowIterator):
+        return _hashed(_sampled_rows(data))
+    return _hashed([data.X.reshape(-1)[:_SAMPLED_VALUES]]) if isinstance(data, Text) else ""
+
+
+def _sampled_rows(data: RowIterator) -> Iterator[np.ndarray]:
+    yield np.array(data.ndata, np.int64)
+    for part in (*data._inputs, data._targets):
+        if part is not None:
+            affordable = _SAMPLED_VALUES // max(math.prod(part.shape[1:]), 1)
+            count = min(max(affordable, 2), _MOST_ROWS[len(part.shape) > 3])
+            rows = np.linspace(0, data.ndata - 1, min(count, data.ndata)).astype(np.int64)
+            yield part[rows if data._rows is None else data._rows[rows]]
+
+
+def _hashed(arrays: Iterable[np.ndarray]) -> str:
+    found = hashlib.sha256()
+    for array in arrays:
+        found.update(np.asarray(array).tobytes())
+    return found.hexdigest()[:16]

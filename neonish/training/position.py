@@ -1,0 +1,143 @@
+"""Where a call of `fit` takes up: within a run, at its end, or at the start of a new one."""
+
+from __future__ import annotations
+
+import warnings
+from typing import TYPE_CHECKING
+
+from neonish.core.optimizer_state import entry_of
+from neonish.core.workers import world
+from neonish.data.digest import digest
+from neonish.data.iterator import DataIterator
+from neonish.optimizers import Optimizer
+from neonish.optimizers.schedules import Progress
+from neonish.training.history import Journal
+
+if TYPE_CHECKING:
+    from neonish.models.model import Model
+
+
+def identify(data: DataIterator) -> str:
+    """What tells a data set from others: its size, and a digest if it can be read at random."""
+    return world().broadcast(f"{data.ndata}:{digest(data)}")
+
+
+def is_other_data(journal: Journal, identity: str) -> bool:
+    """Is it known that the journal's latest epochs were trained on other data?"""
+    size, _, given = identity.partition(":")
+    known = next(reversed(journal.requests), ":").partition(":")[2]
+    if given and known:
+        return given != known
+    return bool(journal.ndata and int(size)) and journal.ndata != int(size)
+
+
+def start_new_run(model: Model) -> None:
+    """Count from 0. Of the optimizer state that a file brought, only the tensors stay."""
+    model.epoch_index = model.step_index = 0
+    model.journal = Journal()
+    for param in model.parameters().existing():
+        for state in entry_of(param).loaded.values():
+            state.record.steps, state.record.changed = 0, {}
+
+
+class Position:
+    """Brings the model, its journal, the data and the optimizer to where training goes on.
+
+    `num_epochs` is a total, so a call that has been carried out before does nothing: a script can
+    be run again. A call that asks for something else, within that total, starts a new run.
+    """
+
+    def __init__(
+        self, model: Model, data: DataIterator, optimizer: Optimizer, num_epochs: int
+    ) -> None:
+        self.model, self.data, self.optimizer, self.num_epochs = model, data, optimizer, num_epochs
+        self._identity = identify(data)
+        self._is_other = is_other_data(model.journal, self._identity)
+        model.nbatches, model.ndata = data.nbatches, data.ndata
+        requests = model.journal.requests
+        if self._was_an_earlier_stage():
+            self.num_epochs = min(num_epochs, model.epoch_index)
+        elif self._is_new_run():
+            start_new_run(model)
+            model.journal.requests = requests
+        journal = model.journal
+        journal.rewind(model.epoch_index)
+        journal.parts.clear()
+        has_begun = bool(model.epoch_index or (journal.unfinished and journal.current.costs))
+        self._goes_on = has_begun and requests.get(self._identity) == num_epochs
+        model.finished = bool(model.finished) and self._goes_on and journal.optimizer is optimizer
+        self.is_idle = model.epoch_index >= self.num_epochs
+        if not self.is_idle:
+            self._find_batch()
+            self._take_random_state()
+        if not self.is_idle or (model.epoch_index == num_epochs and not journal.unfinished):
+            self._hand_over_state()
+
+    def check(self) -> None:
+        """Say so if nothing is going to be trained. Callbacks may have had a part in that."""
+        model, steps = self.model, self.optimizer.steps
+        if self.is_idle:
+            reason = f"num_epochs is a total, and {model.epoch_index} are done"
+        elif model.finished:
+            reason = "training has been stopped early, so model.finished is set"
+        elif self.optimizer.has_run_out(Progress(model.epoch_index, steps)) and not self._goes_on:
+            raise ValueError(
+                f"fit would train at the rate 0: the schedule has run out, after {steps} steps and "
+                f"{model.epoch_index} epochs. Give the optimizer a schedule that covers them all, "
+                "or set model.epoch_index = 0 and make a new optimizer"
+            )
+        else:
+            return
+        warnings.warn(f"fit has nothing to do: {reason}", stacklevel=4)
+
+    def _was_an_earlier_stage(self) -> bool:
+        """Is a script being resumed that has done this call, and gone on to other data?"""
+        journal = self.model.journal
+        asked = journal.requests.get(self._identity, 0)
+        return journal.is_resuming and self._is_other and asked >= self.num_epochs
+
+    def _is_new_run(self) -> bool:
+        model, journal = self.model, self.model.journal
+        if not self.num_epochs or not any(epoch.is_complete for epoch in journal.epochs):
+            return False  # neon's files, for one, do not say what they were trained on
+        if model.epoch_index < self.num_epochs:
+            return not model.epoch_index  # which the user has set back
+        if journal.is_resuming:
+            return self._is_other
+        has_digest = not self._identity.endswith(":")
+        return self._is_other or not has_digest or journal.optimizer is not self.optimizer
+
+    def _find_batch(self) -> None:
+        """Go on where the journal ends, if these are the batches that it speaks of."""
+        data, journal = self.data, self.model.journal
+        shuffled = bool(getattr(data, "shuffle", False))
+        same_order = journal.batch_size == data.batch_size and journal.shuffled in (None, shuffled)
+        if (part := journal.unfinished) and part.costs and (self._is_other or not same_order):
+            warnings.warn(
+                f"epoch {part.index} starts again: it was left after {len(part.costs)} batches "
+                f"of {journal.batch_size} from {journal.ndata} samples, and now there are other "
+                f"batches, of {data.batch_size} from {data.ndata}",
+                stacklevel=5,
+            )
+            journal.epochs.pop()
+        journal.is_resuming &= not self._is_other
+        if journal.is_resuming and journal.seed is not None and hasattr(data, "seed"):
+            data.seed = journal.seed
+        journal.ndata, journal.batch_size, journal.shuffled = data.ndata, data.batch_size, shuffled
+        journal.seed, journal.optimizer = getattr(data, "seed", None), self.optimizer
+        journal.requests.pop(self._identity, None)  # so that it is the last
+        journal.requests[self._identity] = int(self.num_epochs)
+
+    def _take_random_state(self) -> None:
+        journal, backend = self.model.journal, self.model.be
+        saved, journal.random = journal.random, None
+        if saved and journal.is_resuming:
+            backend.rng.set_state(saved.generator)
+            backend.random_state.set(saved.dropout)
+
+    def _hand_over_state(self) -> None:
+        """Before any callback can change the rate. What other optimizers kept is left to them."""
+        trained = [param for param in self.model.parameters().existing() if not param.frozen]
+        for param in () if self.is_idle else trained:
+            entry_of(param).used.clear()
+        self.optimizer.adopt(trained)
