@@ -229,7 +229,7 @@ def _from_named(path: Path, readers: dict[str, Any], labelled: bool) -> Source:
                 raise ValueError(
                     f"{path}: {part} inputs of {inputs.shape}, {role} of {other.shape}"
                 )
-        parts[part] = Part(_samples(f"{path}: the {part} inputs", inputs), labels, groups)
+        parts[part] = Part(as_samples(f"{path}: the {part} inputs", inputs), labels, groups)
     if not parts:
         raise ValueError(
             f"{path} has no array called x, images or input, with or without _train; it has "
@@ -239,7 +239,7 @@ def _from_named(path: Path, readers: dict[str, Any], labelled: bool) -> Source:
     return Source(parts, None if classes is None else np.ravel(classes).astype(str).tolist())
 
 
-def _samples(where: str, inputs: Any) -> Rows:
+def as_samples(where: str, inputs: Any) -> Rows:
     if inputs.dtype.kind not in "biuf" or not 1 <= len(inputs.shape) <= 5:
         raise ValueError(f"{where} must be rows of numbers, not {inputs.dtype} {inputs.shape}")
     if not isinstance(inputs, np.ndarray):

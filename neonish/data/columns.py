@@ -12,14 +12,15 @@ from typing import Any
 
 import numpy as np
 
-from neonish.data.files import some, warn, warn_of_lookalikes
+from neonish.data.features import choose_inputs, is_prose, text_column
+from neonish.data.files import warn
+from neonish.data.labels import MANY_CLASSES
+from neonish.data.layout import LABEL_NAMES
 from neonish.data.options import Options
 from neonish.data.pictures import PictureFiles
 from neonish.data.source import Heading, NoLabels, Part, Source, only
-from neonish.data.tables import LABEL_NAMES, TEXT_NAMES, Table, read_table
+from neonish.data.tables import Table, read_table
 
-MAX_CATEGORIES = 100
-PROSE_WORDS = 4  # a column with at least so many in a cell, on average, is a text
 _BOX_NAMES = [
     (f"roi_{short}", short, long, side)
     for short, long, side in zip(
@@ -29,7 +30,6 @@ _BOX_NAMES = [
         strict=True,
     )
 ]
-_AMOUNT = re.compile(r"-?(?:[$€£¥] ?[\d.,]+|[\d.,]+ ?[%$€£¥])")
 _FRAME = re.compile(r"(\d{5}(?:_\d{5})?)_\d{5}\.\w+")  # GTSRB's TRACK_FRAME.ppm
 #: The benchmark's signs are 48 pixels a side at the median, and lit in every way.
 SIGN_DEFAULTS = {"fallback_size": 48, "standardize": "image"}
@@ -40,75 +40,103 @@ def read_columns(
 ) -> Source:
     """A table as a data set. `images` is where its files are, if not beside it.
 
-    For a held-out part, `like` is the heading of the training table.
+    With `like`, the heading of the training table, the columns keep the roles that they had there.
     """
-    table = read_table(path, options.decimal)
-    skipped = {table.find(name) for name in options.ignore}
+    table = read_table(path, options, like)
+    like = like or Heading()
+    skipped = {table.find(name) for name in options.ignore if not like.names or _has(table, name)}
     if table.has_header and not table.names[0] and 0 not in skipped:
-        warn(f"{path}: the first column has no name, so it was left out as row numbers")
+        if not like.names:
+            warn(f"{path}: the first column has no name, so it was left out as row numbers")
         skipped.add(0)
-    files = picture_column(table)
-    box = box_columns(table) if files is not None else []
+    named = [table.find(name) for name in options.features] if not like.inputs else []
+    files = None if named or like.inputs or options.text_column else picture_column(table)
     groups = None
-    if options.group and (files is None or _has_column(table, options.group)):
+    if options.group and (_has(table, options.group) or not (files is not None or like.names)):
         skipped.add(group := table.find(options.group))
         groups = table.texts(group)
     text = table.find(options.text_column) if options.text_column else None
-    free = [i for i in range(len(table.names)) if i not in {*skipped, *box, files, text}]
-    if like:
-        label = _held_out_label_column(table, free, options.label, like)
-    else:
-        label = _label_column(table, free, options.label)
-    heading = Heading(table.names, table.names[label])
+    taken = {*skipped, *named, *(box_columns(table) if files is not None else ()), files, text}
+    free = [i for i in range(len(table.names)) if i not in taken]
+    label = _label_column(table, free, options.label, like)
     free = [i for i in free if i != label]
-    labels = _labels(table, label, options.regression)
-    note = f"labels from column {table.names[label]!r}"
-    if files is not None and text is None:
-        pictures = listed_pictures(table, files, images)
-        groups = groups or file_groups(pictures.paths, labels, options.group)
-        defaults = SIGN_DEFAULTS if "Roi.X1" in table.names else {}
-        return Source(
-            {"train": Part(pictures, labels, groups)}, defaults=defaults, note=note, heading=heading
-        )
-    text = text_column(table, free) if text is None else text
+    labels = _labels(table, label, bool(options.regression))
+    features: list[int] = []
+    if like.features and text is None:
+        features = [table.require(name) for name in like.features]
+    elif like.text and text is None:
+        text = trained_text_column(table, free, like)
+    elif files is None and text is None:
+        text, features = choose_inputs(table, named or free, label, labels, screen=not named)
+    if label in (*features, text):
+        raise ValueError(f"{path}: column {table.names[label]!r} cannot be both input and label")
+    heading = Heading(
+        table.names,
+        table.names[label],
+        [table.names[i] for i in features],
+        None if text is None else table.names[text],
+        table.has_header,
+        table.decimal_mark if files is None and text is None else options.decimal,
+    )
+    source = Source({}, note=f"labels from column {heading.label!r}", heading=heading)
+    inputs: Any
     if text is not None:
-        note = f"text from column {table.names[text]!r}, {note}"
-        return Source(
-            {"train": Part(table.texts(text), labels, groups)}, note=note, heading=heading
-        )
-    if not free:
+        inputs, source.note = table.texts(text), f"text from column {heading.text!r}, {source.note}"
+    elif files is not None:
+        inputs = listed_pictures(table, files, images)
+        groups = groups or file_groups(inputs.paths, labels, options.group)
+        source.defaults = SIGN_DEFAULTS if "Roi.X1" in table.names else {}
+    elif features:
+        inputs = replace(table, features=features)
+    else:
         raise ValueError(f"{path} has no column of features beside its labels")
-    features = replace(table, features=free)
-    return Source({"train": Part(features, labels, groups)}, note=note, heading=heading)
+    source.parts["train"] = Part(inputs, labels, groups)
+    return source
 
 
-def _has_column(table: Table, name: str) -> bool:
-    return name.casefold() in map(str.casefold, table.names) or name.isdecimal()
+def trained_text_column(table: Table, free: Sequence[int], like: Heading) -> int:
+    """The training table's, or one that replaces it. Never another of that table's columns."""
+    if like.text and (found := table.lookup(like.text)) is not None:
+        return found
+    trained = {name.casefold() for name in like.names}
+    new = [i for i in free if table.names[i].casefold() not in trained]
+    found = new[0] if len(new) == 1 == len(free) else text_column(table, new)
+    if found is None:
+        raise ValueError(
+            f"{table.path} has no column {like.text or 'text'!r}; name its text with --text-column"
+        )
+    return found
 
 
-def _label_column(table: Table, free: list[int], name: str | None) -> int:
+def _has(table: Table, name: str | int) -> bool:
+    return table.lookup(str(name)) is not None or str(name).isdecimal()
+
+
+def _label_column(table: Table, free: list[int], name: str | None, like: Heading) -> int:
+    """The training table's, or one that replaces it. Never another of that table's columns."""
+    if like.label is None:
+        return _own_label_column(table, free, name)
+    is_narrower = len(table.names) < len(like.names)
+    if (found := table.lookup(like.label)) is not None and (table.has_header or not is_narrower):
+        return found
+    if table.named(LABEL_NAMES) is not None or not is_narrower:
+        found = _own_label_column(table, free, name if name and _has(table, name) else None)
+        if table.names[found].casefold() not in map(str.casefold, like.names):
+            return found
+    raise NoLabels(f"{table.path} has no column {like.label!r}; name its labels with --label")
+
+
+def _own_label_column(table: Table, free: list[int], name: str | None) -> int:
     """The one that was asked for, or is named like one, or else the last that is not prose."""
     if name is not None:
         return table.find(name)
     named = table.named(LABEL_NAMES)
     if named in free and named is not None:
         return named
-    if not (candidates := [i for i in free if not _is_prose(table, i)]):
+    last = next((i for i in reversed(free) if not is_prose(table, i)), None)
+    if last is None:
         raise ValueError(f"{table.path} has no column of labels; name one with --label")
-    return candidates[-1]
-
-
-def _held_out_label_column(table: Table, free: list[int], name: str | None, like: Heading) -> int:
-    """The training table's, or one that replaces it. Never one of that table's inputs."""
-    is_narrower = len(table.names) < len(like.names)
-    own, trained = ([each.casefold() for each in names] for names in (table.names, like.names))
-    if like.label.casefold() in own and (table.has_header or not is_narrower):
-        return table.find(like.label)
-    if table.named(LABEL_NAMES) is not None or not is_narrower:
-        found = _label_column(table, free, name)
-        if own[found] not in trained:
-            return found
-    raise NoLabels(f"{table.path} has no column {like.label!r}")
+    return last
 
 
 def _labels(table: Table, column: int, regression: bool) -> Any:
@@ -117,6 +145,8 @@ def _labels(table: Table, column: int, regression: bool) -> Any:
     cells = table.texts(column)
     if not table.is_numeric(column) or all(cell.isdecimal() for cell in set(cells)):
         return cells
+    if table.unit(column) and len(set(cells)) <= MANY_CLASSES:  # such as rates of 7% and 19%
+        return cells
     values = table.numbers(column)
     if len(broken := np.flatnonzero(values != np.floor(values))):
         raise ValueError(
@@ -124,21 +154,6 @@ def _labels(table: Table, column: int, regression: bool) -> Any:
             "the column of labels with --label, or ask for --regression"
         )
     return [str(int(value)) for value in values]
-
-
-def _is_prose(table: Table, column: int) -> bool:
-    cells = table.columns[column][:200]
-    is_varied = 2 * len(set(cells)) > len(cells)
-    return is_varied and sum(len(cell.split()) for cell in cells) >= PROSE_WORDS * len(cells)
-
-
-def text_column(table: Table, free: Sequence[int]) -> int | None:
-    named = table.named(TEXT_NAMES)
-    if named is not None and named in free and not table.is_numeric(named):
-        return named
-    prose = [table.names[i] for i in free if _is_prose(table, i)]
-    name = only(prose, f"{table.path}: choose one with --text-column")
-    return None if name is None else table.names.index(name)
 
 
 def picture_column(table: Table) -> int | None:
@@ -195,43 +210,3 @@ def file_groups(paths: Sequence[str], labels: Any, pattern: str | None) -> list[
             raise ValueError(f"group {pattern!r} is no column, and is not found in the name {path}")
         groups.append(match[bool(expression.groups)] or "")
     return groups
-
-
-def find_categories(table: Table) -> list[list[str] | None]:
-    """For each feature None if it holds numbers, and otherwise the words that it holds."""
-    found: list[list[str] | None] = []
-    for column in table.features:
-        kinds = None if table.is_numeric(column) else sorted(set(table.texts(column)))
-        if kinds and len(kinds) > max(2, min(MAX_CATEGORIES, len(table) // 2)):
-            raise ValueError(
-                f"{table.path}: column {table.names[column]!r} holds neither numbers nor a few "
-                f"categories, but {some(kinds)}; give it to --label or to --ignore"
-            )
-        where = f"{table.path}, column {table.names[column]!r}"
-        if kinds and all(map(_AMOUNT.fullmatch, kinds)):
-            warn(f"{where}: {some(kinds)} are taken as categories; save amounts as plain numbers")
-        warn_of_lookalikes(where, kinds or (), "categories")
-        found.append(kinds)
-    return found
-
-
-def encode_features(
-    table: Table, names: Sequence[str], categories: Sequence[Sequence[str] | None]
-) -> np.ndarray:
-    """(rows, features) from the named columns. A column of categories becomes one for each."""
-    by_position = not table.has_header and len(table.names) == len(names)
-    encoded = []
-    for position, (name, kinds) in enumerate(zip(names, categories, strict=True)):
-        column = position if by_position else table.find(name)
-        if kinds is None:
-            encoded.append(table.numbers(column)[:, None])
-            continue
-        cells = table.texts(column)
-        if strangers := set(cells) - set(kinds):
-            row = min(map(cells.index, strangers))
-            raise ValueError(
-                f"{table.place(row, column)}: {cells[row]!r} is none of the categories of the "
-                f"training data, {some(kinds, 8)}"
-            )
-        encoded.append(np.array(cells)[:, None] == np.array(kinds))
-    return np.hstack(encoded, dtype=np.float64)

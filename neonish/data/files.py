@@ -1,9 +1,8 @@
-"""Files as people have them: compressed, in any usual encoding, and among strays."""
+"""Files as people have them: compressed, and among strays."""
 
 from __future__ import annotations
 
 import bz2
-import codecs
 import gzip
 import io
 import lzma
@@ -21,7 +20,10 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import IO, Any
 
+import webencodings
+
 from neonish.data import limits
+from neonish.terminal import printable
 
 #: For each suffix, how such a file begins and what opens it.
 _COMPRESSIONS: dict[str, tuple[bytes, Any]] = {
@@ -33,10 +35,9 @@ _CLUTTER = re.compile(
     r"(\.|~\$).*|__macosx|__pycache__|thumbs\.db|desktop\.ini|\$recycle\.bin|@eadir|icon\r",
     re.IGNORECASE | re.DOTALL,
 )
-_MARKS = (  # UTF-32's mark begins with UTF-16's
-    *((mark, "utf-32") for mark in (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)),
-    *((mark, "utf-16") for mark in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)),
-    (codecs.BOM_UTF8, "utf-8-sig"),
+_ENCODING_HINT = (
+    "name the file's encoding with --encoding, such as windows-1252, windows-1251, shift_jis, gbk "
+    "or utf-16"
 )
 _DAMAGE = (
     *(EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, tarfile.TarError),
@@ -48,8 +49,12 @@ class DataWarning(UserWarning):
     """Something in the data was left out or read in a way that its owner should know about."""
 
 
+class WrongEncoding(ValueError):
+    """A file is not text in the encoding that it was read with."""
+
+
 def warn(message: str) -> None:
-    warnings.warn(message, DataWarning, stacklevel=2)
+    warnings.warn(printable(message), DataWarning, stacklevel=2)
 
 
 def some(items: Sequence[object], most: int = 3) -> str:
@@ -115,21 +120,20 @@ def read_bytes(path: Path, limit: int) -> bytearray:
     raise ValueError(f"{path} is larger than the limit of {limit:,} bytes for such a file")
 
 
-def read_text(path: Path) -> str:
-    """UTF-8, what a byte order mark says, or failing those Windows-1252. Lines end in `\\n`."""
-    content = read_bytes(path, limits.MAX_TEXT_BYTES)
-    marked = next((name for mark, name in _MARKS if content.startswith(mark)), None)
-    if not marked and b"\0" in content:
-        raise ValueError(f"{path} is not text, or is UTF-16 without a mark: save it as UTF-8")
-    with reading(path):
-        try:
-            text = content.decode(marked or "utf-8")
-        except UnicodeDecodeError as error:
-            if marked:
-                raise
-            text = content.decode("cp1252")
-            line = content.count(b"\n", 0, error.start) + 1
-            warn(f"{path} is not UTF-8 (line {line}), so it was read as Windows-1252")
+def read_text(path: Path, encoding: str | None = None) -> str:
+    """Decoded as its byte order mark says, or else `encoding` or UTF-8. Lines end in `\\n`."""
+    content = bytes(read_bytes(path, limits.MAX_TEXT_BYTES))
+    try:
+        text, _ = webencodings.decode(content, encoding or "utf-8", errors="strict")
+    except LookupError:
+        raise WrongEncoding(f"there is no encoding {encoding!r}; {_ENCODING_HINT}") from None
+    except UnicodeDecodeError as error:
+        line = len(error.object[: error.start + 1].splitlines())
+        problem = f"{path}, line {line}: this is not {encoding or 'UTF-8'} text"
+        raise WrongEncoding(f"{problem}; {_ENCODING_HINT}") from None
+    if "\0" in text:
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise WrongEncoding(f"{path}, line {line}: a NUL character is not text; {_ENCODING_HINT}")
     return io.StringIO(text.removesuffix("\x1a"), newline=None).read()  # DOS's end of file
 
 

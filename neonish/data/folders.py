@@ -59,7 +59,7 @@ def _is_paperwork(path: Path) -> bool:
 
 
 def read_path(path: Path, options: Options, like: Heading | None = None) -> Source:
-    """For a held-out part, `like` is the heading of the training part, if that is a table."""
+    """`like` is the heading of the training table, for a held-out part or a trained model."""
     if path.is_dir():
         return _read_folder(path, options, like)
     if not path.is_file():
@@ -93,14 +93,14 @@ def _read_folder(folder: Path, options: Options, like: Heading | None = None) ->
         # Beside folders of classes, `train.csv` is a list of them, but `train_log.csv` is a stray.
         candidates = [file for file in data_files if not without_part(plain_name(file).stem)]
     if parts := _named_parts(folder, candidates) or _named_parts(folder, folders, exactly=True):
-        return _joined(parts, options)
+        return _joined(parts, options, like)
     if len(folders) > 1:
         return _read_classes(folder, folders, files, options)
     if data_file := only(data_files, f"{folder} holds several data sets; name one"):
         return read_path(data_file, options, like)
     if len(class_files := _class_files(files)) > 1:
         _warn_of_strays(folder, [file for file in files if file not in class_files])
-        return read_class_files(class_files)
+        return read_class_files(class_files, options.encoding)
     if folders and not any(map(is_picture, files)):
         return _read_folder(folders[0], options, like)
     raise NoLabels(f"{folder} holds no labelled data: that is {_KINDS}")
@@ -130,8 +130,8 @@ def _named_parts(folder: Path, paths: Sequence[Path], exactly: bool = False) -> 
     }
 
 
-def _joined(paths: dict[str, Path], options: Options) -> Source:
-    whole = read_path(paths["train"], options)
+def _joined(paths: dict[str, Path], options: Options, like: Heading | None) -> Source:
+    whole = read_path(paths["train"], options, like)
     for part, path in paths.items():
         if part != "train":
             try:
@@ -165,7 +165,8 @@ def _read_classes(
     groups = file_groups(paths, labels, options.group)
     if wanted is is_picture:
         return Source({"train": Part(PictureFiles(paths), labels, groups)})
-    return Source({"train": Part([read_document(file) for file, _ in samples], labels, groups)})
+    texts = [read_document(file, options.encoding) for file, _ in samples]
+    return Source({"train": Part(texts, labels, groups)})
 
 
 def _joined_lists(sources: Sequence[Source]) -> Source:
@@ -174,7 +175,7 @@ def _joined_lists(sources: Sequence[Source]) -> Source:
     groups = [group for part in parts for group in part.groups or ()]
     pictures = PictureFiles.joined([part.inputs for part in parts])
     part = Part(pictures, labels, groups if len(groups) == len(labels) else None)
-    return replace(sources[0], parts={"train": part})
+    return replace(sources[0], parts={"train": part}, heading=None)
 
 
 def read_gtsrb(folders: Sequence[Path], options: Options) -> Source:
@@ -208,7 +209,7 @@ def _class_files(files: Sequence[Path]) -> list[Path]:
     return list(filter(is_text, files))
 
 
-def read_class_files(files: Sequence[Path]) -> Source:
+def read_class_files(files: Sequence[Path], encoding: str | None = None) -> Source:
     """A text on each line, and a file for each class, which is named by how their names differ."""
     pieces = [re.sub(r"(?i)(\.txt)?(\.gz|\.xz|\.bz2)?$", "", f.name).split(".") for f in files]
     shared = set.intersection(*map(set, pieces))
@@ -217,22 +218,22 @@ def read_class_files(files: Sequence[Path]) -> Source:
         raise ValueError(f"a file for each class needs two or more names, not {some(files)}")
     texts, labels = [], []
     for file, name in zip(files, names, strict=True):
-        lines = [line for _, line in read_lines(file)]
+        lines = [line for _, line in read_lines(file, encoding)]
         texts += lines
         labels += [name] * len(lines)
     return Source({"train": Part(texts, labels)})
 
 
-def read_lines(path: Path) -> list[tuple[int, str]]:
+def read_lines(path: Path, encoding: str | None = None) -> list[tuple[int, str]]:
     """The lines that are not blank, with their numbers."""
-    numbered = enumerate(map(tidy, read_text(path).split("\n")), start=1)
+    numbered = enumerate(map(tidy, read_text(path, encoding).split("\n")), start=1)
     if not (lines := [(number, line) for number, line in numbered if line]):
         raise ValueError(f"{path} is empty")
     return lines
 
 
-def read_document(path: Path) -> str:
-    return "\n".join(line for _, line in read_lines(path))
+def read_document(path: Path, encoding: str | None = None) -> str:
+    return "\n".join(line for _, line in read_lines(path, encoding))
 
 
 def _warn_of_strays(folder: Path, strays: Sequence[Path]) -> None:

@@ -10,16 +10,25 @@ import numpy as np
 
 from neonish.data import limits
 from neonish.data.files import some, tidy, warn, warn_of_lookalikes
-from neonish.data.source import Source
+from neonish.data.layout import LABEL_NAMES
+from neonish.data.source import Source, words
+
+MANY_CLASSES = 30  # more whole numbers than this may be amounts
+_WHOLE = re.compile(r"-?[0-9]{1,18}")
+
+
+class UnknownClasses(ValueError):
+    """The data has classes that a trained model has no outputs for."""
 
 
 def encode_labels(
-    name: str, source: Source, classes: Sequence[str] | None = None, regression: bool = False
+    name: str, source: Source, classes: Sequence[str] | None = None, regression: bool | None = None
 ) -> tuple[list[str] | None, dict[str, np.ndarray]]:
     """The class names, and each part's int32 labels; or None and real-valued targets.
 
     Args:
         classes: the names in the order of a trained model's outputs.
+        regression: whether numbers are targets. By default those with fractions are.
     """
     stored = {part: _flat(content.labels) for part, content in source.parts.items()}
     if regression or any(map(_is_real, stored.values())):
@@ -27,10 +36,12 @@ def encode_labels(
     coded = {part: _distinct(name, y, source.classes) for part, y in stored.items()}
     found = {label for names, _ in coded.values() for label in names}
     if classes is None:
+        if regression is None and not source.classes:
+            _refuse_amounts(name, source, stored["train"], found)
         classes = source.classes or _ordered(found)
         _check_classes(name, source, classes, found, trained=coded["train"][0])
     if strangers := sorted(found - set(classes)):
-        raise ValueError(f"{name} has classes that the model does not know: {some(strangers)}")
+        raise UnknownClasses(f"{name} has classes that the model does not know: {some(strangers)}")
     numbers = {label: number for number, label in enumerate(classes)}
     return list(classes), {
         part: np.array([numbers[label] for label in names], np.int32)[codes]
@@ -66,7 +77,10 @@ def _distinct(name: str, y: np.ndarray, classes: list[str] | None) -> tuple[list
         raise ValueError(f"{name}: labels must be numbers or text, not {y.dtype}")
     values, codes = np.unique(y, return_inverse=True)
     if len(values) > limits.MAX_CLASSES:
-        raise ValueError(f"{name} has {len(values):,} classes; the limit is {limits.MAX_CLASSES:,}")
+        raise ValueError(
+            f"{name} has {len(values):,} classes; the limit is {limits.MAX_CLASSES:,}, and amounts "
+            "need --regression"
+        )
     if y.dtype.kind in "OSU":
         texts = [v.decode(errors="replace") if isinstance(v, bytes) else v for v in values.tolist()]
         return list(map(tidy, texts)), codes
@@ -80,9 +94,29 @@ def _distinct(name: str, y: np.ndarray, classes: list[str] | None) -> tuple[list
     return [classes[int(value)] for value in values], codes
 
 
+def _refuse_amounts(name: str, source: Source, y: np.ndarray, found: set[str]) -> None:
+    """Classes are numbered from 0 or 1 with few gaps, or are called so and recur. Prices do not."""
+    if len(found) <= MANY_CLASSES or not all(map(_WHOLE.fullmatch, found)):
+        return
+    if y.dtype.kind in "OSU" and not source.heading:  # the names of folders or files
+        return
+    numbers = sorted(map(int, found))
+    recur = len(y) >= 2 * len(found)
+    is_counted = numbers[0] in (0, 1) and 10 * len(found) >= 9 * numbers[-1]
+    column = source.heading.label if source.heading else None
+    is_called_so = "_".join(words(column or "")) in set(LABEL_NAMES) - {"target"}
+    if (is_counted and (recur or is_called_so or not column)) or (is_called_so and recur):
+        return
+    raise ValueError(
+        f"{name}: the labels{f' in column {column!r}' if column else ''} are {len(found):,} "
+        f"different numbers from {numbers[0]} to {numbers[-1]}; give --regression if they are "
+        "amounts, or --no-regression if they are classes"
+    )
+
+
 def _ordered(found: set[str]) -> list[str]:
     """Numbers by value, and so that label 3 is output 3 if few are missing; or else by alphabet."""
-    if not all(re.fullmatch(r"-?[0-9]{1,18}", label) for label in found):
+    if not all(map(_WHOLE.fullmatch, found)):
         return sorted(found)
     ordered = sorted(found, key=lambda label: (int(label), label))
     counted = [str(number) for number in range(min(int(ordered[-1]) + 1, 2 * len(found)))]
@@ -103,18 +137,29 @@ def _check_classes(
 
 
 def split(
-    count: int, share: float, labels: np.ndarray | None = None, groups: Any = None, seed: int = 0
+    count: int,
+    share: float,
+    labels: np.ndarray | None = None,
+    groups: Any = None,
+    seed: int | np.ndarray = 0,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Rows for training and for validation, which gets about `share` of each class.
 
     No group is on both sides. A group counts for the class of its first row, and the last group
     of a class stays in training.
+
+    Args:
+        seed: for the order in which groups are taken, or a key for each row that gives it.
     """
+    groups = np.array(groups, object) if isinstance(groups, list) else groups
     group_of = np.arange(count) if groups is None else np.unique(groups, return_inverse=True)[1]
     group_of = group_of.reshape(count)
     _, first_rows, sizes = np.unique(group_of, return_index=True, return_counts=True)
     strata = np.zeros(len(sizes), int) if labels is None else labels[first_rows]
-    order = np.random.RandomState(seed).permutation(len(sizes))
+    if isinstance(seed, np.ndarray):
+        order = np.argsort(seed[first_rows], kind="stable")
+    else:
+        order = np.random.RandomState(seed).permutation(len(sizes))
     order = order[np.argsort(strata[order], kind="stable")]
     is_held = np.zeros(len(sizes), bool)
     owed = 0.0  # what rounding left over is passed on to the next class

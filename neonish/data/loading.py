@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +15,18 @@ from neonish.data.catalog import CATALOG
 from neonish.data.download import data_folder
 from neonish.data.files import warn
 from neonish.data.folders import read_class_files, read_path
-from neonish.data.labels import encode_labels, split
+from neonish.data.labels import encode_labels
 from neonish.data.options import Options
+from neonish.data.origin import Origin
 from neonish.data.pictures import DecodedRows
 from neonish.data.preprocessing import Preprocessing, fit_scale, fit_shape
 from neonish.data.rows import RowIterator
-from neonish.data.source import PARTS, Source
+from neonish.data.source import PARTS, Heading, Source
+from neonish.data.splitting import Sides, Split, checksums, hold_out, repeat_by_chance
 
 PathLike = str | os.PathLike[str]
+#: Sets whose rows never change. They are split by position, as in the published results.
+_FIXED_SETS = CATALOG.keys() - {"cifar10-subset"}
 
 
 @dataclass
@@ -35,6 +40,13 @@ class LoadedData:
     classes: list[str] | None  # None if the targets are real values
     preprocessing: dict[str, Any]  # fit for JSON; `read_inputs` applies it to new files
     note: str = ""
+    _split: dict[str, Any] | None = field(default=None, repr=False)
+    _seen_before: bool | None = None  # with `like`: the model has met these samples, if known
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        """What `fit` records in a model: `preprocessing`, `classes` and `split`."""
+        return {"preprocessing": self.preprocessing, "classes": self.classes, "split": self._split}
 
     @property
     def kind(self) -> str:
@@ -77,6 +89,7 @@ def load(
     device_id: int | None = None,
     workers: int | None = None,
     seed: int | None = None,
+    like: Mapping[str, Any] | None = None,
     preprocessing: dict[str, Any] | None = None,
     classes: Sequence[str] | None = None,
     **options: Any,
@@ -93,25 +106,36 @@ def load(
             and then the user's cache.
         workers: how many batches are made at once in the background. It never changes them.
         seed: for shuffling and augmentation; by default the backend's. The split has its own.
-        preprocessing, classes: those of a trained model, to be used rather than fitted.
+        like: a trained model's `metadata`. The data is read, prepared and split as its own was.
+        preprocessing, classes: those entries of it by themselves.
         options: `validation`, `group`, `image_size`, `augment` and the others in docs/data.md.
     """
+    given = {"preprocessing": preprocessing, "classes": classes}
+    known = {**(like or {}), **{key: value for key, value in given.items() if value is not None}}
+    stored = known.get("preprocessing")
+    trained = None if stored is None else Preprocessing.from_json(stored)
     chosen = Options.of(options)
-    name, source = read_source(data, data_dir, chosen)
+    heading = None
+    if trained:
+        heading = trained.heading._replace(label=None) if chosen.label else trained.heading
+        trained, chosen = trained.resized(chosen), _with_trained(chosen, trained, known)
+    name, source = read_source(data, data_dir, chosen, heading)
     chosen = chosen.or_else(source.defaults)
-    names, targets = encode_labels(name, source, classes, chosen.regression)
-    selection = _select(name, source, targets["train"], names is not None, chosen)
-    training_rows = selection["train"][1]
-    if preprocessing is None:
-        plan = fit_shape(source, training_rows, chosen)
-    else:
-        plan = Preprocessing.from_json(preprocessing)
+    names, targets = encode_labels(name, source, known.get("classes"), chosen.regression)
+    sides = _hold_out(name, source, targets["train"], chosen, known)
+    selection = {part: (part, np.arange(len(y))) for part, y in targets.items()}
+    if sides and sides.is_held.any():
+        selection["train"] = "train", np.flatnonzero(~sides.is_held)
+        selection["validation"] = "train", np.flatnonzero(sides.is_held)
+    plan = trained or fit_shape(source, selection["train"][1], chosen)
     prepared = {}
     for part, content in source.parts.items():
         samples, lengths = plan.rows(content.inputs, workers, f"the {part} part of {name}")
         prepared[part] = samples.cached() if isinstance(samples, DecodedRows) else samples, lengths
-    if preprocessing is None:
-        plan = fit_scale(plan, prepared["train"][0], training_rows, chosen.standardize)
+    if not trained:
+        plan = fit_scale(plan, prepared["train"][0], selection["train"][1], chosen.standardize)
+        if name not in CATALOG and isinstance(prepared["train"][0], np.ndarray):
+            _warn_of_copies(name, source)
 
     def iterator(role: str) -> Any:
         if role not in selection:
@@ -125,7 +149,10 @@ def load(
             lengths=prepared[part][1],
             rows=rows,
             transform=plan.transform(
-                source.parts[part].inputs, chosen.augment if is_training else None
+                source.parts[part].inputs,
+                chosen.augment if is_training else None,
+                roams=is_training,
+                where=f"the {part} part of {name}" if trained or part != "train" else None,
             ),
             shuffle=is_training,
             workers=workers,
@@ -136,11 +163,56 @@ def load(
         )
 
     train, validation, test = map(iterator, PARTS)
-    return LoadedData(name, train, validation, test, names, plan.to_json(), source.note)
+    loaded = LoadedData(name, train, validation, test, names, plan.to_json(), source.note)
+    if sides:
+        loaded._split, loaded._seen_before = sides.split.to_json(), sides.seen_before
+    anchored, folder = _anchored(data), data_dir and _anchored(Path(data_dir))
+    again = partial(_part_like, anchored, folder, options | {"workers": workers})
+    for role, (part, _) in selection.items():
+        served = getattr(loaded, role)
+        record = loaded.metadata if part == "train" else loaded.metadata | {"split": None}
+        served._origin = Origin(record, partial(again, role, part), known.get("split"))
+        served._sources = [] if name in CATALOG else np.ravel(anchored).tolist()
+    return loaded
+
+
+def _with_trained(options: Options, plan: Preprocessing, known: Mapping[str, Any]) -> Options:
+    """With what a model's record says, for the options that were not given."""
+    if lost := {str(name).casefold() for name in options.ignore}.intersection(
+        map(str.casefold, plan.heading.inputs)
+    ):
+        raise ValueError(
+            f"the column {lost.pop()!r} cannot be ignored: the model takes it as input"
+        )
+    has_real_targets = known.get("classes", ()) is None
+    regression = options.regression if options.regression is not None else has_real_targets or None
+    return replace(options, encoding=options.encoding or plan.encoding, regression=regression)
+
+
+def _anchored(data: Any) -> Any:
+    """A name, or paths that hold from any working directory."""
+    if isinstance(data, str) and data in CATALOG:
+        return data
+    if isinstance(data, (str, os.PathLike)):
+        return os.path.abspath(Path(data).expanduser())
+    return [_anchored(Path(path)) for path in data]
+
+
+def _part_like(
+    data: Any, folder: Any, options: dict[str, Any], role: str, part: str, known: dict[str, Any]
+) -> RowIterator:
+    """One role of a `load` again, for a model with the metadata `known`."""
+    known = known if part == "train" else known | {"split": None}
+    if (served := getattr(load(data, folder, like=known, **options), role)) is None:
+        raise ValueError(f"the model was trained on all of {data}, so none of it is {role} data")
+    return served
 
 
 def read_source(
-    data: PathLike | Sequence[PathLike], data_dir: PathLike | None, options: Options
+    data: PathLike | Sequence[PathLike],
+    data_dir: PathLike | None,
+    options: Options,
+    like: Heading | None = None,
 ) -> tuple[str, Source]:
     """A known name wins over a path that is spelled the same: write `./mnist` for that."""
     if isinstance(data, str) and data in CATALOG:
@@ -149,36 +221,50 @@ def read_source(
         paths = [Path(path).expanduser() for path in data]
         if len(paths) < 2:
             raise ValueError("a list of files needs one for each of two or more classes")
-        return ", ".join(map(str, paths)), read_class_files(paths)
+        return ", ".join(map(str, paths)), read_class_files(paths, options.encoding)
     if not data or not (path := Path(data).expanduser()).exists():
         raise FileNotFoundError(
             f"there is no file or folder {os.fspath(data)!r}, and the data sets that have names "
             f"are {', '.join(CATALOG)}"
         )
-    source = read_path(path, options)
+    source = read_path(path, options, like)
     if "train" not in source.parts:
         raise ValueError(f"{path} has no training part, only {' and '.join(source.parts)}")
-    return str(path), source
+    return str(path) if str(path) not in CATALOG else f"./{path}", source
 
 
-def _select(
-    name: str, source: Source, targets: np.ndarray, labelled: bool, options: Options
-) -> dict[str, tuple[str, np.ndarray]]:
-    """For each role, the stored part that serves it and the rows of that."""
-    selection = {part: (part, np.arange(len(p.labels))) for part, p in source.parts.items()}
-    share, groups = options.validation, source.parts["train"].groups
-    if "validation" in selection:
-        if share is not None:
+def _hold_out(
+    name: str, source: Source, targets: np.ndarray, options: Options, known: Mapping[str, Any]
+) -> Sides | None:
+    """The split of the training part, unless the data has its own validation part."""
+    part = source.parts["train"]
+    if "validation" in source.parts:
+        if share := options.validation:
             warn(f"{name} has its own validation data, so validation={share} is not used")
-        return selection
-    if options.group and groups is None:
-        raise ValueError(f"{name} has no columns or file names to take the group from")
-    share = (0.1 if "test" in selection else 0.2) if share is None else share
-    if share:
-        labels = targets if labelled else None
-        training, held = split(len(targets), share, labels, groups, options.split_seed)
-        if len(held):
-            selection |= {"train": ("train", training), "validation": ("train", held)}
-        else:
-            warn(f"{name} has too few samples or groups to spare any for validation")
-    return selection
+        return None
+    if options.group and part.groups is None:
+        raise ValueError(f"{name} has no column or file names to take the group from")
+    earlier = Split.from_json(known["split"]) if known.get("split") else None
+    # A model with version 1 of the preprocessing was split by position, and has no record of it.
+    is_old = not earlier and (known.get("preprocessing") or {}).get("version") == 1
+    usual = 0.1 if "test" in source.parts else 0.2
+    sides = hold_out(name, part, targets, options, usual, earlier, is_old or name in _FIXED_SETS)
+    if sides.is_held.all():
+        raise ValueError(f"{name} has only the model's validation samples; give --validation 0")
+    if sides.split.share and not sides.is_held.any():
+        warn(f"{name} has too few different samples or groups to spare any for validation")
+    if name in _FIXED_SETS:  # the split can be drawn again
+        return sides._replace(split=replace(sides.split, exceptions=[]))
+    return sides
+
+
+def _warn_of_copies(name: str, source: Source) -> None:
+    """The parts that a data set comes with are its owner's to change."""
+    inputs = source.parts["train"].inputs
+    others = {part: content for part, content in source.parts.items() if part != "train"}
+    if not others or repeat_by_chance(inputs, trained := checksums(inputs)):
+        return
+    for part, content in others.items():
+        found = np.isin(checksums(content.inputs), trained)
+        if found.sum() > 10 * len(found) * len(trained) / 2**32:  # more than checksums collide
+            warn(f"{name}: {found.sum():,} of {len(found):,} {part} samples are also in train")

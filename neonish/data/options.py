@@ -19,13 +19,16 @@ class Options:
     """The keywords of `load`. None leaves the choice to the data; docs/data.md has the rules."""
 
     validation: float | None = None
-    split_seed: int = 0
+    split_seed: int | None = None
     group: str | None = None
+    encoding: str | None = None
     # Tables
+    header: bool | None = None
     label: str | None = None
+    features: Sequence[str] = ()
     ignore: Sequence[str] = ()
     decimal: str | None = None
-    regression: bool = False
+    regression: bool | None = None
     # Images
     image_size: Any = None
     fallback_size: Any = None
@@ -55,8 +58,9 @@ class Options:
             object.__setattr__(self, name, parse_size(getattr(self, name), name))
         check_whole("resize", self.resize, 1)
         parse_size(self.resize, "resize")
-        if isinstance(self.ignore, str):
-            object.__setattr__(self, "ignore", tuple(self.ignore.split(",")))
+        for name in ("features", "ignore"):
+            if isinstance(columns := getattr(self, name), str):
+                object.__setattr__(self, name, tuple(columns.split(",")))
         Augmentation.parse(self.augment)
 
     @classmethod

@@ -15,12 +15,15 @@ from tqdm import tqdm
 
 from neonish.data import records
 from neonish.data.decode import Geometry
+from neonish.data.files import WrongEncoding
 from neonish.data.labels import encode_labels
-from neonish.data.loading import PathLike, read_source
+from neonish.data.loading import PathLike, load, read_source
 from neonish.data.options import Options
+from neonish.data.origin import Origin
 from neonish.data.pictures import CHUNK_IMAGES, DecodedRows, Pictures
 from neonish.data.preprocessing import Preprocessing, fit_scale, fit_shape
 from neonish.data.rows import RowIterator, Rows
+from neonish.data.splitting import group_checksums
 from neonish.data.workers import default_workers, in_order
 from neonish.formats.atomic import replacing
 
@@ -34,6 +37,7 @@ def pack(
     *,
     data_dir: PathLike | None = None,
     encoding: str | None = None,
+    text_encoding: str | None = None,
     workers: int | None = None,
     **options: Any,
 ) -> dict[str, int]:
@@ -46,14 +50,18 @@ def pack(
         encoding: "original" keeps the files' own bytes, and is the default unless `image_size`,
             `resize` or `channels` is given. Otherwise it is "raw" pixels, which are the fastest
             to read; "png" and "jpeg" are smaller.
+        text_encoding: that of a list of images; `load` calls it `encoding`.
     """
-    chosen = Options.of(options)
+    chosen = Options.of(options | {"encoding": text_encoding})
     reshapes = bool(chosen.image_size or chosen.resize or chosen.channels)
     if os.path.exists(data) and os.path.exists(path) and os.path.samefile(data, path):
         raise ValueError(f"pack would overwrite its own input, {path}")
-    name, source = read_source(data, data_dir, chosen)
+    try:
+        name, source = read_source(data, data_dir, chosen)
+    except WrongEncoding as error:
+        raise WrongEncoding(str(error).replace("with --encoding", "with --text-encoding")) from None
     chosen = chosen.or_else(source.defaults)
-    classes, labels = encode_labels(name, source)
+    classes, labels = encode_labels(name, source, regression=False)
     plan = fit_shape(source, np.arange(len(labels["train"])), chosen)
     if plan.kind != "image" or classes is None:
         raise ValueError(f"pack is for images with classes, which {name} does not hold")
@@ -89,7 +97,7 @@ def pack(
             if is_original and chosen.boxes and inputs.boxes is not None:
                 records.write_column(group, "boxes", inputs.boxes)
             if content.groups is not None:
-                numbers = np.unique(content.groups, return_inverse=True)[1].reshape(count)
+                numbers = group_checksums(content.groups)
                 records.write_column(group, "groups", numbers.astype(np.int32))
     return {part: len(labels[part]) for part in source.parts}
 
@@ -183,7 +191,7 @@ class ImageRecordIter(RowIterator):
             plan.rows(inputs, workers)[0],
             labels[part],
             len(classes or ()),
-            transform=plan.transform(inputs, chosen.augment),
+            transform=plan.transform(inputs, chosen.augment, roams=part == "train"),
             shuffle=shuffle,
             workers=workers,
             seed=seed,
@@ -191,3 +199,12 @@ class ImageRecordIter(RowIterator):
             batch_size=batch_size,
             device_id=device_id,
         )
+        self._sources = [os.path.abspath(Path(path).expanduser())]
+        record = {"preprocessing": self.preprocessing, "classes": classes, "split": None}
+        self._origin = Origin(record, partial(_records_like, self._sources[0], part, options))
+
+
+def _records_like(path: str, part: str, options: dict[str, Any], known: dict[str, Any]) -> Any:
+    """A record file's part, whole, with a trained model's preprocessing and classes."""
+    data = load(path, like=known, validation=0, **options)
+    return getattr(data, part)

@@ -2,29 +2,31 @@
 
 from __future__ import annotations
 
+import copy
+import itertools
 import math
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from neonish.data import limits
+from neonish.data import limits, ranges
 from neonish.data.array_files import MappedRows
 from neonish.data.augment import Augmentation
-from neonish.data.columns import encode_features, find_categories
 from neonish.data.decode import Geometry, probe
+from neonish.data.features import encode_features, find_categories
 from neonish.data.options import Options
 from neonish.data.pictures import DecodedRows, Pictures, ResizedRows
 from neonish.data.rows import Rows
-from neonish.data.source import Source
+from neonish.data.source import Heading, Source
 from neonish.data.tables import Table
 from neonish.data.transform import Transform, fit_standardization
-from neonish.data.vocabulary import Vocabulary, tokenize
+from neonish.data.vocabulary import TokenRows, Vocabulary
 
-VERSION = 1
+VERSION = 2
 LARGEST_KEPT_SIDE = 128  # image files of one size keep it, up to this
 USUAL_SIDE = 64
-LONGEST_USUAL_TEXT = 400
+LONGEST_USUAL_TEXT = 400  # or four times the mean; a batch with a longer one is made wider
 PROBED_IMAGES = 256
 SAMPLED_VALUES = 1 << 22  # for the mean and deviation
 
@@ -45,22 +47,53 @@ class Preprocessing:
     columns: list[str] | None = None
     categories: list[list[str] | None] | None = None
     vocabulary: list[str] | None = None
+    # Since version 2. Version 1 also tokenises in its own way, and always cuts texts.
+    units: list[str] | None = None  # of each of `columns`: "%", a currency, or ""
+    cut: bool = False  # texts longer than `shape`
+    names: list[str] | None = None  # of all columns of the training table
+    has_header: bool = True
+    label: str | None = None
+    text_column: str | None = None
+    decimal: str | None = None
+    encoding: str | None = None
+    version: int = VERSION
 
     def to_json(self) -> dict[str, Any]:
-        return {"version": VERSION, **asdict(self), "shape": list(self.shape)}
+        stored = vars(self) | {"shape": list(self.shape)}
+        if self.version == 1:
+            stored = dict(itertools.takewhile(lambda item: item[0] != "units", stored.items()))
+        return copy.deepcopy({"version": self.version, **stored})
 
     @classmethod
     def from_json(cls, stored: Any) -> Preprocessing:
-        if not isinstance(stored, dict) or stored.get("version") != VERSION:
-            raise ValueError(f"the stored preprocessing is missing, or not of version {VERSION}")
+        if not isinstance(stored, dict) or stored.get("version") not in (1, VERSION):
+            raise ValueError(
+                f"the stored preprocessing is missing, or newer than version {VERSION}"
+            )
         try:
-            result = cls(**{key: value for key, value in stored.items() if key != "version"})
-            result = replace(result, shape=tuple(map(int, result.shape)))
+            result = cls(**stored | {"shape": tuple(map(int, stored.get("shape")))})  # type: ignore[arg-type]
             for shape in (result.shape, (result.resize or 1,) * 2):
                 limits.check_declared("the stored preprocessing", (1, *shape), 1)
+            if min(result.shape, default=0) < 1:
+                raise TypeError(f"its shape is {result.shape}")
         except TypeError as error:
             raise ValueError(f"the stored preprocessing is damaged: {error}") from None
         return result
+
+    @property
+    def heading(self) -> Heading:
+        """How to read a table for this model."""
+        names, features = self.names or (), self.columns or ()
+        return Heading(names, self.label, features, self.text_column, self.has_header, self.decimal)
+
+    def resized(self, options: Options) -> Preprocessing:
+        """With the size of images or texts that the user now asks for, if any."""
+        if self.kind == "image" and options.image_size not in (None, self.shape[1:]):
+            _check_window(options.resize, options.image_size)
+            return replace(self, shape=(self.shape[0], *options.image_size), resize=options.resize)
+        if self.kind == "text" and options.max_length:
+            return replace(self, shape=(options.max_length,), cut=self.version > 1)
+        return self
 
     @property
     def geometry(self) -> Geometry:
@@ -73,7 +106,10 @@ class Preprocessing:
     ) -> tuple[Rows, np.ndarray | None]:
         """The samples as numbers of one shape, and for texts their lengths."""
         if self.vocabulary is not None and isinstance(inputs, list):
-            return Vocabulary(self.vocabulary).encode(inputs, self.shape[0])
+            known, is_old = Vocabulary(self.vocabulary), self.version == 1
+            numbers = known._numbers_v1 if is_old else known._numbers
+            tokens = TokenRows(inputs, numbers, self.shape[0], self.cut or is_old)
+            return tokens.cached(), tokens.lengths
         if self.kind == "image" and isinstance(inputs, Pictures):
             if self.white is None:
                 raise ValueError(
@@ -82,8 +118,8 @@ class Preprocessing:
                 )
             return DecodedRows(inputs, self.geometry, self.crop_to_box, workers), None
         if isinstance(inputs, Table) and self.kind != "text":
-            names = self.columns or [inputs.names[column] for column in inputs.features]
-            inputs = encode_features(inputs, names, self.categories or [None] * len(names))
+            categories = self.categories or [None] * len(inputs.features)
+            inputs = encode_features(inputs, categories, self.units)
         if self.kind == "text" or not hasattr(inputs, "shape"):
             raise ValueError(
                 f"{where} is not of the kind that the model was trained on: {self.kind}"
@@ -103,21 +139,63 @@ class Preprocessing:
             return self._shaped(MappedRows(inputs, lambda x: x.reshape(len(x), *self.shape)), where)
         raise ValueError(f"{where} has samples of {found}, but the training data had {self.shape}")
 
-    def transform(self, inputs: Any, augment: Any = None) -> Transform | None:
+    def transform(
+        self, inputs: Any, augment: Any = None, roams: bool = False, where: str | None = None
+    ) -> Transform | None:
+        """Give `where` for inputs that this was not fitted on: arrays may be on another scale."""
         if self.kind == "text":
             return None
+        white = 255 if isinstance(inputs, Pictures) else self.white
+        if where and hasattr(inputs, "shape") and not (white == 255 and inputs.dtype == np.uint8):
+            count = max(SAMPLED_VALUES // math.prod(inputs.shape[1:]), 16)
+            sample = inputs[_spread(np.arange(inputs.shape[0]), count)]
+            if white:
+                white = ranges.white_of(sample, white, where)
+            elif (self.mean, self.std) != ([0], [1]) and (x := self._like_samples(sample)).size:
+                ranges.check_range(x, self.mean, self.std, where)
         return Transform(
             (self.shape[1], self.shape[2]) if self.resize else None,
             Augmentation.parse(augment),
-            255 if isinstance(inputs, Pictures) else self.white,
+            white,
             self.mean,
             self.std,
             self.per_image,
+            roams and augment != "none",
         )
+
+    def looks_raw(self, x: np.ndarray) -> bool:
+        """Whether an array that is given as the model's input has evidently not been prepared."""
+        if not (x := self._like_samples(x)).size:
+            return False
+        if self.per_image:
+            return bool(0 <= x[0].min() < x[0].max())
+        return ranges.looks_raw(x, self.mean, self.std, [1, *filter(None, [self.white])])
+
+    def _like_samples(self, x: np.ndarray) -> np.ndarray:
+        """`x` with the axes of a batch, or nothing if it has other channels or features."""
+        if math.prod(x.shape[1:]) == math.prod(self.shape) and x.ndim <= len(self.shape):
+            return x.reshape(len(x), *self.shape)
+        axis = 1 if self.kind == "image" else len(self.shape)
+        fits = x.ndim == len(self.shape) + 1 and x.shape[axis] == self.shape[axis - 1]
+        return x if fits else x[:0]
 
 
 def fit_shape(source: Source, rows: np.ndarray, options: Options) -> Preprocessing:
     """All but the standardising, from the given rows of the training part."""
+    plan = replace(_fit_inputs(source, rows, options), encoding=options.encoding)
+    if (heading := source.heading) is None:
+        return plan
+    return replace(
+        plan,
+        names=list(heading.names),
+        has_header=heading.has_header,
+        label=heading.label,
+        text_column=heading.text,
+        decimal=heading.decimal,
+    )
+
+
+def _fit_inputs(source: Source, rows: np.ndarray, options: Options) -> Preprocessing:
     inputs = source.parts["train"].inputs
     if isinstance(inputs, Pictures) or len(getattr(inputs, "shape", ())) == 4:
         return _fit_images(source, rows, options)
@@ -125,17 +203,27 @@ def fit_shape(source: Source, rows: np.ndarray, options: Options) -> Preprocessi
         if getattr(options, name) not in (None, "", "none"):
             raise ValueError(f"{name} is for images, and this data has none")
     if isinstance(inputs, list):
-        texts = [inputs[row] for row in rows]
-        longest = min(max(len(tokenize(text)) for text in inputs), LONGEST_USUAL_TEXT)
-        tokens = Vocabulary.build(texts, options.vocabulary_size).tokens
-        return Preprocessing("text", (options.max_length or longest,), vocabulary=tokens)
+        return _fit_texts(inputs, rows, options)
     if isinstance(inputs, Table):
         categories = find_categories(inputs)
         width = sum(len(kinds or "1") for kinds in categories)
         names = [inputs.names[column] for column in inputs.features]
-        return Preprocessing("vector", (width,), columns=names, categories=categories)
+        units = [
+            "" if c else inputs.unit(i) for i, c in zip(inputs.features, categories, strict=True)
+        ]
+        return Preprocessing("vector", (width,), columns=names, categories=categories, units=units)
     kind = {2: "vector", 3: "sequence"}.get(len(inputs.shape), "volume")
     return Preprocessing(kind, tuple(inputs.shape[1:]))
+
+
+def _fit_texts(texts: list[str], rows: np.ndarray, options: Options) -> Preprocessing:
+    # A token of one text teaches nothing, and may be a name, a key or a card number.
+    known = Vocabulary.build((texts[row] for row in rows), options.vocabulary_size, min_texts=2)
+    if options.max_length:
+        return Preprocessing("text", (options.max_length,), vocabulary=known.tokens, cut=True)
+    lengths = [len(known._numbers(text)) for text in texts]
+    usual = max(LONGEST_USUAL_TEXT, 4 * sum(lengths) // len(lengths))
+    return Preprocessing("text", (min(max(lengths), usual) or 1,), vocabulary=known.tokens)
 
 
 def _fit_images(source: Source, rows: np.ndarray, options: Options) -> Preprocessing:
@@ -153,8 +241,7 @@ def _fit_images(source: Source, rows: np.ndarray, options: Options) -> Preproces
     else:
         channels, size = inputs.shape[1], size or inputs.shape[2:]
         white = white or _white(inputs[_spread(rows, PROBED_IMAGES)])
-    if options.resize and options.resize < max(size):
-        raise ValueError(f"resize ({options.resize}) must be at least the image size {size}")
+    _check_window(options.resize, size)
     return Preprocessing(
         "image",
         (options.channels or channels, *size),
@@ -163,6 +250,11 @@ def _fit_images(source: Source, rows: np.ndarray, options: Options) -> Preproces
         interpolation=options.interpolation or "bilinear",
         crop_to_box=boxed,
     )
+
+
+def _check_window(resize: int | None, size: tuple[int, ...]) -> None:
+    if resize and resize < max(size):
+        raise ValueError(f"resize ({resize}) must be at least the image size {size}")
 
 
 def _white(images: np.ndarray) -> float | None:

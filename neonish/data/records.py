@@ -47,7 +47,7 @@ class _Blobs:
             with reading(self._where, *HDF5_DAMAGE):
                 self._bytes = self._bytes[()]
         self._offsets = _column(file, f"{group}/offsets", "iu")
-        self._checksums = _column(file, f"{group}/crc32", "iu", len(self._offsets) - 1)
+        self.checksums = _column(file, f"{group}/crc32", "iu", len(self._offsets) - 1)
         self.sizes = np.diff(self._offsets.astype(np.int64))
         fits = self._offsets[0] == 0 and (self._offsets[-1],) == self._bytes.shape
         if not fits or self._bytes.dtype != np.uint8 or self.sizes.min() < 0:
@@ -60,7 +60,7 @@ class _Blobs:
         spans = zip(self._offsets[rows].tolist(), self.sizes[rows].tolist(), strict=True)
         with reading(self._where, *HDF5_DAMAGE):
             blobs = [self._bytes[start : start + size] for start, size in spans]
-        checked = zip(blobs, self._checksums[rows].tolist(), strict=True)
+        checked = zip(blobs, self.checksums[rows].tolist(), strict=True)
         return [blob if zlib.crc32(blob) == checksum else None for blob, checksum in checked]
 
 
@@ -76,6 +76,7 @@ class _Records:
     def __init__(self, file: h5py.File, part: str) -> None:
         self._path = file.filename
         self._images = _Blobs(file, f"{part}/images")
+        self.checksums = self._images.checksums
         self._names = _Blobs(file, f"{part}/names", in_memory=True)
         if len(self._names.sizes) != len(self):
             raise ValueError(f"{self._path} is damaged: its {part} images and names do not pair up")

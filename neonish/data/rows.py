@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import copy
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol
@@ -41,6 +42,9 @@ class RowIterator(DataIterator):
             arrays, and otherwise as many as the work calls for.
         seed: for shuffling and augmentation; by default the backend's.
     """
+
+    _origin: Any = None  # from `load` and its like: how to read the same data for another model
+    _sources: Sequence[str] = ()  # the files and folders that it was read from
 
     def __init__(
         self,
@@ -82,8 +86,19 @@ class RowIterator(DataIterator):
             white = 255 if first.dtype == np.uint8 else None
             unscaled = Transform(white=white, std=(1 / (white or 1),))
             transform = replace(self._transform or unscaled, augmentation=augmentation)
+            transform = replace(transform, roams=transform.roams and spec != "none")
             transform.out_shape(first.shape[1:])
             self._transform = transform
+
+    def _served_like(self, other: RowIterator) -> RowIterator:
+        """These samples, with the settings that `other` has now."""
+        twin = copy.copy(self)
+        for name in ("_batch_size", "_backend", "_workers", "device_id", "name", "seed", "shuffle"):
+            setattr(twin, name, getattr(other, name))
+        if self._transform and other._transform:
+            varied = other._transform.augmentation
+            twin._transform = replace(self._transform, augmentation=varied)
+        return twin
 
     @property
     def workers(self) -> int:

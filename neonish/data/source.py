@@ -25,10 +25,18 @@ class Part:
 
 
 class Heading(NamedTuple):
-    """The names of a table's columns, and of the one among them that holds the labels."""
+    """How a table was read, so that held-out and new tables can be read in the same way."""
 
-    names: list[str]
-    label: str
+    names: Sequence[str] = ()  # of all its columns; none if they are not known
+    label: str | None = None
+    features: Sequence[str] = ()
+    text: str | None = None
+    has_header: bool = True
+    decimal: str | None = None
+
+    @property
+    def inputs(self) -> Sequence[str]:
+        return self.features if self.text is None else [self.text]
 
 
 class NoLabels(ValueError):

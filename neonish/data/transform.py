@@ -19,7 +19,7 @@ class Transform:
     """Gives (x / white - mean) / std, for each channel of images or else each feature.
 
     Args:
-        size: the window taken from larger images: the middle, or in training a random one.
+        size: the window taken from larger images: the middle, or with `roams` a random one.
         white: the value of a white pixel, if that is known.
         per_image: take the mean and deviation of each image by itself instead.
     """
@@ -30,13 +30,14 @@ class Transform:
     mean: Sequence[float] = (0.0,)
     std: Sequence[float] = (1.0,)
     per_image: bool = False
+    roams: bool = False
 
     @property
     def is_random(self) -> bool:
-        return bool(self.augmentation or self.size)
+        return bool(self.augmentation or (self.size and self.roams))
 
     def out_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
-        if self.is_random and len(shape) != 3:
+        if (self.augmentation or self.size) and len(shape) != 3:
             raise ValueError(f"augment needs images, (C, H, W), but the samples are {shape}")
         return (shape[0], *self.size) if self.size else shape
 

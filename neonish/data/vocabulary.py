@@ -2,26 +2,53 @@
 
 from __future__ import annotations
 
+import itertools
 import re
+import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache
 
 import numpy as np
 
 from neonish.data import limits
 from neonish.data.files import tidy, warn
+from neonish.data.rows import Rows
 
 PADDING, UNKNOWN = 0, 1
+STOCK_PHRASE = 10  # a text that comes so often is no one writer's, and counts as several
 _IDEOGRAPHS = "\u3040-\u30ff\u3400-\u9fff"  # written without blanks, so each is a token
-# A word may have accents that are stored apart, as Indic scripts do, and apostrophes inside.
-_LETTER = rf"(?:[^\W{_IDEOGRAPHS}]|[\u0300-\u036f\u0900-\u0dff])"
-_TOKEN = re.compile(rf"{_LETTER}+(?:'{_LETTER}+)*|\S")
+_UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff]")  # Thai, Lao, Burmese, Khmer
 _PLAIN_QUOTES = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
+# Version 1 of the stored preprocessing knows only the marks of Latin and Indic scripts.
+_LETTER_V1 = rf"(?:[^\W{_IDEOGRAPHS}]|[\u0300-\u036f\u0900-\u0dff])"
+_TOKEN_V1 = re.compile(rf"{_LETTER_V1}+(?:'{_LETTER_V1}+)*|\S")
+
+
+@cache
+def _patterns() -> tuple[re.Pattern[str], re.Pattern[str]]:
+    """Of a token, and of one character with its marks. `re` has no class for Unicode's marks."""
+    codes = itertools.chain(range(0x300, 0x1F000), range(0xE0100, 0xE01F0))
+    marks = "".join(c for c in map(chr, codes) if unicodedata.category(c)[0] == "M")
+    mark, letter = f"[{marks}\u200c\u200d]", rf"[^\W{_IDEOGRAPHS}]"
+    # The lookahead spares ASCII the search through the marks.
+    marked = rf"(?:(?![\0-\x7f]){mark})"
+    word = rf"{letter}+(?:{marked}+{letter}*)*"
+    return re.compile(rf"{word}(?:'{word})*|\S{marked}*"), re.compile(f".{mark}*")
 
 
 def tokenize(text: str) -> list[str]:
-    """Words in lower case, and each other sign by itself."""
-    return _TOKEN.findall(tidy(text).lower().translate(_PLAIN_QUOTES))
+    """Words in lower case, and each other sign by itself. Combining marks stay with theirs."""
+    return _patterns()[0].findall(_plain(text))
+
+
+def _plain(text: str) -> str:
+    return tidy(text).lower().translate(_PLAIN_QUOTES)
+
+
+def _spelled(token: str) -> list[str]:
+    """The characters of a run that may be a whole phrase, since its script uses no blanks."""
+    return _patterns()[1].findall(token) if _UNSPACED.match(token) else []
 
 
 class Vocabulary:
@@ -32,11 +59,23 @@ class Vocabulary:
         self._ids = {token: number for number, token in enumerate(self.tokens)}
 
     @classmethod
-    def build(cls, texts: Iterable[str], size: int = 30_000) -> Vocabulary:
-        """The most frequent tokens of `texts`: `size` at most, with the two special ones."""
-        counts = Counter(token for text in texts for token in tokenize(text))
-        frequent = sorted(counts, key=lambda token: (-counts[token], token))
-        return cls(["<pad>", "<unk>", *frequent[: size - 2]])
+    def build(cls, texts: Iterable[str], size: int = 30_000, min_texts: int = 1) -> Vocabulary:
+        """The most frequent tokens of `texts`: `size` at most, with the two special ones.
+
+        Args:
+            min_texts: leave out the tokens that are in fewer different texts.
+        """
+        counts: Counter[str] = Counter()
+        spread: Counter[str] = Counter()
+        for joined, copies in Counter(" ".join(tokenize(text)) for text in texts).items():
+            tokens = joined.split(" ") if joined else []
+            if not joined.isascii():
+                tokens += [letter for token in tokens for letter in _spelled(token)]
+            counts.update(tokens * copies)
+            spread.update(list(set(tokens)) * (min_texts if copies >= STOCK_PHRASE else 1))
+        common = [token for token in counts if spread[token] >= min_texts]
+        common.sort(key=lambda token: (-counts[token], token))
+        return cls(["<pad>", "<unk>", *common[: size - 2]])
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -44,12 +83,54 @@ class Vocabulary:
     def encode(self, texts: Sequence[str], length: int) -> tuple[np.ndarray, np.ndarray]:
         """int32 ids, (N, length), and lengths, (N,). A longer text keeps its beginning."""
         limits.check_declared("the padded text", (len(texts), length), 4)
-        ids = np.full((len(texts), length), PADDING, np.int32)
-        lengths = np.empty(len(texts), np.int32)
-        for row, text in enumerate(texts):
-            tokens = tokenize(text)
-            lengths[row] = len(tokens)
-            ids[row, : len(tokens)] = [self._ids.get(token, UNKNOWN) for token in tokens[:length]]
-        if cut := int((lengths > length).sum()):
-            warn(f"{cut:,} of {len(texts):,} texts were cut to their first {length} tokens")
-        return ids, np.minimum(lengths, np.int32(length))
+        rows = TokenRows(texts, self._numbers, length, cut=True)
+        return rows[np.arange(len(texts))], rows.lengths
+
+    def _numbers(self, text: str) -> list[int]:
+        numbers = []
+        for token in tokenize(text):
+            if token in self._ids or not (letters := _spelled(token)):
+                numbers.append(self._ids.get(token, UNKNOWN))
+                continue
+            for number, run in itertools.groupby(self._ids.get(c, UNKNOWN) for c in letters):
+                numbers += [number] if number == UNKNOWN else run
+        return numbers
+
+    def _numbers_v1(self, text: str) -> list[int]:
+        return [self._ids.get(token, UNKNOWN) for token in _TOKEN_V1.findall(_plain(text))]
+
+
+class TokenRows:
+    """The ids of texts, end to end. A batch has `width`, doubled until its longest text fits.
+
+    So one long text costs only its own batch, and few shapes have to be compiled.
+    """
+
+    dtype = np.dtype(np.int32)
+
+    def __init__(
+        self, texts: Sequence[str], numbers: Callable[[str], list[int]], width: int, cut: bool
+    ) -> None:
+        self.shape: tuple[int, ...] = (len(texts), width)
+        each = [np.array(numbers(text), np.int32) for text in texts]
+        if cut and (longer := sum(len(ids) > width for ids in each)):
+            warn(f"{longer:,} of {len(texts):,} texts were cut to their first {width} tokens")
+            each = [ids[:width] for ids in each]
+        self.lengths = np.array(list(map(len, each)), np.int32)
+        self._starts = np.cumsum(self.lengths, dtype=np.int64) - self.lengths
+        self._ids = np.concatenate([np.empty(0, np.int32), *each])
+
+    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
+        lengths, width = self.lengths[rows], self.shape[1]
+        while width < lengths.max(initial=0):
+            width *= 2
+        row, step = np.nonzero(np.arange(width) < lengths[:, None])
+        ids = np.full((len(lengths), width), PADDING, np.int32)
+        ids[row, step] = self._ids[self._starts[rows][row] + step]
+        return ids
+
+    def cached(self) -> Rows:
+        """One padded array, if all texts fit its width and it is small enough."""
+        count, width = self.shape
+        fits = self.lengths.max() <= width and 4 * count * width <= limits.CACHED_BYTES // 8
+        return self[np.arange(count)] if fits else self

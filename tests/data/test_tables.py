@@ -56,7 +56,10 @@ def test_every_form_of_a_table_reads_like_the_clean_one(tmp_path, form):
 @pytest.mark.parametrize(
     "content, message",
     [
-        (CLEAN.encode("cp1252"), "read as Windows-1252"),
+        (CLEAN + "6.25,1239.5,\n", "line 6: left out a row of totals"),
+        (CLEAN + "6.25,1239.5,Total\n", "line 6: left out a row of totals"),
+        (CLEAN + "Total,1239.5,\nMean,309.9,\n", "left out a row of totals"),
+        (CLEAN.replace("kind\n", "kind\ncm,[kg],\n"), r"line 2: left out a row of units \(cm"),
         ("".join(f"{i or ''},{row}\n" for i, row in enumerate(CLEAN.split())), "row numbers"),
     ],
 )
@@ -79,7 +82,14 @@ def test_a_guess_is_announced(tmp_path, content, message):
         (CLEAN + CLEAN, "line 6: the header comes a second time"),
         ("a;b\n1.234;x\n5;y\n", "line 2.*'1.234' may have decimals or thousands.*--decimal"),
         ("a,b\n1,0.5\n2,1\n", "'0.5' is not a class"),
-        ("id,a,b\n" + "".join(f"p{i}x,{i},{i % 2}\n" for i in range(9)), "'id'.*--ignore"),
+        ("who,a,b\n" + "".join(f"p{i}x,{i},{i % 2}\n" for i in range(9)), "'who'.*--ignore"),
+        (CLEAN.encode("cp1252"), "line 1: this is not UTF-8.*--encoding"),
+        ("a,b\n1,x\n2,ж\n".encode("cp1251"), "line 3: this is not UTF-8.*--encoding"),
+        ("a,b\n1,x\n".encode("utf-16-le"), "line 1: a NUL.*--encoding"),
+        ("a,b\n$1,x\n2 €,y\n", r"line 3.*'2 €' is in another unit than the column, which has \$"),
+        ("a,b\n5%,x\n10,y\n", "line 3.*'10' is in another unit"),
+        ("a,b,c\n1,2,x\n3,4,y\n4,Subtotal,\n5,6,x\n", "line 4.*delete this row of totals"),
+        ("0,1,2\n1,0,2\n1,1,0\n", "line 1.*--header or --no-header"),
         ("a,b\n1,x\n2,x\n", "only the class 'x'"),
         ("a,b\n", "no rows"),
         ("", "is empty"),
@@ -108,10 +118,20 @@ def test_the_header_that_numpy_writes_names_the_columns(tmp_path):
     assert (data.classes, data.preprocessing["columns"]) == (["0", "1"], ["a", "b"])
 
 
-@pytest.mark.parametrize("form", ["{}%", "${}.50", '"{},50 €"'])
-def test_amounts_do_not_become_categories_in_silence(tmp_path, form):
-    with pytest.warns(DataWarning, match="column 'a'.*save amounts as plain numbers"):
-        load(table(tmp_path, f"a,label\n{form.format(1)},x\n{form.format(2)},y\n"), **PLAIN)
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "cells, values",
+    [
+        (["10%", "-2.5 %", "0"], [0.1, -0.025, 0]),
+        (["$1,200.50", "-$3", "($4.25)", "7"], [1200.5, -3, -4.25, 7]),
+        (["1.200,50 €", "3 €", "-0,25\xa0€"], [1200.5, 3, -0.25]),
+        (["CHF 1'200.50", "CHF 3"], [1200.5, 3]),
+    ],
+)
+def test_percentages_and_amounts_are_numbers(tmp_path, cells, values):
+    rows = "".join(f'"{cell}",{"xy"[i % 2]}\n' for i, cell in enumerate(cells))
+    data = load(table(tmp_path, f"a,label\n{rows}"), **PLAIN)
+    assert_allclose(everything(data.train)[0][:, 0], values)
 
 
 @pytest.mark.filterwarnings("error")
@@ -184,11 +204,12 @@ def test_labelled_text_gets_ids_and_lengths(tmp_path, write):
     (ids, lengths), t = everything(data.train)
     tokens = np.array(data.preprocessing["vocabulary"])[ids]
     assert (data.kind, data.classes, t.tolist()) == ("text", ["bad", "good"], [0, 0, 1, 1])
-    assert tokens[0].tolist() == ["a", "dull", ",", "dull", "film"] and lengths.tolist() == [5] * 4
+    assert tokens[0].tolist() == ["a", "<unk>", "<unk>", "<unk>", "film"]
+    assert lengths.tolist() == [5] * 4
 
 
 def test_new_text_is_padded_or_cut_and_unknown_words_are_marked(tmp_path):
-    stored = load(as_table(tmp_path), validation=0, vocabulary_size=5).preprocessing
+    stored = load(as_table(tmp_path), validation=0, max_length=5).preprocessing
     assert stored["vocabulary"] == ["<pad>", "<unk>", "a", "film", "good"]
     with pytest.warns(DataWarning, match="1 of 2 texts were cut"):
         inputs = read_inputs(stored, table(tmp_path, "Good stuff\n\na a a a a film", "new.txt"))

@@ -1,0 +1,233 @@
+"""The split for validation. A sample's side follows from its contents, not from its position.
+
+Each sample, or each group of them, has a 32-bit key: a hash of its contents and the seed. Those
+with the lowest keys in each class are held out. That differs from "every key below `share`" for
+only about the square root of their number, so a short list of exceptions records the whole split,
+and keeps every sample on its side when others are added, removed, reordered or relabelled.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+import zlib
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from neonish.data.decode import Picture
+from neonish.data.labels import split
+from neonish.data.options import Options
+from neonish.data.pictures import Pictures
+from neonish.data.source import Part
+from neonish.data.tables import Table
+
+WITNESSES = 64
+CHANCE_REPEATS = 10  # where each possible row is due so often, equal rows are no copies
+_CHUNK_BYTES = 1 << 24
+
+
+@dataclass(frozen=True)
+class Split:
+    """What a model remembers of the split that it was trained on."""
+
+    share: float
+    seed: int
+    group: str | None
+    repeats_by_chance: bool  # equal samples are separate observations
+    exceptions: list[int]  # keys on the other side than `share` would put them
+    witnesses: list[int]  # checksums of a few samples, by which the data is recognised
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_json(cls, stored: Any) -> Split:
+        try:
+            result = cls(**stored)
+            np.array([result.seed, *result.exceptions, *result.witnesses], np.uint64)
+            return replace(result, share=float(result.share))
+        except (TypeError, ValueError, OverflowError) as error:
+            raise ValueError(f"the stored split is damaged: {error}") from None
+
+
+class Sides(NamedTuple):
+    is_held: np.ndarray  # for each row
+    split: Split
+    seen_before: bool  # these are the samples of the earlier split, or some of them
+
+
+def hold_out(
+    name: str,
+    part: Part,
+    targets: np.ndarray,
+    options: Options,
+    usual_share: float,
+    earlier: Split | None = None,
+    by_position: bool = False,
+) -> Sides:
+    """Choose the rows for validation. Copies of a sample, and groups, stay on one side.
+
+    Args:
+        earlier: the split of a trained model. It is kept if these are its samples.
+        by_position: draw the rows by their numbers, for data that does not change.
+    """
+    samples, labels = checksums(part.inputs), targets if targets.ndim == 1 else None
+    witnesses = np.unique(samples)[-WITNESSES:]
+    share = usual_share if options.validation is None else float(options.validation)
+    chosen = Split(share, options.split_seed or 0, options.group, False, [], witnesses.tolist())
+    seen = bool(earlier and _shares_samples(earlier, samples))
+    if not share:
+        return Sides(np.zeros(len(samples), bool), chosen, seen)
+    if earlier and seen:
+        _check_same_split(name, earlier, options)
+        chosen = replace(earlier, witnesses=chosen.witnesses)
+    else:
+        chosen = replace(chosen, repeats_by_chance=repeat_by_chance(part.inputs, samples))
+    if chosen.repeats_by_chance:
+        samples = _told_apart(samples, targets)
+    groups = None if part.groups is None else group_checksums(part.groups)
+    keys = _mixed((samples if groups is None else groups) ^ _mixed(np.array([chosen.seed])))
+    units = samples if groups is None else _joined_by_copies(groups, samples)
+    is_low = keys < chosen.share * 2**32
+    if by_position:
+        held = split(len(keys), chosen.share, labels, part.groups, chosen.seed)[1]
+        is_held = np.isin(np.arange(len(keys)), held)
+    elif seen:
+        is_held = is_low ^ np.isin(keys, chosen.exceptions)
+    else:
+        is_held = np.isin(np.arange(len(keys)), split(len(keys), share, labels, units, keys)[1])
+    is_held &= ~np.isin(units, units[~is_held])  # whatever has a copy in training goes there too
+    absent = np.setdiff1d(np.array(chosen.exceptions, np.uint32), keys)
+    exceptions = np.union1d(absent, keys[is_held != is_low]).tolist()
+    return Sides(is_held, replace(chosen, exceptions=exceptions), seen)
+
+
+def _shares_samples(earlier: Split, samples: np.ndarray) -> bool:
+    """One witness can match by chance among millions of checksums."""
+    found = np.isin(earlier.witnesses, samples).sum()
+    return bool(found >= (1 if len(samples) < 10_000 else min(2, len(earlier.witnesses))))
+
+
+def _check_same_split(name: str, earlier: Split, options: Options) -> None:
+    share = earlier.share if options.validation is None else options.validation
+    seed = earlier.seed if options.split_seed is None else options.split_seed
+    if (share, seed, options.group) != (earlier.share, earlier.seed, earlier.group):
+        group = f"--group {earlier.group!r}" if earlier.group else "no --group"
+        raise ValueError(
+            f"the model was trained on {name} with --validation {earlier.share:g}, --split-seed "
+            f"{earlier.seed} and {group}; another split would validate it on its training samples"
+        )
+
+
+def checksums(inputs: Any) -> np.ndarray:
+    """A uint32 for each sample, which its copies share."""
+    if hasattr(inputs, "checksums"):  # a record file has them at hand
+        found = inputs.checksums
+    elif isinstance(inputs, Pictures):
+        found = [_file_checksum(*inputs.encoded(row)) for row in np.arange(len(inputs))[:, None]]
+    elif isinstance(inputs, list):
+        found = [_text_checksum(" ".join(text.casefold().split())) for text in inputs]
+    else:
+        rows = _by_value(inputs) if isinstance(inputs, Table) else inputs
+        count, step = rows.shape[0], max(_CHUNK_BYTES // 8 // math.prod(rows.shape[1:]), 1)
+        found = []
+        for first in range(0, count, step):
+            chunk = rows[np.arange(first, min(first + step, count))]
+            chunk = chunk if chunk.dtype == np.uint8 else chunk.astype("<f8") + 0.0  # -0 is 0
+            found += [zlib.crc32(row.tobytes()) for row in chunk]
+    return _mixed(np.array(found, np.uint32))
+
+
+def group_checksums(groups: Any) -> np.ndarray:
+    """A uint32 for each row's group. Whole numbers stand for themselves."""
+    if isinstance(groups, np.ndarray) and groups.dtype.kind in "iu":
+        return groups.reshape(-1).astype(np.uint32)
+    names = groups.reshape(-1).tolist() if isinstance(groups, np.ndarray) else groups
+    return np.array([_text_checksum(str(name)) for name in names], np.uint32)
+
+
+def _text_checksum(text: str) -> int:
+    return zlib.crc32(text.encode(errors="surrogatepass"))
+
+
+def _file_checksum(picture: Picture) -> int:
+    if picture.content is not None or not os.path.isfile(picture.name):
+        return zlib.crc32(picture.content or b"")  # the decoder names a file that is none
+    checksum = 0
+    with open(picture.name, "rb") as file:
+        for chunk in iter(partial(file.read, 1 << 18), b""):
+            checksum = zlib.crc32(chunk, checksum)
+    return checksum
+
+
+def _by_value(table: Table) -> np.ndarray:
+    """The features, so that neither the order of columns nor the format of numbers counts."""
+    columns = sorted(table.features, key=lambda column: table.names[column].casefold())
+    values = np.empty((len(table), len(columns)))
+    for position, column in enumerate(columns):
+        try:
+            found = table.numbers(column) if table.is_numeric(column) else None
+        except ValueError:  # they are categories, or encoding them names the cell
+            found = None
+        values[:, position] = group_checksums(table.columns[column]) if found is None else found
+    return values
+
+
+def _mixed(values: np.ndarray) -> np.ndarray:
+    """MurmurHash3's finaliser, a bijection: similar checksums must not give similar keys."""
+    x = values.astype(np.uint32)
+    x = (x ^ (x >> np.uint32(16))) * np.uint32(0x85EBCA6B)
+    x = (x ^ (x >> np.uint32(13))) * np.uint32(0xC2B2AE35)
+    return x ^ (x >> np.uint32(16))
+
+
+def repeat_by_chance(inputs: Any, samples: np.ndarray) -> bool:
+    """Whether so few rows are possible that new data will repeat them, as with sex by class.
+
+    Holding all copies of such a row out would keep a whole case from the model.
+    """
+    distinct, most = len(np.unique(samples)), len(samples) / CHANCE_REPEATS
+    if distinct == 1 or distinct > most:
+        return distinct == 1
+    if isinstance(inputs, Table):
+        counts = [len(set(inputs.columns[column])) for column in inputs.features]
+    elif isinstance(inputs, np.ndarray) and inputs.ndim == 2:
+        counts = [len(np.unique(column)) for column in inputs.T]
+    else:  # texts of one word are categories
+        return isinstance(inputs, list) and all(
+            text.isalpha() and text.isascii() for text in inputs
+        )
+    return sum(map(math.log, counts)) <= math.log(most) + 1e-9
+
+
+def _told_apart(samples: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    """A checksum of each sample, its target, and how often that pair came before."""
+    pairs = _mixed(samples + checksums(targets.reshape(len(targets), -1)))
+    order = np.argsort(pairs, kind="stable")
+    before = np.empty(len(pairs), np.uint32)
+    before[order] = np.arange(len(pairs)) - np.searchsorted(pairs[order], pairs[order])
+    return _mixed(pairs + before)
+
+
+def _joined_by_copies(groups: np.ndarray, samples: np.ndarray) -> np.ndarray:
+    """Each row's group, where groups that share a sample are one (union-find)."""
+    names, group_of = np.unique(groups, return_inverse=True)
+    _, first_rows, sample_of = np.unique(samples, return_index=True, return_inverse=True)
+    other = group_of[first_rows][sample_of]
+    parents = list(range(len(names)))
+
+    def root(group: int) -> int:
+        while parents[group] != group:
+            parents[group] = parents[parents[group]]
+            group = parents[group]
+        return group
+
+    for a, b in np.stack([group_of, other], 1)[group_of != other].tolist():
+        parents[root(a)] = root(b)
+    joined = names[list(map(root, range(len(names))))][group_of]
+    # A sample that most groups have, such as a blank frame, is no copy of one group's.
+    is_most = 2 * np.unique(joined, return_counts=True)[1].max() > len(groups)
+    return groups if is_most and len(names) > 2 * len(np.unique(joined)) else joined
