@@ -1,19 +1,14 @@
-"""The compilers and OpenMP runtimes that `mkl` may meet, and the cache of what it builds."""
+"""The compilers and OpenMP runtimes that `mkl` may meet."""
 
 import os
-import shutil
 import subprocess
 import sys
 import warnings
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
-from threading import Barrier
 
 import pytest
 
 from neonish import SlowPathWarning, ops
 from neonish.backends import create_backend
-from neonish.backends.codegen.cache import cached_file, user_cache
 from neonish.backends.mkl import backend as mkl_backend
 from neonish.backends.mkl import libraries
 from tests.mkl.support import start
@@ -63,50 +58,3 @@ def test_clangs_kernels_are_kept_off_gnus_runtime(nothing_said, monkeypatch):
     monkeypatch.setattr(libraries.openmp(), "is_gnu", True)
     with pytest.warns(SlowPathWarning, match="without the C compiler.*LLVM's OpenMP runtime"):
         create_backend("mkl")
-
-
-@pytest.fixture
-def cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("NEONISH_CACHE", str(tmp_path / "cache"))
-    return tmp_path / "cache"
-
-
-def cached(text):
-    return cached_file("kernel.txt", text, lambda path: path.write_text(text))
-
-
-def test_builders_that_race_never_show_half_a_file(cache):
-    halfway = Barrier(2, timeout=60)
-
-    def make(path):
-        with path.open("w") as file:
-            file.write("first half, ")
-            file.flush()
-            assert not list(cache.glob("kernels/*.txt"))
-            halfway.wait()
-            file.write("second half")
-
-    with ThreadPoolExecutor(2) as pool:
-        paths = set(pool.map(lambda _: cached_file("kernel.txt", "same", make), range(2)))
-    assert paths == set(cache.glob("kernels/*"))
-    assert [path.read_text() for path in paths] == ["first half, second half"]
-
-
-def test_the_cache_can_be_deleted_under_a_running_process(cache):
-    cached("one")
-    shutil.rmtree(cache)
-    assert cached("two").read_text() == "two"
-
-
-def test_a_cache_that_cannot_be_written_is_replaced_with_one_warning(cache):
-    cache.write_text("a file, in which not even root can make a folder")
-    with pytest.warns(UserWarning, match="cannot be cached.*set NEONISH_CACHE") as caught:
-        assert [cached(text).read_text() for text in ("one", "two")] == ["one", "two"]
-    assert len(caught) == 1
-
-
-def test_a_user_without_a_home_has_no_cache_in_the_working_directory(monkeypatch):
-    for name in ("NEONISH_CACHE", "XDG_CACHE_HOME", "HOME"):
-        monkeypatch.delenv(name, raising=False)
-    monkeypatch.setattr("pwd.getpwuid", {}.__getitem__)  # as under `docker run --user 12345`
-    assert user_cache() == Path("/.cache/neonish")

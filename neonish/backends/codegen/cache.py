@@ -1,66 +1,151 @@
-"""The disk cache of compiled kernels. Many processes can fill it at once."""
+"""The disk cache of compiled kernels. Many processes can fill it at once.
+
+Its files are code that this process will run. So one is used only if it matches the checksum that
+lies beside it, and if no other user could have written or replaced it.
+"""
 
 from __future__ import annotations
 
 import atexit
 import hashlib
 import os
+import secrets
 import shutil
+import stat
 import tempfile
+import time
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
+
+import platformdirs
+
+_DRAFT_PREFIX = "building-"
+_ABANDONED_AFTER_S = 3600
 
 
 def user_cache() -> Path:
     """`$NEONISH_CACHE`, or else `neonish` in the user's cache folder. It may not exist."""
     if chosen := os.environ.get("NEONISH_CACHE"):
         return Path(chosen).expanduser()
-    home = Path(os.path.expanduser("~"))  # which stays as it is for a user who has none
-    usual = (home if home.is_absolute() else Path("/")) / ".cache"
-    return Path(os.environ.get("XDG_CACHE_HOME") or usual) / "neonish"
+    with suppress(RuntimeError):
+        if (usual := platformdirs.user_cache_path("neonish")).is_absolute():
+            return usual
+    return Path("/.cache/neonish")  # for a user without a home, as Docker has it
 
 
-def _remove(folder: Path, owner: int) -> None:
-    if os.getpid() == owner:  # and not a forked child
-        shutil.rmtree(folder, ignore_errors=True)
-
-
-@cache
-def _writable(folder: Path) -> Path:
-    """`folder`, or with a warning one that lasts as long as this process."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True, mode=0o700)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        warnings.warn(
-            f"kernels cannot be cached in {folder} ({error.strerror}), so every run compiles them "
-            "anew; set NEONISH_CACHE to a folder that can be written",
-            stacklevel=2,
-        )
-        folder = Path(tempfile.mkdtemp(prefix="neonish-"))
-        atexit.register(_remove, folder, owner=os.getpid())
-    return folder
+def make_private_folder(folder: Path) -> None:
+    """Create `folder` and whichever of its parents are missing, all for this user alone."""
+    if not folder.parent.exists():
+        make_private_folder(folder.parent)
+    folder.mkdir(mode=0o700, exist_ok=True)
 
 
 def cached_file(name: str, identity: str, make: Callable[[Path], object]) -> Path:
-    """The file that `make(path)` writes, made only if none with this `identity` is there.
+    """The file that `make(path)` writes, made only if no intact one with this `identity` is there.
 
     The identity must cover all that the contents depend on: source, compiler, flags and target.
     """
     stem, suffix = os.path.splitext(name)
     name = f"{stem}-{hashlib.sha256(identity.encode()).hexdigest()[:24]}{suffix}"
-    folder = user_cache() / "kernels"
-    if os.path.exists(folder / name):
-        return folder / name
+    folder = Path(os.path.realpath(user_cache() / "kernels"))
+    with suppress(OSError):
+        _require_private(folder)
+        if _is_intact(folder / name):
+            return folder / name
     path = _writable(folder) / name
-    if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)  # it may have been deleted
-        with tempfile.TemporaryDirectory(dir=path.parent, prefix="building-") as workshop:
-            draft = Path(workshop) / name
-            make(draft)
-            with draft.open("rb") as file:  # or a power cut could leave a torn file for good
-                os.fsync(file.fileno())
-            os.replace(draft, path)
+    if not _is_intact(path):
+        _publish(path, make)
+        _publish(_checksum_file(path), lambda draft: draft.write_bytes(_checksum(path)))
     return path
+
+
+def _checksum(path: Path) -> bytes:
+    return hashlib.sha256(path.read_bytes()).hexdigest().encode()
+
+
+def _checksum_file(path: Path) -> Path:
+    return path.with_name(f"{path.name}.sha256")
+
+
+def _is_intact(path: Path) -> bool:
+    try:
+        is_private = not _others_can_write(path.lstat())
+        return is_private and _checksum_file(path).read_bytes() == _checksum(path)
+    except OSError:
+        return False
+
+
+def _publish(path: Path, make: Callable[[Path], object]) -> None:
+    draft = path.with_name(f"{_DRAFT_PREFIX}{secrets.token_hex(8)}")
+    try:
+        make(draft)
+        draft.chmod(draft.stat().st_mode & 0o700)
+        os.replace(draft, path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _writable(folder: Path) -> Path:
+    """`folder`, or with a warning one that lasts as long as this process."""
+    try:
+        make_private_folder(folder)
+        _require_private(folder)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        return _temporary_folder(folder, str(error))
+    _remove_abandoned_drafts(folder)
+    return folder
+
+
+@cache
+def _temporary_folder(unusable: Path, why: str) -> Path:
+    warnings.warn(
+        f"kernels cannot be cached in {unusable} ({why}), so every run compiles them anew; "
+        "set NEONISH_CACHE to a folder that only you can write",
+        stacklevel=2,
+    )
+    folder, owner = Path(tempfile.mkdtemp(prefix="neonish-")), os.getpid()
+    atexit.register(lambda: os.getpid() == owner and shutil.rmtree(folder, ignore_errors=True))
+    return folder
+
+
+@cache
+def _remove_abandoned_drafts(folder: Path) -> None:
+    """Those that a power cut has left, or a SIGKILL to the compiler and to its caller at once."""
+    for draft in folder.glob(f"{_DRAFT_PREFIX}*"):
+        with suppress(OSError):
+            if time.time() - draft.lstat().st_mtime > _ABANDONED_AFTER_S:
+                (shutil.rmtree if draft.is_dir() else os.unlink)(draft)
+
+
+def _require_private(folder: Path) -> None:
+    """Whoever can write a folder above this one can swap it, unless that is sticky like /tmp."""
+    for part in (folder, *folder.parents):
+        status = part.lstat()
+        if _others_can_write(status, sticky_protects=part != folder):
+            raise PermissionError(f"other users can write to {part}")
+
+
+def _others_can_write(status: os.stat_result, sticky_protects: bool = False) -> bool:
+    # In a user namespace, root's files have another owner: that of "/".
+    if status.st_uid not in (os.geteuid(), 0, os.stat("/").st_uid):
+        return True
+    if sticky_protects and status.st_mode & stat.S_ISVTX:
+        return False
+    shared = status.st_mode & stat.S_IWGRP and not _is_own_group(status.st_gid)
+    return bool(shared or status.st_mode & stat.S_IWOTH)
+
+
+def _is_own_group(gid: int) -> bool:
+    """Is it this user's private group? Systems that have those let it write every new folder."""
+    import grp  # neither exists on Windows, which imports this module for `cpu`
+    import pwd
+
+    try:
+        group, user = grp.getgrgid(gid), pwd.getpwuid(os.geteuid())
+    except KeyError:
+        return False
+    return (gid, {group.gr_name, *group.gr_mem}) == (user.pw_gid, {user.pw_name})

@@ -26,6 +26,8 @@ FLAGS = (
     *("-fno-math-errno", "-fno-trapping-math", "-ffp-contract=fast", "-Wno-psabi"),
     *("-Werror=implicit-function-declaration", "-Wl,--wrap=GOMP_parallel"),
 )
+# A linker needs a file. The shell removes it, even if this process is killed in the meantime.
+_COMPILE_TO_STDOUT = '''trap 'rm -f -- "$0"' EXIT; "$@" -o "$0" && cat -- "$0"'''
 
 
 class CompileError(RuntimeError):
@@ -67,7 +69,10 @@ def find_compiler() -> tuple[str, ...] | None:
 
 @cache
 def _version(compiler: tuple[str, ...]) -> str:
-    answer = subprocess.run([*compiler, "--version"], capture_output=True, text=True, check=False)
+    command = [*compiler, "--version"]
+    answer = subprocess.run(
+        command, capture_output=True, text=True, check=False, start_new_session=True
+    )
     return answer.stdout.partition("\n")[0]
 
 
@@ -108,17 +113,23 @@ class Toolchain:
                 _loaded[key] = ctypes.CDLL(str(path))
             except OSError as error:
                 raise CompileError(
-                    f"a compiled kernel does not load: {error}. Delete it, or set NEONISH_CACHE "
-                    "to a folder from which programs may run."
+                    f"a compiled kernel does not load: {error}. Set NEONISH_CACHE to a folder "
+                    "from which programs may run."
                 ) from error
         return _loaded[key]
 
     def _compile(self, source: Source, path: Path) -> None:
-        command = [*self.command, f"-I{C_FOLDER}", "-x", "c", "-", "-o", str(path), "-lm"]
-        done = subprocess.run(
-            command, input=source.text(), capture_output=True, text=True, check=False
-        )
-        if done.returncode:
-            raise CompileError(
-                f"{self.command[0]} cannot compile {source.file}:\n{done.stderr[:4000]}"
-            )
+        """In a session of its own, which signals to our process group do not reach."""
+        command = [*self.command, f"-I{C_FOLDER}", "-x", "c", "-", "-lm"]
+        with subprocess.Popen(
+            ["/bin/sh", "-c", _COMPILE_TO_STDOUT, str(path), *command],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            start_new_session=True,
+        ) as compiler:
+            library, errors = compiler.communicate(source.text().encode())
+        if compiler.returncode:
+            log = errors.decode(errors="replace")[:4000]
+            raise CompileError(f"{self.command[0]} cannot compile {source.file}:\n{log}")
+        path.write_bytes(library)
