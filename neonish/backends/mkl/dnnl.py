@@ -102,6 +102,7 @@ class Dnnl:
         if isa == "avx2":
             self.library.dnnl_set_max_cpu_isa(_ISA_AVX2)
         self.library.dnnl_set_primitive_cache_capacity(0)  # the backend keeps what it needs
+        self._formats: dict[Shape, list[Handle]] = {}
         self.engine = self.create("engine_create", "engine", _CPU, c_size_t(0))
         self.stream = self.create("stream_create", "stream", self.engine, _STREAM_IN_ORDER)
         self.attributes = self.create("primitive_attr_create", "primitive_attr")
@@ -140,6 +141,13 @@ class Dnnl:
 
     def same(self, a: Handle, b: Handle) -> bool:
         return bool(self.library.dnnl_memory_desc_equal(a, b))
+
+    def format_of(self, descriptor: Handle, shape: Shape) -> Handle:
+        """The first equal descriptor that came here, which can so be compared by identity."""
+        known = self._formats.setdefault(shape, [])
+        if not any(self.same(descriptor, other) for other in known):
+            known.append(descriptor)
+        return next(other for other in known if self.same(descriptor, other))
 
     def nbytes(self, descriptor: Handle) -> int:
         return int(self.library.dnnl_memory_desc_get_size(descriptor))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -29,6 +29,7 @@ from neonish.core.layout import PLAIN, Layouts
 
 MOST_PLANAR_CHANNELS = 8
 MOST_FASTER_CANDIDATES = 3
+_PACKING_SIZES = "channels", "filters", "taps", "transposed", "points", "depth_taps", "panels"
 
 
 def target_of(backend: MklBackend) -> Target:
@@ -74,7 +75,7 @@ def convolution(backend: MklBackend, node: Node, method: Method) -> Kernel:
     )
     plain = pointers["w"], pointers.get("y_sum"), pointers["x"] if method.planar else None
     layouts = [PLAIN if value.ndim < 2 or value in plain else backend.blocked for value in values]
-    packing = Packing((values.index(pointers["w"]),), plan.packed_bytes, binder.pack)
+    packing = Packing((values.index(pointers["w"]),), plan.packed_bytes, binder.pack, binder.format)
     return Kernel(
         method.name,
         binder.convolve,
@@ -114,6 +115,13 @@ class _Binder:
             self._links["multiply"] = products, "multiply"
         self.sources = [self._loops, *(source for source, _ in self._links.values())]
         self.sources += [self.prologue.source] if self.prologue else []
+
+    @property
+    def format(self) -> Hashable:
+        """All that `pack` reads, besides the filters."""
+        method, sizes = self._method, tuple(map(self._constants.get, _PACKING_SIZES))
+        tap_order = tuple(method.tables.get("tap_table", ())[::3])
+        return self._backend.source(method.file, **method.macros), sizes, tap_order
 
     def pack(self, o: Operands) -> list[Call]:
         return [self._backend.call(self._loops, "pack", self._tables, **self._arguments(o))]

@@ -142,5 +142,7 @@ def dnnl_convolution(backend: MklBackend, node: Node, offered: Layouts) -> Kerne
         after = add_bias.bind(o._replace(inputs=[o.outputs[0], o.inputs[2]])) if add_bias else []
         return [primitive.bind(buffers, o.scratch), *after]
 
-    packing = Packing((1,), weight_bytes, pack)
+    packing = Packing(
+        (1,), weight_bytes, pack, library.format_of(own, _grouped(w, node.attrs["groups"]))
+    )
     return Kernel(name, bind, layouts[:1], layouts[1:], scratch_bytes, packing, **common)

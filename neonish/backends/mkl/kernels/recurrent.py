@@ -46,6 +46,6 @@ def recurrent(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
         "time_loop",
         bind,
         scratch_bytes=4 * N * row_floats,
-        packing=Packing((weight_at,), 4 * gates * padded * H, pack),
+        packing=Packing((weight_at,), 4 * gates * padded * H, pack, (node.op, gates, H)),
         sources=[source],
     )
