@@ -1,6 +1,7 @@
 """Say which backends start and with which libraries, and how to mend those that do not.
 
-Each backend that starts also trains a tiny network for one step, and must match a known answer.
+Each backend that starts also trains a tiny network for one step, and computes products and
+convolutions that are large enough for all of its threads. It must match the known answers.
 The exit status is 1 if one gives a wrong answer, or if one that -b names does not start.
 """
 
@@ -19,6 +20,7 @@ import neonish
 from neonish import autograd, ops
 from neonish.backends import BACKENDS, Backend, create_backend
 from neonish.backends.codegen.cache import user_cache
+from neonish.backends.known_answers import WrongAnswer, first_wrong_answer, threaded_questions
 from neonish.backends.mkl.machine import cpu_field
 from neonish.cli import options
 from neonish.errors import BackendUnavailable
@@ -67,6 +69,8 @@ def examine(name: str) -> dict[str, Any]:
         warnings.simplefilter("always")
         try:
             backend = create_backend(name)
+        except WrongAnswer as error:
+            status, details = "broken", {"why": str(error)}
         except BackendUnavailable as error:
             status, details = "unavailable", {"why": str(error)}
         else:
@@ -81,6 +85,8 @@ def examine(name: str) -> dict[str, Any]:
 def _find_problem(backend: Backend) -> str | None:
     try:
         answer = known_answer(backend)
+        if wrong := first_wrong_answer(backend, threaded_questions()):
+            return f"on {backend.threads or 'its'} threads, {wrong}"
     except (RuntimeError, OSError) as error:
         return f"the known-answer run failed: {error}"
     if np.allclose(answer, KNOWN_ANSWER, rtol=1e-4, atol=0):

@@ -10,10 +10,14 @@ from __future__ import annotations
 import atexit
 import os
 import secrets
+import signal
 import sys
+import threading
 import time
+import warnings
 import zlib
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -23,16 +27,18 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from neonish.core.cpus import allowed_cpus, cpu_quotas, physical_cores
+from neonish.core.launchers import find_launchers, is_cut_off
+
 T = TypeVar("T")
 
-#: What the launchers of MPICH and Intel MPI, of Open MPI, and of Slurm call the job's size.
-SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
-#: The id of the process that joined the job. Its children inherit the variables above as well.
+#: The id of the process that joined the job. Its children inherit the launcher's variables too.
 MEMBER_VARIABLE = "NEONISH_WORKER_PID"
 
 _SPIN_S = 2e-4  # at a meeting, before the first nap
 _LONGEST_NAP_S = 5e-3
 _FAREWELL_TAG = 1
+_PARENT_POLL_S = 0.25
 
 
 class WorkerError(RuntimeError):
@@ -48,6 +54,7 @@ class World:
     local_size = 1
     ranks_sharing_cpus = 1  # that may run on the CPUs that this rank may, itself included
     seed: int | None = None  # random, but the same on all ranks: the default of `rng_seed`
+    _ranks_under_quota: Mapping[int, int] = {}  # for each key of `cpu_quotas`
 
     def all_gather(self, item: T, purpose: str = "all_gather") -> list[T]:
         """Every rank's `item`, which is any small Python object, in order of rank."""
@@ -85,17 +92,18 @@ class MpiWorld(World):
         self._courier = ThreadPoolExecutor(1, "neonish-exchange")
         self._latest: Future[Any] | None = None
 
-        host = mpi.Get_processor_name()
-        cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else {0}
-        ranks = self.comm.allgather((host, cpus, secrets.randbits(32)))
-        local = [rank for rank, (other, _, _) in enumerate(ranks) if other == host]
+        host, cpus = mpi.Get_processor_name(), allowed_cpus()
+        ranks = self.comm.allgather((host, cpus, list(cpu_quotas()), secrets.randbits(32)))
+        local = [rank for rank, (other, *_) in enumerate(ranks) if other == host]
         self.local_rank, self.local_size = local.index(self.rank), len(local)
         self.ranks_sharing_cpus = sum(bool(ranks[rank][1] & cpus) for rank in local)
-        self.seed = ranks[0][2]
+        self._ranks_under_quota = Counter(group for rank in local for group in ranks[rank][2])
+        self.seed = ranks[0][3]
 
         self._pid = os.getpid()
         self._report_exception, sys.excepthook = sys.excepthook, self._on_exception
         atexit.register(self._say_farewell)
+        threading.Thread(target=_die_with, args=[os.getppid()], daemon=True).start()
 
     def all_gather(self, item: T, purpose: str = "all_gather") -> list[T]:
         return self.collective(purpose, lambda: self.comm.allgather(item))
@@ -187,6 +195,13 @@ class MpiWorld(World):
             self.abort(f"ending the job after {kind.__name__}: {error}")
 
 
+def _die_with(parent: int) -> None:
+    """Open MPI's ranks outlive an `mpiexec` that was killed, and would go on writing files."""
+    while os.getppid() == parent:
+        time.sleep(_PARENT_POLL_S)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
 _ONE = World()
 _alone: ContextVar[bool] = ContextVar("alone", default=False)
 
@@ -214,41 +229,74 @@ def team() -> MpiWorld:
     return workers
 
 
+def cores_of_this_rank() -> int:
+    """This rank's share of the cores that its affinity and its container's CPU quota allow."""
+    return _cores_of(world())
+
+
+def _cores_of(workers: World) -> int:
+    """Ranks that are bound to different cores still share a quota."""
+    ranks = workers._ranks_under_quota
+    shares = (limit / ranks.get(group, 1) for group, limit in cpu_quotas().items())
+    return max(1, int(min([physical_cores(allowed_cpus()) / workers.ranks_sharing_cpus, *shares])))
+
+
 @cache
 def _join() -> World:
-    launched = next((int(os.environ[name]) for name in SIZE_VARIABLES if name in os.environ), None)
-    is_child = os.environ.get(MEMBER_VARIABLE, str(os.getpid())) != str(os.getpid())
-    if is_child or launched == 1 or (launched is None and "PMIX_RANK" not in os.environ):
-        return _ONE
+    if os.environ.get(MEMBER_VARIABLE, str(os.getpid())) != str(os.getpid()):
+        return _ONE  # a rank's child
+    launchers = find_launchers()
+    claims = [launcher for launcher in launchers if launcher.processes > 1]
+    mpi = sys.modules.get("mpi4py.MPI")  # the script may have started it, under any launcher
+    if mpi and not mpi.Is_initialized():
+        mpi = None
+    if not mpi and (claims or any(launcher.may_be_more for launcher in launchers)):
+        is_needed = any(launcher.is_connected for launcher in launchers)
+        mpi = None if is_cut_off(launchers) else _load_mpi(is_needed)
+    if mpi and not mpi.Is_finalized() and mpi.COMM_WORLD.size > 1:
+        os.environ[MEMBER_VARIABLE] = str(os.getpid())
+        workers = MpiWorld(mpi)
+        _share_blas_threads(_cores_of(workers))
+        return workers
+
+    for variable, processes, _, is_connected in claims:
+        if mpi and is_connected:
+            library = " ".join(mpi.Get_library_version().splitlines()[0].split())
+            raise WorkerError(
+                f"{variable} says that {processes} processes were started, but MPI sees 1: the "
+                f"launcher does not belong to the library that mpi4py loaded ({library}). Use that "
+                "library's mpiexec, or name the launcher's own library in MPI4PY_LIBMPI"
+            )
+    if claims:
+        warnings.warn(
+            f"{claims[0].variable} is {claims[0].processes}, but MPI connects this process to no "
+            "other, so it works alone. For one job, install mpi4py and start Python directly by "
+            "mpiexec, or by srun with --mpi=pmi2 or --mpi=pmix",
+            stacklevel=2,
+        )
+    return _ONE
+
+
+def _load_mpi(is_needed: bool) -> Any:
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
+        if not is_needed:
+            return None
         raise WorkerError(
             f"this is one of several processes, but MPI cannot be loaded ({error}); in the "
             'project\'s folder run: pip install ".[dist]"'
         ) from error
-    if launched not in (None, MPI.COMM_WORLD.size):
-        library = " ".join(MPI.Get_library_version().splitlines()[0].split())
-        raise WorkerError(
-            f"{launched} processes were started, but MPI sees {MPI.COMM_WORLD.size}: the launcher "
-            f"does not belong to the library that mpi4py loaded ({library}). Use that library's "
-            "mpiexec, or name the launcher's own library in MPI4PY_LIBMPI"
-        )
-    if MPI.COMM_WORLD.size == 1:
-        return _ONE
-    os.environ[MEMBER_VARIABLE] = str(os.getpid())
-    workers = MpiWorld(MPI)
-    _share_blas_threads(workers.ranks_sharing_cpus)
-    return workers
+    return MPI
 
 
-def _share_blas_threads(ranks: int) -> None:
+def _share_blas_threads(cores: int) -> None:
     """NumPy's BLAS takes every core in every process, unless the user has told it otherwise."""
-    if ranks == 1 or any(name.endswith("_NUM_THREADS") for name in os.environ):
+    if any(name.endswith("_NUM_THREADS") for name in os.environ):
         return
     try:
         from threadpoolctl import ThreadpoolController
     except ImportError:  # it comes with the `dist` extra, but not with a cluster's own mpi4py
         return
     for pool in ThreadpoolController().select(user_api="blas").lib_controllers:
-        pool.set_num_threads(max(pool.num_threads // ranks, 1))
+        pool.set_num_threads(min(pool.num_threads, cores))

@@ -13,7 +13,15 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from neonish.core.cpus import allowed_cpus
 from neonish.core.workers import MEMBER_VARIABLE
+from neonish.distributed import die_with_parent
+
+#: Open MPI 4 and 5 would bind each of two ranks to a single core, and leave the others idle.
+_UNBOUND = {
+    "OMPI_MCA_hwloc_base_binding_policy": "none",
+    "PRTE_MCA_hwloc_default_binding_policy": "none",
+}
 
 
 def find_mpiexec() -> str:
@@ -34,17 +42,41 @@ def launch_command(workers: int, arguments: Sequence[str]) -> list[str]:
     # mpiexec takes an argument ":" for the start of another program, wherever it stands.
     if ":" in arguments:
         raise ValueError("with several workers an argument cannot be ':'; write --option=:")
-    return [find_mpiexec(), "-n", str(workers), sys.executable, *arguments]
+    return [find_mpiexec(), "-n", str(workers), *_dying_with(0), sys.executable, *arguments]
+
+
+def _dying_with(parent: int) -> list[str]:
+    return [sys.executable, "-I", "-S", die_with_parent.__file__, str(parent)]
 
 
 def launch(workers: int, arguments: Sequence[str]) -> int:
-    """Run `python *arguments` as so many workers, and return the job's exit status."""
+    """Run `python *arguments` as so many workers, and return the job's exit status.
+
+    The workers end with this process, even if it is killed.
+    """
     environment = {name: text for name, text in os.environ.items() if name != MEMBER_VARIABLE}
-    command = launch_command(workers, arguments)
-    job = subprocess.Popen(command, env=environment, start_new_session=True)
+    if _UNBOUND.keys().isdisjoint(environment):
+        environment |= _UNBOUND
+    command = [*_dying_with(os.getpid()), *launch_command(workers, arguments)]
+    with _on_all_allowed_cpus():
+        job = subprocess.Popen(command, env=environment, start_new_session=True)
     with _forwarding_signals(job):
         status = job.wait()
     return status if status >= 0 else 128 - status
+
+
+@contextmanager
+def _on_all_allowed_cpus() -> Iterator[None]:
+    """A child inherits this thread's affinity, which OpenMP may have narrowed to one core."""
+    if not hasattr(os, "sched_setaffinity"):
+        yield
+        return
+    before = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, allowed_cpus())
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, before)
 
 
 @contextmanager

@@ -9,6 +9,7 @@ import pytest
 
 from neonish import ops
 from neonish.backends.mkl import machine
+from neonish.core import cpus, workers
 from neonish.core.graph import Value
 from tests.mkl.support import start
 
@@ -37,7 +38,7 @@ def a_third():
 
 for step in sys.argv[1:]:
     globals()[step]()
-from neonish.backends.mkl.libraries import loaded_paths
+from neonish.core.cpus import loaded_paths
 assert len(loaded_paths("libgomp.so") + loaded_paths("libiomp")) == 1, loaded_paths("omp")
 
 if not (child := os.fork()):
@@ -78,7 +79,7 @@ def test_a_smaller_team_in_mid_plan_leaves_the_threads_sound():
 
 
 @pytest.mark.parametrize(
-    ("files", "cpus"),
+    ("files", "limit"),
     [
         ({"self": "0::/a/b", "a/b/cpu.max": "max 100000", "a/cpu.max": "250000 100000"}, 2.5),
         (
@@ -93,20 +94,28 @@ def test_a_smaller_team_in_mid_plan_leaves_the_threads_sound():
             {"self": "3:cpu:/", "cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"},
             np.inf,
         ),
+        (
+            {
+                "self": "4:memory:/\n3:cpuacct,cpu:/x",
+                "cpu,cpuacct/x/cpu.cfs_quota_us": "300000",
+                "cpu,cpuacct/x/cpu.cfs_period_us": "100000",
+            },
+            3,
+        ),
     ],
 )
-def test_the_quota_is_read_from_both_versions_of_cgroups(tmp_path, files, cpus):
+def test_the_quota_is_read_from_both_versions_of_cgroups(tmp_path, files, limit):
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    assert machine.cpu_quota(tmp_path, tmp_path / "self") == cpus
+    assert min(cpus.cpu_quotas(tmp_path, tmp_path / "self").values(), default=np.inf) == limit
 
 
 @pytest.mark.parametrize(("allowed", "quota", "threads"), [(6, 2.5, 2), (6, 0.5, 1), (1, 8, 1)])
 def test_default_threads_respect_affinity_and_quota(monkeypatch, allowed, quota, threads):
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(9000, 9000 + allowed)))
-    monkeypatch.setattr(machine, "cpu_quota", lambda: quota)
+    monkeypatch.setattr(workers, "cpu_quotas", lambda: {1: quota})
     assert machine.default_threads() == threads
 
 

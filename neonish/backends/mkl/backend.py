@@ -7,7 +7,8 @@ import itertools
 import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, TypeVar
 
 import numpy as np
@@ -41,6 +42,31 @@ _COST_OF_MISSING = {
     "oneMKL": "matrix products run on oneDNN, or without it on our own kernel",
 }
 _said_missing: set[str] = set()
+_TEAM_IS_SHORT = -1  # of replay.c
+
+
+def _granted(asked: int | None) -> int:
+    """The threads to plan for: no more than OpenMP will give."""
+    threads = asked or machine.default_threads()
+    with suppress(libraries.Missing):  # the parts that need OpenMP report that
+        threads = min(threads, libraries.openmp().most_threads())
+    if asked and threads < asked:
+        warnings.warn(
+            f"mkl runs on {threads} of the {asked} threads that were asked for: OMP_THREAD_LIMIT "
+            "or OMP_MAX_ACTIVE_LEVELS allows no more",
+            stacklevel=2,
+        )
+    return threads
+
+
+def _on_a_new_thread(attempt: Callable[[], bool], threads: int) -> None:
+    """A new thread is outside every parallel region, and so gets a whole team of its own."""
+    with ThreadPoolExecutor(1) as outside:
+        if not outside.submit(attempt).result():
+            raise RuntimeError(
+                f"OpenMP no longer gives mkl the {threads} threads that it has planned for; "
+                "start the backend with fewer, by threads= or OMP_NUM_THREADS"
+            )
 
 
 class MklBackend(HostBackend):
@@ -54,7 +80,7 @@ class MklBackend(HostBackend):
     kernels = KERNELS
 
     def __init__(self, threads: int | None = None, **options: Any) -> None:
-        super().__init__(threads=threads or machine.default_threads(), **options)
+        super().__init__(threads=_granted(threads), **options)
         self.isa = machine.choose_isa()
         self.lanes = self.isa.lanes
         #: The layout of images between layers: one vector holds `lanes` channels of one pixel.
@@ -188,19 +214,29 @@ class MklBackend(HostBackend):
         steps = (ctypes.c_int64 * len(words))(*words)
         count = len(calls)
 
+        def ran_with_all_threads() -> bool:
+            if self._toolchain:
+                failure = self._replay(steps, count, threads, set_mkl_threads)
+                if failure > 0:
+                    calls[failure // 256].check(failure % 256)
+                return failure != _TEAM_IS_SHORT
+            if threads > 1 and (
+                openmp.library.omp_in_parallel() or openmp.most_threads() < threads
+            ):
+                return False
+            with openmp.threads(threads):
+                for call in calls:
+                    call()
+            return True
+
         def run() -> None:
             if openmp.broken_by_fork:
                 raise RuntimeError(
                     "mkl cannot run in a forked process with this old libgomp; use the 'spawn' "
                     "start method, or start neonish before importing PyTorch"
                 )
-            if self._toolchain:
-                if failure := self._replay(steps, count, threads, set_mkl_threads):
-                    calls[failure // 256].check(failure % 256)
-                return
-            with openmp.threads(threads):
-                for call in calls:
-                    call()
+            if not ran_with_all_threads():
+                _on_a_new_thread(ran_with_all_threads, threads)
 
         return run
 

@@ -10,10 +10,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 from neonish.backends.mkl.toolchain import compiler_is_clang
+from neonish.core.cpus import loaded_paths
 from neonish.errors import BackendUnavailable
 
 REMEDY = "install neonish again with its dependencies, or run its prepare_mkl.sh"
@@ -26,22 +26,17 @@ class Missing(Exception):
     """A library is not there. `mkl` then runs on the rest."""
 
 
-def loaded_paths(name: str) -> list[str]:
-    """The shared libraries in this process whose file name contains `name`."""
-    try:
-        lines = Path("/proc/self/maps").read_text().splitlines()
-    except OSError:
-        return []
-    paths = (line.split(None, 5)[-1] for line in lines)
-    return list(dict.fromkeys(path for path in paths if name in os.path.basename(path)))
-
-
-def _installed(pattern: str) -> list[str]:
-    """Matching libraries where wheels and conda put them."""
-    prefixes = dict.fromkeys(
-        [sys.prefix, f"{sys.prefix}/local", site.getuserbase(), sys.base_prefix]
-    )
-    return [str(path) for prefix in prefixes for path in sorted(Path(prefix, "lib").glob(pattern))]
+def _installed(name: str) -> list[str]:
+    """The copies of a library where wheels and conda put it: in `lib`, which is two levels above
+    site-packages, or with `pip install --target` inside that folder."""
+    prefixes = sys.prefix, f"{sys.prefix}/local", site.getuserbase(), sys.base_prefix
+    folders = [os.path.join(prefix, "lib") for prefix in prefixes]
+    for entry in filter(os.path.isabs, sys.path):
+        if os.path.basename(os.path.normpath(entry)) in ("site-packages", "dist-packages"):
+            folders.append(os.path.normpath(f"{entry}/../.."))
+        folders.append(os.path.join(entry, "lib"))
+    paths = (os.path.join(folder, name) for folder in dict.fromkeys(folders))
+    return list(filter(os.path.exists, paths))  # which is false where a folder cannot be entered
 
 
 @contextmanager
@@ -92,14 +87,23 @@ class OpenMp:
         else:
             os.register_at_fork(after_in_child=lambda: setattr(self, "broken_by_fork", True))
 
+    def most_threads(self) -> int:
+        """The largest team that `OMP_THREAD_LIMIT` and `OMP_MAX_ACTIVE_LEVELS` allow."""
+        library = self.library
+        return library.omp_get_thread_limit() if library.omp_get_max_active_levels() else 1
+
     @contextmanager
     def threads(self, count: int) -> Iterator[None]:
-        before = self.library.omp_get_max_threads()
-        self.library.omp_set_num_threads(count)
+        """A block in which teams have exactly `count` threads, whatever `OMP_DYNAMIC` says."""
+        library = self.library
+        count_before, dynamic_before = library.omp_get_max_threads(), library.omp_get_dynamic()
+        library.omp_set_num_threads(count)
+        library.omp_set_dynamic(0)
         try:
             yield
         finally:
-            self.library.omp_set_num_threads(before)
+            library.omp_set_num_threads(count_before)
+            library.omp_set_dynamic(dynamic_before)
 
 
 @cache

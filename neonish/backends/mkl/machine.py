@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import math
 import os
 import platform
 import re
 from functools import cache
-from pathlib import Path
 from typing import NamedTuple
 
-from neonish.core.workers import world
+from neonish.core.cpus import read_system_file
+from neonish.core.workers import cores_of_this_rank
 
 
 class Isa(NamedTuple):
@@ -37,17 +36,10 @@ ISAS = {
 }
 
 
-def _read(path: str | Path) -> str:
-    try:
-        return Path(path).read_text()
-    except OSError:
-        return ""
-
-
 @cache
 def cpu_field(name: str) -> str:
     """A line of /proc/cpuinfo, such as "model name", or nothing."""
-    found = re.search(rf"^{name}\s*: (.*)$", _read("/proc/cpuinfo"), re.MULTILINE)
+    found = re.search(rf"^{name}\s*: (.*)$", read_system_file("/proc/cpuinfo"), re.MULTILINE)
     return found[1] if found else ""
 
 
@@ -64,7 +56,7 @@ def choose_isa() -> Isa:
 @cache
 def l2_bytes() -> int:
     """The size of one core's second-level cache."""
-    found = re.match(r"(\d+)K", _read("/sys/devices/system/cpu/cpu0/cache/index2/size"))
+    found = re.match(r"(\d+)K", read_system_file("/sys/devices/system/cpu/cpu0/cache/index2/size"))
     return int(found[1]) * 1024 if found else 512 * 1024
 
 
@@ -78,28 +70,4 @@ def default_threads() -> int:
     asked = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
     if asked.isdigit() and int(asked):
         return int(asked)
-    return max(1, math.floor(min(_cores(), cpu_quota())) // world().ranks_sharing_cpus)
-
-
-def _cores() -> int:
-    """Two hardware threads of one core share its vector units, so they count once."""
-    if not hasattr(os, "sched_getaffinity"):
-        return os.cpu_count() or 1
-    siblings = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-    return len({_read(siblings.format(cpu)) or cpu for cpu in os.sched_getaffinity(0)})
-
-
-def cpu_quota(
-    root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")
-) -> float:
-    """The tightest limit, in CPUs, on this process's control groups and on those above them."""
-    limits = [math.inf]
-    for line in _read(membership).splitlines() or ["0::/"]:
-        _, controllers, group = line.split(":", 2)
-        for folder in (Path(group), *Path(group).parents):
-            base = root / controllers / folder.relative_to("/")
-            version_1 = _read(base / "cpu.cfs_quota_us") + " " + _read(base / "cpu.cfs_period_us")
-            words = (_read(base / "cpu.max") or version_1).split()
-            if len(words) == 2 and words[0].isdigit():
-                limits.append(int(words[0]) / int(words[1]))
-    return min(limits)
+    return cores_of_this_rank()

@@ -2,6 +2,11 @@
 #include "claim.h"
 
 void omp_set_num_threads(int);
+void omp_set_dynamic(int);
+int omp_get_dynamic(void);
+int omp_in_parallel(void);
+
+#define TEAM_IS_SHORT -1
 
 /* A function whose arguments are all pointers or integers. */
 typedef struct {
@@ -34,14 +39,18 @@ static __thread unsigned long own_flushing;
 
 static void set_flushing(unsigned long bits) { set_mode((get_mode() & ~FLUSHING) | bits); }
 
-/* The calling thread is set twice, since LLVM's runtime undoes what a region did to its mode. */
-static void flush_denormals(void) {
+/* Returns how many threads came. The calling one is set twice, since LLVM's runtime undoes what a
+ * region did to its mode. */
+static int flush_denormals(void) {
+    int team = 0;
 #pragma omp parallel
     {
+        if (!omp_get_thread_num()) team = omp_get_num_threads();
         own_flushing = get_mode() & FLUSHING;
         set_flushing(FLUSHING);
     }
     set_flushing(FLUSHING);
+    return team;
 }
 
 static void restore_modes(void) {
@@ -59,15 +68,20 @@ static int call(const step *s) {
         x[0], x[1], x[2], x[3], x[4], x[5], x[6], x[7], x[8], x[9], x[10], x[11], x[12]);
 }
 
-/* Returns 0, or 256 times the position of the call that failed plus its status. The thread counts
- * are put back too, since other libraries and other backends share the runtime. */
+/* Returns 0, or 256 times the position of the call that failed plus its status. The thread settings
+ * are put back too, since other libraries and other backends share the runtime.
+ *
+ * Our kernels share their work among whichever threads come. But a oneDNN primitive has divided its
+ * own in advance, and skips the share of a thread that is absent, or of all but one inside another
+ * parallel region. So without the whole team nothing is run, and the result is TEAM_IS_SHORT. */
 i64 replay(const step *steps, int count, int threads, int (*set_mkl_threads)(int)) {
-    const int omp_before = omp_get_max_threads();
+    if (threads > 1 && omp_in_parallel()) return TEAM_IS_SHORT;
+    const int omp_before = omp_get_max_threads(), dynamic_before = omp_get_dynamic();
     const int mkl_before = set_mkl_threads ? set_mkl_threads(threads) : 0;
     omp_set_num_threads(threads);
-    flush_denormals();
+    omp_set_dynamic(0);
 
-    i64 failure = 0;
+    i64 failure = flush_denormals() == threads ? 0 : TEAM_IS_SHORT;
     for (i64 i = 0; i < count && !failure; i++) {
         const int status = call(steps + i);
         if (steps[i].returns_status && status) failure = 256 * i + (status & 255);
@@ -75,6 +89,7 @@ i64 replay(const step *steps, int count, int threads, int (*set_mkl_threads)(int
 
     restore_modes();
     omp_set_num_threads(omp_before);
+    omp_set_dynamic(dynamic_before);
     if (set_mkl_threads) set_mkl_threads(mkl_before);
     return failure;
 }
