@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from neonish.core import tree
+from neonish.core.optimizer_state import state_of
 from neonish.core.tensor import Tensor
 from neonish.core.workers import WorkerError, team, world
 from neonish.distributed.shards import with_state
@@ -115,7 +116,7 @@ def _differences(tensors: Sequence[Tensor]) -> list[tuple[Tensor, str, list[int]
     names: dict[Tensor, str] = {}
     for number, tensor in enumerate(tensors):
         name = f"'{tensor.layer}.{tensor.name}'" if tensor.layer else f"tensor {number}"
-        states = sorted(tensor.optimizer_state.items())
+        states = sorted(state_of(tensor).items())
         names |= {tensor: name} | {state: f"the '{key}' of {name}" for key, state in states}
     compared = [tensor for tensor in names if tensor.whole_shape is None]
     shapes = [tensor.shape for tensor in compared]
