@@ -24,7 +24,7 @@ from neonish.initializers import Constant, Initializer
 from neonish.layers import Layer, Sequential
 
 #: Attributes of a layer that may refer to layers or functions, and are no part of its structure.
-_BOOKKEEPING = ("_arguments", "_once_built", "_hybridized")
+_BOOKKEEPING = ("_arguments", "_once_built", "_hybridized", "_frozen")
 
 
 class NeedsCode(ValueError):
@@ -41,18 +41,9 @@ def stock() -> dict[str, Any]:
     return classes | {f"ops.{name}": getattr(ops, name) for name in ops.__all__}
 
 
-def held_layers(value: Any) -> Iterator[tuple[tuple[str, ...], Layer]]:
-    """The layers in lists, tuples and dicts, however nested, with the keys that lead to each."""
-    if isinstance(value, Layer):
-        yield (), value
-    elif isinstance(value, (list, tuple, Mapping)):
-        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            for keys, layer in held_layers(item):
-                yield (str(key), *keys), layer
-
-
-def _holds_layers(value: Any) -> bool:
-    return next(held_layers(value), None) is not None
+def _holders(layer: Layer) -> set[str]:
+    """The attributes in which `layer` has sublayers."""
+    return {path.partition(".")[0] for path in layer._sublayers()}
 
 
 class Encoder:
@@ -112,11 +103,11 @@ class Encoder:
 
     def _encode_parts(self, layer: Layer, described: Mapping[str, Any]) -> dict[str, Any]:
         """The `vacancies` are the attributes in which something else may have replaced a layer."""
-        parts, vacancies = {}, {}
+        parts, vacancies, holders = {}, {}, _holders(layer)
         for name, value in vars(layer).items():
             if name in described or name in layer.live_attributes or name in _BOOKKEEPING:
                 continue
-            if _holds_layers(value):
+            if name in holders:
                 parts[name] = self.encode(value)
             elif value is None or inspect.isroutine(value) or _is_empty(value):
                 vacancies[name] = self.encode(value)
@@ -203,7 +194,7 @@ class Decoder:
                     raise ValueError(f"{name} is no place for a sublayer")
                 setattr(layer, name, self.decode(part, vars(layer).get(name)))
 
-        taken = {name for name, value in vars(layer).items() if _holds_layers(value)}
+        taken = _holders(layer)
         builds = (
             entry.get("custom") and entry.get("is_built") and type(layer).build is not Layer.build
         )

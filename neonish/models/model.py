@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -26,7 +26,7 @@ from neonish.distributed.shards import any_sharded
 from neonish.formats.checkpoint import Checkpoint, stored_graph
 from neonish.formats.neon_pickle import description_of
 from neonish.layers import GeneralizedCost, Layer, Sequential
-from neonish.layers.base import name_layers, streaming
+from neonish.layers.base import name_layers, streaming, without_initial_values
 from neonish.layers.describe import describe
 from neonish.models import state
 from neonish.models.files import NeonModel, open_saved
@@ -105,10 +105,11 @@ class Model(Layer):
         is_container = isinstance(layers, Layer) and hasattr(layers, "layers")
         self.layers = layers if is_container else Sequential(layers)
         name_layers(self)
-        if dataset is not None:
-            self.initialize(dataset)
-        if saved:
-            saved.restore(self, not weights_only, is_new=True)
+        with without_initial_values() if saved and saved.has_every_weight else nullcontext():
+            if dataset is not None:
+                self.initialize(dataset)
+            if saved:
+                saved.restore(self, not weights_only, is_new=True)
 
     # As a layer
 
@@ -225,13 +226,18 @@ class Model(Layer):
         """
         if not isinstance(num_epochs, (int, np.integer)) or num_epochs < 0:
             raise ValueError(f"fit: num_epochs must be a whole number, not {num_epochs!r}")
-        hooks, data = self._hooks(callbacks), self._iterator(dataset)
+        hooks = self._hooks(callbacks)
         with self.be:
+            # Rows that always carry state keep their order.
+            carries = any(getattr(layer, "reset_cells", None) is False for layer in self.walk())
+            data = as_iterator(dataset, shuffle=not carries)
             self.initialize(data)
             step = self.training_step(cost or self.cost, optimizer or self.optimizer)
             guard = Guard(step, audit, on_fault)
             self.cost, self.optimizer = step.cost, step.optimizer
             hooks.prepare(self, data)
+            if self.journal.shuffled is None and not isinstance(dataset, DataIterator):
+                self.journal.shuffled = False  # format version 1 took plain arrays in their order
             self._loop = Loop(self, data, step, guard, hooks)
             try:
                 return self._loop.run(num_epochs, lambda: self._epoch_fit(data, hooks))

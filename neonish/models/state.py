@@ -11,6 +11,7 @@ import numpy as np
 from neonish.core.layout import Shape
 from neonish.core.tensor import Tensor
 from neonish.distributed.shards import own_part, whole
+from neonish.formats.checkpoint.saving import is_weight
 from neonish.formats.safetensors import read_safetensors, write_safetensors
 
 if TYPE_CHECKING:
@@ -29,7 +30,7 @@ def _weights(model: Model) -> dict[str, Tensor]:
         tensor
         for layer in model.walk()
         for name, tensor in layer.tensors().items()
-        if name == "random_state" or name in layer.per_row_state
+        if not is_weight(layer, name)
     }
     return {name: tensor for name, tensor in model.named_tensors().items() if tensor not in passing}
 

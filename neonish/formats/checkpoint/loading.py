@@ -12,7 +12,8 @@ from neonish.core.tensor import Tensor
 from neonish.core.workers import world
 from neonish.data.iterator import shard_rows
 from neonish.distributed.shards import own_part
-from neonish.formats.checkpoint.saving import caffe_flags, modal_layers
+from neonish.formats.checkpoint.pairing import findable
+from neonish.formats.checkpoint.saving import caffe_flags, is_weight, modal_layers
 from neonish.layers import Layer
 from neonish.training.history import Epoch, Journal, RandomState
 
@@ -86,28 +87,36 @@ class SavedLayer:
             for name, item in entry["of"].items()
         }
 
+    def weights_of(self, layer: Layer) -> dict[str, Tensor]:
+        """The parameters and statistics of `layer` that this entry has to fill."""
+        found = findable(layer, is_version_1=self.path is None)
+        return {name: tensor for name, tensor in found.items() if is_weight(layer, name)}
+
     def fits(self, layer: Layer) -> bool:
-        own, saved = (
-            {
-                name: getattr(value, "whole_shape", None) or value.shape
-                for name, value in side.items()
-                if name not in layer.per_row_state
-            }
-            for side in (layer.tensors(), self.values)
+        own = {name: t.whole_shape or t.shape for name, t in self.weights_of(layer).items()}
+        saved = {name: array.shape for name, array in self.values.items() if is_weight(layer, name)}
+        return own == saved and all(
+            tensor.shape == self.values[name].shape
+            for name, tensor in layer.tensors().items()
+            if name in layer.run_state and name in self.values
         )
-        return own == saved
 
     def load_into(self, layer: Layer, with_states: bool) -> None:
+        for name, tensor in self.weights_of(layer).items():
+            tensor.set(own_part(tensor, np.asarray(self.values[name])))
+            if with_states:
+                tensor.frozen = self.frozen[name]
+            if with_states and tensor.grad_mode:
+                offer(tensor, *(_state(tensor, *saved) for saved in self.states[name]))
+        if with_states:
+            self._load_run_state(layer)
+
+    def _load_run_state(self, layer: Layer) -> None:
         tensors = layer.tensors()
         backend = next(iter(tensors.values())).backend if tensors else layer.be
-        for name, tensor in tensors.items():
-            if name not in layer.per_row_state:
-                tensor.set(own_part(tensor, np.asarray(self.values[name])))
-                if with_states:
-                    tensor.frozen = self.frozen[name]
-                if with_states and tensor.grad_mode:
-                    offer(tensor, *(_state(tensor, *saved) for saved in self.states[name]))
-        for name in layer.per_row_state if with_states else ():
+        for name in layer.run_state & tensors.keys() & self.values.keys():
+            tensors[name].set(np.asarray(self.values[name]))
+        for name in layer.per_row_state:
             if name in self.values:
                 values = np.asarray(self.values[name])
                 rows = shard_rows(len(values), world().rank, world().size)

@@ -12,7 +12,6 @@ import numpy as np
 
 from neonish.core.tensor import Tensor
 from neonish.data.files import some
-from neonish.formats.structure import held_layers
 from neonish.layers import Layer
 from neonish.layers.base import flattened
 
@@ -23,11 +22,11 @@ Pairs = list[tuple[Layer, "SavedLayer"]]
 
 
 def paths_of(root: Layer) -> dict[Layer, str]:
-    """For each layer, the attributes and keys that first lead to it: `layers/0/heads/price`."""
+    """For each layer, the attributes and keys that first lead to it: `layers.0.heads.price`."""
     paths = {root: ""}
     for layer in root.walk():
-        for keys, held in held_layers(vars(layer)):
-            paths.setdefault(held, "/".join([paths.get(layer, layer.label), *keys]))
+        for path, held in layer._sublayers().items():
+            paths.setdefault(held, f"{paths[layer]}.{path}".removeprefix("."))
     return paths
 
 
@@ -35,7 +34,7 @@ def pair_layers(saved: list[SavedLayer], root: Layer, source: str) -> Pairs:
     """Layers with parameters go by name, and else by place. Those with state alone go by class."""
     is_version_1 = any(entry.path is None for entry in saved)
     layers = _found_by_version_1(root) if is_version_1 else root.walk()
-    own = [layer for layer in layers if layer.has_params]
+    own = [layer for layer in layers if _has_params(layer, is_version_1)]
     weighted = [entry for entry in saved if entry.has_params]
     if len(own) != len(weighted):
         raise ValueError(
@@ -54,14 +53,15 @@ def pair_layers(saved: list[SavedLayer], root: Layer, source: str) -> Pairs:
     for layer in layers:
         kind = type(layer).__name__
         twins = [entry for entry in others if entry.kind == kind and entry.fits(layer)]
-        if twins and not layer.has_params:
+        if twins and layer not in own:
             twin = next((entry for entry in twins if entry.name == layer.name), twins[0])
             others.remove(twin)
             pairs.append((layer, twin))
-    if lacking := [one.label for one in set(root.walk()) - set(layers) if one.has_params]:
+    filled = {tensor for layer, entry in pairs for tensor in entry.weights_of(layer).values()}
+    if lacking := [f"{p.layer}.{p.name}" for p in root.parameters().existing() if p not in filled]:
         warnings.warn(
-            f"{source} has no weights for {some(sorted(lacking), 8)}, which keep their initial "
-            "values: format version 1 left out sublayers in dicts and under private names",
+            f"{source} has no weights for {some(lacking, 8)}, which stay as they are: format "
+            "version 1 left out what was held in dicts and under private names",
             stacklevel=4,
         )
     return pairs
@@ -92,6 +92,19 @@ def _given_names(layers: Iterable[tuple[str, str]]) -> set[str]:
     }
 
 
+def findable(layer: Layer, is_version_1: bool) -> dict[str, Tensor]:
+    """The tensors of `layer` that a file can have. Version 1 knew only of public attributes."""
+    return {
+        name: tensor
+        for name, tensor in layer.tensors().items()
+        if not is_version_1 or (name in vars(layer) and not name.startswith("_"))
+    }
+
+
+def _has_params(layer: Layer, is_version_1: bool) -> bool:
+    return any(tensor.grad_mode for tensor in findable(layer, is_version_1).values())
+
+
 def _found_by_version_1(layer: Layer) -> list[Layer]:
     """It looked for sublayers only in public attributes, and in lists."""
     public = [value for name, value in vars(layer).items() if not name.startswith("_")]
@@ -103,24 +116,35 @@ def require_same_ties(pairs: Pairs, source: str) -> None:
     """One tensor of the model cannot take two different ones of the file."""
     first: dict[Tensor, tuple[str, Any]] = {}
     for layer, entry in pairs:
-        for name, tensor in layer.tensors().items():
-            if name not in layer.per_row_state:
-                label, values = f"{layer.label}.{name}", entry.values[name]
-                other, theirs = first.setdefault(tensor, (label, values))
-                if theirs is not values and not np.array_equal(theirs, values, equal_nan=True):
-                    raise ValueError(
-                        f"{source} has different weights for {other} and {label}, which are one "
-                        "tensor in this model"
-                    )
+        for name, tensor in entry.weights_of(layer).items():
+            label, values = f"{layer.label}.{name}", entry.values[name]
+            other, theirs = first.setdefault(tensor, (label, values))
+            if theirs is not values and not np.array_equal(theirs, values, equal_nan=True):
+                raise ValueError(
+                    f"{source} has different weights for {other} and {label}, which are one "
+                    "tensor in this model"
+                )
 
 
 def tie_as_saved(pairs: Pairs) -> None:
     """Make one tensor of those that the file stores as one."""
     first: dict[str, Tensor] = {}
     for layer, entry in pairs:
-        for name, tensor in layer.tensors().items():
-            if name not in layer.per_row_state:
-                setattr(layer, name, first.setdefault(entry.keys[name], tensor))
+        for name, tensor in entry.weights_of(layer).items():
+            if (shared := first.setdefault(entry.keys[name], tensor)) is not tensor:
+                attribute = name.partition(".")[0]
+                setattr(layer, attribute, _swapped(getattr(layer, attribute), tensor, shared))
+
+
+def _swapped(holder: Any, old: Tensor, new: Tensor) -> Any:
+    """`holder` with `new` in the place of `old`, at any depth."""
+    if isinstance(holder, tuple):
+        parts = [_swapped(part, old, new) for part in holder]
+        return getattr(holder, "_make", tuple)(parts)
+    if isinstance(holder, (list, dict)):
+        for key in list(holder) if isinstance(holder, dict) else range(len(holder)):
+            holder[key] = _swapped(holder[key], old, new)
+    return new if holder is old else holder
 
 
 def _shapes(tensors: dict[str, Any]) -> str:

@@ -42,7 +42,7 @@ class Snapshot:
         layers = encoder.encode(model.layers)
         needs_graph = model.is_built and (bool(encoder.custom) or not model.is_plain_model)
         paths = paths_of(model)
-        tensors = [self._layer(one, paths.get(one, "")) for one in model.walk() if one.tensors()]
+        tensors = [self._layer(one, paths[one]) for one in model.walk() if one.tensors()]
         manifest = {
             "format_version": VERSION,
             "neonish_version": neonish.__version__,
@@ -84,7 +84,7 @@ class Snapshot:
         tensors = {}
         for name, tensor in layer.tensors().items():
             values = self._carried(tensor) if name in layer.per_row_state else tensor
-            if values is not None:
+            if values is not None and (self.keep_states or is_weight(layer, name)):
                 tensors[name] = {
                     "array": self._store(values, "weights", layer.label, name),
                     "frozen": tensor.frozen,
@@ -96,8 +96,6 @@ class Snapshot:
 
     def _carried(self, own: Tensor) -> Any:
         """All rows of a state that is carried between batches, if they are known."""
-        if not self.keep_states:
-            return None
         if world().size == 1:
             return own
         rows = self.model.journal.carried.get(own)  # rank 0's come first
@@ -154,6 +152,11 @@ class Snapshot:
             return {}
         arrays = {name: self._store(array, "graph", name) for name, array in graph.arrays.items()}
         return {"graph": {"program": graph.to_data(), "arrays": arrays}}
+
+
+def is_weight(layer: Layer, name: str) -> bool:
+    """Is this tensor a parameter or a statistic, rather than what only a resumed run needs?"""
+    return name not in layer.run_state and name not in layer.per_row_state
 
 
 def caffe_flags(model: Model) -> list[bool]:
