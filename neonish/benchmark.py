@@ -17,6 +17,7 @@ from neonish.checking.environment import Environment
 from neonish.compiler.function import CompiledFunction, Program
 from neonish.compiler.profile import Cost, Part, time_parts, time_phases
 from neonish.core.context import Stream
+from neonish.core.optimizer_state import undoing_states
 from neonish.core.tensor import Tensor
 from neonish.data import as_iterator
 from neonish.data.iterator import Batch, DataIterator, check_whole
@@ -177,7 +178,6 @@ def _undoing(model: Model) -> Iterator[Callable[[Program], bool]]:
     The function that remembers a program says whether it is a new one.
     """
     backend = model.be
-    state_names = {t: set(t.optimizer_state) for t in model.named_tensors().values()}
     saved: dict[Tensor, Tensor] = {}
     known: set[Program] = set()
 
@@ -191,14 +191,12 @@ def _undoing(model: Model) -> Iterator[Callable[[Program], bool]]:
         return True
 
     try:
-        yield remember
+        with undoing_states(model.parameters().existing()):
+            yield remember
     finally:
         for tensor, before in saved.items():
             backend.copy(tensor.buffer, before.buffer, tensor.value.nbytes())
             tensor.buffer.version += 1
-        for tensor in model.named_tensors().values():
-            for name in set(tensor.optimizer_state) - state_names.get(tensor, set()):
-                del tensor.optimizer_state[name]
 
 
 def summarise(

@@ -32,6 +32,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help=f"where to write a wrong kernel with its inputs (default: {REPRODUCER})",
     )
+    options.add_overwrite_option(parser)
     add("--no-progress", "--no_progress_bar", action="store_true", help="show no progress bar")
     data_options.add_data_options(parser, default=None)
     options.add_backend_options(parser, several=True, default=None)
@@ -40,8 +41,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     source = model_source.named_source(args)
-    read = [("the model", model_source.file_of(source)), ("--data", args.data)]
-    options.refuse_overwriting({"--reproducer": args.reproducer}, read)
+    read = [("the model", model_source.file_of(source)), *data_options.inputs_of(args)]
+    options.claim_outputs(args, {"--reproducer": args.reproducer}, read)
     if source not in WORKLOADS and is_reproducer(source):
         if args.backend and len(args.backend) > 1:
             raise ValueError("a reproducer is replayed on one backend")

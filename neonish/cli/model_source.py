@@ -88,8 +88,7 @@ def complete_setup(source: str, args: argparse.Namespace, batches: int) -> Setup
     model, data, own_cost, optimizer = open_model(source)
     with model.be:
         if args.data:
-            known = {key: model.metadata.get(key) for key in ("preprocessing", "classes")}
-            data = data_options.load_from_args(args, **known).train
+            data = data_options.load_from_args(args, like=model.metadata).train
         elif data is None:
             data = _random_data(model, samples, samples // batches)
     labelled = getattr(data, "nclass", 1) is not None

@@ -17,6 +17,7 @@ from neonish.checking.examination import Findings, examine
 from neonish.checking.inspection import Snapshot
 from neonish.consistency.report import Report, StepCosts
 from neonish.core import tree
+from neonish.core.optimizer_state import state_of
 from neonish.core.tensor import Tensor
 from neonish.core.workers import alone
 from neonish.data import DataIterator, as_iterator
@@ -117,7 +118,7 @@ class _Replica:
 
     def state(self) -> dict[Any, Tensor]:
         tensors: dict[Any, Tensor] = self.model.named_tensors()
-        kept = {(n, key): s for n, t in tensors.items() for key, s in t.optimizer_state.items()}
+        kept = {(n, key): s for n, t in tensors.items() for key, s in state_of(t).items()}
         return tensors | kept
 
     def follow(self, leader: _Replica) -> None:

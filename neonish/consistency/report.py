@@ -8,6 +8,7 @@ from typing import Any
 
 from neonish.checking.environment import Environment
 from neonish.checking.fault import Fault
+from neonish.terminal import printable
 
 _MOST_LISTED = 5
 
@@ -78,7 +79,7 @@ class Report:
         else:
             checked = ", ".join(f"{count} on {name}" for name, count in self.nodes.items())
             paragraphs.append(f"OK: every kernel agrees with float64 (nodes checked: {checked})")
-        return "\n\n".join(paragraphs)
+        return printable("\n\n".join(paragraphs), keep="\n")
 
     def _table(self) -> str:
         names = list(self.nodes)

@@ -21,7 +21,7 @@ def test_backends_run_in_lock_step_with_the_costs_of_training(cpu):
     assert [step.costs["cpu"] for step in report.steps] == trained
     assert [step.costs["mkl"] for step in report.steps] == pytest.approx(trained, rel=1e-5)
     assert [step.float64 for step in report.steps] == pytest.approx(trained, rel=1e-5)
-    assert str(report).split()[:4] == ["step", "float64", "cpu", "mkl"]
+    assert str(report).split("\n\n")[1].split()[:4] == ["step", "float64", "cpu", "mkl"]
 
 
 def test_a_trained_model_is_left_as_it_was(cpu):
