@@ -12,7 +12,7 @@ import io
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, BinaryIO
 
 import h5py
@@ -114,11 +114,20 @@ class StoredArray:
         self._source, self._offset = source, offset
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        array = np.empty(self.shape, self.dtype)
-        self._source.seek(self._offset)
-        if self._source.readinto(array.reshape(-1).view(np.uint8)) != array.nbytes:
+        return np.asarray(self._values(0, self.size).reshape(self.shape), dtype)
+
+    def blocks(self) -> Iterator[np.ndarray]:
+        """Its values in their order, a few at a time."""
+        count = _BLOCK_BYTES // self.dtype.itemsize
+        for first in range(0, self.size, count):
+            yield self._values(first, min(count, self.size - first))
+
+    def _values(self, first: int, count: int) -> np.ndarray:
+        values = np.empty(count, self.dtype)
+        self._source.seek(self._offset + first * self.dtype.itemsize)
+        if self._source.readinto(values.view(np.uint8).data) != values.nbytes:
             raise ValueError(f"{self._source.name} was cut short while it was being loaded")
-        return np.asarray(array, dtype)
+        return values
 
 
 class _Input(io.BufferedReader):

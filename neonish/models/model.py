@@ -22,6 +22,7 @@ from neonish.core.tensor import Tensor
 from neonish.core.workers import world
 from neonish.data import DataIterator, as_iterator
 from neonish.data.iterator import DEFAULT_BATCH_SIZE, Batch
+from neonish.data.matching import for_inference, for_training
 from neonish.distributed.shards import any_sharded
 from neonish.formats.checkpoint import Checkpoint, stored_graph
 from neonish.formats.neon_pickle import description_of
@@ -97,6 +98,7 @@ class Model(Layer):
         self._loop: Loop | None = None
         self._recorded: Any = None
 
+        classes = tuple(classes)
         saved = open_saved(layers) if isinstance(layers, (str, os.PathLike, Mapping)) else None
         if saved:
             has_own_forward = type(self).forward is not Model.forward
@@ -105,7 +107,9 @@ class Model(Layer):
         is_container = isinstance(layers, Layer) and hasattr(layers, "layers")
         self.layers = layers if is_container else Sequential(layers)
         name_layers(self)
-        with without_initial_values() if saved and saved.has_every_weight else nullcontext():
+        # Custom code may keep a layer where no file reaches it.
+        is_filled = saved and saved.has_weights and self.is_plain_model and not classes
+        with without_initial_values() if is_filled else nullcontext():
             if dataset is not None:
                 self.initialize(dataset)
             if saved:
@@ -228,21 +232,28 @@ class Model(Layer):
             raise ValueError(f"fit: num_epochs must be a whole number, not {num_epochs!r}")
         hooks = self._hooks(callbacks)
         with self.be:
-            # Rows that always carry state keep their order.
-            carries = any(getattr(layer, "reset_cells", None) is False for layer in self.walk())
-            data = as_iterator(dataset, shuffle=not carries)
+            given = for_training(self, dataset)
+            data, journal = self._training_iterator(given), self.journal
             self.initialize(data)
             step = self.training_step(cost or self.cost, optimizer or self.optimizer)
             guard = Guard(step, audit, on_fault)
             self.cost, self.optimizer = step.cost, step.optimizer
             hooks.prepare(self, data)
-            if self.journal.shuffled is None and not isinstance(dataset, DataIterator):
+            if self.journal is not journal:  # a checkpoint has come, with its record of the data
+                again = for_training(self, dataset)
+                data = data if again is given else self._training_iterator(again)
+            if self.journal.shuffled is None and not isinstance(given, DataIterator):
                 self.journal.shuffled = False  # format version 1 took plain arrays in their order
             self._loop = Loop(self, data, step, guard, hooks)
             try:
                 return self._loop.run(num_epochs, lambda: self._epoch_fit(data, hooks))
             finally:
                 self._loop = None
+
+    def _training_iterator(self, dataset: Any) -> DataIterator:
+        """Plain arrays are shuffled, unless each row continues that of the batch before."""
+        carries = any(getattr(layer, "reset_cells", None) is False for layer in self.walk())
+        return as_iterator(dataset, shuffle=not carries)
 
     def start_new_run(self) -> None:
         """Keep the weights, and count epochs, steps and loaded schedules from 0. Provisional."""
@@ -295,6 +306,7 @@ class Model(Layer):
         layers: bool = False,
     ) -> dict[str, dict[str, float]]:
         """Show and return neon's table of step times. `layers` adds a row for each layer."""
+        dataset = self._prepared(dataset)
         return benchmark(self, dataset, inference, cost, optimizer, niterations, nskip, layers)
 
     # Inference
@@ -307,7 +319,7 @@ class Model(Layer):
 
     def eval(self, dataset: Any, metric: Callable[..., Any]) -> Scores:
         """The means over a data set of a metric, one for each of its names, or of a cost layer."""
-        with self._reading(dataset) as batches:
+        with self._reading(self._prepared(dataset)) as batches:
             return self.inference().scores(batches, metric)
 
     def get_outputs(self, dataset: Any, layer: str | None = None) -> Any:
@@ -315,6 +327,7 @@ class Model(Layer):
 
         They are (samples, features), with images flattened, or (samples, T, features).
         """
+        dataset = self._prepared(dataset)
         if _is_one_batch(dataset, self.be):  # making an iterator would take longer than the model
             return self.inference().outputs([dataset], layer)
         with self._reading(dataset) as batches:
@@ -328,8 +341,15 @@ class Model(Layer):
         The classes' names are by default `metadata["classes"]`, or else their numbers.
         """
         names = self.metadata.get("classes") if classes is None else classes
-        with self._reading(dataset) as batches:
+        with self._reading(self._prepared(dataset)) as batches:
             return ClassificationReport.of(self.inference().scored_rows(batches), names)
+
+    def _prepared(self, dataset: Any) -> Any:
+        """`dataset`, read and scaled as the training data was."""
+        if "preprocessing" not in self.metadata:
+            return dataset
+        with self.be:
+            return for_inference(self, dataset)
 
     @contextmanager
     def _reading(self, dataset: Any) -> Iterator[Iterable[Batch]]:

@@ -71,11 +71,8 @@ class Checkpoint:
             return Decoder({}).decode(self.manifest["in_shape"])
 
     @property
-    def has_every_weight(self) -> bool:
-        """Does it fill every parameter of the layers that it describes?"""
-        with self._reading():
-            is_version_1 = any(entry["path"] is None for entry in self.manifest["tensors"])
-            return self.in_shape is not None and not (is_version_1 and "graph" in self.manifest)
+    def has_weights(self) -> bool:
+        return self.in_shape is not None
 
     def journal(self) -> Journal:
         with self._reading():

@@ -7,14 +7,17 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from neonish.core.layout import PLAIN
 from neonish.core.optimizer_state import Record, State, offer
 from neonish.core.tensor import Tensor
 from neonish.core.workers import world
 from neonish.data.iterator import shard_rows
-from neonish.distributed.shards import own_part
+from neonish.distributed.shards import block_shape, own_part
 from neonish.formats.checkpoint.pairing import findable
 from neonish.formats.checkpoint.saving import caffe_flags, is_weight, modal_layers
+from neonish.formats.sealed import StoredArray
 from neonish.layers import Layer
+from neonish.layers.initial_values import write_blocks
 from neonish.training.history import Epoch, Journal, RandomState
 
 if TYPE_CHECKING:
@@ -68,7 +71,7 @@ def read_states(entry: dict[str, Any], arrays: Mapping[str, Any], journal: Journ
 
 
 class SavedLayer:
-    """A layer's entry. Large arrays are read one at a time, when they are loaded."""
+    """A layer's entry. Large arrays go from the file to their tensors in blocks."""
 
     def __init__(
         self, entry: dict[str, Any], arrays: Mapping[str, Any], records: list[Record]
@@ -103,7 +106,7 @@ class SavedLayer:
 
     def load_into(self, layer: Layer, with_states: bool) -> None:
         for name, tensor in self.weights_of(layer).items():
-            tensor.set(own_part(tensor, np.asarray(self.values[name])))
+            _fill(tensor, self.values[name])
             if with_states:
                 tensor.frozen = self.frozen[name]
             if with_states and tensor.grad_mode:
@@ -125,11 +128,22 @@ class SavedLayer:
                 tensors[name].set(0)
 
 
+def _fill(tensor: Tensor, values: Any) -> None:
+    if isinstance(values, StoredArray) and tensor.whole_shape is None and tensor.layout == PLAIN:
+        write_blocks(tensor, values.blocks())
+        tensor.buffer.version += 1
+    else:
+        tensor.set(own_part(tensor, np.asarray(values)))
+
+
 def _state(param: Tensor, record: Record, arrays: Mapping[str, Any]) -> State:
-    state = State(record)
-    for name, array in arrays.items():
-        tensor = state.tensors[name] = param.backend.array(own_part(param, np.asarray(array)))
-        tensor.whole_shape = param.whole_shape if tensor.ndim else None
+    state, backend = State(record), param.backend
+    for name, values in arrays.items():
+        is_sharded = param.whole_shape is not None and bool(values.shape)
+        shape = block_shape(values.shape) if is_sharded else values.shape
+        tensor = state.tensors[name] = backend.empty(shape, backend.dtype_for(values.dtype))
+        tensor.whole_shape = values.shape if is_sharded else None
+        _fill(tensor, values)
     return state
 
 
