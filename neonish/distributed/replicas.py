@@ -1,10 +1,10 @@
-"""Make the ranks' copies of a model equal at the start, and notice if they come to differ."""
+"""Make the ranks' copies of a model equal at the start, and notice if they or their data differ."""
 
 from __future__ import annotations
 
 import warnings
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +14,9 @@ from neonish.core import tree
 from neonish.core.optimizer_state import state_of
 from neonish.core.tensor import Tensor
 from neonish.core.workers import WorkerError, team, world
+from neonish.data.digest import digest
+from neonish.data.iterator import Batch, DataIterator, Shard
+from neonish.data.rows import RowIterator
 from neonish.distributed.shards import with_state
 
 if TYPE_CHECKING:
@@ -59,17 +62,40 @@ def copy_from_first_rank(tensor: Tensor) -> None:
     tensor.set(values)
 
 
-def compare_batches(batch: Any) -> None:
-    """Warn unless all ranks have been given the same global batch."""
-    sums = [_checksum(np.asarray(leaf)) for leaf in tree.flatten(tuple(batch))[0]]
-    others = world().all_gather(sums, "comparing batches")
-    if world().rank == 0 and any(theirs != sums for theirs in others):
-        warnings.warn(
-            "the ranks' iterators give different batches. Each rank takes its own rows of the "
-            "batch that it gets, so samples are skipped or repeated: give all ranks the same data "
-            "and the same seed",
-            stacklevel=2,
+def compare_batches(batch: Batch) -> None:
+    """Raise on all ranks unless they have the same global batch, of which each takes its rows."""
+    if world().size == 1 or isinstance(batch, Shard):
+        return
+    arrays = map(np.asarray, tree.flatten(tuple(batch))[0])
+    reports = world().all_gather([(a.shape, _checksum(a)) for a in arrays], "comparing batches")
+    if ranks := [str(rank) for rank, report in enumerate(reports) if report != reports[0]]:
+        raise WorkerError(
+            f"the batch on rank {', '.join(ranks)} differs from that on rank 0. Each rank takes "
+            "its own rows of one global batch, so samples would be skipped or repeated. Give all "
+            "ranks the same data, and one seed for its shuffling and augmentation, such as "
+            "neonish.distributed.world().seed; or give a DataLoader a DistributedSampler"
         )
+
+
+def compared(batches: Iterable[Batch]) -> Iterator[Batch]:
+    """The batches, each after `compare_batches`."""
+    for batch in batches:
+        compare_batches(batch)
+        yield batch
+
+
+def own_batches(data: DataIterator, epoch: int, start: int, whole: bool) -> Iterator[Batch]:
+    """An epoch's batches. Unless they must be `whole`, the rows of other ranks are left unread,
+    if `data` can do that and has the same samples in the same order on all ranks."""
+    workers = world()
+    if workers.size == 1:
+        return data.batches(epoch, start)
+    if isinstance(data, RowIterator) and not whole:
+        order = data._order(epoch)
+        identity = digest(data), data.batch_size, order is not None and _checksum(order)
+        if len(set(workers.all_gather(identity, "comparing data sets"))) == 1:
+            return data.shard(workers.rank, workers.size).batches(epoch, start)
+    return compared(data.batches(epoch, start))
 
 
 class Replicas:
