@@ -158,7 +158,7 @@ class Callbacks(Hooks):
             files.adopt(self.model_file, model)
         self._unfinished = model.journal.unfinished
         for one in (data, *(getattr(callback, "eval_set", None) for callback in self.callbacks)):
-            self._inputs += [("the data", path) for path in getattr(one, "sources", ())]
+            self._inputs += [("the data", path) for path in getattr(one, "_sources", ())]
         eval_set, metric = self._evaluation
         if eval_set is not None and self._first(LossWatcher) and not self._first(LossCallback):
             self.add_callback(LossCallback(eval_set))

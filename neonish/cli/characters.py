@@ -17,9 +17,9 @@ def load_characters(
     """Passages of `length` characters. Those at the end of the text are for validation."""
     if not path or not Path(path).is_file():
         raise FileNotFoundError(f"a language model needs a text file as --data, not {path}")
-    if others := sorted(wanted.keys() - {"validation"}):
+    if others := sorted(wanted.keys() - {"validation", "encoding"}):
         raise ValueError(f"the option {others[0]} does not apply to a language model's text")
-    text = read_text(Path(path))
+    text = read_text(Path(path), wanted.get("encoding"))
     classes = trained.get("classes") or sorted(set(text))
     if unknown := sorted(set(text) - set(classes)):
         raise ValueError(f"{path} has the character {unknown[0]!r}, which the model does not know")

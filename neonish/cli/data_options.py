@@ -81,7 +81,12 @@ def add_data_options(parser: argparse.ArgumentParser, default: str | None = "dig
         metavar="COLUMNS",
         help="columns of a table to leave out",
     )
-    add("--regression", action="store_true", default=None, help="the labels are real values")
+    add("--features", type=names, action="extend", metavar="COLUMNS", help="the only ones to use")
+    add(
+        "--regression",
+        action=argparse.BooleanOptionalAction,
+        help="the labels are real values, or else classes, if unclear",
+    )
     add_table_options(add)
     add("--max-length", type=whole_number(1), metavar="N", help="tokens kept of each text")
     add("--vocabulary-size", type=whole_number(3), metavar="N", help="at most (default: 30000)")
@@ -90,6 +95,8 @@ def add_data_options(parser: argparse.ArgumentParser, default: str | None = "dig
 def add_table_options(add: Any) -> None:
     """The flags that reading a table can ask for, also when it has no labels."""
     add = _once(add)
+    add("--encoding", metavar="NAME", help="of text files, such as cp1252 (default: UTF-8)")
+    add("--header", action=argparse.BooleanOptionalAction, help="the first row names the columns")
     add("--decimal", choices=(".", ","), metavar="MARK", help="of a table's numbers, if unclear")
     add("--text-column", metavar="COLUMN", help="of a table of texts, if unclear")
 

@@ -29,6 +29,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         choices=ENCODINGS,
         help="default: the files as they are, or raw pixels if they are resized",
     )
+    parser.add_argument(
+        "--text-encoding", metavar="NAME", help="of a list of images (default: UTF-8)"
+    )
     add_source_options(parser.add_argument)
     add_overwrite_option(parser)
     add_json_option(parser)
@@ -40,7 +43,7 @@ def run(args: argparse.Namespace) -> int:
         args.data,
         args.output,
         data_dir=args.data_dir,
-        encoding=args.encoding,
+        text_encoding=args.text_encoding,
         workers=args.data_workers,
         **given_options(args),
     )

@@ -119,7 +119,7 @@ def prepare(args: argparse.Namespace) -> Session:
     kept |= _stored_data(args) | {"data_options": wanted, "backend": backend.name}
     kept["datatype"] = args.datatype
     if data.kind != "given":
-        model.metadata |= {"classes": data.classes, "preprocessing": data.preprocessing}
+        model.metadata |= data.metadata
     model.metadata["run"] = kept
     cost = model.cost or recipes.cost_for(data)
     return Session(backend, data, model, cost, optimizer, recipe, source)
@@ -131,8 +131,19 @@ def load_data(
     """The data of --data, prepared as that of a model with the metadata `trained` was."""
     if _is_language_model(trained.get("run", {}).get("model") or getattr(args, "model", None)):
         return load_characters(args.data, WORKLOADS["gpt-mini"].in_shape[0], wanted, trained)
-    known = {key: trained.get(key) for key in ("preprocessing", "classes")}
-    return load(args.data or "digits", args.data_dir, workers=args.data_workers, **known, **wanted)
+    return load(
+        args.data or "digits", args.data_dir, workers=args.data_workers, like=trained, **wanted
+    )
+
+
+def require_known_split(model: Model, data: LoadedData, source: str) -> None:
+    """A checkpoint without a record of its split can repeat it only for the very same samples."""
+    before, now = model.journal.ndata, data.train.ndata
+    if "split" not in model.metadata and data.validation and before not in (0, now):
+        raise ValueError(
+            f"{source} was trained on {before:,} samples and now there are {now:,}, and it does "
+            "not record which were held out: restore the data, or give --validation 0"
+        )
 
 
 def _recount_steps(model: Model, data: LoadedData) -> None:
