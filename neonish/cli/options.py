@@ -121,10 +121,6 @@ def claim_outputs(
     args.claims.enter_context(claim(outputs, read))
 
 
-def refuse_overwriting(written: Mapping[str, str | None], read: Sequence[Input]) -> None:
-    claim([Output(role, file, True) for role, file in written.items() if file], read).close()
-
-
 def add_json_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the results as JSON")
 

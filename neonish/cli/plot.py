@@ -19,7 +19,8 @@ import numpy as np
 
 from neonish.benchmark import measure
 from neonish.cli import data_options, model_source, options
-from neonish.cli.session import inherit_data, is_trained_on, load_data
+from neonish.cli.remembered import inherit_data, is_trained_on
+from neonish.cli.session import load_data, require_known_split
 from neonish.formats import sealed
 from neonish.formats.checkpoint import Checkpoint, stored_graph
 from neonish.models import Model
@@ -107,6 +108,7 @@ def _confusion(args: argparse.Namespace, files: dict[str, str]) -> Any:
         wanted = {name: value for name, value in wanted.items() if name not in _SPLIT_OPTIONS}
         wanted |= {"validation": 0}
     data = load_data(args, wanted | data_options.given_options(args), model.metadata)
+    require_known_split(model, data, file)
     if not data.classes:
         raise ValueError(f"a confusion matrix needs classes, and {data.name} has none")
     part = data.held_out or data.train

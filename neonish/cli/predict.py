@@ -80,7 +80,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _no_preprocessing(model: Model, path: str) -> dict[str, Any]:
-    """A model that was not trained on `load`'s data has none, so it takes arrays and tables as they are."""
+    """A model that was trained on plain arrays has none, and takes its inputs as they are."""
     if not isinstance(shape := model.in_shape, tuple):
         raise ValueError(f"the model in {path} is untrained, or has several inputs")
     return Preprocessing({1: "vector", 2: "sequence"}.get(len(shape), "volume"), shape).to_json()

@@ -83,17 +83,3 @@ def claim_early(args: argparse.Namespace) -> ExitStack:
                 output = output._replace(remedy=f"go on from it with --resume, {output.remedy}")
             outputs.append(output)
     return claim(outputs, inputs(args))
-
-
-def stored_path(path: str, save_path: str | None) -> str:
-    """As a checkpoint has it: relative to its own folder, so that it tells no more than it must."""
-    folder, name = os.path.split(os.path.abspath(path))  # a link's own name can say what it holds
-    return os.path.relpath(os.path.join(os.path.realpath(folder), name), _folder(save_path or "_"))
-
-
-def found_path(stored: str, checkpoint: str) -> str:
-    return os.path.normpath(os.path.join(_folder(checkpoint), stored))
-
-
-def _folder(checkpoint: str) -> str:
-    return os.path.dirname(os.path.realpath(checkpoint))

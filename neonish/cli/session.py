@@ -3,34 +3,24 @@
 from __future__ import annotations
 
 import argparse
-import os
 import secrets
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from neonish.backends import Backend
-from neonish.cli import data_options, model_source, options, recipes, run_files
+from neonish.cli import data_options, model_source, options, recipes, remembered, run_files
 from neonish.cli.characters import load_characters
 from neonish.cli.recipes import Recipe
+from neonish.cli.remembered import RECIPE_FLAGS
 from neonish.core.workers import world
 from neonish.data import LoadedData, as_iterator, load
-from neonish.data.catalog import CATALOG
 from neonish.distributed import sync_batch_norm
 from neonish.formats.checkpoint import stored_graph
 from neonish.layers import GeneralizedCost
 from neonish.models import Model, finetune, freeze, pretrained
 from neonish.models.workloads import WORKLOADS, find_workload
 from neonish.optimizers import Optimizer
-from neonish.outputs import is_same_file
-
-_RECIPE_FLAGS = tuple(field.name for field in fields(Recipe))
-#: What a checkpoint remembers of the command, so that a resumed run need not repeat it.
-_KEPT_FLAGS = (
-    *("model", "batch_size", "rng_seed", *_RECIPE_FLAGS),
-    *("eval_freq", "keep_best", "patience", "pretrained", "sync_batch_norm"),
-)
-#: Data options that a trained model fixes.
-_PREPARATION = ("image_size", "resize", "channels", "standardize", "max_length", "vocabulary_size")
+from neonish.training.position import identify, is_other_data
 
 
 @dataclass
@@ -51,7 +41,7 @@ def prepare(args: argparse.Namespace) -> Session:
     source = run_files.starting_point(args)
     saved = run_files.metadata_of(source) if source else {}
     wanted = data_options.given_options(args)
-    asked = {name: vars(args)[name] for name in _RECIPE_FLAGS if vars(args)[name] is not None}
+    asked = {name: vars(args)[name] for name in RECIPE_FLAGS if vars(args)[name] is not None}
     run = saved.get("run", {})
     if source and args.pretrained is not None and not run.get("pretrained"):
         raise ValueError(f"--pretrained would replace the model in {source}; give only one of them")
@@ -59,9 +49,8 @@ def prepare(args: argparse.Namespace) -> Session:
     if has_function and args.pretrained is not None:
         raise ValueError(f"--pretrained would replace the model of {args.model}; give only one")
     if run:
-        wanted = _inherit(args, wanted, run, str(source))
-    # Of the backend's flags only f64 is remembered, since forgetting it would round the weights.
-    args.datatype = args.datatype or ("f64" if run.get("datatype") == "f64" else "f32")
+        wanted = remembered.inherit(args, wanted, run, str(source))
+    args.datatype = args.datatype or "f32"
     if args.rng_seed is None:
         args.rng_seed = world().broadcast(secrets.randbelow(10**6))
     if args.model and not (source or has_function or args.pretrained is not None):
@@ -96,10 +85,16 @@ def prepare(args: argparse.Namespace) -> Session:
     if args.sync_batch_norm:
         sync_batch_norm(model)
 
+    is_other = bool(source) and is_other_data(model.journal, identify(data.train))
+    if source and _starts_anew(args, data, is_other, saved, source):
+        model.start_new_run()
+    elif source:
+        require_known_split(model, data, source)
+
     steps = data.train.nbatches
     if "optimizer" in run:
-        usual = Recipe(**{name: run[name] for name in _RECIPE_FLAGS})
-    else:
+        usual = Recipe(**{name: run[name] for name in RECIPE_FLAGS})
+    if "optimizer" not in run or not model.journal.ndata:
         usual = usual.for_steps(steps)
     recipe: Recipe | None = None
     if model.optimizer and "optimizer" not in run and asked.keys() <= {"epochs"}:
@@ -108,16 +103,15 @@ def prepare(args: argparse.Namespace) -> Session:
         recipe = usual.overridden(**asked)
         optimizer = recipe.make_optimizer(steps)
         vars(args).update(asdict(recipe))
-        _recount_steps(model, data)
+        _recount_steps(model, optimizer, data)
+    if source and 0 < args.epochs <= model.epoch_index:
+        _require_nothing_asked(args, model, is_other, bool(asked), source)
 
-    kept = {name: getattr(args, name) for name in _KEPT_FLAGS if recipe or name != "optimizer"}
-    kept |= {
-        name: _without_folders(kept[name])
-        for name in ("model", "pretrained")
-        if kept[name] and os.path.exists(model_source.file_of(kept[name]))
-    }
-    kept |= _stored_data(args) | {"data_options": wanted, "backend": backend.name}
-    kept["datatype"] = args.datatype
+    if not has_function:
+        args.data = args.data or "digits"
+    kept = remembered.record(args, wanted) | {"backend": backend.name}
+    if not recipe:
+        del kept["optimizer"]
     if data.kind != "given":
         model.metadata |= data.metadata
     model.metadata["run"] = kept
@@ -136,6 +130,30 @@ def load_data(
     )
 
 
+def _starts_anew(
+    args: argparse.Namespace, data: LoadedData, is_other: bool, saved: dict[str, Any], source: str
+) -> bool:
+    """Is this another run's model on other data, and not on the same data moved or grown?"""
+    if run_files.is_in_place(args, source) or data._seen_before:
+        return False
+    if "run" in saved and "split" not in saved:  # the path is all that is known of its samples
+        return not remembered.is_trained_on(args.data, saved["run"], source)
+    return is_other
+
+
+def _require_nothing_asked(
+    args: argparse.Namespace, model: Model, is_other: bool, has_recipe: bool, source: str
+) -> None:
+    """A finished run may be run again, or evaluated. It is no answer to a request to train."""
+    is_rerun = run_files.is_in_place(args, source) and (args.resume or not has_recipe)
+    if is_other or (not is_rerun and (has_recipe or args.save_path)):
+        raise ValueError(
+            f"nothing would be trained{' on the changed data' * is_other}: -e {args.epochs} is a "
+            f"total, and {source} has {model.epoch_index} epochs. Give a larger -e, or -e 0 to "
+            "evaluate it"
+        )
+
+
 def require_known_split(model: Model, data: LoadedData, source: str) -> None:
     """A checkpoint without a record of its split can repeat it only for the very same samples."""
     before, now = model.journal.ndata, data.train.ndata
@@ -146,12 +164,14 @@ def require_known_split(model: Model, data: LoadedData, source: str) -> None:
         )
 
 
-def _recount_steps(model: Model, data: LoadedData) -> None:
+def _recount_steps(model: Model, optimizer: Optimizer, data: LoadedData) -> None:
     """A recipe's schedule counts steps of this run's size, whatever the checkpoint's were."""
     journal, train = model.journal, data.train
     goes_on = (journal.ndata, journal.batch_size) == (train.ndata, train.batch_size)
     done = len(journal.unfinished.costs) if journal.unfinished and goes_on else 0
     model.step_index = model.epoch_index * train.nbatches + done
+    optimizer.adopt(model.parameters().existing())
+    optimizer.steps = model.step_index
 
 
 def _is_function(name: str | None) -> bool:
@@ -194,47 +214,6 @@ def _is_language_model(name: str | None) -> bool:
     return name in WORKLOADS and WORKLOADS[name].label_per_step
 
 
-def _inherit(
-    args: argparse.Namespace, wanted: dict[str, Any], run: dict[str, Any], source: str
-) -> dict[str, Any]:
-    """Take from a checkpoint the flags that are not given, and return the data options."""
-    if (
-        args.model
-        and run["model"]
-        and _without_folders(args.model) != _without_folders(run["model"])
-    ):
-        raise ValueError(f"{source} holds the model {run['model']}, and not {args.model}")
-    for name in _PREPARATION:
-        if name in wanted and str(wanted[name]) != str(run["data_options"].get(name)):
-            raise ValueError(
-                f"--{name.replace('_', '-')} cannot be changed: the model in {source} expects its "
-                "data to be prepared as it was in training"
-            )
-    for name in _KEPT_FLAGS:
-        if getattr(args, name) is None:
-            setattr(args, name, run.get(name))
-    inherit_data(args, run, source)
-    return run["data_options"] | wanted
-
-
-def is_trained_on(data: str, run: dict[str, Any], source: str) -> bool:
-    """Is `data` the name or the path of the data of the checkpoint `source`?"""
-    stored = run.get("data")
-    if not stored or stored in CATALOG or data in CATALOG:
-        return data == stored
-    return is_same_file(data, run_files.found_path(stored, source))
-
-
-def inherit_data(args: argparse.Namespace, run: dict[str, Any], source: str) -> None:
-    """Take --data and -w from the checkpoint `source`, unless they are given."""
-    if not args.data_dir and run.get("data_dir"):
-        args.data_dir = run_files.found_path(run["data_dir"], source)
-    if not args.data and (name := run.get("data")):
-        args.data = name if name in CATALOG else run_files.found_path(name, source)
-        if name not in CATALOG and not os.path.exists(args.data):
-            raise FileNotFoundError(f"the data of {source} is no longer {args.data}: give --data")
-
-
 def _data_for_a_new_model(
     args: argparse.Namespace, wanted: dict[str, Any]
 ) -> tuple[LoadedData, dict[str, Any]]:
@@ -268,20 +247,3 @@ def _fine_tuning(
     args.batch_size = args.batch_size or recipes.batch_size_for(32, data)
     rate = finetune.finetuning_optimizer(1, head_only=args.freeze == "").learning_rate
     return data, model, Recipe("adam", rate, "cosine", epochs=4), wanted
-
-
-def _stored_data(args: argparse.Namespace) -> dict[str, str | None]:
-    if not args.data and _is_function(args.model):
-        return {"data": None}
-    if (name := args.data or "digits") not in CATALOG:
-        path = run_files.stored_path(name, args.save_path)
-        return {"data": os.path.join(os.curdir, path) if path in CATALOG else path}
-    folder = (
-        args.data_dir and name != "digits" and run_files.stored_path(args.data_dir, args.save_path)
-    )
-    return {"data": name, "data_dir": folder or None}
-
-
-def _without_folders(model: str) -> str:
-    """A checkpoint holds the weights, so it need not say where they or the code came from."""
-    return os.path.basename(os.path.normpath(model))

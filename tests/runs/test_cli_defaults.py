@@ -130,7 +130,7 @@ def with_data():
 def test_train_takes_a_function_and_resumes_only_if_it_is_named_again(tmp_path, flags):
     table("t.csv"), (tmp_path / "net.py").write_text(NET)
     unbroken = train(*flags, "-r", 0, "-e", 8)
-    assert unbroken["results"]["accuracy"] > 0.85
+    assert unbroken["costs"][-1] < unbroken["costs"][0] / 2
     first = train(*flags, "-r", 0, "-e", 3, "-s", "run.h5")
     status, _, err = neonish("train", "-b", "cpu", "-s", "run.h5", "--resume", "-e", 8)
     assert status == 1 and f"name {flags[0]} again" in err
@@ -147,3 +147,48 @@ def test_a_resumed_run_keeps_float64():
     train("--data", table("t.csv"), "-e", 1, "-d", "f64", "-s", "run.h5")
     _, out, _ = neonish("train", "-b", "cpu", "-s", "run.h5", "--resume", "-e", 2)
     assert "Backend  cpu, float64" in out
+
+
+def test_other_data_starts_a_new_run_from_the_weights():
+    old = train("--data", table("old.csv"), "-e", 6, "-r", 0, "-s", "old.h5")
+    new = train("old.h5", "--data", table("new.csv", seed=1), "-e", 2, "-s", "new.h5")
+    assert [epoch["epoch"] for epoch in new["epochs"]] == [0, 1]
+    assert new["costs"][0] < old["costs"][0] / 2
+
+
+@pytest.mark.parametrize(
+    ("rows", "flags"), [(40, ("run.h5", "-s", "new.h5")), (50, ("-s", "run.h5", "--resume"))]
+)
+def test_a_finished_model_is_not_passed_off_as_newly_trained(rows, flags):
+    train("--data", table("t.csv"), "-e", 2, "-s", "run.h5")
+    table("t.csv", rows)
+    status, _, err = neonish("train", "-b", "cpu", *flags)
+    assert status == 1 and "nothing would be trained" in err
+    assert len(train(*flags, "-e", 3)["epochs"]) == 3
+
+
+def test_predict_reads_a_table_as_training_did():
+    rows = [
+        f"{n // 1000}.{n % 1000:03};{'groß' if n > 5000 else 'klein'}"
+        for n in range(1100, 9000, 200)
+    ]
+    with open("t.csv", "w", encoding="cp1252") as file:
+        file.write("\n".join(["Größe;label", *rows]))
+    with open("new.csv", "w", encoding="cp1252") as file:
+        file.write("Größe\n8.500\n1.200\n")
+    train(
+        "--data",
+        "t.csv",
+        "--encoding",
+        "cp1252",
+        "--decimal",
+        ",",
+        "-e",
+        20,
+        "-r",
+        0,
+        "-s",
+        "run.h5",
+    )
+    found = json.loads(neonish("predict", "-b", "cpu", "run.h5", "new.csv", "--json")[1])
+    assert [row["label"] for row in found] == ["groß", "klein"]
