@@ -14,6 +14,7 @@ from neonish.core import tree
 from neonish.core.configurable import Configurable
 from neonish.core.context import Stream, attributed_to, context, scoped
 from neonish.core.layout import Shape
+from neonish.core.optimizer_state import state_of
 from neonish.core.sequences import Sequences
 from neonish.core.tensor import Tensor
 from neonish.imperative.hybrid import hybridize
@@ -286,7 +287,7 @@ class Layer(Configurable):
     def get_params(self) -> Any:
         """((parameter, gradient), optimizer states); a list of those if there are several."""
         entries = [
-            ((tensor, tensor.grad), list(tensor.optimizer_state.values()))
+            ((tensor, tensor.grad), list(state_of(tensor).values()))
             for tensor in self.tensors().values()
             if tensor.grad_mode
         ]

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from neonish.core.optimizer_state import Record, State, offer, state_of
 from neonish.core.tensor import Tensor
 
 if TYPE_CHECKING:
@@ -63,7 +64,7 @@ def entry_of(layer: Layer, keep_states: bool) -> dict[str, Any]:
     entry: dict[str, Any] = {
         "params": layer.neon_matrices({k: t.get() for k, t in tensors.items()})
     }
-    kept = {name: tensor.optimizer_state for name, tensor in tensors.items() if tensor.grad_mode}
+    kept = {name: state_of(tensor) for name, tensor in tensors.items() if tensor.grad_mode}
     if keep_states and kept:
         first = next(iter(kept.values()))
         shared = [name for name in first if all(name in state for state in kept.values())]
@@ -112,12 +113,10 @@ def prepare(layer: Layer, entry: Mapping[str, Any], load_states: bool) -> Callab
         for name, tensor in tensors.items():
             tensor.set(weights[name])
             if load_states and tensor.grad_mode:
-                tensor.optimizer_state.clear()
-                for key, arrays in states.items():
-                    tensor.optimizer_state[key] = tensor.backend.array(arrays[name])
-                for key, count in entry.get("counters", {}).items():
-                    tensor.optimizer_state[key] = tensor.backend.array(count, np.int64)
-                tensor.revise()
+                counters = entry.get("counters", {})
+                kept = {key: tensor.backend.array(arrays[name]) for key, arrays in states.items()}
+                kept |= {key: tensor.backend.array(n, np.int64) for key, n in counters.items()}
+                offer(tensor, State(Record(entry.get("optimizer")), kept))
 
     return copy_in
 

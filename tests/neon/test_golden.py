@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from neonish import optimizers, transforms
+from neonish.core.optimizer_state import state_of
 from neonish.layers import GeneralizedCost
 from neonish.models import Model
 from tests.neon.helpers import GOLDEN, read_case
@@ -54,6 +55,6 @@ def test_matches_neon(backend, name):
     pairs = zip(model.named_tensors().values(), end.named_tensors().items(), strict=True)
     for got, (key, wanted) in pairs:
         assert_close(got.get(), wanted.get(), key)
-        assert set(got.optimizer_state) - {"t"} == set(wanted.optimizer_state)
-        for state, values in wanted.optimizer_state.items():
-            assert_close(got.optimizer_state[state].get(), values.get(), f"{key}: {state}")
+        assert set(state_of(got)) - {"t"} == set(state_of(wanted))
+        for state, values in state_of(wanted).items():
+            assert_close(state_of(got)[state].get(), values.get(), f"{key}: {state}")
