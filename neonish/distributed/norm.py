@@ -34,13 +34,13 @@ def total(x: Tensor) -> Tensor:
     return all_gather(ops.where(not is_idle(), x, 0)).sum(0)
 
 
-def normalise(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> tuple[Tensor, Tensor, Tensor]:
-    """The normalised `x`, and the mean and the variance of each channel over all ranks."""
+def normalise(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> tuple[Tensor, ...]:
+    """The normalised `x`, and each channel's mean, variance and count of values over all ranks."""
     with scoped(recording=False):
         mean, var, count = _global_moments(x)
         y = apply("batch_norm", x, mean, var, weight, bias, eps=float(eps), training=True)
     record_call("batch_norm", _gradient, [x, weight, bias, mean, var, count], [y], eps=float(eps))
-    return y, mean, var
+    return y, mean, var, count
 
 
 def _global_moments(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
@@ -37,6 +39,16 @@ def separate_streams(root: Layer) -> None:
         if (seed, stream) in taken:
             state.set(np.array([seed, _next_stream(state.backend, last + 1), calls]))
         taken.add((seed, stream))
+
+
+@contextmanager
+def streams_given_back(backend: Backend) -> Iterator[None]:
+    """A block that builds throwaway layers, which must not change the masks of later ones."""
+    last = _last_stream.get(backend, 0)
+    try:
+        yield
+    finally:
+        _last_stream[backend] = last
 
 
 def _next_stream(backend: Backend, least: int) -> int:
