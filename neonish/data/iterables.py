@@ -13,8 +13,9 @@ import numpy as np
 from neonish.core import tree
 from neonish.core.sequences import Sequences
 from neonish.core.tensor import Tensor
+from neonish.core.workers import world
 from neonish.data.arrays import ArrayIterator
-from neonish.data.iterator import Batch, DataIterator
+from neonish.data.iterator import Batch, DataIterator, Shard
 
 
 def as_iterator(
@@ -84,17 +85,21 @@ class IterableIterator(DataIterator):
         self.batch_size = len(tree.flatten(x)[0][0])
         self.nbatches = int(getattr(source, "nbatches", 0) or _length(source))
         self.ndata = int(getattr(source, "ndata", 0) or _length(getattr(source, "sampler", None)))
+        self.ndata *= _ranks_that_share(source)
 
     def batches(self, epoch: int | None = None, start: int = 0) -> Iterator[Batch]:
         for part in _ordering_parts(self._source) if epoch is not None else ():
             part.set_epoch(epoch)
         items, self._opened = self._opened or self._open(), None
+        ranks = _ranks_that_share(self._source)
         count = samples = 0
         for count, item in enumerate(items, start=1):
             batch = self._batch(item, count - 1)
-            samples += len(tree.flatten(batch)[0][0])
+            rows = len(tree.flatten(batch)[0][0])
+            samples += rows * ranks
             if count > start:
-                yield self._pinned(batch)
+                batch = self._pinned(batch)
+                yield Shard.of(batch, world().rank * rows, ranks * rows) if ranks > 1 else batch
         if not count:
             raise ValueError(_USED_UP)
         self.nbatches, self.ndata = count, samples
@@ -145,6 +150,16 @@ def _ordering_parts(source: Any) -> list[Any]:
     parts = [getattr(holder, "sampler", None) for holder in (source, batch_sampler)]
     parts += [batch_sampler, getattr(source, "dataset", None)]
     return list({id(part): part for part in parts if hasattr(part, "set_epoch")}.values())
+
+
+def _ranks_that_share(source: Any) -> int:
+    """All of them, if PyTorch's DistributedSampler gives each its own equal part of a batch."""
+    for holder in (source, getattr(source, "batch_sampler", None)):
+        sampler: Any = getattr(holder, "sampler", None)
+        is_distributed = any(kind.__name__ == "DistributedSampler" for kind in type(sampler).mro())
+        if is_distributed and (sampler.rank, sampler.num_replicas) == (world().rank, world().size):
+            return world().size
+    return 1
 
 
 def _sample_shape(x: Any) -> tuple[int, ...]:
