@@ -5,7 +5,7 @@ import pytest
 
 from neonish import optimizers, transforms
 from neonish.core.optimizer_state import state_of
-from neonish.layers import GeneralizedCost
+from neonish.layers import BatchNorm, GeneralizedCost
 from neonish.models import Model
 from tests.neon.helpers import GOLDEN, read_case
 
@@ -54,6 +54,8 @@ def test_matches_neon(backend, name):
 
     pairs = zip(model.named_tensors().values(), end.named_tensors().items(), strict=True)
     for got, (key, wanted) in pairs:
+        if wanted.name in BatchNorm.run_state:  # which neon did not have
+            continue
         assert_close(got.get(), wanted.get(), key)
         assert set(state_of(got)) - {"t"} == set(state_of(wanted))
         for state, values in state_of(wanted).items():
