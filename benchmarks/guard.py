@@ -17,7 +17,6 @@ import numpy as np
 
 from neonish.backends import gen_backend
 from neonish.cli import options
-from neonish.consistency.audit import audit_of
 from neonish.layers import GeneralizedCost
 from neonish.models.workloads import find_workload
 from neonish.optimizers.schedules import Progress
@@ -65,7 +64,7 @@ def measure(name: str, seconds: float) -> dict[str, float]:
     first = times(guarded(True), 0, least=3).sum() - 3 * usual
 
     # The audit paces itself by the clock, so nothing else may run between its steps.
-    audited_step, is_audited, audit = guarded(True), [], audit_of(program.plan)
+    audited_step, is_audited, audit = guarded(True), [], step.audit
     with mock.patch.object(audit, "run", wraps=audit.run) as turn:
 
         def noted() -> None:

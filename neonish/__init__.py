@@ -2,16 +2,18 @@
 
 __version__ = "0.1.0"
 
+import neonish.checking.eager  # noqa: F401 (audits the backends' eager ops)
 from neonish import autograd, distributed, kvstore, ops
+from neonish.checking.checked import unchecked
 from neonish.consistency import check
 from neonish.core.configurable import Configurable as NervanaObject
 from neonish.core.sequences import Sequences
 from neonish.core.tensor import Tensor
 from neonish.errors import BackendUnavailable, NumericalError, SlowPathWarning
 from neonish.imperative.hybrid import hybridize
-from neonish.imperative.trainer import Trainer
 from neonish.log import logger
 from neonish.ops.sparse import RowSparse
+from neonish.training.trainer import Trainer
 
 __all__ = [
     "BackendUnavailable",
@@ -29,4 +31,5 @@ __all__ = [
     "kvstore",
     "logger",
     "ops",
+    "unchecked",
 ]

@@ -23,15 +23,15 @@ from neonish.core.tensor import Tensor
 from neonish.core.workers import World, world
 from neonish.distributed.exchange import Gradient, sum_rows
 from neonish.distributed.replicas import copy_from_first_rank
-from neonish.distributed.sharded_update import update_in_shards
 from neonish.errors import BackendUnavailable
-from neonish.imperative.hybrid import hybridize
+from neonish.imperative.hybrid import Hybridized
 from neonish.ops.collective import all_reduce, routed
 from neonish.ops.indexing import as_indices, require_in_range
 from neonish.ops.operands import as_tensor
 from neonish.ops.sparse import RowSparse, merge_rows, no_rows, row_sparse, take_rows, write_rows
 from neonish.optimizers import Optimizer
 from neonish.optimizers.schedules import Progress
+from neonish.training.update import Update
 
 __all__ = ["KVStore", "create"]
 
@@ -167,11 +167,13 @@ class KVStore:
 
     def _flush(self, urgent: set[Hashable] | None = None, priority: int = 0) -> None:
         """Carry out the waiting pushes. Those to one key stay in their order."""
-        waiting, self._waiting = self._waiting, []
+        waiting = self._waiting
         ranks = dict.fromkeys(urgent or (), priority)
         for push in waiting:
             ranks[push.key] = max(ranks.get(push.key, push.priority), push.priority)
-        for push in sorted(waiting, key=lambda push: -ranks[push.key]):
+        self._waiting = sorted(waiting, key=lambda push: -ranks[push.key])
+        while self._waiting:  # if one is refused, the others go on waiting
+            push = self._waiting.pop(0)
             self._world.meet(f"kvstore.push({push.key!r})")
             if self._optimizer:
                 self._update(push.key, push.value, self._optimizer)
@@ -197,15 +199,12 @@ class KVStore:
 
         def update(*parts: Tensor) -> None:
             given = row_sparse(parts[0], parts[1], weight.shape) if parts[1:] else parts[0]
-            if self.num_workers == 1:
-                apply({weight: given})
-            else:
-                update_in_shards({weight: given}, apply)
+            Update({weight: given}, "sharded" if self.num_workers > 1 else "none").commit(apply)
 
         optimizer.advance_to(Progress(0, entry.updates))
         parts = (gradient.ids, gradient.rows) if isinstance(gradient, RowSparse) else (gradient,)
         with routed(self.route):
-            self._updates.setdefault(key, hybridize(update))(*parts)
+            self._updates.setdefault(key, Hybridized(update, f"kvstore.push({key!r})"))(*parts)
         entry.updates += 1
 
     def _fitting(self, call: str, key: Hashable, value: Any) -> Gradient:

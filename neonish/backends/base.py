@@ -10,7 +10,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, ClassVar, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 import numpy as np
 
@@ -30,6 +30,9 @@ from neonish.core.revision import Revised
 from neonish.core.tensor import Tensor
 from neonish.core.workers import world
 from neonish.errors import SlowPathWarning
+
+if TYPE_CHECKING:
+    from neonish.checking.eager import EagerAudit
 
 KERNEL_CACHE_ENTRIES = 2048
 _FUNCTIONAL_STREAM = 2**32 - 1  # the random stream of `ops.dropout`; layers use their position
@@ -52,6 +55,7 @@ class Backend(NeonFunctions, Revised, ABC):
     precisions: ClassVar[tuple[str, ...]] = ("fp32",)
     pins_batches: ClassVar[bool] = False  # is it worth copying a batch into an `empty_batch`?
     always_deterministic: ClassVar[bool] = True  # or only if `deterministic` is asked for
+    eager_audit_type: ClassVar[type[EagerAudit]]
 
     def __init__(
         self,
@@ -91,6 +95,7 @@ class Backend(NeonFunctions, Revised, ABC):
         self._banned: set[tuple[Hashable, str]] = set()
         self._chosen: OrderedDict[Hashable, Kernel] = OrderedDict()
         self._warned: set[Hashable] = set()
+        self.eager_audit = self.eager_audit_type(self)
 
     def __enter__(self) -> Backend:
         context.backends.append(self)
@@ -308,6 +313,7 @@ class Backend(NeonFunctions, Revised, ABC):
 
     def _forget_choices(self) -> None:
         self._chosen.clear()
+        self.eager_audit.reset()
         self.revise()
 
     def candidates(self, node: Node, offered: tuple[Layout, ...]) -> Iterator[Kernel]:
@@ -372,7 +378,7 @@ class Backend(NeonFunctions, Revised, ABC):
             self.allocate(kernel.packing.nbytes) if kernel.packing else _NOTHING,
         )
         self.build([kernel])
-        self.launch(kernel.calls(operands))
+        self.eager_audit.launch(node, kernel, operands)
         return outputs
 
 

@@ -1,141 +1,194 @@
 """Recheck a run's kernels as it goes, since a cost that is wrong from the first step never jumps.
 
-An audited step is the real step, launched in pieces with the referee looking at a sample of some
-nodes' outputs in between. It makes the same calls on the same memory, so no result changes.
+An audited run is the real run, launched in pieces, with a sample of some nodes' outputs recomputed
+in float64 in between. It makes the same calls on the same memory, so no result changes.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Collection, Hashable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import cache
 from time import perf_counter
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from neonish.checking.blame import blame_backend
 from neonish.checking.fault import Fault
-from neonish.checking.inspection import Inspection, Snapshot, calls_of, mark_as_run, written_by
+from neonish.checking.inspection import Inspection, Snapshot
 from neonish.checking.regions import Region
 from neonish.compiler.function import Program
+from neonish.compiler.kernel import Kernel
 from neonish.compiler.plan import Launcher, Plan
-from neonish.core.graph import Value
+from neonish.core.graph import Graph, Value
 from neonish.core.layout import Shape, ceil_div
 from neonish.core.op import communicates
+from neonish.errors import Step
 
 #: Of a run's time. The promise is 2%, and the caches that an audit leaves cold take the rest.
 DEFAULT_SHARE = 0.015
 
-_WORK_PER_PASS = 2e7  # elements, shared out among the nodes of a plan
-_LEAST_WORK = 3e4  # for one output: below this, Python takes longer than NumPy
+LEAST_WORK = 3e4  # elements for one output: below this, Python takes longer than NumPy
+_WORK_PER_PASS = 2e7  # for a training step, shared out among the nodes of its plan
 _LATE_BYTES = 1 << 16  # see `_Pieces`
-_TURN_SECONDS = 0.01  # at least, for one turn of the rotation
-#: On a first step, velocities and biases are zero, which hides what is done with them. So a plan
-#: gets a second pass two steps later, if its first was quick.
-_SECOND_PASS_STEP, _QUICK_SECONDS = 2, 0.6
+_TURN_SECONDS, _QUICK_TURN_SECONDS = 0.01, 0.002  # at least, for one turn of the rotation
+#: On a first step, velocities and biases are zero, which hides what is done with them. So a
+#: function that has state gets a second pass two steps later, if its first was quick.
+_SECOND_PASS_STEP, _QUICK_PASS_SECONDS = 2, 0.6
+
+
+@dataclass
+class _Rotation:
+    """Where the audit of one stage of a plan stands, once it has had its first pass."""
+
+    next_node: int = 0
 
 
 class Audit:
-    """Where the audit of one plan stands. It lasts as long as the plan, across calls of `fit`."""
+    """The audit of one function, whose plans share one budget of time.
 
-    def __init__(self, plan: Plan) -> None:
-        self._count = len(plan.launchers)
-        outputs = sum(len(one.node.outputs) for one in plan.launchers)
-        self._most_work = max(_WORK_PER_PASS / outputs, _LEAST_WORK)
-        self._sample_shapes: dict[Hashable, list[Shape]] = {}
-        self._rng = np.random.default_rng(0)
-        self._passes = 0  # over all nodes at once
-        self._next_node = 0  # of the rotation
-        self._steps_to_pass: float = 0
-        self._due_at = math.inf
+    Each new plan gets a pass over its nodes. From then on they are rechecked in turns, within
+    `share` of the time that `elapse` is told of. A `quick` audit takes small samples and short
+    turns, for a caller who waits for each result.
+    """
+
+    def __init__(self, share: float = DEFAULT_SHARE, quick: bool = False) -> None:
+        self.share, self._quick = share, quick
+        self._rotations: WeakKeyDictionary[Graph, dict[int, _Rotation]] = WeakKeyDictionary()
+        self._passed: WeakValueDictionary[Hashable, Kernel] = WeakValueDictionary()
+        self._sampler = Sampler()
+        self._runs_to_second_pass = math.inf
+        self._is_first = True
+        self._debt = 0.0  # seconds of auditing that the run has yet to earn
         self._snapshot_seconds = 0.0  # the latest: a turn should be worth them
 
-    def is_due(self) -> bool:
-        """Should the coming step be audited? Ask once for each step."""
-        self._steps_to_pass -= 1
-        return self._steps_to_pass < 0 or perf_counter() >= self._due_at
+    def elapse(self, seconds: float) -> None:
+        """Count time that went into other things than the audit. Call it once for each run."""
+        self._debt -= seconds * self.share
+        self._runs_to_second_pass -= 1
+
+    def is_due(self, plan: Plan, stage: int = 0) -> bool:
+        """Should the coming run be audited?"""
+        is_new = stage not in self._rotations.get(plan.graph, ())
+        return is_new or self._debt <= 0 or self._runs_to_second_pass <= 0
 
     def run(
-        self, program: Program, step: int, share: float, before: Snapshot, suspects: Collection[str]
+        self,
+        plan: Plan,
+        step: Step,
+        before: Snapshot,
+        suspects: Collection[str] = (),
+        stage: int = 0,
     ) -> Fault | None:
-        """Take the step that has been fed, and return the first fault that shows.
+        """Run a stage that has been fed, and return the first fault that shows.
 
         Args:
-            share: of the time from now on, for further turns.
-            before: an empty snapshot. It receives the state that the step replaces, and keeps that
-                until the plan runs again.
+            before: an empty snapshot. It receives the state that the run replaces, and keeps that
+                until a plan of the function runs again.
             suspects: layers whose nodes are to be checked whole.
         """
-        backend, launchers = program.backend, program.plan.launchers
-        is_pass = self._steps_to_pass < 0 or not self._passes
-        allowed = math.inf if is_pass else max(_TURN_SECONDS, 3 * self._snapshot_seconds)
-        start, pieces, fault = perf_counter(), _Pieces(program, before), None
+        launchers = plan.stages[stage].launchers
+        rotation = self._rotations.get(plan.graph, {}).get(stage)
+        is_new, is_pass = rotation is None, rotation is None or self._runs_to_second_pass <= 0
+        rotation = rotation or _Rotation()
+        turn = _QUICK_TURN_SECONDS if self._quick else _TURN_SECONDS
+        allowed = math.inf if is_pass else max(turn, 3 * self._snapshot_seconds)
+        work = self._work_for(launchers, is_new)
+        # A plan for another shape need not repeat what it has in common with the earlier ones.
+        known = set(self._passed) if is_new and not suspects else set()
+        if not stage:
+            plan.prepare()
+        start, pieces, fault = perf_counter(), _Pieces(plan, launchers, before), None
         spent = perf_counter() - start - before.seconds  # those are added at the end
-        for position in range(0 if is_pass else self._next_node, self._count):
+        for position in range(0 if is_pass else rotation.next_node, len(launchers)):
             launcher = launchers[position]
-            if not communicates(launcher.node):
+            key = launcher.node.origin, id(launcher.kernel)
+            if not communicates(launcher.node) and key not in known:
                 pieces.launch_until(position)
                 start = perf_counter()
-                inspection = Inspection(backend, launcher, before)
+                inspection = Inspection(plan.backend, launcher, before)
                 spent += perf_counter() - start
                 pieces.launch_next()
                 start = perf_counter()
                 is_suspect = any(layer in suspects for layer in launcher.node.origin.layers)
-                sample = None if is_suspect else dict(self._sample(launcher, inspection))
-                with _numpys_blas().limit(limits=1):
-                    fault = inspection.fault(step, sample)
+                fault = self._sampler.fault(inspection, step, None if is_suspect else work, is_new)
                 del inspection  # and with it its copies
                 spent += perf_counter() - start
-            if fault:
-                break  # and the next turn begins here again
-            self._next_node = (position + 1) % self._count
+                if fault:
+                    break  # and the next turn begins here again
+                self._passed[key] = launcher.kernel
+            rotation.next_node = (position + 1) % len(launchers)
             if spent >= allowed:
                 break
-        pieces.launch_until(self._count)  # other workers may be waiting for these
-        mark_as_run(program)
+        pieces.launch_until(len(launchers))  # other workers may be waiting for these
+        plan.mark_state_written()
         self._snapshot_seconds = before.seconds
         spent += before.seconds
 
+        self._debt = 0 if fault else turn if is_pass else spent
         if is_pass and not fault:
-            self._passes += 1
-            again = self._passes == 1 and spent < _QUICK_SECONDS
-            self._steps_to_pass = _SECOND_PASS_STEP - 1 if again else math.inf
-        charged = _TURN_SECONDS if is_pass else spent
-        self._due_at = perf_counter() + (0 if fault else charged / share)
+            self._rotations.setdefault(plan.graph, {})[stage] = rotation
+            if self._is_first and plan.state and spent < _QUICK_PASS_SECONDS:
+                self._runs_to_second_pass = _SECOND_PASS_STEP
+            elif not is_new:
+                self._runs_to_second_pass = math.inf
+            self._is_first = False
         return fault
 
-    def _sample(self, launcher: Launcher, inspection: Inspection) -> Iterator[tuple[Value, Region]]:
-        node = launcher.node
-        if (key := node.signature()) not in self._sample_shapes:
-            self._sample_shapes[key] = [
-                inspection.referee.sample_shape(output, self._most_work) for output in node.outputs
-            ]
+    def _work_for(self, launchers: Sequence[Launcher], is_new: bool) -> float:
+        if self._quick or (is_new and not self._is_first):
+            return LEAST_WORK
+        outputs = sum(len(one.node.outputs) for one in launchers)
+        return max(_WORK_PER_PASS / max(outputs, 1), LEAST_WORK)
+
+
+class Sampler:
+    """Chooses the parts of a node's outputs to recompute."""
+
+    def __init__(self) -> None:
+        self._shapes: dict[Hashable, list[Shape]] = {}
+        self._rng = np.random.default_rng(0)
+
+    def fault(
+        self, inspection: Inspection, step: Step, work: float | None, is_first: bool
+    ) -> Fault | None:
+        """Check about `work` elements' worth of each output, or with None all of it."""
+        sample = None if work is None else dict(self._sample(inspection, work, is_first))
+        with _numpys_blas().limit(limits=1):
+            return inspection.fault(step, sample)
+
+    def _sample(
+        self, inspection: Inspection, work: float, is_first: bool
+    ) -> Iterator[tuple[Value, Region]]:
+        node = inspection.launcher.node
+        if (key := (node.signature(), work)) not in self._shapes:
+            self._shapes[key] = [inspection.referee.sample_shape(y, work) for y in node.outputs]
         # The last positions come first, since kernels go wrong in their tails most of all.
-        places = self._rng.random(2) if self._passes else np.ones(2)
-        for output, sizes in zip(node.outputs, self._sample_shapes[key], strict=True):
+        places = np.ones(2) if is_first else self._rng.random(2)
+        for output, sizes in zip(node.outputs, self._shapes[key], strict=True):
             part = map(_span, sizes, output.shape, places)
             yield output, (*part, *map(range, output.shape[2:]))
 
 
 class _Pieces:
-    """Launches a step a piece at a time, and copies its state before that is replaced.
+    """Launches a stage a piece at a time, and copies its state before that is replaced.
 
     The large tensors wait until the first of them is due. By then the activations are no longer
     needed, and the copies can take their memory.
     """
 
-    def __init__(self, program: Program, before: Snapshot) -> None:
-        self._plan, self._before, self._launched = program.plan, before, 0
-        state = written_by(program)
-        before.add(tensor for tensor in state if tensor.buffer.nbytes < _LATE_BYTES)
-        self._late = [tensor for tensor in state if tensor.buffer.nbytes >= _LATE_BYTES]
+    def __init__(self, plan: Plan, launchers: Sequence[Launcher], before: Snapshot) -> None:
+        self._plan, self._launchers, self._before, self._launched = plan, launchers, before, 0
+        before.add(tensor for tensor in plan.state if tensor.buffer.nbytes < _LATE_BYTES)
+        self._late = [tensor for tensor in plan.state if tensor.buffer.nbytes >= _LATE_BYTES]
         addresses = {tensor.buffer.address for tensor in self._late}
         writes = (
             i
-            for i, launcher in enumerate(self._plan.launchers)
+            for i, launcher in enumerate(launchers if addresses else ())
             if any(output.address in addresses for output in launcher.operands.outputs)
         )
         self._first_write = next(writes, 0)
@@ -143,8 +196,7 @@ class _Pieces:
     def launch_until(self, position: int) -> None:
         if self._late and position >= self._first_write:
             self._launch_until(self._first_write)
-            idle = self._plan.idle_from(self._plan.launchers[self._first_write])
-            self._before.add(self._late, idle)
+            self._before.add(self._late, self._plan.idle_from(self._launchers[self._first_write]))
             self._late = []
         self._launch_until(position)
 
@@ -153,7 +205,8 @@ class _Pieces:
         self._launch_until(self._launched + 1)
 
     def _launch_until(self, position: int) -> None:
-        self._plan.backend.launch(calls_of(self._plan.launchers[self._launched : position]))
+        due = self._launchers[self._launched : position]
+        self._plan.backend.launch([call for one in due for call in one.calls])
         self._launched = position
 
 
@@ -169,21 +222,11 @@ def _span(size: int, whole: int, place: float) -> range:
     return range(start, start + size)
 
 
-_audits: WeakKeyDictionary[Plan, Audit] = WeakKeyDictionary()
-
-
-def audit_of(plan: Plan) -> Audit:
-    audit = _audits.get(plan)
-    if audit is None:
-        audit = _audits[plan] = Audit(plan)
-    return audit
-
-
-def run_audited(program: Program, arrays: Sequence[Any], step: int = 0) -> None:
+def run_audited(program: Program, arrays: Sequence[Any], step: Step = 0) -> None:
     """Run a new program with every node audited. A fault raises, and leaves the state as it was."""
     program.feed(arrays)
     before = Snapshot()
-    fault = Audit(program.plan).run(program, step, DEFAULT_SHARE, before, ())
-    if diagnosis := blame_backend([fault] if fault else []):
+    fault = Audit().run(program.plan, step, before)
+    if diagnosis := blame_backend([fault] if fault else [], program.plan):
         before.restore()
         raise diagnosis.error

@@ -3,22 +3,26 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from neonish.checking.environment import Environment
 from neonish.checking.examination import Findings, examine
 from neonish.checking.fault import Fault
-from neonish.checking.inspection import Snapshot, written_by
+from neonish.checking.inspection import Snapshot
+from neonish.checking.referee import principal
 from neonish.compiler.function import Program
+from neonish.compiler.plan import Plan
+from neonish.core.graph import Node
 from neonish.core.workers import world
-from neonish.distributed.batches import first_row
-from neonish.errors import NumericalError
+from neonish.errors import NumericalError, Step, describe_step
 
 _OUTLIER = 1e6  # times the largest magnitude in a typical row
 _SAME_COST = 1e-3
+_UNCHANGED = "This step has not changed the model."
 
 
 @dataclass(frozen=True)
@@ -30,26 +34,47 @@ class Diagnosis:
     is_curable: bool = False  # by other kernels, or by just taking the step again
 
 
-def diagnose(program: Program, arrays: Sequence[Any], step: int, cost: float) -> Diagnosis | None:
+def diagnose(
+    program: Program, arrays: Sequence[Any], step: int, cost: float, first_row: int = 0
+) -> Diagnosis | None:
     """Replay a refused step, whose gate must be open again, under the checker. It changes nothing.
 
-    None means that the step is sound, and its `cost` just high. All workers call this together.
+    None means that the step is sound, and its `cost` just high. All workers call this together,
+    each with the place of its rows in the global batch.
     """
-    findings = examine(program, arrays, step)
+    plan, findings = program.plan, examine(program, arrays, step)
     _raise_for_bad_indices(program)
-    blows_up = findings.exact_halted or (findings.halted and not findings.faults)
-    data = _blame_data(program, findings, step) if blows_up else None
-    found = agree(Diagnosis(data) if data else None) or blame_backend(findings.faults)
+    data = None
+    if findings.exact_halted or (findings.halted and not findings.faults):
+        *inputs, last = (plan.read(value) for value in program.traced.arguments)
+        roles = [*(("input", x) for x in inputs), ("target" if inputs else "input", last)]
+        data = data_error(roles, findings.first_non_finite, step, first_row)
+    found = agree(_diagnosis(data, plan)) or blame_backend(findings.faults, plan)
     if found:
         return found
     if findings.halted:
         # With NaN all over, any gradient passes, and a closed gate hides the update. A fault in
         # either may be what blew the weights up, so both get a trial with sane weights.
         faults = _examine_tamed(program, arrays, step).faults
-        return blame_backend(faults) or agree(Diagnosis(_blame_model(findings, step)))
+        cost = findings.cost
+        what = "a gradient or statistic" if math.isfinite(cost) else f"the cost ({cost})"
+        error = model_error(what, findings.first_non_finite, step)
+        return blame_backend(faults, plan) or agree(_diagnosis(error, plan))
     if math.isclose(cost, findings.cost, rel_tol=_SAME_COST):
         return None
     return Diagnosis(blame_chance(program, step, cost, findings.cost), is_curable=True)
+
+
+def _diagnosis(error: NumericalError | None, plan: Plan) -> Diagnosis | None:
+    return Diagnosis(completed(error, plan, _UNCHANGED)) if error else None
+
+
+def completed(error: NumericalError, plan: Plan, *notes: str) -> NumericalError:
+    """`error`, with further sentences and with the environment in which `plan` runs."""
+    batches = (len(x) for x in plan.stages[0].inputs if x.ndim)
+    error.environment = Environment.of(plan.backend, next(batches, None))
+    error.args = (" ".join([error.args[0], *notes]),)
+    return error
 
 
 def agree(own: Diagnosis | None) -> Diagnosis | None:
@@ -66,14 +91,14 @@ def agree(own: Diagnosis | None) -> Diagnosis | None:
     for rank, theirs in enumerate(told):
         if theirs:
             error = own.error if own and rank == workers.rank else theirs.error
-            error.args = (f"rank {rank}: {error}",)
+            error.args = (f"rank {rank}: {error.args[0]}",)
             is_curable = all(one.is_curable for one in told if one)
             return Diagnosis(error, own.faults if own else (), is_curable)
     return None
 
 
-def blame_backend(faults: Sequence[Fault]) -> Diagnosis | None:
-    """The diagnosis, if this worker or any other has found a fault."""
+def blame_backend(faults: Sequence[Fault], plan: Plan) -> Diagnosis | None:
+    """The diagnosis of a training step, if this worker or any other has found a fault."""
     if not faults:
         return agree(None)
     first = faults[0]
@@ -85,27 +110,32 @@ def blame_backend(faults: Sequence[Fault]) -> Diagnosis | None:
         if is_curable
         else "train on another backend, and please report this"
     )
-    message = (
-        f"{first}\nThe {first.backend} backend is to blame, and this step has not changed the "
-        f"model; {remedy}."
-    )
-    error = NumericalError(message, first.step, first.layer, first.phase, "backend")
-    error.fault = first
-    return agree(Diagnosis(error, faults, is_curable))
+    error = backend_error(first, f", and this step has not changed the model; {remedy}")
+    return agree(Diagnosis(completed(error, plan), faults, is_curable))
+
+
+def backend_error(
+    fault: Fault, remedy: str = ": use another, and please report this"
+) -> NumericalError:
+    message = f"{fault}\nThe {fault.backend} backend is to blame{remedy}."
+    error = NumericalError(message, fault.step, fault.layer, fault.phase, "backend")
+    error.fault = fault
+    return error
 
 
 def blame_chance(program: Program, step: int, cost: float, replayed: float) -> NumericalError:
     """For a step that went wrong once, and was sound when it was taken again."""
     is_cost = not math.isclose(cost, replayed, rel_tol=_SAME_COST)
     what = f"a cost of {cost:.6g}" if is_cost else "a gradient or statistic that is not finite"
-    return NumericalError(
+    error = NumericalError(
         f"step {step} gave {what}, but replayed under the checker it is sound, with a cost of "
         f"{replayed:.6g}. The {program.backend.name} backend is to blame, since it does not repeat "
-        "its own results: suspect a race, or faulty memory. This step has not changed the model.",
+        "its own results: suspect a race, or faulty memory.",
         step,
         phase="fprop" if is_cost else "bprop",
         blame="backend",
     )
+    return completed(error, program.plan, _UNCHANGED)
 
 
 def _raise_for_bad_indices(program: Program) -> None:
@@ -119,12 +149,13 @@ def _raise_for_bad_indices(program: Program) -> None:
             raise ValueError(theirs)
 
 
-def _blame_data(program: Program, findings: Findings, step: int) -> NumericalError | None:
-    arguments = program.traced.arguments
-    for position, value in enumerate(arguments):
-        if value.dtype.kind != "f" or not value.ndim or not value.size:
+def data_error(
+    batch: Iterable[tuple[str, np.ndarray]], reader: Node | None, step: Step, first_row: int = 0
+) -> NumericalError | None:
+    """For the first row that has a NaN, an infinity or an absurd value, in arrays named by role."""
+    for role, array in batch:
+        if array.dtype.kind != "f" or not array.ndim or not array.size:
             continue
-        array = program.plan.read(value)
         sizes = np.abs(array).reshape(len(array), -1).max(1).astype(np.float64)
         finite = np.isfinite(sizes)
         typical = max(np.sort(sizes[finite])[(finite.sum() - 1) // 2], 1) if finite.any() else 1
@@ -133,18 +164,15 @@ def _blame_data(program: Program, findings: Findings, step: int) -> NumericalErr
             continue
         sample = array[rows[0]]
         index = np.unravel_index(np.abs(sample).argmax(), sample.shape)  # a NaN counts as largest
-        which = "target" if position == len(arguments) - 1 and position else "input"
-        row = int(rows[0]) + first_row(program)
+        row = int(rows[0]) + first_row
         where = f" at {list(map(int, index))}" if index else ""
         others = f", and {len(rows) - 1} more rows are like it" if len(rows) > 1 else ""
-        node = findings.first_non_finite
         error = NumericalError(
-            f"step {step}: the {which} in row {row} of the batch has the value "
-            f"{sample[index]:.6g}{where}{others}. The data is to blame: mend or drop that sample. "
-            "This step has not changed the model.",
+            f"{describe_step(step)}: the {role} in row {row} of the batch has the value "
+            f"{sample[index]:.6g}{where}{others}. The data is to blame: mend or drop that sample.",
             step,
-            node.origin.layer if node else None,
-            node.origin.phase if node else "fprop",
+            reader.origin.layer if reader else None,
+            reader.origin.phase if reader else "fprop",
             "data",
         )
         error.row = row
@@ -152,12 +180,12 @@ def _blame_data(program: Program, findings: Findings, step: int) -> NumericalErr
     return None
 
 
-def _blame_model(findings: Findings, step: int) -> NumericalError:
-    node = findings.first_non_finite
-    what = (
-        "a gradient or statistic" if math.isfinite(findings.cost) else f"the cost ({findings.cost})"
-    )
-    where = f", from layer '{node.origin.layer}' ({node.origin.phase}) on" if node else ""
+def model_error(what: str, node: Node | None, step: Step) -> NumericalError:
+    """For a NaN or an infinity that right kernels have made of finite numbers, first in `node`."""
+    where = ""
+    if node:
+        place = f"layer '{node.origin.layer}'" if node.origin.layers else principal(node.members).op
+        where = f", from {place} ({node.origin.phase}) on"
     advice = "Lower the learning rate, clip the gradients, or scale the inputs."
     if node and any(member.op == "log" for member in node.members):
         advice = (
@@ -165,9 +193,8 @@ def _blame_model(findings: Findings, step: int) -> NumericalError:
             "cross-entropy, end the model with Softmax() or Logistic()."
         )
     return NumericalError(
-        f"step {step}: {what} is not finite{where}. The model is to blame: the reference blows up "
-        f"too, and the backward and update kernels pass. {advice} This step has not changed the "
-        "model.",
+        f"{describe_step(step)}: {what} is not finite{where}. The model is to blame: the reference "
+        f"blows up too, and the kernels pass. {advice}",
         step,
         node.origin.layer if node else None,
         node.origin.phase if node else "fprop",
@@ -177,7 +204,7 @@ def _blame_model(findings: Findings, step: int) -> NumericalError:
 
 def _examine_tamed(program: Program, arrays: Sequence[Any], step: int) -> Findings:
     """Examine the step with its state brought down to the size that new weights have."""
-    state = [tensor for tensor in written_by(program) if tensor.dtype.kind == "f" and tensor.size]
+    state = [tensor for tensor in program.plan.state if tensor.dtype.kind == "f" and tensor.size]
     before, rng = Snapshot(state), np.random.default_rng(0)
     try:
         for tensor in (tensor for tensor in state if tensor.ndim):

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import copy
+import itertools
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -14,9 +16,12 @@ from neonish.compiler.plan_arena import Lifetime, gaps_from, plan_arena
 from neonish.compiler.plan_updates import plan_updates
 from neonish.compiler.simplify import drop_dead_nodes, merge_repeats
 from neonish.compiler.storage import last_reads, overwrite_spent_inputs, storage_roots
+from neonish.compiler.workspace import Workspace
 from neonish.core.buffer import Buffer
 from neonish.core.graph import Graph, Node, Value
+from neonish.core.layout import PLAIN
 from neonish.core.op import communicates
+from neonish.core.tensor import Tensor
 
 if TYPE_CHECKING:
     from neonish.backends.base import Backend
@@ -45,70 +50,141 @@ def optimise(graph: Graph, backend: Backend) -> Graph:
     return graph
 
 
+class Stage(NamedTuple):
+    """What a plan runs in one go: all of it, or the part before or after a `pause` node."""
+
+    launchers: list[Launcher]
+    inputs: list[Tensor]  # to be fed before it runs
+    outputs: list[Tensor]  # in the arena, until a plan of the same workspace is fed or run
+    replay: Call
+
+
+class _Binding(NamedTuple):
+    """A plan's addresses in one arena, and the calls that have them baked in."""
+
+    arena: Buffer
+    memory: dict[Hashable, Buffer]
+    stages: list[Stage]
+    prepare: Call
+
+
 class Plan:
     """`graph`, compiled for `backend`.
 
-    `bound` gives the memory of the inputs that live outside the plan: parameters and state. The
-    other inputs are the arguments, to be written before each run.
+    `captured` gives the inputs that live outside the plan: parameters and state. The other inputs
+    are the arguments, to be fed before each run. Arguments, temporaries and results lie in the
+    arena of `workspace`.
 
-    In a plan that changes few of its bound inputs, as in inference, what follows from the
-    unchanged ones alone (packed weights, folded statistics) is kept from run to run.
+    What follows from unchanged captured inputs alone (packed weights, folded statistics) is
+    constant-folded: computed once, and again only after one of those has been written.
     """
 
-    def __init__(self, backend: Backend, graph: Graph, bound: Mapping[Value, Buffer]) -> None:
-        self.backend = backend
-        graph, choices = choose_kernels(optimise(graph, backend), backend)
+    def __init__(
+        self, graph: Graph, captured: Mapping[Value, Tensor], workspace: Workspace
+    ) -> None:
+        self.backend, self.workspace = workspace.backend, workspace
+        graph, choices = choose_kernels(optimise(graph, self.backend), self.backend)
         self.graph, overwrites = plan_updates(graph, choices)
         self.layouts = choices.layouts
-        self._kernels = choices.kernels
-        self._steady = self._find_steady_values(bound, overwrites)
+        #: The parameters and other state that a run replaces.
+        self.state = [captured[old] for old in self.graph.updates]
+        self._captured, self._kernels = captured, choices.kernels
+        self._folded = self._find_folded_values(overwrites)
         roots = storage_roots(self.graph, choices)
-        self._kept = {roots[v] for v in (*self.graph.inputs, *self.graph.results)} | self._steady
+        self._kept = {roots[v] for v in (*self.graph.inputs, *self.graph.results)} | self._folded
         self._roots = overwrite_spent_inputs(self.graph, choices, roots, self._kept)
 
-        outside = {**bound, **{new: bound[old] for new, old in overwrites.items()}}
-        lifetimes = self._lifetimes(outside)
-        offsets, self.arena_bytes = plan_arena(lifetimes)
-        arena = backend.allocate(self.arena_bytes, pooled=False)
-        self._memory: dict[Hashable, Buffer] = {
-            key: arena.part(offsets[key], lifetime.nbytes) for key, lifetime in lifetimes.items()
-        }
-        self._memory.update(outside.items())
-        self._arena = arena
-        self._blocks = [(offsets[key], lifetime) for key, lifetime in lifetimes.items()]
+        self._outside: dict[Hashable, Buffer] = {v: tensor.buffer for v, tensor in captured.items()}
+        self._outside.update((new, self._outside[old]) for new, old in overwrites.items())
+        self._written = [tensor.buffer for tensor in self.state]
+        bytes_before, placed_before = workspace.constant_bytes, len(self._outside)
+        self._place_constants()
+        prepares = len(self._outside) > placed_before
+        #: Of constants that it is the first in its workspace to need.
+        self.constant_bytes = workspace.constant_bytes - bytes_before
+        self._blocks = self._lifetimes(self._outside)
+        self._offsets, self.arena_bytes = plan_arena(self._blocks)
 
-        backend.build(list(self._kernels.values()))
-        self.launchers = [self._bind(node) for node in self.graph.nodes if node in self._kernels]
-        self._prepare = backend.sequence([c for one in self.launchers for c in one.preparation])
-        self._replay = backend.sequence([c for one in self.launchers for c in one.calls])
-        self._written = [bound[old] for old in self.graph.updates]
-        prepared = [one.node for one in self.launchers if one.preparation]
-        self._prepared_from = [bound[v] for v in self._steady if v in bound] if prepared else []
-        self._prepared_at = -1 if prepared else 0
+        self.backend.build(list(self._kernels.values()))
+        self._binding: _Binding | None = None
+        sources = self._folded & captured.keys() if prepares else ()
+        self._prepared_from = [captured[value].buffer for value in sources]
+        self._prepared_at = -1 if prepares else 0
 
-    def run(self) -> None:
+    def twin(self, workspace: Workspace) -> Plan:
+        """The same plan in another arena. The two share their constants."""
+        twin = copy.copy(self)
+        twin.workspace, twin._binding = workspace, None
+        return twin
+
+    # Running
+
+    @property
+    def stages(self) -> list[Stage]:
+        return (self._binding or self._bind()).stages
+
+    @property
+    def launchers(self) -> list[Launcher]:
+        return [launcher for stage in self.stages for launcher in stage.launchers]
+
+    def feed(self, arrays: Sequence[np.ndarray | Tensor], stage: int = 0) -> None:
+        """Copy a stage's inputs into the arena."""
+        backend, binding = self.backend, self._binding or self._bind()
+        for target, source in zip(binding.stages[stage].inputs, arrays, strict=True):
+            buffer, value = target.buffer, target.value
+            if type(source) is np.ndarray:
+                backend.feed(buffer, value, source)
+            elif getattr(source, "backend", None) is backend and source.dtype == value.dtype:
+                assert isinstance(source, Tensor)
+                backend.copy(buffer, backend.convert(source, PLAIN).buffer, value.nbytes())
+            else:
+                backend.feed(buffer, value, np.asarray(source))
+
+    def prepare(self) -> None:
+        """Bring the constants up to date."""
         version, is_shared = 0, False
         for buffer in self._prepared_from:
             version += buffer.version
             is_shared |= buffer.is_shared
         if version != self._prepared_at or is_shared:
-            self._prepare()
+            (self._binding or self._bind()).prepare()
             self._prepared_at = version
-        self._replay()
+
+    def run(self, stage: int = 0) -> None:
+        if not stage:
+            self.prepare()
+        (self._binding or self._bind()).stages[stage].replay()
+        self.mark_state_written()
+
+    def mark_state_written(self) -> None:
+        """Invalidate what other plans have derived from the state."""
         for buffer in self._written:
             buffer.version += 1
 
+    # Looking inside
+
     def buffer(self, value: Value) -> Buffer:
         """Where `value` is. Unless it is an input or a result, later nodes reuse that memory."""
-        return self._memory[self._roots[value]]
-
-    def idle_from(self, launcher: Launcher) -> Iterator[Buffer]:
-        """The parts of the arena that a run does not use once it has come to `launcher`."""
-        gaps = gaps_from(self.graph.nodes.index(launcher.node), self._blocks, self.arena_bytes)
-        return (self._arena.part(offset, nbytes) for offset, nbytes in gaps)
+        return (self._binding or self._bind()).memory[self._roots[value]]
 
     def read(self, value: Value) -> np.ndarray:
         return self.backend.read(self.buffer(value), value, self.layouts[value])
+
+    def captured_by(self, stage: int) -> list[Tensor]:
+        """The captured tensors that a stage reads, directly or through a constant."""
+        needed = {v for one in self.stages[stage].launchers for v in one.node.inputs}
+        for node in reversed(self.graph.nodes):
+            is_derived = node not in self._kernels or self._folded.issuperset(node.outputs)
+            if is_derived and not needed.isdisjoint(node.outputs):
+                needed.update(node.inputs)
+        return [tensor for value, tensor in self._captured.items() if value in needed]
+
+    def idle_from(self, launcher: Launcher) -> Iterator[Buffer]:
+        """The parts of the arena that a run does not use once it has come to `launcher`."""
+        arena = (self._binding or self._bind()).arena
+        blocks = ((self._offsets[key], lifetime) for key, lifetime in self._blocks.items())
+        gaps = gaps_from(self.graph.nodes.index(launcher.node), blocks, self.arena_bytes)
+        return (arena.part(offset, nbytes) for offset, nbytes in gaps)
 
     def __str__(self) -> str:
         lines = [f"plan for {self.backend.name}, with an arena of {self.arena_bytes:,} bytes"]
@@ -121,23 +197,38 @@ class Plan:
             )
         return "\n".join(lines)
 
-    def _find_steady_values(
-        self, bound: Mapping[Value, Buffer], overwrites: Mapping[Value, Value]
-    ) -> set[Value]:
-        """The values that stay the same until somebody else changes a bound input."""
+    # Memory
+
+    def _find_folded_values(self, overwrites: Mapping[Value, Value]) -> set[Value]:
+        """The values that stay the same until somebody else writes a captured tensor."""
         # Scalars are left out: a learning rate may be set before every run.
-        steady = {value for value in bound if value.shape and value not in self.graph.updates}
+        folded = {v for v in self._captured if v.shape and v not in self.graph.updates}
         for node in self.graph.nodes:
             written_outside = any(value in overwrites for value in node.outputs)
-            if steady.issuperset(node.inputs) and not written_outside and not communicates(node):
-                steady.update(node.outputs)
-        return steady
+            if folded.issuperset(node.inputs) and not written_outside and not communicates(node):
+                folded.update(node.outputs)
+        return folded
 
-    def _packs_once(self, node: Node) -> bool:
-        packing = self._kernels[node].packing
-        return packing is not None and all(node.inputs[i] in self._steady for i in packing.inputs)
+    def _place_constants(self) -> None:
+        """Give folded values and packed weights memory outside the arena, keyed by their recipe."""
 
-    def _lifetimes(self, outside: Mapping[Value, Buffer]) -> dict[Hashable, Lifetime]:
+        def sources(values: Sequence[Value]) -> Hashable:
+            return tuple(self._outside[self._roots[value]] for value in values)
+
+        for node, kernel in self._kernels.items():
+            if node.outputs and self._folded.issuperset(node.outputs):
+                recipe = node.signature(), kernel.name, sources(node.inputs)
+                for i, value in enumerate(node.outputs):
+                    layout = self.layouts[value]
+                    constant = self.workspace.constant((recipe, i, layout), value.nbytes(layout))
+                    self._outside[value] = constant
+            packing = kernel.packing
+            weights = [node.inputs[i] for i in packing.inputs] if packing else []
+            if packing and self._folded.issuperset(weights):
+                key = packing.format or node, kernel.name, sources(weights)
+                self._outside["packed", node] = self.workspace.constant(key, packing.nbytes)
+
+    def _lifetimes(self, outside: Mapping[Hashable, Buffer]) -> dict[Hashable, Lifetime]:
         end = len(self.graph.nodes)
         last_read = last_reads(self.graph, self._roots)
         made_at = dict.fromkeys(self.graph.inputs, 0)
@@ -146,29 +237,58 @@ class Plan:
             if kernel := self._kernels.get(node):
                 made_at.update(dict.fromkeys(node.outputs, i))
                 lifetimes["scratch", node] = Lifetime(i, i, kernel.scratch_bytes)
-                first, last = (0, end) if self._packs_once(node) else (i, i)
                 packed_bytes = kernel.packing.nbytes if kernel.packing else 0
-                lifetimes["packed", node] = Lifetime(first, last, packed_bytes)
-        arguments = set(self.graph.inputs)
-        for value, i in made_at.items():
-            if value not in outside and self._roots[value] is value:
-                first = 0 if value in self._steady or value in arguments else i
-                last = end if value in self._kept else last_read.get(value, i)
+                lifetimes["packed", node] = Lifetime(i, i, packed_bytes)
+        for value, first in made_at.items():
+            if self._roots[value] is value:
+                last = end if value in self._kept else last_read.get(value, first)
                 lifetimes[value] = Lifetime(first, last, value.nbytes(self.layouts[value]))
-        return lifetimes
+        return {key: lifetime for key, lifetime in lifetimes.items() if key not in outside}
 
-    def _bind(self, node: Node) -> Launcher:
+    def unbind(self) -> None:
+        """Let go of the arena. The next use binds the plan to the one that its workspace has."""
+        self._binding = None
+
+    def _bind(self) -> _Binding:
+        backend, arena = self.backend, self.workspace.arena_for(self)
+        memory = {
+            key: arena.part(self._offsets[key], lifetime.nbytes)
+            for key, lifetime in self._blocks.items()
+        } | self._outside
+        launchers = [self._launcher(n, memory) for n in self.graph.nodes if n in self._kernels]
+
+        def tensors(values: Sequence[Value]) -> list[Tensor]:
+            return [Tensor(backend, value, memory[self._roots[value]]) for value in values]
+
+        cuts = [i for i, one in enumerate(launchers) if one.node.op == "pause"]
+        pauses = [launchers[i].node for i in cuts]
+        arguments = [value for value in self.graph.inputs if value not in self._captured]
+        stages = []
+        for (start, stop), inputs, outputs in zip(
+            itertools.pairwise([0, *cuts, len(launchers)]),
+            [arguments, *(pause.outputs for pause in pauses)],
+            [*(pause.inputs for pause in pauses), self.graph.outputs],
+            strict=True,
+        ):
+            own = launchers[start:stop]
+            replay = backend.sequence([call for one in own for call in one.calls])
+            stages.append(Stage(own, tensors(inputs), tensors(outputs), replay))
+        prepare = backend.sequence([call for one in launchers for call in one.preparation])
+        self._binding = _Binding(arena, memory, stages, prepare)
+        return self._binding
+
+    def _launcher(self, node: Node, memory: Mapping[Hashable, Buffer]) -> Launcher:
         kernel = self._kernels[node]
         operands = Operands(
-            [self.buffer(value) for value in node.inputs],
-            [self.buffer(value) for value in node.outputs],
-            self._memory["scratch", node],
-            self._memory["packed", node],
+            [memory[self._roots[value]] for value in node.inputs],
+            [memory[self._roots[value]] for value in node.outputs],
+            memory["scratch", node],
+            memory["packed", node],
         )
         packing = list(kernel.packing.bind(operands)) if kernel.packing else []
         calls = list(kernel.bind(operands))
-        if self._steady.issuperset(node.outputs) and node.outputs:
+        if self._folded.issuperset(node.outputs) and node.outputs:
             return Launcher(node, kernel, operands, packing + calls, [])
-        if self._packs_once(node):
+        if ("packed", node) in self._outside:
             return Launcher(node, kernel, operands, packing, calls)
         return Launcher(node, kernel, operands, [], packing + calls)

@@ -13,7 +13,7 @@ class Buffer:
     Once it `is_shared` with another library, the contents may also change without notice.
     """
 
-    __slots__ = ("address", "is_shared", "nbytes", "owner", "version", "viewed")
+    __slots__ = ("__weakref__", "address", "is_shared", "nbytes", "owner", "version", "viewed")
 
     def __init__(self, address: int, nbytes: int, owner: Any) -> None:
         self.address = address

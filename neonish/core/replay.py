@@ -1,7 +1,7 @@
-"""Python state that a hybridized function reads or changes, which its graph knows nothing of.
+"""The library's own state that a compiled function reads or changes, outside its graph.
 
 Which gradients are new is such state, and so is what the other workers have. Code that depends on
-it says so while it is traced. Outside a hybridized function these calls note nothing.
+it says so while it is traced. Outside a trace these calls note nothing.
 """
 
 from __future__ import annotations
@@ -27,6 +27,7 @@ class Notes:
     agreements: dict[Hashable, list[Any]] = field(default_factory=dict)  # may be filled beforehand
     agreements_made: int = 0
     ran_backward: bool = False
+    serial: int | None = None  # the same on every rank, if the ranks traced it together
 
 
 _notes: ContextVar[Notes | None] = ContextVar("notes", default=None)

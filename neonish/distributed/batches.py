@@ -6,8 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, NamedTuple
-from weakref import WeakKeyDictionary
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -22,8 +21,9 @@ from neonish.data.iterator import Batch, Shard, shard_rows
 from neonish.ops.operands import backend_of
 
 if TYPE_CHECKING:
-    from neonish.backends.base import Backend
     from neonish.layers import Layer
+
+F = TypeVar("F", bound=CompiledFunction)
 
 _idle: ContextVar[bool] = ContextVar("idle", default=False)
 
@@ -36,12 +36,9 @@ class Share(NamedTuple):
     total: int
 
 
-_shares: WeakKeyDictionary[Program, Share] = WeakKeyDictionary()
-
-
 def first_row(program: Program) -> int:
     """Where the rows that `program` takes begin in the global batch."""
-    return _shares[program].first if program in _shares else 0
+    return program.about.first if program.about else 0
 
 
 def is_idle() -> bool:
@@ -84,25 +81,31 @@ def shard(batch: Any) -> Any:
     return tree.unflatten(structure, map(rows_of, leaves))
 
 
-class SharedFunction:
+class SharedFunction(Generic[F]):
     """Compiles `function(x, t, *constants, share)`, for this rank's share of a global batch.
 
     The rows are dealt out evenly. But if `net` carries state from batch to batch, a short batch
-    leaves each row with the rank that it had in the longest. A single worker passes no share.
+    leaves each row with the rank that it had in the longest. A single worker's share is None.
     """
 
-    def __init__(self, function: Callable[..., Any], backend: Backend, net: Layer) -> None:
-        self.function, self.backend, self.net = function, backend, net
-        self.steady_rows = any(not getattr(layer, "reset_cells", True) for layer in net.walk())
-        self._compiled = CompiledFunction(self._traced, backend)
-        self._alone = CompiledFunction(function, backend)
+    def __init__(
+        self, function: Callable[..., Any], net: Layer, compile: Callable[[Callable[..., Any]], F]
+    ) -> None:
+        self.function, self.net = function, net
+        self.compiled = compile(self._traced)
+        self._carries = any(getattr(layer, "reset_cells", None) is False for layer in net.walk())
         self._longest = 0
         # Ranks meet a shape together, but one of them may trace it again on its own later.
         self._agreements: defaultdict[Hashable, dict[Hashable, Any]] = defaultdict(dict)
 
+    @property
+    def steady_rows(self) -> bool:
+        """Does each row of the batch stay with one rank?"""
+        return self._carries or context.stream is not None
+
     def prepare(self, batch: Batch, *constants: Any) -> tuple[Program, list[Any]]:
         if world().size == 1:
-            return self._alone.prepare(*batch, *constants)
+            return self.compiled.prepare(*batch, *constants, None)
         arrays, structure = tree.flatten(tuple(batch))
         if isinstance(batch, Shard):
             share = Share(batch.first_row, len(arrays[0]), batch.global_rows)
@@ -111,8 +114,8 @@ class SharedFunction:
             share = self._share_of(len(arrays[0]))
             rows = slice(share.first, share.first + share.rows) if share.rows else slice(1)
             own = [array[rows] for array in arrays]
-        program, own = self._compiled.prepare(*tree.unflatten(structure, own), *constants, share)
-        _shares[program] = share
+        program, own = self.compiled.prepare(*tree.unflatten(structure, own), *constants, share)
+        program.about = share
         return program, own
 
     def _share_of(self, total: int) -> Share:
@@ -122,13 +125,16 @@ class SharedFunction:
         return Share(first, stop - first, total)
 
     def _traced(self, x: Any, t: Any, *rest: Any) -> Any:
-        share: Share = rest[-1]
+        share: Share | None = rest[-1]
+        if share is None:
+            return self.function(x, t, *rest)
         key = (
             share.total,
             self.steady_rows and self._longest,
             *(leaf.shape[1:] for leaf in tree.flatten((x, t))[0]),
         )
-        with replay.taking(replay.Notes(agreements=self._agreements[key])), self._placed(share):
+        replay.current().agreements = self._agreements[key]
+        with self._placed(share):
             result = self.function(x, t, *rest)
         trace = context.trace
         assert trace
@@ -143,11 +149,11 @@ class SharedFunction:
         for layer in self.net.walk():
             for name, tensor in layer.tensors().items():
                 if name in layer.per_row_state and tensor in trace.captured:
-                    trace.assign(tensor, Tensor(self.backend, trace.captured[tensor]))
+                    trace.assign(tensor, Tensor(trace.backend, trace.captured[tensor]))
 
     @contextmanager
     def _placed(self, share: Share) -> Iterator[None]:
-        backend = self.backend
+        backend = self.compiled.backend
         token, usual = _idle.set(not share.rows), backend.first_row
         backend.first_row = ops.full((), share.first, "int64")
         try:

@@ -2,28 +2,24 @@
 
 from __future__ import annotations
 
-import copy
 import functools
-import threading
-from collections import Counter, OrderedDict
+from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from types import MethodType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from neonish.checking.checked import CheckedFunction, verdict_on
 from neonish.compiler.function import Program
 from neonish.core import replay, tree
 from neonish.core.context import context, current_backend, scoped
 from neonish.core.tensor import Tensor
 from neonish.core.trace import trace
 from neonish.core.workers import world
-from neonish.imperative.two_part import BackwardPart, TwoPartProgram, trace_backward
+from neonish.imperative.two_part import BackwardPart, PausedCalls, TwoPartProgram, trace_backward
 
 if TYPE_CHECKING:
     from neonish.backends.base import Backend
-
-KEPT_SIGNATURES = 8
-KEPT_VARIANTS = 16  # of one signature, which differ in what they assume
 
 
 class _Annotated(NamedTuple):
@@ -65,88 +61,178 @@ def _unflatten(structure: Any, leaves: Sequence[Any]) -> Any:
     return tree.unflatten(outer, map(_Annotated.unpack, tree.unflatten(inner, leaves)))
 
 
-@dataclass(eq=False)
-class _Variant:
-    """One trace, compiled."""
+class _Live:
+    """An argument that the plan reads and writes where it is, and not through a copy."""
 
-    program: Program | TwoPartProgram
-    notes: replay.Notes
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Live) and other.tensor is self.tensor
+
+    def __hash__(self) -> int:
+        return id(self.tensor)
+
+
+@dataclass(frozen=True)
+class _Call:
+    """All that a trace depends on, apart from the mode and the shapes of the plan's arguments."""
+
+    structure: Hashable  # of (args, kwargs)
+    leaves: tuple[int | _Live, ...]  # where each comes from; a number is one of the arguments
+    tracked: tuple[bool, ...]  # for each argument: does it need a gradient?
+    recording: bool
+    workers: int
+
+    @classmethod
+    def of(
+        cls, structure: Hashable, leaves: Sequence[Any], is_live: Callable[[Tensor], bool]
+    ) -> tuple[_Call, list[Any]]:
+        """The call, and the plan's arguments. A tensor that is passed twice is one argument."""
+        arguments: list[Any] = []
+        sources: dict[Tensor, int | _Live] = {}
+
+        def source_of(leaf: Any) -> int | _Live:
+            if isinstance(leaf, Tensor):
+                if leaf in sources:
+                    return sources[leaf]
+                if is_live(leaf):
+                    return _Live(leaf)
+                sources[leaf] = len(arguments)
+            arguments.append(leaf)
+            return len(arguments) - 1
+
+        found = tuple([source_of(leaf) for leaf in leaves])
+        tracked = tuple([getattr(x, "requires_grad", False) for x in arguments])
+        return cls(structure, found, tracked, context.recording, world().size), arguments
+
+
+@dataclass(eq=False)
+class _Returned:
+    """What a trace did with its results and arguments."""
+
     structure: Hashable  # of what the function returned
     overwritten: list[int]  # the arguments that it set; their new values follow its results
-    serial: int | None = None  # the same on every rank, if the ranks traced it together
+    shared: set[Tensor]  # captured tensors that a copy of them, as an argument, would fall behind
 
-    def holds(self) -> bool:
-        return all(condition() for condition in self.notes.assumptions)
 
-    def run(self, backend: Backend, arguments: list[Any]) -> Any:
-        if isinstance(self.program, TwoPartProgram):
-            results = self.program(arguments)
+class _HybridFunction(CheckedFunction):
+    """A hybridized function on one backend."""
+
+    def __init__(self, function: Callable[..., Any], backend: Backend, name: str) -> None:
+        super().__init__(function, backend, name)
+        self._paused = PausedCalls(self)
+        self._joint_traces: Counter[Hashable] = Counter()  # by mode
+
+    def call(self, structure: Hashable, leaves: Sequence[Any]) -> Any:
+        # A parameter is not copied in: the function may want its gradient, or update it.
+        call, arguments = _Call.of(structure, leaves, _is_parameter)
+        program, _ = self.prepare(call, *arguments)
+        shared = program.about.shared
+        if shared and any(type(x) is Tensor and x in shared for x in arguments):
+            call, arguments = _Call.of(structure, leaves, lambda x: x in shared or _is_parameter(x))
+            program, _ = self.prepare(call, *arguments)
+
+        if isinstance(program, TwoPartProgram):
+            results = self._paused.start(program, arguments)
         else:
-            self.program.run(arguments)
-            self.program.raise_for_bad_indices()
-            results = [backend.duplicate(result) for result in self.program.results]
-        for effect in self.notes.effects:
+            self.launch(program, arguments)
+            self.enforce(program)
+            results = [self.backend.duplicate(result) for result in program.results[:-2]]
+        for effect in program.notes.effects:
             effect()
-        for position in reversed(self.overwritten):
+        for position in reversed(program.about.overwritten):
             new = results.pop()
             if isinstance(arguments[position], Tensor):
                 arguments[position].set(new)
-        return _unflatten(self.structure, results)
+        return _unflatten(program.about.structure, results)
+
+    def _choose(self, variants: list[Program]) -> Program | None:
+        """Once the ranks have traced together, they replay one such trace together or none."""
+        if not self._joint_traces or not self._joint_traces[_mode()]:
+            return super()._choose(variants)
+        own = {one.notes.serial: one for one in self._usable(variants) if one.notes.serial}
+        common = set.intersection(*world().all_gather(set(own), "a hybridized call"))
+        return own[max(common)] if common else None
+
+    def _compile(self, args: tuple[Any, ...], notes: replay.Notes) -> Program:
+        returned: Hashable = None
+        overwritten: list[int] = []
+        backward: BackwardPart | None = None
+
+        def traced_call(call: _Call, *placeholders: Tensor) -> Any:
+            nonlocal returned, overwritten, backward
+            opened = context.trace
+            assert opened
+            for placeholder, is_tracked in zip(placeholders, call.tracked, strict=True):
+                if is_tracked:
+                    placeholder.grad_mode = "write"
+            leaves = [placeholders[x] if isinstance(x, int) else x.tensor for x in call.leaves]
+            for leaf in leaves:
+                if not leaf.is_placeholder:
+                    opened.watch(leaf)
+            before = [x.value for x in placeholders]
+            args, kwargs = _unflatten(call.structure, leaves)
+            with scoped(recording=call.recording):
+                results, returned = _flatten(self.function(*args, **kwargs))
+            _refuse_hidden_history(opened.captured, placeholders, notes)
+            overwritten = [i for i, x in enumerate(placeholders) if x.value is not before[i]]
+            outputs = [*results, *(placeholders[i] for i in overwritten)]
+            outputs += verdict_on(outputs)
+            backward = None if notes.ran_backward else trace_backward(opened, placeholders, results)
+            return [*outputs, *(backward.results if backward else ())]
+
+        traced = trace(self.backend, traced_call, *args)
+        if notes.agreements or self._joint_traces[_mode()]:
+            self._joint_traces[_mode()] += 1
+            notes.serial = self._joint_traces[_mode()]
+        written = traced.captured if overwritten else traced.graph.updates
+        shared = {traced.captured[value] for value in written}
+        program = (
+            TwoPartProgram(traced, notes, self._workspace, backward)
+            if backward
+            else Program(traced, notes, self._workspace)
+        )
+        program.about = _Returned(returned, overwritten, shared)
+        return program
+
+
+def _mode() -> Hashable:
+    return context.mode, context.recording, world().size
 
 
 class Hybridized:
-    """What `hybridize` returns."""
+    """What `hybridize` returns. Errors call it `name`."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., Any], name: str | None = None) -> None:
         if not callable(function):
             raise TypeError(f"hybridize takes a function or a layer, not {function!r}")
         functools.update_wrapper(self, function, updated=())
         self.function = function
-        self.trace_count = 0
-        self._variants: OrderedDict[Hashable, list[_Variant]] = OrderedDict()
-        self._joint_traces: Counter[Hashable] = Counter()  # by mode
-        self._turn = threading.RLock()  # a plan has one set of buffers
+        self._name = name or f"hybridized {getattr(function, '__name__', type(function).__name__)}"
+        self._by_backend: dict[Backend, _HybridFunction] = {}
+
+    @property
+    def trace_count(self) -> int:
+        return sum(compiled.trace_count for compiled in self._by_backend.values())
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if context.trace:
             return self.function(*args, **kwargs)
-        with self._turn:
-            return self._replay(args, kwargs)
-
-    def _replay(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         leaves, structure = _flatten((args, kwargs))
         backend = self._backend_for(leaves, args[:1])
-        # A parameter is not copied in: the function may want its gradient, or update it.
-        live = {i: leaf for i, leaf in enumerate(leaves) if _is_parameter(leaf)}
-        arguments = [leaf for i, leaf in enumerate(leaves) if i not in live]
-        kinds = [(x.shape, x.dtype, getattr(x, "requires_grad", False)) for x in arguments]
-        mode = context.training, context.recording, world().size
-        key = backend, mode, structure, *kinds, *[(i, id(leaf)) for i, leaf in live.items()]
-        try:
-            variants = self._variants.setdefault(key, [])
-        except TypeError as error:
-            raise TypeError(
-                "the arguments of a hybridized function are tensors, arrays, lists, tuples and "
-                f"dicts of them, or hashable constants; here is an {error}"
-            ) from None
-        self._variants.move_to_end(key)
-        if len(self._variants) > KEPT_SIGNATURES:
-            self._variants.popitem(last=False)
-
-        variant = self._choose(variants, mode)
-        if variant is None:
-            variant = self._trace(backend, structure, arguments, live)
-            if variant.notes.agreements or self._joint_traces[mode]:
-                self._joint_traces[mode] += 1
-                variant.serial = self._joint_traces[mode]
-            variants[:] = [variant, *variants][:KEPT_VARIANTS]
-        return variant.run(backend, arguments)
+        compiled = self._by_backend.get(backend) or self._by_backend.setdefault(
+            backend, _HybridFunction(self.function, backend, self._name)
+        )
+        with compiled.lock:
+            return compiled.call(structure, leaves)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Hybridized:
-        return Hybridized(copy.deepcopy(self.function, memo))
+    def __getstate__(self) -> dict[str, Any]:
+        """For copies: without the plans, which are bound to the original's memory."""
+        return vars(self) | {"_by_backend": {}}
 
     def _backend_for(self, leaves: Sequence[Any], first: Sequence[Any]) -> Backend:
         backends = {leaf.backend: None for leaf in leaves if isinstance(leaf, Tensor)}
@@ -162,54 +248,10 @@ class Hybridized:
         held = (tensor for one in layers for tensor in one.tensors().values())
         return next((tensor.backend for tensor in held), None) or current_backend()
 
-    def _choose(self, variants: list[_Variant], mode: Hashable) -> _Variant | None:
-        variants[:] = [variant for variant in variants if variant.program.traced.is_current()]
-        usable = (variant for variant in variants if variant.holds())
-        if not self._joint_traces[mode]:
-            return next(usable, None)
-        own = {variant.serial: variant for variant in usable if variant.serial}
-        common = set.intersection(*world().all_gather(set(own), "a hybridized call"))
-        return own[max(common)] if common else None
 
-    def _trace(
-        self, backend: Backend, structure: Hashable, arguments: list[Any], live: dict[int, Tensor]
-    ) -> _Variant:
-        recording, notes = context.recording, replay.Notes()
-        returned: Hashable = None
-        overwritten: list[int] = []
-        backward: BackwardPart | None = None
-
-        def traced_call(*placeholders: Tensor) -> Any:
-            nonlocal returned, overwritten, backward
-            assert context.trace
-            for placeholder, argument in zip(placeholders, arguments, strict=True):
-                if getattr(argument, "requires_grad", False):
-                    placeholder.grad_mode = "write"
-            leaves, before = list(placeholders), [x.value for x in placeholders]
-            for position, param in live.items():
-                leaves.insert(position, param)
-                context.trace.watch(param)
-            args, kwargs = _unflatten(structure, leaves)
-            with scoped(recording=recording):
-                results, returned = _flatten(self.function(*args, **kwargs))
-            _refuse_hidden_history(context.trace.captured, placeholders, notes)
-            overwritten = [i for i, x in enumerate(placeholders) if x.value is not before[i]]
-            if not notes.ran_backward:
-                backward = trace_backward(context.trace, placeholders, results)
-            gradients = backward.gradients if backward else []
-            return results, [placeholders[i] for i in overwritten], gradients
-
-        with replay.taking(notes):
-            traced = trace(backend, traced_call, *arguments)
-        self.trace_count += 1
-        if backward:
-            return _Variant(TwoPartProgram(backend, traced, backward), notes, returned, overwritten)
-        return _Variant(Program(backend, traced), notes, returned, overwritten)
-
-
-def _is_parameter(leaf: Any) -> bool:
+def _is_parameter(leaf: Tensor) -> bool:
     """Under the caller's `record`, gradients go back over the tape, so any tensor can be data."""
-    return isinstance(leaf, Tensor) and leaf.grad_mode is not None and not context.recording
+    return leaf.grad_mode is not None and not context.recording
 
 
 def _refuse_hidden_history(
@@ -233,7 +275,8 @@ def hybridize(function: Callable[..., Any]) -> Hybridized:
 
     It may contain `autograd.record`, `backward` and `Trainer.step`, or be called under `record`
     and differentiated from outside. Tensors that it reaches by itself, such as parameters, stay
-    live. Everything else that Python computes in it, branches included, is fixed by the trace.
+    live, and a change of the Python values that it reads makes a new trace. Its kernels are
+    audited, and a NaN in its results is a `NumericalError`.
 
     >>> @hybridize
     ... def step(x, t):

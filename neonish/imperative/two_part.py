@@ -2,24 +2,28 @@
 
 Forward and backward pass are compiled as one plan, with a `pause` between them. So the saved
 activations stay in the arena, in the layouts that the kernels chose, just as they do in `fit`.
-Each call whose backward pass is still to come occupies a plan.
+Each call whose backward pass is still to come occupies an arena.
 """
 
 from __future__ import annotations
 
+import copy
+from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
-
-import numpy as np
+from dataclasses import dataclass, replace
+from typing import Any
+from weakref import WeakKeyDictionary
 
 import neonish.ops.pause  # noqa: F401 (defines the op)
 from neonish import ops
+from neonish.checking.checked import CheckedFunction, Verdict, all_finite
+from neonish.checking.non_finite import severity_of
+from neonish.compiler.function import Program
 from neonish.compiler.plan import Plan
-from neonish.core import tree
-from neonish.core.context import scoped
+from neonish.compiler.workspace import Workspace
+from neonish.core import replay, tree
+from neonish.core.context import attributed_to, scoped
 from neonish.core.graph import Graph, Node, Value
-from neonish.core.layout import PLAIN
 from neonish.core.op import Saved
 from neonish.core.tape import backpropagate
 from neonish.core.tensor import Tensor
@@ -27,8 +31,8 @@ from neonish.core.trace import Trace, Traced
 from neonish.ops.custom import record_call
 from neonish.ops.sparse import RowSparse, row_sparse
 
-if TYPE_CHECKING:
-    from neonish.backends.base import Backend
+FORWARD, BACKWARD = range(2)  # the stages of the plan
+_REMEMBERED_STEPS = 8
 
 
 @dataclass
@@ -38,7 +42,8 @@ class BackwardPart:
     nodes: slice
     heads: dict[int, Value]  # by position among the results: the gradient that comes from outside
     leaves: list[int | Tensor]  # what gets a gradient: an argument's position, or a parameter
-    gradients: list[Any]  # for each of those a placeholder, or for a sparse one (ids, rows)
+    structure: Any  # of their gradients, each a tensor or for a sparse one (ids, rows)
+    results: list[Tensor]  # those tensors, and then the verdict on them
 
 
 def trace_backward(
@@ -54,30 +59,45 @@ def trace_backward(
     with scoped(recording=True):
         record_call("hybridize", lambda saved, dy: [*heads.values()], [*live.values()], [root])
     found = backpropagate(root, root)
+    gradients, structure = tree.flatten(
+        [(g.ids, g.rows) if isinstance(g, RowSparse) else g for g in found.values()]
+    )
+    with attributed_to("guard", "bprop"):
+        verdict = Verdict(ops.full((), True, bool), all_finite(gradients))
     positions = {argument: i for i, argument in enumerate(arguments)}
     return BackwardPart(
         slice(first, len(trace.nodes)),
         {i: head.value for i, head in heads.items()},
         [positions.get(leaf, leaf) for leaf in found],
-        [(g.ids, g.rows) if isinstance(g, RowSparse) else g for g in found.values()],
+        structure,
+        [*gradients, *verdict],
     )
 
 
-class TwoPartProgram:
-    """Runs a trace whose results are (what the function returned, `part.gradients`)."""
+class TwoPartProgram(Program):
+    """A trace whose results end with `part.results`. Its own `results` are the others.
 
-    def __init__(self, backend: Backend, traced: Traced, part: BackwardPart) -> None:
-        self.backend, self.traced, self.part = backend, traced, part
-        gradients, self._gradient_structure = tree.flatten(part.gradients)
-        graph, end = traced.graph, len(traced.results)
-        self._result_count = end - len(gradients)
-        # State that the forward pass changes is stored at the pause. The plan works on a copy,
-        # since the backward pass may need the old value.
-        self._state = {value: traced.captured[value] for value in graph.updates}
+    The forward pass hands out those, the findings of the index checks, and the next values of
+    `state`. It takes that state as further arguments, since the backward pass may need the old one.
+    """
+
+    def __init__(
+        self, traced: Traced, notes: replay.Notes, workspace: Workspace, part: BackwardPart
+    ) -> None:
+        self.part = part
+        updates = traced.graph.updates
+        self.state = {value: held for value, held in traced.captured.items() if value in updates}
+        forward_results = traced.results[: -len(part.results)]
+        super().__init__(replace(traced, results=forward_results), notes, workspace)
+
+    def _make_plan(self, workspace: Workspace) -> Plan:
+        graph, part = self.traced.graph, self.part
+        first = len(self.traced.results)
+        stop = first + len(part.results)
         handed_out = (
-            *graph.outputs[: self._result_count],
-            *graph.outputs[end:],
-            *graph.updates.values(),
+            *graph.outputs[:first],
+            *graph.outputs[stop:],
+            *(graph.updates[old] for old in self.state),
         )
         heads = tuple(part.heads.values())
         pause = Node(
@@ -85,97 +105,122 @@ class TwoPartProgram:
         )
         forward = (*graph.nodes[: part.nodes.start], *graph.nodes[part.nodes.stop :])
         nodes = (*forward, pause, *graph.nodes[part.nodes])
-        self._graph = Graph(graph.inputs, nodes, graph.outputs[self._result_count : end])
-        self._idle: list[_PausedPlan] = []
+        captured = {v: held for v, held in self.traced.captured.items() if v not in self.state}
+        return Plan(Graph(graph.inputs, nodes, graph.outputs[first:stop]), captured, workspace)
 
-    def __call__(self, arguments: Sequence[Any]) -> list[Tensor]:
+
+class _Slot:
+    """An arena for one paused call at a time, of any of a function's programs."""
+
+    def __init__(self, workspace: Workspace) -> None:
+        self._workspace = workspace
+        self._twins: WeakKeyDictionary[Program, tuple[TwoPartProgram, list[list[Tensor]]]]
+        self._twins = WeakKeyDictionary()
+
+    def place(self, program: TwoPartProgram) -> tuple[TwoPartProgram, list[list[Tensor]]]:
+        """`program` in this arena, and the captured tensors that each stage reads."""
+        if program not in self._twins:
+            twin = copy.copy(program)
+            twin.plan = program.plan.twin(self._workspace)
+            self._twins[program] = twin, [twin.plan.captured_by(s) for s in (FORWARD, BACKWARD)]
+        return self._twins[program]
+
+
+class PausedCalls:
+    """Lends an arena to each call of `function` until the tape lets go of that call.
+
+    It keeps as many as any of the latest steps has needed at once.
+    """
+
+    def __init__(self, function: CheckedFunction) -> None:
+        self.function = function
+        self._idle: list[_Slot] = []
+        self._lent = 0
+        self._peaks = deque([0], maxlen=_REMEMBERED_STEPS)
+
+    def start(self, program: TwoPartProgram, arguments: Sequence[Any]) -> list[Tensor]:
         """Run the forward pass, and return its results, which are on the tape."""
-        lease = _Lease(self._idle.pop() if self._idle else self._new_plan(), self._idle)
-        for hook in self.traced.before_replay:
-            hook()
-        handed_out = iter(lease.plan.forward([*arguments, *self._state.values()]))
-        results = [self.backend.duplicate(next(handed_out)) for _ in range(self._result_count)]
-        for check in self.traced.index_checks:
-            check.raise_if_failed(next(handed_out).get().tolist())
-        for state, new in zip(self._state.values(), handed_out, strict=True):
-            state.set(new)
-
-        leaves = [arguments[x] if isinstance(x, int) else x for x in self.part.leaves]
+        call = _PausedCall(self, program)
+        results = call.forward(arguments)
+        leaves = [arguments[x] if isinstance(x, int) else x for x in program.part.leaves]
         with scoped(recording=True):
-            outputs = [results[i] for i in self.part.heads]
-            record_call("a hybridized call", self._gradient, leaves, outputs, lease=lease)
+            outputs = [results[i] for i in program.part.heads]
+            record_call("a hybridized call", _gradient, leaves, outputs, call=call)
         return results
 
-    def _gradient(self, saved: Saved, *heads: Tensor | None) -> list[Any]:
-        with self.backend:
-            given = [
-                ops.full(y.shape, 0, y.dtype) if head is None else head
-                for head, y in zip(heads, saved.outputs, strict=True)
-            ]
-        made = map(self.backend.duplicate, saved.attrs["lease"].plan.backward(given))
-        return [
-            row_sparse(gradient[0], gradient[1], leaf.shape)
-            if isinstance(gradient, tuple)
-            else gradient
-            for leaf, gradient in zip(
-                saved.inputs, tree.unflatten(self._gradient_structure, made), strict=True
-            )
-        ]
+    def lend(self) -> _Slot:
+        self._lent += 1
+        self._peaks[-1] = max(self._peaks[-1], self._lent)
+        return self._idle.pop() if self._idle else _Slot(Workspace(self.function.backend))
 
-    def _new_plan(self) -> _PausedPlan:
-        captured = self.traced.captured
-        bound = {value: captured[value].buffer for value in captured if value not in self._state}
-        plan = Plan(self.backend, self._graph, bound)
-        return _PausedPlan(plan, [*self.traced.arguments, *self._state])
+    def take_back(self, slot: _Slot) -> None:
+        self._idle.append(slot)
+        self._lent -= 1
+        if not self._lent:
+            del self._idle[: -max(self._peaks)]
+            self._peaks.append(0)
 
 
-class _PausedPlan:
-    def __init__(self, plan: Plan, arguments: Sequence[Value]) -> None:
-        backend, launchers = plan.backend, plan.launchers
-        at = next(i for i, one in enumerate(launchers) if one.node.op == "pause")
-        preparation = [call for one in launchers for call in one.preparation]
-        before = [call for one in launchers[:at] for call in one.calls]
-        self._forward = backend.sequence([*preparation, *before])
-        self._backward = backend.sequence([call for one in launchers[at:] for call in one.calls])
-        self._activations_are_spent = False
-
-        def tensors(values: Sequence[Value]) -> list[Tensor]:
-            return [Tensor(backend, value, plan.buffer(value)) for value in values]
-
-        self._plan = plan
-        self._arguments, self._gradients = tensors(arguments), tensors(plan.graph.outputs)
-        self._results = tensors(launchers[at].node.inputs)
-        self._heads = tensors(launchers[at].node.outputs)
-
-    def forward(self, arguments: Sequence[Any]) -> list[Tensor]:
-        self._feed(self._arguments, arguments)
-        self._forward()
-        self._activations_are_spent = False
-        return self._results
-
-    def backward(self, heads: Sequence[Tensor]) -> list[Tensor]:
-        if self._activations_are_spent:  # by an earlier backward pass that retained the graph
-            self._forward()
-        self._feed(self._heads, heads)
-        self._backward()
-        self._activations_are_spent = True
-        return self._gradients
-
-    def _feed(self, targets: Sequence[Tensor], sources: Sequence[Any]) -> None:
-        backend = self._plan.backend
-        for target, source in zip(targets, sources, strict=True):
-            if isinstance(source, Tensor) and source.dtype == target.dtype:
-                plain = backend.convert(source, PLAIN).buffer
-                backend.copy(target.buffer, plain, target.value.nbytes())
-            else:
-                backend.feed(target.buffer, target.value, np.asarray(source))
-
-
-class _Lease:
-    """Keeps a plan from other calls, until the tape lets go of the call that it belongs to."""
-
-    def __init__(self, plan: _PausedPlan, idle: list[_PausedPlan]) -> None:
-        self.plan, self._idle = plan, idle
+class _PausedCall:
+    def __init__(self, calls: PausedCalls, program: TwoPartProgram) -> None:
+        self._calls, self._slot = calls, calls.lend()
+        self._function = calls.function
+        self._program, self._reads = self._slot.place(program)
+        self._versions: list[list[int]] = []
+        self._activations_are_spent = False  # by a backward pass that retained the graph
 
     def __del__(self) -> None:
-        self._idle.append(self.plan)
+        self._calls.take_back(self._slot)
+
+    def forward(self, arguments: Sequence[Any]) -> list[Tensor]:
+        function, program = self._function, self._program
+        function.launch(program, [*arguments, *program.state.values()])
+        function.enforce(program)
+        self._versions = [[tensor.buffer.version for tensor in read] for read in self._reads]
+        handed_out = program.plan.stages[FORWARD].outputs
+        for state, new in zip(reversed(program.state.values()), reversed(handed_out), strict=False):
+            state.set(new)
+        return [function.backend.duplicate(result) for result in program.results[:-2]]
+
+    def backward(self, heads: Sequence[Tensor]) -> list[Any]:
+        function, plan = self._function, self._program.plan
+
+        def rewind() -> None:
+            if self._activations_are_spent:
+                self._refuse_changes(FORWARD)
+                plan.run(FORWARD)
+            plan.feed(heads, BACKWARD)
+
+        with function.lock:
+            self._refuse_changes(BACKWARD)
+            rewind()
+            self._activations_are_spent = True
+            function.checks.run(plan, BACKWARD)
+            results = plan.stages[BACKWARD].outputs
+            # What came in from outside is for the update's guard to explain.
+            if not results[-1] and not any(map(severity_of, heads)):
+                function.checks.enforce(plan, BACKWARD, results, rewind)
+            gradients = map(function.backend.duplicate, results)
+            return tree.unflatten(self._program.part.structure, gradients)
+
+    def _refuse_changes(self, stage: int) -> None:
+        for tensor, version in zip(self._reads[stage], self._versions[stage], strict=True):
+            if tensor.buffer.version != version:
+                raise RuntimeError(
+                    f"a tensor of {tensor.value} that {self._function.checks.name} reads was "
+                    "overwritten between forward and backward"
+                )
+
+
+def _gradient(saved: Saved, *heads: Tensor | None) -> list[Any]:
+    with saved.output.backend:
+        given = [
+            ops.full(y.shape, 0, y.dtype) if head is None else head
+            for head, y in zip(heads, saved.outputs, strict=True)
+        ]
+    return [
+        row_sparse(gradient[0], gradient[1], leaf.shape)
+        if isinstance(gradient, tuple)
+        else gradient
+        for leaf, gradient in zip(saved.inputs, saved.attrs["call"].backward(given), strict=True)
+    ]

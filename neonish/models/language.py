@@ -6,9 +6,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from neonish import autograd, ops
-from neonish.compiler.function import CompiledFunction
-from neonish.core.tensor import Tensor
+from neonish.checking.environment import Environment
+from neonish.errors import NumericalError
 from neonish.layers.transformer import GPT
 from neonish.models.model import Model
 
@@ -25,8 +24,9 @@ def generate(
 ) -> Iterator[int]:
     """Draw `count` tokens to follow the ids in `prompt`, from a model that holds a `GPT`.
 
-    The logits are divided by `temperature`, and 0 always takes the likeliest token. With `top_k`,
-    only so many of the likeliest can be drawn. The model sees as much as it has positions for.
+    The whole model's outputs are the logits, or their softmax. They are divided by `temperature`,
+    and 0 always takes the likeliest token. With `top_k`, only so many of the likeliest can be
+    drawn. The model sees as much as it has positions for.
     """
     gpt = next((layer for layer in model.walk() if isinstance(layer, GPT)), None)
     if gpt is None or not gpt.is_built:
@@ -42,19 +42,22 @@ def generate(
             f"generate: temperature ({temperature}) must be at least 0, top_k ({top_k}) at least 1"
         )
 
-    def next_logits(ids: Tensor, last: Tensor) -> Tensor:
-        return ops.linear(ops.take(gpt.features(ids), last, axis=1), gpt.W)[0]
-
     def tokens() -> Iterator[int]:
-        compiled, rng = CompiledFunction(next_logits, model.be), np.random.default_rng(seed)
+        inference, rng = model.inference(), np.random.default_rng(seed)
         ids, longest = given.tolist(), gpt.positions.max_length
         for _ in range(count):
             ids = ids[-longest:]
             # No step sees a later one, so padding is harmless, and a few plans serve all lengths.
             window = min(max(1 << (len(ids) - 1).bit_length(), _SHORTEST_WINDOW), longest)
             padded = np.pad(ids, (0, window - len(ids)))[None]
-            with autograd.predict_mode():
-                logits = compiled(padded, np.array(len(ids) - 1)).get()
+            logits = inference.logits_at(padded, len(ids) - 1)
+            if not np.isfinite(logits.max()):
+                raise NumericalError(
+                    f"generate: the largest logit is {logits.max()}, so no token can be drawn",
+                    "generate",
+                    blame="model",
+                    environment=Environment.of(model.be, 1),
+                )
             ids.append(_draw(logits.astype(np.float64), temperature, top_k, rng))
             yield ids[-1]
 

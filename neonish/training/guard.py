@@ -6,21 +6,26 @@ import math
 import warnings
 from collections import deque
 from collections.abc import Hashable, Sequence
+from time import perf_counter
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from neonish.backends.base import Pending
-from neonish.checking.audit import DEFAULT_SHARE, audit_of
+from neonish.checking.audit import DEFAULT_SHARE
 from neonish.checking.blame import Diagnosis, blame_backend, blame_chance, diagnose
 from neonish.checking.conversions import is_timing_conversions, run_and_time_conversions
 from neonish.checking.examination import examine
 from neonish.checking.fault import Fault
-from neonish.checking.inspection import Snapshot, written_by
+from neonish.checking.inspection import Snapshot
 from neonish.compiler.function import Program
+from neonish.core import tree
 from neonish.core.workers import world
 from neonish.data.iterator import Batch
+from neonish.distributed.batches import first_row
+from neonish.errors import NumericalError
 from neonish.optimizers.schedules import Progress
+from neonish.training.accumulation import Group, Part
 from neonish.training.step import TrainingStep, global_samples
 
 ON_FAULT = ("raise", "fallback")
@@ -31,7 +36,8 @@ MAX_STEPS_AHEAD = 8
 SPIKE_FACTOR, SPIKE_MARGIN = 3.0, 0.25
 _PEAK_DECAY = 0.99
 
-#: Workers audit together, so they vote on it: at first on every step, and then on every so many.
+#: Workers audit together, so they vote on it: on the first steps, on each new shape of batch,
+#: and on every so many steps.
 _EARLY_VOTES, _STEPS_BETWEEN_VOTES = 4, 32
 _WORKERS_STEPS_AHEAD = 2
 _MOST_RETRIES = 2  # of a step that goes wrong in a way that no replay shows
@@ -45,8 +51,16 @@ class Outcome(NamedTuple):
     parts: tuple[float, ...] = ()  # of a `Multicost`
 
 
-#: A step that is under way, its report, and the cost limit that it was started with.
-_Started = tuple[Batch, Progress, Pending, float]
+class _Work(NamedTuple):
+    """One run of the step: a batch, and its place in its group if gradients are accumulated."""
+
+    batch: Batch
+    progress: Progress
+    part: Part | None = None
+
+
+#: A run that is under way, its report, and the cost limit that it was started with.
+_Started = tuple[_Work, Pending, float]
 
 
 class Guard:
@@ -67,20 +81,24 @@ class Guard:
             raise ValueError(f"on_fault is 'raise' or 'fallback', not {on_fault!r}")
         self.step, self.on_fault = step, on_fault
         self._share = DEFAULT_SHARE if audit is True or audit is np.True_ else float(audit)
+        step.audit.share, self._last_start = self._share or DEFAULT_SHARE, perf_counter()
         self._alone = world().size == 1
         self._started: deque[_Started] = deque()
         self._done: list[Outcome] = []
-        self._count, self._samples = 0, 0  # steps submitted, and the size of the latest
+        self._of_group: list[Outcome] = []  # of the batches whose update is still to come
+        self._count = 0  # of the steps that were started
+        self._met: set[Hashable] = set()  # the shapes of their batches
         self._peak, self._margin, self._limit = -math.inf, math.nan, math.inf
         self._given_up: set[Hashable] = set()
-        self._program: Program | None = None  # the latest, about which `_start` keeps two notes
+        self._program: Program | None = None  # the latest, which `_is_timed` is about
         step.cost_limit.set(math.inf)
         step.halted.set(False)
 
-    def submit(self, batch: Batch, progress: Progress) -> list[Outcome]:
+    def submit(self, batch: Batch | Group, progress: Progress) -> list[Outcome]:
         """Start a step, and return the outcomes that have become known, oldest first."""
-        self._start(batch, progress)
-        self._collect(MAX_STEPS_AHEAD if self._alone else _WORKERS_STEPS_AHEAD)
+        for work in _runs_of(batch, progress):
+            self._start(work)
+            self._collect(MAX_STEPS_AHEAD if self._alone else _WORKERS_STEPS_AHEAD)
         done, self._done = self._done, []
         return done
 
@@ -90,14 +108,16 @@ class Guard:
         done, self._done = self._done, []
         return done
 
-    def _start(self, batch: Batch, progress: Progress) -> None:
-        program, arrays = self.step.prepare(batch, progress)
+    def _start(self, work: _Work) -> None:
+        program, arrays = self.step.prepare(*work)
         if program is not self._program:
-            self._program, self._its_audit = program, audit_of(program.plan)
-            self._is_timed = is_timing_conversions(program.plan)
-        if self._share and self._is_audit_due(batch):
+            self._program, self._is_timed = program, is_timing_conversions(program.plan)
+        before, self._last_start = self._last_start, perf_counter()
+        self.step.audit.elapse(self._last_start - before)
+        if self._share and self._is_audit_due(work, program):
             self._collect(0)
-            program = self._run_audited(batch, progress)
+            program = self._run_audited(work)
+            self._last_start = perf_counter()
         elif self._is_timed:
             program.feed(arrays)
             run_and_time_conversions(program)
@@ -106,25 +126,37 @@ class Guard:
             program.feed(arrays)
             program.plan.run()
         report = self.step.backend.read_later(program.results[0])
-        self._started.append((batch, progress, report, self._limit))
+        self._started.append((work, report, self._limit))
 
     def _collect(self, most_left: int) -> None:
         started = self._started
-        while started and (len(started) > most_left or (self._alone and started[0][2].ready())):
-            batch, _, pending, _ = oldest = started.popleft()
+        while started and (len(started) > most_left or (self._alone and started[0][1].ready())):
+            work, pending, _ = oldest = started.popleft()
             report = pending.get().tolist()
             if not report[1]:
-                self._record(batch, report)
+                self._record(work, report)
                 continue
             later = list(started)  # the gate has kept these from changing anything
             started.clear()
-            self._record(batch, self._redo(oldest, report[0]))
-            for batch, progress, _, _ in later:
-                self._start(batch, progress)
+            try:
+                self._record(work, self._redo(oldest, report[0]))
+            except NumericalError as error:
+                if error.row is not None:  # which counts from the start of the step's first batch
+                    error.row += sum(outcome.samples for outcome in self._of_group)
+                raise
+            for work, _, _ in later:
+                self._start(work)
 
-    def _record(self, batch: Batch, report: list[float]) -> None:
+    def _record(self, work: _Work, report: list[float]) -> None:
         cost = report[0]
-        self._done.append(Outcome(cost, global_samples(batch), tuple(report[2:])))
+        outcome = Outcome(cost, global_samples(work.batch), tuple(report[2:]))
+        if work.part is None:
+            self._done.append(outcome)
+        else:
+            self._of_group.append(outcome)
+            if work.part.is_last:
+                self._done.append(_mean(self._of_group))
+                self._of_group = []
         if not self._margin > 0:
             self._margin = SPIKE_MARGIN * abs(cost)
         self._peak = max(abs(cost), _PEAK_DECAY * self._peak)
@@ -138,26 +170,26 @@ class Guard:
 
     # The audit
 
-    def _is_audit_due(self, batch: Batch) -> bool:
-        is_due = self._share == 1 or self._its_audit.is_due()
+    def _is_audit_due(self, work: _Work, program: Program) -> bool:
+        is_due = self._share == 1 or self.step.audit.is_due(program.plan)
         if self._alone or self._share == 1:
             return is_due
-        count, before = self._count, self._samples
-        self._count, self._samples = count + 1, global_samples(batch)
-        votes = count < _EARLY_VOTES or count % _STEPS_BETWEEN_VOTES == 0 or self._samples != before
+        count, self._count = self._count, self._count + 1
+        arrays, _ = tree.flatten(tuple(work.batch))
+        shapes = global_samples(work.batch), work.part, *(x.shape[1:] for x in arrays)
+        votes = count < _EARLY_VOTES or count % _STEPS_BETWEEN_VOTES == 0 or shapes not in self._met
+        self._met.add(shapes)
         return votes and any(world().all_gather(is_due, "a vote on an audit"))
 
-    def _run_audited(
-        self, batch: Batch, progress: Progress, cured: Sequence[Fault] = ()
-    ) -> Program:
+    def _run_audited(self, work: _Work, cured: Sequence[Fault] = ()) -> Program:
         """Take a step, unless it has a fault. What replaces a `cured` kernel is checked whole."""
         suspects = {layer for fault in cured for layer in fault.layer.split("+")}
         while True:
-            program, arrays = self.step.prepare(batch, progress)
+            program, arrays = self.step.prepare(*work)
             before = Snapshot()
             try:
-                faults = self._audit(program, arrays, progress.step, before, suspects)
-                diagnosis = blame_backend(faults)
+                faults = self._audit(program, arrays, work.progress.step, before, suspects)
+                diagnosis = blame_backend(faults, program.plan)
             except BaseException:  # half a step must not stay
                 before.restore()
                 raise
@@ -171,26 +203,26 @@ class Guard:
         self, program: Program, arrays: list[Any], step: int, before: Snapshot, suspects: set[str]
     ) -> list[Fault]:
         if self._share == 1:
-            before.add(written_by(program))
+            before.add(program.plan.state)
             return examine(program, arrays, step, keep=True).faults
         program.feed(arrays)
-        audit = audit_of(program.plan)
-        fault = audit.run(program, step, self._share or DEFAULT_SHARE, before, suspects)
+        fault = self.step.audit.run(program.plan, step, before, suspects)
         return [fault] if fault else []
 
     # A refused step
 
     def _redo(self, refused: _Started, cost: float) -> list[float]:
         """Find out why a step was refused. If it can be taken after all, return its report."""
-        batch, progress, _, limit = refused
+        work, _, limit = refused
+        step = work.progress.step
         was_spike, retries = math.isfinite(cost) and cost > 0.999 * limit, 0
         self._set_limit(math.inf)
         while True:
             self.step.halted.set(False)
-            program, arrays = self.step.prepare(batch, progress)
-            diagnosis = diagnose(program, arrays, progress.step, cost)
+            program, arrays = self.step.prepare(*work)
+            diagnosis = diagnose(program, arrays, step, cost, first_row(program))
             if diagnosis is None and not was_spike:
-                diagnosis = Diagnosis(blame_chance(program, progress.step, cost, cost), (), True)
+                diagnosis = Diagnosis(blame_chance(program, step, cost, cost), (), True)
             if diagnosis is None:
                 self._margin = max(self._margin, cost)  # this model has such spikes
                 program.run(arrays)
@@ -199,7 +231,7 @@ class Guard:
                 if retries > _MOST_RETRIES:
                     raise diagnosis.error
                 self._cure(diagnosis)
-                program = self._run_audited(batch, progress, diagnosis.faults)
+                program = self._run_audited(work, diagnosis.faults)
             report = program.results[0].get().tolist()
             if not report[1]:
                 return report
@@ -222,9 +254,24 @@ class Guard:
                 continue
             _warn(f"{fault}\nTraining redoes the step, and goes on without {fault.kernel} there.")
         if diagnosis.error.layer is None:
-            _warn(f"{diagnosis.error} Training redoes it, and goes on.")
+            _warn(f"{diagnosis.error.args[0]} Training redoes it, and goes on.")
         elif diagnosis.faults and len(self._given_up) == given_up:
             raise diagnosis.error
+
+
+def _runs_of(batch: Batch | Group, progress: Progress) -> list[_Work]:
+    if not isinstance(batch, Group):
+        return [_Work(batch, progress)]
+    samples, last = sum(map(global_samples, batch)), len(batch) - 1
+    parts = (Part(i == 0, i == last, samples) if last else None for i in range(len(batch)))
+    return [_Work(one, progress, part) for one, part in zip(batch, parts, strict=True)]
+
+
+def _mean(outcomes: Sequence[Outcome]) -> Outcome:
+    samples = [outcome.samples for outcome in outcomes]
+    values = [(outcome.cost, *outcome.parts) for outcome in outcomes]
+    cost, *parts = np.average(values, axis=0, weights=samples).tolist()
+    return Outcome(cost, sum(samples), tuple(parts))
 
 
 def _warn(message: str) -> None:

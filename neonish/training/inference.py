@@ -2,26 +2,30 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from neonish import autograd, ops
 from neonish.backends.base import Backend
-from neonish.compiler.function import CompiledFunction
+from neonish.checking.checked import CheckedFunction
 from neonish.core import tree
 from neonish.core.context import context
+from neonish.core.locks import fork_safe_lock
 from neonish.core.sequences import Sequences
 from neonish.core.tensor import Tensor
 from neonish.core.workers import world
 from neonish.data.iterator import Batch
-from neonish.distributed.batches import Share, SharedFunction, counted
+from neonish.distributed.batches import Share, SharedFunction, counted, is_idle
+from neonish.distributed.replicas import compared
+from neonish.errors import NumericalError
 from neonish.layers import GeneralizedCost, Layer
 from neonish.layers.base import tapped
-from neonish.transforms.metric import metric_sums, trunk_of
+from neonish.layers.cost import trunk_with_mask
+from neonish.transforms.metric import batch_totals, pooled
 
 MAX_BATCHES_AHEAD = 8
 _AS_IT_IS = nullcontext()
@@ -45,14 +49,22 @@ class Inference:
 
     def __init__(self, net: Layer, backend: Backend) -> None:
         self.net, self.backend = net, backend
-        self._outputs = CompiledFunction(self._batch_outputs, backend)
-        self._trunk = CompiledFunction(self._batch_trunk, backend)
-        self._turn = threading.RLock()  # a plan has one set of buffers
-        self._sums = SharedFunction(self._batch_sums, backend, net)
+        self._outputs = CheckedFunction(self._batch_outputs, backend, "get_outputs")
+        self._trunk = CheckedFunction(self._batch_trunk, backend, "eval")
+        self._logits = CheckedFunction(self._step_logits, backend, "generate")
+        checked = partial(CheckedFunction, backend=backend, name="eval")
+        self._sums = SharedFunction(self._batch_sums, net, checked)
+        self._turn = fork_safe_lock()  # layers may hold state, and the plans share their arenas
 
     def outputs(self, inputs: Iterable[Any], layer: str | None = None) -> Any:
         """The outputs for all batches of inputs, joined. Images are flattened."""
-        results = [self._run(self._outputs, x, layer) for x in inputs]
+        results: list[Any] = []
+        try:
+            for x in inputs:
+                results.append(self._run(self._outputs, x, layer))
+        except NumericalError as error:
+            _name_the_sample(error, sum(len(tree.flatten(done)[0][0]) for done in results))
+            raise
         if len(results) == 1:
             return results[0]
         parts = [tree.flatten(result) for result in results]
@@ -63,41 +75,72 @@ class Inference:
         """For each batch, the outputs and targets that a metric sees: the trunk's, unpadded."""
         for x, targets in batches:
             y, lengths = self._run(self._trunk, x)
-            t = trunk_of(targets)
+            _, t, mask = trunk_with_mask(self.net, y, targets)
             t, lengths = t if isinstance(t, Sequences) else (t, lengths)
+            real = None if mask is None else np.reshape(mask, (*y.shape[:-1], -1)).any(-1)
             if lengths is not None and y.ndim == 3 and t.shape[:2] == y.shape[:2]:
-                real = np.arange(y.shape[1]) < np.asarray(lengths)[:, None]
+                within = np.arange(y.shape[1]) < np.asarray(lengths)[:, None]
+                real = within if real is None else real & within
+            if real is not None:
                 y, t = y[real], t[real]
             yield y, t
 
+    def logits_at(self, ids: np.ndarray, step: int) -> np.ndarray:
+        """What a language model gives at one step of one row of token ids, before any softmax."""
+        return self._run(self._logits, ids, np.array(step))
+
     def scores(self, batches: Iterable[Batch], measure: Callable[..., Any]) -> Scores:
         """The means of a metric, or of a cost layer, over all rows. Workers share the rows."""
-        pending, checks = [], []
-        with autograd.predict_mode():
-            for batch in batches:
-                with self._turn:
-                    program, arrays = self._sums.prepare(batch, measure)
-                    program.run(arrays)
-                    pending.append(self.backend.read_later(program.results[0]))
-                    checks.append(program.check_indices_later())
-                if len(checks) > MAX_BATCHES_AHEAD:  # or the batches would pile up in memory
-                    pending[-len(checks)].get()
-                    checks.pop(0)()
-        for check in checks:
-            check()
+        pending, checks, compiled = [], [], self._sums.compiled
+        rows = 0  # before the batch that is being looked at
+
+        def check_oldest() -> None:
+            nonlocal rows
+            check, count = checks.pop(0)
+            with self._turn:
+                check()
+            rows += count
+
+        try:
+            with autograd.predict_mode():
+                for batch in compared(batches):
+                    with self._turn:
+                        program, arrays = self._sums.prepare(batch, measure)
+                        compiled.launch(program, arrays)
+                        pending.append(self.backend.read_later(program.results[0]))
+                        checks.append((compiled.enforce_later(program, arrays), len(arrays[0])))
+                    # Or the batches would pile up in memory.
+                    while checks and (len(checks) > MAX_BATCHES_AHEAD or pending[-1].ready()):
+                        check_oldest()
+                while checks:
+                    check_oldest()
+        except NumericalError as error:
+            if world().size == 1:
+                _name_the_sample(error, rows)
+            raise
         if not pending:
             raise ValueError("there are no batches to evaluate")
         own = np.array([sums.get() for sums in pending], np.float64).sum(axis=0)
-        *totals, count = np.sum(world().all_gather(own, "eval"), axis=0)
-        return (np.array(totals) / max(count, 1)).astype(self.backend.dtype).view(Scores)
+        totals = np.sum(world().all_gather(own, "eval"), axis=0)
+        return pooled(measure, totals).astype(self.backend.dtype).view(Scores)
 
-    def _run(self, function: CompiledFunction, *args: Any) -> Any:
+    def _run(self, function: CheckedFunction, *args: Any) -> Any:
         with self._turn, autograd.predict_mode() if context.training else _AS_IT_IS:
             return function.run(*args).result(Tensor.get)
 
     def _batch_trunk(self, x: Any) -> tuple[Tensor, Tensor | None]:
-        y = trunk_of(self.net(x))
+        y, _, _ = trunk_with_mask(self.net, self.net(x), None)
         return ops.flatten(y) if y.ndim > 3 else y, y.lengths
+
+    def _step_logits(self, ids: Tensor, step: Tensor) -> Tensor:
+        y, _, _ = trunk_with_mask(self.net, self.net(ids), None)
+        if y.shape[:-1] != ids.shape:
+            raise ValueError(
+                f"generate: for ids of {ids.shape} the model gives {y.shape}, and not a row of "
+                "logits for each"
+            )
+        made_by, logits = y.logits or (None, y)
+        return _one_step(logits if made_by == "softmax" else y, step)
 
     def _batch_outputs(self, x: Any, layer: str | None) -> Any:
         with tapped() as by_layer:
@@ -108,13 +151,32 @@ class Inference:
         return tree.map_leaves(lambda out: ops.flatten(out) if out.ndim > 3 else out, chosen)
 
     def _batch_sums(
-        self, x: Any, t: Any, measure: Callable[..., Any], share: Share | None = None
-    ) -> Tensor:
-        """The sum over the batch's rows of each value, and then the number of rows."""
+        self, x: Any, t: Any, measure: Callable[..., Any], share: Share | None
+    ) -> tuple[Tensor, Any]:
+        """The sum over the batch's rows of each value, and then the number of rows.
+
+        The outputs come along for the guard, since a metric may make a number of a NaN.
+        """
         y = self.net(x)
         if isinstance(measure, GeneralizedCost):
             terms = measure.terms(y, t)
             sums = ops.stack([terms.total, terms.rows])
         else:
-            sums = ops.stack(metric_sums(measure, y, t))
-        return counted(sums)
+            sums = batch_totals(measure, *trunk_with_mask(self.net, y, t))
+        return counted(sums), None if is_idle() else y
+
+
+def _one_step(y: Tensor, step: Tensor) -> Tensor:
+    """`y[0, step]` in a trace. Of a closing projection to the vocabulary, only that row is made."""
+    assert context.trace
+    node = next((node for node in reversed(context.trace.nodes) if y.value in node.outputs), None)
+    if not node or node.op != "linear":
+        return ops.take(y, step, axis=1)[0]
+    x, *weights = (Tensor(y.backend, value) for value in node.inputs)
+    return ops.linear(ops.take(x, step, axis=1), *weights)[0]
+
+
+def _name_the_sample(error: NumericalError, rows_before: int) -> None:
+    if error.row is not None and rows_before:
+        found = f"The sample is row {rows_before + error.row} of the data, counting from 0."
+        error.args = (f"{error.args[0]} {found}",)

@@ -3,32 +3,32 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from neonish import autograd, ops
 from neonish.backends.base import Backend
-from neonish.compiler.function import Program
+from neonish.checking.audit import Audit
+from neonish.compiler.function import CompiledFunction, Program
 from neonish.core import tree
 from neonish.core.context import attributed_to, context
 from neonish.core.tensor import Tensor
 from neonish.core.trace import Trace
 from neonish.core.workers import world
 from neonish.data.iterator import Batch, DataIterator, Shard
-from neonish.distributed.batches import Share, SharedFunction, counted, is_idle
-from neonish.distributed.exchange import Gradient, sum_over_ranks
-from neonish.distributed.replicas import Replicas, compare_batches, shared_tensors
-from neonish.distributed.shards import arrange_state
+from neonish.distributed.batches import Share, SharedFunction, is_idle
+from neonish.distributed.replicas import Replicas, own_batches, shared_tensors
 from neonish.layers import GeneralizedCost, Layer
+from neonish.layers.base import refuse_strays
 from neonish.ops.operands import promote
-from neonish.ops.sparse import stored_values
 from neonish.optimizers import MultiOptimizer, Optimizer
 from neonish.optimizers.schedules import Progress
+from neonish.training.accumulation import Accumulator, Group, Part, in_groups
 from neonish.training.loss_scale import LossScale
-
-Gradients = dict[Tensor, Gradient]
+from neonish.training.update import Gradients, Update
 
 
 def sample_count(x: Any) -> int:
@@ -60,30 +60,37 @@ class TrainingStep:
         self.net, self.cost, self.optimizer, self.backend = net, cost, optimizer, backend
         self.halted = backend.array(False)
         self.cost_limit = backend.array(math.inf)
+        self.audit = Audit()
         self.loss_scale = LossScale(backend) if backend.precision == "fp16" else None
-        self._compiled = SharedFunction(self.compute, backend, net)
+        self._compiled = SharedFunction(
+            self.compute, net, partial(CompiledFunction, backend=backend)
+        )
+        self._accumulator = Accumulator()
         self._replicas: Replicas | None = None
 
-    def batches(self, data: DataIterator, epoch: int, start: int = 0) -> Iterator[Batch]:
-        """An epoch's batches. If `data` can spare a rank the rows of others, they are left out."""
-        workers = world()
-        reads_rows = type(data)._shards is not DataIterator._shards
-        if workers.size > 1 and reads_rows and not self._compiled.steady_rows:
-            identity = getattr(data, "seed", None), data.ndata, data.batch_size
-            if len(set(workers.all_gather(identity, "comparing data sets"))) == 1:
-                data = data.shard(workers.rank, workers.size)
-        return data.batches(epoch, start)
+    def batches(
+        self, data: DataIterator, epoch: int, start: int = 0, accumulate: int = 1
+    ) -> Iterator[Batch | Group]:
+        """What an epoch's steps take, from step `start` on: a batch each, or `accumulate` of them.
 
-    def prepare(self, batch: Batch, progress: Progress) -> tuple[Program, list[Any]]:
-        """The program for a global batch, and the arrays to run it on. No step is taken yet."""
+        If `data` can spare a rank the rows of others, they are left out.
+        """
+        batches = own_batches(data, epoch, start * accumulate, whole=self._compiled.steady_rows)
+        return batches if accumulate == 1 else in_groups(batches, accumulate)
+
+    def prepare(
+        self, batch: Batch, progress: Progress, part: Part | None = None
+    ) -> tuple[Program, list[Any]]:
+        """The program for a global batch, and the arrays to run it on. No step is taken yet.
+
+        A batch that is a `part` of a group adds to its gradients, and only the last one updates.
+        """
         self.optimizer.advance_to(progress)
-        prepared = self._compiled.prepare(batch)
+        prepared = self._compiled.prepare(batch, part)
         if world().size > 1:
             if self._replicas is None:
                 self._replicas = Replicas()
                 self._replicas.adopt(shared_tensors(self.net))
-                if not isinstance(batch, Shard):
-                    compare_batches(batch)
             self._replicas.check_if_due(progress.step)
         return prepared
 
@@ -92,41 +99,48 @@ class TrainingStep:
         if self._replicas:
             self._replicas.check()
 
-    def compute(self, x: Any, t: Any, share: Share | None = None) -> Tensor:
+    def compute(self, x: Any, t: Any, part: Part | None, share: Share | None) -> Tensor:
         """The function that is traced."""
         self.optimizer.refuse_own_optimize("fit")
         trace = context.trace
         assert trace
         with autograd.record():
-            terms = self.cost.terms(self.net(x), t)
+            y = self.net(x)
+            refuse_strays(self.net, trace.captured)
+            terms = self.cost.terms(y, t)
         if isinstance(self.optimizer, MultiOptimizer):
             self.optimizer.warn_of_unused_keys(self.net.parameters())
-        gradients = self._gradients(terms.objective, share.total if share else sample_count(x))
+        samples = part.samples if part else share.total if share else sample_count(x)
+        gradients = self._gradients(terms.objective, samples)
 
         with attributed_to("guard", "update"):
             sums = promote(terms.rows, terms.total, *terms.parts)
-            statistics = [value for value in trace.assigned_values() if value.dtype.kind == "f"]
-            sound = ops.all_finite(*sums, *statistics)
-            if (indices_are_valid := trace.indices_are_valid()) is not None:
-                sound = sound & indices_are_valid
             if share:
-                gradients, sums, sound, finite = self._combined(
-                    trace, share, gradients, sums, sound
-                )
+                update = Update(gradients, "replicated", share.rows, sums, self._statistics(trace))
             else:
-                finite = _all_finite(gradients)
-            cost, *parts = (total / ops.maximum(sums[0], 1) for total in sums[1:])
-            sound = sound & (cost <= self.cost_limit) & ~self.halted
-            trace.gate = sound & finite
-            halted = ~trace.gate
+                update = Update(gradients, sums=sums)
+            rows, *totals = update.sums
+            cost, *parts = (total / ops.maximum(rows, 1) for total in totals)
+            is_ordinary = (cost <= self.cost_limit) & ~self.halted
+            sound, skipped = update.sound & is_ordinary, None
+            scale = self.loss_scale.scale.alias() if self.loss_scale else 1  # before it adapts
+            halted = ~(sound & update.finite)
             if self.loss_scale:
-                halted = halted & ~self.loss_scale.excuses(trace, sound & halted, active=sound)
+                skipped = self.loss_scale.excuses(trace, sound & halted, active=sound)
+                halted = halted & ~skipped
             trace.assign(self.halted, halted, gated=False)
             report = ops.stack([cost, halted, *parts])
-        self.optimizer.update(list(gradients), list(gradients.values()))
+
+        def apply(gradients: Gradients) -> None:
+            if part:
+                gradients = self._accumulator.add(gradients, part, skipped)
+            self.optimizer.update(list(gradients), list(gradients.values()))
+
+        update.commit(apply, scale, is_ordinary)
         return report
 
     def _gradients(self, objective: Tensor, samples: int) -> Gradients:
+        """Of the mean over `samples`, times the loss scale."""
         params = [param for param in self.net.parameters() if not param.frozen]
         if not params or not objective.requires_grad:
             raise ValueError("fit: the cost depends on no parameter that can be trained")
@@ -134,44 +148,11 @@ class TrainingStep:
             seed = ops.full((), 0 if is_idle() else 1 / samples, objective.dtype)
             seed = seed * self.loss_scale.scale if self.loss_scale else seed
         found = zip(params, autograd.gradients(objective, params, seed), strict=True)
-        reached = {param: gradient for param, gradient in found if gradient is not None}
-        for param in reached:
-            if param.whole_shape is None:  # a `Trainer` may have sharded the state
-                arrange_state(param, sharded=False)
-        return reached if world().size > 1 else self._unscaled(reached)
+        return {param: gradient for param, gradient in found if gradient is not None}
 
-    def _unscaled(self, gradients: Gradients) -> Gradients:
-        if self.loss_scale:
-            for param, gradient in gradients.items():
-                with attributed_to(param.layer, "bprop"):
-                    gradients[param] = gradient / self.loss_scale.scale
-        return gradients
-
-    def _combined(
-        self, trace: Trace, share: Share, own: Gradients, sums: Sequence[Tensor], sound: Tensor
-    ) -> tuple[Gradients, list[Tensor], Tensor, Tensor]:
-        """Over all ranks: the gradients, the sums, are all sound, and are the gradients finite?
-
-        Running statistics become their mean over the ranks, weighted by their samples.
-        """
+    def _statistics(self, trace: Trace) -> list[Tensor]:
+        """The running statistics that the forward pass has changed."""
         state = (t for t in shared_tensors(self.net) if t.grad_mode is None and t.dtype.kind == "f")
-        changed = [t for t in state if t in trace.captured]
-        changed = [t for t in changed if trace.value_of(t) is not trace.captured[t]]
-        tables = {param: g for param, g in own.items() if param.whole_shape is not None}
-        objections = ops.stack([~sound & (not is_idle()), ~_all_finite(tables)])
-        weighted = [statistic * (share.rows / share.total) for statistic in changed]
-        extras = [objections.astype(sums[0].dtype), *map(counted, [ops.stack(sums), *weighted])]
-        gradients, (objections, totals, *means) = sum_over_ranks(own, extras)
-        for statistic, mean in zip(changed, means, strict=True):
-            with attributed_to(statistic.layer, "update"):
-                statistic.set(mean)
-        gradients = self._unscaled(gradients)
-        shared = {param: g for param, g in gradients.items() if param not in tables}
-        sound = (objections[0] == 0) & ops.all_finite(totals)
-        return gradients, list(totals), sound, (objections[1] == 0) & _all_finite(shared)
-
-
-def _all_finite(gradients: Gradients) -> Tensor:
-    if not gradients:
-        return ops.full((), True, bool)
-    return ops.all_finite(*map(stored_values, gradients.values()))
+        return [
+            t for t in state if t in trace.captured and trace.value_of(t) is not trace.captured[t]
+        ]

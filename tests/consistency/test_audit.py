@@ -61,7 +61,7 @@ def test_the_rotation_reaches_a_late_fault_within_its_share_of_time(cpu, monkeyp
         now[0] += 0.1
         return y * (1.001 if next(launches) >= 20 else 1)
 
-    for module in ("checking.audit", "checking.inspection"):
+    for module in ("checking.audit", "checking.inspection", "training.guard"):
         monkeypatch.setattr(f"neonish.{module}.perf_counter", lambda: now[0])
     monkeypatch.setattr(audits.Inspection, "fault", timed_fault)
     planting.plant(cpu, "matmul", "fc1", "bprop", timed_step)
@@ -78,9 +78,9 @@ def test_the_audit_keeps_its_copies_in_spent_memory_and_restores_from_there(mkl,
     monkeypatch.setattr(audits, "_LATE_BYTES", 1024)
     snapshots, run = [], audits.Audit.run
 
-    def recording(audit, program, step, share, before, suspects):
-        snapshots.append((before, program.results[0].buffer.owner))
-        return run(audit, program, step, share, before, suspects)
+    def recording(audit, plan, step, before, suspects):
+        snapshots.append((before, plan.stages[0].outputs[0].buffer.owner))
+        return run(audit, plan, step, before, suspects)
 
     monkeypatch.setattr(audits.Audit, "run", recording)
     layer = problem[0].parameters()[0].layer

@@ -9,6 +9,7 @@ import neonish
 from neonish.backends.cpu import CpuBackend
 from neonish.core.context import set_default_backend
 from neonish.data import ArrayIterator
+from neonish.optimizers.schedules import Progress
 from tests.consistency import planting
 from tests.consistency.problems import failure, fit, small_problem, with_batches
 from tests.runs.small import everything
@@ -168,7 +169,10 @@ def test_conversions_over_a_fifth_of_a_step_are_a_slow_path(mkl, conversion_ms, 
     def timed(groups):
         time_ms(groups)
         plan = (
-            problem[0].training_step(*problem[2:]).prepare(next(problem[1].batches()), None)[0].plan
+            problem[0]
+            .training_step(*problem[2:])
+            .prepare(next(problem[1].batches()), Progress())[0]
+            .plan
         )
         converts = [list(one.calls) for one in plan.launchers if one.node.op == "convert"]
         return [conversion_ms if calls in converts else 50.0 for calls in groups]

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from neonish import autograd, ops
+from neonish import SlowPathWarning, autograd, ops
 from neonish.compiler.function import CompiledFunction
 from neonish.core.configurable import Configurable
 from neonish.core.context import attributed_to, context
@@ -13,9 +13,9 @@ from neonish.core.trace import trace
 class Counted:
     """A compiled function that counts its traces."""
 
-    def __init__(self, backend, function, **options):
+    def __init__(self, backend, function):
         self.traces, self._function = 0, function
-        self._compiled = CompiledFunction(self._traced, backend, **options)
+        self._compiled = CompiledFunction(self._traced, backend)
 
     def _traced(self, *args):
         self.traces += 1
@@ -38,12 +38,15 @@ def test_it_is_traced_once_for_each_signature(cpu):
     assert scaled.traces == 6
 
 
-def test_the_least_recently_used_plan_is_dropped(cpu):
-    negated = Counted(cpu, ops.negative, capacity=2)
+def test_the_least_recently_used_plan_is_dropped_when_the_cache_is_full(cpu, monkeypatch):
+    negated = Counted(cpu, ops.negative)
+    one_plan = negated._compiled.prepare(np.ones(1))[0].nbytes
+    monkeypatch.setattr("neonish.compiler.function.CACHE_BYTES", one_plan)  # beside the largest
     for size in (1, 2, 1, 3, 1):
         negated(np.ones(size))
     assert negated.traces == 3
-    negated(np.ones(2))
+    with pytest.warns(SlowPathWarning, match="again and again"):
+        negated(np.ones(2))
     assert negated.traces == 4
 
 

@@ -121,3 +121,37 @@ def test_mistakes_are_named(cpu):
     layer.W.set(0)
     with pytest.raises(RuntimeError, match="overwritten between forward and backward"):
         y.backward()
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda function: function, hybridize], ids=["eager", "hybridized"]
+)
+def test_a_tensor_under_two_names_is_one_tensor(cpu, wrap):
+    @wrap
+    def double_and_add(a, b):
+        a.set(a * 2)
+        return a + b
+
+    x, y = cpu.array(1.0), cpu.array(1.0)
+    assert [float(double_and_add(x, x)), float(double_and_add(x, y))] == [4, 5]
+
+    @wrap
+    def add_to_both(a):
+        a.set(a + 10)
+        y.set(y + 100)
+        return a + 0
+
+    assert [float(add_to_both(a)) for a in (y, x, y)] == [111, 14, 321]
+
+
+def test_a_constant_that_changes_before_backward_is_refused_if_backward_reads_it(cpu):
+    x, factor, shift = leaf(cpu, [1, 1]), cpu.ones((2, 2)), cpu.ones(2)
+    function = hybridize(lambda x: (x @ (factor * 2) + shift).sum())
+    with autograd.record():
+        first, second = function(x), function(x)
+    shift.set(5)
+    first.backward()
+    assert x.grad.get().tolist() == [4, 4]
+    factor.set(7)
+    with pytest.raises(RuntimeError, match="overwritten between forward and backward"):
+        second.backward()

@@ -4,30 +4,33 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from neonish import kvstore as stores
 from neonish import ops
+from neonish.checking.checked import UNCHANGED
+from neonish.checking.non_finite import severity_of
 from neonish.core import replay
 from neonish.core.context import attributed_to, context, scoped
 from neonish.core.graph import Value
 from neonish.core.tensor import Tensor
 from neonish.core.workers import world
-from neonish.distributed.exchange import Gradient, sum_over_ranks
+from neonish.distributed.exchange import Gradient
 from neonish.distributed.replicas import Replicas, shared_tensors
-from neonish.distributed.sharded_update import update_in_shards
-from neonish.distributed.shards import arrange_state
 from neonish.distributed.tables import is_sharded_table
+from neonish.errors import NumericalError
 from neonish.imperative.groups import Group, make_groups
-from neonish.imperative.hybrid import hybridize
+from neonish.imperative.hybrid import Hybridized
 from neonish.layers.base import Layer
-from neonish.ops.collective import all_reduce, routed
+from neonish.ops.collective import routed
 from neonish.ops.gradient_store import held_gradient
-from neonish.ops.sparse import RowSparse, no_rows, stored_values
+from neonish.ops.sparse import RowSparse, StandIn, no_rows, stored_values
 from neonish.optimizers import Optimizer
 from neonish.optimizers.schedules import Progress
+from neonish.training.update import Exchange, Gradients, Update
 
 
 class Trainer:
@@ -63,12 +66,11 @@ class Trainer:
         self.optimizer = optimizer
         self.kvstore = kvstore if isinstance(kvstore, stores.KVStore) else stores.create(kvstore)
         self.epoch = 0  # for the optimizers' schedules: yours to advance
-        self.step_count = 0
         self._update_on_kvstore = update_on_kvstore
         self._seen: dict[Tensor, tuple[Tensor, int]] = {}  # what the last step found, and when
         self._seen_in_trace: dict[Tensor, Value] = {}
         self._replicas = Replicas()
-        self._compiled_step = hybridize(self._step)
+        self._compiled_step = Hybridized(self._step, "Trainer.step")
         self._first_param: Tensor | None = None  # whose backend is the one to step on
         self._check_tables()
 
@@ -81,11 +83,24 @@ class Trainer:
     @property
     def learning_rate(self) -> float:
         """The rate of `optimizer` at the next step."""
+        self._adopt()
         self._advance()
         return self.optimizer.current_rate
 
+    @property
+    def step_count(self) -> int:
+        """The steps that `optimizer` has taken, which a schedule by step counts. It can be set."""
+        self._adopt()
+        return self.optimizer.steps
+
+    @step_count.setter
+    def step_count(self, count: int) -> None:
+        self._adopt()
+        for optimizer in self._optimizers():
+            optimizer.steps = count
+
     def set_learning_rate(self, rate: float) -> None:
-        """Set the rate of `optimizer`. Groups with settings of their own keep theirs."""
+        """Set the rate of `optimizer`. A group with its own rate or optimizer keeps that."""
         if not rate >= 0:
             raise ValueError(f"the learning rate cannot be {rate}")
         self.optimizer.learning_rate = rate
@@ -97,6 +112,7 @@ class Trainer:
     def zero_grad(self) -> None:
         """Discard the gradients that have been computed since the last step."""
         for param in self.parameters():
+            param.backend.eager_audit.finding = None
             if (gradient := held_gradient(param)) is not None:
                 gradient.set(0)
                 self._mark_seen(param, stored_values(gradient))
@@ -106,7 +122,8 @@ class Trainer:
 
         A mean loss goes with `step()` and a summed one with `step(batch_size)`. Gradients that
         are being accumulated start again from zero. Several workers add up their gradients, and
-        their `n` as well.
+        their `n` as well. A gradient that is not finite raises `NumericalError`, and changes no
+        weight.
         """
         may_be_zero = self.kvstore.num_workers > 1
         if not isinstance(n, Tensor) and not (0 < n < math.inf or (n == 0 and may_be_zero)):
@@ -116,8 +133,35 @@ class Trainer:
             return
         if self._first_param is None:
             self._first_param = self._existing()[0]
-        with self._first_param.backend, scoped(recording=False, training=False):
-            self._compiled_step(n if isinstance(n, Tensor) else np.array(n, np.float64))
+        backend = self._first_param.backend
+        try:
+            with backend, scoped(recording=False, training=False):
+                self._compiled_step(n if isinstance(n, Tensor) else np.array(n, np.float64))
+        except NumericalError as error:
+            if error.blame != "backend":
+                error = backend.eager_audit.finding or self._explain(error)
+            self.zero_grad()
+            outcome = "This step has changed no weight, and has discarded its gradients."
+            error.args = (f"{error.args[0].removesuffix(UNCHANGED).rstrip()} {outcome}",)
+            raise error from None
+        backend.eager_audit.finding = None
+
+    def _explain(self, refusal: NumericalError) -> NumericalError:
+        """Name the last layer whose gradient is not finite: the backward pass began there."""
+        for param in reversed(self.parameters()):
+            gradient = held_gradient(param)
+            if gradient is not None and severity_of(stored_values(gradient)):
+                owner = f"layer '{param.layer}'" if param.layer else f"a tensor of {param.value}"
+                return NumericalError(
+                    f"Trainer.step: the gradient of {owner} is not finite. Hybridize the whole "
+                    "step to have the op named; if the model is to blame, lower the learning "
+                    "rate or scale the inputs.",
+                    "Trainer.step",
+                    param.layer,
+                    "bprop",
+                    environment=refusal.environment,
+                )
+        return refusal
 
     def _step(self, n: float | Tensor) -> None:
         """A step is always traced, so that the whole update is one plan."""
@@ -140,25 +184,11 @@ class Trainer:
                 with routed(self.kvstore.route):
                     self._update_together(gradients, owners, ops.cast(n, trace.backend.dtype))
             else:
-                self._update(_required(gradients, owners), owners, n)
+                Update(_required(gradients, owners)).commit(partial(_apply, owners), n)
             for param, gradient in gradients.items():
                 if param.grad_mode == "add":
                     param.grad.set(0)
                 self._mark_seen(param, stored_values(gradient))
-
-    def _update(
-        self, gradients: Mapping[Tensor, Gradient], owners: Mapping[Tensor, Group], n: Any
-    ) -> None:
-        # What stands in for a part of a parameter shares its optimizer state.
-        optimizers = {id(param.optimizer_state): group.optimizer for param, group in owners.items()}
-        shares: dict[Optimizer, dict[Tensor, Any]] = {}
-        for param, gradient in gradients.items():
-            with attributed_to(param.layer, "update"):
-                scaled = gradient if not isinstance(n, Tensor) and n == 1 else gradient / n
-            shares.setdefault(optimizers[id(param.optimizer_state)], {})[param] = scaled
-        for optimizer, share in shares.items():
-            optimizer.refuse_own_optimize("Trainer")
-            optimizer.update(list(share), list(share.values()))
 
     def _update_together(
         self, own: Mapping[Tensor, Gradient], owners: Mapping[Tensor, Group], n: Tensor
@@ -177,17 +207,10 @@ class Trainer:
         }
         _required(gradients, owners)
 
-        extras = [n, *(statistic * n for statistic in changed)]
-        if self.update_on_kvstore:
-            total, *statistics = all_reduce(*extras)
-            update_in_shards(gradients, lambda sums: self._update(sums, owners, total))
-        else:
-            for param in gradients:
-                arrange_state(param, sharded=False)
-            sums, (total, *statistics) = sum_over_ranks(gradients, extras)
-            self._update(sums, owners, total)
-        for statistic, weighted in zip(changed, statistics, strict=True):
-            statistic.set(weighted / total)
+        exchange: Exchange = "sharded" if self.update_on_kvstore else "replicated"
+        update = Update(gradients, exchange, n, statistics=list(changed))
+        update.commit(partial(_apply, owners), update.samples)
+        for statistic in changed:
             self._mark_seen(statistic, statistic)
 
     def _is_new(self, key: Tensor, values: Tensor) -> bool:
@@ -217,16 +240,24 @@ class Trainer:
         seen = self._seen_in_trace[key] = trace.value_of(values)
         replay.after_replay(lambda: mark() if trace.value_of(values) is seen else None)
 
+    def _optimizers(self) -> list[Optimizer]:
+        return [self.optimizer, *(group.optimizer for group in self.groups)]
+
+    def _adopt(self) -> None:
+        """Take over the rates and counts of steps that a checkpoint has brought."""
+        for param, group in self._owners().items():
+            group.optimizer.adopt([param])
+
     def _advance(self) -> None:
-        progress = Progress(self.epoch, self.step_count)
-        self.optimizer.advance_to(progress)
-        for group in self.groups:
-            group.optimizer.advance_to(progress)
+        for optimizer in self._optimizers():
+            optimizer.advance_to(Progress(self.epoch, optimizer.steps))
 
     def _count_step(self) -> None:
-        self.step_count += 1
+        # Groups that differ only in their settings share one count.
+        for optimizer, steps in [(one, one.steps) for one in self._optimizers()]:
+            optimizer.steps = steps + 1
         if self.kvstore.num_workers > 1:
-            self._replicas.check_if_due(self.step_count)
+            self._replicas.check_if_due(self.optimizer.steps)
 
     def _owners(self) -> dict[Tensor, Group]:
         owners: dict[Tensor, Group] = {}
@@ -260,6 +291,16 @@ class Trainer:
             raise ValueError(f"{problem}; that needs update_on_kvstore=True (or None), not False")
         if self.kvstore.num_workers != world().size:
             raise ValueError(f"{problem}; that needs a kvstore of all workers, not a local one")
+
+
+def _apply(owners: Mapping[Tensor, Group], gradients: Gradients) -> None:
+    shares: dict[Optimizer, dict[Tensor, Gradient]] = {}
+    for param, gradient in gradients.items():
+        whole = param.param if isinstance(param, StandIn) else param
+        shares.setdefault(owners[whole].optimizer, {})[param] = gradient
+    for optimizer, share in shares.items():
+        optimizer.refuse_own_optimize("Trainer")
+        optimizer.update(list(share), list(share.values()))
 
 
 def _required(

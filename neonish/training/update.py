@@ -1,0 +1,111 @@
+"""The one way in which gradients become an update: exchange, guard, and commit.
+
+`fit`, `Trainer` and the kvstore all trace this. The guard is the trace's gate: where it is closed,
+no assignment of the step takes effect, on any worker.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Literal
+
+from neonish import ops
+from neonish.checking.checked import all_finite, new_state
+from neonish.core.context import attributed_to, context
+from neonish.core.tensor import Tensor
+from neonish.distributed.batches import counted, is_idle
+from neonish.distributed.exchange import Gradient, sum_over_ranks
+from neonish.distributed.sharded_update import update_in_shards
+from neonish.ops.sparse import stored_values
+
+Gradients = Mapping[Tensor, Gradient]
+#: How the workers meet: not at all, each updating everything, or each updating its own shard.
+Exchange = Literal["none", "replicated", "sharded"]
+
+
+class Update:
+    """One step's gradients inside a trace, summed over the workers and tested.
+
+    Args:
+        samples: this worker's, which weigh its `statistics` against those of the others.
+        sums: further scalars to add up over the workers.
+        statistics: running statistics that this step has changed. They become the workers' mean.
+
+    Attributes:
+        samples, sums: those of all workers.
+        sound: are the sums and the new statistics finite, and the indices in range?
+        finite: are the gradients?
+    """
+
+    def __init__(
+        self,
+        gradients: Gradients,
+        exchange: Exchange = "none",
+        samples: Tensor | float = 1,
+        sums: Sequence[Tensor] = (),
+        statistics: Sequence[Tensor] = (),
+    ) -> None:
+        trace = context.trace
+        assert trace
+        self._trace, self._gradients, self._is_sharded = trace, gradients, exchange == "sharded"
+        self.samples, self.sums = samples, sums
+        with attributed_to("guard", "update"):
+            self.sound = all_finite([*sums, *new_state(trace, ["fprop"])])
+            if (indices_are_valid := trace.indices_are_valid()) is not None:
+                self.sound = self.sound & indices_are_valid
+            if exchange == "none":
+                self.finite = _are_finite(gradients)
+            else:
+                self._exchange(statistics)
+
+    def commit(
+        self,
+        apply: Callable[[Gradients], None],
+        divisor: Tensor | float = 1,
+        condition: Tensor | None = None,
+    ) -> None:
+        """Have `apply` take the gradients over `divisor`, if all is well and `condition` holds."""
+        trace = self._trace
+        with attributed_to("guard", "update"):
+            gate = self.sound & self.finite
+            for further in (condition, trace.gate):
+                gate = gate if further is None else gate & further
+            trace.gate = gate
+
+        def divided(gradients: Gradients) -> None:
+            if isinstance(divisor, Tensor) or divisor != 1:
+                gradients = {p: _divide(p, gradient, divisor) for p, gradient in gradients.items()}
+            apply(gradients)
+
+        if self._is_sharded:
+            update_in_shards(self._gradients, divided)
+        else:
+            divided(self._gradients)
+
+    def _exchange(self, statistics: Sequence[Tensor]) -> None:
+        """Gradients that no other worker sees whole are tested here, and the verdicts added up."""
+        own, dtype = self._gradients, self._trace.backend.dtype
+        local = {p: g for p, g in own.items() if self._is_sharded or p.whole_shape is not None}
+        objections = ops.stack([~self.sound & (not is_idle()), ~_are_finite(local)]).astype(dtype)
+        samples = ops.cast(self.samples, dtype)
+        parts = [ops.stack([samples, *self.sums]), *(mean * samples for mean in statistics)]
+        summed, (objections, totals, *weighted) = sum_over_ranks(
+            {} if self._is_sharded else own, [objections, *map(counted, parts)]
+        )
+        self._gradients = {**own, **summed}
+        self.samples, *self.sums = totals
+        for statistic, total in zip(statistics, weighted, strict=True):
+            with attributed_to(statistic.layer, "update"):
+                statistic.set(total / self.samples)
+        self.sound = (objections[0] == 0) & ops.all_finite(totals)
+        shared = {param: gradient for param, gradient in summed.items() if param not in local}
+        self.finite = (objections[1] == 0) & _are_finite(shared)
+
+
+def _are_finite(gradients: Gradients) -> Tensor:
+    return all_finite([stored_values(gradient) for gradient in gradients.values()])
+
+
+def _divide(param: Tensor, gradient: Gradient, divisor: Tensor | float) -> Gradient:
+    with attributed_to(param.layer, "update"):
+        return gradient / divisor
