@@ -174,6 +174,20 @@ def fit_with_padded_sequences_and_carried_state(folder):
 
 
 @check
+def carried_state_resumes_on_any_number_of_workers(folder):
+    start()
+    model = Model([LookupTable(13, 4), GRU(4, reset_cells=False), RecurrentSum(), classifier()])
+    data, path = ArrayIterator(IDS, LABELS, nclass=3), folder / "carried.h5"
+    model.fit(data, COST, Adam(), 1)
+    model.save_params(path)
+    world().barrier()
+    wanted = model.fit(data, num_epochs=2).costs
+    assert Model(path).fit(data, num_epochs=2).costs == wanted
+    with alone():
+        np.testing.assert_allclose(Model(path).fit(data, num_epochs=2).costs, wanted, rtol=1e-5)
+
+
+@check
 def fit_with_sparse_gradients(folder):
     fitted(lambda: bag_of_words(sparse_grad=True), IDS)
 
