@@ -109,7 +109,7 @@ class Encoder:
                 continue
             if name in holders:
                 parts[name] = self.encode(value)
-            elif value is None or inspect.isroutine(value) or _is_empty(value):
+            elif value is None or callable(value) or _is_empty(value):
                 vacancies[name] = self.encode(value)
         found = {"parts": parts, "vacancies": vacancies, "is_built": parts and layer.is_built}
         return {key: value for key, value in found.items() if value}
@@ -124,7 +124,8 @@ class Decoder:
         self._given.pop("<lambda>", None)  # that name does not say which one is meant
         self._stock = stock()
         self._made: dict[int, Any] = {}
-        self._postponed: dict[int, Any] = {}  # entries by id
+        self._postponed: dict[int, Any] = {}  # entries by id, which `same_as` may yet ask for
+        self._kept: set[Layer] = set()  # made by a constructor, and matched with an entry
 
     def decode(self, item: Any, usual: Any = None) -> Any:
         """`usual` is what a constructor has put in this place. It stays if `item` describes it."""
@@ -179,8 +180,11 @@ class Decoder:
         if not isinstance(arguments.get("name"), (str, type(None))):
             raise TypeError(f"the name of a {name} is not text")
         settings = {key: value for key, value in arguments.items() if key != "name"}
-        if not is_like or not all(_is_same(value, own.get(key)) for key, value in settings.items()):
+        is_like &= all(_is_same(value, own.get(key)) for key, value in settings.items())
+        if not is_like or (isinstance(usual, Layer) and usual in self._kept):
             return _construct(kind, arguments)
+        if isinstance(usual, Layer):
+            self._kept.add(usual)
         if "name" in arguments:
             usual.name = arguments["name"]
         return usual
@@ -200,8 +204,8 @@ class Decoder:
         )
         parts, vacancies = entry.get("parts", {}), entry.get("vacancies", {})
         later = {name: part for name, part in parts.items() if builds and name not in taken}
+        self._postponed |= dict(_entries([later, vacancies]))
         if later:
-            self._postponed |= dict(_entries(later))
             layer._once_built = lambda: fit(later)
         fit({name: part for name, part in parts.items() if name not in later})
         fit({name: part for name, part in vacancies.items() if name in taken})

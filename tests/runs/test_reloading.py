@@ -25,7 +25,7 @@ from neonish.layers import (
 )
 from neonish.models import Model
 from neonish.optimizers import Adam
-from neonish.transforms import SumSquared
+from neonish.transforms import SumSquared, Tanh
 from tests.runs import small
 
 pytestmark = pytest.mark.usefixtures("cpu")
@@ -102,14 +102,15 @@ CHANGES = {
     "a changed setting": lambda block: setattr(block.attention, "causal", True),
     "shared": lambda block: setattr(block, "norm2", block.norm1),
     "a function": lambda block: setattr(block, "norm1", unchanged),
+    "a transform": lambda block: setattr(block, "norm1", Tanh()),
 }
 
 
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_replaced_sublayer_reloads_with_its_code_and_without(path, change):
-    model = Model([block := TransformerBlock(2, init=Constant(np.float32(0.1)))], (3, 8))
-    for param in model.parameters():
-        param.set(np.random.RandomState(param.size).randn(*param.shape))
+    model = Model([block := TransformerBlock(2)], (3, 8))
+    for seed, param in enumerate(model.parameters()):
+        param.set(np.random.RandomState(seed).randn(*param.shape) / 3)
     before = model.get_outputs(STEPS)
     CHANGES[change](block)
     assert np.abs(model.get_outputs(STEPS) - before).max() > 1e-2
