@@ -14,8 +14,8 @@ from neonish import autograd
 from neonish.callbacks.base import Callback, Frequency, slot_of
 from neonish.callbacks.data import create_epoch_series
 from neonish.compiler.function import CompiledFunction
-from neonish.core import tree
 from neonish.data import as_iterator
+from neonish.data.matching import for_inference
 from neonish.layers import BatchNorm
 from neonish.log import logger
 from neonish.training.history import Epoch
@@ -157,18 +157,20 @@ class BatchNormTuneCallback(Callback):
     def on_epoch_end(self, callback_data: h5py.File, model: Model, epoch: int) -> None:
         norms = [layer for layer in model.walk() if isinstance(layer, BatchNorm)]
         norms = [norm for norm in norms if not norm.gamma.frozen and norm.rho < 1]
-        sums = [np.zeros((2, *norm.gmean.shape)) for norm in norms]
-        count = samples = 0
-        for x, _ in self.tune_set.batches() if norms else ():
+        usual_rows = [norm.mean_rows.get() for norm in norms]
+        sums = [np.zeros((3, *norm.gmean.shape)) for norm in norms]  # rows, means, variances
+        count = 0
+        for x, _ in for_inference(model, self.tune_set).batches() if norms else ():
             for norm in norms:  # from zero, one step leaves (1 - rho) times the batch's statistics
-                norm.gmean.set(0)
-                norm.gvar.set(0)
+                for statistic in (norm.gmean, norm.gvar, norm.mean_rows):
+                    statistic.set(0)
             with autograd.train_mode():
                 self._forward.run(x)
-            rows = len(tree.flatten(x)[0][0])
             for norm, total in zip(norms, sums, strict=True):
-                total += rows * np.stack([norm.gmean.get(), norm.gvar.get()]) / (1 - norm.rho)
-            count, samples = count + 1, samples + rows
-        for norm, (means, variances) in zip(norms, sums, strict=True):
-            norm.gmean.set(means / samples)
-            norm.gvar.set(variances / samples * count / max(count - 1, 1))
+                rows, found = norm.mean_rows.get(), np.stack([norm.gmean.get(), norm.gvar.get()])
+                total += [rows, *(rows * found / (1 - norm.rho))]
+            count += 1
+        for norm, usual, (rows, means, variances) in zip(norms, usual_rows, sums, strict=True):
+            norm.mean_rows.set(usual)
+            norm.gmean.set(means / np.maximum(rows, 1))
+            norm.gvar.set(variances / np.maximum(rows, 1) * count / max(count - 1, 1))

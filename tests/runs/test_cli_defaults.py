@@ -5,12 +5,13 @@ import json
 import numpy as np
 import pytest
 
-from neonish.cli import recipes
+from neonish.cli import recipes, session
 from neonish.data import load
 from neonish.layers import Affine, Layer
 from neonish.models import Model
 from neonish.terminal import printable
 from neonish.training.classification import ClassificationReport
+from neonish.transforms import Softmax
 from tests.runs.test_cli import neonish, train
 
 RED = "\x1b[31m"
@@ -192,3 +193,13 @@ def test_predict_reads_a_table_as_training_did():
     )
     found = json.loads(neonish("predict", "-b", "cpu", "run.h5", "new.csv", "--json")[1])
     assert [row["label"] for row in found] == ["groß", "klein"]
+
+
+def test_a_pretrained_model_gets_300_steps_and_no_augmentation(monkeypatch):
+    def pretrained(name, classes, input_shape):
+        return Model([Affine(classes, activation=Softmax())], input_shape)
+
+    monkeypatch.setattr(session, "pretrained", pretrained)
+    monkeypatch.setattr(session.finetune, "image_options", lambda name, size: {})
+    status, out, _ = neonish("train", "-b", "cpu", "--pretrained", "--no-audit")
+    assert status == 0 and "-e 7 -z 32" in out and "--augment none" in out  # 45 steps an epoch
