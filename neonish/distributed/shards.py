@@ -78,10 +78,6 @@ def own_part(tensor: Tensor, values: np.ndarray) -> np.ndarray:
     return values if tensor.whole_shape is None or not values.ndim else own_block(values)
 
 
-def arrange_state(param: Tensor, sharded: bool) -> None:
-    """Optimizers arrange their own state."""
-
-
 def arranged_like(param: Tensor, state: Tensor) -> Tensor:
     """An optimizer's `state` on the backend of `param`, and sharded just if that is."""
     is_sharded = param.whole_shape is not None

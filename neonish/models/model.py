@@ -215,6 +215,7 @@ class Model(Layer):
         *,
         audit: bool | float = True,
         on_fault: str = "raise",
+        accumulate: int = 1,
     ) -> History:
         """Train until `num_epochs` are done in all, counting those of earlier calls.
 
@@ -227,7 +228,11 @@ class Model(Layer):
             callbacks: a list stands for `Callbacks(model, progress_bar=False)` with those added.
             audit: recompute some of the kernels' results in float64 as training goes.
             on_fault: "fallback" replaces a kernel that is found to be wrong, and goes on.
+            accumulate: the batches whose gradients make one update. A step, its cost and the
+                minibatch hooks are then those of the group.
         """
+        if not isinstance(accumulate, (int, np.integer)) or accumulate < 1:
+            raise ValueError(f"fit: accumulate is a number of batches, not {accumulate!r}")
         if not isinstance(num_epochs, (int, np.integer)) or num_epochs < 0:
             raise ValueError(f"fit: num_epochs must be a whole number, not {num_epochs!r}")
         hooks = self._hooks(callbacks)
@@ -244,7 +249,7 @@ class Model(Layer):
                 data = data if again is given else self._training_iterator(again)
             if self.journal.shuffled is None and not isinstance(given, DataIterator):
                 self.journal.shuffled = False  # format version 1 took plain arrays in their order
-            self._loop = Loop(self, data, step, guard, hooks)
+            self._loop = Loop(self, data, step, guard, hooks, int(accumulate))
             try:
                 return self._loop.run(num_epochs, lambda: self._epoch_fit(data, hooks))
             finally:

@@ -97,10 +97,6 @@ class Optimizer(Configurable):
             progress = Progress(progress.epoch, progress.step - progress.origin)
         self.__dict__["_progress"] = progress  # once a step, so without `__setattr__`
 
-    def count_step(self) -> None:
-        """Say that the update at which it stands has been made. Provisional."""
-        self.steps = self._progress.step + 1
-
     def adopt(self, params: Iterable[Tensor]) -> None:
         """Take over what a file brought for `params`, if it is for this class. Provisional."""
         kinds = [*(kind.__name__ for kind in type(self).__mro__), None]
@@ -133,7 +129,6 @@ class Optimizer(Configurable):
         self.adopt([param])
         state = self._states[param] = self._states.get(param) or State(self._record)
         entry_of(param).used[state.record.kind] = state
-        param._optimizer_state = state.tensors
         return state
 
     def _take_charge(self, params: Sequence[Tensor]) -> None:
@@ -211,7 +206,7 @@ class Optimizer(Configurable):
         self.adopt(params)
         self.advance_to(Progress(epoch, self.steps))
         self.update(params, [param.grad / param.backend.bsz for param in params])
-        self.count_step()
+        self.steps += 1
         self.advance_to(Progress(epoch, self.steps))
 
     def refuse_own_optimize(self, caller: str) -> None:

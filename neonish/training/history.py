@@ -89,7 +89,7 @@ class Journal:
     epochs: list[Epoch] = field(default_factory=list)  # only the last can be incomplete
     #: What the position in the last epoch refers to: the data's sample count, batches and order.
     ndata: int = 0
-    batch_size: int = 0
+    batch_size: int = 0  # of a step, which may accumulate several batches
     seed: int | None = None
     shuffled: bool | None = None
     #: The epochs that `fit` was last asked for on each data set, with the latest last.

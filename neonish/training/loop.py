@@ -20,9 +20,10 @@ from neonish.data.iterator import Batch, DataIterator
 from neonish.errors import NumericalError
 from neonish.layers.base import streaming
 from neonish.optimizers.schedules import Progress
+from neonish.training.accumulation import Group
 from neonish.training.guard import Guard, Outcome
 from neonish.training.history import Epoch, History, MeanCost
-from neonish.training.position import Position
+from neonish.training.position import Position, note_size
 from neonish.training.signals import TERMINATING, DeferredSignals
 from neonish.training.step import TrainingStep
 
@@ -77,8 +78,15 @@ class Loop:
     """One call of `fit`."""
 
     def __init__(
-        self, model: Model, data: DataIterator, step: TrainingStep, guard: Guard, hooks: Hooks
+        self,
+        model: Model,
+        data: DataIterator,
+        step: TrainingStep,
+        guard: Guard,
+        hooks: Hooks,
+        accumulate: int = 1,
     ) -> None:
+        self.accumulate = accumulate  # the batches of one step
         self.model, self.data, self.step, self.guard, self.hooks = model, data, step, guard, hooks
         self.history = History()
         self._world = world()
@@ -87,7 +95,7 @@ class Loop:
 
     def run(self, num_epochs: int, train_epoch: Callable[[], None]) -> History:
         model, hooks = self.model, self.hooks
-        position = Position(model, self.data, self.step.optimizer, num_epochs)
+        position = Position(model, self.data, self.step.optimizer, num_epochs, self.accumulate)
         self._adopt_loss_scale()
         with self._signals:
             try:
@@ -143,7 +151,7 @@ class Loop:
             train_epoch()
         self.step.check_replicas()
         gather_carried_state(model)
-        model.nbatches, model.ndata = self.data.nbatches, self.data.ndata  # a stream's, by now
+        note_size(model, self.data, self.accumulate)  # a stream's is known by now
         epoch.seconds, epoch.is_complete = seconds + perf_counter() - started, True
         model.total_cost = MeanCost(epoch.cost)
         self.history.costs += epoch.costs[done:]
@@ -163,7 +171,7 @@ class Loop:
         model, epoch = self.model, self.model.journal.current
         first_step = model.step_index - len(epoch.costs)
         self._origin = model.step_index - self.step.optimizer.steps
-        batches = iter(self.step.batches(self.data, epoch.index, len(epoch.costs)))
+        batches = iter(self.step.batches(self.data, epoch.index, len(epoch.costs), self.accumulate))
         try:
             self._take_steps(epoch, batches)
             self._record(epoch, self.guard.drain())
@@ -180,10 +188,10 @@ class Loop:
     def _name_the_sample(self, error: NumericalError, epoch: Epoch, row: int) -> None:
         """The guard knows the row of the batch, and the user needs the row of the data."""
         if source_row := getattr(self.data, "source_row", None):
-            found = source_row(epoch.index, len(epoch.costs) * self.data.batch_size + row)
+            found = source_row(epoch.index, len(epoch.costs) * self.model.journal.batch_size + row)
             error.args = (f"{error} The sample is row {found} of the data, counting from 0.",)
 
-    def _take_steps(self, epoch: Epoch, batches: Iterable[Batch]) -> None:
+    def _take_steps(self, epoch: Epoch, batches: Iterable[Batch | Group]) -> None:
         model, guard, hooks, signals = self.model, self.guard, self.hooks, self._signals
         watched, alone = hooks.watches_steps, self._world.size == 1
         idle_since = perf_counter()

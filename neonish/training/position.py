@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from typing import TYPE_CHECKING
 
+from neonish.core.layout import ceil_div
 from neonish.core.optimizer_state import entry_of
 from neonish.core.workers import world
 from neonish.data.digest import digest
@@ -31,6 +32,10 @@ def is_other_data(journal: Journal, identity: str) -> bool:
     return bool(journal.ndata and int(size)) and journal.ndata != int(size)
 
 
+def note_size(model: Model, data: DataIterator, accumulate: int) -> None:
+    model.nbatches, model.ndata = ceil_div(data.nbatches, accumulate), data.ndata
+
+
 def start_new_run(model: Model) -> None:
     """Count from 0. Of the optimizer state that a file brought, only the tensors stay."""
     model.epoch_index = model.step_index = 0
@@ -48,12 +53,17 @@ class Position:
     """
 
     def __init__(
-        self, model: Model, data: DataIterator, optimizer: Optimizer, num_epochs: int
+        self,
+        model: Model,
+        data: DataIterator,
+        optimizer: Optimizer,
+        num_epochs: int,
+        accumulate: int,
     ) -> None:
         self.model, self.data, self.optimizer, self.num_epochs = model, data, optimizer, num_epochs
         self._identity = identify(data)
         self._is_other = is_other_data(model.journal, self._identity)
-        model.nbatches, model.ndata = data.nbatches, data.ndata
+        note_size(model, data, accumulate)
         requests = model.journal.requests
         if self._was_an_earlier_stage():
             self.num_epochs = min(num_epochs, model.epoch_index)
@@ -68,7 +78,7 @@ class Position:
         model.finished = bool(model.finished) and self._goes_on and journal.optimizer is optimizer
         self.is_idle = model.epoch_index >= self.num_epochs
         if not self.is_idle:
-            self._find_batch()
+            self._find_batch(data.batch_size * accumulate)
             self._take_random_state()
         if not self.is_idle or (model.epoch_index == num_epochs and not journal.unfinished):
             self._hand_over_state()
@@ -107,23 +117,23 @@ class Position:
         has_digest = not self._identity.endswith(":")
         return self._is_other or not has_digest or journal.optimizer is not self.optimizer
 
-    def _find_batch(self) -> None:
+    def _find_batch(self, batch_size: int) -> None:
         """Go on where the journal ends, if these are the batches that it speaks of."""
         data, journal = self.data, self.model.journal
         shuffled = bool(getattr(data, "shuffle", False))
-        same_order = journal.batch_size == data.batch_size and journal.shuffled in (None, shuffled)
+        same_order = journal.batch_size == batch_size and journal.shuffled in (None, shuffled)
         if (part := journal.unfinished) and part.costs and (self._is_other or not same_order):
             warnings.warn(
                 f"epoch {part.index} starts again: it was left after {len(part.costs)} batches "
                 f"of {journal.batch_size} from {journal.ndata} samples, and now there are other "
-                f"batches, of {data.batch_size} from {data.ndata}",
+                f"batches, of {batch_size} from {data.ndata}",
                 stacklevel=5,
             )
             journal.epochs.pop()
         journal.is_resuming &= not self._is_other
         if journal.is_resuming and journal.seed is not None and hasattr(data, "seed"):
             data.seed = journal.seed
-        journal.ndata, journal.batch_size, journal.shuffled = data.ndata, data.batch_size, shuffled
+        journal.ndata, journal.batch_size, journal.shuffled = data.ndata, batch_size, shuffled
         journal.seed, journal.optimizer = getattr(data, "seed", None), self.optimizer
         journal.requests.pop(self._identity, None)  # so that it is the last
         journal.requests[self._identity] = int(self.num_epochs)

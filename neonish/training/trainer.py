@@ -22,7 +22,6 @@ from neonish.distributed.exchange import Gradient
 from neonish.distributed.replicas import Replicas, shared_tensors
 from neonish.distributed.tables import is_sharded_table
 from neonish.errors import NumericalError
-from neonish.imperative.groups import Group, make_groups
 from neonish.imperative.hybrid import Hybridized
 from neonish.layers.base import Layer
 from neonish.ops.collective import routed
@@ -30,6 +29,7 @@ from neonish.ops.gradient_store import held_gradient
 from neonish.ops.sparse import RowSparse, StandIn, no_rows, stored_values
 from neonish.optimizers import Optimizer
 from neonish.optimizers.schedules import Progress
+from neonish.training.groups import Group, make_groups
 from neonish.training.update import Exchange, Gradients, Update
 
 
