@@ -8,7 +8,6 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from neonish.checking.inspection import mark_as_run
 from neonish.compiler.function import Program
 from neonish.compiler.plan import Plan
 from neonish.errors import SlowPathWarning
@@ -49,7 +48,7 @@ def run_and_time_conversions(program: Program) -> None:
     program.backend.launch([call for one in plan.launchers for call in one.preparation])
     calls = [[call for one in launchers for call in one.calls] for _, launchers in groups]
     watch.best_ms = best_ms = np.minimum(watch.best_ms, program.backend.time_ms(calls))
-    mark_as_run(program)
+    plan.mark_state_written()
     if watch.steps != _TIMED_STEPS[-1]:
         return None
     watch.steps = None

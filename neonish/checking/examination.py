@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 
 from neonish.checking.fault import Fault
-from neonish.checking.inspection import Inspection, Snapshot, calls_of, overlap, written_by
+from neonish.checking.inspection import Inspection, Snapshot, calls_of, overlap
 from neonish.checking.referee import RELATIVE_BOUND, Mismatch, compare
 from neonish.checking.regions import Stored
 from neonish.checking.rewrites import Arrays, Translation, interpret
@@ -60,7 +60,7 @@ def examine(
     `progress` is told of each further share of the work that is done.
     """
     program.feed(arrays)
-    before = Snapshot(written_by(program))
+    before = Snapshot(program.plan.state)
     kept = False
     try:
         findings = _Examination(program, step, before, progress).run()

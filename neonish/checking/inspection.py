@@ -12,7 +12,6 @@ from neonish.checking.fault import Evidence, Fault
 from neonish.checking.referee import Reader, Referee
 from neonish.checking.regions import Region, Stored, whole
 from neonish.checking.rounding import Arithmetic
-from neonish.compiler.function import Program
 from neonish.compiler.kernel import Call
 from neonish.compiler.plan import Launcher
 from neonish.compiler.plan_arena import ALIGNMENT_BYTES
@@ -37,17 +36,6 @@ def calls_of(launchers: Iterable[Launcher]) -> list[Call]:
 def overlap(first: Buffer, second: Buffer) -> bool:
     ends = first.address + first.nbytes, second.address + second.nbytes
     return max(first.address, second.address) < min(ends)
-
-
-def written_by(program: Program) -> list[Tensor]:
-    """The weights and other state that a run replaces."""
-    return [program.traced.captured[value] for value in program.traced.graph.updates]
-
-
-def mark_as_run(program: Program) -> None:
-    """Do what `Plan.run` does besides launching: tell other plans that the state has changed."""
-    for tensor in written_by(program):
-        tensor.buffer.version += 1
 
 
 class Snapshot:

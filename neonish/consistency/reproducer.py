@@ -32,7 +32,7 @@ from neonish.core.layout import Layout
 from neonish.core.op import OPS
 from neonish.errors import BackendUnavailable, Step
 from neonish.formats.atomic import replacing
-from neonish.formats.graph import decode_attribute, encode_attribute, stays_in_bounds
+from neonish.formats.graph import decode_attribute, encode_attribute
 
 __all__ = ["replay", "save_reproducer"]
 
@@ -239,8 +239,7 @@ def _node(told: Mapping[str, Any], values: Sequence[Value]) -> Node:
         raise ValueError(f"this version cannot replay the op {node.op}")
     inferred = OPS[node.op].infer(*node.inputs, **attrs)
     shapes = [value.shape for value in (inferred if isinstance(inferred, tuple) else [inferred])]
-    fits = stays_in_bounds(node.op, list(node.inputs), node.output, attrs)
-    if not fits or shapes != [value.shape for value in node.outputs]:
+    if shapes != [value.shape for value in node.outputs]:
         raise ValueError(f"the shapes of {node.op} do not fit together")
     return node
 

@@ -14,6 +14,7 @@ from neonish.core.graph import Value
 from neonish.core.layout import PLAIN, Layout
 from neonish.core.op import communicates
 from neonish.core.trace import trace
+from neonish.optimizers.schedules import Progress
 from tests.consistency.planting import to_tf32
 from tests.consistency.random_models import random_problem
 
@@ -197,7 +198,7 @@ def test_an_overflow_of_float32_is_no_fault(cpu):
 def test_a_part_is_recomputed_just_as_the_whole(cpu, seed):
     model, data, cost, optimizer = random_problem(seed)
     model.initialize(data)
-    program, arrays = model.training_step(cost, optimizer).prepare(next(data.batches()), None)
+    program, arrays = model.training_step(cost, optimizer).prepare(next(data.batches()), Progress())
     program.feed(arrays)
     graph = program.traced.graph
     known = reference.interpret(graph.nodes, {v: program.plan.read(v) for v in graph.inputs})
