@@ -84,7 +84,7 @@ class Callback:
     def close(self) -> None:
         """After training, however it ended."""
 
-    def _files(self, epochs: range, others: Collection[RunFile] = ()) -> list[RunFile]:
+    def _files_to_claim(self, epochs: range, others: Collection[RunFile] = ()) -> list[RunFile]:
         """The files that it would write in those epochs, beside the `others` of all callbacks."""
         return []
 

@@ -255,8 +255,12 @@ class Callbacks(Hooks):
         def claim() -> ExitStack:
             own = [real(self.output_file)] if self.output_file else []
             logs = [files.RunFile("the output file", path, files.CALLBACK_FILE) for path in own]
-            named = [file for callback in self.callbacks for file in callback._files(range(0))]
-            wanted = [f for c in self.callbacks for f in c._files(epochs, named + logs)] + logs
+            named = [
+                file for callback in self.callbacks for file in callback._files_to_claim(range(0))
+            ]
+            wanted = [
+                f for c in self.callbacks for f in c._files_to_claim(epochs, named + logs)
+            ] + logs
             wanted = [file._replace(overwrite=file.overwrite or self.overwrite) for file in wanted]
             source = ("the model file", files.unless_saved_over(self.model_file, wanted))
             locks, written = files.claim_run_files(wanted, model, done, [source, *self._inputs])
@@ -276,10 +280,11 @@ class Callbacks(Hooks):
                 f"{type(watcher).__name__} goes by the validation loss: give Callbacks an "
                 "eval_set, and no eval_freq of 0"
             )
-        if watcher and not len(losses) and self.callback_data["config"].attrs["total_epochs"]:
+        epochs = self.callback_data["config"].attrs["total_epochs"]
+        if self._first(SaveBestStateCallback) and epochs and not len(losses):
             raise ValueError(
-                f"{type(watcher).__name__} goes by the validation loss, but training ends before "
-                "the first evaluation: lower eval_freq (-eval)"
+                "there would be no best checkpoint, since training ends before the first "
+                "evaluation: lower eval_freq (-eval)"
             )
 
     def _open(self) -> None:

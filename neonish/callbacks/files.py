@@ -78,7 +78,7 @@ def is_earlier_state(costs: np.ndarray | None, kind: Kind, epochs: Sequence[Epoc
 
 
 def adopt(path: PathLike, model: Model) -> None:
-    """Let `model` save over the file from which it goes on."""
+    """Let `model` save over a checkpoint that it has written, or from which it goes on."""
     _owners[real(path), CHECKPOINT] = model
 
 

@@ -92,7 +92,7 @@ class CSVLogCallback(Callback):
         super().__init__()
         self.path, self.overwrite = Path(path).expanduser(), overwrite
 
-    def _files(self, epochs: range, others: Collection[RunFile] = ()) -> list[RunFile]:
+    def _files_to_claim(self, epochs: range, others: Collection[RunFile] = ()) -> list[RunFile]:
         return [RunFile("the CSV log", self.path, CSV_LOG, self.overwrite)]
 
     def on_epoch_end(self, callback_data: h5py.File, model: Model, epoch: int) -> None:
@@ -126,7 +126,7 @@ class TensorBoardCallback(Callback):
         self.overwrite = overwrite
         self._writer: Any = None
 
-    def _files(self, epochs: range, others: Collection[RunFile] = ()) -> list[RunFile]:
+    def _files_to_claim(self, epochs: range, others: Collection[RunFile] = ()) -> list[RunFile]:
         first = min(self.log_dir.glob("events.out.tfevents.*"), default=self.log_dir / "events")
         return [RunFile("the TensorBoard log", first, EVENTS, self.overwrite)]
 

@@ -14,7 +14,7 @@ import h5py
 
 from neonish.callbacks.base import Callback, Frequency
 from neonish.callbacks.evaluation import LossWatcher
-from neonish.callbacks.files import CHECKPOINT, RunFile, is_earlier_state, recorded_costs
+from neonish.callbacks.files import CHECKPOINT, RunFile, adopt, is_earlier_state, recorded_costs
 from neonish.core.workers import world
 from neonish.formats.atomic import replacing
 from neonish.formats.checkpoint import Checkpoint
@@ -48,7 +48,7 @@ class SerializeModelCallback(Callback):
         self.save_path, self.history = Path(save_path).expanduser(), history
         self.overwrite = overwrite
 
-    def _files(self, epochs: range, others: Collection[RunFile] = ()) -> list[RunFile]:
+    def _files_to_claim(self, epochs: range, others: Collection[RunFile] = ()) -> list[RunFile]:
         files = [RunFile("the checkpoint", self.save_path, CHECKPOINT, self.overwrite)]
         if self.history > 1:  # of all the numbered names, only those that are taken matter
             taken = [*self.save_path.parent.glob("*_*"), *(real(file.path) for file in others)]
@@ -82,6 +82,7 @@ class SerializeModelCallback(Callback):
         numbered = self._numbered(epoch)
         model.save_params(self.save_path if self.history == 1 else numbered)
         if self.history > 1 and world().rank == 0:
+            adopt(numbered, model)
             with replacing(self.save_path) as temporary:
                 _link_or_copy(numbered, temporary)
             self._kept = [path for path in self._kept if path != numbered] + [numbered]
@@ -113,7 +114,7 @@ class SaveBestStateCallback(LossWatcher):
         self.best_path, self.overwrite = Path(path).expanduser(), overwrite
         self.best_cost = math.inf
 
-    def _files(self, epochs: range, others: Collection[RunFile] = ()) -> list[RunFile]:
+    def _files_to_claim(self, epochs: range, others: Collection[RunFile] = ()) -> list[RunFile]:
         return [RunFile("the best checkpoint", self.best_path, CHECKPOINT, self.overwrite)]
 
     def on_train_begin(self, callback_data: h5py.File, model: Model, epochs: int) -> None:

@@ -206,10 +206,10 @@ def test_early_stopping_threads_its_state_and_a_later_fit_says_so():
         ({"eval_freq": 5}, "ends before the first evaluation"),
     ],
 )
-def test_stopping_without_a_validation_loss_is_refused_before_training(options, message):
+def test_a_best_model_without_a_validation_loss_is_refused_at_once(tmp_path, options, message):
     model = small.linear()
     callbacks = Callbacks(model, **{"eval_set": small.data()} | options)
-    callbacks.add_callback(PatienceCallback(1))
+    callbacks.add_save_best_state_callback(tmp_path / "best.h5")
     with pytest.raises(ValueError, match=message):
         small.fit(model, 2, callbacks)
     assert model.step_index == 0
