@@ -168,10 +168,10 @@ class Sampler:
         if (key := (node.signature(), work)) not in self._shapes:
             self._shapes[key] = [inspection.referee.sample_shape(y, work) for y in node.outputs]
         # The last positions come first, since kernels go wrong in their tails most of all.
-        places = np.ones(2) if is_first else self._rng.random(2)
+        axes = max(output.ndim for output in node.outputs)
+        places = np.ones(axes) if is_first else self._rng.random(axes)
         for output, sizes in zip(node.outputs, self._shapes[key], strict=True):
-            part = map(_span, sizes, output.shape, places)
-            yield output, (*part, *map(range, output.shape[2:]))
+            yield output, tuple(map(_span, sizes, output.shape, places))
 
 
 class _Pieces:
