@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from neonish import NumericalError, autograd, ops
+from neonish import NumericalError, autograd, ops, unchecked
 from neonish.callbacks import Callbacks
 from neonish.data import ArrayIterator, Sequences
 from neonish.initializers import Constant
@@ -60,12 +60,13 @@ def test_a_single_output_is_scored_as_the_probability_of_class_one(cpu):
 
 
 def test_a_row_with_a_nan_is_never_right(backend):
-    nan, inf = np.nan, np.inf
-    outputs = np.array([[nan, nan, nan], [1, 0, nan], [1, 2, -inf], [2, 1, -inf]])
+    nan = np.nan
+    outputs = np.array([[nan, nan, nan], [1, 0, nan], [0.3, 0.7, 0], [0.7, 0.3, 0]])
     data, model = (outputs, np.zeros(4, int)), unchanged()
-    assert float(model.eval(data, Misclassification())) == 0.75
-    assert model.eval(data, TopKMisclassification(2))[1:].tolist() == [0.75, 0.5]
-    report = model.classification_report(data)
+    with unchecked():
+        assert float(model.eval(data, Misclassification())) == 0.75
+        assert model.eval(data, TopKMisclassification(2))[1:].tolist() == [0.75, 0.5]
+        report = model.classification_report(data)
     assert [report.error(1), report.error(2)] == [0.75, 0.5]
 
 
@@ -134,7 +135,7 @@ def test_the_report_scores_the_rows_that_the_metrics_do(cpu):
     for model, data, expected in [
         (unchanged(), ArrayIterator(x, labels, 3, lengths=lengths), wrong[real]),
         (unchanged(), [(x, Sequences(np.where(real, labels, -1), lengths))], wrong[real]),
-        (unchanged(), [(x, (labels, real))], wrong),
+        (unchanged(), [(x, (labels, real))], wrong[real]),
         (tree, [(x, labels)], wrong),
     ]:
         report = model.classification_report(data)

@@ -95,6 +95,11 @@ def build_layers(description: Entry, classes: Iterable[type] = ()) -> Layer:
             for key, value in config.items()
             if key in accepted or key not in _HINTS
         }
+        if kind == "Seq2Seq" and "num_encoder_layers" in arguments:  # neon writes one flat list
+            count, flat = arguments.pop("num_encoder_layers"), arguments.get("layers")
+            if type(count) is not int or not isinstance(flat, list) or not 0 < count < len(flat):
+                raise ValueError("the file's Seq2Seq does not divide into an encoder and a decoder")
+            arguments["layers"] = [flat[:count], flat[count:]]
         if "reset_cells" in accepted:  # neon leaves out an argument that has its default there
             arguments.setdefault("reset_cells", False)
         try:
@@ -213,6 +218,8 @@ def _sample_shape(shape: Any, first: Any) -> Any:
     while isinstance(first, Sequential) and first.layers:
         first = first.layers[0]
     branches = getattr(first, "layers", None)
+    if isinstance(first, layers.Seq2Seq) and isinstance(shape, tuple) and len(shape) == 4:
+        shape = [shape[:2], shape[2:]]  # the encoder's and the decoder's
     if isinstance(shape, list):
         readers = branches if branches and len(branches) == len(shape) else [first] * len(shape)
         return [_sample_shape(*pair) for pair in zip(shape, readers, strict=True)]

@@ -16,7 +16,6 @@ from neonish.core.tensor import Tensor
 from neonish.ops.operands import as_tensor
 from neonish.transforms.cost import cross_entropy
 from neonish.transforms.suitability import (
-    outside_unit_range,
     require_binary_targets,
     require_one_class,
     require_probabilities,
@@ -93,10 +92,7 @@ class LogLoss(Metric):
 
 
 class TopKMisclassification(Metric):
-    """The log loss, the top-1 error and the top-k error. A tie earns its share of the credit.
-
-    Outputs that are not probabilities have errors, but a log loss of NaN.
-    """
+    """The log loss, the top-1 error and the top-k error. A tie earns its share of the credit."""
 
     def __init__(self, k: int) -> None:
         if k < 1:
@@ -106,14 +102,12 @@ class TopKMisclassification(Metric):
 
     def __call__(self, y: Tensor, t: Tensor) -> list[Tensor]:
         y, t = _by_class("TopKMisclassification", y, t)
+        require_probabilities("TopKMisclassification", y, "Softmax() or Logistic()")
         truth = t if t.labels is not None else ops.one_hot(labels_of(t), y.shape[-1])
         own = ops.where(truth, y, 0).sum(-1, keepdims=True)
         ahead, level = (rank.astype(y.dtype).sum(-1) for rank in (y > own, y == own))
         credits = [ops.clip((k - ahead) / level, 0, 1) for k in (1, self.k)]
-        loss = cross_entropy(y, t)
-        if not y.logits:
-            loss = ops.where(outside_unit_range(y).astype(y.dtype).max(-1) > 0, math.nan, loss)
-        return [loss, *(ops.where(_has_nan(y), 1, 1 - won) for won in credits)]
+        return [cross_entropy(y, t), *(ops.where(_has_nan(y), 1, 1 - won) for won in credits)]
 
 
 class PrecisionRecall(Metric):
@@ -198,14 +192,3 @@ def pooled(measure: Callable[..., Any], totals: np.ndarray) -> np.ndarray:
 
 def _pools_counts(metric: Any) -> TypeGuard[PrecisionRecall]:
     return type(metric).__call__ is PrecisionRecall.__call__
-
-
-def trunk_of(parts: Any) -> Any:
-    return parts[0] if type(parts) in (list, tuple) else parts
-
-
-def metric_sums(metric: Callable[..., Any], y: Any, t: Any) -> list[Tensor]:
-    *sums, count = totals = batch_totals(metric, trunk_of(y), trunk_of(t))
-    if _pools_counts(metric):
-        sums = [ratio * count for ratio in metric._ratios(totals[:-1].reshape(3, -1))]
-    return [*sums, count]

@@ -18,15 +18,11 @@ from neonish.ops.operands import refuse
 _ONE = 1.01  # and the rounding of a 16-bit product
 
 
-def outside_unit_range(x: Tensor) -> Tensor:
-    return (x < 0) | (x > _ONE)
-
-
 def require_probabilities(who: str, y: Tensor, activation: str) -> None:
     """Each output is a probability."""
     if not y.logits:
         problem = f"end the model with {activation}, since it takes probabilities and not logits"
-        require_all(who, ~outside_unit_range(y), f"{problem}: an output is outside [0, 1]")
+        require_all(who, ~((y < 0) | (y > _ONE)), f"{problem}: an output is outside [0, 1]")
 
 
 def require_distributions(who: str, y: Tensor, t: Tensor) -> None:

@@ -40,7 +40,8 @@ from neonish.transforms import (
     Softmax,
     SumSquared,
 )
-from tests.neon.helpers import assert_close, gradients, normal
+from neonish.util.persist import load_obj
+from tests.neon.helpers import GOLDEN, assert_close, gradients, normal
 
 ONE_WAY = {
     "rnn": lambda **k: Recurrent(5, **k),
@@ -253,3 +254,13 @@ def test_seq2seq_refuses_what_does_not_fit(cpu):
         Seq2Seq([[GRU(3)], [GRU(4)]])
     with pytest.raises(ValueError, match="get_prev_target"), autograd.record():
         Seq2Seq([[GRU(3)], [GRU(3)]])(normal(1, 2, 3))
+
+
+def test_a_seq2seq_that_neon_saved_loads(cpu):
+    path = GOLDEN / "seq2seq_by_neon.prm"
+    model, entries = Model(path), load_obj(path)["model"]["config"]["layers"]
+    encoder, decoder = (half.layers for half in model.layers.layers)
+    assert (len(encoder), len(decoder)) == (1, 4)
+    for layer, entry in zip([*encoder, *decoder[:2]], entries, strict=False):
+        assert_close(layer.W, entry["params"]["W"])
+    assert_close(model.get_outputs(normal(2, 6, 3)).sum(-1), np.ones((2, 6)))
