@@ -49,11 +49,13 @@ def costs(make_data):
         return model.fit(make_data(), cost=cost, optimizer=optimizer, num_epochs=2).costs
 
 
-@pytest.mark.parametrize(
-    "make", [lambda: (X, Y), lambda: list(pairs()), lambda: pairs, Refilling, torch_loader]
-)
+@pytest.mark.parametrize("make", [lambda: list(pairs()), lambda: pairs, Refilling, torch_loader])
 def test_any_iterable_trains_like_arrays(make):
     assert costs(make) == costs(lambda: ArrayIterator(X, Y, 3))
+
+
+def test_plain_arrays_train_like_an_iterator_that_shuffles():
+    assert costs(lambda: (X, Y)) == costs(lambda: ArrayIterator(X, Y, 3, shuffle=True))
 
 
 def test_batches_are_copied_from_a_source_that_refills_them(cpu):
