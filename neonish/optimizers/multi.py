@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from neonish.core.configurable import Configurable
 from neonish.core.tensor import Tensor
 from neonish.optimizers.base import Optimizer
 from neonish.optimizers.schedules import Progress
@@ -40,12 +41,20 @@ class MultiOptimizer(Optimizer):
         return next(self.optimizer_mapping[k] for k in keys if k and k in self.optimizer_mapping)
 
     def warn_of_unused_keys(self, params: Iterable[Tensor]) -> None:
-        """Warn of the keys that are the name or the class of none of these parameters' layers."""
+        """A class that the model lacks is common in neon's scripts. Any other key is a mistake."""
         known = {"default", *(key for param in params for key in (param.layer, param.layer_class))}
-        if unused := [repr(key) for key in self.optimizer_mapping if key not in known]:
+        unused = [key for key in self.optimizer_mapping if key not in known]
+        classes = {kind.__name__ for kind in _subclasses(Configurable)} if unused else set()
+        if unknown := [repr(key) for key in unused if key not in classes]:
+            raise ValueError(
+                f"MultiOptimizer: no layer with parameters is called {' or '.join(unknown)}, nor "
+                "is any class; correct or remove that entry. The keys can be "
+                f"{', '.join(sorted(filter(None, known)))}"
+            )
+        if unused:
             warnings.warn(
-                f"MultiOptimizer: no layer with parameters is called {' or '.join(unused)}, so "
-                "that entry changes nothing",
+                f"MultiOptimizer: the model has no {' or '.join(unused)} with parameters, so that "
+                "entry changes nothing",
                 stacklevel=2,
             )
 
@@ -82,3 +91,7 @@ class MultiOptimizer(Optimizer):
         for optimizer, share in shares.items():
             optimizer.refuse_own_optimize("MultiOptimizer")
             optimizer.update(list(share), list(share.values()))
+
+
+def _subclasses(kind: type) -> list[type]:
+    return [found for sub in kind.__subclasses__() for found in (sub, *_subclasses(sub))]

@@ -108,12 +108,17 @@ class Position:
 
     def _is_new_run(self) -> bool:
         model, journal = self.model, self.model.journal
+        if not journal.epochs and 0 < self.num_epochs < model.epoch_index:
+            raise ValueError(  # neon's files do not say what they were trained on
+                f"fit: num_epochs ({self.num_epochs}) is a total, and the model has had "
+                f"{model.epoch_index}. To train that many more, set model.epoch_index = 0"
+            )
         if not self.num_epochs or not any(epoch.is_complete for epoch in journal.epochs):
-            return False  # neon's files, for one, do not say what they were trained on
+            return False
         if model.epoch_index < self.num_epochs:
             return not model.epoch_index  # which the user has set back
         if journal.is_resuming:
-            return self._is_other
+            return self._identity not in journal.requests if journal.requests else self._is_other
         has_digest = not self._identity.endswith(":")
         return self._is_other or not has_digest or journal.optimizer is not self.optimizer
 

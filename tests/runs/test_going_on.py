@@ -39,6 +39,17 @@ def test_a_second_stage_trains_although_its_total_is_reached(path):
     assert len(small.fit(model, 1, train=list(small.data().batches())).epochs) == 1
 
 
+def test_a_stream_is_other_data_than_the_arrays_of_a_checkpoint(path):
+    trained(path)
+    assert len(small.fit(Model(path), 1, train=small.data(seed=1).batches).epochs) == 1
+
+
+def test_a_lower_total_is_refused_where_the_earlier_data_is_unknown(path):
+    model = Model(trained(path).serialize())
+    with pytest.raises(ValueError, match=r"has had 3\. .*model\.epoch_index = 0"):
+        small.fit(model, 2)
+
+
 def test_a_higher_total_goes_on_counting_with_any_data(path):
     history = small.fit(trained(path), 4, train=small.data(seed=1))
     assert [epoch.index for epoch in history.epochs] == [3]
