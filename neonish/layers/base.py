@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any, ClassVar
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from neonish.core import tree
 from neonish.core.configurable import Configurable
 from neonish.core.context import Stream, attributed_to, context, scoped
 from neonish.core.layout import Shape
+from neonish.core.locks import fork_safe_lock
 from neonish.core.optimizer_state import state_of
 from neonish.core.sequences import Sequences
 from neonish.core.tensor import Tensor
@@ -29,6 +31,7 @@ from neonish.ops.operands import as_tensor, backend_of
 from neonish.ops.sequences import with_lengths
 
 _taps: ContextVar[dict[str, Any] | None] = ContextVar("taps", default=None)
+_stream_turns: WeakKeyDictionary[Layer, Any] = WeakKeyDictionary()
 _used: ContextVar[dict[Tensor, None] | None] = ContextVar("used_parameters", default=None)
 
 
@@ -48,12 +51,14 @@ def streaming(net: Layer, stream: Stream, continues: bool, start: int = 0) -> It
     """A block for one pass of `net` over some data, from batch number `start` on.
 
     If each batch `continues` the one before, recurrent layers carry state from one to the next.
+    They hold the state of one stream, so threads that predict take turns by the pass.
     """
-    if continues and not start:
-        for layer in net.walk():
+    is_shared = continues and stream == "inference"
+    with _stream_turns.setdefault(net, fork_safe_lock()) if is_shared else nullcontext():
+        for layer in net.walk() if continues and not start else ():
             layer._start_stream(stream)
-    with scoped(stream=stream if continues else None):
-        yield
+        with scoped(stream=stream if continues else None):
+            yield
 
 
 @contextmanager
