@@ -16,7 +16,7 @@ from typing import Any
 from neonish import ops
 from neonish.core import replay
 from neonish.core.context import attributed_to, context, scoped
-from neonish.core.tape import backpropagate
+from neonish.core.tape import differentiate
 from neonish.core.tensor import Tensor
 from neonish.ops.gradient_store import store_gradient
 
@@ -68,29 +68,57 @@ def backward(head: Tensor, head_gradient: Any = None, retain_graph: bool = False
     The head gradient is ones unless one is given. Saved activations are freed on the way, unless
     `retain_graph` asks to keep them for another call.
     """
-    for leaf, gradient in _leaf_gradients(head, head_gradient, retain_graph).items():
+    if not context.trace:
+        head.backend.eager_audit.look_at_loss(head)
+    for leaf, gradient in _differentiate(head, head_gradient, None, retain_graph).items():
         with scoped(recording=False), attributed_to(leaf.layer, "bprop"):
             store_gradient(leaf, gradient)
 
 
 def gradients(
-    head: Tensor, leaves: Iterable[Tensor], head_gradient: Any = None, retain_graph: bool = False
+    head: Tensor,
+    leaves: Iterable[Tensor],
+    head_gradient: Any = None,
+    retain_graph: bool = False,
+    create_graph: bool = False,
 ) -> list[Any]:
     """Return the gradient of `head` for each of `leaves`, or None where it has no influence.
 
-    The results are constants, also inside `record`: there are no second derivatives.
+    Those may be any tensors that `head` was computed from. With `create_graph` the gradients are
+    recorded in turn, and the graph is retained: a gradient penalty needs that. Without it, a
+    `backward` that comes to one of them is an error, unless it was detached.
     """
-    found = _leaf_gradients(head, head_gradient, retain_graph)
-    return [found.get(leaf) for leaf in leaves]
+    wanted = list(leaves)
+    retain = retain_graph or create_graph
+    found = _differentiate(head, head_gradient, wanted, retain, create_graph)
+    results = [found.get(leaf) for leaf in wanted]
+    return results if create_graph else _without_history(results, head_gradient)
 
 
-def _leaf_gradients(head: Tensor, head_gradient: Any, retain: bool) -> dict[Tensor, Any]:
+def _without_history(results: list[Any], head_gradient: Any) -> list[Any]:
+    """Mark gradients as such. Each gets memory of its own, since `g *= 0.5` changes it."""
+    taken = {id(head_gradient)}
+    for i, gradient in enumerate(results):
+        if isinstance(gradient, Tensor):
+            results[i] = ops.detach(gradient) if id(gradient) in taken else gradient.alias()
+            results[i]._is_gradient = True
+            taken.add(id(gradient))
+    return results
+
+
+def _differentiate(
+    head: Tensor,
+    head_gradient: Any,
+    wanted: list[Tensor] | None,
+    retain: bool,
+    create_graph: bool = False,
+) -> dict[Tensor, Any]:
     if not head.requires_grad:
         raise RuntimeError(
             "backward: this tensor was not computed inside autograd.record() from a parameter, "
             "or from any tensor on which attach_grad() was called"
         )
-    with head.backend, scoped(recording=False), attributed_to(None, "bprop"):
+    with head.backend, scoped(recording=create_graph), attributed_to(None, "bprop"):
         if head_gradient is None:
             seed = ops.full(head.shape, 1, head.dtype)
         else:
@@ -99,5 +127,5 @@ def _leaf_gradients(head: Tensor, head_gradient: Any, retain: bool) -> dict[Tens
             raise ValueError(
                 f"backward: the head gradient has shape {seed.shape}, the tensor {head.shape}"
             )
-    replay.current().ran_backward = True
-    return backpropagate(head, seed, retain)
+    replay.current().ran_backward |= not create_graph  # then the real backward is still to come
+    return differentiate([(head, seed)], wanted, retain, create_graph)

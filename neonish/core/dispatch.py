@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
+from neonish.core.annotations import propagate
 from neonish.core.context import context, current_backend
+from neonish.core.decomposition import runs_whole
 from neonish.core.graph import Node
 from neonish.core.op import OPS
-from neonish.core.tape import Record
+from neonish.core.tape import Record, is_recorded
 from neonish.core.tensor import Tensor
 
 
@@ -34,7 +36,14 @@ def apply_many(name: str, *inputs: Tensor, **attrs: Any) -> tuple[Tensor, ...]:
     results = inferred if isinstance(inferred, tuple) else (inferred,)
     node = Node(name, values, results, attrs, origin)
 
-    outputs = trace.add(node) if trace else backend.execute(node, inputs)
-    if context.recording and op.gradient and any(tensor.requires_grad for tensor in inputs):
-        Record(op, inputs, outputs, attrs)
+    if op.composite and not trace and not runs_whole(backend, node):
+        with backend:
+            outputs = op.expand(*inputs, **attrs)
+    else:
+        outputs = trace.add(node) if trace else backend.execute(node, inputs)
+        # In a recorded backward pass, an op without a gradient must raise, not stop it.
+        if (op.gradient or op.decompose or origin.phase == "bprop") and is_recorded(inputs):
+            Record(op, inputs, outputs, attrs)
+    if outputs:
+        propagate(node, inputs, outputs[0])
     return outputs

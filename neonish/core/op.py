@@ -1,8 +1,8 @@
-"""The op table. An entry is a shape rule and a gradient; kernels belong to the backends."""
+"""The op table. An entry says what an op means; kernels belong to the backends."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Union
 
@@ -35,16 +35,33 @@ class Op:
     """One entry of the table.
 
     `infer(*values, **attrs)` validates a call and returns its output `Value` (or a tuple).
+
     `gradient(saved, *output_gradients)` returns one `Gradient` per input, written with ops; an
-    output that nothing depends on has the gradient None. An op without a rule stops gradients.
+    output that nothing depends on has the gradient None.
+
+    `decompose(*tensors, **attrs)` computes the op from other ops. It gives the gradient where there
+    is no rule, and takes the rule's place for a second derivative. An op with neither of the two
+    stops gradients.
     """
 
     name: str
     infer: Callable[..., Value | tuple[Value, ...]]
     gradient: Callable[..., Sequence[Gradient]] | None = None
+    decompose: Callable[..., Tensor | tuple[Tensor, ...]] | None = None
+    #: The decomposition is all there is: it runs, unless a kernel or an override claims the op.
+    composite: bool = False
+    differentiable_once: bool = False  # the tape cannot follow its gradient rule
     flops: Callable[[Node], int] | None = None  # of the direct algorithm, where it is notable
+    #: The inputs whose first two axes, if they keep their sizes, are those of the first output.
+    keeps_steps: Callable[[Node], Iterable[int]] = lambda node: ()
     elementwise: bool = False
     communicates: bool = False  # with other processes: never dropped, merged or hoisted
+
+    def expand(self, *inputs: Tensor, **attrs: Any) -> tuple[Tensor, ...]:
+        """The outputs, by the decomposition."""
+        assert self.decompose
+        made = self.decompose(*inputs, **attrs)
+        return made if isinstance(made, tuple) else (made,)
 
 
 OPS: dict[str, Op] = {}
@@ -58,6 +75,17 @@ def define(
 ) -> None:
     assert name not in OPS, f"{name} is defined twice"
     OPS[name] = Op(name, infer, gradient, **traits)
+
+
+def tape_only(
+    name: str, gradient: Callable[..., Sequence[Any]] | None, differentiable_once: bool = True
+) -> Op:
+    """An op that is recorded for its gradient, but is in no graph and not in the table."""
+
+    def infer(*values: Value) -> Value:
+        raise AssertionError(f"{name} is on the tape only")
+
+    return Op(name, infer, gradient, differentiable_once=differentiable_once)
 
 
 def count_flops(node: Node) -> int:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import traceback
-import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -12,7 +11,7 @@ import numpy as np
 
 import neonish  # operators are ops, and ops are built on tensors: they are looked up when called
 from neonish.core import dlpack
-from neonish.core.context import context
+from neonish.core.context import context, current_backend
 from neonish.core.layout import PLAIN, Layout, Shape
 from neonish.core.remembered import Remembered
 from neonish.core.revision import Revised
@@ -34,26 +33,37 @@ def _operator(op: str, reflected: bool = False) -> Callable[..., Tensor]:
 
 
 def _augmented(op: str, sign: str) -> Callable[..., Tensor]:
-    """`w -= step` rebinds the name, so as an update of a parameter it would do nothing."""
+    """`x -= y`: an update of a parameter or a gradient, and of other tensors `x = x - y`."""
 
     def method(self: Tensor, other: Any) -> Tensor:
-        if self.grad_mode and not (context.recording or context.origin.layers):
-            warnings.warn(
-                f"`{sign}=` makes a new tensor, and leaves the parameter as it was; to update it, "
-                f"write w.set(w {sign} ...)",
-                stacklevel=2,
+        result = getattr(neonish.ops, op)(self, other)
+        if context.origin.layers or not (self.grad_mode or self.layer or self._is_gradient):
+            return result
+        if not context.recording:
+            return self.set(result)
+        if not self.is_placeholder:
+            raise RuntimeError(
+                f"`{sign}=` on a parameter or a gradient inside autograd.record(): move an update "
+                f"out of the block, or for a new tensor write y = x {sign} ..."
             )
-        return getattr(neonish.ops, op)(self, other)
+        return result
 
     return method
+
+
+def _unpickled(array: np.ndarray, fields: dict[str, Any]) -> Tensor:
+    tensor = current_backend().array(array, array.dtype)
+    vars(tensor).update(fields)
+    return tensor
 
 
 class Tensor(Revised):
     """An array on a backend, with NumPy's operators. Make one with `backend.array`.
 
     Ops never return views: the result is a new tensor, or where there is nothing to do (a reshape
-    to the same shape, say) the input itself. Only `set` and item assignment change one in place;
-    `x += y` makes a new one.
+    to the same shape, say) the input itself. `set` and item assignment change one in place. So
+    does `w -= step` on a parameter or a gradient, outside a layer; any other `x += y` makes a new
+    tensor. A tensor is pickled without its history, and unpickled onto the current backend.
     """
 
     __array_ufunc__ = None  # so that `array * tensor` comes to us
@@ -62,14 +72,15 @@ class Tensor(Revised):
     layer: str | None = None  # and the layer's name
     layer_class: str | None = None  # and its class
     lengths: Tensor | None = None  # of a padded batch of sequences: the real steps of each row
-    source: tuple[Record, int] | None = None  # the recorded call that made it, and which output
     whole_shape: Shape | None = None  # if it is one worker's shard: the shape that all add up to
     grad_mode: Literal["write", "add"] | None = None
+    _source: tuple[Record, int] | None = None
+    _expiry: Callable[[], bool] | None = None  # of a history that it got by assignment
+    _is_gradient = False  # and has no history, so that a `backward` must not come to it
     _logits: tuple[str, Remembered] | None = None
     _labels: Remembered | None = None
     _grad: Any = None
     _frozen = False
-    _optimizer_state: dict[str, Tensor] | None = None
 
     def __init__(
         self, backend: Backend, value: Value, buffer: Buffer | None = None, layout: Layout = PLAIN
@@ -116,11 +127,22 @@ class Tensor(Revised):
     asnumpyarray = get
 
     def set(self, values: Any) -> Tensor:
-        """Overwrite the contents with a tensor, an array or a number, which is broadcast."""
-        neonish.ops.assign(self, values)
+        """Overwrite the contents with a tensor, an array or a number, which is broadcast.
+
+        This stores the values alone, as for state or an update. `x[...] = y` carries gradients.
+        """
+        neonish.ops.mutation.store(self, values)
         return self
 
-    fill = copy = copy_from = set  # neon's names
+    fill = copy_from = set  # neon's names
+
+    def copy(self, source: Any = None) -> Tensor:
+        """A new tensor with the same values. With a `source` it is `set`, as in neon."""
+        return neonish.ops.copy(self) if source is None else self.set(source)
+
+    def tolist(self) -> Any:
+        """The elements, as nested Python lists."""
+        return self.get().tolist()
 
     def item(self) -> Any:
         """The one element, as a Python number."""
@@ -138,20 +160,27 @@ class Tensor(Revised):
             self._buffer, self.layout = self.backend.convert(self, PLAIN).buffer, PLAIN
 
     def move_to(self, backend: Backend) -> None:
-        """Move this very tensor, with its gradient and optimizer state, to another backend."""
+        """Move this very tensor, with its gradient, to another backend."""
         if backend is not self.backend:
             moved = backend.array(self.get())
             self.backend, self.value = backend, moved.value
             self._buffer, self.layout = moved.buffer, moved.layout
             self.revise()
-        for companion in (self._grad, *self.optimizer_state.values()):
-            if companion is not None:
-                companion.move_to(backend)
+        if self._grad is not None:
+            self._grad.move_to(backend)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         if copy is False:
             raise ValueError("a tensor cannot become a NumPy array without a copy")
+        if context.recording and self.requires_grad:
+            raise RuntimeError(
+                "a NumPy array made from this tensor would drop its gradient. Compute with "
+                "neonish.ops, or for the values alone use x.get()"
+            )
         return np.asarray(self.get(), dtype)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        return neonish.ops.numpy_functions.call(function, args, kwargs)
 
     def __dlpack__(
         self,
@@ -195,16 +224,23 @@ class Tensor(Revised):
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if spec else repr(self)
 
+    def _own_fields(self) -> dict[str, Any]:
+        """What a copy has in common with this tensor, beside its values."""
+        names = "name", "layer", "layer_class", "lengths", "whole_shape", "grad_mode", "_frozen"
+        return {name: getattr(self, name) for name in names}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickled, (self.get(), self._own_fields())
+
+    def __copy__(self) -> Tensor:
+        return self.__deepcopy__({})
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         twin = self.backend.array(self.get(), self.dtype)
-        twin.name, twin.layer, twin.whole_shape = self.name, self.layer, self.whole_shape
-        twin.layer_class = self.layer_class
-        twin.grad_mode, twin._frozen = self.grad_mode, self._frozen
-        for key, state in self.optimizer_state.items():
-            twin.optimizer_state[key] = state.__deepcopy__(memo)
+        vars(twin).update(self._own_fields())
         return twin
 
-    # What it was made from, which gives a cross-entropy a more exact way
+    # Annotations, beside `lengths`: see `neonish.core.annotations`
 
     @property
     def logits(self) -> tuple[str, Tensor] | None:
@@ -234,6 +270,17 @@ class Tensor(Revised):
 
     # Gradients
 
+    @property
+    def source(self) -> tuple[Record, int] | None:
+        """The recorded call that made it, and which of its outputs it is. Provisional."""
+        if self._expiry and self._expiry():
+            self._source = self._expiry = None
+        return self._source
+
+    @source.setter
+    def source(self, source: tuple[Record, int] | None) -> None:
+        self._source, self._expiry = source, None
+
     def attach_grad(self, mode: Literal["write", "add"] = "write") -> None:
         """Have `backward` overwrite `grad`, or with "add" add to it."""
         if mode not in ("write", "add"):
@@ -248,7 +295,15 @@ class Tensor(Revised):
         """The gradient that `backward` left (at first zeros), or None without `attach_grad`."""
         if self._grad is None and self.grad_mode:
             self._grad = self.backend.zeros(self.shape, self.dtype)
+            self._grad._is_gradient = True
         return self._grad
+
+    @grad.setter
+    def grad(self, values: Any) -> None:
+        if not self.grad_mode:
+            raise AttributeError("this tensor has no gradient: call attach_grad() first")
+        if values is not self.grad:  # as it is after `w.grad *= 0.5`
+            self.grad.set(0 if values is None else values)
 
     @property
     def frozen(self) -> bool:
@@ -265,13 +320,6 @@ class Tensor(Revised):
     def requires_grad(self) -> bool:
         """Does `backward` pass a gradient to it, or through it?"""
         return self.source is not None or (self.grad_mode is not None and not self._frozen)
-
-    @property
-    def optimizer_state(self) -> dict[str, Tensor]:
-        """What optimizers keep for this parameter. It travels with it, to files and backends."""
-        if self._optimizer_state is None:
-            self._optimizer_state = {}
-        return self._optimizer_state
 
     def backward(self, head_gradient: Any = None, retain_graph: bool = False) -> None:
         """See `neonish.autograd.backward`."""
@@ -306,6 +354,23 @@ class Tensor(Revised):
     max, min = _operator("max"), _operator("min")
     argmax, argmin = _operator("argmax"), _operator("argmin")
     astype, take, detach = _operator("cast"), _operator("take"), _operator("detach")
+    std, any, all, cumsum = (
+        _operator("std"),
+        _operator("any"),
+        _operator("all"),
+        _operator("cumsum"),
+    )
+    argsort, topk, norm = _operator("argsort"), _operator("topk"), _operator("norm")
+    squeeze, swapaxes, repeat = _operator("squeeze"), _operator("swapaxes"), _operator("repeat")
+    abs, sqrt, square = _operator("abs"), _operator("sqrt"), _operator("square")
+    exp, log, sin, cos = _operator("exp"), _operator("log"), _operator("sin"), _operator("cos")
+    floor, round, clip = _operator("floor"), _operator("round"), _operator("clip")
+    tanh, sigmoid, relu = _operator("tanh"), _operator("sigmoid"), _operator("relu")
+    softmax, log_softmax = _operator("softmax"), _operator("log_softmax")
+
+    def ravel(self) -> Tensor:
+        """All elements along one axis. `neonish.ops.flatten` keeps the axis of the samples."""
+        return self.reshape(-1)
 
     def __setitem__(self, key: Any, values: Any) -> None:
         neonish.ops.assign(self, values, key)
@@ -316,7 +381,8 @@ class Tensor(Revised):
 
     def transpose(self, *axes: Any) -> Tensor:
         """See `neonish.ops.transpose`."""
-        return neonish.ops.transpose(self, axes[0] if len(axes) == 1 else axes or None)
+        is_sequence = len(axes) == 1 and not isinstance(axes[0], (int, np.integer))
+        return neonish.ops.transpose(self, axes[0] if is_sequence else axes or None)
 
     @property
     def T(self) -> Tensor:

@@ -182,10 +182,7 @@ class GraphLayer(Layer):
             return [draw(op, self.be.random_state, **attrs)]
         if "dtype" in attrs and is_float(np.dtype(attrs["dtype"])):
             attrs["dtype"] = self.be.dtype.name
-        outputs = apply_many(op, *inputs, **attrs)
-        if op == "sigmoid" or (op == "softmax" and attrs["axis"] == inputs[0].ndim - 1):
-            outputs[0].logits = op, inputs[0]
-        return outputs
+        return apply_many(op, *inputs, **attrs)
 
 
 def _as_type(x: Tensor, dtype: np.dtype) -> Tensor:
@@ -215,29 +212,7 @@ def _infer(step: Step, known: list[Value], batch: int) -> Sequence[Value]:
     outputs = inferred if isinstance(inferred, tuple) else (inferred,)
     for value in outputs:
         _sizes(value.shape)
-    if not stays_in_bounds(step.op, inputs, outputs[0], attrs):
-        raise ValueError(f"{attrs} does not fit the inputs {inputs}")
     return outputs
-
-
-def stays_in_bounds(op: str, inputs: list[Value], y: Value, attrs: dict[str, Any]) -> bool:
-    """What the public functions of `ops` see to, and shape rules and kernels take for granted."""
-    if "axis" in attrs and not all(0 <= i < inputs[0].ndim for i in np.ravel(attrs["axis"])):
-        return False
-    if op == "reshape":
-        return inputs[0].size == y.size
-    if op == "transpose":
-        return sorted(attrs["axes"]) == list(range(inputs[0].ndim))
-    if op == "matmul":
-        return inputs[0].shape[:-2] == inputs[1].shape[:-2]
-    if op in ("slice", "unslice"):
-        whole, part = (inputs[0], y) if op == "slice" else (y, inputs[0])
-        axes = list(zip(attrs["start"], attrs["step"], part.shape, whole.shape, strict=True))
-        return not part.size or all(
-            0 <= start < size and 0 <= start + (count - 1) * step < size
-            for start, step, count, size in axes
-        )
-    return True
 
 
 def _sizes(items: Any) -> Shape:
@@ -278,7 +253,8 @@ def decode_attribute(item: Any) -> Any:
 
 def _decode_step(entry: Any) -> Step:
     op = entry["op"]
-    if op != ARANGE and (op not in OPS or OPS[op].communicates or op == "convert" or "_grad" in op):
+    of_backward = "_grad" in op and op != "take_grad"  # which is also `scatter_add`
+    if op != ARANGE and (op not in OPS or OPS[op].communicates or op == "convert" or of_backward):
         raise ValueError(f"{op!r} is not an op of inference in this version")
     attrs = {
         decode_attribute(name): decode_attribute(item) for name, item in entry["attrs"].items()

@@ -19,6 +19,7 @@ from neonish import autograd
 from neonish.compiler.simplify import drop_dead_nodes
 from neonish.core import tree
 from neonish.core.context import stateless
+from neonish.core.decomposition import expand_composites
 from neonish.core.graph import Node, Value
 from neonish.core.sequences import Sequences
 from neonish.core.tensor import Tensor
@@ -114,7 +115,7 @@ def fit_line(items: Sequence[Any], sizes: Sequence[int]) -> Any:
 def _trace(model: Model, inputs: _Inputs, rows: int) -> Traced:
     with autograd.predict_mode(), stateless():
         traced = trace(model.be, model, inputs.batch(rows))
-    traced.graph = drop_dead_nodes(replace(traced.graph, updates={}))
+    traced.graph = drop_dead_nodes(expand_composites(replace(traced.graph, updates={})))
     return traced
 
 

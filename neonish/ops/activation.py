@@ -2,21 +2,43 @@
 
 from __future__ import annotations
 
+import math
+
+import numpy as np
+
 from neonish.core.dispatch import apply
 from neonish.core.graph import Value
 from neonish.core.op import define
 from neonish.core.tensor import Tensor
-from neonish.ops.elementwise import define_elementwise, exp, expm1, where
+from neonish.ops.elementwise import define_elementwise, erf, exp, expm1, where
 from neonish.ops.indexing import as_indices, require_in_range, take
 from neonish.ops.operands import Operand, as_tensor, floats, is_float, one_axis, refuse
+from neonish.ops.rules import (
+    first_input,
+    over_features,
+    require_axes,
+    require_floats,
+    require_indices,
+)
 
-define_elementwise("relu", lambda dy, y, x: apply("relu_grad", dy, y))
-define_elementwise("relu_grad")  # (dy, y): 0 where y <= 0, and dy elsewhere
-define_elementwise("sigmoid", lambda dy, y, x: dy * y * (1 - y))
-define_elementwise("tanh", lambda dy, y, x: dy * (1 - y * y))
-define_elementwise("softplus", lambda dy, y, x: dy * sigmoid(x))
-define_elementwise("gelu", lambda dy, y, x, **attrs: apply("gelu_grad", dy, x, **attrs))
-define_elementwise("gelu_grad")  # (dy, x)
+
+def _gelu_formula(x: Tensor, approximate: str) -> Tensor:
+    if approximate == "tanh":
+        return x * sigmoid(2 * math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x))
+    return x * (0.5 + 0.5 * erf(x * math.sqrt(0.5)))
+
+
+# fmt: off
+define_elementwise("relu", "float", lambda dy, y, x: apply("relu_grad", dy, y))
+# (dy, y): 0 where y <= 0, and dy elsewhere
+define_elementwise("relu_grad", "float float", lambda ddx, dx, dy, y: apply("relu_grad", ddx, y))
+define_elementwise("sigmoid", "float", lambda dy, y, x: dy * y * (1 - y))
+define_elementwise("tanh", "float", lambda dy, y, x: dy * (1 - y * y))
+define_elementwise("softplus", "float", lambda dy, y, x: dy * sigmoid(x))
+define_elementwise("gelu", "float", lambda dy, y, x, **attrs: apply("gelu_grad", dy, x, **attrs),
+    decompose=_gelu_formula)
+define_elementwise("gelu_grad", "float float")  # (dy, x)
+# fmt: on
 
 
 def relu(input: Operand) -> Tensor:
@@ -45,10 +67,31 @@ def gelu(input: Operand, approximate: str = "none") -> Tensor:
 
 def sigmoid(input: Operand) -> Tensor:
     """1 / (1 + exp(-x)). The result remembers x, for a cross-entropy that may follow."""
+    return apply("sigmoid", *floats(input))
+
+
+def silu(input: Operand) -> Tensor:
+    """x * sigmoid(x), also called swish."""
     (x,) = floats(input)
-    y = apply("sigmoid", x)
-    y.logits = "sigmoid", x
-    return y
+    return x * sigmoid(x)
+
+
+def hardsigmoid(input: Operand) -> Tensor:
+    """x / 6 + 1 / 2, held between 0 and 1."""
+    (x,) = floats(input)
+    return where(x <= -3, 0, where(x >= 3, 1, (x + 3) / 6))
+
+
+def hardswish(input: Operand) -> Tensor:
+    """x * hardsigmoid(x)."""
+    (x,) = floats(input)
+    return x * hardsigmoid(x)
+
+
+def mish(input: Operand) -> Tensor:
+    """x * tanh(softplus(x))."""
+    (x,) = floats(input)
+    return x * tanh(apply("softplus", x))
 
 
 def tanh(input: Operand) -> Tensor:
@@ -64,32 +107,32 @@ def softplus(input: Operand, beta: float = 1.0, threshold: float = 20.0) -> Tens
     return where(scaled > threshold, x, y if beta == 1 else y / beta)
 
 
-def _like_first(x: Value, *others: Value, **attrs: object) -> Value:
+def _infer_softmax(x: Value, axis: int) -> Value:
+    require_floats(x)
+    require_axes(x, axis)
     return Value(x.shape, x.dtype)
 
 
 define(
     "softmax",
-    _like_first,
+    _infer_softmax,
     lambda saved, dy: [
         saved.output * (dy - (dy * saved.output).sum(saved.attrs["axis"], keepdims=True))
     ],
+    keeps_steps=first_input,
 )
 define(
     "log_softmax",
-    _like_first,
+    _infer_softmax,
     lambda saved, dy: [dy - exp(saved.output) * dy.sum(saved.attrs["axis"], keepdims=True)],
+    keeps_steps=first_input,
 )
 
 
 def softmax(input: Operand, axis: int = -1) -> Tensor:
     """exp(x) / sum(exp(x)) along an axis. Along the last, the result remembers its logits."""
     (x,) = floats(input)
-    axis = one_axis("softmax", axis, x.ndim)
-    y = apply("softmax", x, axis=axis)
-    if axis == x.ndim - 1:
-        y.logits = "softmax", x
-    return y
+    return apply("softmax", x, axis=one_axis("softmax", axis, x.ndim))
 
 
 def log_softmax(input: Operand, axis: int = -1) -> Tensor:
@@ -99,11 +142,19 @@ def log_softmax(input: Operand, axis: int = -1) -> Tensor:
 
 
 def _infer_cross_entropy(logits: Value, labels: Value, ignore_index: int | None) -> Value:
-    if logits.shape[:-1] != labels.shape:
+    require_floats(logits)
+    require_indices(labels)
+    if not logits.ndim or logits.shape[:-1] != labels.shape:
         raise ValueError(
             f"logits {logits.shape} need labels {logits.shape[:-1]}, not {labels.shape}"
         )
     return Value(labels.shape, logits.dtype)
+
+
+def _cross_entropy_formula(logits: Tensor, labels: Tensor, ignore_index: int | None) -> Tensor:
+    hits = labels[..., None] == np.arange(logits.shape[-1])
+    losses = where(hits, -log_softmax(logits), 0).sum(-1)
+    return losses if ignore_index is None else where(labels == ignore_index, 0, losses)
 
 
 # (logits (..., C), labels (...)) -> a loss for each label; 0 for one outside [0, C) or ignored
@@ -111,8 +162,10 @@ define(
     "cross_entropy",
     _infer_cross_entropy,
     lambda saved, dy: [apply("cross_entropy_grad", *saved.inputs, dy, **saved.attrs)],
+    decompose=_cross_entropy_formula,
+    keeps_steps=over_features,
 )
-define("cross_entropy_grad", _like_first)  # (logits, labels, dy)
+define("cross_entropy_grad", lambda logits, labels, dy, **attrs: Value(logits.shape, logits.dtype))
 
 
 def label_losses(logits: Tensor, labels: Tensor, ignore_index: int | None = None) -> Tensor:

@@ -20,6 +20,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from neonish.core.annotations import inherit_lengths
 from neonish.core.context import context
 from neonish.core.dispatch import apply, apply_many
 from neonish.core.graph import Node, Value
@@ -27,9 +28,12 @@ from neonish.core.layout import Shape
 from neonish.core.op import Gradient, Saved, define
 from neonish.core.tensor import Tensor
 from neonish.ops.activation import softmax
+from neonish.ops.arrange import repeat
 from neonish.ops.elementwise import broadcast_to, where
+from neonish.ops.indexing import as_indices, require_in_range
 from neonish.ops.operands import BOOL, Operand, as_tensor, floats, is_float, refuse
-from neonish.ops.random import drop
+from neonish.ops.random import drawn_shape
+from neonish.ops.rules import require, require_floats
 
 ATTENTION, ATTENTION_GRAD = "scaled_dot_product_attention", "scaled_dot_product_attention_grad"
 T = TypeVar("T")
@@ -86,12 +90,17 @@ def _sizes(q: Value, k: Value, v: Value, heads_first: bool) -> Sizes:
 
 def _infer(q: Value, k: Value, v: Value, *rest: Value, heads_first: bool, **attrs: Any) -> Value:
     head = 1 if heads_first else 2
+    require(len(rest) <= 3, "it has too many inputs")
     if not q.ndim == k.ndim == v.ndim == 4 or k.shape[:3] != v.shape[:3]:
         raise ValueError(f"the keys {k.shape} and the values {v.shape} do not pair up")
     if any(q.shape[axis] != k.shape[axis] for axis in (0, head, 3)):
         raise ValueError(f"the queries {q.shape} do not suit the keys {k.shape}")
     scores = _sizes(q, k, v, heads_first)[:4]
-    mask, _, _ = optional_inputs(rest)
+    mask, state, first_row = optional_inputs(rest)
+    require_floats(q, k, v, mask)
+    require((state is None) == (attrs["keep"] == 1), "dropout, and only dropout, needs a state")
+    if state and first_row:
+        drawn_shape(state, first_row, scores)
     if mask and (mask.ndim != 4 or not _broadcasts(mask.shape, scores)):
         raise ValueError(f"the mask {mask.shape} does not broadcast to the scores {scores}")
     return Value((*q.shape[:3], v.shape[3]), q.dtype)
@@ -116,8 +125,34 @@ def _flops(node: Node) -> int:
     return 2 * products * math.prod(sizes[:4]) * (sizes.key_size + sizes.value_size)
 
 
+def _formula(
+    *inputs: Tensor, scale: float, is_causal: bool, keep: float, heads_first: bool
+) -> Tensor:
+    """With all the scores written out."""
+    order = (0, 1, 2, 3) if heads_first else (0, 2, 1, 3)
+    q, k, v = (x.transpose(order) for x in inputs[:3])
+    mask, state, first_row = optional_inputs(inputs[3:])
+    scores = q @ k.transpose(0, 1, 3, 2) * scale + (0 if mask is None else mask)
+    if is_causal:
+        scores = where(np.tri(*scores.shape[2:], dtype=bool), scores, -math.inf)
+    blind = scores.max(-1, keepdims=True) == -math.inf
+    weights = where(blind, 0, softmax(where(blind, 0, scores)))
+    if state is not None and first_row is not None:
+        threshold = round(keep * 2**32)
+        kept = apply("random_mask", state, first_row, shape=weights.shape, threshold=threshold)
+        weights = apply("dropout", weights, kept, scale=1 / keep if keep else 0.0)
+    return (weights @ v).transpose(order)
+
+
 # (q, k, v, [mask], [state, first_row]); attrs: scale, is_causal, keep, heads_first
-define(ATTENTION, _infer, _gradient, flops=_flops)
+define(
+    ATTENTION,
+    _infer,
+    _gradient,
+    decompose=_formula,
+    flops=_flops,
+    keeps_steps=lambda node: [] if node.attrs["heads_first"] else [0],
+)
 define(ATTENTION_GRAD, _infer_grad, flops=_flops)  # (dy, the same) -> dq, dk, dv
 
 
@@ -146,27 +181,15 @@ def attend(
 ) -> Tensor:
     """Attention on tensors of four axes. If `keep` < 1, dropout advances the random `state`."""
     scale = 1 / math.sqrt(max(q.shape[-1], 1)) if scale is None else float(scale)
-    if mask is not None and mask.requires_grad and context.recording:
-        order = (0, 1, 2, 3) if heads_first else (0, 2, 1, 3)
-        q, k, v = (x.transpose(order) for x in (q, k, v))
-        weights = _weights(q @ k.transpose(0, 1, 3, 2) * scale + mask, is_causal)
-        if state is not None and keep < 1:
-            weights = drop(weights, keep, 1 / keep if keep else 0, state)
-        return (weights @ v).transpose(order)
     rest = [] if mask is None else [mask]
     if state is not None and keep < 1:
         rest += [state + 0, q.backend.first_row]  # a copy, for the gradient to draw from as well
         state.set(state + np.array([0, 0, 1]))
-    attrs = {"scale": scale, "is_causal": bool(is_causal), "keep": float(keep)}
+    attrs: dict[str, Any] = {"scale": scale, "is_causal": bool(is_causal), "keep": float(keep)}
+    if mask is not None and mask.requires_grad and context.recording:
+        # The gradient of a learned mask is as large as the scores in any case.
+        return _formula(q, k, v, *rest, **attrs, heads_first=heads_first)
     return apply(ATTENTION, q, k, v, *rest, **attrs, heads_first=heads_first)
-
-
-def _weights(scores: Tensor, is_causal: bool) -> Tensor:
-    """P, written out. The gradient of a learned mask is as large as the scores in any case."""
-    if is_causal:
-        scores = where(np.tri(*scores.shape[2:], dtype=bool), scores, -math.inf)
-    blind = scores.max(-1, keepdims=True) == -math.inf
-    return where(blind, 0, softmax(where(blind, 0, scores)))
 
 
 def scaled_dot_product_attention(
@@ -178,6 +201,8 @@ def scaled_dot_product_attention(
     is_causal: bool = False,
     scale: float | None = None,
     enable_gqa: bool = False,
+    key_length: Operand | None = None,
+    offset: Operand | None = None,
 ) -> Tensor:
     """softmax(query @ key^T * scale + mask) @ value, for (..., T, D), (..., S, D) and (..., S, E).
 
@@ -185,6 +210,10 @@ def scaled_dot_product_attention(
     floats to add. With `is_causal`, query i sees no key beyond i. A query that sees no key at all
     gives zeros. `scale` is 1 / sqrt(D) by default. With `enable_gqa`, the keys and values may have
     fewer heads (axis -3), each of which serves a run of the queries' heads.
+
+    For a KV cache, the keys from `key_length` on are hidden, and with `is_causal` query i sees the
+    keys up to `offset` + i. Each is an integer or one for each sample, and may be a tensor, so that
+    one plan serves every position. Hidden keys and values must be finite.
     """
     if not 0 <= dropout_p <= 1:
         raise refuse(ATTENTION, f"dropout_p is a probability, not {dropout_p}")
@@ -194,23 +223,33 @@ def scaled_dot_product_attention(
         raise refuse(ATTENTION, f"{shapes} need at least {3 if enable_gqa else 2} axes each")
     if q.shape[-1] != k.shape[-1] or k.shape[-2] != v.shape[-2]:
         raise refuse(ATTENTION, f"{shapes} are not (..., T, D), (..., S, D) and (..., S, E)")
-    if enable_gqa:
-        k, v = _shared_heads(k, q.shape[-3]), _shared_heads(v, q.shape[-3])
+    if offset is not None and not is_causal:
+        raise refuse(ATTENTION, "an offset moves the causal mask, so it needs is_causal=True")
+    heads = q.shape[-3] if enable_gqa else 0
+    if enable_gqa and any(not x.shape[-3] or heads % x.shape[-3] for x in (k, v)):
+        raise refuse(ATTENTION, f"{k.shape[-3]} heads cannot be shared among {heads} of queries")
     try:
-        stack = np.broadcast_shapes(*(x.shape[:-2] for x in (q, k, v)))
+        others = ((*x.shape[:-3], heads) if enable_gqa else x.shape[:-2] for x in (k, v))
+        stack = np.broadcast_shapes(q.shape[:-2], *others)
     except ValueError:
         raise refuse(ATTENTION, f"the leading axes of {shapes} do not broadcast") from None
+    scores = (*stack, q.shape[-2], k.shape[-2])
+    mask = _joint_mask(q, scores, attn_mask, key_length, offset)
+    is_causal = is_causal and offset is None
+
+    if enable_gqa and k.shape[-3] == v.shape[-3] < heads and not is_causal:
+        # The queries of a group go through as one longer sequence, so no key is copied.
+        stack = (*stack[:-1], k.shape[-3])
+        q = _grouped(q, scores, stack[-1])
+        mask = None if mask is None else _grouped(mask, scores, stack[-1])
+    elif enable_gqa:
+        k, v = (repeat(x, heads // x.shape[-3], -3) for x in (k, v))
 
     def folded(x: Tensor, leading: Shape) -> Tensor:
         full = broadcast_to(x, leading + x.shape[-2:])
         return full.reshape(math.prod(leading[:1]), math.prod(leading[1:]), *x.shape[-2:])
 
-    mask = None if attn_mask is None else additive_mask(attn_mask, q)
     if mask is not None:
-        scores = (*stack, q.shape[-2], k.shape[-2])
-        if not _broadcasts(mask.shape, scores):
-            raise refuse(ATTENTION, f"the mask {mask.shape} does not broadcast to {scores}")
-        mask = mask.reshape((1,) * (len(scores) - mask.ndim) + mask.shape)
         leading = mask.shape[:-2]
         mask = folded(mask, leading if math.prod(leading[1:]) == 1 else leading[:1] + stack[1:])
     y = attend(
@@ -224,12 +263,47 @@ def scaled_dot_product_attention(
         heads_first=True,
         scale=scale,
     )
-    return y.reshape(stack + y.shape[2:])
+    y = y.reshape(*scores[:-1], v.shape[-1])
+    return inherit_lengths(y, q) if y.ndim == 3 else y
 
 
-def _shared_heads(x: Tensor, heads: int) -> Tensor:
-    *leading, own, length, size = x.shape
-    if not own or heads % own:
-        raise refuse(ATTENTION, f"{own} heads cannot be shared among {heads} heads of queries")
-    repeated = broadcast_to(x[..., None, :, :], (*leading, own, heads // own, length, size))
-    return repeated.reshape(*leading, heads, length, size)
+def _joint_mask(
+    like: Tensor,
+    scores: Shape,
+    given: Operand | None,
+    key_length: Operand | None,
+    offset: Operand | None,
+) -> Tensor | None:
+    """What to add to the scores, with as many axes as they have."""
+
+    def per_sample(name: str, numbers: Operand) -> Tensor:
+        tensor = as_indices(as_tensor(numbers, like.backend))
+        if tensor.shape not in ((), scores[:-2][:1]):
+            raise refuse(ATTENTION, f"{name} is one integer, or one per sample, not {tensor.shape}")
+        require_in_range(ATTENTION, name, tensor, scores[-1] + 1)
+        return tensor.reshape(tensor.size, *[1] * (len(scores) - 1))
+
+    masks = [] if given is None else [additive_mask(given, like)]
+    if masks and not _broadcasts(masks[0].shape, scores):
+        raise refuse(ATTENTION, f"the mask {masks[0].shape} does not broadcast to {scores}")
+    keys = np.arange(scores[-1])
+    if key_length is not None:
+        masks.append(additive_mask(per_sample("key_length", key_length) > keys, like))
+    if offset is not None:
+        queries = per_sample("offset", offset) + np.arange(scores[-2])[:, None]
+        masks.append(additive_mask(queries >= keys, like))
+    if not masks:
+        return None
+    mask = sum(masks[1:], masks[0])
+    return mask.reshape((1,) * (len(scores) - mask.ndim) + mask.shape)
+
+
+def _grouped(x: Tensor, scores: Shape, groups: int) -> Tensor:
+    """Queries or a mask, from (..., H, T, size) to (..., groups, H / groups * T, size)."""
+    *leading, own_heads, own_steps, size = x.shape
+    heads, steps = scores[-3:-1]
+    if own_heads == own_steps == 1:
+        return x
+    share, groups = heads // groups, groups if own_heads > 1 else 1
+    spread = broadcast_to(x, (*leading, groups * share, steps, size))
+    return spread.reshape(*leading, groups, share * steps, size)

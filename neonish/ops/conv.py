@@ -11,6 +11,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from neonish.core.dispatch import apply
@@ -18,8 +19,9 @@ from neonish.core.graph import Node, Value
 from neonish.core.layout import Shape
 from neonish.core.op import Gradient, Saved, define
 from neonish.core.tensor import Tensor
-from neonish.ops.movement import pad
+from neonish.ops.arrange import pad
 from neonish.ops.operands import Operand, floats, per_axis, refuse
+from neonish.ops.rules import require_floats, require_sizes
 
 Ints = int | Sequence[int]
 
@@ -57,9 +59,24 @@ def restored_sizes(
     )
 
 
+def _check_operands(
+    ndim: int, x: Value, w: Value, bias: Value | None, groups: int, window: dict[str, Shape]
+) -> None:
+    require_floats(x, w, bias)
+    if not x.ndim == w.ndim == ndim + 2:
+        raise ValueError(f"the input {x.shape} and the filter {w.shape} need {ndim + 2} axes each")
+    if not w.size:
+        raise ValueError(f"the filter {w.shape} is empty")
+    if type(groups) is not int or groups < 1 or w.shape[0] % groups:
+        raise ValueError(f"the filter {w.shape} cannot be split into {groups} groups")
+    for name, sizes in window.items():
+        require_sizes(name, sizes, ndim, least=0 if "padding" in name else 1)
+
+
 def _infer_conv(
-    x: Value, w: Value, bias: Value | None = None, *, groups: int, **window: Shape
+    ndim: int, x: Value, w: Value, bias: Value | None = None, *, groups: int, **window: Shape
 ) -> Value:
+    _check_operands(ndim, x, w, bias, groups, window)
     _check_channels(x, w.shape[1] * groups)
     _check_bias(bias, w.shape[0])
     sizes = convolved_sizes(x.shape[2:], w.shape[2:], **window)
@@ -72,8 +89,9 @@ def _infer_conv(
 
 
 def _infer_transposed(
-    x: Value, w: Value, bias: Value | None = None, *, groups: int, **window: Shape
+    ndim: int, x: Value, w: Value, bias: Value | None = None, *, groups: int, **window: Shape
 ) -> Value:
+    _check_operands(ndim, x, w, bias, groups, window)
     _check_channels(x, w.shape[0])
     _check_bias(bias, w.shape[1] * groups)
     if any(map(operator.ge, window["output_padding"], window["stride"])):
@@ -107,6 +125,27 @@ def _transposed_gradient(saved: Saved, dy: Tensor) -> Sequence[Gradient]:
     ]
 
 
+def _window(saved: Saved) -> dict[str, Any]:
+    return {name: value for name, value in saved.attrs.items() if name != "shape"}
+
+
+# <dy, conv(x, w)> is linear in each of the three, and each op is its gradient for one of them.
+def _input_grad_gradient(saved: Saved, ddx: Tensor) -> Sequence[Gradient]:
+    dy, w = saved.inputs
+    return [
+        lambda: apply(CONVOLUTIONS[w.ndim - 3], ddx, w, **_window(saved)),
+        lambda: apply("conv_weight_grad", ddx, dy, shape=w.shape, **_window(saved)),
+    ]
+
+
+def _weight_grad_gradient(saved: Saved, ddw: Tensor) -> Sequence[Gradient]:
+    x, dy = saved.inputs
+    return [
+        lambda: apply("conv_input_grad", dy, ddw, shape=x.shape, **_window(saved)),
+        lambda: apply(CONVOLUTIONS[x.ndim - 3], x, ddw, **_window(saved)),
+    ]
+
+
 def conv_values(node: Node) -> tuple[Value, Value, Value]:
     """The (x, w, y) of the convolution that a node of this family is a part of."""
     first, second = node.inputs[:2]
@@ -126,12 +165,12 @@ def _infer_grad(first: Value, second: Value, shape: Shape, **attrs: Any) -> Valu
     return Value(shape, first.dtype)
 
 
-for _name in CONVOLUTIONS:
-    define(_name, _infer_conv, _conv_gradient, flops=_flops)
-for _name in TRANSPOSED_CONVOLUTIONS:
-    define(_name, _infer_transposed, _transposed_gradient, flops=_flops)
-define("conv_input_grad", _infer_grad, flops=_flops)  # (dy, w)
-define("conv_weight_grad", _infer_grad, flops=_flops)  # (x, dy)
+for _ndim, _name in enumerate(CONVOLUTIONS, start=1):
+    define(_name, partial(_infer_conv, _ndim), _conv_gradient, flops=_flops)
+for _ndim, _name in enumerate(TRANSPOSED_CONVOLUTIONS, start=2):
+    define(_name, partial(_infer_transposed, _ndim), _transposed_gradient, flops=_flops)
+define("conv_input_grad", _infer_grad, _input_grad_gradient, flops=_flops)  # (dy, w)
+define("conv_weight_grad", _infer_grad, _weight_grad_gradient, flops=_flops)  # (x, dy)
 
 
 def _convolve(op: str, ndim: int, operands: list[Tensor], groups: int, **window: Any) -> Tensor:
@@ -140,10 +179,6 @@ def _convolve(op: str, ndim: int, operands: list[Tensor], groups: int, **window:
         return _convolve(op, ndim, [x[None], w, *bias], groups, **window)[0]
     if x.ndim != ndim + 2 or w.ndim != ndim + 2:
         raise refuse(op, f"the input {x.shape} and the filter {w.shape} need {ndim + 2} axes each")
-    if not w.size:
-        raise refuse(op, f"the filter {w.shape} is empty")
-    if groups < 1 or w.shape[0] % groups:
-        raise refuse(op, f"the filter {w.shape} cannot be split into {groups} groups")
     padding = window.pop("padding")
     attrs = {
         name: per_axis(op, name, value, ndim, least=0 if name == "output_padding" else 1)

@@ -5,10 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from neonish.core.context import context
-from neonish.core.graph import Value
-from neonish.core.op import Op
-from neonish.core.tape import Record
+from neonish.core.op import tape_only
+from neonish.core.tape import Record, is_recorded
 from neonish.core.tensor import Tensor
 
 
@@ -20,9 +18,5 @@ def record_call(
     **attrs: Any,
 ) -> None:
     """Put `outputs`, made while nothing was recorded, on the tape as one call of `name`."""
-
-    def infer(*values: Value) -> Value:
-        raise AssertionError(f"{name} is on the tape only")
-
-    if context.recording and any(tensor.requires_grad for tensor in inputs):
-        Record(Op(name, infer, gradient), inputs, outputs, attrs)
+    if is_recorded(inputs):
+        Record(tape_only(name, gradient), inputs, outputs, attrs)

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from neonish.core.annotations import inherit_lengths
 from neonish.core.context import context, current_backend, scoped
 from neonish.core.dispatch import apply
-from neonish.core.graph import Value
+from neonish.core.graph import Node, Value
 from neonish.core.layout import Shape
 from neonish.core.op import Gradient, Saved, define
 from neonish.core.tensor import Tensor
@@ -25,6 +27,7 @@ from neonish.ops.operands import (
     refuse,
     whole_sizes,
 )
+from neonish.ops.rules import require, require_one_type, require_sizes
 
 Unary = Callable[[Operand], Tensor]
 Binary = Callable[[Operand, Operand], Tensor]
@@ -49,15 +52,35 @@ def unbroadcast(gradient: Tensor, shape: Shape) -> Tensor:
     return gradient.sum(repeated).reshape(shape)
 
 
+def _whole_inputs(node: Node) -> list[int]:
+    return [i for i, x in enumerate(node.inputs) if x.ndim == node.output.ndim]
+
+
+_ELEMENTWISE: dict[str, Any] = {"elementwise": True, "keeps_steps": _whole_inputs}
+#: The kinds of type that an input may have, as NumPy spells them. bfloat16 is of the kind V.
+_KINDS = {"float": "fV", "int": "iu", "number": "iufV", "any": "biufV", "mask": "b"}
+_PROMOTED = {"bool": "any", "int": "number", "float": "float"}  # by `at_least` of `promote`
+
+
 def define_elementwise(
-    name: str, *partials: Callable[..., Tensor] | None, result: np.dtype | int = 0
+    name: str,
+    takes: str,
+    *partials: Callable[..., Tensor] | None,
+    result: np.dtype | int = 0,
+    **traits: Any,
 ) -> None:
     """Add an op. `partials[i](dy, y, *inputs, **attrs)` is the gradient of input i.
 
-    `result` is the output's type, or the position of the input whose type it takes.
+    `takes` names the kind of each input; all but a "mask" have one type. `result` is the output's
+    type, or the position of the input whose type it takes.
     """
+    kinds = [_KINDS[word] for word in takes.split()]
 
     def infer(*values: Value, **attrs: Any) -> Value:
+        pairs = list(zip(values, kinds, strict=False))
+        if len(values) != len(kinds) or any(x.dtype.kind not in kind for x, kind in pairs):
+            raise TypeError(f"it takes ({takes.replace(' ', ', ')}), not {values}")
+        require_one_type(*(x for x, kind in pairs if kind != "b"))
         dtype = values[result].dtype if isinstance(result, int) else result
         return Value(broadcast_shape(*values), dtype)
 
@@ -68,12 +91,12 @@ def define_elementwise(
         pairs = zip(partials, saved.inputs, strict=False)
         return [partial(of_input, saved, dy, rule, x) if rule else None for rule, x in pairs]
 
-    define(name, infer, gradient if partials else None, elementwise=True)
+    define(name, infer, gradient if partials else None, **_ELEMENTWISE, **traits)
 
 
 def _unary(name: str, doc: str, at_least: str, *partials: Any, **traits: Any) -> Unary:
     """Add an op with one input, and return its public function."""
-    define_elementwise(name, *partials, **traits)
+    define_elementwise(name, _PROMOTED[at_least], *partials, **traits)
 
     def function(x: Operand) -> Tensor:
         return apply(name, *promote(x, at_least=at_least))
@@ -84,7 +107,7 @@ def _unary(name: str, doc: str, at_least: str, *partials: Any, **traits: Any) ->
 
 def _binary(name: str, doc: str, at_least: str, *partials: Any, **traits: Any) -> Binary:
     """Add an op with two inputs of one type, and return its public function."""
-    define_elementwise(name, *partials, **traits)
+    define_elementwise(name, f"{_PROMOTED[at_least]} {_PROMOTED[at_least]}", *partials, **traits)
 
     def function(a: Operand, b: Operand) -> Tensor:
         return apply(name, *promote(a, b, at_least=at_least))
@@ -129,6 +152,8 @@ log1p = _unary("log1p", "log(1 + `x`), exact near 0.", "float", lambda dy, y, x:
 sqrt = _unary("sqrt", "The square root of `x`.", "float", lambda dy, y, x: dy * 0.5 / y)
 sin = _unary("sin", "The sine of `x`.", "float", lambda dy, y, x: dy * cos(x))
 cos: Unary = _unary("cos", "The cosine of `x`.", "float", lambda dy, y, x: -dy * sin(x))
+erf = _unary("erf", "The error function of `x`.", "float",
+    lambda dy, y, x: dy * (2 / math.sqrt(math.pi)) * exp(-x * x))
 
 equal = _binary("equal", "`a` == `b`.", "bool", result=BOOL)
 not_equal = _binary("not_equal", "`a` != `b`.", "bool", result=BOOL)
@@ -141,28 +166,35 @@ logical_or = _binary("logical_or", "Is `a` or `b` true?", "bool", result=BOOL)
 logical_not = _unary("logical_not", "Is `x` false?", "bool", result=BOOL)
 isfinite = _unary("isfinite", "Is `x` neither NaN nor infinite?", "float", result=BOOL)
 
-define_elementwise("power",
+define_elementwise("power", "float float",
     lambda dy, y, a, b: dy * where(b == 0, 0, b * a ** (b - 1)),
     lambda dy, y, a, b: dy * where(a == 0, 0, y * log(a)))
-define_elementwise("where",
+define_elementwise("where", "mask any any",
     None,
     lambda dy, y, condition, a, b: where(condition, dy, 0),
     lambda dy, y, condition, a, b: where(condition, 0, dy),
     result=1)
-define_elementwise("copy", lambda dy, y, x: dy)
+define_elementwise("copy", "any", lambda dy, y, x: dy)
 # fmt: on
 
 define(
     "cast",
     lambda x, dtype: Value(x.shape, np.dtype(dtype)),
     lambda saved, dy: [cast(dy, saved.inputs[0].dtype)],
-    elementwise=True,
+    **_ELEMENTWISE,
 )
-define("full", lambda shape, value, dtype: Value(shape, np.dtype(dtype)), elementwise=True)
+
+
+def _infer_full(shape: Shape, value: float, dtype: str) -> Value:
+    require(isinstance(value, (int, float)), f"the value is a number, not {value!r}")
+    return Value(require_sizes("the shape", shape), np.dtype(dtype))
+
+
+define("full", _infer_full, elementwise=True)
 
 
 def _infer_broadcast_to(x: Value, shape: Shape) -> Value:
-    result = Value(shape, x.dtype)
+    result = Value(require_sizes("the shape", shape), x.dtype)
     if broadcast_shape(x, result) != shape:
         raise ValueError(f"the shape {x.shape} does not broadcast to {shape}")
     return result
@@ -172,7 +204,7 @@ define(
     "broadcast_to",
     _infer_broadcast_to,
     lambda saved, dy: [unbroadcast(dy, saved.inputs[0].shape)],
-    elementwise=True,
+    **_ELEMENTWISE,
 )
 
 
@@ -192,6 +224,32 @@ def square(x: Operand) -> Tensor:
     """`x` * `x`."""
     x = as_tensor(x)
     return x * x
+
+
+def rsqrt(x: Operand) -> Tensor:
+    """1 / sqrt(`x`)."""
+    return 1 / sqrt(x)
+
+
+def ceil(x: Operand) -> Tensor:
+    """`x` rounded up."""
+    return -floor(-floats(x)[0])
+
+
+def round(x: Operand, decimals: int = 0) -> Tensor:
+    """`x` rounded to so many decimals, halves to even. Integers stay integers."""
+    x = as_tensor(x)
+    if decimals < 0:
+        return (rint(x / 10**-decimals) * 10**-decimals).astype(x.dtype)
+    if not is_float(x.dtype):
+        return x
+    return rint(x * 10**decimals) / 10**decimals if decimals else rint(x)
+
+
+def isnan(x: Operand) -> Tensor:
+    """Is `x` NaN?"""
+    x = as_tensor(x)
+    return x != x
 
 
 def where(condition: Operand, a: Operand, b: Operand) -> Tensor:
@@ -215,10 +273,16 @@ def cast(x: Operand, dtype: Any) -> Tensor:
 
 def detach(x: Operand) -> Tensor:
     """The values of `x`, through which no gradient flows."""
+    x = as_tensor(x)
     if context.trace:
-        return as_tensor(x).alias()
+        return inherit_lengths(x.alias(), x)
     with scoped(recording=False):
-        return apply("copy", as_tensor(x))
+        return copy(x)
+
+
+def copy(x: Operand) -> Tensor:
+    """A new tensor with the values of `x`, through which gradients flow."""
+    return apply("copy", as_tensor(x))
 
 
 def full(shape: int | Sequence[int], value: float, dtype: Any = None) -> Tensor:
@@ -226,6 +290,20 @@ def full(shape: int | Sequence[int], value: float, dtype: Any = None) -> Tensor:
     dtype = current_backend().dtype if dtype is None else np.dtype(dtype)
     number = np.asarray(value, dtype).item()
     return apply("full", shape=as_shape("full", shape), value=number, dtype=dtype.name)
+
+
+def zeros_like(x: Operand) -> Tensor:
+    """Zeros of the shape and type of `x`."""
+    x = as_tensor(x)
+    with x.backend:
+        return full(x.shape, 0, x.dtype)
+
+
+def ones_like(x: Operand) -> Tensor:
+    """Ones of the shape and type of `x`."""
+    x = as_tensor(x)
+    with x.backend:
+        return full(x.shape, 1, x.dtype)
 
 
 def broadcast_to(x: Operand, shape: int | Sequence[int]) -> Tensor:

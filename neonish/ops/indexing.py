@@ -8,11 +8,13 @@ host next looks.
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from neonish.core.annotations import inherit_lengths
 from neonish.core.context import context
 from neonish.core.dispatch import apply
 from neonish.core.graph import Value
@@ -20,11 +22,31 @@ from neonish.core.layout import Shape
 from neonish.core.op import Gradient, Saved, define
 from neonish.core.tensor import Tensor
 from neonish.core.trace import IndexCheck
-from neonish.ops.elementwise import where
-from neonish.ops.operands import INT32, INT64, Operand, as_tensor, is_float, one_axis, refuse
+from neonish.ops.elementwise import broadcast_to, clip, where
+from neonish.ops.operands import (
+    INT32,
+    INT64,
+    Operand,
+    as_tensor,
+    backend_of,
+    is_float,
+    one_axis,
+    promote,
+    refuse,
+)
+from neonish.ops.rules import (
+    along_later_axes,
+    first_input,
+    require,
+    require_axes,
+    require_indices,
+    require_sizes,
+)
 
 
-def _infer_take(x: Value, indices: Value, axis: int = 0, padding_idx: int | None = None) -> Value:
+def _infer_take(x: Value, indices: Value, axis: int = 0) -> Value:
+    require_axes(x, axis)
+    require_indices(indices)
     return Value((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]), x.dtype)
 
 
@@ -39,12 +61,35 @@ def _embedding_gradient(saved: Saved, dy: Tensor) -> Sequence[Gradient]:
     return [None, apply("take_grad", dy, ids, axis=0, shape=table.shape, skip=skip)]
 
 
-define("take", _infer_take, _take_gradient)
-define("embedding", lambda ids, table, padding_idx: _infer_take(table, ids), _embedding_gradient)
+def _infer_take_grad(dy: Value, indices: Value, axis: int, shape: Shape, skip: int | None) -> Value:
+    table = Value(require_sizes("the shape", shape), dy.dtype)
+    fits = _infer_take(table, indices, axis).shape == dy.shape
+    require(fits, f"{dy.shape} does not fit {indices.shape} places along axis {axis} of {shape}")
+    return table
+
+
+def _take_grad_gradient(saved: Saved, dy: Tensor) -> Sequence[Gradient]:
+    indices, skip = saved.inputs[1], saved.attrs["skip"]
+    indices = indices if skip is None else where(indices == skip, -1, indices)
+    return [apply("take", dy, indices, axis=saved.attrs["axis"])]
+
+
+def _infer_find_invalid(indices: Value, low: int, high: int, ignore: int | None) -> Value:
+    require_indices(indices)
+    return Value((2,), INT64)
+
+
+define("take", _infer_take, _take_gradient, keeps_steps=along_later_axes)
+define(
+    "embedding",
+    lambda ids, table, padding_idx: _infer_take(table, ids),
+    _embedding_gradient,
+    keeps_steps=first_input,
+)
 # (dy, indices) -> zeros of `shape`, plus dy at the indices along `axis`, other than `skip`
-define("take_grad", lambda dy, indices, axis, shape, skip: Value(shape, dy.dtype))
+define("take_grad", _infer_take_grad, _take_grad_gradient)
 # (indices) -> (flat position, value) of the first one outside [low, high) but not `ignore`; (-1, 0)
-define("find_invalid", lambda indices, low, high, ignore: Value((2,), INT64))
+define("find_invalid", _infer_find_invalid)
 
 
 def as_indices(x: Operand) -> Tensor:
@@ -102,6 +147,75 @@ def take(x: Operand, indices: Operand, axis: int | None = None) -> Tensor:
     return apply("take", x, _from_the_front("take", x, indices, axis), axis=axis)
 
 
+def take_rows(table: Tensor, ids: Tensor) -> Tensor:
+    """The rows with these ids, and zeros for an id that is out of range."""
+    return apply("take", table, ids, axis=0)
+
+
+def take_known(x: Tensor, indices: np.ndarray, axis: int) -> Tensor:
+    """`take`, for an array of indices that are known to be in range."""
+    return apply("take", x, x.backend.array(indices, INT32), axis=axis)
+
+
+def _flat_positions(x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    """Where in the flat `x` each index points: along `axis` to itself, elsewhere to its place."""
+    positions = indices.astype(INT64) * math.prod(x.shape[axis + 1 :])
+    for i, size in enumerate(indices.shape):
+        if i != axis and size > 1:
+            places = x.backend.array(np.arange(size).reshape(-1, *[1] * (x.ndim - i - 1)), INT64)
+            positions = positions + places * math.prod(x.shape[i + 1 :])
+    return positions
+
+
+def pick_along(x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    """`gather`, for indices that are known to be in range."""
+    axis %= x.ndim
+    y = take_rows(x.reshape(x.size), _flat_positions(x, indices, axis))
+    return inherit_lengths(y, x) if axis > 1 else y
+
+
+def _checked_places(op: str, x: Tensor, axis: int, index: Operand) -> tuple[Tensor, int]:
+    indices, axis = as_tensor(index, x.backend), one_axis(op, axis, x.ndim)
+    others = (i for i in range(x.ndim) if i != axis)
+    if indices.ndim != x.ndim or any(indices.shape[i] > x.shape[i] for i in others):
+        raise refuse(op, f"the indices {indices.shape} do not fit {x.shape} beside axis {axis}")
+    return _from_the_front(op, x, indices, axis), axis
+
+
+def gather(input: Operand, axis: int, index: Operand) -> Tensor:
+    """y[i, j] = input[i, index[i, j]] for axis 1, and likewise for any other, as in PyTorch."""
+    x = as_tensor(input, backend_of((input, index)))
+    return pick_along(x, *_checked_places("gather", x, axis, index))
+
+
+def take_along_axis(x: Operand, indices: Operand, axis: int = -1) -> Tensor:
+    """`gather` with NumPy's arguments: along the other axes, `x` and the indices broadcast."""
+    backend = backend_of((x, indices))
+    x, indices = as_tensor(x, backend), as_tensor(indices, backend)
+    axis = one_axis("take_along_axis", axis, x.ndim)
+    if indices.ndim != x.ndim:
+        raise refuse("take_along_axis", f"{x.shape} and {indices.shape} need equally many axes")
+
+    common = [n if m == 1 else m for m, n in zip(x.shape, indices.shape, strict=True)]
+
+    def spread(part: Tensor) -> Tensor:
+        return broadcast_to(part, [*common[:axis], part.shape[axis], *common[axis + 1 :]])
+
+    return gather(spread(x), axis, spread(indices))
+
+
+def scatter_add(input: Operand, axis: int, index: Operand, src: Operand) -> Tensor:
+    """`input`, plus each src[i, j] at [i, index[i, j]] for axis 1: the transpose of `gather`."""
+    x, terms = promote(input, src, at_least="int")
+    indices, axis = _checked_places("scatter_add", x, axis, index)
+    if terms.ndim != x.ndim or any(map(operator.lt, terms.shape, indices.shape)):
+        raise refuse("scatter_add", f"src {terms.shape} does not cover the indices {indices.shape}")
+    terms = terms[tuple(map(slice, indices.shape))]
+    positions = _flat_positions(x, indices, axis)
+    sums = apply("take_grad", terms, positions, axis=0, shape=(x.size,), skip=None)
+    return x + sums.reshape(x.shape)
+
+
 def embedding(input: Operand, weight: Operand, padding_idx: int | None = None) -> Tensor:
     """The rows of `weight` (V, F) that the ids pick. Row `padding_idx` gets no gradient."""
     table = as_tensor(weight, input.backend if isinstance(input, Tensor) else None)
@@ -129,7 +243,7 @@ def one_hot(labels: Operand, num_classes: int) -> Tensor:
 def index(x: Operand, key: Any) -> Tensor:
     """`x[key]`, by NumPy's rules. A boolean mask must be known, so it cannot be a traced one."""
     x = as_tensor(x)
-    entries = _one_entry_per_axis(x, key)
+    entries = one_entry_per_axis(x, key)
     fancy = any(isinstance(entry, Tensor) for entry in entries)
 
     start: list[int] = []
@@ -158,12 +272,25 @@ def index(x: Operand, key: Any) -> Tensor:
         lengths.append(len(span))
         if fancy or isinstance(entry, slice):
             shape.append(len(span))
+    y = x
     if tuple(lengths) != x.shape or any(stride < 0 for stride in step):
-        x = apply("slice", x, start=tuple(start), step=tuple(step), shape=tuple(lengths))
-    return _pick(x.reshape(shape), picked, ellipsis_at) if fancy else x.reshape(shape)
+        y = apply("slice", x, start=tuple(start), step=tuple(step), shape=tuple(lengths))
+    y = _pick(y.reshape(shape), picked, ellipsis_at) if fancy else y.reshape(shape)
+    if x.lengths is not None and y.lengths is None and not fancy:
+        y.lengths = _lengths_of_slice(x.lengths, x.shape[1], entries)
+    return y
 
 
-def _one_entry_per_axis(x: Tensor, key: Any) -> list[Any]:
+def _lengths_of_slice(lengths: Tensor, steps: int, entries: list[Any]) -> Tensor | None:
+    """The real steps of `x[rows, span]`, if that is still a padded batch."""
+    rows, span = [entry for entry in entries if entry is not Ellipsis][:2]
+    if not (isinstance(rows, slice) and isinstance(span, slice) and (span.step or 1) > 0):
+        return None
+    kept = range(steps)[span]
+    return clip(-((kept.start - lengths[rows]) // kept.step), 0, len(kept))
+
+
+def one_entry_per_axis(x: Tensor, key: Any) -> list[Any]:
     """The key with `...` written out after itself, and masks turned into indices."""
     entries: list[Any] = []
     for entry in key if isinstance(key, tuple) else (key,):

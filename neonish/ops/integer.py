@@ -11,10 +11,12 @@ from neonish.ops.elementwise import define_elementwise, detach, rint, where
 from neonish.ops.operands import BOOL, Operand, is_float, promote
 
 for _name in ("bitwise_and", "bitwise_or", "bitwise_xor", "left_shift", "right_shift"):
-    define_elementwise(_name)
+    define_elementwise(_name, "int int")
 # As C's % and /, which round towards zero. An integer divisor of 0 gives 0, as in NumPy.
-define_elementwise("fmod", lambda dy, y, a, b: dy, lambda dy, y, a, b: -dy * rint((a - y) / b))
-define_elementwise("quotient")  # of integers
+define_elementwise(
+    "fmod", "number number", lambda dy, y, a, b: dy, lambda dy, y, a, b: -dy * rint((a - y) / b)
+)
+define_elementwise("quotient", "int int")
 
 
 def _integers(op: str, *operands: Operand, at_least: str = "bool") -> list[Tensor]:

@@ -5,12 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from neonish.core.annotations import inherit_lengths
 from neonish.core.dispatch import apply
 from neonish.core.graph import Node, Value
 from neonish.core.op import Gradient, Saved, define
 from neonish.core.tensor import Tensor
 from neonish.ops.elementwise import broadcast_shape, broadcast_to
 from neonish.ops.operands import Operand, floats, is_float, promote, refuse
+from neonish.ops.rules import over_features, require, require_floats
 
 
 def _product(a: Tensor, b: Tensor, transpose_a: bool = False, transpose_b: bool = False) -> Tensor:
@@ -19,6 +21,9 @@ def _product(a: Tensor, b: Tensor, transpose_a: bool = False, transpose_b: bool 
 
 def _infer_matmul(a: Value, b: Value, transpose_a: bool, transpose_b: bool) -> Value:
     """(..., M, K) x (..., K, N), with the same leading axes."""
+    require_floats(a, b)
+    stacked = a.ndim == b.ndim >= 2 and a.shape[:-2] == b.shape[:-2]
+    require(stacked, f"{a.shape} and {b.shape} are not equal stacks of matrices")
     rows, inner_a = a.shape[:-3:-1] if transpose_a else a.shape[-2:]
     inner_b, columns = b.shape[:-3:-1] if transpose_b else b.shape[-2:]
     if inner_a != inner_b:
@@ -36,6 +41,7 @@ def _matmul_gradient(saved: Saved, dy: Tensor) -> Sequence[Gradient]:
 
 
 def _infer_linear(x: Value, weight: Value, bias: Value | None = None) -> Value:
+    require_floats(x, weight, bias)
     if weight.ndim != 2 or x.shape[-1:] != weight.shape[1:]:
         raise ValueError(
             f"the weights {weight.shape} are (outputs, inputs), and do not take the input {x.shape}"
@@ -64,8 +70,14 @@ def _flops(node: Node) -> int:
     return 2 * node.output.size * inner
 
 
-define("matmul", _infer_matmul, _matmul_gradient, flops=_flops)
-define("linear", _infer_linear, _linear_gradient, flops=_flops)
+def _stacked_inputs(node: Node) -> Sequence[int]:
+    if node.output.ndim > 3:
+        return [0, 1]
+    return [] if node.attrs["transpose_a"] else over_features(node)
+
+
+define("matmul", _infer_matmul, _matmul_gradient, flops=_flops, keeps_steps=_stacked_inputs)
+define("linear", _infer_linear, _linear_gradient, flops=_flops, keeps_steps=over_features)
 
 
 def linear(input: Operand, weight: Operand, bias: Operand | None = None) -> Tensor:
@@ -90,7 +102,8 @@ def matmul(a: Operand, b: Operand) -> Tensor:
         terms = a[..., None] * b[..., None, :, :]
         return terms.sum(-2).astype(a.dtype)
     if b.ndim == 2:
-        return _product(_rows(a), b).reshape((*a.shape[:-1], b.shape[1]))
+        y = _product(_rows(a), b).reshape((*a.shape[:-1], b.shape[1]))
+        return inherit_lengths(y, a) if a.ndim > 2 else y
     try:
         stack = broadcast_shape(*(Value(x.shape[:-2], x.dtype) for x in (a, b)))
     except ValueError:

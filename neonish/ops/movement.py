@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
 from neonish.core.dispatch import apply
-from neonish.core.graph import Value
+from neonish.core.graph import Node, Value
 from neonish.core.layout import Shape
 from neonish.core.op import Gradient, Saved, define
+from neonish.core.tape import Part
 from neonish.core.tensor import Tensor
 from neonish.ops.operands import (
+    INT64,
     Axes,
     Operand,
     as_tensor,
@@ -23,12 +27,17 @@ from neonish.ops.operands import (
     sorted_axes,
     whole_sizes,
 )
+from neonish.ops.rules import first_input, require, require_axes, require_one_type, require_sizes
+
+_FEW_WINDOWS = 4  # so many are made dense one by one, where their sum can be fused
 
 
 def _infer_concatenate(*parts: Value, axis: int) -> Value:
     def other_axes(part: Value) -> tuple[int, Shape, Shape]:
         return part.ndim, part.shape[:axis], part.shape[axis + 1 :]
 
+    require_one_type(*parts)
+    require_axes(parts[0], axis)
     if any(other_axes(part) != other_axes(parts[0]) for part in parts):
         shapes = ", ".join(str(part.shape) for part in parts)
         raise ValueError(f"the shapes {shapes} differ in other axes than {axis}")
@@ -45,29 +54,112 @@ def _concatenate_gradient(saved: Saved, dy: Tensor) -> list[Gradient]:
     return gradients
 
 
+def _infer_reshape(x: Value, shape: Shape) -> Value:
+    y = Value(require_sizes("the shape", shape), x.dtype)
+    require(y.size == x.size, f"{shape} does not fit the {x.size} elements of {x.shape}")
+    return y
+
+
+def _infer_transpose(x: Value, axes: Shape) -> Value:
+    require_axes(x, *require_sizes("the order", axes, x.ndim))
+    return Value(tuple(x.shape[axis] for axis in axes), x.dtype)
+
+
+def _require_window(whole: Shape, start: Shape, step: Shape, part: Shape) -> None:
+    require_sizes("the start", start, len(whole))
+    require_sizes("the step", step, len(whole), least=-(2**63))
+    require_sizes("the shape of the part", part, len(whole))
+    axes = zip(start, step, part, whole, strict=True)
+    if 0 not in part and not all(
+        by and first < size and 0 <= first + (count - 1) * by < size
+        for first, by, count, size in axes
+    ):
+        raise ValueError(f"{part} from {start} in steps of {step} does not fit {whole}")
+
+
+def _infer_slice(x: Value, start: Shape, step: Shape, shape: Shape) -> Value:
+    _require_window(x.shape, start, step, shape)
+    return Value(shape, x.dtype)
+
+
+def _infer_unslice(x: Value, start: Shape, step: Shape, shape: Shape) -> Value:
+    _require_window(require_sizes("the shape", shape), start, step, x.shape)
+    return Value(shape, x.dtype)
+
+
+def _from_the_first_step(node: Node) -> Sequence[int]:
+    return [0] if node.attrs["start"][:2] == (0, 0) and node.attrs["step"][:2] == (1, 1) else []
+
+
+@dataclass(frozen=True, eq=False)
+class _Window(Part):
+    """The gradient of a tensor of `shape`, of which a slice has the gradient `dy`."""
+
+    dy: Tensor
+    start: Shape
+    step: Shape
+    shape: Shape
+
+    def unsliced(self) -> Tensor:
+        if self.dy.shape == self.shape and set(self.step) == {1}:
+            return self.dy
+        return apply("unslice", self.dy, start=self.start, step=self.step, shape=self.shape)
+
+    @staticmethod
+    def dense(parts: Sequence[_Window]) -> Iterator[Tensor]:
+        """Windows that differ along one axis only are joined, and scattered in one pass."""
+        if len(parts) <= _FEW_WINDOWS or not parts[0].shape:
+            yield from (part.unsliced() for part in parts)
+            return
+        axis = max(range(parts[0].dy.ndim), key=lambda i: len({part.start[i] for part in parts}))
+
+        def but(sizes: Shape, size: int) -> Shape:
+            return *sizes[:axis], size, *sizes[axis + 1 :]
+
+        groups = defaultdict(list)
+        size = parts[0].shape[axis]
+        for part in parts:
+            groups[but(part.start, 0), but(part.step, 1), but(part.dy.shape, size)].append(part)
+        for (start, step, shape), group in groups.items():
+            ids = [p.start[axis] + p.step[axis] * np.arange(p.dy.shape[axis]) for p in group]
+            dy = concatenate([part.dy for part in group], axis)
+            positions = dy.backend.array(np.concatenate(ids), INT64)
+            total = apply("take_grad", dy, positions, axis=axis, shape=shape, skip=None)
+            yield _Window(total, start, step, parts[0].shape).unsliced()
+
+
 define(
     "reshape",
-    lambda x, shape: Value(shape, x.dtype),
+    _infer_reshape,
     lambda saved, dy: [dy.reshape(saved.inputs[0].shape)],
+    keeps_steps=first_input,
 )
 define(
     "transpose",
-    lambda x, axes: Value(tuple(x.shape[axis] for axis in axes), x.dtype),
+    _infer_transpose,
     lambda saved, dy: [transpose(dy, np.argsort(saved.attrs["axes"]).tolist())],
+    keeps_steps=lambda node: [0] if node.attrs["axes"][:2] == (0, 1) else [],
 )
 # y[i] = x[start + i * step] along each axis, for i within `shape`. Steps may be negative.
 define(
     "slice",
-    lambda x, start, step, shape: Value(shape, x.dtype),
-    lambda saved, dy: [apply("unslice", dy, **{**saved.attrs, "shape": saved.inputs[0].shape})],
+    _infer_slice,
+    lambda saved, dy: [_Window(dy, **{**saved.attrs, "shape": saved.inputs[0].shape})],
+    keeps_steps=_from_the_first_step,
 )
 # Zeros of `shape`, but for y[start + i * step] = x[i]
 define(
     "unslice",
-    lambda x, start, step, shape: Value(shape, x.dtype),
+    _infer_unslice,
     lambda saved, dy: [apply("slice", dy, **{**saved.attrs, "shape": saved.inputs[0].shape})],
+    keeps_steps=_from_the_first_step,
 )
-define("concatenate", _infer_concatenate, _concatenate_gradient)
+define(
+    "concatenate",
+    _infer_concatenate,
+    _concatenate_gradient,
+    keeps_steps=lambda node: range(len(node.inputs)),
+)
 # The same values in another layout. Only the compiler makes these, and says which layout.
 define("convert", lambda x, layout: Value(x.shape, x.dtype))
 
@@ -119,17 +211,27 @@ def transpose(x: Operand, axes: Sequence[int] | None = None) -> Tensor:
     return x if order == identity else apply("transpose", x, axes=order)
 
 
+def swapaxes(x: Operand, axis1: int, axis2: int) -> Tensor:
+    """`x` with two of its axes exchanged."""
+    x = as_tensor(x)
+    a, b = (one_axis("swapaxes", axis, x.ndim) for axis in (axis1, axis2))
+    return transpose(x, [{a: b, b: a}.get(i, i) for i in range(x.ndim)])
+
+
+def flip(x: Operand, axis: Axes = None) -> Tensor:
+    """`x`, reversed along some axes or all."""
+    x = as_tensor(x)
+    axes = sorted_axes("flip", axis, x.ndim)
+    return x[tuple(slice(None, None, -1 if i in axes else 1) for i in range(x.ndim))]
+
+
 def narrow(x: Tensor, axis: int, start: int, length: int) -> Tensor:
     """`length` positions of one axis, from `start` on."""
     return x[(slice(None),) * axis + (slice(start, start + length),)]
 
 
-def pad(x: Operand, widths: Sequence[tuple[int, int]]) -> Tensor:
-    """`x` among zeros: `widths` gives how many come before and after it, for each axis."""
-    x = as_tensor(x)
-    if len(widths) != x.ndim or any(min(pair) < 0 for pair in widths):
-        raise refuse("pad", f"{x.shape} needs {x.ndim} pairs of widths of at least 0, not {widths}")
-    pairs = [whole_sizes("pad", pair) for pair in widths]
+def pad_with_zeros(x: Tensor, pairs: Sequence[Shape]) -> Tensor:
+    """`x` among zeros: `pairs` gives how many come before and after it, for each axis."""
     shape = tuple(size + sum(pair) for size, pair in zip(x.shape, pairs, strict=True))
     if shape == x.shape:
         return x

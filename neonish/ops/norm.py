@@ -20,13 +20,18 @@ from neonish.core.op import Gradient, Saved, define
 from neonish.core.tensor import Tensor
 from neonish.ops.elementwise import full, sqrt
 from neonish.ops.operands import Operand, as_tensor, floats, refuse
+from neonish.ops.rules import require, require_floats
 
 
 def _per_channel_pair(x: Value, *others: Value, **attrs: Any) -> tuple[Value, Value]:
+    require_floats(x, *others)
+    require(x.ndim >= 2, f"the input is (N, C, ...), not {x.shape}")
     return Value(x.shape[1:2], x.dtype), Value(x.shape[1:2], x.dtype)
 
 
 def _infer_batch_norm(x: Value, *vectors: Value, eps: float, training: bool) -> Value:
+    _per_channel_pair(x, *vectors)
+    require(len(vectors) == 4, "it takes a mean, a variance, a weight and a bias")
     for vector in vectors:
         if vector.shape != x.shape[1:2]:
             raise ValueError(
@@ -51,9 +56,17 @@ def _batch_norm_gradient(saved: Saved, dy: Tensor) -> Sequence[Gradient]:
     return [input_gradient, None, None, dweight, dbias]
 
 
+def _formula(x: Tensor, *vectors: Tensor, eps: float, training: bool) -> Tensor:
+    mean, var, weight, bias = (v.reshape((-1,) + (1,) * (x.ndim - 2)) for v in vectors)
+    if training:
+        axes = (0, *range(2, x.ndim))
+        mean, var = x.mean(axes, keepdims=True), x.var(axes, keepdims=True)
+    return (x - mean) * (weight / sqrt(var + eps)) + bias
+
+
 define("batch_moments", _per_channel_pair)  # (x) -> mean, biased variance
 # (x, mean, var, weight, bias). `training` says that mean and var are x's own.
-define("batch_norm", _infer_batch_norm, _batch_norm_gradient)
+define("batch_norm", _infer_batch_norm, _batch_norm_gradient, decompose=_formula)
 define("batch_norm_param_grads", _per_channel_pair)  # (dy, x, mean, var) -> dweight, dbias
 # (dy, x, mean, var, weight, dweight / m, dbias / m) -> dx
 define("batch_norm_input_grad", lambda dy, *others, eps: Value(dy.shape, dy.dtype))

@@ -14,7 +14,9 @@ from neonish.core.layout import Shape, ceil_div
 from neonish.core.op import Gradient, Saved, define
 from neonish.core.tensor import Tensor
 from neonish.ops.conv import Ints
+from neonish.ops.indexing import pick_along, take_rows
 from neonish.ops.operands import INT32, Operand, floats, per_axis, refuse
+from neonish.ops.rules import require, require_floats, require_sizes
 
 MAX_POOLS = ("max_pool2d", "max_pool3d")
 AVG_POOLS = ("avg_pool2d", "avg_pool3d")
@@ -53,6 +55,11 @@ def _straddles(starts: range, gap: int, size: int) -> bool:
 
 
 def _infer_pool(x: Value, **attrs: Any) -> Value:
+    require_floats(x)
+    require(x.ndim in (4, 5), f"the input needs 2 or 3 spatial axes, not the shape {x.shape}")
+    for name in attrs.keys() & {"kernel_size", "stride", "padding", "dilation"}:
+        require_sizes(name, attrs[name], x.ndim - 2, least=0 if name == "padding" else 1)
+    require(attrs.get("divisor_override") != 0, "divisor_override cannot be 0")
     return Value((*x.shape[:2], *pooled_sizes(x.shape[2:], **attrs)), x.dtype)
 
 
@@ -75,6 +82,27 @@ def _avg_gradient(saved: Saved, dy: Tensor) -> Sequence[Gradient]:
     return [apply("avg_pool_grad", dy, shape=saved.inputs[0].shape, **saved.attrs)]
 
 
+def _max_grad_gradient(saved: Saved, ddx: Tensor) -> Sequence[Gradient]:
+    """Each window takes `ddx` from where its maximum was."""
+    index, attrs, sizes = saved.inputs[1], saved.attrs, ddx.shape[2:]
+    strides = np.array([math.prod(sizes[i + 1 :]) for i in range(len(sizes))])
+
+    def offsets(counts: Shape, steps: Shape) -> Any:
+        return np.tensordot(strides * steps, np.indices(counts), 1)
+
+    corners = offsets(index.shape[2:], attrs["stride"]) - strides @ attrs["padding"]
+    cells = ddx.backend.array(offsets(attrs["kernel_size"], attrs["dilation"]).ravel())
+    positions = take_rows(cells, index.astype(INT32)) + corners
+    maps = ddx.shape[:2]
+    picked = pick_along(ddx.reshape(*maps, -1), positions.reshape(*maps, -1), 2)
+    return [picked.reshape(index.shape)]
+
+
+def _avg_grad_gradient(saved: Saved, ddx: Tensor) -> Sequence[Gradient]:
+    attrs = {name: value for name, value in saved.attrs.items() if name != "shape"}
+    return [apply(AVG_POOLS[ddx.ndim - 4], ddx, **attrs)]
+
+
 for _name in MAX_POOLS:
     define(_name, _infer_pool, _max_gradient)
 for _name in AVG_POOLS:
@@ -82,8 +110,8 @@ for _name in AVG_POOLS:
 # (x) -> which cell of each window, counted in row order, holds its first NaN or else first maximum.
 # An op of its own, so that inference has none; in training it is fused with the pooling.
 define("max_pool_index", _infer_index)
-define("max_pool_grad", _infer_grad)  # (dy, index)
-define("avg_pool_grad", _infer_grad)  # (dy)
+define("max_pool_grad", _infer_grad, _max_grad_gradient)  # (dy, index)
+define("avg_pool_grad", _infer_grad, _avg_grad_gradient)  # (dy)
 
 
 def _pool(
@@ -96,8 +124,6 @@ def _pool(
         raise refuse(op, f"the input needs {ndim + 2} axes, not the shape {x.shape}")
     if "dilation" in attrs:
         attrs["dilation"] = per_axis(op, "dilation", attrs["dilation"], ndim, least=1)
-    if attrs.get("divisor_override") == 0:
-        raise refuse(op, "divisor_override cannot be 0")
     return apply(
         op,
         x,

@@ -27,15 +27,26 @@ from neonish.core.tensor import Tensor
 from neonish.ops.elementwise import as_shape, cos, define_elementwise, log, sqrt
 from neonish.ops.indexing import require_all
 from neonish.ops.operands import BOOL, INT64, Operand, as_tensor, floats, refuse
+from neonish.ops.rules import require, require_sizes
 
 UINT32 = np.dtype(np.uint32)
 
+
+def drawn_shape(state: Value, first_row: Value, shape: Shape) -> Shape:
+    """The shape rule of a draw."""
+    fits = (state.shape, first_row.shape, state.dtype, first_row.dtype) == ((3,), (), INT64, INT64)
+    require(fits, f"the state is int64[3] and the first row int64[], not {state} and {first_row}")
+    return require_sizes("the shape", shape)
+
+
 # (state: int64 [seed, stream, calls], first_row: int64 scalar) -> the word of each element
-define("random_bits", lambda state, first_row, shape: Value(shape, UINT32))
+define("random_bits", lambda *inputs, shape: Value(drawn_shape(*inputs, shape), UINT32))
 # The same inputs -> is each word below `threshold`? It writes a quarter of the bytes.
-define("random_mask", lambda state, first_row, shape, threshold: Value(shape, BOOL))
+define("random_mask", lambda *inputs, shape, threshold: Value(drawn_shape(*inputs, shape), BOOL))
 # (x, mask) -> x * mask * scale; a product, so that a dropped NaN stays NaN
-define_elementwise("dropout", lambda dy, y, x, mask, scale: apply("dropout", dy, mask, scale=scale))
+define_elementwise(
+    "dropout", "float mask", lambda dy, y, x, mask, scale: apply("dropout", dy, mask, scale=scale)
+)
 
 
 def draw(op: str, state: Tensor, shape: Shape, **attrs: Any) -> Tensor:

@@ -30,7 +30,8 @@ from neonish.core.op import Gradient, Saved, define
 from neonish.core.tensor import Tensor
 from neonish.ops.elementwise import full
 from neonish.ops.movement import concatenate
-from neonish.ops.operands import INT32, Operand, as_tensor, floats, refuse
+from neonish.ops.operands import INT32, Operand, as_tensor, floats
+from neonish.ops.rules import first_input, require, require_floats
 
 
 class Cell(NamedTuple):
@@ -76,6 +77,12 @@ class Sizes(NamedTuple):
 def _infer_recurrent(
     a: Value, weight: Value, state: Value, lengths: Value, *bias: Value, cell: str, **attrs: Any
 ) -> tuple[Value, Value, Value]:
+    require_floats(a, weight, state, *bias)
+    require(lengths.dtype == INT32, f"the lengths are int32, not {lengths.dtype}")
+    require(cell in CELLS, f"the cell is one of {', '.join(CELLS)}, not {cell!r}")
+    for name in (attrs["activation"], attrs["gate_activation"]):
+        known = ", ".join(ACTIVATIONS)
+        require(name in ACTIVATIONS, f"an activation is one of {known}, not {name!r}")
     widths, units = CELLS[cell], weight.shape[-1]
     if a.ndim != 3 or not a.size or weight.shape != (a.shape[2], a.shape[2] / widths.gates):
         raise ValueError(
@@ -143,7 +150,7 @@ def _flops(node: Node) -> int:
 
 
 # (a, W, state, lengths[, u]) -> y, the final state, the tape
-define("recurrent", _infer_recurrent, _recurrent_gradient, flops=_flops)
+define("recurrent", _infer_recurrent, _recurrent_gradient, flops=_flops, keeps_steps=first_input)
 # (dy, dfinal, W, state, lengths, y, tape) -> da, dstate, h' of each step, and what the reset gate
 # lets through: r h' for gru, r times the candidate's da for gru_reset_after. Padding has zeros.
 define("recurrent_grad", _infer_gradient, flops=_flops)
@@ -162,13 +169,6 @@ def recurrent(
     reverse: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Run a cell over time, and return its outputs (N, T, H) and its final state."""
-    if cell not in CELLS:
-        raise refuse("recurrent", f"the cell is one of {', '.join(CELLS)}, not {cell!r}")
-    for name in (activation, gate_activation):
-        if name not in ACTIVATIONS:
-            raise refuse(
-                "recurrent", f"an activation is one of {', '.join(ACTIVATIONS)}, not {name!r}"
-            )
     a, weight, state, *inner_bias = floats(projected, weight, state, bias)
     with a.backend:
         if lengths is None:

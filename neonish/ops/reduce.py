@@ -10,9 +10,10 @@ import numpy as np
 
 from neonish.core.dispatch import apply
 from neonish.core.graph import Value
+from neonish.core.layout import Shape
 from neonish.core.op import Gradient, Saved, define
 from neonish.core.tensor import Tensor
-from neonish.ops.elementwise import broadcast_to, sqrt
+from neonish.ops.elementwise import broadcast_to, detach, exp, isfinite, log, sqrt, where
 from neonish.ops.operands import (
     BOOL,
     INT64,
@@ -22,19 +23,32 @@ from neonish.ops.operands import (
     floats,
     is_float,
     promote,
+    refuse,
     sorted_axes,
 )
+from neonish.ops.rules import along_later_axes, require, require_axes, require_sizes
 
 
-def _infer_sum(x: Value, axis: tuple[int, ...], dtype: np.dtype | None = None) -> Value:
+def _reduced(x: Value, axis: Shape, dtype: np.dtype) -> Value:
+    require_axes(x, *require_sizes("axis", axis))
     shape = tuple(1 if i in axis else size for i, size in enumerate(x.shape))
-    return Value(shape, dtype or x.dtype)
+    return Value(shape, dtype)
 
 
-def _infer_max(x: Value, axis: tuple[int, ...], dtype: np.dtype | None = None) -> Value:
-    if any(x.shape[i] == 0 for i in axis):
+def _infer_sum(x: Value, axis: Shape) -> Value:
+    require(is_float(x.dtype) or x.dtype == INT64, f"it adds floats or int64, not {x.dtype}")
+    return _reduced(x, axis, x.dtype)
+
+
+def _infer_max(x: Value, axis: Shape) -> Value:
+    y = _reduced(x, axis, x.dtype)
+    if 0 in (x.shape[i] for i in axis):
         raise ValueError(f"the axes {axis} of {x.shape} hold no element to pick")
-    return _infer_sum(x, axis, dtype)
+    return y
+
+
+def _infer_argmax(x: Value, axis: Shape) -> Value:
+    return Value(_infer_max(x, require_sizes("axis", axis, 1)).shape, INT64)
 
 
 def _max_gradient(saved: Saved, dy: Tensor) -> Sequence[Gradient]:
@@ -42,9 +56,14 @@ def _max_gradient(saved: Saved, dy: Tensor) -> Sequence[Gradient]:
     return [hits * (dy / hits.sum(saved.attrs["axis"], keepdims=True))]
 
 
-define("sum", _infer_sum, lambda saved, dy: [broadcast_to(dy, saved.inputs[0].shape)])
-define("max", _infer_max, _max_gradient)
-define("argmax", lambda x, axis: _infer_max(x, axis, INT64))  # over one axis
+define(
+    "sum",
+    _infer_sum,
+    lambda saved, dy: [broadcast_to(dy, saved.inputs[0].shape)],
+    keeps_steps=along_later_axes,
+)
+define("max", _infer_max, _max_gradient, keeps_steps=along_later_axes)
+define("argmax", _infer_argmax, keeps_steps=along_later_axes)
 define("all_finite", lambda *values: Value((), BOOL))
 
 
@@ -100,6 +119,46 @@ def argmax(x: Operand, axis: int | None = None, keepdims: bool = False) -> Tenso
 def argmin(x: Operand, axis: int | None = None, keepdims: bool = False) -> Tensor:
     """The position of the first minimum."""
     return argmax(_mirrored(as_tensor(x)), axis, keepdims)
+
+
+def any(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """Is some element true, along some axes or all?"""
+    return sum(as_tensor(x, dtype=BOOL), axis, keepdims) > 0
+
+
+def all(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """Is every element true, along some axes or all?"""
+    return sum(~as_tensor(x, dtype=BOOL), axis, keepdims) == 0
+
+
+def logsumexp(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """log(sum(exp(x))) over some axes or all, without overflow."""
+    (x,) = floats(x)
+    top = max(detach(x), axis, keepdims=True)
+    top = where(isfinite(top), top, 0)
+    total = sum(exp(x - top), axis, keepdims)
+    return log(total) + top.reshape(total.shape)
+
+
+def norm(x: Operand, ord: float | None = None, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """sum(|x| ** ord) ** (1 / ord) over some axes or all, by default with `ord` 2.
+
+    `ord` may also be infinite, or 0 to count what is not zero. At 0 the gradient is 0.
+    """
+    (x,) = floats(x)
+    # NumPy and PyTorch would take these for a matrix, whose 2-norm is its largest singular value.
+    if ord is not None and len(sorted_axes("norm", axis, x.ndim)) == 2:
+        raise refuse("norm", "there are no matrix norms; leave ord out, or reshape to vectors")
+    power = 2 if ord is None else ord
+    if math.isinf(power):
+        return (max if power > 0 else min)(abs(x), axis, keepdims)
+    if power in (0, 1):
+        return sum(abs(x) if power else (x != 0).astype(x.dtype), axis, keepdims)
+    total = sum(x * x if power == 2 else abs(x) ** power, axis, keepdims)
+    if power < 0:
+        return total ** (1 / power)
+    safe = where(total == 0, 1, total)  # whose root has a finite slope
+    return where(total == 0, 0, sqrt(safe) if power == 2 else safe ** (1 / power))
 
 
 def all_finite(*tensors: Any) -> Tensor:

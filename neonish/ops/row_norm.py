@@ -14,11 +14,13 @@ from neonish.core.dispatch import apply, apply_many
 from neonish.core.graph import Value
 from neonish.core.op import Gradient, Saved, define
 from neonish.core.tensor import Tensor
-from neonish.ops.elementwise import full
+from neonish.ops.elementwise import full, rsqrt
 from neonish.ops.operands import Operand, as_tensor, floats, refuse, whole_sizes
+from neonish.ops.rules import over_features, require_floats
 
 
 def _infer(x: Value, weight: Value, bias: Value, eps: float) -> Value:
+    require_floats(x, weight, bias)
     if not x.ndim or not weight.shape == bias.shape == x.shape[-1:]:
         raise ValueError(f"the weight {weight.shape} and bias {bias.shape} do not suit {x.shape}")
     return Value(x.shape, x.dtype)
@@ -32,7 +34,11 @@ def _gradient(saved: Saved, dy: Tensor) -> Sequence[Gradient]:
     return apply_many("layer_norm_grad", dy, *saved.inputs[:2], **saved.attrs)
 
 
-define("layer_norm", _infer, _gradient)
+def _formula(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+    return (x - x.mean(-1, keepdims=True)) * rsqrt(x.var(-1, keepdims=True) + eps) * weight + bias
+
+
+define("layer_norm", _infer, _gradient, decompose=_formula, keeps_steps=over_features)
 define("layer_norm_grad", _infer_grad)  # (dy, x, weight) -> dx, dweight, dbias
 
 
@@ -48,20 +54,27 @@ def layer_norm(
     Those have the sizes `normalized_shape`, as do `weight` and `bias`. The variance is biased.
     """
     (x,) = floats(input)
-    shape = whole_sizes("layer_norm", normalized_shape)
+    operands = as_rows("layer_norm", x, normalized_shape, weight=weight, bias=bias)
+    return apply("layer_norm", *operands, eps=float(eps)).reshape(x.shape)
+
+
+def as_rows(
+    op: str, x: Tensor, normalized_shape: int | Sequence[int], **parameters: Operand | None
+) -> list[Tensor]:
+    """`x` and its parameters, with the normalised axes merged. A missing one changes nothing."""
+    shape = whole_sizes(op, normalized_shape)
     if not shape or x.shape[-len(shape) :] != shape:
-        raise refuse("layer_norm", f"the input {x.shape} does not end in the sizes {shape}")
+        raise refuse(op, f"the input {x.shape} does not end in the sizes {shape}")
     features = math.prod(shape)
 
-    def vector(name: str, given: Operand | None, default: float) -> Tensor:
+    def vector(name: str, given: Operand | None) -> Tensor:
         if given is None:
-            return full(features, default, x.dtype)
+            return full(features, 1 if name == "weight" else 0, x.dtype)
         tensor = as_tensor(given, dtype=x.dtype)
         if tensor.shape != shape:
-            raise refuse("layer_norm", f"the {name} needs the shape {shape}, not {tensor.shape}")
+            raise refuse(op, f"the {name} needs the shape {shape}, not {tensor.shape}")
         return tensor.reshape(features)
 
     with x.backend:
-        vectors = vector("weight", weight, 1), vector("bias", bias, 0)
-    rows = x.reshape((*x.shape[: -len(shape)], features))
-    return apply("layer_norm", rows, *vectors, eps=float(eps)).reshape(x.shape)
+        vectors = [vector(name, given) for name, given in parameters.items()]
+    return [x.reshape((*x.shape[: -len(shape)], features)), *vectors]

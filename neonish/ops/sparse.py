@@ -17,13 +17,14 @@ from neonish.core.context import context, scoped
 from neonish.core.dispatch import apply, apply_many
 from neonish.core.graph import Value
 from neonish.core.layout import Shape
-from neonish.core.op import Saved, define
+from neonish.core.op import Gradient, Saved, define
 from neonish.core.tensor import Tensor
 from neonish.ops.custom import record_call
-from neonish.ops.elementwise import where
-from neonish.ops.indexing import as_indices, embedding, require_in_range
+from neonish.ops.elementwise import where, zeros_like
+from neonish.ops.indexing import as_indices, embedding, require_in_range, take_rows
 from neonish.ops.movement import concatenate
 from neonish.ops.operands import INT64, Operand, as_tensor, backend_of, floats, refuse
+from neonish.ops.rules import require_one_type
 
 if TYPE_CHECKING:
     from neonish.backends.base import Backend
@@ -36,16 +37,23 @@ def _infer_unique_ids(ids: Value, limit: int, skip: int | None) -> tuple[Value, 
 
 
 def _infer_put_rows(table: Value, ids: Value, rows: Value) -> Value:
-    if ids.ndim != 1 or ids.dtype != INT64 or rows.shape != (ids.size, *table.shape[1:]):
+    require_one_type(table, rows)
+    fits = table.ndim and rows.shape == (ids.size, *table.shape[1:])
+    if ids.ndim != 1 or ids.dtype != INT64 or not fits:
         raise ValueError(f"the ids {ids} and the rows {rows} do not fit the table {table}")
     return Value(table.shape, table.dtype)
+
+
+def _put_rows_gradient(saved: Saved, dy: Tensor) -> Sequence[Gradient]:
+    _, ids, rows = saved.inputs
+    return [lambda: apply("put_rows", dy, ids, zeros_like(rows)), None, lambda: take_rows(dy, ids)]
 
 
 # (ids) -> the distinct ids in [0, limit) other than `skip`, ascending and then padded with -1;
 # and for each id its slot among those, or -1
 define("unique_ids", _infer_unique_ids)
 # (table, distinct ids, rows) -> the table with those rows replaced. Ids out of range are passed by.
-define("put_rows", _infer_put_rows)
+define("put_rows", _infer_put_rows, _put_rows_gradient)
 
 
 class RowSparse:
@@ -181,21 +189,23 @@ def record_lookup(ids: Tensor, table: Tensor, y: Tensor, skip: int | None) -> No
     record_call("embedding", gradient, [ids, table], [y])
 
 
-def take_rows(table: Tensor, ids: Tensor) -> Tensor:
-    """The rows with these ids, and zeros for an id that is out of range."""
-    return apply("take", table, ids, axis=0)
+def gated_ids(ids: Tensor) -> Tensor:
+    """`ids`, or all -1 where the open trace's gate is closed, as far as that is known by now.
+
+    Gating a table would read and write all of it, so a closed gate withholds the ids instead.
+    """
+    trace = context.trace
+    gate = trace and (trace.indices_are_valid() if trace.gate is None else trace.gate)
+    return ids if gate is None else where(gate, ids, -1)
 
 
 def write_rows(table: Tensor, ids: Tensor, rows: Tensor) -> None:
     """`table[ids] = rows`, for distinct ids. A plan does it in place."""
-    trace = context.trace
-    if trace is None:
-        table.set(apply("put_rows", table, ids, rows))
-        return
-    # Gating the table would read and write all of it, so a closed gate withholds the ids instead.
-    gate = trace.indices_are_valid() if trace.gate is None else trace.gate
-    ids = ids if gate is None else where(gate, ids, -1)
-    trace.assign(table, apply("put_rows", table, ids, rows), gated=False)
+    updated = apply("put_rows", table, gated_ids(ids), rows)
+    if context.trace:
+        context.trace.assign(table, updated, gated=False)
+    else:
+        table.set(updated)
 
 
 class StandIn(Tensor):
@@ -207,7 +217,6 @@ class StandIn(Tensor):
         self.name, self.layer, self.layer_class = param.name, param.layer, param.layer_class
         self.param: Tensor = getattr(param, "param", param)  # the parameter that it is a part of
         self.whole_shape = param.whole_shape
-        self._optimizer_state = param.optimizer_state
 
 
 class Rows(StandIn):

@@ -62,11 +62,16 @@ def is_ordinary(case):
     inputs = draw_inputs(case, np.random.default_rng(0))
     plain = all(np.isfinite(x).all() and x.size for x in inputs if is_float(x))
     is_random = "dropout" in case.name or "noise" in case.name
-    return plain and not is_random and case.name != "layer_norm-large-mean"
+    return (
+        plain
+        and not case.name.startswith("twice")
+        and not is_random
+        and case.name != "layer_norm-large-mean"
+    )
 
 
-#: Ops of the sparse update, which no inference graph has, and a cell that ONNX's GRU lacks.
-WITHOUT_A_FORM = ("unique_ids", "put_rows", "recurrent-gru-identity")
+#: An op of the sparse update, which no inference graph has, and a cell that ONNX's GRU lacks.
+WITHOUT_A_FORM = ("unique_ids", "recurrent-gru-identity")
 ORDINARY = list(filter(is_ordinary, CASES))
 
 

@@ -14,8 +14,18 @@ def _reduction(function, **fixed):
     return staticmethod(reduce)
 
 
-def _pad(x, widths):
-    return functional.pad(x, [width for pair in reversed(widths) for width in pair])
+def _pad(x, widths, mode="constant", constant_values=None):
+    flat = [
+        width for pair in reversed(widths if mode == "constant" else widths[2:]) for width in pair
+    ]
+    return functional.pad(x, flat, mode, constant_values)
+
+
+def _flat_by_default(function):
+    def call(x, axis=None):
+        return function(x.flatten(), 0) if axis is None else function(x, axis)
+
+    return staticmethod(call)
 
 
 class Ops:
@@ -24,7 +34,37 @@ class Ops:
     argmax, argmin = _reduction(torch.argmax), _reduction(torch.argmin)
     var, std = _reduction(torch.var, correction=0), _reduction(torch.std, correction=0)
     equal, power, rint = map(staticmethod, (torch.eq, torch.pow, torch.round))
-    pad = staticmethod(_pad)
+    any, all = _reduction(torch.any), _reduction(torch.all)
+    pad, copy, cumsum = (
+        staticmethod(_pad),
+        staticmethod(torch.clone),
+        _flat_by_default(torch.cumsum),
+    )
+    take_along_axis = staticmethod(torch.take_along_dim)
+
+    def logsumexp(self, x, axis=None, keepdims=False):
+        return x.logsumexp(tuple(range(x.ndim)) if axis is None else axis, keepdims)
+
+    def norm(self, x, ord=2, axis=None, keepdims=False):
+        return torch.linalg.vector_norm(x, ord, axis, keepdims)
+
+    def sort(self, x, axis=-1, descending=False):
+        return x.sort(dim=axis, descending=descending, stable=True).values
+
+    def argsort(self, x, axis=-1, descending=False):
+        return x.argsort(dim=axis, descending=descending, stable=True)
+
+    def flip(self, x, axis=None):
+        return x.flip(np.atleast_1d(range(x.ndim) if axis is None else axis).tolist())
+
+    def roll(self, x, shift, axis=()):
+        return x.roll(shift, axis)
+
+    def repeat(self, x, repeats, axis=None):
+        return x.repeat_interleave(torch.tensor(repeats), axis)
+
+    def split(self, x, cuts, axis=0):
+        return x.tensor_split(cuts, axis)
 
     def transpose(self, x, axes=None):
         return x.permute(axes or tuple(reversed(range(x.ndim))))

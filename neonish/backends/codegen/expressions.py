@@ -74,7 +74,7 @@ EXPRESSIONS = {
         name: f"nn_{name}({{0}})"
         for name in (
             *("floor", "rint", "exp", "expm1", "log", "log1p", "sqrt", "sin", "cos"),
-            *("tanh", "sigmoid", "softplus"),
+            *("erf", "tanh", "sigmoid", "softplus"),
         )
     },
 }

@@ -9,15 +9,28 @@ from __future__ import annotations
 import importlib
 import pkgutil
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import numpy as np
 
+from neonish.core.decomposition import decomposed
 from neonish.core.graph import Node, Value
+from neonish.core.op import OPS, Op
 
 F = TypeVar("F", bound=Callable[..., Any])
-_KERNELS: dict[str, Callable[..., Any]] = {}
+
+
+class _Kernels(dict[str, Callable[..., Any]]):
+    """A composite needs no kernel here: it means what its decomposition does."""
+
+    def __missing__(self, name: str) -> Callable[..., Any]:
+        if not OPS[name].composite:
+            raise KeyError(name)
+        return partial(_of_composite, OPS[name])
+
+
+_KERNELS = _Kernels()
 
 
 def reference(*ops: str) -> Callable[[F], F]:
@@ -36,6 +49,13 @@ def functions() -> Mapping[str, Callable[..., Any]]:
     for module in pkgutil.iter_modules(package.__path__):
         importlib.import_module(f"{package.__name__}.{module.name}")
     return _KERNELS
+
+
+def _of_composite(op: Op, *arrays: np.ndarray, **attrs: Any) -> Any:
+    graph = decomposed(op, [Value(x.shape, x.dtype) for x in arrays], attrs)
+    known = interpret(graph.nodes, dict(zip(graph.inputs, arrays, strict=True)))
+    results = tuple(known[value] for value in graph.outputs)
+    return results if len(results) > 1 else results[0]
 
 
 def evaluate(node: Node, inputs: Sequence[np.ndarray], widen: bool = False) -> list[np.ndarray]:

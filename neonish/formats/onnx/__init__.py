@@ -6,6 +6,7 @@ import json
 import os
 from typing import TYPE_CHECKING, Any
 
+from neonish.data.matching import exportable
 from neonish.extras import require_extra
 from neonish.formats.atomic import replacing
 from neonish.formats.graph_capture import capture
@@ -31,8 +32,7 @@ def export_onnx(
     if lengths is None:
         lengths = (model.metadata.get("preprocessing") or {}).get("kind") == "text"
     proto = to_onnx(capture(model, input_shape, lengths), model.label)
-    # "run" holds the training command, with its local paths. Only resuming needs it.
-    metadata = {key: json.dumps(value) for key, value in model.metadata.items() if key != "run"}
+    metadata = {key: json.dumps(value) for key, value in exportable(model.metadata).items()}
     onnx.helper.set_model_props(proto, metadata)
     onnx.checker.check_model(proto)
     with replacing(path) as temporary:

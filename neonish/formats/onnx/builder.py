@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import partial, reduce
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -51,6 +52,7 @@ class Builder:
         self.initializers: list[Any] = []
         self.scope = ""  # the layer that new nodes are named after
         self.projections: dict[str, tuple[Wire, ...]] = {}  # what made each `linear`'s output
+        self._checks: list[str] = []  # zeros, which fail to be computed if an input is bad
         self._first_input = inputs[0]
         self._taken = Counter([*(wire.name for wire in inputs), *reserved])
         self._batch: str | None = None
@@ -92,6 +94,19 @@ class Builder:
         if len(free) == 1 and 0 not in shape:  # a constant shape suits more runtimes
             shape = [-1 if size in free else size for size in shape]
         return self("Reshape", x, self.numbers(shape), **({"allowzero": 1} if 0 in shape else {}))
+
+    def fail_if(self, condition: Any, name: str) -> None:
+        """ONNX has no assertion, but a runtime checks the indices of Gather, and names its node."""
+        count = self("ReduceSum", self.cast(condition, np.int64), keepdims=0)
+        self._checks.append(self("Gather", np.zeros(1, np.int64), count))
+        self.nodes[-1].name = self._fresh(f"{self.scope}/{name}")
+
+    def after_checks(self, y: Wire) -> str:
+        """`y`, made to depend on each `fail_if`, so that no runtime leaves those out."""
+        if not self._checks:
+            return y.name
+        zero = reduce(partial(self, "Add"), self._checks)
+        return self("Reshape", y, self("Add", self("Shape", y), zero), allowzero=1)
 
     def _name_of(self, item: Any) -> str:
         if item is None or isinstance(item, str):

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -39,14 +41,21 @@ def to_onnx(graph: PortableGraph, name: str) -> Any:
     inputs = list(wires)
     builder = Builder(inputs, output_names)
     define(*(builder.constant(array, key) for key, array in graph.arrays.items()))
+    numbers = []
     for step in graph.steps:
+        numbers.append(len(wires))
         builder.scope = step.layer or name
         made = _convert(builder, step, [wires[number] for number in step.inputs])
         define(*(made if isinstance(made, tuple) else [made]))
+    builder.scope = name
+    if (least := _least_batch(graph, numbers)) > 1:
+        too_few = builder("Less", builder.numbers(PerBatch(1)), np.int64(least))
+        builder.fail_if(too_few, f"needs_a_batch_of_at_least_{least}")
 
     outputs = [wires[i]._replace(name=new) for i, new in zip(results, output_names, strict=True)]
     for number, output in zip(results, outputs, strict=True):
-        builder.nodes.append(helper.make_node("Identity", [wires[number].name], [output.name]))
+        checked = builder.after_checks(wires[number])
+        builder.nodes.append(helper.make_node("Identity", [checked], [output.name]))
     nodes, needed = [], set(output_names)
     for node in reversed(builder.nodes):
         if needed.intersection(node.output):
@@ -66,6 +75,24 @@ def to_onnx(graph: PortableGraph, name: str) -> Any:
         producer_name="neonish",
         producer_version=neonish.__version__,
     )
+
+
+def _least_batch(graph: PortableGraph, numbers: Sequence[int]) -> int:
+    """From which batch size on the graph holds. `numbers` are those of each step's first output.
+
+    A slice such as `x[-5:]` gives fewer rows of a small batch. So does ONNX's, but the steps that
+    read it were traced for five.
+    """
+    read = {number for step in graph.steps for number in step.inputs}
+    steps = [
+        Step("copy", step.inputs, {}) if step.op == "slice" and number not in read else step
+        for step, number in zip(graph.steps, numbers, strict=True)
+    ]
+    for batch in range(1, _BATCH_SIZES[0]):
+        with suppress(ValueError):
+            replace(graph, steps=tuple(steps)).values(batch)
+            return batch
+    return _BATCH_SIZES[0]
 
 
 def _convert(builder: Builder, step: Step, inputs: Sequence[Wire]) -> Any:

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from neonish.formats.graph import ARANGE
+from neonish.formats.graph import ARANGE, PerBatch
 from neonish.formats.onnx.builder import Builder, Form, NoForm, Wire, affine, form
+from neonish.ops.operands import is_float
 
 Sizes = tuple[Any, ...]
 
@@ -19,9 +20,9 @@ _SAME_MEANING = {
     "maximum": "Max", "minimum": "Min", "negative": "Neg", "abs": "Abs", "sign": "Sign",
     "floor": "Floor", "rint": "Round", "exp": "Exp", "log": "Log", "sqrt": "Sqrt", "sin": "Sin",
     "cos": "Cos", "tanh": "Tanh", "sigmoid": "Sigmoid", "softplus": "Softplus", "relu": "Relu",
+    "erf": "Erf",
     "copy": "Identity", "softmax": "Softmax", "log_softmax": "LogSoftmax", "concatenate": "Concat",
-    "take": "Gather", "bitwise_and": "BitwiseAnd", "bitwise_or": "BitwiseOr",
-    "bitwise_xor": "BitwiseXor",
+    "bitwise_and": "BitwiseAnd", "bitwise_or": "BitwiseOr", "bitwise_xor": "BitwiseXor",
 }
 _COMPARISONS = {
     "equal": "Equal", "less": "Less", "less_equal": "LessOrEqual", "greater": "Greater",
@@ -137,7 +138,14 @@ def part(b: Builder, x: Any, start: Sizes, step: Sizes, shape: Sizes) -> str:
         back, beyond = [-1] * len(turned), [-(2**62)] * len(turned)
         x = b("Slice", x, *map(b.numbers, (back, beyond, turned, back)))
     ends = list(map(affine, shape, strides, first))
-    return b("Slice", x, *map(b.numbers, (first, ends, range(len(shape)), strides)))
+
+    def bounds(positions: list[Any]) -> str:
+        """In a small batch, one that is counted from the end may lie before the start."""
+        may_be_negative = any(isinstance(at, PerBatch) and at.plus < 0 for at in positions)
+        numbers = b.numbers(positions)
+        return b("Max", numbers, np.int64(0)) if may_be_negative else numbers
+
+    return b("Slice", x, bounds(first), bounds(ends), *map(b.numbers, (range(len(shape)), strides)))
 
 
 @form()
@@ -153,13 +161,43 @@ def unslice(b: Builder, x: Wire, start: Sizes, step: Sizes, shape: Sizes) -> str
 
 
 @form()
+def take(b: Builder, x: Wire, indices: Wire, axis: int) -> str:
+    return _narrowed(b, b("Gather", _widened(b, x), indices, axis=axis), x)
+
+
+@form()
 def embedding(b: Builder, ids: Wire, table: Wire, padding_idx: int | None) -> str:
     return b("Gather", table, ids)
 
 
 @form()
-def find_invalid(b: Builder, indices: Wire, **bounds: Any) -> str:
-    return ""  # nothing reads it: a runtime checks the indices of Gather itself
+def put_rows(b: Builder, table: Wire, ids: Wire, rows: Wire) -> str:
+    """Ids out of range go to an extra row, which is then cut off."""
+    end, first = b.numbers(table.shape[:1]), b.numbers([0])
+    is_valid = b("And", b("GreaterOrEqual", ids, np.int64(0)), b("Less", ids, end))
+    places = b("Unsqueeze", b("Where", is_valid, ids, end), b.numbers([-1]))
+    longer = b("Pad", _widened(b, table), b.numbers([0, 1]), None, first)
+    written = b("ScatterND", longer, places, _widened(b, rows))
+    return _narrowed(b, b("Slice", written, first, end), table)
+
+
+@form()
+def take_grad(b: Builder, dy: Wire, ids: Wire, axis: int, shape: Sizes, skip: int | None) -> str:
+    """Inference meets this op only as `ops.scatter_add`, on a flat tensor."""
+    if len(shape) > 1 or skip is not None:
+        raise NoForm(f"for the shape {shape}")
+    zeros, terms = full(b, shape, 0, dy.dtype.name), b.reshape(dy, [-1])
+    return b("ScatterElements", zeros, b.reshape(ids, [-1]), terms, reduction="add")
+
+
+@form()
+def find_invalid(b: Builder, indices: Wire, low: Any, high: Any, ignore: int | None) -> str:
+    at = b.cast(indices, np.int64)
+    is_bad = b("Or", b("Less", at, b.numbers(low)), b("GreaterOrEqual", at, b.numbers(high)))
+    if ignore is not None:
+        is_bad = b("And", is_bad, b("Not", b("Equal", at, np.int64(ignore))))
+    b.fail_if(is_bad, "value_out_of_range")
+    return ""
 
 
 @form("sum")
@@ -167,14 +205,45 @@ def total(b: Builder, x: Wire, axis: Sizes) -> str:
     return b("ReduceSum", x, b.numbers(axis))
 
 
+def _nans(b: Builder, x: Wire, axis: Sizes) -> tuple[str, str]:
+    """Ones at the NaNs, and whether an axis has any. Runtimes' maxima pass over them."""
+    marks = b.cast(b("IsNaN", x), np.float32)
+    return marks, b.cast(b("ReduceMax", marks, b.numbers(axis)), bool)
+
+
 @form("max")
 def largest(b: Builder, x: Wire, axis: Sizes) -> str:
-    return _narrowed(b, b("ReduceMax", _widened(b, x), b.numbers(axis)), x)
+    y = _narrowed(b, b("ReduceMax", _widened(b, x), b.numbers(axis)), x)
+    return b("Where", _nans(b, x, axis)[1], x.dtype.type(math.nan), y) if is_float(x.dtype) else y
 
 
 @form()
 def argmax(b: Builder, x: Wire, axis: Sizes) -> str:
-    return b("ArgMax", _widened(b, x), axis=axis[0])
+    y = b("ArgMax", _widened(b, x), axis=axis[0])
+    if not is_float(x.dtype):
+        return y
+    marks, has_nan = _nans(b, x, axis)
+    return b("Where", has_nan, b("ArgMax", marks, axis=axis[0]), y)
+
+
+@form()
+def cumsum(b: Builder, x: Wire) -> str:
+    return b("CumSum", x, np.int64(-1))
+
+
+@form()
+def argsort(b: Builder, x: Wire) -> str:
+    """TopK is stable. It has no rule for NaN, so a second sort moves those behind infinity."""
+
+    def order(keys: Any) -> str:
+        return b.many("TopK", 2, keys, b.numbers(x.shape[-1:]), largest=0)[1]
+
+    if not is_float(x.dtype):
+        return order(_widened(b, x))
+    is_nan = b("IsNaN", x)
+    first = order(b("Where", is_nan, x.dtype.type(math.inf), x))
+    second = order(b("GatherElements", b.cast(is_nan, np.int32), first, axis=-1))
+    return b("GatherElements", first, second, axis=-1)
 
 
 @form()

@@ -18,6 +18,8 @@ def weighted_cross_entropy(F, logits, labels, weight):
 
 
 CASES = [
+    *(op(name, normal(3, 37, spread=3)) for name in ("silu", "hardswish", "mish")),
+    op("hardsigmoid", normal(3, 37, spread=3)).but(torch=lambda x: (x / 6 + 0.5).clamp(0, 1)),
     *(op(name, X) for name in ("relu", "sigmoid", "tanh", "softplus", "gelu", "elu", "leaky_relu")),
     op("relu", (2, 19, 3, 5)),
     op("sigmoid", (2, 19, 3, 5)),

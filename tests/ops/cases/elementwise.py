@@ -40,9 +40,12 @@ def assigned_in_pytorch(x, row):
 
 
 CASES = [
-    *(op(name, X) for name in ("negative", "abs", "square", "exp", "expm1", "sin", "cos")),
-    *(op(name, POSITIVE) for name in ("log", "log1p", "sqrt")),
+    *(op(name, X) for name in ("negative", "abs", "square", "exp", "expm1", "sin", "cos", "erf")),
+    *(op(name, POSITIVE) for name in ("log", "log1p", "sqrt", "rsqrt")),
     each("sign+floor+rint", ("sign", "floor", "rint"), X),
+    each("ceil+round+copy", ("ceil", "round", "copy", "zeros_like", "ones_like"), X),
+    op("round", constant(np.array([0.126, -7.531, 1234.5])), decimals=2),
+    op("round", constant(np.array([149.0, 150, -250, 1234.5])), decimals=-2).named("hundreds"),
     *(op(name, X, X) for name in ("add", "subtract", "multiply", "maximum", "minimum")),
     op("divide", X, POSITIVE),
     op("power", POSITIVE, (3, 37)),
@@ -72,10 +75,11 @@ CASES = [
         [X, integers(3, 37, high=256, dtype=np.uint8)],
         torch=lambda x, byte: [x.int(), x.bool(), byte.double()],
     ),
-    Case("assign", assigned, [constant(X), constant((19,))], torch=assigned_in_pytorch),
+    Case("assign", assigned, [X, (19,)], torch=assigned_in_pytorch),
     each("ties", ("maximum", "minimum"), np.arange(3.0), np.ones(3), not_smooth="ties"),
     op("abs", np.zeros(2)).but(not_smooth="the kink itself"),
     at_special_values("negative", "abs", "floor", "rint", "isfinite"),
+    at_special_values("erf", "ceil", "isnan"),
     at_special_values("sign").but(torch="its sign of NaN is 0"),
     at_special_values("exp", "expm1", "log", "log1p", "sqrt", "sin", "cos"),
     at_special_pairs("arithmetic", ("add", "multiply", "divide", "power", "maximum", "minimum")),

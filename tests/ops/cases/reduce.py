@@ -24,6 +24,14 @@ def ending_in(value, size):
 
 
 CASES = [
+    op("logsumexp", normal(3, 37, spread=100), axis=1),
+    op("logsumexp", (2, 19, 3, 5), keepdims=True),
+    op("logsumexp", constant(np.array([[-np.inf] * 2, [np.inf, 0], [-np.inf, 1]])), axis=1),
+    op("norm", (2, 19, 3, 5)),
+    *(op("norm", (3, 37), ord=p, axis=1) for p in (1, 3, 0.5, np.inf, -np.inf)),
+    op("norm", constant(np.array([0, 1.5, -2, 0])), ord=0),
+    op("norm", np.array([[0.0, 0], [3, 4]]), axis=1).but(not_smooth="the kink at 0"),
+    Case("any+all", lambda F, x: [F.any(x > 1, 1), F.all(x > -1, 1), F.all(x > 0)], [(37, 4)]),
     *(op("sum", X, axis=axis) for axis in (None, 0, -1, (0, 2, 3), (1, 3))),
     op("sum", normal(70001, 2, mean=1), axis=0),
     op("sum", normal(2, 70001, mean=1), axis=1, keepdims=True),
@@ -50,6 +58,7 @@ CASES = [
 ]
 
 REFUSALS = [
+    Refusal(op("norm", (3, 3), ord=2), "no matrix norms"),
     Refusal(op("sum", (2, 3), axis=2), "no axis 2 in a tensor with 2 axes"),
     Refusal(op("sum", (2, 3), axis=(1, -1)), "name one axis twice"),
     Refusal(op("max", (0, 3), axis=0), "no element to pick"),

@@ -3,7 +3,7 @@
 import numpy as np
 
 from neonish.core.dispatch import apply, apply_many
-from tests.ops.case import Case, constant, integers
+from tests.ops.case import Case, integers
 
 
 def unique(label, ids, limit, skip=None):
@@ -25,7 +25,7 @@ def put(label, ids, shape):
         valid = (ids >= 0) & (ids < len(table))
         return table.index_copy(0, ids[valid], rows[valid])
 
-    inputs = [constant(shape), np.array(ids), constant((len(ids), *shape[1:]))]
+    inputs = [shape, np.array(ids), (len(ids), *shape[1:])]
     return Case(f"put_rows-{label}", lambda F, *x: apply("put_rows", *x), inputs, torch=in_torch)
 
 

@@ -12,6 +12,9 @@ _erfc = np.vectorize(math.erfc, otypes=[np.float64])  # NumPy has none of its ow
 _TANH_SCALE, _TANH_CUBIC = math.sqrt(2 / math.pi), 0.044715
 
 
+reference("erf")(np.vectorize(math.erf, otypes=[np.float64]))
+
+
 @reference()
 def relu(x: np.ndarray) -> np.ndarray:
     return np.maximum(x, 0)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterator
+import math
+import operator
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from neonish.core.layout import Shape
 
@@ -33,23 +34,33 @@ class Windows:
         )
         self._padded = tuple(map(max, reach, map(sum, zip(sizes, padding, strict=True))))
 
-    def _cells(self) -> Iterator[tuple[Any, ...]]:
-        """For each cell of the window, in row order: where it lies in all the windows."""
-        per_axis = (
-            [slice(i * gap, i * gap + (count - 1) * step + 1, step) for i in range(cells)]
-            for count, cells, step, gap in self._axes
-        )
-        return ((..., *cell) for cell in itertools.product(*per_axis))
+    def _view(self, padded: np.ndarray) -> np.ndarray:
+        """(N, C, *padded sizes) as (N, C, *taps, *counts), without a copy."""
+        counts, taps, stride, dilation = zip(*self._axes, strict=True)
+        pixel = padded.strides[2:]
+        steps = *map(operator.mul, dilation, pixel), *map(operator.mul, stride, pixel)
+        shape = (*padded.shape[:2], *taps, *counts)
+        return as_strided(padded, shape, (*padded.strides[:2], *steps))
 
     def gather(self, x: np.ndarray, fill: float = 0) -> np.ndarray:
         """(N, C, *sizes) -> (N, C, cells, *counts), with `fill` for the padding."""
         padded = np.full((*x.shape[:2], *self._padded), fill, x.dtype)
         padded[self._inside] = x
-        return np.stack([padded[cell] for cell in self._cells()], axis=2)
+        counts, taps, _, _ = zip(*self._axes, strict=True)
+        return self._view(padded).copy().reshape(*x.shape[:2], math.prod(taps), *counts)
 
     def scatter(self, cells: np.ndarray) -> np.ndarray:
         """The transpose of `gather`: add each cell to the place that it came from."""
         padded = np.zeros((*cells.shape[:2], *self._padded), cells.dtype)
-        for i, cell in enumerate(self._cells()):
-            padded[cell] += cells[:, :, i]
+        places = self._view(padded)
+        cells = cells.reshape(places.shape)
+        counts, taps, _, _ = zip(*self._axes, strict=True)
+        # Windows overlap, so add one cell of all windows at a time, or one of a few large windows.
+        all_taps = (slice(None),) * (2 + len(taps))
+        if math.prod(taps) > 64 * math.prod(counts):
+            turns = [(*all_taps, *window) for window in np.ndindex(counts)]
+        else:
+            turns = [(*all_taps[:2], *cell) for cell in np.ndindex(taps)]
+        for turn in turns:
+            places[turn] += cells[turn]
         return padded[self._inside]

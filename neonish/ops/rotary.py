@@ -1,0 +1,58 @@
+"""Rotary position embeddings (Su et al., 2021)."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from neonish.core.tensor import Tensor
+from neonish.ops.elementwise import cos, sin
+from neonish.ops.movement import concatenate, stack
+from neonish.ops.operands import Operand, as_tensor, floats, one_axis, refuse
+
+
+def rotary(
+    input: Operand,
+    positions: Operand | None = None,
+    base: float = 10000.0,
+    axis: int = -2,
+    interleaved: bool = False,
+    frequencies: Operand | None = None,
+) -> Tensor:
+    """Turn pair i of each step's D features by the angle position * base ** (-2 * i / D).
+
+    The steps lie along `axis`: -2 for (N, heads, T, D), and 1 for (N, T, heads, D). `positions` is
+    (T,) or (N, T), or a scalar for the first step's; it may be a tensor. By default they count from
+    0. Pair i is the features i and i + D / 2, as in Llama, or if `interleaved` 2 * i and 2 * i + 1.
+    `frequencies` replaces the powers of `base`; with fewer than D / 2, the last features stay put.
+    """
+    (x,) = floats(input)
+    axis, backend = one_axis("rotary", axis, x.ndim), x.backend
+    steps, features = x.shape[axis], x.shape[-1]
+    if axis == x.ndim - 1 or (frequencies is None and features % 2):
+        raise refuse("rotary", f"{x.shape} needs an even number of features, after its steps")
+    if frequencies is None:
+        frequencies = base ** -(np.arange(0, features, 2) / features)
+    rates = as_tensor(frequencies, backend, x.dtype)
+    pairs = rates.size
+    if rates.ndim != 1 or 2 * pairs > features:
+        raise refuse("rotary", f"{features} features do not take the frequencies {rates.shape}")
+
+    places = as_tensor(0 if positions is None else positions, backend)
+    places = places if places.ndim else places + np.arange(steps)
+    if places.shape not in [(steps,), *[(rows, steps) for rows in (1, len(x)) if axis]]:
+        raise refuse("rotary", f"the positions {places.shape} are not (T,) or (N, T) of {x.shape}")
+    shape = [1] * x.ndim
+    shape[0] = len(places) if places.ndim == 2 else 1
+    shape[axis] = steps
+    angles = places.astype(x.dtype).reshape(shape) * rates
+    c, s = cos(angles), sin(angles)
+
+    if interleaved:
+        a, b = x[..., 0 : 2 * pairs : 2], x[..., 1 : 2 * pairs : 2]
+        parts = [stack([a * c - b * s, a * s + b * c], -1).reshape(*x.shape[:-1], 2 * pairs)]
+    else:
+        a, b = x[..., :pairs], x[..., pairs : 2 * pairs]
+        parts = [a * c - b * s, a * s + b * c]
+    if 2 * pairs < features:
+        parts.append(x[..., 2 * pairs :])
+    return concatenate(parts, -1) if len(parts) > 1 else parts[0]
