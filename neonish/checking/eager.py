@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from time import perf_counter
+from typing import Any
 
 from neonish.backends.base import Backend
 from neonish.checking.audit import DEFAULT_SHARE, LEAST_WORK, Sampler
@@ -80,7 +81,8 @@ class EagerAudit:
 
     def _explain(self, tensor: Tensor) -> NumericalError | None:
         """Go back along the tape to the op whose inputs are finite, or come from outside."""
-        while tensor.source and (saved := (record := tensor.source[0]).saved):
+        edge: Any = tensor.source
+        while isinstance(edge, tuple) and (saved := (record := edge[0]).saved):
             given = [severity_of(x) for x in saved.inputs]
             node = _node_of(record)
             if not any(given):
@@ -88,13 +90,12 @@ class EagerAudit:
                     self._recheck(record) or model_error("the loss", node, _STEP), node
                 )
             worst = given.index(max(given))
-            earlier = record.inputs[worst]
-            if earlier is None:  # no gradient flows there
+            edge = record.edges[worst]
+            if edge is None or isinstance(edge, str):  # no gradient flows there
                 data = data_error([("input", saved.inputs[worst].get())], node, _STEP)
                 return self._completed(data or model_error("the loss", node, _STEP), node)
-            if earlier.source is None:
-                return self._completed(state_error(earlier, node, _STEP), node)
-            tensor = earlier
+            if isinstance(edge, Tensor):
+                return self._completed(state_error(edge, node, _STEP), node)
         return None
 
     def _recheck(self, record: Record) -> NumericalError | None:

@@ -6,6 +6,7 @@ import copy
 import itertools
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ from neonish.compiler.simplify import drop_dead_nodes, merge_repeats
 from neonish.compiler.storage import last_reads, overwrite_spent_inputs, storage_roots
 from neonish.compiler.workspace import Workspace
 from neonish.core.buffer import Buffer
+from neonish.core.decomposition import expand_composites, runs_whole
 from neonish.core.graph import Graph, Node, Value
 from neonish.core.layout import PLAIN
 from neonish.core.op import communicates
@@ -44,6 +46,7 @@ class Launcher:
 
 def optimise(graph: Graph, backend: Backend) -> Graph:
     """The passes, in order. Each takes a graph and returns one that computes the same."""
+    graph = expand_composites(graph, partial(runs_whole, backend))
     for rewrite in (drop_dead_nodes, merge_repeats, *backend.passes()):
         if getattr(rewrite, "__name__", None) not in backend.disabled_passes:
             graph = rewrite(graph)

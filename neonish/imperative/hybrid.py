@@ -7,11 +7,12 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from types import MethodType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from neonish.checking.checked import CheckedFunction, verdict_on
 from neonish.compiler.function import Program
 from neonish.core import replay, tree
+from neonish.core.annotations import pack, unpack
 from neonish.core.context import context, current_backend, scoped
 from neonish.core.tensor import Tensor
 from neonish.core.trace import trace
@@ -22,43 +23,15 @@ if TYPE_CHECKING:
     from neonish.backends.base import Backend
 
 
-class _Annotated(NamedTuple):
-    """A tensor with the tensors that it remembers, so that those cross into a plan and out too."""
-
-    tensor: Any
-    made_by: str | None
-    logits: Any
-    labels: Any
-    lengths: Any
-
-    @staticmethod
-    def pack(leaf: Any) -> Any:
-        if not isinstance(leaf, Tensor):
-            return leaf
-        made_by, logits = leaf.logits or (None, None)
-        if made_by is None and leaf.labels is None and leaf.lengths is None:
-            return leaf
-        return _Annotated(leaf, made_by, logits, leaf.labels, leaf.lengths)
-
-    @staticmethod
-    def unpack(packed: Any) -> Any:
-        if not isinstance(packed, _Annotated):
-            return packed
-        tensor = packed.tensor
-        tensor.logits = (packed.made_by, packed.logits) if packed.made_by else None
-        tensor.labels, tensor.lengths = packed.labels, packed.lengths
-        return tensor
-
-
 def _flatten(nested: Any) -> tuple[list[Any], Hashable]:
     leaves, outer = tree.flatten(nested)
-    leaves, inner = tree.flatten([_Annotated.pack(leaf) for leaf in leaves])
+    leaves, inner = tree.flatten([pack(leaf) for leaf in leaves])
     return leaves, (outer, inner)
 
 
 def _unflatten(structure: Any, leaves: Sequence[Any]) -> Any:
     outer, inner = structure
-    return tree.unflatten(outer, map(_Annotated.unpack, tree.unflatten(inner, leaves)))
+    return tree.unflatten(outer, map(unpack, tree.unflatten(inner, leaves)))
 
 
 class _Live:
@@ -258,7 +231,7 @@ def _refuse_hidden_history(
     captured: dict[Tensor, Any], placeholders: Sequence[Tensor], notes: replay.Notes
 ) -> None:
     records = (tensor.source[0] for tensor in captured if tensor.source)
-    if any(record.saved for record in records):
+    if any(record.saved and not record.is_traced for record in records):
         raise ValueError(
             "hybridize: the function uses a tensor that was recorded outside it; pass that as an "
             "argument, or detach it"
