@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from neonish.backends.mkl import machine
+from neonish.backends.mkl.long_sums import parts_for
 from neonish.core.layout import ceil_div, round_up
 
 CHUNK_ROWS = 48
@@ -48,7 +49,8 @@ class Schedule(NamedTuple):
 def schedule(a: Matrix, b: Matrix, depth: int, is_bare: bool, lanes: int, threads: int) -> Schedule:
     """The cheapest way to compute a b, or else b^T a^T and store it transposed.
 
-    Threads can share the depth only if the product `is_bare`, with nothing to do to its result.
+    Threads share the depth only if the product `is_bare`, with nothing to do to its result. A great
+    depth is cut in any case, for accuracy.
     """
     most_deep = max(1, min(threads, depth // LEAST_SLAB)) if is_bare else 1
     splits = {(1, 1, 1)} | {
@@ -61,7 +63,9 @@ def schedule(a: Matrix, b: Matrix, depth: int, is_bare: bool, lanes: int, thread
         for transposed, operands in ((False, (a, b)), (True, (b, a)))
         for split in splits
     )
-    return min(options)[1]
+    best = min(options)[1]
+    slabs = ceil_div(depth, best.slab)
+    return best._replace(depth_tasks=parts_for(slabs, best.depth_tasks, slabs))
 
 
 def _costed(

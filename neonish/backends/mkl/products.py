@@ -9,6 +9,8 @@ from neonish.backends.mkl.toolchain import Source
 if TYPE_CHECKING:
     from neonish.backends.mkl.backend import MklBackend
 
+DEPTH_STEP = 128
+
 
 def panel_vectors(backend: MklBackend) -> int:
     """PANEL_VECTORS."""

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from neonish.backends.gpu.backend import GpuBackend
 
 BUSY_THREADS = 1 << 16
+SPILL_TERMS = 64  # indexing.cu's
 
 
 @kernels.register("take", "embedding")
@@ -38,27 +39,42 @@ def take(backend: GpuBackend, node: Node, offered: tuple[Layout, ...]) -> Kernel
 def take_grad(backend: GpuBackend, node: Node, offered: tuple[Layout, ...]) -> Kernel:
     (dy, indices), table, axis = node.inputs, node.output, node.attrs["axis"]
     require(dy.dtype == "float32", f"no CUDA kernel adds up rows of {dy.dtype}")
-    size, skip = table.shape[axis], node.attrs["skip"]
-    geometry = [
-        size,
-        indices.size,
+    outer, size, inner = (
+        math.prod(table.shape[:axis]),
+        table.shape[axis],
         math.prod(table.shape[axis + 1 :]),
-        -1 if skip is None else skip,
-    ]
+    )
+    skip, columns = -1 if node.attrs["skip"] is None else node.attrs["skip"], outer * inner
+    geometry = [size, indices.size, inner, columns, skip]
     name, count = "scatter_add", dy.size
     if backend.deterministic and count:
-        columns = table.size // size
         shares = 1 << (max(min(size, BUSY_THREADS // columns), 1).bit_length() - 1)
         name, count = "scatter_add_in_order", columns * shares
         geometry.append(shares)
-    function = backend.function("indexing.cu", name, INDEX=cuda_type(indices))
+    most_spills = min(size, indices.size // (SPILL_TERMS + 1))
+    spill_count = most_spills * columns
+    names = [name, "find_frequent", "store_spills"] if most_spills else [name]
+    functions = [backend.function("indexing.cu", each, INDEX=cuda_type(indices)) for each in names]
+    nbytes = [8 * spill_count, 8 * (size + 1) * bool(most_spills), 4 * most_spills]
 
     def bind(operands: Operands) -> list[Call]:
-        (dtable,) = operands.outputs
-        adding = function.over(count, *operands.inputs, dtable, count, *geometry)
-        return [backend.filling(dtable), adding]
+        (dtable,), scratch = operands.outputs, operands.scratch
+        spills, tallies, spilled = (scratch.part(sum(nbytes[:i]), nbytes[i]) for i in range(3))
+        add = functions[0].over(count, *operands.inputs, dtable, tallies, spills, count, *geometry)
+        if not most_spills:
+            return [backend.filling(dtable), add]
+        find, store, picks = *functions[1:], indices.size
+        return [
+            backend.filling(dtable),
+            backend.filling(scratch),
+            find.over(picks, operands.inputs[1], tallies, spilled, picks, size, skip),
+            add,
+            store.over(
+                spill_count, spills, tallies, spilled, dtable, spill_count, size, outer, inner
+            ),
+        ]
 
-    return Kernel(f"cuda:{name}", bind, sources=[function])
+    return Kernel(f"cuda:{name}", bind, scratch_bytes=sum(nbytes), sources=functions)
 
 
 @kernels.register("find_invalid")

@@ -115,18 +115,30 @@ void convolve(const conv_args *a) {
     finish_sums(a, a->band_parts);
 }
 
-/* dw[tap] += x[tap] * dy over a band, for the taps of one pass. Past the last tap, it is repeated. */
-static void add_pass(const conv_args *a, const vf *strip, const vf *dy, i64 rows, i64 first_tap, vf *dw) {
+/* dw[k] += x[first_tap + k] * dy over a band, for the taps of one pass. Past the last tap, it is repeated. */
+static void add_pass(const conv_args *a, const vf *strip, const vf *dy, i64 rows, i64 width, i64 first_tap, vf *dw) {
     reg sum[PASS_TAPS] = {0};
     const vf *x[PASS_TAPS];
     UNROLL for (int k = 0; k < PASS_TAPS; k++) x[k] = strip + a->tap_offsets[lesser(first_tap + k, a->taps - 1)];
-    for (i64 row = 0, width = a->out_width; row < rows; row++)
+    for (i64 row = 0; row < rows; row++)
         for (i64 at = row * a->stride_down * a->strip_width, end = at + width * STEP; at < end; at += STEP) {
             const reg gradient = *dy++;
             UNROLL for (int k = 0; k < PASS_TAPS; k++) sum[k] += gradient * (reg)x[k][at];
         }
     UNROLL for (int k = 0; k < PASS_TAPS; k++)
-        if (first_tap + k < a->taps) dw[first_tap + k] += sum[k];
+        if (first_tap + k < a->taps) dw[k] += sum[k];
+}
+
+/* The same for a band that is too long for one running sum, such as a whole sequence. */
+static void add_long_pass(const conv_args *a, const vf *strip, const vf *dy, i64 rows, i64 first_tap, vf *dw) {
+    vd total[PASS_TAPS] = {0};
+    for (i64 row = 0; row < rows; row++, strip += a->stride_down * a->strip_width, dy += a->out_width)
+        for (i64 left = 0; left < a->out_width; left += LONGEST_CHAIN) {
+            vf part[PASS_TAPS] = {0};
+            add_pass(a, strip + left * STEP, dy + left, 1, lesser(LONGEST_CHAIN, a->out_width - left), first_tap, part);
+            for (int k = 0; k < PASS_TAPS; k++) total[k] += WIDEN(part[k]);
+        }
+    for (int k = 0; k < lesser(PASS_TAPS, a->taps - first_tap); k++) dw[k] += NARROW(total[k]);
 }
 
 /* Here it is dy that moves on from shift to shift. */
@@ -143,7 +155,9 @@ static void add_band(const conv_args *a, band b, vf *strip, vf *dw) {
             for (i64 i = 0; i < b.rows * width; i++) copy[i] = rotated(dy[i]);
             dy = copy;
         }
-        for (i64 tap = 0; tap < a->taps; tap += PASS_TAPS) add_pass(a, strip, dy, b.rows, tap, dw + vector_at(a, 0, shift, 0));
+        for (i64 tap = 0; tap < a->taps; tap += PASS_TAPS)
+            if (b.rows * width > 2 * LONGEST_CHAIN) add_long_pass(a, strip, dy, b.rows, tap, dw + vector_at(a, 0, shift, tap));
+            else add_pass(a, strip, dy, b.rows, width, tap, dw + vector_at(a, 0, shift, tap));
     }
 }
 
@@ -161,8 +175,8 @@ void weight_gradient(const conv_args *a) {
 #pragma omp for schedule(static)
         for (i64 block = 0; block < BLOCKS; block++) {
             vf *total = (vf *)a->partial + block * block_vectors;
-            for (i64 part = 1; part < a->band_parts; part++)
-                for (i64 i = 0; i < block_vectors; i++) total[i] += total[part * part_vectors + i];
+            EACH_PAIR(a->band_parts)
+                for (i64 i = 0; i < block_vectors; i++) total[to * part_vectors + i] += total[from * part_vectors + i];
             exchange_filters(a, block, a->partial, 1);
         }
     }

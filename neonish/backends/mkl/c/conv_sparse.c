@@ -170,10 +170,10 @@ void weight_gradient(const conv_args *a) {
 #pragma omp for schedule(static)
         for (i64 task = 0; task < a->filters * blocks; task++) {
             const i64 k = task / blocks, c = task % blocks * LANES;
-            const vf *sums = (const vf *)a->partial + (task % blocks * a->filters + k) * TAPS * TAPS;
+            vf *sums = (vf *)a->partial + (task % blocks * a->filters + k) * TAPS * TAPS;
             for (i64 tap = 0; tap < TAPS * TAPS; tap++) {
-                vf total = sums[tap];
-                for (i64 part = 1; part < a->band_parts; part++) total += sums[part * part_vectors + tap];
+                EACH_PAIR(a->band_parts) sums[to * part_vectors + tap] += sums[from * part_vectors + tap];
+                const vf total = sums[tap];
                 for (i64 lane = 0; lane < lesser(LANES, a->channels - c); lane++)
                     a->w[(k * a->channels + c + lane) * TAPS * TAPS + tap] = total[lane];
             }

@@ -66,12 +66,12 @@ void weight_gradient(const conv_args *a) {
         const i64 end = share(a->samples * a->bands, part + 1, a->band_parts);
         for (i64 band = share(a->samples * a->bands, part, a->band_parts), count; band < end; band += count) {
             count = lesser(lesser(a->unit_bands, end - band), a->bands - band % a->bands);
-            add_run(a, (run){band / a->bands, band % a->bands, count}, (vf *)a->workspace + part * a->workspace_vectors, dw);
+            add_run(a, (run){band / a->bands, band % a->bands, count}, (vf *)a->workspace + omp_get_thread_num() * a->workspace_vectors, dw);
         }
     }
     vf *total = a->partial;
-    for (i64 part = 1; part < a->band_parts; part++)
-        for (i64 i = 0; i < a->task_vectors; i++) total[i] += total[part * a->task_vectors + i];
+    EACH_PAIR(a->band_parts)
+        for (i64 i = 0; i < a->task_vectors; i++) total[to * a->task_vectors + i] += total[from * a->task_vectors + i];
     float *w = a->w;
     for (i64 k = 0; k < a->filters; k++, total += VECTORS)
         for (i64 c = 0; c < a->channels; c++)

@@ -68,9 +68,9 @@ static void store_block(const conv_args *a, task t, i64 channel) {
         const panel p = panel_at(a, i);
         const i64 stride = t.count * p.vectors, filter_size = a->channels * a->taps;
         vf *total = sums_of(a, t, p) + channel * p.vectors;
-        for (i64 part = 1; part < a->band_parts; part++)
+        EACH_PAIR(a->band_parts)
             for (i64 row = 0; row < POINTS * DEPTH_TAPS; row++)
-                for (i64 j = row * stride; j < row * stride + count * p.vectors; j++) total[j] += total[part * part_vectors + j];
+                for (i64 j = row * stride; j < row * stride + count * p.vectors; j++) total[to * part_vectors + j] += total[from * part_vectors + j];
         vf g[LANES * (a->taps + 1)] __attribute__((aligned(64)));
         for (i64 v = 0, filter = p.first * LANES; v < p.vectors; v++, filter += LANES) {
             METHOD->collect_filters(a, g, count, total + v, stride, p.vectors);

@@ -4,6 +4,7 @@
 /* `table` is [outer][length][inner], and `picked` is [outer][count][inner]. */
 typedef struct {
     void *table, *picked;
+    void *tallies, *spills; /* see take_grad */
     const INDEX *indices;
     i64 outer, length, inner, count, itemsize, skip;
 } take_args;
@@ -16,6 +17,7 @@ INLINE void fetch(const void *row, i64 bytes) {
     for (i64 at = 0; at < lesser(bytes, MOST_FETCHED_BYTES); at += 64) __builtin_prefetch((const char *)row + at, 0, 2);
 }
 
+OPTIONAL(tallies, spills)
 void take(const take_args *a) {
     const i64 bytes = a->inner * a->itemsize;
 #pragma omp parallel for schedule(static) if (a->outer * a->count * a->inner >= PARALLEL_ELEMENTS)
@@ -28,14 +30,36 @@ void take(const take_args *a) {
     }
 }
 
-/* Each thread owns a range of the table's rows, so repeated indices add up in one order. */
+#define SPILL_TERMS 64
+
+/* How many terms a row's sum has, and its place among the `spills` if it has one, counted from 1. */
+typedef struct { unsigned terms, spill; } tally;
+
+INLINE double *spill_of(const take_args *a, tally t) { return (double *)a->spills + (t.spill - 1) * a->inner; }
+
+NOINLINE void spill(const take_args *a, tally *t, float *sum, unsigned *spills_taken) {
+    if (!t->spill) {
+        t->spill = __atomic_add_fetch(spills_taken, 1, __ATOMIC_RELAXED);
+        __builtin_memset(spill_of(a, *t), 0, a->inner * sizeof(double));
+    }
+    double *total = spill_of(a, *t);
+    for (i64 j = 0; j < a->inner; j++) total[j] += sum[j], sum[j] = 0;
+    t->terms = 0;
+}
+
+/* Each thread owns a range of the table's rows, so repeated indices add up in one order. Whenever a
+ * row has had SPILL_TERMS of them, its sum moves on into float64. */
 void take_grad(const take_args *a) {
     const i64 rows = a->outer * a->length, inner = a->inner;
+    tally *tallies = a->count > SPILL_TERMS ? a->tallies : 0;
+    unsigned spills_taken = 0;
 #pragma omp parallel if ((rows + a->outer * a->count) * inner >= PARALLEL_ELEMENTS)
     {
         const i64 thread = omp_get_thread_num(), threads = omp_get_num_threads();
         const i64 first = share(rows, thread, threads), end = share(rows, thread + 1, threads);
         __builtin_memset((float *)a->table + first * inner, 0, (end - first) * inner * sizeof(float));
+        if (tallies) __builtin_memset(tallies + first, 0, (end - first) * sizeof(tally));
+        int has_spilled = 0;
         for (i64 outer = first < end ? first / a->length : a->outer; outer * a->length < end; outer++)
             for (i64 i = 0; i < a->count; i++) {
                 const i64 index = a->indices[i], row = outer * a->length + index;
@@ -44,7 +68,10 @@ void take_grad(const take_args *a) {
                 const float *from = (const float *)a->picked + (outer * a->count + i) * inner;
 #pragma omp simd
                 for (i64 j = 0; j < inner; j++) to[j] += from[j];
+                if (tallies && ++tallies[row].terms == SPILL_TERMS) spill(a, tallies + row, to, &spills_taken), has_spilled = 1;
             }
+        for (i64 row = first; has_spilled && row < end; row++)
+            for (i64 j = 0; tallies[row].spill && j < inner; j++) ((float *)a->table)[row * inner + j] += spill_of(a, tallies[row])[j];
     }
 }
 

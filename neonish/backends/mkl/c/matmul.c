@@ -183,12 +183,32 @@ static void run_block(const matmul_args *m, range rows, range vectors, vf *packe
 INLINE matmul_args part_of_depth(matmul_args m, i64 part, float *partial) {
     const range depth = part_of((range){0, m.depth}, part, m.depth_tasks);
     m.a += depth.first * m.a_depth_stride, m.b += depth.first * m.b_depth_stride, m.depth = depth.count;
+    if (m.depth_tasks > 1) m.bias = m.gate = 0, m.rectify = 0; /* those wait for the total */
     if (part) m.y = partial + (part - 1) * m.rows * m.columns;
     return m;
 }
 
-void blocked_product(const matmul_args *m) {
-    const i64 pieces = m->row_tasks * m->column_tasks, tasks = pieces * m->depth_tasks, size = m->rows * m->columns;
+/* Add the other parts of the depth to y, and finish it. */
+static void add_parts(const matmul_args *m, float *partial) {
+    const i64 size = m->rows * m->columns, width = m->transposed ? m->rows : m->columns;
+    const i64 length = m->bias ? width : size, across = ceil_div(length, LANES); /* only a bias cares for rows */
+#pragma omp parallel for schedule(static) collapse(2) if (size >= PARALLEL_ELEMENTS / 4)
+    for (i64 row = 0; row < size / length; row++)
+        for (i64 v = 0; v < across; v++) {
+            const i64 column = v * LANES, at = row * length + column;
+            vf sum = load(m->y + at);
+            if (m->depth_tasks == 2) sum += load(partial + at);
+            else {
+                vd total = WIDEN(sum);
+                for (i64 part = 1; part < m->depth_tasks; part++) total += WIDEN(load(partial + (part - 1) * size + at));
+                sum = NARROW(total);
+            }
+            store_first(m->y + at, finished(m, sum, at, column), length - column);
+        }
+}
+
+static void multiply_matrices(const matmul_args *m) {
+    const i64 pieces = m->row_tasks * m->column_tasks, tasks = pieces * m->depth_tasks;
     float *partial = (float *)((vf *)m->scratch + tasks * m->task_vectors);
 #pragma omp parallel for schedule(static) if (tasks > 1)
     for (i64 task = 0; task < tasks; task++) {
@@ -200,11 +220,7 @@ void blocked_product(const matmul_args *m) {
             run_block(&part, part_of(rows, i / across, down), part_of(vectors, i % across, across),
                       (vf *)m->scratch + task * m->task_vectors);
     }
-    if (m->depth_tasks == 1) return;
-#pragma omp parallel for schedule(static) if (size >= PARALLEL_ELEMENTS / 4)
-    for (i64 i = 0; i < size; i += LANES) {
-        vf sum = load(m->y + i);
-        for (i64 part = 1; part < m->depth_tasks; part++) sum += load(partial + (part - 1) * size + i);
-        store_first(m->y + i, sum, size - i);
-    }
+    if (m->depth_tasks > 1) add_parts(m, partial);
 }
+
+void blocked_product(const matmul_args *m) { each_of_stack(m, multiply_matrices); }

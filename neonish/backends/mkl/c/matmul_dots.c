@@ -5,11 +5,12 @@
 #define TILE_ROWS 4
 #define TILE_COLUMNS (REGISTERS >= 32 ? 4 : 2)
 #define RUN (DEPTH_STEP * LANES) /* of the depth is summed apart, which bounds the rounding error */
+#define STRETCH (LONGEST_CHAIN * RUN) /* and so is this much */
 
 /* Add the run of the depth that begins at `k` to sums[i][j], which is still spread over its lanes,
  * for `rows` rows and a tile of columns from `column` on. */
 INLINE void multiply_tile(const int rows, const matmul_args *m, const float *a, i64 column, i64 k, vf *sums) {
-    const i64 depth = m->depth, end = lesser(depth, k + RUN), is_first = !k;
+    const i64 depth = m->depth, end = lesser(depth, k + RUN), is_first = k % STRETCH == 0;
     const float *b[TILE_COLUMNS];
     UNROLL for (int j = 0; j < TILE_COLUMNS; j++) b[j] = m->b + lesser(column + j, m->columns - 1) * depth;
     reg total[TILE_ROWS][TILE_COLUMNS] = {0};
@@ -34,21 +35,27 @@ INLINE vf sum_each(vf x[LANES]) {
     return x[0];
 }
 
-OPTIONAL(scratch)
-void dot_products(const matmul_args *m) {
+static void multiply_rows(const matmul_args *m) {
 #pragma omp parallel for schedule(static) if (m->column_tasks > 1)
     for (i64 column = 0; column < m->columns; column += LANES)
         for (i64 row = 0; row < m->rows; row += TILE_ROWS) {
             const i64 rows = lesser(TILE_ROWS, m->rows - row), columns = lesser(LANES, m->columns - column);
             const float *a = m->a + row * m->depth;
             vf sums[TILE_ROWS][LANES] __attribute__((aligned(64))); /* those past `columns` go unused */
-            for (i64 j = 0; j < columns; j += TILE_COLUMNS)
-                for (i64 k = 0; k < m->depth; k += RUN)
-                    if (rows == 1) multiply_tile(1, m, a, column + j, k, sums[0] + j);
-                    else if (rows == 2) multiply_tile(2, m, a, column + j, k, sums[0] + j);
-                    else if (rows == 3) multiply_tile(3, m, a, column + j, k, sums[0] + j);
-                    else multiply_tile(4, m, a, column + j, k, sums[0] + j);
+            vf totals[TILE_ROWS] = {0};
+            for (i64 first = 0; first < m->depth; first += STRETCH) {
+                for (i64 j = 0; j < columns; j += TILE_COLUMNS)
+                    for (i64 k = first; k < lesser(m->depth, first + STRETCH); k += RUN)
+                        if (rows == 1) multiply_tile(1, m, a, column + j, k, sums[0] + j);
+                        else if (rows == 2) multiply_tile(2, m, a, column + j, k, sums[0] + j);
+                        else if (rows == 3) multiply_tile(3, m, a, column + j, k, sums[0] + j);
+                        else multiply_tile(4, m, a, column + j, k, sums[0] + j);
+                for (i64 i = 0; i < rows; i++) totals[i] += sum_each(sums[i]);
+            }
             for (i64 i = 0, at = row * m->columns + column; i < rows; i++, at += m->columns)
-                store_first(m->y + at, finished(m, sum_each(sums[i]), at, column), columns);
+                store_first(m->y + at, finished(m, totals[i], at, column), columns);
         }
 }
+
+OPTIONAL(scratch)
+void dot_products(const matmul_args *m) { each_of_stack(m, multiply_rows); }

@@ -1,6 +1,6 @@
 /* Pooling of blocked images, [planes][D][H][W] vectors. One task is one plane.
  * INDEX_BYTES is the size of a maximum's position in its window. */
-#include "vector.h"
+#include "long_sums.h"
 
 typedef struct {
     vf *image, *pooled; /* x and y, or in the backward pass dx and dy */
@@ -78,8 +78,17 @@ INLINE i64 counted(const pool_args *a, int axis, span s) {
 
 #define DIVISOR (float)(a->divisor ? a->divisor : counted(a, 0, d) * counted(a, 1, h) * counted(a, 2, w))
 
+static void avg_pool_in_float64(const pool_args *args) {
+    EACH_PLANE EACH_WINDOW {
+        vd total = {0};
+        EACH_CELL total += WIDEN(PIXEL(t, r, s));
+        a->pooled[out] = NARROW(total / (double)DIVISOR);
+    }
+}
+
 OPTIONAL(index)
 void avg_pool(const pool_args *args) {
+    if (greater(args->taps[0] * args->taps[1], args->taps[2]) > LONGEST_CHAIN) return avg_pool_in_float64(args);
     EACH_PLANE EACH_WINDOW {
         vf total = {0};
         for (i64 t = d.first; t < d.end; t++)

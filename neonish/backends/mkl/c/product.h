@@ -1,5 +1,6 @@
 /* One small matrix product, C = A B or C += A B: the inner part of every convolution. */
 #pragma once
+#include "long_sums.h"
 #include "lookahead.h"
 
 /* The most vectors across B and C, and the most rows of a block: its sums fill most of the registers. */

@@ -3,7 +3,7 @@
  * A row is read several times, from L1. Its elements are taken as differences from the first, which
  * are exact where the mean is large and the spread small.
  */
-#include "vector.h"
+#include "long_sums.h"
 
 typedef struct {
     const float *x, *weight, *bias, *dy;
@@ -18,14 +18,21 @@ typedef struct { float origin, mean, scale; } moments;
 INLINE float standardized(moments m, float x) { return (x - m.origin - m.mean) * m.scale; }
 
 /* Four sums side by side, so that no addition waits for the one before. */
-#define SUM_OF(term, width) ({                                                                  \
+#define SUM_BETWEEN(term, first, end) ({                                                        \
     vf sums[4] = {0};                                                                           \
-    i64 at = 0;                                                                                 \
-    for (; at + 4 * LANES <= (width); at += 4 * LANES)                                          \
+    i64 at = (first);                                                                           \
+    for (; at + 4 * LANES <= (end); at += 4 * LANES)                                            \
         UNROLL for (int s = 0; s < 4; s++) { const i64 i = at + s * LANES; sums[s] += (term); } \
-    for (i64 i = at; i < (width); i += LANES) sums[0] += keep(first_lanes((width) - i), term);  \
+    for (i64 i = at; i < (end); i += LANES) sums[0] += keep(first_lanes((end) - i), term);      \
     sum_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]));                                       \
 })
+
+#define RUN (4 * LANES * LONGEST_CHAIN)
+#define SUM_OF(term, width) ((width) <= RUN ? SUM_BETWEEN(term, 0, width) : ({                          \
+    double total = 0;                                                                                   \
+    for (i64 run = 0; run < (width); run += RUN) total += SUM_BETWEEN(term, run, lesser(run + RUN, width)); \
+    (float)total;                                                                                       \
+}))
 
 INLINE moments moments_of(const float *x, i64 width, float eps) {
     moments m = {.origin = x[0]};

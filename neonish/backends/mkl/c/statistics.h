@@ -4,11 +4,7 @@
  * has its own sums, and they are merged in a fixed order.
  */
 #pragma once
-#include "vector.h"
-
-#define LONGEST_RUN 256
-#define WIDEN(x) __builtin_convertvector(x, vd)
-#define NARROW(x) __builtin_convertvector(x, vf)
+#include "long_sums.h"
 
 /* Moments: `first` is the mean and `second` the sum of squared deviations from it.
  * Gradients: `first` is the sum of dy and `second` the sum of dy * (x - mean). */
@@ -30,7 +26,7 @@ static void merge_moments(sums *s, const sums *other) {
 /* Two passes over each run, so that a large mean does no harm. */
 static void add_moments(sums *s, const vf *x, i64 pixels) {
     for (i64 n; pixels > 0; x += n, pixels -= n) {
-        n = lesser(pixels, LONGEST_RUN);
+        n = lesser(pixels, LONGEST_CHAIN);
         vf total[2] = {0}, drift[2] = {0}, square[2] = {0};
         for (i64 i = 0; i < n - 1; i += 2) total[0] += x[i], total[1] += x[i + 1];
         const vf last = n % 2 ? x[n - 1] : (vf){0}, near = (total[0] + total[1] + last) * (1.0f / n);
@@ -48,8 +44,8 @@ static void add_moments(sums *s, const vf *x, i64 pixels) {
 
 /* `x` may be null, if only the sum of dy is wanted. */
 INLINE void add_gradients(sums *s, const vf *dy, const vf *x, vf mean, i64 pixels) {
-    for (i64 at = 0; at < pixels; at += LONGEST_RUN) {
-        const i64 end = lesser(pixels, at + LONGEST_RUN);
+    for (i64 at = 0; at < pixels; at += LONGEST_CHAIN) {
+        const i64 end = lesser(pixels, at + LONGEST_CHAIN);
         vf total[2] = {0}, weighted[2] = {0};
         for (i64 i = at; i < end; i += 2)
             UNROLL for (int j = 0; j < 2; j++)

@@ -8,6 +8,7 @@ from dataclasses import replace
 from neonish.backends.mkl.conv.methods import Method, direct_method
 from neonish.backends.mkl.conv.problem import Problem
 from neonish.backends.mkl.conv.schedule import FMA_CYCLES, STRIP_BYTES, Schedule, Target
+from neonish.backends.mkl.long_sums import parts_for
 from neonish.core.layout import ceil_div, round_up
 
 TILE_SITES = 8  # conv_grouped.c's
@@ -55,7 +56,11 @@ def _schedule(p: Problem, method: Method, target: Target) -> Schedule:
     filter_vectors = blocks * method.macros["GROUP"] * given["taps"]
     # Each part of a weight gradient has its own sums, so there the threads share the blocks first.
     wanted = threads // math.gcd(threads, blocks) if p.is_weight_grad else threads
-    parts = min(wanted, p.samples * method.bands)
+    bands = p.samples * method.bands
+    parts = min(wanted, bands)
+    if p.is_weight_grad and (least := parts_for(bands, parts, bands)) > parts:
+        whole_samples = (n for n in range(least, p.samples + 1, parts) if p.samples % n == 0)
+        parts = next(whole_samples, least)  # which a prologue needs
 
     strip_rows = (given["band_rows"] - 1) * given["stride_down"] + given["reach_down"]
     products_at = strip_rows * given["strip_width"]

@@ -16,6 +16,7 @@ GRADIENTS = ("conv_input_grad", "conv_weight_grad")
 CONV_OPS = ("conv1d", "conv2d", "conv_transpose2d", *GRADIENTS)
 _TRANSPOSED = ("conv_transpose2d", "conv_input_grad")
 MAX_TAPS = 128  # a block of filters is transposed on the stack
+LONGEST_ROW = 1 << 15  # a weight gradient's sum is cut into parts only between rows
 
 Pair = tuple[int, int]
 
@@ -59,10 +60,9 @@ def is_ours(node: Node, lanes: int) -> bool:
     if x.ndim > 4 or x.dtype != np.float32 or not x.size * w.size:
         return False
     if node.attrs["groups"] == 1:  # a long sequence would be one band, and too large for L2
-        return x.ndim == 4 and math.prod(_size(w)) <= MAX_TAPS
-    return (
-        x.shape[1] == w.shape[0] and lanes // 2 % w.shape[1] == 0
-    )  # oneDNN is faster on wider ones
+        is_long = node.op == "conv_weight_grad" and x.shape[-1] > LONGEST_ROW
+        return x.ndim == 4 and not is_long and math.prod(_size(w)) <= MAX_TAPS
+    return x.shape[1] == w.shape[0] and lanes // 2 % w.shape[1] == 0  # GEMM wins on wider ones
 
 
 def convolution_of(node: Node) -> Node:

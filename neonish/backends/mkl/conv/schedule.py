@@ -12,6 +12,8 @@ from typing import NamedTuple
 
 from neonish.backends.mkl.conv.methods import Method
 from neonish.backends.mkl.conv.problem import Problem
+from neonish.backends.mkl.long_sums import parts_for
+from neonish.backends.mkl.products import DEPTH_STEP
 from neonish.core.layout import ceil_div
 
 FMA_CYCLES = 0.56  # two a cycle, less the loop's overhead
@@ -137,14 +139,19 @@ class _Planner:
                 room = self.budget - rows * blocks * self.vector_bytes
                 spilled = room < 16 * site_bytes
                 blocks_of_work = chunks * panel_parts
-                for band_parts in {
+                for wanted in {
                     min(n, self.bands) for n in (1, threads, max(1, threads // blocks_of_work))
                 }:
-                    bands = ceil_div(self.bands, band_parts)
                     unit_bands = self._unit_bands(
-                        self.budget if spilled else room, site_bytes, bands, 16
+                        self.budget if spilled else room,
+                        site_bytes,
+                        ceil_div(self.bands, wanted),
+                        16,
                     )
-                    unit_sites = unit_bands * m.band_sites
+                    unit_sites, units = unit_bands * m.band_sites, ceil_div(self.bands, unit_bands)
+                    steps = max(1, round(unit_sites / DEPTH_STEP))
+                    band_parts = parts_for(units * steps, wanted, units)
+                    bands = ceil_div(self.bands, band_parts)
                     per_sum = 2 * BLOCK_CYCLES + 2 * self.fetch_cycles * spilled
                     site = (
                         rows * blocks * (FMA_CYCLES + per_sum / unit_sites)

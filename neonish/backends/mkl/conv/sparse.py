@@ -14,6 +14,7 @@ from neonish.backends.mkl.conv.schedule import (
     Schedule,
     Target,
 )
+from neonish.backends.mkl.long_sums import parts_for
 from neonish.core.layout import ceil_div, round_up
 
 DENSITY = 0.6  # the share of a pooled gradient that is assumed not to be zero
@@ -44,7 +45,7 @@ def sparse_methods(p: Problem, target: Target) -> Iterator[Method]:
         bands=1,
         band_sites=1,
         depth_taps=taps**2,
-        tile=max(*p.size, *p.out_size),
+        tile=max(2, *p.taps),
         has_loops=p.is_weight_grad,
         planner=_schedule,
     )
@@ -80,6 +81,8 @@ def _schedule(p: Problem, method: Method, target: Target) -> Schedule:
 
     parts = min(range(1, min(threads, filters if p.is_weight_grad else blocks) + 1), key=cycles)
     sample_parts = min(threads // parts, p.samples)
+    if p.is_weight_grad:
+        sample_parts = parts_for(p.samples * strips, sample_parts, p.samples)
     arguments = {"bands": 1, "band_sites": 1, "band_parts": sample_parts, "panel_parts": parts}
     if p.is_weight_grad:
         spare_at = ceil_div(filters * list_bytes, vector_bytes)
@@ -111,7 +114,7 @@ def sparse_planar_methods(p: Problem, target: Target) -> Iterator[Method]:
             name="sparse:planar",
             file="conv_sparse_planar.c",
             macros=forward.macros | {"VECTORS": vectors},
-            tile=max(*p.size, *p.out_size),
+            tile=max(2, *p.taps),
             has_loops=True,
             planner=_schedule_planar,
         )
@@ -121,7 +124,8 @@ def _schedule_planar(p: Problem, method: Method, target: Target) -> Schedule:
     lanes, vectors, vector_bytes = target.lanes, method.macros["VECTORS"], 4 * target.lanes
     most_bands = max(STRIP_BYTES // (method.band_sites * vectors * vector_bytes), 1)
     unit_bands = ceil_div(method.bands, ceil_div(method.bands, most_bands))
-    sites, parts = unit_bands * method.band_sites, min(target.threads, p.samples * method.bands)
+    sites, units = unit_bands * method.band_sites, p.samples * ceil_div(method.bands, unit_bands)
+    parts = parts_for(units, min(target.threads, p.samples * method.bands), units)
     row_vectors = ceil_div(sites, lanes) + 1 | 1
     products_at = method.depth_taps * p.channels * row_vectors
     spare_at = products_at + sites * vectors
@@ -131,7 +135,9 @@ def _schedule_planar(p: Problem, method: Method, target: Target) -> Schedule:
     making = method.gather_cycles + vectors * PATCH_CYCLES
     applying = p.filters * (vectors * (1 + 32 / sites) + 2) * LOAD_CYCLES / 4
     return Schedule(
-        ceil_div(p.samples * method.bands, parts) * method.band_sites * (making + applying),
+        ceil_div(p.samples * method.bands, target.threads)
+        * method.band_sites
+        * (making + applying),
         {
             "bands": method.bands,
             "band_sites": method.band_sites,
@@ -143,7 +149,7 @@ def _schedule_planar(p: Problem, method: Method, target: Target) -> Schedule:
             "task_vectors": task_vectors,
             "workspace_vectors": spare_at + spare_vectors,
         },
-        parts * (spare_at + spare_vectors) * vector_bytes,
+        target.threads * (spare_at + spare_vectors) * vector_bytes,
         parts * task_vectors * vector_bytes,
         0,
     )

@@ -11,6 +11,7 @@ from neonish.backends.mkl import dnnl
 from neonish.backends.mkl.backend import MklBackend
 from neonish.backends.mkl.dnnl import Arg, dims
 from neonish.backends.mkl.kernels import KERNELS
+from neonish.backends.mkl.long_sums import LONGEST_LIBRARY_CHAIN
 from neonish.backends.table import require
 from neonish.compiler.kernel import Call, Kernel, Operands, Packing, Unsupported
 from neonish.core.graph import Node, Value
@@ -94,9 +95,11 @@ def _drawbacks(primitive: dnnl.Primitive) -> tuple[bool, bool]:
 )
 def dnnl_convolution(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
     library = backend.need_dnnl()
-    (x, w, _), (x_role, w_role, y_role) = conv_values(node), _roles(node)
+    (x, w, y), (x_role, w_role, y_role) = conv_values(node), _roles(node)
     require(x.dtype == np.float32, "it is not float32")
     require(x.size, "it is empty")
+    if node.op == "conv_weight_grad" and y.size > LONGEST_LIBRARY_CHAIN * y.shape[1]:
+        raise Unsupported("oneDNN would add up too many pixels in one running sum")
     primitive, (x_layout, y_layout) = _choose(backend, node)
     plain = library.describe(_grouped(w, node.attrs["groups"]), PLAIN)
     own = primitive.memory(w_role)

@@ -13,6 +13,8 @@ from neonish.compiler.kernel import Call, Kernel, Operands
 from neonish.core.graph import Node
 from neonish.core.layout import Layouts
 
+SPILL_TERMS = 64  # indexing.c's
+
 
 @KERNELS.register("take", "embedding", "take_grad")
 def take(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
@@ -27,13 +29,19 @@ def take(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
         count=indices.size, itemsize=other.dtype.itemsize, skip=-1 if skip is None else skip
     )
     entry = "take_grad" if backward else "take"
+    tally_bytes = spill_bytes = 0
+    if backward and indices.size > SPILL_TERMS:
+        outer, length, inner = (arguments[name] for name in ("outer", "length", "inner"))
+        tally_bytes = 8 * outer * length
+        spill_bytes = 8 * outer * min(length, indices.size // SPILL_TERMS) * inner
 
     def bind(o: Operands) -> list[Call]:
         table, picked = (o.inputs[1 - position], o.outputs[0])[:: -1 if backward else 1]
         buffers = {"table": table, "picked": picked, "indices": o.inputs[position]}
+        buffers.update(tallies=o.scratch, spills=o.scratch.part(tally_bytes, spill_bytes))
         return [backend.call(source, entry, **buffers, **arguments)]
 
-    return Kernel(entry, bind, sources=[source])
+    return Kernel(entry, bind, scratch_bytes=tally_bytes + spill_bytes, sources=[source])
 
 
 @KERNELS.register("find_invalid")

@@ -15,12 +15,14 @@ from neonish.backends.mkl.dense_fusions import FUSED_DENSE
 from neonish.backends.mkl.dnnl import Arg
 from neonish.backends.mkl.dnnl_kernel import dnnl_kernel
 from neonish.backends.mkl.kernels import KERNELS
+from neonish.backends.mkl.long_sums import LONGEST_LIBRARY_CHAIN
 from neonish.backends.mkl.matmul_schedule import Matrix, schedule
+from neonish.backends.mkl.products import DEPTH_STEP
 from neonish.backends.mkl.sweep import Sweep, copy_sweep, zero_sweep
 from neonish.backends.table import require
 from neonish.compiler.kernel import Call, Kernel, Operands
 from neonish.core.graph import Node
-from neonish.core.layout import PLAIN, Layouts
+from neonish.core.layout import PLAIN, Layouts, round_up
 
 THIN = 128
 MOST_DOT_ROWS = 8
@@ -48,6 +50,11 @@ class Product(NamedTuple):
         count = math.prod(y.shape[:-2])
         return cls(count, rows, columns, a.size // (count * rows), **node.attrs)
 
+    @property
+    def is_too_deep_for_blas(self) -> bool:
+        """A GEMM adds up blocks of the depth one after the other, and a GEMV single terms."""
+        return LONGEST_LIBRARY_CHAIN * (1 if 1 in (self.M, self.N) else DEPTH_STEP) < self.K
+
 
 @KERNELS.register("matmul", "linear", rank=-2)
 def empty_product(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
@@ -70,11 +77,14 @@ def _bias_sweep(backend: MklBackend, node: Node) -> Sweep:
 
 @KERNELS.register(FUSED_DENSE, "matmul", "linear", rank=-1)
 def dense_product(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
-    """Ours, where it saves a sweep, or the packing of a large operand that meets a small one."""
+    """Our GEMM, if a bias or ReLU can be fused, if one dimension is so small that packing dominates
+    in BLAS, or if BLAS would lose digits."""
     p = Product.of(node.members[0])
     has_epilogue = node.op == FUSED_DENSE or len(node.inputs) == 3
     is_thin = p.N <= THIN < max(p.M, p.K) or (p.transpose_b and p.M <= THIN)
-    require(has_epilogue or is_thin, "BLAS is as fast")
+    require(
+        p.is_too_deep_for_blas or (p.stack == 1 and (has_epilogue or is_thin)), "BLAS is as fast"
+    )
     return any_product(backend, node, offered)
 
 
@@ -82,7 +92,8 @@ def dense_product(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
 def any_product(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
     product, *epilogue = node.members
     p = Product.of(product)
-    require(p.stack == 1, "it is a stack of products")
+    stack_tasks = backend.threads if p.stack >= backend.threads else 1
+    threads = backend.threads // stack_tasks  # for each product
     a = Matrix(p.M, 1, p.M) if p.transpose_a else Matrix(p.M, p.K, 1)
     b = Matrix(p.N, p.K, 1, product.op == "linear") if p.transpose_b else Matrix(p.N, 1, p.N)
     operands = dict(zip(("a", "b", "bias"), product.inputs, strict=False))
@@ -90,19 +101,19 @@ def any_product(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
         role = "bias" if member.op == "add" else "gate"
         operands.update((role, value) for value in member.inputs if value in node.inputs)
     sizes = {"depth": p.K, "rectify": node.members[-1].op == "relu"}
+    sizes.update(stack=p.stack, stack_tasks=stack_tasks)
 
     if p.M <= MOST_DOT_ROWS and a.depth_stride == b.depth_stride == 1:
         entry, source, scratch_bytes = "dot_products", backend.source("matmul_dots.c"), 0
-        sizes["column_tasks"] = backend.threads if p.N * p.K >= PARALLEL_WEIGHTS else 1
+        sizes["column_tasks"] = threads if p.N * p.K >= PARALLEL_WEIGHTS else 1
     else:
-        plan = schedule(
-            a, b, p.K, len(node.inputs) == 2 and not epilogue, backend.lanes, backend.threads
-        )
+        plan = schedule(a, b, p.K, len(node.inputs) == 2 and not epilogue, backend.lanes, threads)
         if plan.transposed:
             a, b, operands["a"], operands["b"] = b, a, operands["b"], operands["a"]
         entry, source = "blocked_product", backend.source("matmul.c", ADJACENT=a.depth_stride != 1)
-        scratch_bytes = 4 * plan.scratch_floats(backend.lanes, p.M * p.N)
-        sizes.update(plan._asdict())
+        scratch_floats = round_up(plan.scratch_floats(backend.lanes, p.M * p.N), 16)
+        scratch_bytes = 4 * stack_tasks * scratch_floats
+        sizes.update(plan._asdict(), scratch_floats=scratch_floats)
     sizes.update(rows=a.size, row_stride=a.stride, a_depth_stride=a.depth_stride)
     sizes.update(columns=b.size, column_stride=b.stride, b_depth_stride=b.depth_stride)
     places = {role: node.inputs.index(value) for role, value in operands.items()}

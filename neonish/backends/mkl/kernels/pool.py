@@ -12,6 +12,7 @@ from neonish.backends.mkl.dnnl import Arg, dims
 from neonish.backends.mkl.dnnl_kernel import dnnl_kernel
 from neonish.backends.mkl.fusions import FUSED_POOL
 from neonish.backends.mkl.kernels import KERNELS
+from neonish.backends.mkl.long_sums import LONGEST_LIBRARY_CHAIN
 from neonish.backends.table import require
 from neonish.compiler.kernel import Call, Kernel, Operands
 from neonish.core.graph import Node, Value
@@ -70,6 +71,8 @@ def dnnl_average(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
     require(
         all(map(int.__lt__, attrs["padding"], attrs["kernel_size"])), "oneDNN lacks its padding"
     )
+    is_short = math.prod(attrs["kernel_size"]) <= LONGEST_LIBRARY_CHAIN
+    require(is_short or node.op not in AVG_POOLS, "oneDNN would lose digits in so large a window")
     layout = offered[0]
     algorithm = (
         dnnl.AVG_INCLUDING_PADDING if attrs["count_include_pad"] else dnnl.AVG_EXCLUDING_PADDING
