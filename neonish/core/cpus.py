@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import os
+import re
 from contextlib import suppress
 from pathlib import Path
 
@@ -62,7 +63,7 @@ def cpu_quotas(
     limits = {}
     for line in read_system_file(membership).splitlines() or ["0::/"]:
         _, controllers, group = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
+        if controllers and not re.search(r"\bcpu\b", controllers):
             continue
         # Version 1 is mounted as cpu, cpu,cpuacct or cpuacct,cpu, whichever order `line` has.
         for mount in root.glob("*cpu*") if controllers else [root]:

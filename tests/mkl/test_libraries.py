@@ -25,7 +25,7 @@ def block(x, w, gamma, beta, dense, bias):
 
 def block_arguments():
     rng = np.random.RandomState(0)
-    shapes = (18, 17, 8, 8), (19, 17, 3, 3), (19,), (19,), (70, 19 * 16), (70,)
+    shapes = (18, 17, 4, 6), (19, 17, 3, 3), (19,), (19,), (70, 19 * 6), (70,)
     return [rng.standard_normal(shape).astype(np.float32) / 4 for shape in shapes]
 
 

@@ -37,7 +37,7 @@ SHARED_COPY_BYTES = 1 << 17  # from here on, all threads copy a batch
 
 _COST_OF_MISSING = {
     "the C compiler": "elementwise work, max pooling, costs and updates run on NumPy, and "
-    "convolutions without Winograd: several times slower in all",
+    "so do large weight gradients: several times slower in all",
     "oneDNN": "3-D convolutions, and some that are 1-D or grouped, run on NumPy",
     "oneMKL": "matrix products run on oneDNN, or without it on our own kernel",
 }
