@@ -109,7 +109,7 @@ class Encoder:
                 continue
             if name in holders:
                 parts[name] = self.encode(value)
-            elif value is None or callable(value) or _is_empty(value):
+            elif _is_empty(value) or (callable(value) and not isinstance(value, Layer)):
                 vacancies[name] = self.encode(value)
         found = {"parts": parts, "vacancies": vacancies, "is_built": parts and layer.is_built}
         return {key: value for key, value in found.items() if value}
@@ -120,8 +120,8 @@ class Decoder:
 
     def __init__(self, arrays: Mapping[str, Any], classes: Iterable[Any] = ()) -> None:
         self._arrays = arrays
-        self._given = {_name_of(item): item for item in classes}
-        self._given.pop("<lambda>", None)  # that name does not say which one is meant
+        # The name of a lambda does not say which one is meant.
+        self._given = {n: item for item in classes if "<lambda>" not in (n := _name_of(item))}
         self._stock = stock()
         self._made: dict[int, Any] = {}
         self._postponed: dict[int, Any] = {}  # entries by id, which `same_as` may yet ask for
@@ -229,11 +229,13 @@ def _entries(item: Any) -> Iterator[tuple[int, Any]]:
 
 
 def _name_of(item: Any) -> str:
-    return getattr(item, "__name__", type(item).__name__)
+    """A lambda goes by the function in which it was written."""
+    name = getattr(item, "__name__", type(item).__name__)
+    return item.__qualname__ if name == "<lambda>" else name
 
 
 def _is_empty(value: Any) -> bool:
-    return isinstance(value, (list, tuple, dict)) and not value
+    return value is None or (isinstance(value, (list, tuple, dict)) and not value)
 
 
 def _is_same(a: Any, b: Any) -> bool:

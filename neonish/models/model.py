@@ -351,7 +351,7 @@ class Model(Layer):
 
     def _prepared(self, dataset: Any) -> Any:
         """`dataset`, read and scaled as the training data was."""
-        if "preprocessing" not in self.metadata:
+        if not self.metadata:
             return dataset
         with self.be:
             return for_inference(self, dataset)

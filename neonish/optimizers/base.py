@@ -219,7 +219,10 @@ class Optimizer(Configurable):
 
     def __getstate__(self) -> dict[str, Any]:
         """For copies and pickles: without the rates' tensors, which belong to plans."""
-        return vars(self) | {"_rates": {}}
+        return vars(self) | {"_rates": {}, "_variants": list(self._variants)}
+
+    def __setstate__(self, kept: dict[str, Any]) -> None:
+        vars(self).update(kept, _variants=WeakSet(kept["_variants"]))
 
     def has_run_out(self, progress: Progress) -> bool:
         """Does its schedule hold the rate at 0 from `progress` on? Provisional."""

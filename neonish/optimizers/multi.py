@@ -68,20 +68,26 @@ class MultiOptimizer(Optimizer):
 
     @steps.setter
     def steps(self, count: int) -> None:
-        for optimizer in self.optimizer_mapping.values():
-            optimizer.steps = count
+        for optimizer, behind in self._lags():
+            optimizer.steps = max(count - behind, 0)
+
+    def _lags(self) -> list[tuple[Optimizer, int]]:
+        """Each optimizer, and how many steps it has had less than the oldest."""
+        steps = self.steps
+        return [(one, steps - one.steps) for one in self.optimizer_mapping.values()]
 
     def adopt(self, params: Iterable[Tensor]) -> None:
         for param in params:
             self.optimizer_for(param).adopt([param])
 
     def has_run_out(self, progress: Progress) -> bool:
-        return all(one.has_run_out(progress) for one in self.optimizer_mapping.values())
+        epoch, step, _ = progress
+        return all(one.has_run_out(Progress(epoch, step - behind)) for one, behind in self._lags())
 
     def advance_to(self, progress: Progress) -> None:
         super().advance_to(progress)
-        for optimizer in self.optimizer_mapping.values():
-            optimizer.advance_to(progress)
+        for optimizer, behind in self._lags():
+            optimizer.advance_to(progress._replace(origin=progress.origin + behind))
 
     def update(self, params: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
         self.watch()
@@ -94,4 +100,5 @@ class MultiOptimizer(Optimizer):
 
 
 def _subclasses(kind: type) -> list[type]:
-    return [found for sub in kind.__subclasses__() for found in (sub, *_subclasses(sub))]
+    direct: list[type] = kind.__subclasses__()
+    return [found for sub in direct for found in (sub, *_subclasses(sub))]

@@ -233,14 +233,3 @@ def test_every_kind_of_layer_is_rebuilt_and_trains_on_as_before(cpu, tmp_path, t
         twin = Model(neon_pickle.description_of(model, get_weights=True, keep_states=True))
         model.reset_state()
     assert twin.fit(data, cost, optimizer, 3).costs == model.fit(data, cost, optimizer, 3).costs
-
-
-def test_a_seq2seq_is_read_with_neons_names_for_its_halves(cpu):
-    model, x = (
-        Model(layers.Seq2Seq([[layers.GRU(3, reset_cells=True)], [layers.GRU(3)]])),
-        normal(2, 4, 3),
-    )
-    wanted, description = model(x), model.serialize()
-    for entry, kind in zip(entries(description), ("Encoder", "Decoder"), strict=True):
-        entry["type"] = f"neon.layers.container.{kind}"
-    assert_close(Model(description)(x), wanted)

@@ -105,6 +105,13 @@ def test_a_schedule_goes_on_from_a_file_at_the_steps_of_its_optimizer(tmp_path, 
         assert steps(Model(tmp_path / "m.h5"), optimizer, 4) == pytest.approx(cosine(6))
 
 
+def test_each_optimizer_within_a_multioptimizer_counts_its_own_steps():
+    steps(model := one_weight(), old := SGD(0, 0), 3)
+    new = SGD(0.1, 0, schedule=CosineSchedule(4))
+    found = steps(model, MultiOptimizer({"default": old, "Linear": new}), 4)
+    assert (found, new.steps) == (pytest.approx(cosine(4)), 4)
+
+
 def test_loaded_state_goes_to_the_first_optimizer_of_its_kind_alone(tmp_path):
     steps(model := one_weight(), SGD(0.1, 0.5), 1)
     model.save_params(tmp_path / "m.h5")

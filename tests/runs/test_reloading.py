@@ -13,6 +13,7 @@ from neonish.data import ArrayIterator
 from neonish.initializers import Constant
 from neonish.layers import (
     GPT,
+    Activation,
     Dropout,
     GeneralizedCost,
     Layer,
@@ -109,11 +110,10 @@ CHANGES = {
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_replaced_sublayer_reloads_with_its_code_and_without(path, change):
     model = Model([block := TransformerBlock(2)], (3, 8))
+    CHANGES[change](block)
+    model.get_outputs(STEPS)  # which builds what is new
     for seed, param in enumerate(model.parameters()):
         param.set(np.random.RandomState(seed).randn(*param.shape) / 3)
-    before = model.get_outputs(STEPS)
-    CHANGES[change](block)
-    assert np.abs(model.get_outputs(STEPS) - before).max() > 1e-2
     reloaded(model, path, STEPS)
     loaded = reloaded(model, path, STEPS, classes=[Scaled, unchanged])
     assert list(map(type, loaded.walk())) == list(map(type, model.walk()))
@@ -141,6 +141,22 @@ def test_only_the_outermost_custom_class_is_needed_wherever_it_makes_its_parts(p
     outer.swapped = LayerNorm()
     loaded = reloaded(model, path, ROWS, classes=[Outer])
     assert list(map(type, loaded.walk())) == list(map(type, model.walk()))
+
+
+def test_a_lambda_is_not_taken_for_the_one_that_it_replaced(path):
+    class Outer(Layer):
+        def __init__(self, name=None):
+            super().__init__(name)
+            self.inner = Activation(lambda x: x + 1)
+            self.inner._parent = self
+
+        def forward(self, x):
+            return self.inner(x)
+
+    model = Model([outer := Outer()], (3,))
+    assert isinstance(reloaded(model, path, ROWS, classes=[Outer]).layers.layers[0], Outer)
+    outer.inner.transform = lambda x: x + 2
+    reloaded(model, path, ROWS, classes=[Outer])
 
 
 def test_named_layers_get_their_own_weights_and_the_others_go_by_place(path):

@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from neonish.models.model import Model
 
 #: The keys of the metadata that together say how the data was prepared and split.
-_DATA_RECORD = ("preprocessing", "classes", "split")
+_DATA_RECORD = ("preprocessing", "classes", "split", "pixel_range")
 
 
 @dataclass(eq=False)
@@ -137,7 +137,7 @@ class Checkpoint:
             entry.load_into(layer, with_states=journal.is_resuming)
         if journal.unfinished and not journal.is_resuming:
             journal.epochs.pop()
-        outdated = _DATA_RECORD if "preprocessing" in metadata else ()
+        outdated = _DATA_RECORD if metadata.keys() & {"preprocessing", "pixel_range"} else ()
         model.metadata = {k: v for k, v in model.metadata.items() if k not in outdated} | metadata
         model.journal, (model.epoch_index, model.step_index) = journal, counts
 
