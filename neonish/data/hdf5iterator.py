@@ -46,6 +46,7 @@ class HDF5Iterator(RowIterator):
                 f"{hdf_filename} has {len(self.inp)} rows of input but {targets.shape[0]} of output"
             )
         super().__init__(inputs, targets, nclass, name=name, **options)
+        self._sources = [os.path.abspath(self.hdf_file.filename)]
 
     def cleanup(self) -> None:
         """Close the file."""

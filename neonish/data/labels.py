@@ -17,10 +17,6 @@ MANY_CLASSES = 30  # more whole numbers than this may be amounts
 _WHOLE = re.compile(r"-?[0-9]{1,18}")
 
 
-class UnknownClasses(ValueError):
-    """The data has classes that a trained model has no outputs for."""
-
-
 def encode_labels(
     name: str, source: Source, classes: Sequence[str] | None = None, regression: bool | None = None
 ) -> tuple[list[str] | None, dict[str, np.ndarray]]:
@@ -41,7 +37,7 @@ def encode_labels(
         classes = source.classes or _ordered(found)
         _check_classes(name, source, classes, found, trained=coded["train"][0])
     if strangers := sorted(found - set(classes)):
-        raise UnknownClasses(f"{name} has classes that the model does not know: {some(strangers)}")
+        raise ValueError(f"{name} has classes that the model does not know: {some(strangers)}")
     numbers = {label: number for number, label in enumerate(classes)}
     return list(classes), {
         part: np.array([numbers[label] for label in names], np.int32)[codes]

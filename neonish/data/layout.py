@@ -76,9 +76,10 @@ def _find_header(
     if has_header is None and like and like.has_header and like.inputs:
         wanted = {name.casefold() for name in like.inputs}
         for index, (_, cells) in enumerate(rows[:SAMPLE_ROWS]):
-            is_named = len(cells) >= len(wanted) and wanted <= set(map(str.casefold, cells))
-            if is_named and 2 * len(cells) > width and not (index and is_number(cells[0])):
+            if 2 * len(cells) > width and wanted <= set(map(str.casefold, cells)):
                 return index, True
+            if not _may_be_title(cells, width):
+                break
     first = _first_row(rows, width)
     (line, cells), below = rows[first], _below(rows, first)
     found = has_header
@@ -105,10 +106,14 @@ def _lacks_name_of_row_names(rows: list[Row], width: int) -> bool:
     names = [cells[0] for cells in body]
     if len(set(names)) < len(names) or any(map(is_picture, names)):
         return False
+    if sum(name.count(" ") for name in names) >= 3 * len(names):  # sentences, cut at a comma
+        return False
     if len(header) == 1:  # or it is a title
         return names == [str(number + 1) for number in range(len(names))] and " " not in header[0]
     is_named = all(map(str.isdecimal, names)) or not any(map(is_number, names))
-    return is_named and all(header) and not _is_header(body[0], body[1:SAMPLE_ROWS], False)
+    if not is_named and any(" " in name for name in header):  # a title with a comma in it
+        return False
+    return all(header) and not _is_header(body[0], body[1:SAMPLE_ROWS], among_words=False)
 
 
 def _first_row(rows: list[Row], width: int) -> int:
@@ -191,18 +196,22 @@ def _holds_units(body: list[Row]) -> bool:
 
 
 def _ends_in_totals(body: list[Row]) -> bool:
-    """A last row that says so or leaves a column of words empty, and that sums up the others."""
+    """A last row that says so or leaves a full column empty, and that sums up the others."""
     if len(body) < 3:
         return False
-    last, above = body[-1][1], [cells for _, cells in body[:-1]]
+    last = body[-1][1]
+    if all(last) and not is_summary(last):
+        return False
+    above = [cells for _, cells in body[:-1] if not is_summary(cells)] or [last]
     numeric = [i for i, cell in enumerate(last) if is_number(cell) and is_number(above[0][i])]
     worded = {i: cell for i, cell in enumerate(last) if cell and not is_number(cell)}
     if not numeric or any(cells[i] == cell for cells in above for i, cell in worded.items()):
         return False
     is_called_so = is_summary(list(worded.values()))
-    if is_called_so and ("" in last or any(is_number(above[0][i]) for i in worded)):
+    has_gap = any(not cell and all(cells[i] for cells in above) for i, cell in enumerate(last))
+    if is_called_so and (has_gap or any(is_number(above[0][i]) for i in worded)):
         return True
-    if not (is_called_so or "" in last):
+    if not (is_called_so or has_gap):
         return False
     return all(_is_sum(last[i], [cells[i] for cells in above]) for i in numeric)
 

@@ -1,11 +1,14 @@
 """Give a model its data as its training data was read, prepared and split.
 
-The record of that is in `model.metadata`: `preprocessing`, `classes` and `split`.
+The record of that is in `model.metadata`: `preprocessing`, `classes` and `split`. Plain arrays
+were prepared by the user, so of those only a `pixel_range` is kept.
 """
 
 from __future__ import annotations
 
+import copy
 import math
+import numbers
 from collections.abc import Mapping
 from typing import Any, Protocol
 
@@ -13,9 +16,9 @@ import numpy as np
 
 from neonish.data.arrays import ArrayIterator, checked_labels
 from neonish.data.files import some
-from neonish.data.inputs import prepare_in_memory
-from neonish.data.labels import UnknownClasses
+from neonish.data.inputs import Inputs, prepare_in_memory
 from neonish.data.preprocessing import Preprocessing
+from neonish.data.ranges import pixel_range
 from neonish.data.rows import RowIterator
 from neonish.data.tables import is_frame
 
@@ -25,7 +28,10 @@ _PRIVATE = ("run", "split")
 
 class Trained(Protocol):
     metadata: dict[str, Any]
+    in_shape: Any
     out_shape: Any
+
+    def initialize(self, dataset: Any) -> None: ...
 
 
 def exportable(metadata: Mapping[str, Any]) -> dict[str, Any]:
@@ -37,28 +43,65 @@ def for_training(model: Trained, data: Any) -> Any:
     """`data` as `model` must get it. The model takes the record of data that `load` has read."""
     known = _record(model)
     if (origin := getattr(data, "_origin", None)) is None:
-        return _from_memory(known, data, training=True) if known else data
-    if known:
-        classes, shape = known.get("classes"), model.out_shape
-        has_new_head = isinstance(shape, tuple) and shape[-1:] != (len(classes or ()),)
-        relabelled = {key: value for key, value in known.items() if key != "classes"}
-        try:
-            data = origin.like(data, relabelled if has_new_head and data.nclass else known)
-        except UnknownClasses:  # they are learnt now, in place of the old ones
-            data = origin.like(data, relabelled)
-    record = data._origin.record
+        if known:
+            return _from_memory(known, data, training=True)
+        model.metadata.pop("pixel_range", None)
+        if isinstance(x := _samples(data), np.ndarray) and (white := pixel_range(x)):
+            model.metadata["pixel_range"] = white
+        return data
+    if known and not origin.is_renamed(known) and _has_new_classes(model, origin.record):
+        known = {key: value for key, value in known.items() if key != "classes"}
+    data = origin.like(data, known) if known else data
     if not known or not data._origin.is_renamed(known):
-        model.metadata.update(record)
+        model.metadata.pop("pixel_range", None)
+        split = data._origin.record.get("split") or model.metadata.get("split")
+        model.metadata.update(copy.deepcopy({**data._origin.record, "split": split}))
     return data
+
+
+def _has_new_classes(model: Trained, record: dict[str, Any]) -> bool:
+    """Whether the model is to learn the data's classes in place of its own, as in fine-tuning."""
+    old, new = model.metadata.get("classes") or [], record.get("classes") or []
+    if not new or set(new) == set(old):
+        return False
+    if model.in_shape is not None:
+        model.out_shape = None  # its last layer may have been replaced
+        model.initialize(model.in_shape)
+    shape = model.out_shape
+    return isinstance(shape, tuple) and max(math.prod(shape), 2) == len(new)
 
 
 def for_inference(model: Trained, data: Any) -> Any:
     """`data` as `model` must get it, or an error if it evidently is not and cannot be made so."""
     if not (known := _record(model)):
+        if trained := model.metadata.get("pixel_range"):
+            _check_pixels(trained, data)
         return data
     if (origin := getattr(data, "_origin", None)) is not None:
         return origin.like(data, known)
     return _from_memory(known, data, training=False)
+
+
+def _check_pixels(trained: int, data: Any) -> None:
+    x = next(data.batches())[0] if isinstance(data, Inputs) else _samples(data)
+    if isinstance(x, np.ndarray) and (found := pixel_range(x)) not in (None, trained):
+        raise ValueError(
+            f"the model was trained on values from 0 to {trained}, and these go from 0 to {found}; "
+            f"{'divide' if trained == 1 else 'multiply'} them by 255"
+        )
+
+
+def _samples(data: Any) -> Any:
+    """The one frame or array of samples that `data` consists of, or else None."""
+    x = data[0] if isinstance(data, tuple) and len(data) == 2 else data
+    if isinstance(x, ArrayIterator) and len(x.Xdev) == 1:
+        x = x.Xdev[0]
+    is_nested = isinstance(x, list) and x and isinstance(x[0], list) and x[0]
+    if is_nested and isinstance(x[0][0], numbers.Real):
+        x = np.asarray(x)
+    if isinstance(x, np.ndarray):
+        return x if x.dtype.kind in "biuf" and x.ndim > 1 and x.size else None
+    return x if is_frame(x) else None
 
 
 def _record(model: Trained) -> dict[str, Any] | None:
@@ -69,12 +112,9 @@ def _record(model: Trained) -> dict[str, Any] | None:
 
 def _from_memory(known: dict[str, Any], data: Any, training: bool) -> Any:
     """Frames and arrays of integers are raw. Floats are the model's input, unless they look raw."""
-    x, y = data if isinstance(data, tuple) and len(data) == 2 else (data, None)
-    if isinstance(data, ArrayIterator):
-        x = data.Xdev[0] if len(data.Xdev) == 1 else None
-    is_array = isinstance(x, np.ndarray) and x.dtype.kind in "biuf" and x.ndim > 1 and x.size > 0
-    if not (is_array or is_frame(x)):
+    if (x := _samples(data)) is None:
         return data
+    is_array, y = isinstance(x, np.ndarray), data[1] if isinstance(data, tuple) else None
     plan = Preprocessing.from_json(known["preprocessing"])
     if is_array and plan.kind == "text":
         return data
@@ -99,10 +139,10 @@ def _targets(y: np.ndarray, classes: list[str] | None, count: int) -> np.ndarray
         raise ValueError(f"there are {count} samples, but targets of {y.shape}")
     if not classes or math.prod(y.shape) != count:
         return y.reshape(count, -1).astype(np.float32)
-    numbers = {str(name): number for number, name in enumerate(classes)}
+    positions = {str(name): number for number, name in enumerate(classes)}
     names = [str(v).removesuffix(".0" * isinstance(v, float)) for v in y.reshape(-1).tolist()]
-    if not (strangers := sorted(set(names) - numbers.keys())):
-        return np.array([numbers[name] for name in names], np.int32)
+    if not (strangers := sorted(set(names) - positions.keys())):
+        return np.array([positions[name] for name in names], np.int32)
     if y.dtype.kind not in "biuf":
-        raise UnknownClasses(f"the model does not know the classes {some(strangers)}")
+        raise ValueError(f"the model does not know the classes {some(strangers)}")
     return checked_labels("the labels", y, len(classes))

@@ -15,6 +15,7 @@ from neonish.data.array_files import MappedRows
 from neonish.data.augment import Augmentation
 from neonish.data.decode import Geometry, probe
 from neonish.data.features import encode_features, find_categories
+from neonish.data.files import warn
 from neonish.data.options import Options
 from neonish.data.pictures import DecodedRows, Pictures, ResizedRows
 from neonish.data.rows import Rows
@@ -84,7 +85,10 @@ class Preprocessing:
     def heading(self) -> Heading:
         """How to read a table for this model."""
         names, features = self.names or (), self.columns or ()
-        return Heading(names, self.label, features, self.text_column, self.has_header, self.decimal)
+        has_header = self.has_header
+        if self.version == 1 and features:  # it calls the columns "1", "2", ... if there was none
+            has_header = "0" in features or not all(map(str.isdecimal, features))
+        return Heading(names, self.label, features, self.text_column, has_header, self.decimal)
 
     def resized(self, options: Options) -> Preprocessing:
         """With the size of images or texts that the user now asks for, if any."""
@@ -183,7 +187,12 @@ class Preprocessing:
 def fit_shape(source: Source, rows: np.ndarray, options: Options) -> Preprocessing:
     """All but the standardising, from the given rows of the training part."""
     plan = replace(_fit_inputs(source, rows, options), encoding=options.encoding)
+    if options.max_length and plan.kind != "text":
+        raise ValueError("max_length is for texts, and this data has none")
     if (heading := source.heading) is None:
+        for name in ("label", "features", "ignore", "text_column"):
+            if getattr(options, name):
+                raise ValueError(f"{name} names a column, and this data is not read from a table")
         return plan
     return replace(
         plan,
@@ -219,6 +228,8 @@ def _fit_inputs(source: Source, rows: np.ndarray, options: Options) -> Preproces
 def _fit_texts(texts: list[str], rows: np.ndarray, options: Options) -> Preprocessing:
     # A token of one text teaches nothing, and may be a name, a key or a card number.
     known = Vocabulary.build((texts[row] for row in rows), options.vocabulary_size, min_texts=2)
+    if len(known) == len(Vocabulary.build(())):
+        warn("no token is in two different training texts, so the model sees only their lengths")
     if options.max_length:
         return Preprocessing("text", (options.max_length,), vocabulary=known.tokens, cut=True)
     lengths = [len(known._numbers(text)) for text in texts]

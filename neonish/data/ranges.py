@@ -9,6 +9,7 @@ import numpy as np
 
 FAR = 30  # standard deviations
 SURE = 10  # nats of log-likelihood ratio
+LEAST_PIXELS = 16
 SAMPLED_VALUES = 1 << 14
 
 
@@ -56,12 +57,25 @@ def looks_raw(
     values = _by_feature(x)
     if values.shape[1] != len(mean) != 1 or (values.size > 8 and not np.ptp(values)):
         return False
-    prepared = -np.square(values).mean() / 2
-    raw = max(
-        -np.square((values / white - mean) / std).mean() / 2 - np.log(std).mean() - math.log(white)
-        for white in whites
-    )
-    return bool(raw - prepared > max(0.1, SURE / values.size))
+    most = -math.inf
+    for white in whites:
+        z = (values / white - mean) / std
+        gain = (np.square(values) - np.square(z)) / 2 - np.log(std) - math.log(white)
+        # Pixels, counts and indicators are never negative, however near to their mean that is.
+        gain = np.where((values < 0) & (np.asarray(mean) > 0), np.minimum(gain, -1), gain)
+        most = max(most, gain.mean())
+    return bool(most > max(0.1, SURE / values.size))
+
+
+def pixel_range(x: np.ndarray) -> int | None:
+    """1 or 255, if the samples are evidently pixels that go from 0 to that."""
+    if math.prod(x.shape[1:]) < LEAST_PIXELS or x.dtype.kind in "bi":  # integers may be token ids
+        return None
+    values = x[:: max(x.size // SAMPLED_VALUES, 1)]
+    if not 0 <= values.min() <= (top := values.max()) <= 255:
+        return None
+    is_whole = x.dtype == np.uint8 or (x.dtype.kind == "f" and not (values % 1).any())
+    return (255 if top >= 128 else None) if is_whole else (1 if top <= 1 else None)
 
 
 def _by_feature(x: np.ndarray) -> np.ndarray:

@@ -96,8 +96,8 @@ class RowIterator(DataIterator):
         for name in ("_batch_size", "_backend", "_workers", "device_id", "name", "seed", "shuffle"):
             setattr(twin, name, getattr(other, name))
         if self._transform and other._transform:
-            varied = other._transform.augmentation
-            twin._transform = replace(self._transform, augmentation=varied)
+            varied, roams = other._transform.augmentation, other._transform.roams
+            twin._transform = replace(self._transform, augmentation=varied, roams=roams)
         return twin
 
     @property

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -11,6 +10,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import numpy as np
+
+from neonish.core.cpus import allowed_cpus
 
 T = TypeVar("T")
 
@@ -20,8 +21,7 @@ MOST_DEFAULT_WORKERS = 8
 
 
 def default_workers() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores or 1, MOST_DEFAULT_WORKERS)
+    return min(len(allowed_cpus()), MOST_DEFAULT_WORKERS)
 
 
 class Recycler:

@@ -5,12 +5,17 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from neonish.data import DataWarning, limits, load, read_inputs
-from neonish.data.vocabulary import tokenize
-from tests.data.samples import PLAIN, everything
+from neonish.data.tables import read_table
+from neonish.data.vocabulary import Vocabulary, tokenize
+from tests.data.samples import PLAIN, allocating_under, everything
 
 CLEAN = "größe,mass,kind\n1.5,1200,rosé\n-2.25,30,red\n3,4.5,rosé\n4,5,red\n"
 VALUES = [[1.5, 1200], [-2.25, 30], [3, 4.5], [4, 5]]
 GERMAN = CLEAN.replace(",", ";").replace(".", ",")
+R_TABLE = (
+    '"größe" "mass" "kind"\n"1" 1.5 1200 "rosé"\n"2" -2.25 30 "red"\n"7" 3 4.5 "rosé"\n'
+    '"7.1" 4 5 "red"\n'
+)
 FORMS = {
     "clean": CLEAN,
     "bom": CLEAN.encode("utf-8-sig"),
@@ -32,6 +37,8 @@ FORMS = {
     "excel's own": ("sep=;\n" + GERMAN).replace("\n", "\r\n").encode("utf-8-sig"),
     "ctrl-z": CLEAN + "\x1a",
     "gzipped, whatever its name": gzip.compress(CLEAN.encode(), mtime=0),
+    "blanks between": CLEAN.replace(",", " "),
+    "pandas' numbers for names": "0,1,2\n" + CLEAN.partition("\n")[2],
     "label first": "Label,a,b\nrosé,1.5,1200\nred,-2.25,30\nrosé,3,4.5\nred,4,5",
 }
 
@@ -57,13 +64,16 @@ def test_every_form_of_a_table_reads_like_the_clean_one(tmp_path, form):
     "content, message",
     [
         (CLEAN + "6.25,1239.5,\n", "line 6: left out a row of totals"),
+        (R_TABLE, "row numbers"),
+        (R_TABLE.replace(" ", "\t"), "row numbers"),
+        (R_TABLE.replace(" ", ",").replace('"', ""), "row numbers"),
         (CLEAN + "6.25,1239.5,Total\n", "line 6: left out a row of totals"),
         (CLEAN + "Total,1239.5,\nMean,309.9,\n", "left out a row of totals"),
         (CLEAN.replace("kind\n", "kind\ncm,[kg],\n"), r"line 2: left out a row of units \(cm"),
         ("".join(f"{i or ''},{row}\n" for i, row in enumerate(CLEAN.split())), "row numbers"),
     ],
 )
-def test_a_guess_is_announced(tmp_path, content, message):
+def test_what_is_left_out_is_named(tmp_path, content, message):
     with pytest.warns(DataWarning, match=message):
         check_wines(load(table(tmp_path, content), **PLAIN))
 
@@ -104,6 +114,88 @@ def test_what_cannot_be_read_is_named(tmp_path, content, message):
 def test_names_that_look_alike_are_pointed_out(tmp_path, row, what):
     with pytest.warns(DataWarning, match=f"look alike, but are separate {what}"):
         load(table(tmp_path, f"a,label\nup,x\nup,xy\n{row}"), **PLAIN)
+
+
+@pytest.mark.parametrize(
+    "encoding, word",
+    [("cp1251", "вино"), ("shift_jis", "ワイン"), ("gbk", "红酒"), ("macintosh", "é")],
+)
+def test_an_encoding_is_named_not_guessed(tmp_path, encoding, word):
+    path = table(tmp_path, f"a,b\n1,x\n2,{word}\n".encode(encoding))
+    assert load(path, encoding=encoding, **PLAIN).classes == ["x", word]
+    with pytest.raises(ValueError, match="there is no encoding 'latin-0'"):
+        load(path, encoding="latin-0")
+
+
+@pytest.mark.parametrize("delimiter", "\t,")
+@pytest.mark.parametrize("order", [1, -1])
+def test_stray_quotes_swallow_no_rows(tmp_path, delimiter, order):
+    texts = ["all is well"] * 2 + ['"never again', "so so", 'a mere 13"', "fine"]
+    written = [*texts, '"two\nlines"']
+    rows = [("text", "label"), *((text, str(i % 2)) for i, text in enumerate(written))]
+    content = "".join(delimiter.join(row[::order]) + "\n" for row in rows)
+    found = read_table(table(tmp_path, content))
+    assert found.texts(found.find("text")) == [*texts, "two\nlines"]
+
+
+def test_a_quoted_text_may_have_a_comma_on_each_line(tmp_path):
+    found = read_table(table(tmp_path, 'text,label\nok,a\n"Hi, Bob\nbye",b\nno,a\n'))
+    assert found.texts(0) == ["ok", "Hi, Bob\nbye", "no"]
+
+
+@pytest.mark.parametrize("header", ["size,tags,label\n", ""])
+@pytest.mark.parametrize("sign", ";|")
+def test_a_sign_in_every_row_is_not_the_delimiter(tmp_path, header, sign):
+    rows = "".join(f"{i},red{sign}big,{i % 2}\n" for i in range(100))
+    assert read_table(table(tmp_path, header + rows)).texts(1) == [f"red{sign}big"] * 100
+
+
+@pytest.mark.parametrize("header, rows", [(True, 2), (False, 3)])
+def test_the_user_can_say_whether_there_is_a_header(tmp_path, header, rows):
+    path = table(tmp_path, "0,1,2\n1,0,2\n1,1,0\n")
+    assert load(path, header=header, **PLAIN).train.ndata == rows
+
+
+def test_a_text_does_not_drop_the_other_features(tmp_path):
+    def people(comment):
+        rows = "".join(f"{20 + i % 9},{comment(i)},{i % 2}\n" for i in range(40))
+        return table(tmp_path, "age,comment,label\n" + rows)
+
+    data = load(people(lambda i: "ok" if i % 3 else "late"))
+    assert data.preprocessing["columns"] == ["age", "comment"]
+    path = people(lambda i: "ok" if i % 7 else f"my card is number {i}")
+    with pytest.raises(ValueError, match=r"also the features age.*--text-column.*--ignore"):
+        load(path)
+    assert (load(path, text_column="comment").kind, load(path, ignore="comment").shape) == (
+        "text",
+        (1,),
+    )
+
+
+@pytest.mark.parametrize("step, repeats", [(250, 1), (250, 5), (1, 1)])
+def test_prices_are_not_classes(tmp_path, step, repeats):
+    rows = "".join(f"{i % 7},{i % 400 * step + step}\n" for i in range(400 * repeats))
+    path = table(tmp_path, "rooms,price\n" + rows)
+    with pytest.raises(ValueError, match=r"'price' are 400 different numbers.*--regression"):
+        load(path)
+    assert load(path, regression=True).classes is None
+    assert len(load(path, regression=False, validation=0).classes) == 400
+
+
+def test_an_option_for_other_data_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="label names a column"):
+        load("digits", label="kind")
+    with pytest.raises(ValueError, match="max_length is for texts"):
+        load(table(tmp_path, CLEAN), max_length=5, **PLAIN)
+
+
+@pytest.mark.parametrize("options", [{"ignore": "who"}, {"group": "who", "ignore": "a"}])
+def test_one_long_cell_takes_memory_once(tmp_path, options):
+    rows = [f"{i},{'uv'[i % 2]},{i % 3}" for i in range(2000)]
+    path = table(tmp_path, "\n".join(["who,a,b,label", *(f"{r},{r[0]}" for r in rows)]))
+    path.write_text(path.read_text() + f"\n{'w' * 50_000},{'x' * 50_000},0,1\n")
+    with allocating_under(30_000_000):
+        assert load(path, **options).validation
 
 
 def test_row_numbers_are_no_feature_in_a_narrow_table(tmp_path):
@@ -220,3 +312,33 @@ def test_new_text_is_padded_or_cut_and_unknown_words_are_marked(tmp_path):
 
 def test_tokens_in_other_scripts():
     assert tokenize("It\u2019s ÜBER 好看 नमस्ते!") == ["it's", "über", "好", "看", "नमस्ते", "!"]
+
+
+@pytest.mark.parametrize("word", ["كَتَبَ", "סֵפֶר", "หนังสือ", "می\u200cروم", "re\u0301sume\u0301"])
+def test_combining_marks_stay_in_their_word(word):
+    assert len(tokenize(f"{word} {word}.")) == 3
+
+
+def test_an_unknown_thai_phrase_is_spelled_out():
+    known = Vocabulary.build(["หนังดี", "หนังยาว"], min_texts=2)
+    ids, lengths = known.encode(["ดูหนัง"], 4)
+    assert [known.tokens[i] for i in ids[0]] == ["<unk>", "ห", "นั", "ง"] and lengths == 4
+
+
+def test_a_token_of_one_text_is_not_stored(tmp_path):
+    rows = ["card 4111 again 4111,a"] * 3 + ["card lost again,b"] + ["thanks,b"] * 10
+    data = load(table(tmp_path, "\n".join(["text,label", *rows])), validation=0)
+    assert data.preprocessing["vocabulary"][2:] == ["thanks", "again", "card"]
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_long_text_keeps_its_end_and_widens_only_its_own_batch(tmp_path):
+    rows = [f"it is {('bad', 'good')[i % 2]} {i},{i % 2}" for i in range(39)]
+    path = table(tmp_path, "\n".join(["text,label", *rows, "it " * 1000 + "good,1"]))
+    data = load(path, validation=0, batch_size=20)
+    good = data.preprocessing["vocabulary"].index("good")
+    (short, _), (long, _) = data.train.batches()
+    assert (short.values.shape, long.values.shape) == ((20, 400), (20, 1600))
+    assert (long.lengths[-1], long.values[-1, 1000]) == (1001, good)
+    new = read_inputs(data.preprocessing, table(tmp_path, "is " * 3000 + "good", "new.txt"))
+    assert everything(new)[0].values[0, 3000] == good
