@@ -203,9 +203,8 @@ def test_a_logarithm_of_raw_scores_asks_for_a_softmax(backend):
 def test_an_optimizer_for_a_layer_that_is_not_there_is_told_of(cpu):
     model = Model([Affine(3, bias=True, name="out")])
     optimizer = MultiOptimizer(dict.fromkeys(["default", "out", "Bias", "uot"], Adam()))
-    with pytest.warns(UserWarning, match="no layer with parameters is called 'uot', so") as caught:
+    with pytest.raises(ValueError, match=r"is called 'uot'.*Linear, default, out"):
         model.fit((np.ones((4, 2)), np.ones((4, 3))), GeneralizedCost(SumSquared()), optimizer, 1)
-    assert len(caught) == 1
 
 
 def test_a_scalar_tensor_is_formatted_as_its_number(cpu):

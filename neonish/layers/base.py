@@ -135,7 +135,8 @@ class Layer(Configurable):
         self.watch()
         inputs, structure = tree.flatten(x)
         backend = context.trace.backend if context.trace else None
-        backend = backend or backend_of([*self.tensors().values(), *inputs])
+        own = (v for k, v in vars(self).items() if isinstance(v, Tensor) and k[0] != "_")
+        backend = backend or backend_of([*own, *inputs])
         is_first = self.out_shape is None and not context.origin.layers  # and the outermost call
         checks = _first_call(self, (args, kwargs)) if is_first else nullcontext()
         with checks, backend, attributed_to(self.label):
