@@ -12,6 +12,7 @@ import numpy as np
 
 from neonish.aliases import UnsupportedAttribute
 from neonish.core import tree
+from neonish.core.annotations import inherit_lengths
 from neonish.core.configurable import Configurable
 from neonish.core.context import Stream, attributed_to, context, scoped
 from neonish.core.layout import Shape
@@ -146,7 +147,8 @@ class Layer(Configurable):
             if (used := _used.get()) is not None:
                 used.update(dict.fromkeys(self.tensors().values()))
             y = self.forward(x, *args, **kwargs)
-        _hand_on_lengths(x, y)
+        if isinstance(x, Tensor) and isinstance(y, Tensor) and y.ndim == 3:
+            inherit_lengths(y, x)
         if self.out_shape is None:
             self.out_shape = sample_shape(y)
         if (taps := _taps.get()) is not None:
@@ -375,12 +377,6 @@ def _received(x: Any) -> Any:
     if type(x) in (list, tuple):
         return type(x)(map(_received, x))
     return {key: _received(part) for key, part in x.items()} if type(x) is dict else x
-
-
-def _hand_on_lengths(x: Any, y: Any) -> None:
-    is_padded = isinstance(x, Tensor) and x.lengths is not None
-    if is_padded and isinstance(y, Tensor) and y.lengths is None and y.shape[:-1] == x.shape[:2]:
-        y.lengths = x.lengths
 
 
 def sample_shape(batch: Any) -> Any:

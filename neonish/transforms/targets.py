@@ -165,9 +165,7 @@ def scale_gradient(x: Tensor, factor: Tensor | float) -> Tensor:
     if not x.requires_grad or (not isinstance(factor, Tensor) and factor == 1):
         return x
     fixed = ops.detach(x)
-    y = fixed + (x - fixed) * factor
-    y.lengths = x.lengths
-    return y
+    return fixed + (x - fixed) * factor
 
 
 def labels_of(t: Tensor) -> Tensor:

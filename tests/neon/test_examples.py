@@ -38,7 +38,7 @@ def folder(tmp_path_factory):
     digits = rng.randint(256, size=(8, 28, 28)).astype(np.uint8), np.arange(8)
     save_obj((digits, digits), root / "mnist.pkl.gz")
     (root / "shakespeare_input.txt").write_text("to be or not to be " * 100)
-    reviews = [f"it is a {word} film,{word}" for word in ("fine", "poor")] * 10
+    reviews = [f"film {n} is a {word} one,{word}" for n in range(10) for word in ("fine", "poor")]
     (root / "reviews.csv").write_text("\n".join(["text,label", *reviews]))
     for part in ("train", "test"):
         for i in range(8):
