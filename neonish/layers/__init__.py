@@ -20,6 +20,7 @@ from neonish.layers.norm import LRN, BatchNorm
 from neonish.layers.over_time import BiSum, RecurrentLast, RecurrentMean, RecurrentSum
 from neonish.layers.pool import Pooling
 from neonish.layers.recurrent import GRU, LSTM, BiLSTM, BiRNN, DeepBiLSTM, DeepBiRNN, Recurrent
+from neonish.layers.sample_norm import GroupNorm, InstanceNorm, RMSNorm
 from neonish.layers.seq2seq import Seq2Seq
 from neonish.layers.simple import Activation, DataTransform, Dropout, Reshape
 from neonish.layers.transformer import (
@@ -54,6 +55,8 @@ __all__ = [
     "Dropout",
     "GeneralizedCost",
     "GeneralizedCostMask",
+    "GroupNorm",
+    "InstanceNorm",
     "Layer",
     "LayerNorm",
     "Linear",
@@ -65,6 +68,7 @@ __all__ = [
     "Multicost",
     "Pooling",
     "PositionEmbedding",
+    "RMSNorm",
     "Recurrent",
     "RecurrentLast",
     "RecurrentMean",

@@ -99,7 +99,8 @@ class GeneralizedCost(Configurable):
             leaf.attach_grad()
         with autograd.record():
             objective = self.terms(tree.unflatten(structure, leaves), t).objective
-        return tree.unflatten(structure, autograd.gradients(objective, leaves))
+        errors = [g if g is None else ops.detach(g) for g in autograd.gradients(objective, leaves)]
+        return tree.unflatten(structure, errors)
 
 
 def _is_list_of_arrays(t: Any) -> bool:

@@ -49,7 +49,7 @@ class Cost(Configurable):
         leaf.attach_grad()
         with autograd.record():
             total = self(leaf, t).sum() * self.scale
-        return autograd.gradients(total, [leaf])[0]
+        return ops.detach(autograd.gradients(total, [leaf])[0])
 
 
 def _weighted(weights: Tensor, logs: Tensor) -> Tensor:
