@@ -100,7 +100,7 @@ class Loop:
         with self._signals:
             try:
                 hooks.on_train_begin(position.num_epochs)
-                position.check()
+                position.begin()
                 self._run_epochs(position.num_epochs, train_epoch)
                 hooks.on_train_end()
             except _Interrupted:

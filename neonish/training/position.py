@@ -83,8 +83,8 @@ class Position:
         if not self.is_idle or (model.epoch_index == num_epochs and not journal.unfinished):
             self._hand_over_state()
 
-    def check(self) -> None:
-        """Say so if nothing is going to be trained. Callbacks may have had a part in that."""
+    def begin(self) -> None:
+        """Record the call, or say why it trains nothing. Callbacks may have had a part in that."""
         model, steps = self.model, self.optimizer.steps
         if self.is_idle:
             reason = f"num_epochs is a total, and {model.epoch_index} are done"
@@ -97,6 +97,8 @@ class Position:
                 "or set model.epoch_index = 0 and make a new optimizer"
             )
         else:
+            model.journal.requests.pop(self._identity, None)  # so that it is the last
+            model.journal.requests[self._identity] = int(self.num_epochs)
             return
         warnings.warn(f"fit has nothing to do: {reason}", stacklevel=4)
 
@@ -140,8 +142,6 @@ class Position:
             data.seed = journal.seed
         journal.ndata, journal.batch_size, journal.shuffled = data.ndata, batch_size, shuffled
         journal.seed, journal.optimizer = getattr(data, "seed", None), self.optimizer
-        journal.requests.pop(self._identity, None)  # so that it is the last
-        journal.requests[self._identity] = int(self.num_epochs)
 
     def _take_random_state(self) -> None:
         journal, backend = self.model.journal, self.model.be

@@ -80,8 +80,9 @@ def test_a_schedule_that_has_run_out_is_an_error_unless_the_run_was_planned_so(p
     model, (cost, _) = small.linear(), small.recipe()
     model.fit(small.data(), cost, Adam(schedule=CosineSchedule(small.STEPS)), 3, [Save()])
     assert len(small.fit(Model(path), 3).epochs) == 1
-    with pytest.raises(ValueError, match="rate 0: the schedule has run out, after 12 steps"):
-        small.fit(model, 4)
+    for _ in range(2):
+        with pytest.raises(ValueError, match="rate 0: the schedule has run out, after 12 steps"):
+            small.fit(model, 4)
 
 
 def test_a_run_that_was_stopped_early_goes_on_when_more_is_asked_for(path):
