@@ -152,7 +152,9 @@ def _measure_profiles(args: argparse.Namespace, source: str) -> dict[str, list[d
     profiles = {}
     if not args.batch_size and os.path.isfile(source) and sealed.is_sealed(source):
         args = copy.copy(args)
-        args.batch_size = Checkpoint.read(source).journal().batch_size or None
+        saved = Checkpoint.read(source)
+        run = saved.metadata.get("run", {})
+        args.batch_size = run.get("batch_size") or saved.journal().batch_size or None
     for name in args.backend:
         options.start_backend(args, name, batch_size=model_source.usual_batch_size(source))
         model, data, cost, optimizer = model_source.complete_setup(source, args, batches=2)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import math
 import secrets
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -33,6 +34,7 @@ class Session:
     cost: GeneralizedCost
     optimizer: Optimizer
     recipe: Recipe | None
+    steps: int  # in an epoch
     source: str | None  # the file that the model was loaded from
 
 
@@ -51,6 +53,7 @@ def prepare(args: argparse.Namespace) -> Session:
     if run:
         wanted = remembered.inherit(args, wanted, run, str(source))
     args.datatype = args.datatype or "f32"
+    args.accumulate = args.accumulate or 1
     if args.rng_seed is None:
         args.rng_seed = world().broadcast(secrets.randbelow(10**6))
     if args.model and not (source or has_function or args.pretrained is not None):
@@ -66,7 +69,7 @@ def prepare(args: argparse.Namespace) -> Session:
             raise ValueError(f"a checkpoint holds no code: name {args.model} again to go on")
         data = load_data(args, wanted, saved)
         model.initialize(data.train)
-        args.batch_size = args.batch_size or model.journal.batch_size or 128
+        args.batch_size = args.batch_size or model.journal.batch_size // args.accumulate or 128
         usual = recipes.recipe_for(args.model, data)
     elif args.pretrained is not None:
         data, model, usual, wanted = _fine_tuning(args, wanted)
@@ -91,7 +94,7 @@ def prepare(args: argparse.Namespace) -> Session:
     elif source:
         require_known_split(model, data, source)
 
-    steps = data.train.nbatches
+    steps = math.ceil(data.train.nbatches / args.accumulate)
     if "optimizer" in run:
         usual = Recipe(**{name: run[name] for name in RECIPE_FLAGS})
     if "optimizer" not in run or not model.journal.ndata:
@@ -103,7 +106,7 @@ def prepare(args: argparse.Namespace) -> Session:
         recipe = usual.overridden(**asked)
         optimizer = recipe.make_optimizer(steps)
         vars(args).update(asdict(recipe))
-        _recount_steps(model, optimizer, data)
+        _recount_steps(model, optimizer, data, args.accumulate)
     if source and 0 < args.epochs <= model.epoch_index:
         _require_nothing_asked(args, model, is_other, bool(asked), source)
 
@@ -116,7 +119,7 @@ def prepare(args: argparse.Namespace) -> Session:
         model.metadata |= data.metadata
     model.metadata["run"] = kept
     cost = model.cost or recipes.cost_for(data)
-    return Session(backend, data, model, cost, optimizer, recipe, source)
+    return Session(backend, data, model, cost, optimizer, recipe, steps, source)
 
 
 def load_data(
@@ -164,12 +167,12 @@ def require_known_split(model: Model, data: LoadedData, source: str) -> None:
         )
 
 
-def _recount_steps(model: Model, optimizer: Optimizer, data: LoadedData) -> None:
+def _recount_steps(model: Model, optimizer: Optimizer, data: LoadedData, accumulate: int) -> None:
     """A recipe's schedule counts steps of this run's size, whatever the checkpoint's were."""
     journal, train = model.journal, data.train
-    goes_on = (journal.ndata, journal.batch_size) == (train.ndata, train.batch_size)
+    goes_on = (journal.ndata, journal.batch_size) == (train.ndata, train.batch_size * accumulate)
     done = len(journal.unfinished.costs) if journal.unfinished and goes_on else 0
-    model.step_index = model.epoch_index * train.nbatches + done
+    model.step_index = model.epoch_index * math.ceil(train.nbatches / accumulate) + done
     optimizer.adopt(model.parameters().existing())
     optimizer.steps = model.step_index
 

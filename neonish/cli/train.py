@@ -67,6 +67,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "epochs; cosine: down to 0 at the end",
     )
     add("--warmup", type=count, metavar="STEPS", help="raise the rate from 0 over so many steps")
+    add("--accumulate", type=positive, metavar="N", help="batches whose gradients make one step")
     add("--weight-decay", "--weight_decay", type=options.non_negative, metavar="RATE")
 
     add = parser.add_argument_group("checkpoints").add_argument
@@ -172,8 +173,10 @@ def _announce(args: argparse.Namespace, session: Session) -> None:
     size = f"{summary.parameters:,} parameters"
     if summary.trainable < summary.parameters:
         size += f", of which {summary.trainable:,} train"
-    recipe = session.recipe.flags(data.train.nbatches) if session.recipe else session.optimizer
+    recipe = session.recipe.flags(session.steps) if session.recipe else session.optimizer
     extras = f" -z {args.batch_size} -r {args.rng_seed}"
+    if args.accumulate > 1:
+        extras += f" --accumulate {args.accumulate}"
     if augment := model.metadata["run"]["data_options"].get("augment"):
         extras += f" --augment {augment}"
     where = [backend.name]
@@ -291,6 +294,7 @@ def _train(
         callbacks,
         audit=not args.no_audit,
         on_fault=args.on_fault,
+        accumulate=args.accumulate,
     )
     seconds = time.perf_counter() - started
     if history.epochs:
@@ -304,6 +308,7 @@ def _train(
         "data": session.data.name,
         "backend": session.backend.name,
         "batch_size": args.batch_size,
+        "accumulate": args.accumulate,
         "rng_seed": args.rng_seed,
         "recipe": session.recipe and asdict(session.recipe),
         "seconds": seconds,

@@ -203,3 +203,11 @@ def test_a_pretrained_model_gets_300_steps_and_no_augmentation(monkeypatch):
     monkeypatch.setattr(session.finetune, "image_options", lambda name, size: {})
     status, out, _ = neonish("train", "-b", "cpu", "--pretrained", "--no-audit")
     assert status == 0 and "-e 7 -z 32" in out and "--augment none" in out  # 45 steps an epoch
+
+
+def test_accumulated_batches_train_as_one_large_one_also_after_a_resume():
+    flags = "--data", table("t.csv"), "-r", 0, "--schedule", "decay", "--warmup", 3
+    large = train(*flags, "-z", 16, "-e", 3)
+    first = train(*flags, "-z", 4, "--accumulate", 4, "-e", 1, "-s", "run.h5")
+    rest = train("-s", "run.h5", "--resume", "-e", 3)
+    assert first["costs"] + rest["costs"] == pytest.approx(large["costs"], rel=1e-4)
