@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import argparse
 import inspect
+import io
 import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import configargparse
@@ -15,6 +17,7 @@ import neonish
 from neonish.backends import create_backend, gen_backend
 from neonish.cli.options import DATATYPES, path, whole_number
 from neonish.core.workers import world
+from neonish.data.files import read_text
 from neonish.errors import BackendUnavailable
 from neonish.log import logger
 from neonish.outputs import Output, require_distinct
@@ -108,10 +111,7 @@ class NeonArgparser(configargparse.ArgumentParser):
         """Read `args` or else the command line. Set up logging and, if `gen_be`, the backend."""
         if not isinstance(gen_be, (bool, int)):  # called as argparse's own is
             gen_be, args = True, gen_be
-        try:
-            parsed = super().parse_args(args)
-        except UnicodeError as error:
-            self.error(f"a configuration file is not UTF-8: {error}")
+        parsed = super().parse_args(args)
         self._complete(parsed)
         self._protect_inputs(parsed)
         _set_up_logging(parsed.verbose, parsed.logfile)
@@ -162,7 +162,10 @@ class NeonArgparser(configargparse.ArgumentParser):
 
 
 def _open_config(name: str, mode: str = "r") -> Any:
-    return open(os.path.expanduser(name), mode, encoding="utf-8-sig")
+    try:
+        return io.StringIO(read_text(Path(name).expanduser()))
+    except ValueError as error:  # ConfigArgParse shows the message
+        raise OSError(f"{name} is not a text file in UTF-8 or UTF-16") from error
 
 
 def _best_backend() -> str:

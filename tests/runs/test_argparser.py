@@ -30,10 +30,13 @@ def test_the_arguments_can_be_edited_before_the_backend_is_made():
     assert gen_backend(**extract_valid_args(args, gen_backend)).bsz == 64
 
 
-def test_the_command_line_overrides_a_file_and_that_the_default_file(tmp_path):
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le"])
+def test_the_command_line_overrides_a_file_and_that_the_default_file(tmp_path, encoding):
     (tmp_path / "default.cfg").write_text("epochs = 1\ndepth = 2\nhistory: 3\n")
     (tmp_path / "own.cfg").write_bytes(
-        "\ufeff# mine\r\nepochs = 4  # few\r\ndepth=5\r\nno_progress_bar = true\r\n".encode()
+        "\ufeff# mine\r\nepochs = 4  # few\r\ndepth=5\r\nno_progress_bar = true\r\n".encode(
+            encoding
+        )
     )
     args = parse(
         f"-c {tmp_path}/own.cfg -e 6", default_config_files=[str(tmp_path / "default.cfg")]
