@@ -27,8 +27,12 @@ def take_grad(
 ) -> np.ndarray:
     valid = (indices >= 0) & (indices < shape[axis]) & (indices != skip)
     leading = (slice(None),) * axis
+    picked, slots = np.unique(indices[valid], return_inverse=True)
+    # A float32 sum drifts if an index repeats often.
+    sums = np.zeros((*shape[:axis], len(picked), *shape[axis + 1 :]), np.float64)
+    np.add.at(sums, (*leading, slots), dy[(*leading, valid)].astype(np.float64))  # type: ignore[arg-type]
     dx = np.zeros(shape, dy.dtype)
-    np.add.at(dx, (*leading, indices[valid]), dy[(*leading, valid)])  # type: ignore[arg-type]
+    dx[(*leading, picked)] = sums
     return dx
 
 
