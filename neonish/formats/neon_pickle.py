@@ -71,8 +71,7 @@ def _model_entry(description: Any, source: str = "the description") -> Entry:
 def build_layers(description: Entry, classes: Iterable[type] = ()) -> Layer:
     """The container that a file describes, without weights. `classes` are the user's own."""
     stock = (getattr(p, name) for p in (layers, transforms, initializers) for name in p.__all__)
-    known: dict[str, Any] = dict.fromkeys(["Encoder", "Decoder"], Sequential)  # a Seq2Seq's halves
-    known.update({cls.__name__: cls for cls in (*stock, *classes)})
+    known: dict[str, Any] = {cls.__name__: cls for cls in (*stock, *classes)}
 
     def build(item: Any) -> Any:
         if isinstance(item, list):

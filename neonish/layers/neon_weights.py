@@ -44,7 +44,7 @@ class PackedWeights(Tensor):
         self[...] = values
         return self
 
-    fill = copy_from = copy = set
+    fill = copy_from = set
 
 
 def _weights(layer: Layer) -> dict[str, Tensor]:
