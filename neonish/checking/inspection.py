@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from neonish.checking.fault import Evidence, Fault
-from neonish.checking.referee import Reader, Referee
-from neonish.checking.regions import Region, Stored, whole
+from neonish.checking.referee import Referee
+from neonish.checking.regions import Reader, Region, Stored, whole
 from neonish.checking.rounding import Arithmetic
 from neonish.compiler.kernel import Call
 from neonish.compiler.plan import Launcher
@@ -91,7 +91,8 @@ class Inspection:
                 stored[value] = stored[value]._replace(buffer=copy)
         # Not a method: the cycle through the referee would keep the copies until a collection.
         self.read: Reader = lambda value, region: stored[value].read(region)
-        self.referee = Referee(node, self.read, Arithmetic(backend.precision, kernel.tile))
+        arithmetic = Arithmetic(backend.precision, kernel.tile, kernel.passes_through)
+        self.referee = Referee(node, self.read, arithmetic)
 
     def fault(self, step: Step, sample: Mapping[Value, Region] | None = None) -> Fault | None:
         """What is wrong with the outputs. A `sample` can acquit, but only the whole can convict."""

@@ -3,32 +3,34 @@
 Each output of a fused node is recomputed from the node's inputs and from its other outputs, so the
 first that is wrong points at a few of its members. An output must have its NaNs and infinities in
 the right places, and stay within two bounds: one for each element, and one for the L2 norm.
+
+All of that is done a block at a time, so that a large tensor needs no large float64 copies.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from neonish.backends import reference
 from neonish.backends.reference.kernels.windows import Windows
-from neonish.checking import rounding
-from neonish.checking.regions import Region, crop, needed_for, shape_of, whole
-from neonish.checking.rounding import REACH, UNIT, Application, Arithmetic, Array, Slack
+from neonish.checking import recomputation, rounding
+from neonish.checking.parts import Launch
+from neonish.checking.recomputation import Stage
+from neonish.checking.regions import Reader, Region, blocks_of, crop, shape_of, shrink, whole
+from neonish.checking.rounding import REACH, UNIT, Arithmetic, Array, Slack
 from neonish.core.graph import Node, Value
+from neonish.core.layout import Shape
 from neonish.core.op import OPS, count_flops
 from neonish.ops.operands import is_float
 
 #: The relative L2 error that any sum may have. Only cancellation raises a bound above this.
 RELATIVE_BOUND = 1e-5
-_BLOCK_ELEMENTS = 2**15
-_FLOPS_PER_ELEMENT = 100  # BLAS does about so many while NumPy handles one element
-
-Reader = Callable[[Value, Region], Array]
+_CACHED_ELEMENTS = 2**15
 
 
 @dataclass(frozen=True)
@@ -50,181 +52,130 @@ class Verdict(NamedTuple):
     members: tuple[Node, ...]  # those that lead to the wrong output, which the last one makes
 
 
+class _Tally(NamedTuple):
+    """One block's share of a comparison. `error`, `exact` and `bound` are L2 norms."""
+
+    size: int
+    error: float = 0
+    exact: float = 0
+    bound: float = 0
+    worst: Mismatch | None = None  # of this block; None if it passes with no slack at all
+    excess: float = 0  # how far off that element is
+
+
 class Referee:
     """Recomputes a node. `read` gives parts of its inputs, and of the outputs that it produced."""
 
     def __init__(self, node: Node, read: Reader, arithmetic: Arithmetic) -> None:
         self.node, self.read, self.arithmetic = node, read, arithmetic
-        self._makers = {value: member for member in node.members for value in member.outputs}
+        self._launch = Launch(read, arithmetic.tile, {})
+
+    def _stage(self, last: Node) -> Stage:
+        return Stage(self.node, last, self._launch, self.arithmetic)
+
+    def sample_shape(self, output: Value, most_work: float) -> Shape:
+        """The shape of a region of `output` that takes about `most_work` elements to recompute."""
+        stage = self._stage(next(m for m in self.node.members if output in m.outputs))
+        return shrink(output.shape, partial(stage.work, output), most_work)
 
     def judge(self, regions: Mapping[Value, Region] | None = None) -> Verdict | None:
         """The first wrong output, looking at all of each, or just at `regions`."""
         with np.errstate(all="ignore"):
             for member in self.node.members:
-                stage = None
-                for output in (v for v in member.outputs if v in self.node.outputs and v.size):
-                    if not regions and self._passes_in_blocks(member, output):
-                        continue
-                    stage = stage or _Stage(self, member)
-                    if mismatch := stage.judge(output, (regions or {}).get(output, whole(output))):
+                if outputs := [v for v in member.outputs if v in self.node.outputs and v.size]:
+                    stage = self._stage(member)
+                for output in outputs:
+                    region = (regions or {}).get(output, whole(output))
+                    if mismatch := self._mismatch(stage, output, region):
                         return Verdict(mismatch, stage.members())
         return None
 
-    def _passes_in_blocks(self, member: Node, output: Value) -> bool:
-        """Judge a large, cheap output a few rows at a time, which then stay in the cache."""
-        if output.size <= 2 * _BLOCK_ELEMENTS:
-            return False
-        stage, (rows, *others) = _Stage(self, member), whole(output)
-        count = max(_BLOCK_ELEMENTS * len(rows) // output.size, 1)
-        blocks = [(rows[start : start + count], *others) for start in rows[::count]]
-        work_in_blocks = len(blocks) * stage.work(output, blocks[0])
-        repeats_work = work_in_blocks > 2 * stage.work(output, whole(output))
-        if repeats_work or any(map(count_flops, stage.members())):
-            return False
-        return not any(_Stage(self, member).judge(output, block) for block in blocks)
-
-    def sample_shape(self, output: Value, most_work: float) -> tuple[int, ...]:
-        """The shape of a part of `output` that takes about `most_work` elements to recompute."""
-        stage = _Stage(self, self._makers[output])
-        sizes, work = list(output.shape), stage.work(output, whole(output))
-        while work > most_work:
-            for axis in range(min(2, len(sizes))):  # rows go first: channels differ more
-                fewer = [-(-size // 2) if i == axis else size for i, size in enumerate(sizes)]
-                if (less := stage.work(output, tuple(map(range, fewer)))) < 0.85 * work:
-                    sizes, work = fewer, less
-                    break
-            else:
-                break
-        return tuple(sizes)
-
-
-class _Computed:
-    """One member's exact outputs over some regions. Their slack is worked out only on demand."""
-
-    def __init__(self, op: Application, needs: list[Region], gives: list[Region]) -> None:
-        self.op, self.needs, self.gives = op, needs, gives
-        self.outputs = op.compute()
-        self.slacks: list[Slack] | None = None
-
-
-class _Stage:
-    """The members of a node that lead to `last`, back to values that can be read."""
-
-    def __init__(self, referee: Referee, last: Node) -> None:
-        self.referee, self.last = referee, last
-        shown = set(referee.node.outputs) - set(last.outputs)
-        self._makers = {v: member for v, member in referee._makers.items() if v not in shown}
-        self._computed: dict[tuple[Node, tuple[Region, ...]], _Computed] = {}
-
-    def members(self) -> tuple[Node, ...]:
-        needed = {self.last}
-        for member in reversed(self.referee.node.members):
-            if member in needed:
-                needed.update(self._makers[v] for v in member.inputs if v in self._makers)
-        return tuple(member for member in self.referee.node.members if member in needed)
-
-    def work(self, output: Value, region: Region) -> float:
-        """Roughly how many elements pass through NumPy for `region`."""
-        total, waiting, seen = 0.0, [(output, region)], set()
-        while waiting:
-            value, region = part = waiting.pop()
-            if part in seen:
-                continue
-            seen.add(part)
-            total += math.prod(shape_of(region))
-            if member := self._makers.get(value):
-                needs, gives = needed_for(member, value, region)
-                waiting += zip(member.inputs, needs, strict=True)
-                made = math.prod(shape_of(gives[0]))
-                flops = count_flops(member) * made / max(member.output.size, 1)
-                total += made + flops / _FLOPS_PER_ELEMENT
-                if member.op == "conv_weight_grad":  # the windows of x are laid out as columns
-                    total += math.prod(shape_of(needs[0])) * math.prod(value.shape[2:]) / 2
-        return total
-
-    def _compute(self, value: Value, region: Region) -> tuple[_Computed, int]:
-        member = self._makers[value]
-        needs, gives = needed_for(member, value, region)
-        if (key := (member, tuple(gives))) not in self._computed:
-            attrs = dict(member.attrs)
-            if "shape" in attrs and gives[0] != whole(member.output):
-                attrs["shape"] = shape_of(gives[0])
-            # The gate looks at all gradients at once, and would only waste memory on wider ones.
-            is_gate = member.op == "all_finite" and not self.referee.node.body
-            inputs = list(map(self.referee.read if is_gate else self.exact, member.inputs, needs))
-            self._computed[key] = _Computed(Application(member, attrs, inputs), needs, gives)
-        return self._computed[key], member.outputs.index(value)
-
-    def exact(self, value: Value, region: Region) -> Array:
-        if value not in self._makers:
-            array = self.referee.read(value, region)
-            return array.astype(np.float64, order="C") if is_float(value.dtype) else array
-        computed, i = self._compute(value, region)
-        return crop(computed.outputs[i], region, computed.gives[i])
-
-    def slack(self, value: Value, region: Region) -> Slack:
-        if value not in self._makers:
-            if value not in self.referee.node.outputs:
-                return None
-            # The kernel may have gone on with this output as it was before it was stored.
-            return rounding.storage_slack(self.exact(value, region), value.dtype)
-        computed, i = self._compute(value, region)
-        if computed.slacks is None:
-            inherited = list(map(self.slack, computed.op.node.inputs, computed.needs))
-            computed.slacks = rounding.slack_of(
-                computed.op, computed.outputs, inherited, self.referee.arithmetic
-            )
-        slack = computed.slacks[i]
-        return None if slack is None else crop(slack, region, computed.gives[i])
-
-    def judge(self, output: Value, region: Region) -> Mismatch | None:
-        got, exact = self.referee.read(output, region), self.exact(output, region)
-        if not is_float(output.dtype):
-            wrong = np.asarray(got != exact)
-            if wrong.any() and self.referee.node.body:
-                wrong = wrong & ~self._could_go_either_way(output, region, got)
-            return _discrete_mismatch(got, exact, wrong) if wrong.any() else None
-
-        summed = any(map(rounding.adds_up, self.members()))
-        if _needs_no_slack(got, exact, summed):
-            return None
-        got = got.astype(np.float64, order="C")
-        slack = self.slack(output, region)
-        if not np.isfinite(got + exact).all() and region == whole(output):
-            # What overflows in the reference too, at the node's own precision, is no fault.
-            theirs = self._in_own_precision(output)
-            alike = (got == theirs) | (np.isnan(got) & np.isnan(theirs))
-            exact = np.where(alike & ~np.isfinite(got + exact), got, exact)
-        return compare(got, exact, slack, summed)
-
-    def _in_own_precision(self, output: Value) -> Array:
-        members = self.members()
-        read = {v for member in members for v in member.inputs if v not in self._makers}
-        known = {value: self.referee.read(value, whole(value)) for value in read}
-        return reference.interpret(members, known)[output].astype(np.float64)
-
-    def _could_go_either_way(self, output: Value, region: Region, got: Array) -> Array:
-        if self.last.op != "max_pool_index":
-            slack = self.slack(output, region)
-            return np.asarray(False if slack is None else slack != 0)
-        # An index is as good as the value that it picks.
-        computed, _ = self._compute(output, region)
-        (x,), attrs = computed.op.inputs, computed.op.attrs
-        window = attrs["kernel_size"], attrs["stride"], attrs["padding"], attrs["dilation"]
-        windows = Windows(x.shape[2:], output.shape[2:], *window)
-        cells = windows.gather(x, -np.inf)
-        slack = self.slack(self.last.inputs[0], computed.needs[0])
-        valid = (got >= 0) & (got < cells.shape[2])
-        picked = np.take_along_axis(cells, np.where(valid, got, 0)[:, :, None].astype(int), 2)
-        margin = 0 if slack is None else 2 * REACH * windows.gather(slack).max(2)
-        best = cells.max(2)
-        return valid & (
-            (picked[:, :, 0] >= best - margin) | np.isnan(picked[:, :, 0]) | np.isnan(margin)
+    def _mismatch(self, stage: Stage, output: Value, region: Region) -> Mismatch | None:
+        summed = any(map(rounding.adds_up, stage.members()))
+        memory = partial(stage.memory, output)
+        shape = shrink(shape_of(region), memory, recomputation.BLOCK_ELEMENTS)
+        blocks = list(blocks_of(region, shape))
+        if len(blocks) == 1:
+            return _concluded([self._tally(stage, output, region, summed, None)])
+        # The exact values' typical size is not known yet. If the result's own is another one,
+        # that shows in the L2 norm.
+        typical = _typical_size(self.read(output, block) for block in blocks) if summed else 0
+        return _concluded(
+            self._tally(stage.afresh(), output, block, summed, typical) for block in blocks
         )
+
+    def _tally(
+        self, stage: Stage, output: Value, block: Region, summed: bool, typical: float | None
+    ) -> _Tally:
+        got, exact = self.read(output, block), stage.exact(output, block)
+        if is_float(output.dtype):
+            if tally := _without_slack(got, exact, summed, typical):
+                return tally
+            got, slack = got.astype(np.float64, order="C"), stage.slack(output, block)
+            if self.arithmetic.passes_through:
+                narrow = rounding.narrowing_slack(exact, self.arithmetic.passes_through)
+                slack = rounding.joined([slack, narrow])
+            if not np.isfinite(got + exact).all():
+                # What overflows in the reference too, at the node's own precision, is no fault.
+                theirs = stage.afresh(widen=False).exact(output, block).astype(np.float64)
+                alike = (got == theirs) | (np.isnan(got) & np.isnan(theirs))
+                exact = np.where(alike & ~np.isfinite(got + exact), got, exact)
+            tally = _with_slack(got, exact, slack, summed, typical)
+        else:
+            wrong = np.asarray(got != exact)
+            if wrong.any():
+                wrong = wrong & ~_could_go_either_way(stage, output, block, got)
+            tally = _discrete(got, exact, wrong)
+        if tally.worst is None:
+            return tally
+        index = tuple(span[i] for span, i in zip(block, tally.worst.index, strict=True))
+        return tally._replace(worst=replace(tally.worst, index=index))
+
+
+def _could_go_either_way(stage: Stage, output: Value, region: Region, got: Array) -> Array:
+    if stage.last.op != "max_pool_index":
+        slack = stage.slack(output, region)
+        return np.asarray(False if slack is None else slack != 0)
+    # An index is as good as the value that it picks.
+    computed, attrs = stage.computed(output, region), stage.last.attrs
+    (source,), (patch,), (given,) = stage.last.inputs, computed.part.needs, computed.part.gives
+    x, slack = stage.exact(source, patch), stage.slack(source, patch)
+    if slack is None:
+        return np.asarray(False)
+    window = attrs["kernel_size"], attrs["stride"], attrs["padding"], attrs["dilation"]
+    windows = Windows(x.shape[2:], shape_of(given[2:]), *window)
+    cells = crop(np.moveaxis(windows.gather(x, -np.inf), 2, -1), region, given)
+    valid = (got >= 0) & (got < cells.shape[-1])
+    picked = np.take_along_axis(cells, np.where(valid, got, 0)[..., None].astype(int), -1)[..., 0]
+    margin = 2 * REACH * crop(windows.gather(slack).max(2), region, given)
+    return valid & ((picked >= cells.max(-1) - margin) | np.isnan(picked) | np.isnan(margin))
 
 
 def compare(got: Array, exact: Array, slack: Slack, summed: bool) -> Mismatch | None:
     """Hold float64 arrays against each other. `summed` allows for the order of a long sum."""
+    return _concluded([_with_slack(got, exact, slack, summed, None)])
+
+
+def _concluded(blocks: Iterable[_Tally]) -> Mismatch | None:
+    tallies = list(blocks)
+    sizes, *norms, _, _ = zip(*tallies, strict=True)
+    error, norm, bound = (math.hypot(*column) for column in norms)
+    suspects = [(bool(t.worst.wrong), t.excess, t.worst) for t in tallies if t.worst]
+    wrong = sum(worst.wrong for _, _, worst in suspects)
+    if not suspects or (error <= bound and not wrong):
+        return None
+    return replace(
+        max(suspects, key=lambda suspect: suspect[:2])[2],
+        wrong=wrong,
+        size=sum(sizes),
+        error=error / norm if norm else math.inf if error else 0.0,
+        error_bound=bound / norm if norm else 0.0,
+    )
+
+
+def _with_slack(
+    got: Array, exact: Array, slack: Slack, summed: bool, typical: float | None
+) -> _Tally:
     difference, size = np.asarray(np.abs(got - exact)), np.abs(exact)
     misplaced = np.zeros((), bool)
     if not np.isfinite(difference.sum() + (0 if slack is None else slack.sum())):
@@ -236,61 +187,64 @@ def compare(got: Array, exact: Array, slack: Slack, summed: bool) -> Mismatch | 
         slack = None if slack is None else np.where(judged, slack, 0)
 
     norm = _norm(size)
-    factor, floor, norm_bound = _least_bounds(norm, size.size, summed)
+    factor, floor, norm_bound = _least_bounds(norm, size.size, summed, typical)
     bounds = factor * size + floor
     if slack is not None:
         bounds = bounds + REACH * slack
         # The second term is for norms that a few elements make up, where errors do not average.
         norm_bound = max(norm_bound, _norm(slack) + 4 * float(slack.max()))
     beyond = (difference > bounds) | misplaced
-    error = _norm(difference)
-    if error <= norm_bound and not beyond.any():
-        return None
     excess = np.where(misplaced, np.inf, np.where(beyond == beyond.any(), difference, -1))
-    worst = np.unravel_index(excess.argmax(), got.shape)
-    return Mismatch(
-        tuple(map(int, worst)),
-        float(got[worst]),
-        float(exact[worst]),
-        float(np.asarray(bounds)[worst]),
-        int(beyond.sum()),
-        got.size,
-        error / norm if norm else math.inf if error else 0.0,
-        norm_bound / norm if norm else 0.0,
-    )
+    at = tuple(map(int, np.unravel_index(excess.argmax(), got.shape)))
+    numbers = float(got[at]), float(exact[at]), float(np.asarray(bounds)[at])
+    worst = Mismatch(at, *numbers, int(beyond.sum()), got.size, 0, 0)
+    return _Tally(got.size, _norm(difference), norm, norm_bound, worst, float(excess[at]))
 
 
-def _least_bounds(norm: float, count: int, summed: bool) -> tuple[float, float, float]:
-    """(a, b, c): any element may be off by a * its size + b, and the whole by c in L2."""
+def _least_bounds(
+    norm: float, count: int, summed: bool, typical: float | None
+) -> tuple[float, float, float]:
+    """(a, b, c): any element may be off by a * its size + b, and all of them by c in L2."""
     relative = RELATIVE_BOUND if summed else 2 * UNIT
-    return 2 * relative, summed * relative * norm / math.sqrt(count), relative * norm
+    typical = norm / math.sqrt(count) if typical is None else typical
+    return 2 * relative, summed * relative * typical, relative * norm
 
 
-def _needs_no_slack(got: Array, exact: Array, summed: bool) -> bool:
-    """The usual case of `compare`, without its large temporaries."""
+def _without_slack(got: Array, exact: Array, summed: bool, typical: float | None) -> _Tally | None:
+    """The usual case, which passes with small temporaries. None if this is not one."""
     got, exact = got.ravel(), exact.ravel()
-    factor, floor, norm_bound = _least_bounds(_norm(exact), exact.size, summed)
-    squares = 0.0
-    for start in range(0, exact.size, _BLOCK_ELEMENTS):
-        block = slice(start, start + _BLOCK_ELEMENTS)
-        difference = np.abs(got[block].astype(np.float64) - exact[block])
-        if not (difference <= factor * np.abs(exact[block]) + floor).all():
-            return False
+    norm, squares = _norm(exact), 0.0
+    factor, floor, norm_bound = _least_bounds(norm, exact.size, summed, typical)
+    for start in range(0, exact.size, _CACHED_ELEMENTS):
+        run = slice(start, start + _CACHED_ELEMENTS)
+        difference = np.abs(got[run].astype(np.float64) - exact[run])
+        if not (difference <= factor * np.abs(exact[run]) + floor).all():
+            return None
         squares += _norm(difference) ** 2
-    return math.sqrt(squares) <= norm_bound < math.inf
+    error = math.sqrt(squares)
+    return _Tally(exact.size, error, norm, norm_bound) if error <= norm_bound < math.inf else None
+
+
+def _discrete(got: Array, exact: Array, wrong: Array) -> _Tally:
+    if not wrong.any():
+        return _Tally(got.size)
+    at = tuple(map(int, np.unravel_index(wrong.argmax(), wrong.shape)))
+    first = Mismatch(at, got[at].item(), exact[at].item(), 0, int(wrong.sum()), got.size, 0, 0)
+    return _Tally(got.size, worst=first)
+
+
+def _typical_size(blocks: Iterable[Array]) -> float:
+    """The root mean square, in which what is not finite counts as zero."""
+    norms, count = [], 0
+    for block in blocks:
+        norms.append(_norm(np.nan_to_num(block.astype(np.float64), False, 0, 0, 0)))
+        count += block.size
+    return math.hypot(*norms) / math.sqrt(count)
 
 
 def _norm(array: Array) -> float:
     flat = np.ravel(array, "K")
     return math.sqrt(np.einsum("i,i->", flat, flat))  # not BLAS, whose threads would wake up
-
-
-def _discrete_mismatch(got: Array, exact: Array, wrong: Array) -> Mismatch:
-    first = np.unravel_index(wrong.argmax(), wrong.shape)
-    index = tuple(map(int, first))
-    return Mismatch(
-        index, got[first].item(), exact[first].item(), 0, int(wrong.sum()), got.size, 0, 0
-    )
 
 
 def principal(members: tuple[Node, ...]) -> Node:

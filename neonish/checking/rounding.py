@@ -6,20 +6,22 @@ the value is exact, and NaN that nothing can be said, as after an overflow.
 
 An op's slack has two parts: what it inherits from inexact inputs, and its own rounding. The latter
 is in proportion to the size of the terms that it adds up, whatever is left of them in the sum. An
-op that no table here knows is measured instead, by shaking its inputs in their last bits.
+op that has no rule here is measured instead, by perturbing its inputs in their last bits.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from neonish.backends import reference
-from neonish.core.graph import Node
-from neonish.core.op import OPS
+from neonish.backends.reference.kernels import attention
+from neonish.core.graph import Node, Value
+from neonish.core.op import OPS, count_flops
+from neonish.ops.attention import ATTENTION, ATTENTION_GRAD
 from neonish.ops.conv import CONVOLUTIONS, TRANSPOSED_CONVOLUTIONS
 from neonish.ops.operands import is_float
 from neonish.ops.pool import AVG_POOLS, MAX_POOLS
@@ -31,26 +33,33 @@ REACH = 32
 UNIT = 2.0**-24  # the largest relative error of rounding to float32
 WINOGRAD_ERROR = 6e-6  # relative to the root of the sum of the squared products
 _TRIALS = 3
+_FLUSHED = 1e-36  # kernels flush denormals, below 1.2e-38, at each of several steps
+#: Beyond this a partial sum, or the sum before a mean's division, may overflow though the result
+#: does not.
+_SAFE_TERMS = 3.4e38 * UNIT
 
 #: (relative error of rounding, what may be flushed to zero, the largest number)
 _FORMATS = {
     "float64": (2.0**-53, 1e-300, 1e300),
-    "float32": (UNIT, 1e-36, 3.4e38),
-    "bfloat16": (2.0**-8, 1e-36, 3.3e38),
+    "float32": (UNIT, _FLUSHED, 3.4e38),
+    "bfloat16": (2.0**-8, _FLUSHED, 3.3e38),
     "float16": (2.0**-11, 6e-8, 65504.0),
 }
-_OPERAND_UNITS = {"fp32": 0.0, "tf32": 2.0**-10, "bf16": 2.0**-8, "fp16": 2.0**-11}  # TF32 may chop
+_OPERAND_UNITS = {"fp32": 0.0, "tf32": 2.0**-10, "bf16": 2.0**-8, "fp16": 2.0**-11}
+#: Tensor cores may truncate an operand to TF32. That shrinks every term, and so their sum.
+_TRUNCATED = {"tf32": _OPERAND_UNITS["tf32"]}
 
 _SLIDING = {*CONVOLUTIONS, *TRANSPOSED_CONVOLUTIONS, "conv_input_grad", "conv_weight_grad"}
 _PRODUCTS = {*_SLIDING, "matmul", "linear"}
 #: Ops that only move or pick elements, and so round nothing.
 _MOVES = {"reshape", "transpose", "slice", "unslice", "concatenate", "convert", "take", "embedding"}
 _MOVES |= {*MAX_POOLS, "max", "max_pool_index", "argmax", "all_finite", "find_invalid"}
-_MOVES |= {"random_mask", "put_rows", "unique_ids"}
+_MOVES |= {"random_mask", "random_bits", "put_rows", "unique_ids", "argsort"}
 _PICKS = {"relu", "relu_grad", "where", "maximum", "minimum", "negative", "abs", "sign", "floor"}
-_PICKS |= {"rint", "copy", "broadcast_to", "full"}
+_PICKS |= {"rint", "copy", "broadcast_to", "full", "fmod"}
 _ARITHMETIC = {"add", "subtract", "multiply", "divide", "sqrt", "dropout", "cast"}
 _STEPS = {("relu_grad", 1), ("sign", 0), ("floor", 0), ("rint", 0)}  # (op, input) with a jump
+_STEPS |= {("fmod", 0), ("fmod", 1)}
 #: Sums, with the inputs that they subtract. With those made negative and the rest positive, the op
 #: itself adds up the sizes of its terms.
 _SUMS: dict[str, tuple[int, ...]] = {
@@ -58,6 +67,7 @@ _SUMS: dict[str, tuple[int, ...]] = {
     "avg_pool_grad": (),
     "max_pool_grad": (),
     "sum": (),
+    "cumsum": (),
     "take_grad": (),
     "batch_norm": (1,),
     "batch_norm_param_grads": (2,),
@@ -91,10 +101,11 @@ _TERM_SIZES: dict[str, Callable[..., list[Array]]] = {
 
 @dataclass(frozen=True)
 class Arithmetic:
-    """What a kernel is entitled to: its backend's precision, and `Kernel.tile`."""
+    """What a kernel is entitled to: its backend's precision, and what `Kernel` declares."""
 
     precision: str = "fp32"
     tile: int = 1
+    passes_through: str | None = None
 
 
 @dataclass(frozen=True)
@@ -102,18 +113,29 @@ class Application:
     """A table op on arrays, which may be just parts of its values."""
 
     node: Node
+    function: Callable[..., Any]
     attrs: Mapping[str, Any]
     inputs: Sequence[Array]
 
     def compute(self, inputs: Iterable[Array] | None = None) -> list[Array]:
         """The op's outputs, with floats as float64, for its own inputs or for others."""
-        function = reference.functions()[self.node.op]
-        returned = function(*(self.inputs if inputs is None else inputs), **self.attrs)
+        returned = self.function(*(self.inputs if inputs is None else inputs), **self.attrs)
         results = returned if isinstance(returned, tuple) else (returned,)
         return [
             np.asarray(result).astype(np.float64 if is_float(v.dtype) else v.dtype, copy=False)
             for v, result in zip(self.node.outputs, results, strict=True)
         ]
+
+
+class Error(NamedTuple):
+    """The sources of one output's slack, each in a form that adds up over the blocks of a sum."""
+
+    terms: Slack = None  # the roundings of a sum, which can pile up
+    bias: Slack = None  # with its sign
+    variance: Slack = None  # of errors that are independent
+
+    def plus(self, other: Error) -> Error:
+        return Error(*map(_added, zip(self, other, strict=True)))
 
 
 def adds_up(node: Node) -> bool:
@@ -123,58 +145,106 @@ def adds_up(node: Node) -> bool:
 
 def storage_slack(exact: Array, dtype: np.dtype) -> Slack:
     """The slack of a number that is right but for having been rounded to `dtype`."""
-    if not is_float(dtype):
-        return None
-    unit, flushed, largest = _FORMATS[dtype.name]
+    return narrowing_slack(exact, dtype.name) if is_float(dtype) else None
+
+
+def narrowing_slack(exact: Array, float_type: str) -> Array:
+    """`storage_slack`, by the type's name. Near its largest number, a value may overflow."""
+    unit, flushed, largest = _FORMATS[float_type]
     size = np.abs(exact)
-    return np.where(size < largest, unit * size + flushed * (size > 0), np.nan)
+    return np.where(size * (1 + REACH * unit) < largest, unit * size + flushed * (size > 0), np.nan)
 
 
-def slack_of(
-    op: Application, outputs: Sequence[Array], inherited: Sequence[Slack], arithmetic: Arithmetic
-) -> list[Slack]:
-    """The slack of each of the `outputs` of an op, given that of each input."""
-    name, values = op.node.op, op.node.outputs
-    parts: list[Sequence[Slack]] = []
-    if name not in _MOVES | _PICKS:
-        parts.append([storage_slack(y, v.dtype) for y, v in zip(outputs, values, strict=True)])
-    if name in _SUMS or name in _TERM_SIZES:
-        parts += _rounding_of_terms(op, outputs, arithmetic)
-        if name == "take_grad":  # all backends add one row at a time, so errors can pile up
-            parts.append(_error_of_float32_reference(op, outputs))
-    elif adds_up(op.node):
-        unit = max(4 * UNIT, _OPERAND_UNITS[arithmetic.precision] if OPS[name].flops else 0)
-        inherited = _shaken(op.inputs, inherited, unit)
-        parts.append(_error_of_float32_reference(op, outputs))
-    elif name not in _MOVES | _PICKS | _ARITHMETIC:  # a function that libraries approximate
-        inherited = _shaken(op.inputs, inherited, UNIT)
-        parts.append([4 * UNIT * np.abs(y) if y.dtype.kind == "f" else None for y in outputs])
-    if any(slack is not None for slack in inherited):
-        parts.append((_by_trials if adds_up(op.node) else _by_extremes)(op, outputs, inherited))
-    return [_joined(part[i] for part in parts) for i in range(len(outputs))]
-
-
-def _joined(slacks: Iterable[Slack]) -> Slack:
-    """Independent errors add in their squares."""
-    squares = [np.square(slack) for slack in slacks if slack is not None]
-    if not squares:
+def flushing_slack(x: Array, dtype: np.dtype) -> Slack:
+    """The slack of an exact input, if it is so small that a kernel may flush some of it to zero."""
+    if not is_float(dtype) or dtype == np.float16:  # which is widened before any arithmetic
         return None
-    total = np.sqrt(sum(squares[1:], squares[0]))
-    return np.where(np.isinf(total), np.nan, total)
+    unit, flushed, _ = _FORMATS[dtype.name]
+    is_tiny = (np.abs(x) < flushed / unit) & (x != 0)
+    return flushed * is_tiny if is_tiny.any() else None
 
 
-def _shaken(inputs: Sequence[Array], slacks: Sequence[Slack], unit: float) -> list[Slack]:
+def slack_from_float32(rounded: Array, exact: Array) -> Array:
+    """The slack of a result, going by the error that the reference has in float32."""
+    return _evened((2 * (rounded - exact)) ** 2, exact)
+
+
+def slack_of(node: Node, output: Value, exact: Array, error: Error) -> Slack:
+    """The slack of a table op's output, once it has been stored."""
+    stored = None if node.op in _MOVES | _PICKS else storage_slack(exact, output.dtype)
+    spread = None if error.variance is None else np.sqrt(error.variance)
+    return joined([stored, error.terms, error.bias, spread])
+
+
+def errors_of(
+    op: Application, outputs: Sequence[Array], inherited: Sequence[Slack], arithmetic: Arithmetic
+) -> list[Error]:
+    """What rounding does to each of the `outputs` of an op, given the slack of each input."""
+    name, precision = op.node.op, arithmetic.precision
+    errors = [Error()] * len(outputs)
+    independent: list[Sequence[Slack]] = []
+    if name in _MOVES | _PICKS | _ARITHMETIC or all(y.dtype.kind != "f" for y in outputs):
+        pass
+    elif name in (ATTENTION, ATTENTION_GRAD):
+        independent.append(_rounding_of_attention(op, precision))
+    elif name in _SUMS or name in _TERM_SIZES:
+        errors = [Error(terms) for terms in _rounding_of_terms(op, outputs)]
+        if name in _PRODUCTS:
+            errors = [errors[0].plus(_rounding_of_operands(op, arithmetic))]
+        if name == "take_grad":  # all backends add one row at a time, so errors can pile up
+            independent.append(_error_of_float32_reference(op, outputs, 0))
+    elif adds_up(op.node):
+        precision = precision if OPS[name].flops else "fp32"
+        inherited = _perturbed(op.inputs, inherited, max(4 * UNIT, _OPERAND_UNITS[precision]))
+        independent.append(_error_of_float32_reference(op, outputs, _TRUNCATED.get(precision, 0)))
+        independent.append([_flushed_terms(op, y) + 0 * y for y in outputs])
+    else:  # a function that libraries approximate
+        inherited = _perturbed(op.inputs, inherited, UNIT)
+        independent.append([4 * UNIT * np.abs(y) for y in outputs])
+    if any(slack is not None for slack in inherited):
+        independent.append(
+            (_by_trials if adds_up(op.node) else _by_extremes)(op, outputs, inherited)
+        )
     return [
-        _joined([slack, unit * np.abs(np.nan_to_num(x, posinf=0, neginf=0))])
+        error.plus(Error(variance=_sum_of_squares(part[i] for part in independent)))
+        for i, error in enumerate(errors)
+    ]
+
+
+def _added(parts: Iterable[Slack]) -> Slack:
+    known = [part for part in parts if part is not None]
+    return sum(known[1:], known[0]) if known else None
+
+
+def _sum_of_squares(slacks: Iterable[Slack]) -> Slack:
+    return _added(np.square(slack) for slack in slacks if slack is not None)
+
+
+def joined(slacks: Iterable[Slack]) -> Slack:
+    """Independent errors add in their squares."""
+    if (squares := _sum_of_squares(slacks)) is None:
+        return None
+    return np.where(np.isinf(squares), np.nan, np.sqrt(squares))
+
+
+def _perturbed(inputs: Sequence[Array], slacks: Sequence[Slack], unit: float) -> list[Slack]:
+    return [
+        joined([slack, unit * np.abs(np.nan_to_num(x, posinf=0, neginf=0))])
         if x.dtype.kind == "f"
         else slack
         for x, slack in zip(inputs, slacks, strict=True)
     ]
 
 
-def _rounding_of_terms(
-    op: Application, outputs: Sequence[Array], arithmetic: Arithmetic
-) -> list[Sequence[Slack]]:
+def _flushed_terms(op: Application, y: Array) -> float:
+    """What one output can lose if each of its terms underflows."""
+    node = op.node
+    if flops := count_flops(node):  # a block of a sum counts as the whole, which is still tiny
+        return _FLUSHED * flops / 2 / max(node.output.size, 1)
+    return _FLUSHED * max(op.inputs[0].size / max(y.size, 1), 1)
+
+
+def _rounding_of_terms(op: Application, outputs: Sequence[Array]) -> list[Array]:
     name = op.node.op
     if name in _TERM_SIZES:
         sizes = _TERM_SIZES[name](op.inputs, outputs, **op.attrs)
@@ -183,24 +253,87 @@ def _rounding_of_terms(
             x if x.dtype.kind != "f" else -np.abs(x) if i in _SUMS[name] else np.abs(x)
             for i, x in enumerate(op.inputs)
         )
-    unit, flushed, largest = _FORMATS["float32"]
-    unit *= 2 if name in _PRODUCTS else 4
-    # A partial sum, or the sum before a mean's division, may overflow although the result does not.
-    parts: list[Sequence[Slack]] = [
-        [np.where(s < largest / 2**24, unit * s + flushed * (s > 0), np.nan) for s in sizes]
+    unit = (2 if name in _PRODUCTS else 4) * UNIT
+    return [
+        np.where(s < _SAFE_TERMS, unit * s + _flushed_terms(op, s) * (s > 0), np.nan) for s in sizes
     ]
+
+
+def _rounding_of_operands(op: Application, arithmetic: Arithmetic) -> Error:
+    """What a product loses by rounding its operands to a lower precision, or by Winograd."""
+    name, precision = op.node.op, arithmetic.precision
     tiled = arithmetic.tile > 1 and name in _SLIDING
-    if name in _PRODUCTS and (tiled or arithmetic.precision != "fp32"):
-        first, second = (np.square(x) for x in op.inputs[:2])
-        if tiled:  # a tile mixes its pixels, and so their errors and their NaNs
-            first = _blurred(first, arithmetic.tile + 1, op.attrs["dilation"])
-        unit = _OPERAND_UNITS[arithmetic.precision] + (WINOGRAD_ERROR if tiled else 0)
-        (squares,) = op.compute([first, second])
-        if tiled and name == "conv_weight_grad":  # and it mixes taps, whatever padding each sees
-            mean = squares.mean(tuple(range(2, squares.ndim)), keepdims=True)
-            squares = np.broadcast_to(mean, squares.shape)
-        parts.append([unit * np.sqrt(squares)])
-    return parts
+    if precision == "fp32" and not tiled:
+        return Error()
+    unit = _OPERAND_UNITS[precision] + (WINOGRAD_ERROR if tiled else 0)
+    # An operand that the kernel itself rounds to float16 may be a denormal there.
+    least = _FORMATS["float16"][1] / unit if precision == "fp16" else 0
+    first, second = (
+        np.square(x) + least**2 * (x != 0) if least and value.dtype == np.float32 else np.square(x)
+        for x, value in zip(op.inputs[:2], op.node.inputs, strict=False)
+    )
+    if tiled:  # a tile mixes its pixels, and so their errors and their NaNs
+        first = _blurred(first, arithmetic.tile + 1, op.attrs["dilation"])
+    (squares,) = op.compute([first, second])
+    if tiled and name == "conv_weight_grad":  # and it mixes taps, whatever padding each sees
+        mean = squares.mean(tuple(range(2, squares.ndim)), keepdims=True)
+        squares = np.broadcast_to(mean, squares.shape)
+    truncated = _TRUNCATED.get(precision)
+    bias = 2 * truncated * op.compute(op.inputs[:2])[0] if truncated else None
+    return Error(bias=bias, variance=unit**2 * squares)
+
+
+def _rounding_of_attention(op: Application, precision: str) -> list[Slack]:
+    """Follow the errors through the formulae of `neonish.ops.attention`.
+
+    Random trials would not do. Where the softmax is saturated, dP - sum(P * dP) cancels, so the
+    gradients keep an error in proportion to dP however small they are. And an error in a large
+    score multiplies its weight many times over.
+    """
+    attrs, is_gradient = dict(op.attrs), op.node.op == ATTENTION_GRAD
+    arranged = partial(attention.by_head, heads_first=attrs.pop("heads_first"))
+    *dy, q, k, v = map(arranged, op.inputs[: 3 + is_gradient])
+    scores, p, factor = attention.weights(q, k, *op.inputs[3 + is_gradient :], **attrs)
+
+    def product(a: Array, b: Array, slack_of_a: Slack = None) -> Array:
+        """The slack of a @ b."""
+        sizes = np.abs(a) @ np.abs(b)
+        parts = [np.where(sizes < _SAFE_TERMS, 2 * UNIT * sizes + _FLUSHED * b.shape[2], np.nan)]
+        if precision != "fp32":
+            parts.append(_OPERAND_UNITS[precision] * np.sqrt(np.square(a) @ np.square(b)))
+            parts.append(2 * _TRUNCATED.get(precision, 0) * (a @ b))
+        if slack_of_a is not None:
+            parts.append(np.sqrt(np.square(slack_of_a) @ np.square(b)))
+        return np.asarray(joined(parts))
+
+    # A weight rises with its score's distance from the top one, and the others make room for it.
+    is_seen, top = scores != -np.inf, scores.argmax(-1, keepdims=True)
+    gaps = scores - np.take_along_axis(scores, top, -1)
+    shift = abs(attrs["scale"]) * product(q, k.swapaxes(2, 3)) + UNIT * np.abs(scores)
+    shift = np.hypot(shift, np.take_along_axis(shift, top, -1))
+    risen = np.take_along_axis(p, top, -1) * np.exp(gaps + REACH * shift)
+    rise = np.where(is_seen, np.minimum(np.abs(risen - p) / REACH, 1), 0)
+    np.put_along_axis(rise, top, 0 * np.take_along_axis(rise, top, -1), -1)
+    slack_of_p = rise + p * (rise.sum(-1, keepdims=True) + 4 * UNIT) + _FLUSHED * is_seen
+    del scores, gaps, shift, risen, rise
+    if not dy:
+        return [arranged(product(p * factor, v, slack_of_p * factor))]
+
+    dp, slack_of_dp = dy[0] @ v.swapaxes(2, 3) * factor, product(dy[0], v.swapaxes(2, 3)) * factor
+    mean = (p * dp).sum(-1, keepdims=True)
+    variance = np.square(slack_of_p * (dp - mean)) + np.square(p * slack_of_dp)
+    # The error of the mean is the same for all of a query's keys.
+    slack_of_mean = np.sqrt(variance.sum(-1, keepdims=True))
+    slack_of_mean += 2 * UNIT * (p * np.abs(dp)).sum(-1, keepdims=True)
+    scale = abs(attrs["scale"])
+    ds = scale * p * (dp - mean)
+    slack_of_ds = scale * np.sqrt(variance + np.square(p * slack_of_mean)) + _FLUSHED * is_seen
+    slacks = (
+        np.hypot(product(ds, k, slack_of_ds), scale * slack_of_mean * (p @ k)),
+        product(ds.swapaxes(2, 3), q, slack_of_ds.swapaxes(2, 3)),
+        product((p * factor).swapaxes(2, 3), dy[0], (slack_of_p * factor).swapaxes(2, 3)),
+    )
+    return list(map(arranged, slacks))
 
 
 def _blurred(x: Array, radius: int, steps: Sequence[int]) -> Array:
@@ -225,6 +358,8 @@ def _by_extremes(op: Application, outputs: Sequence[Array], slacks: Sequence[Sla
             continue
         if x.dtype.kind == "f":
             extremes = [x + REACH * slack, x - REACH * slack]
+            if (is_flushed := (np.abs(x) <= np.minimum(slack, _FLUSHED)) & (x != 0)).any():
+                extremes.append(np.where(is_flushed, 0, x))
         elif x.dtype.kind == "b":
             extremes = [x ^ (slack != 0)]
         else:
@@ -239,7 +374,7 @@ def _by_extremes(op: Application, outputs: Sequence[Array], slacks: Sequence[Sla
         if jumps and OPS[op.node.op].elementwise:
             move = move + 0 * slack  # what is unknown stays so
         moves.append(move if jumps else move / REACH)
-    return [_joined(moves)]
+    return [joined(moves)]
 
 
 def _by_trials(op: Application, outputs: Sequence[Array], slacks: Sequence[Slack]) -> list[Slack]:
@@ -258,10 +393,14 @@ def _by_trials(op: Application, outputs: Sequence[Array], slacks: Sequence[Slack
     return [_evened(total, y) for total, y in zip(squares, outputs, strict=True)]
 
 
-def _error_of_float32_reference(op: Application, outputs: Sequence[Array]) -> list[Slack]:
-    rounded = op.compute(x.astype(np.float32) if x.dtype.kind == "f" else x for x in op.inputs)
+def _error_of_float32_reference(
+    op: Application, outputs: Sequence[Array], truncated: float
+) -> list[Slack]:
+    rounded = op.compute(
+        (x * (1 - truncated)).astype(np.float32) if x.dtype.kind == "f" else x for x in op.inputs
+    )
     return [
-        _evened((2 * (low - y)) ** 2, y) if y.dtype.kind == "f" else None
+        slack_from_float32(low, y) if y.dtype.kind == "f" else None
         for low, y in zip(rounded, outputs, strict=True)
     ]
 

@@ -37,7 +37,8 @@ from neonish.formats.graph import decode_attribute, encode_attribute
 __all__ = ["replay", "save_reproducer"]
 
 ATTRIBUTE = "neonish_reproducer"
-VERSION = 1
+#: Version 2 adds the kernel's "passes_through", and a step that is a name or null.
+VERSION = 2
 
 Path = str | os.PathLike[str]
 
@@ -68,7 +69,12 @@ def save_reproducer(fault: Fault, path: Path) -> None:
             "precision": backend.precision,
             "threads": backend.threads,
         },
-        "kernel": {"name": kernel.name, "tile": kernel.tile, "layouts": kernel.input_layouts},
+        "kernel": {
+            "name": kernel.name,
+            "tile": kernel.tile,
+            "passes_through": kernel.passes_through,
+            "layouts": kernel.input_layouts,
+        },
         "values": [[value.shape, value.dtype.name] for value in numbers],
         "node": described(node),
         "versions": _versions(backend),
@@ -114,8 +120,7 @@ def replay(path: Path, backend: Backend | None = None) -> Report:
             return report
     report.notes.append(f"There is no kernel {case.kernel} here: judging its recorded outputs.")
     report.nodes[case.backend] = 1
-    arithmetic = Arithmetic(case.options["precision"], case.tile)
-    referee = Referee(case.node, lambda v, region: crop(case.arrays[v], region), arithmetic)
+    referee = Referee(case.node, lambda v, region: crop(case.arrays[v], region), case.arithmetic)
     if verdict := referee.judge():
         details = {"kernel": case.kernel, "kind": "kernel", "mismatch": verdict.mismatch}
         problem = "the recorded result is wrong"
@@ -133,7 +138,7 @@ class _Case:
     arrays: Mapping[Value, np.ndarray]
     layouts: tuple[Layout, ...]
     kernel: str
-    tile: int
+    arithmetic: Arithmetic
     backend: str
     options: dict[str, Any]
     step: Step
@@ -167,9 +172,9 @@ def _read(path: Path) -> _Case:
     with h5py.File(path, "r") as file:
         try:
             told = json.loads(file.attrs[ATTRIBUTE])
-            if told["version"] != VERSION:
+            if told["version"] not in range(1, VERSION + 1):
                 raise ValueError(
-                    f"its version is {told['version']!r}, and this one reads {VERSION}"
+                    f"its version is {told['version']!r}, and this one reads 1 to {VERSION}"
                 )
             values = [
                 Value(decode_attribute(shape), np.dtype(dtype)) for shape, dtype in told["values"]
@@ -184,12 +189,14 @@ def _read(path: Path) -> _Case:
             layouts = tuple(map(_layout, kernel["layouts"]))
             if len(layouts) != len(node.inputs):
                 raise ValueError("its layouts do not match its inputs")
+            if (narrow := kernel.get("passes_through")) not in (None, "float16", "bfloat16"):
+                raise ValueError(f"no result passes through {narrow!r}")
             return _Case(
                 node,
                 arrays,
                 layouts,
                 kernel=str(kernel["name"]),
-                tile=int(kernel["tile"]),
+                arithmetic=Arithmetic(backend["precision"], int(kernel["tile"]), narrow),
                 backend=backend["name"],
                 options={"precision": backend["precision"], "threads": backend["threads"]},
                 step=told["fault"]["step"],

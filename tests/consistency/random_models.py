@@ -1,6 +1,7 @@
 """Check seeded random models, and count the alarms. On a sound backend there must be none.
 
 NEONISH_ISA=avx2 python -m tests.consistency.random_models -b mkl --count 500
+python -m tests.consistency.random_models -b mkl --count 300 --awkward
 """
 
 import argparse
@@ -127,19 +128,15 @@ def sequence_model(rng):
     )
 
 
+def noise(rng, *shape):
+    return np.random.RandomState(rng.randrange(2**32)).standard_normal(shape)
+
+
 def inputs(rng, shape):
     """Besides plain noise, what makes for ties, cancellation, dead units and saturation."""
-    noise = np.random.RandomState(rng.randrange(2**32)).standard_normal(shape)
-    kinds = [
-        noise,
-        noise,
-        noise * 1e-3,
-        noise * 30,
-        noise + 20,
-        np.round(noise),
-        noise * (noise > 1.5),
-    ]
-    return rng.choice([*kinds, np.clip(noise * 200, 0, 255)]).astype(np.float32)
+    x = noise(rng, *shape)
+    kinds = [x, x, x * 1e-3, x * 30, x + 20, np.round(x), x * (x > 1.5), np.clip(x * 200, 0, 255)]
+    return rng.choice(kinds).astype(np.float32)
 
 
 def random_problem(seed):
@@ -189,17 +186,126 @@ def alarm(backend, seed):
         return report.first
 
 
+# Healthy but awkward runs. Each family gives its layers and its inputs.
+
+
+def small_net(rng):
+    """Any kind of layer, in a few sizes, so that runs share their compiled kernels."""
+    width, options = rng.choice([8, 20]), {"activation": activation(rng), **bias_or_norm(rng)}
+    conv = L.Conv((3, 3, width), padding=1, **options)
+    cell = rng.choice([L.LSTM, L.GRU, L.Recurrent])
+    block = L.TransformerBlock(2, causal=rng.random() < 0.5, norm_first=rng.random() < 0.5)
+    return rng.choice(
+        [
+            ([L.Affine(width, **options)], (rng.choice([30, 1050]),)),
+            ([conv, L.Pooling(2), L.Conv((3, 3, 16), **options)], (rng.choice([3, 16]), 12, 12)),
+            ([cell(width, activation=T.Tanh()), L.RecurrentLast()], (rng.choice([6, 120]), 8)),
+            ([block, L.RecurrentMean()], (10, 8)),
+        ]
+    )
+
+
+def saturated(rng):
+    """Unscaled inputs, with which a softmax gives one key or class all of the weight."""
+    dropout, steps = rng.choice([0, 0, 0.1]), rng.choice([20, 45])
+    block = L.TransformerBlock(2, causal=rng.random() < 0.5, norm_first=False, dropout=dropout)
+    layers = rng.choice([[block, L.RecurrentMean()]] * 3 + [[L.RecurrentMean()]])
+    x = noise(rng, 24, steps, 8)
+    x = rng.choice([np.exp(5 * x), np.exp(2 * x), 30 * x, 1e3 * x, 100 + x, 1e4 + 100 * x])
+    return [L.Affine(16, bias=True), *layers], x
+
+
+def tiny(rng):
+    layers, shape = small_net(rng)
+    scale = rng.choice([1e-12, 1e-20, 1e-30, 1e-35, 1e-37, 1e-37, 1e-39, 1e-43])
+    x = noise(rng, 24, *shape)
+    return layers, scale * rng.choice([x, np.abs(x)])
+
+
+def huge(rng):
+    layers, shape = small_net(rng)
+    x = noise(rng, 24, *shape)
+    return layers, rng.choice([1e3 * x, 1e6 * x, 1e8 * x, 1e5 + x, np.exp(4 * x)])
+
+
+def picture(rng, *shape):
+    """Images or volumes whose pixels are much alike, so that roundings pile up in their sums."""
+    distances = (np.indices(shape[2:]).T / shape[2:] - 0.5).T
+    ball, x = (distances**2).sum(0) < 0.1, np.abs(noise(rng, *shape))
+    flat = np.broadcast_to(np.abs(noise(rng, *shape[:2], *[1] * ball.ndim)), shape)
+    return rng.choice([ball * x, ball * x, flat, 255 * (x > 2), 0.7 + x / 100])
+
+
+def long_sums(rng):
+    options = {"activation": activation(rng), **bias_or_norm(rng)}
+    kind = rng.choice(["image", "image", "row", "tokens"])
+    if kind == "image":
+        size, channels = rng.choice([1, 3, 5]), rng.choice([1, 3, 16])
+        conv = L.Conv((size, size, 16), padding=size // 2, **options)
+        pooling = [L.Pooling(2)] * (rng.random() < 0.5)
+        return [conv, *pooling, L.Pooling("all", op="avg")], picture(rng, 6, channels, 320, 320)
+    if kind == "row":
+        return [L.Affine(4, **options)], picture(rng, 6, 1, 250_000)[:, 0]
+    ids = np.where(noise(rng, 12, 1, 4000) > 2, 1, 2)  # nearly all padding
+    if rng.random() < 0.5:
+        return [L.LookupTable(4, 8), L.RecurrentMean()], ids[:, 0]
+    core = rng.choice([lambda: L.TransformerBlock(2), lambda: L.GRU(8), lambda: L.LSTM(8)])
+    return [L.LookupTable(4, 8), core(), L.RecurrentMean()], ids[:6, 0, :600]
+
+
+def grouped(rng):
+    width = rng.choice([16, 32])
+    layers = [
+        L.Conv((3, 3, width), padding=1, groups=groups, activation=T.Rectlin(), **bias_or_norm(rng))
+        for groups in (1, rng.choice([2, 4, width]))
+    ]
+    return [*layers, L.Pooling("all", op="avg")], picture(rng, 96, 1, 28, 28)
+
+
+def volumes(rng):
+    layers = [
+        L.Conv((3, 3, 3, 8), padding=1, groups=groups, activation=T.Rectlin(), **bias_or_norm(rng))
+        for groups in (1, rng.choice([1, 1, 2]))
+    ]
+    side = rng.choice([16, 24])
+    return [*layers, L.Pooling("all", op="avg")], picture(rng, 12, 1, side, side, side)
+
+
+AWKWARD = saturated, tiny, huge, long_sums, grouped, volumes
+
+
+def awkward_alarm(backend, seed):
+    """What stops three steps of `fit`, or `get_outputs` or `eval` after them, or None."""
+    rng = random.Random(seed)
+    with backend, warnings.catch_warnings():
+        warnings.simplefilter("ignore", neonish.SlowPathWarning)
+        layers, x = AWKWARD[seed % len(AWKWARD)](rng)
+        x = x.astype(np.float32) if x.dtype.kind == "f" else x
+        data = ArrayIterator(x, np.arange(len(x)) % CLASSES, CLASSES, batch_size=len(x) // 3)
+        model = Model([layers, L.Affine(CLASSES, bias=Constant(0), activation=T.Softmax())])
+        optimizer = rng.choice([O.Adam, O.Adam, O.RMSProp])()
+        try:
+            model.fit(data, L.GeneralizedCost(T.CrossEntropyMulti()), optimizer, 1)
+            model.get_outputs(data)
+            model.eval(data, T.Misclassification())
+        except neonish.NumericalError as error:
+            return error
+        return None
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("-b", "--backend", default="mkl")
     parser.add_argument("--count", type=int, default=500)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--precision", default="fp32")
+    parser.add_argument("--awkward", action="store_true", help="healthy runs with extreme numbers")
     args = parser.parse_args()
-    alarms = 0
+    alarms, run = 0, awkward_alarm if args.awkward else alarm
     for seed in range(args.first, args.first + args.count):
-        options = {"rng_seed": seed, "threads": 1 + seed % 3, "precision": args.precision}
-        if found := alarm(create_backend(args.backend, **options), seed):
+        options = {"rng_seed": seed, "precision": args.precision}
+        options["threads"] = 1 + (seed // len(AWKWARD) if args.awkward else seed) % 3
+        if found := run(create_backend(args.backend, **options), seed):
             alarms += 1
             print(f"seed {seed}: {found}", flush=True)
         if (done := seed + 1 - args.first) % 20 == 0 or done == args.count:

@@ -8,7 +8,7 @@ from neonish.testing import assert_consistent
 from tests.conftest import start_backend
 from tests.consistency import planted_faults, planting
 from tests.consistency.problems import small_problem
-from tests.consistency.random_models import alarm
+from tests.consistency.random_models import AWKWARD, alarm, awkward_alarm
 from tests.mkl.support import start
 from tests.runs.small import everything
 
@@ -99,3 +99,8 @@ def test_a_random_model_raises_no_alarm(make_backend, seed):
 
 def test_winograds_error_in_a_tap_that_sees_mostly_padding_is_no_alarm(monkeypatch):
     assert alarm(start("avx2", monkeypatch, rng_seed=367, threads=2), 367) is None
+
+
+@pytest.mark.parametrize("seed", [*range(len(AWKWARD)), 91])
+def test_a_healthy_but_awkward_run_raises_no_alarm(seed):
+    assert awkward_alarm(start_backend("mkl", rng_seed=seed), seed) is None

@@ -1,8 +1,11 @@
 """`neonish check`, and the reproducer that it writes."""
 
 import json
+from dataclasses import replace
+from pathlib import Path
 
 import h5py
+import numpy as np
 import pytest
 
 from neonish import cli
@@ -91,6 +94,26 @@ def test_a_reproducer_shows_its_fault_only_where_the_kernel_has_it(mkl, tmp_path
     planting.plant(healthy, op, layer, phase)
     report = replay(tmp_path / "fault.h5", healthy)
     assert report.ok and "does not show here" in str(report) and "numpy" in str(report)
+
+
+def test_a_reproducer_of_version_1_replays(cpu):
+    fault = replay(Path(__file__).parent / "files" / "reproducer-v1.h5").first
+    assert (fault.step, fault.layer, fault.op) == (0, "c1_Rectlin", "relu")
+    assert (fault.mismatch.got, fault.mismatch.expected) == (np.float32(0.01), 0)
+
+
+@pytest.mark.parametrize(("declared", "is_ok"), [("float16", True), (None, False)])
+def test_a_declared_type_reaches_the_check_and_the_reproducer(cpu, tmp_path, declared, is_ok):
+    planting.plant(cpu, "conv_weight_grad", "c1", "bprop", lambda y: y.astype(np.float16))
+    fault, planted = check(*small_problem(), backends=[cpu]).first, cpu.candidates
+    kernel = replace(fault.evidence.kernel, passes_through=declared)
+    fault = replace(fault, step="eval", evidence=fault.evidence._replace(kernel=kernel))
+    save_reproducer(fault, tmp_path / "fault.h5")
+    assert replay(tmp_path / "fault.h5").ok == is_ok
+    cpu.candidates = lambda *node: (
+        replace(k, passes_through=declared) if "planted" in k.name else k for k in planted(*node)
+    )
+    assert check(*small_problem(), backends=[cpu]).ok == is_ok
 
 
 @pytest.mark.parametrize(

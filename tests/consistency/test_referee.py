@@ -103,6 +103,58 @@ def test_a_long_sum_of_like_terms_is_within_its_bound(backend, name):
     assert trial.judge(*(y * np.float32(1.001) for y in outputs))
 
 
+def passes_when_run(backend, function, *inputs):
+    inputs = [x.astype(np.float32) for x in inputs]
+    outputs = [y.get() for y in function(*map(backend.array, inputs))]
+    return Trial(backend, function, *inputs).judge(*outputs) is None
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize(("scale", "spread"), [(10, 0), (30, 0), (10, 2), (100, 4)])
+def test_a_saturated_softmax_raises_no_alarm(backend, scale, spread):
+    for _ in range(30):
+        dy, *qkv = normal(4, 1, 1, 6, 8)
+        qkv *= scale * np.exp(spread * normal(1, 1, 6, 1))
+        assert passes_when_run(backend, attention, *qkv)
+        assert passes_when_run(backend, attention, dy / 1e4, *qkv)
+
+
+@pytest.mark.parametrize("size", [16, 128])
+def test_the_bound_of_attention_is_near_1e_5(cpu, size):
+    for count in (3, 4):
+        trial = Trial(cpu, attention, *normal(count, 2, 2, 50, size) / size**0.25)
+        right = trial.outputs()
+        assert trial.judge(*right) is None
+        for i, y in enumerate(right):
+            assert trial.judge(*right[:i], y * np.float32(1 + 2e-5), *right[i + 1 :])
+
+
+TINY = {
+    "linear": (lambda x, w: [ops.linear(x, w / 20)], (4, 3000), (5, 3000)),
+    "large weights": (lambda x, w: [ops.linear(x, w * 1e6)], (4, 30), (5, 30)),
+    "conv2d": (lambda x, w: [ops.conv2d(x, w / 20, padding=1)], (2, 32, 12, 12), (32, 32, 3, 3)),
+    "layer_norm": (lambda x, w: [ops.layer_norm(x, 40, w, w * 0)], (6, 40), (40,)),
+    "max_pool_index": (
+        lambda x: [apply("max_pool_index", x, ceil_mode=False, **POOL)],
+        (2, 3, 8, 8),
+    ),
+    "choice": (lambda x, y: [ops.where(x > 0, y, -y)], (200,), (200,)),
+}
+
+
+@pytest.mark.parametrize("name", TINY)
+@pytest.mark.parametrize("scale", [1e-35, 1e-37, 1e-39])
+def test_flushed_denormals_raise_no_alarm(backend, name, scale):
+    function, first, *others = TINY[name]
+    x = np.abs(normal(*first)) * scale
+    assert passes_when_run(backend, function, x, *(normal(*shape) for shape in others))
+
+
+def test_small_numbers_that_are_not_denormal_keep_the_usual_bound(cpu):
+    trial = Trial(cpu, ops.linear, normal(4, 300) * np.float32(1e-25), normal(5, 300))
+    assert trial.judge(trial.outputs()[0] * np.float32(1 + 2e-5))
+
+
 def test_a_scattered_sum_of_unlike_terms_keeps_the_usual_bound(cpu):
     trial = Trial(cpu, scatter, 3 + normal(16_000, 8), np.ones(16_000, np.int32))
     assert trial.judge(trial.outputs()[0] * np.float32(1 + 2e-5))
@@ -151,6 +203,31 @@ def test_two_percent_shows_in_low_precision(cpu, precision, bits):
     y = rounded(trial.outputs(rounded)[0])
     assert trial.judge(y, precision=precision) is None
     assert trial.judge(y * 1.02, precision=precision)
+
+
+def test_tf32_may_truncate_its_operands(cpu):
+    def truncated(x):
+        return (x.view(np.uint32) & np.uint32(0xFFFFE000)).view(np.float32)
+
+    trial = Trial(cpu, ops.linear, np.abs(normal(16, 4096)), np.abs(normal(24, 4096)))
+    (y,) = trial.outputs(truncated)
+    assert trial.judge(y, precision="tf32") is None
+    assert trial.judge(y * np.float32(0.997), precision="tf32")
+
+
+@pytest.mark.parametrize("narrow", ["float16", "bfloat16"])
+def test_a_result_may_pass_through_the_type_that_its_kernel_declares(cpu, narrow):
+    dtype = np.float16 if narrow == "float16" else pytest.importorskip("ml_dtypes").bfloat16
+    x = np.abs(normal(16, 300))
+    x[0], x[1] = x[0] * 1e4, x[1] * 1e-9  # float16 overflows, and underflows
+    trial = Trial(cpu, ops.linear, x, np.abs(normal(24, 300)))
+    with np.errstate(over="ignore"):
+        y = trial.outputs()[0].astype(dtype).astype(np.float32)
+    assert np.isinf(y[0]).all() == (narrow == "float16")
+    assert trial.judge(y) and trial.judge(y, passes_through=narrow) is None
+    assert trial.judge(y * 1.02, passes_through=narrow)
+    y[2, 3] = np.inf
+    assert trial.judge(y, passes_through=narrow).index == (2, 3)
 
 
 def test_a_near_tie_may_go_either_way_but_no_other_choice(cpu):

@@ -1,0 +1,460 @@
+"""Which parts of its inputs a region of an op's output needs, and how to compute it from them.
+
+This is what makes the checker's work and memory small. A patch of a convolution's output needs
+only a patch of its input, and a few filters' gradients only those channels. A long sum, such as
+that gradient over all pixels, can also be taken over a region of its *terms* at a time.
+
+An op that has no rule here is computed whole.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import string
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from neonish.backends import reference
+from neonish.checking.regions import Reader, Region, flat_index, shape_of, shifted, size_of, whole
+from neonish.core.graph import Node, Value
+from neonish.core.layout import Shape, ceil_div
+from neonish.core.op import OPS
+from neonish.ops.attention import ATTENTION, ATTENTION_GRAD, operand_names, sizes_of
+from neonish.ops.conv import CONVOLUTIONS, TRANSPOSED_CONVOLUTIONS, conv_values, convolved_sizes
+from neonish.ops.pool import AVG_POOLS, MAX_POOLS, pooled_sizes
+from neonish.ops.recurrent import Sizes, named_operands
+
+_STEPS_AT_ONCE = 256  # of a recurrence
+
+
+class Launch(NamedTuple):
+    """What the rules know of the kernel's run that is being judged."""
+
+    read: Reader  # its inputs, and the outputs that it gave
+    tile: int
+    memo: dict[Hashable, np.ndarray]
+
+
+class Request(NamedTuple):
+    node: Node  # a table op
+    output: Value
+    region: Region
+    terms: Region | None  # of the axes that the output sums over; None for all
+    launch: Launch
+
+    def terms_within(self, sizes: Shape) -> Region:
+        spans = self.terms or tuple(map(range, sizes))
+        return tuple(range(size)[t.start : t.stop] for size, t in zip(sizes, spans, strict=False))
+
+
+class Part(NamedTuple):
+    """The op on `needs` makes arrays that cover `gives`, right in the requested region."""
+
+    needs: tuple[Region, ...]
+    gives: tuple[Region, ...]
+    attrs: Mapping[str, Any] = {}  # that differ from the node's
+    summed: Shape = ()  # the sizes of the axes that `Request.terms` can restrict
+    temporaries: float = 0  # elements, such as im2col's columns
+    #: Inputs that are not read but worked out, by position. Each function takes a float type.
+    derived: Mapping[int, Callable[[type], np.ndarray]] = {}
+    function: Callable[..., Any] | None = None  # in place of the reference's
+
+
+def part_for(request: Request) -> Part:
+    node = request.node
+    is_empty = not all(value.size for value in (*node.inputs, request.output))
+    if is_empty and not node.op.startswith("recurrent"):  # whose tape may be empty
+        return Part(tuple(map(whole, node.inputs)), tuple(map(whole, node.outputs)))
+    return _RULES.get(node.op, _by_letters)(request)
+
+
+# Ops that treat each position of some axes alone
+
+
+def _by_letters(request: Request) -> Part:
+    node, output, region = request[:3]
+    inputs, outputs = (
+        (side.split(",") + [""] * len(values))[: len(values)]
+        for side, values in zip(
+            _letters(node).split("->"), (node.inputs, node.outputs), strict=True
+        )
+    )
+    spans = dict(zip(outputs[node.outputs.index(output)], region, strict=False))
+    summed = {
+        letter: size
+        for letters, value in zip(inputs, node.inputs, strict=True)
+        for letter, size in zip(letters, value.shape, strict=False)
+        if letter not in spans and letter != "."
+    }
+    terms = request.terms_within(tuple(summed.values()))
+    spans.update(zip(summed, terms, strict=True))
+    spans.pop(".", None)
+
+    def part(letters: str, value: Value) -> Region:
+        return tuple(spans.get(letters[i : i + 1], range(n)) for i, n in enumerate(value.shape))
+
+    needs, gives = tuple(map(part, inputs, node.inputs)), tuple(map(part, outputs, node.outputs))
+    if node.op == "linear" and terms[0].start:  # the bias is added once
+        needs = needs[:2]
+    is_reshaped = "shape" in node.attrs and gives[0] != whole(node.output)
+    attrs = {"shape": shape_of(gives[0])} if is_reshaped else {}
+    return Part(needs, gives, attrs, tuple(summed.values()))
+
+
+def _letters(node: Node) -> str:
+    """As for `einsum`: axes with one letter go together, and one that an output lacks is summed.
+
+    An axis with a dot, or beyond the last letter, is taken whole.
+    """
+    op, attrs, result = node.op, node.attrs, node.output.shape
+    y = string.ascii_letters[: len(result)]
+    if OPS[op].elementwise:
+        return ",".join(_broadcast(value.shape, result, y) for value in node.inputs) + f"->{y}"
+    x = string.ascii_letters[: node.inputs[0].ndim if node.inputs else 0]
+    rows = x[:-1]
+    if op in ("sum", "max", "argmax", "softmax", "log_softmax"):
+        along = np.atleast_1d(attrs["axis"]).tolist()
+        kept = "".join("." if axis in along else letter for axis, letter in enumerate(x))
+        return f"{x if op == 'sum' else kept}->{kept}"
+    if op == "matmul":
+        a, b = "KM" if attrs["transpose_a"] else "MK", "NK" if attrs["transpose_b"] else "KN"
+        return f"{y[:-2]}{a},{y[:-2]}{b}->{y[:-2]}MN"
+    if op in ("take", "take_grad"):
+        table = string.ascii_uppercase[: len(result if op == "take_grad" else x)]
+        before, after = table[: attrs["axis"]], table[attrs["axis"] + 1 :]
+        ids = string.ascii_lowercase[: node.inputs[1].ndim]
+        table, taken = f"{before}.{after}", f"{before}{ids}{after}"
+        return f"{table},{ids}->{taken}" if op == "take" else f"{taken},{ids}->{table}"
+    if op == "transpose":
+        return f"{x}->{''.join(x[axis] for axis in attrs['axes'])}"
+    if op == "reshape":
+        return _kept_axes(node.inputs[0].shape, result)
+    return {
+        "argsort": f"{rows}->{rows}",
+        "batch_moments": ".b->b,b",
+        "batch_norm": f"{x},b,b,b,b->{x}",
+        "batch_norm_param_grads": f"{x},{x},b,b->b,b",
+        "batch_norm_input_grad": f"{x},{x},b,b,b,b,b->{x}",
+        "convert": f"{x}->{x}",
+        "cross_entropy": f"{rows},{rows}->{rows}",
+        "cross_entropy_grad": f"{rows},{rows},{rows}->{rows}",
+        "cumsum": f"{rows}->{rows}",
+        "embedding": f"{x},.Z->{x}Z",
+        "layer_norm": f"{rows}->{rows}",
+        "layer_norm_grad": f"{rows},{rows}->{rows}",
+        "linear": f"{rows}K,NK,N->{rows}N",
+        "put_rows": ".c,,.c->.c",
+    }.get(op, "->")
+
+
+def _broadcast(shape: Shape, result: Shape, letters: str) -> str:
+    skipped = len(result) - len(shape)
+    axes = zip(shape, result[skipped:], letters[skipped:], strict=True)
+    return "".join(letter if size == full else "." for size, full, letter in axes)
+
+
+def _kept_axes(before: Shape, after: Shape) -> str:
+    """A reshape keeps an axis if it has the same length, and the same stride."""
+    old, new = ([(n, math.prod(s[i:])) for i, n in enumerate(s)] for s in (before, after))
+    kept = dict(zip((a for a in old if a in new and a[0] > 1), string.ascii_letters, strict=False))
+    return "->".join("".join(kept.get(axis, ".") for axis in axes) for axes in (old, new))
+
+
+# Slices
+
+
+def _slice(request: Request) -> Part:
+    attrs, region = request.node.attrs, request.region
+    ends = [
+        (start + span[0] * step, start + span[-1] * step)
+        for span, start, step in zip(region, attrs["start"], attrs["step"], strict=True)
+    ]
+    needed = tuple(range(min(pair), max(pair) + 1) for pair in ends)
+    start = tuple(pair[0] - min(pair) for pair in ends)
+    return Part((needed,), (region,), {"start": start, "shape": shape_of(region)})
+
+
+def _unslice(request: Request) -> Part:
+    node, region = request.node, request.region
+    needed, starts = [], []
+    axes = zip(region, node.inputs[0].shape, node.attrs["start"], node.attrs["step"], strict=True)
+    for span, size, start, step in axes:
+        near, far = (span[0], span[-1]) if step > 0 else (span[-1], span[0])
+        first = max(ceil_div(near - start, step), 0)
+        needed.append(range(size)[first : max((far - start) // step + 1, 0)])
+        starts.append(start + first * step - span.start if needed[-1] else 0)
+    return Part((tuple(needed),), (region,), {"start": tuple(starts), "shape": shape_of(region)})
+
+
+def _concatenate(request: Request) -> Part:
+    node, region = request.node, request.region
+    axis, offset, needs = node.attrs["axis"], 0, []
+    for value in node.inputs:
+        span = shifted(region[axis], -offset)
+        own = range(value.shape[axis])[max(span.start, 0) : max(span.stop, 0)]
+        needs.append((*region[:axis], own, *region[axis + 1 :]))
+        offset += value.shape[axis]
+    return Part(tuple(needs), (region,))
+
+
+# Sliding windows
+
+
+class _Axis(NamedTuple):
+    """A spatial axis of a convolution's or a pooling's input."""
+
+    size: int
+    taps: int
+    stride: int
+    padding: int
+    dilation: int
+
+    @property
+    def extent(self) -> int:
+        return (self.taps - 1) * self.dilation + 1
+
+    def under(self, windows: range) -> range:
+        """The pixels that some windows cover, padding included."""
+        start = windows.start * self.stride - self.padding
+        return range(start, start + (len(windows) - 1) * self.stride + self.extent)
+
+    def patch(self, pixels: range, tile: int) -> range:
+        """Real pixels around these, on which the op's own padding puts its windows as on all."""
+        # Winograd mixes a tile's errors and NaNs, so the pixels around count too.
+        halo = (tile + 1) * self.dilation if tile > 1 else 0
+        start = max(min(pixels.start - halo, self.size - self.extent), 0)
+        start -= start % self.stride
+        return range(start, min(max(pixels.stop + halo, start + self.extent), self.size))
+
+
+def _axes_of(node: Node, x: Value, taps: Shape) -> list[_Axis]:
+    attrs = node.attrs
+    dilation = attrs.get("dilation", (1,) * len(taps))
+    return list(map(_Axis, x.shape[2:], taps, attrs["stride"], attrs["padding"], dilation))
+
+
+def _patch_and_windows(
+    request: Request, axes: Sequence[_Axis], is_transposed: bool, count: Callable[[Shape], Shape]
+) -> tuple[Region, Region]:
+    """The spatial regions of x and of y in a smaller op, which is right in the requested region."""
+    patch = []
+    for axis, span in zip(axes, request.region[2:], strict=True):
+        reach = axis.extent - 1  # all windows that meet a pixel lie within this distance of it
+        pixels = range(span.start - reach, span.stop + reach) if is_transposed else axis.under(span)
+        patch.append(axis.patch(pixels, request.launch.tile))
+    counts = zip(axes, patch, count(shape_of(tuple(patch))), strict=True)
+    windows = tuple(shifted(range(n), pixels.start // axis.stride) for axis, pixels, n in counts)
+    return tuple(patch), windows
+
+
+def _pooling(request: Request) -> Part:
+    node, (rows, channels) = request.node, request.region[:2]
+    is_gradient = node.op.endswith("_grad")
+    attrs = {name: item for name, item in node.attrs.items() if name != "shape"}
+    axes = _axes_of(node, node.output if is_gradient else node.inputs[0], attrs["kernel_size"])
+    spatial = _patch_and_windows(request, axes, is_gradient, partial(pooled_sizes, **attrs))
+    x, y = ((rows, channels, *spans) for spans in spatial)
+    cells = size_of(y) * math.prod(attrs["kernel_size"])
+    if is_gradient:
+        return Part((y,) * len(node.inputs), (x,), {"shape": shape_of(x)}, temporaries=cells)
+    return Part((x,), (y,), temporaries=cells)
+
+
+def _groups(channels: range, width: int, other_width: int) -> tuple[range, range, int]:
+    """Channels, in whole groups unless they lie in one; those across the filter; and the groups."""
+    groups = range(channels.start // width, ceil_div(channels.stop, width))
+    if len(groups) > 1:
+        channels = range(groups.start * width, groups.stop * width)
+    return channels, range(groups.start * other_width, groups.stop * other_width), len(groups)
+
+
+def _convolution(request: Request) -> Part:
+    node, (rows, channels) = request.node, request.region[:2]
+    is_transposed = node.op not in CONVOLUTIONS
+    x_value, w_value, _ = conv_values(node)
+    (filters, depth), taps = w_value.shape[:2], w_value.shape[2:]
+    window = {name: node.attrs[name] for name in ("stride", "padding", "dilation")}
+    axes = _axes_of(node, x_value, taps)
+    count = partial(convolved_sizes, taps=taps, **window)
+    patch, windows = _patch_and_windows(request, axes, is_transposed, count)
+    per_group = filters // node.attrs["groups"]
+    if is_transposed:
+        cs, ks, groups = _groups(channels, depth, per_group)
+    else:
+        ks, cs, groups = _groups(channels, per_group, depth)
+    x, y = (rows, cs, *patch), (rows, ks, *windows)
+    w = (ks, shifted(range(len(cs) // groups), cs.start % depth), *map(range, taps))
+    attrs: dict[str, Any] = {"groups": groups}
+    if node.op == "conv_input_grad":
+        attrs["shape"] = shape_of(x)
+    elif is_transposed:
+        spare = zip(axes, patch, strict=True)
+        attrs["output_padding"] = tuple(
+            (len(pixels) + 2 * axis.padding - axis.extent) % axis.stride for axis, pixels in spare
+        )
+    source, target = (y, x) if is_transposed else (x, y)
+    columns = len(rows) * len(cs) * math.prod(taps) * size_of(windows)
+    needs = (source, w, (target[1],))[: len(node.inputs)]
+    return Part(needs, (target,), attrs, temporaries=columns)
+
+
+def _filter_gradient(request: Request) -> Part:
+    node, (x, w, y) = request.node, conv_values(request.node)
+    (filters, depth), taps = w.shape[:2], w.shape[2:]
+    summed = (y.shape[0], *y.shape[2:])
+    rows, *windows = request.terms_within(summed)
+    ks, cs, groups = _groups(request.region[0], filters // node.attrs["groups"], depth)
+    within_group = request.region[1] if groups == 1 else range(depth)
+    cs = shifted(within_group, cs.start) if groups == 1 else cs
+    # The reference takes its windows from dy, and reads `padding` as that before the first.
+    covered = list(map(_Axis.under, _axes_of(node, x, taps), windows))
+    patch = [
+        range(size)[max(pixels.start, 0) : max(pixels.stop, 0)]
+        for pixels, size in zip(covered, x.shape[2:], strict=True)
+    ]
+    given = (ks, within_group, *map(range, taps))
+    padding = tuple(max(-pixels.start, 0) for pixels in covered)
+    attrs = {"groups": groups, "shape": shape_of(given), "padding": padding}
+    columns = size_of((rows, cs, *windows)) * math.prod(taps)
+    return Part(((rows, cs, *patch), (rows, ks, *windows)), (given,), attrs, summed, columns)
+
+
+# Random numbers and attention
+
+
+def _drawn(
+    op: str, full: Shape, region: Region, state: np.ndarray, first_row: np.ndarray, **attrs: Any
+) -> np.ndarray:
+    """A region of a random tensor of the shape `full`, drawn in runs that are contiguous in it."""
+    draw = reference.functions()[op]
+    cut = max((axis for axis, span in enumerate(region) if len(span) < full[axis]), default=0)
+    attrs["shape"] = shape_of(region[cut:])
+    runs = []
+    for index in itertools.product(*region[:cut], region[cut][:1]):
+        first = flat_index((index[0] + int(first_row), *index[1:]), full[: cut + 1])
+        runs.append(draw(state, first, **attrs))
+    return np.reshape(runs, shape_of(region))
+
+
+def _random(request: Request) -> Part:
+    node, output, region = request[:3]
+    function = partial(_drawn, node.op, output.shape, region) if region else None
+    return Part(tuple(map(whole, node.inputs)), (region,), function=function)
+
+
+def _attention(request: Request) -> Part:
+    """A query needs all keys. The gradients of the keys and values are sums over the queries."""
+    node, output, region = request[:3]
+    sizes, names = sizes_of(node), operand_names(node)
+    order = (0, 1, 2) if node.attrs["heads_first"] else (0, 2, 1)
+    rows, heads, queries = (region[axis] for axis in order)
+    summed = () if output is node.output else (sizes.queries,)
+    if summed:
+        (queries,) = request.terms_within(summed)
+    scores = rows, heads, queries, range(sizes.keys)
+
+    def part(name: str, value: Value) -> Region:
+        if name == "mask":
+            return tuple(s if n > 1 else range(1) for s, n in zip(scores, value.shape, strict=True))
+        if name in ("state", "first_row"):
+            return whole(value)
+        leading = rows, heads, scores[3 if name[-1] in "kv" else 2]
+        return (*(leading[axis] for axis in order), range(value.shape[3]))
+
+    def draw(state: np.ndarray, first_row: np.ndarray, _: Shape, threshold: int) -> np.ndarray:
+        return _drawn("random_mask", sizes[:4], scores, state, first_row, threshold=threshold)
+
+    parts, count = tuple(map(part, names, (*node.inputs, *node.outputs))), len(node.inputs)
+    attrs = {"first_query": queries.start, "draw": draw}
+    return Part(parts[:count], parts[count:], attrs, summed, temporaries=3 * size_of(scores))
+
+
+# Recurrences
+
+
+def _recurrence(request: Request) -> Part:
+    """Some steps of some rows.
+
+    They start from the state that the kernel itself wrote for the step before. Its gradient is
+    stored for no step, so that is carried up to them in float64, and remembered along the way.
+    """
+    node, output, region, _, launch = request
+    total, is_gradient = Sizes.of(node).T, node.op == "recurrent_grad"
+    descends = node.attrs["reverse"] != is_gradient
+    rows, steps = region[:2]
+    if output.ndim == 2:  # what the last step leaves
+        steps = range(total)[:_STEPS_AT_ONCE] if descends else range(total)[-_STEPS_AT_ONCE:]
+    values = named_operands(node, node.inputs, node.outputs)
+    names = list(values)
+
+    def part(name: str) -> Region:
+        first = () if name in ("weight", "bias") else (rows, steps)[: 1 + (values[name].ndim > 2)]
+        return (*first, *whole(values[name])[len(first) :])
+
+    def lengths(_: type) -> np.ndarray:
+        return np.clip(launch.read(values["lengths"], (rows,)) - steps.start, 0, len(steps))
+
+    derived: dict[int, Callable[[type], np.ndarray]] = {}
+    if len(steps) < total:
+        derived[names.index("lengths")] = lengths
+        derived[names.index("state")] = partial(_state_before, node, rows, steps, launch.read)
+        if is_gradient:
+            boundary = steps.stop if descends else steps.start
+            derived[names.index("dfinal")] = partial(_gradient_at, node, rows, boundary, launch)
+    parts, count = tuple(map(part, names)), len(node.inputs)
+    return Part(parts[:count], parts[count:], derived=derived)
+
+
+def _state_before(node: Node, rows: range, steps: range, read: Reader, dtype: type) -> np.ndarray:
+    values, units = named_operands(node, node.inputs, node.outputs), Sizes.of(node).H
+    state = read(values["state"], (rows, range(values["state"].shape[1]))).astype(dtype)
+    lengths = np.minimum(read(values["lengths"], (rows,)), Sizes.of(node).T).tolist()
+    for i, (row, length) in enumerate(zip(rows, lengths, strict=True)):
+        step = steps.stop if node.attrs["reverse"] else min(steps.start, length) - 1
+        if 0 <= step < length:
+            at = range(row, row + 1), range(step, step + 1)
+            state[i, :units] = read(values["y"], (*at, range(units)))
+            if node.attrs["cell"] == "lstm":
+                state[i, units:] = read(values["tape"], (*at, range(4 * units, 5 * units)))
+    return state
+
+
+def _gradient_at(node: Node, rows: range, boundary: int, launch: Launch, dtype: type) -> np.ndarray:
+    """The state's gradient once the backward pass has come as far as `boundary`."""
+    total, dfinal = Sizes.of(node).T, node.inputs[1]
+    if node.attrs["reverse"]:
+        stops = [*range(0, boundary, _STEPS_AT_ONCE), boundary]
+    else:
+        stops = [*range(total, boundary, -_STEPS_AT_ONCE), boundary]
+    carried = launch.read(dfinal, (rows, range(dfinal.shape[1]))).astype(dtype)
+    for ends in itertools.pairwise(stops):
+        if (key := (rows, ends[1], dtype)) not in launch.memo:
+            region = rows, range(*sorted(ends))
+            part = _recurrence(Request(node, node.output, region, None, launch))
+            inputs = [
+                array.astype(dtype) if array.dtype.kind == "f" else array
+                for array in map(launch.read, node.inputs, part.needs)
+            ]
+            for i, derive in part.derived.items():
+                inputs[i] = carried if i == 1 else derive(dtype)
+            launch.memo[key] = reference.functions()[node.op](*inputs, **node.attrs)[1]
+        carried = launch.memo[key]
+    return carried
+
+
+_RULES: dict[str, Callable[[Request], Part]] = {
+    **dict.fromkeys((*CONVOLUTIONS, *TRANSPOSED_CONVOLUTIONS, "conv_input_grad"), _convolution),
+    **dict.fromkeys((*MAX_POOLS, *AVG_POOLS, "max_pool_index"), _pooling),
+    **dict.fromkeys(("max_pool_grad", "avg_pool_grad"), _pooling),
+    **dict.fromkeys((ATTENTION, ATTENTION_GRAD), _attention),
+    **dict.fromkeys(("recurrent", "recurrent_grad"), _recurrence),
+    **dict.fromkeys(("random_mask", "random_bits"), _random),
+    "conv_weight_grad": _filter_gradient,
+    "slice": _slice,
+    "unslice": _unslice,
+    "concatenate": _concatenate,
+}
