@@ -14,6 +14,7 @@ import pytest
 
 from neonish import NumericalError, RowSparse, Trainer, autograd, hybridize, kvstore, ops
 from neonish.backends import gen_backend
+from neonish.callbacks import SerializeModelCallback
 from neonish.core.context import set_default_backend
 from neonish.core.optimizer_state import state_of
 from neonish.data import ArrayIterator
@@ -185,6 +186,12 @@ def carried_state_resumes_on_any_number_of_workers(folder):
     assert Model(path).fit(data, num_epochs=2).costs == wanted
     with alone():
         np.testing.assert_allclose(Model(path).fit(data, num_epochs=2).costs, wanted, rtol=1e-5)
+
+    saver = SerializeModelCallback(path := folder / "midway.h5", minibatch_freq=[0])
+    saver.on_epoch_end = saver.on_train_end = lambda *args: None
+    wanted = model.fit(data, num_epochs=3, callbacks=[saver]).costs
+    world().barrier()
+    assert Model(path).fit(data, num_epochs=3).costs == wanted[1:]
 
 
 @check
