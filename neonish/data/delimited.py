@@ -9,7 +9,7 @@ import re
 from collections import Counter
 from pathlib import Path
 
-from neonish.data.cells import is_number
+from neonish.data.cells import is_number, readings
 from neonish.data.files import tidy
 
 SAMPLE_ROWS = 200  # from which a table's format is judged
@@ -19,11 +19,13 @@ _QUOTED_NAMES = re.compile(r'"[^"\n]*"( "[^"\n]*")+\n')
 Row = tuple[int, list[str]]  # a line's number and its cells
 
 
-def split_rows(path: Path, text: str) -> tuple[list[Row], str]:
+def split_rows(path: Path, text: str, is_one_column: bool = False) -> tuple[list[Row], str]:
     """The rows that hold something, without their trailing empty cells, and the delimiter."""
     if declared := re.match(r'"?sep=(.)"?\W*?\n', text):  # Excel's hint
         text = "\n" + text[declared.end() :]
-    delimiter = declared[1] if declared else _find_delimiter(text[: 1 << 20])
+        delimiter = declared[1]
+    else:
+        delimiter = "\t" if is_one_column else _find_delimiter(text[: 1 << 20])
     if '" ' in text and delimiter != " ":  # blanks between a closing quote and the cell's end
         text = re.sub(rf'(?<=[^"]") +(?=\n|{re.escape(delimiter)})', "", text)
     try:
@@ -52,7 +54,8 @@ def _find_delimiter(text: str) -> str:
     rows = _sample(text, " ")
     cells = [cell for row in rows for cell in row]
     is_grid = _fit(rows, " ")[0] == 1 and 2 * sum(map(is_number, cells)) > len(cells)
-    return " " if is_grid else ","
+    has_thousands = all(readings(" ".join(row)) for row in rows[1:])  # one column of `1 200`
+    return " " if is_grid and not has_thousands else ","
 
 
 def _sample(text: str, delimiter: str) -> list[list[str]]:

@@ -84,7 +84,10 @@ def for_inference(model: Trained, data: Any) -> Any:
 
 def _check_pixels(trained: int, data: Any) -> None:
     x = next(data.batches())[0] if isinstance(data, Inputs) else _samples(data)
-    if isinstance(x, np.ndarray) and (found := pixel_range(x)) not in (None, trained):
+    # A look at the first rows keeps the usual call quick.
+    if not isinstance(x, np.ndarray) or (x[:4].max() <= 1) == (trained == 1):
+        return
+    if (found := pixel_range(x[:64].astype(np.float32))) not in (None, trained):
         raise ValueError(
             f"the model was trained on values from 0 to {trained}, and these go from 0 to {found}; "
             f"{'divide' if trained == 1 else 'multiply'} them by 255"

@@ -171,7 +171,8 @@ def read_table(path: Path, options: Options | None = None, like: Heading | None 
         like: the heading of the training table, for one that must be read in the same way.
     """
     options = options or Options()
-    rows, delimiter = split_rows(path, read_text(path, options.encoding))
+    text = read_text(path, options.encoding)
+    rows, delimiter = split_rows(path, text, bool(like and _is_only_input(text, like)))
     header, body = find_body(path, rows, delimiter, options.header, like)
     names = header or [str(number + 1) for number in range(len(body[0][1]))]
     columns = list(zip(*(cells for _, cells in body), strict=True))
@@ -183,6 +184,15 @@ def read_table(path: Path, options: Options | None = None, like: Heading | None 
     table = Table(path, names, bool(header), [columns[i] for i in kept], lines, delimiter)
     table.decimal, table.trained_decimal = options.decimal, like.decimal if like else None
     return _named_like(table, like) if like and like.inputs else table
+
+
+def _is_only_input(text: str, like: Heading) -> bool:
+    """A model's one input column by itself. Nothing in such a file shows that commas are data."""
+    lines = list(filter(None, map(tidy, text[: 1 << 16].split("\n")[:SAMPLE_ROWS])))
+    if len(like.inputs) != 1 or not lines:
+        return False
+    is_named = lines[0].strip('"').casefold() == like.inputs[0].casefold()
+    return is_named or (like.decimal == "," and all("," in readings(line) for line in lines))
 
 
 def _named_like(table: Table, like: Heading) -> Table:

@@ -155,6 +155,13 @@ def test_the_decimal_mark_is_remembered(tmp_path, trained, options, new, value):
     assert everything(inputs)[0].tolist() == [[value]]
 
 
+@pytest.mark.parametrize("new", ["a\n1,5\n2,5\n", "1,5\n2,5\n"])
+def test_a_lone_column_is_not_cut_at_its_decimal_commas(tmp_path, new):
+    path = write(tmp_path / "t.csv", "a;label\n0,5;x\n2;y\n")
+    stored = load(path, validation=0, standardize="none").preprocessing
+    assert everything(read_inputs(stored, write(path, new)))[0].tolist() == [[1.5], [2.5]]
+
+
 @pytest.mark.parametrize("row", ["7,x,1.5,2", "7,1.5,2", "1.5,2"])
 def test_rows_without_a_header_are_matched_by_position(tmp_path, row):
     path = write(tmp_path / "t.csv", "who,y,a,b\n1,x,0,0\n2,z,1,1\n")
