@@ -191,8 +191,6 @@ def errors_of(
         errors = [Error(terms) for terms in _rounding_of_terms(op, outputs)]
         if name in _PRODUCTS:
             errors = [errors[0].plus(_rounding_of_operands(op, arithmetic))]
-        if name == "take_grad":  # all backends add one row at a time, so errors can pile up
-            independent.append(_error_of_float32_reference(op, outputs, 0))
     elif adds_up(op.node):
         precision = precision if OPS[name].flops else "fp32"
         inherited = _perturbed(op.inputs, inherited, max(4 * UNIT, _OPERAND_UNITS[precision]))
