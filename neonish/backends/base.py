@@ -23,6 +23,7 @@ from neonish.compiler.kernel import Call, Kernel, Operands, Unsupported
 from neonish.core import dlpack
 from neonish.core.buffer import Buffer
 from neonish.core.context import context
+from neonish.core.dtypes import as_dtype, is_float, is_numeric
 from neonish.core.graph import Graph, Node, Value
 from neonish.core.layout import PLAIN, Layout
 from neonish.core.op import OPS, count_flops
@@ -206,9 +207,9 @@ class Backend(NeonFunctions, Revised, ABC):
 
     def dtype_for(self, dtype: np.dtype) -> np.dtype:
         """The type that data has here: floats take the backend's, and integers keep theirs."""
-        if dtype.kind == "f":
+        if is_float(dtype):
             return self.dtype
-        if dtype.kind not in "biu":
+        if not is_numeric(dtype):
             raise TypeError(f"a tensor holds floats, integers or booleans, not {dtype}")
         return dtype.newbyteorder("=") if not dtype.isnative else dtype
 
@@ -219,7 +220,7 @@ class Backend(NeonFunctions, Revised, ABC):
         if unknown := hints.keys() - {"persist_values", "parallel", "distributed"}:
             raise TypeError(f"unexpected keyword arguments: {', '.join(sorted(unknown))}")
         sizes = tuple(int(size) for size in np.atleast_1d(shape))
-        tensor = self._new(Value(sizes, self.dtype if dtype is None else np.dtype(dtype)))
+        tensor = self._new(Value(sizes, self.dtype if dtype is None else as_dtype(dtype)))
         tensor.name = name
         return tensor
 
