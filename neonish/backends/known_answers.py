@@ -37,8 +37,8 @@ def _small_integers(*shapes: tuple[int, ...]) -> list[np.ndarray]:
 def _convolved(x: np.ndarray, w: np.ndarray) -> np.ndarray:
     y = np.zeros((len(x), *np.subtract(x.shape[2:], w.shape[2:]) + 1, len(w)), int)
     for tap in np.ndindex(w.shape[2:]):
-        window = (slice(at, at + size) for at, size in zip(tap, y.shape[1:-1], strict=True))
-        y += np.moveaxis(x[(..., *window)], 1, -1) @ w[(..., *tap)].T
+        window: Any = (..., *map(slice, tap, np.add(tap, y.shape[1:-1])))
+        y += np.moveaxis(x[window], 1, -1) @ w[(..., *tap)].T
     return np.moveaxis(y, -1, 1)
 
 

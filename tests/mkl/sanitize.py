@@ -27,6 +27,7 @@ TESTS = [
     "tests/ops/test_backends.py",
     "tests/mkl/test_products.py",
     "tests/mkl/test_convolutions.py",
+    "tests/mkl/test_long_sums.py::test_the_general_weight_gradient_in_each_layout",
 ]
 # Checks that are calls, in code that is not optimised, compile several times faster.
 FLAGS = (

@@ -9,6 +9,7 @@ from neonish import BackendUnavailable, SlowPathWarning, autograd, ops
 from neonish.backends import create_backend, reference, tuning
 from neonish.backends.mkl import backend as mkl_backend
 from neonish.backends.mkl import dnnl, libraries
+from neonish.compiler.kernel import Operands
 from neonish.core.layout import PLAIN
 from neonish.core.trace import trace
 from tests.mkl.support import assert_close, run_kernel, start
@@ -128,3 +129,25 @@ def test_tuning_takes_the_fastest_kernel_and_remembers_it(monkeypatch, tmp_path)
     monkeypatch.setattr(second, "time_ms", None)
     assert len(rivals) > 1
     assert [be.kernel_for(node, (PLAIN, PLAIN)).name for be in (first, second)] == [rivals[-1]] * 2
+
+
+@pytest.mark.parametrize("options", [{"padding": 1}, {"stride": 2}, {"groups": 2}], ids=str)
+def test_kernels_with_one_format_can_use_each_others_packed_weights(options):
+    backend, rng, packings = start(threads=2), np.random.default_rng(0), {}
+    w = rng.standard_normal((32, 32 // options.get("groups", 1), 3, 3), "f4")
+    weights, shared = backend.array(w), 0
+    for samples in (1, 2, 9):
+        x = rng.standard_normal((samples, 32, 8, 8), "f4")
+        (node,) = trace(backend, lambda x, w: ops.conv2d(x, w, **options), x, w).graph.nodes
+        for kernel in backend.candidates(node, (PLAIN, PLAIN)):
+            if packing := kernel.packing:
+                scratch, packed = (
+                    backend.zeros(size, np.uint8) for size in (kernel.scratch_bytes, packing.nbytes)
+                )
+                unused = scratch.buffer
+                operands = Operands([unused, weights.buffer], [unused], unused, packed.buffer)
+                backend.launch(packing.bind(operands))
+                shared += packing.format in packings
+                first = packings.setdefault(packing.format, packed.get())
+                np.testing.assert_array_equal(packed.get(), first, kernel.name)
+    assert shared or "oneDNN" in backend.missing

@@ -107,9 +107,14 @@ def _temporary_folder(unusable: Path, why: str) -> Path:
         "set NEONISH_CACHE to a folder that only you can write",
         stacklevel=2,
     )
-    folder, owner = Path(tempfile.mkdtemp(prefix="neonish-")), os.getpid()
-    atexit.register(lambda: os.getpid() == owner and shutil.rmtree(folder, ignore_errors=True))
+    folder = Path(tempfile.mkdtemp(prefix="neonish-"))
+    atexit.register(_remove, folder, owner=os.getpid())
     return folder
+
+
+def _remove(folder: Path, owner: int) -> None:
+    if os.getpid() == owner:  # and not a forked child
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 @cache

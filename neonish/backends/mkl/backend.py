@@ -113,7 +113,7 @@ class MklBackend(HostBackend):
 
     def _warn_of_slow_path(self, node: Node, reason: str) -> None:
         # Nearly every node needs the compiler, and the warning at the start stands for them all.
-        if not reason.endswith(": the C compiler is missing"):
+        if "the C compiler is missing" not in reason:
             super()._warn_of_slow_path(node, reason)
 
     def _start_toolchain(self) -> Toolchain:
