@@ -23,7 +23,7 @@ from neonish.backends.codegen.cache import user_cache
 from neonish.backends.known_answers import WrongAnswer, first_wrong_answer, threaded_questions
 from neonish.backends.mkl.machine import cpu_field
 from neonish.cli import options
-from neonish.errors import BackendUnavailable
+from neonish.errors import BackendUnavailable, NumericalError
 
 #: What some features need, by the extra that installs it.
 EXTRAS = {
@@ -69,7 +69,7 @@ def examine(name: str) -> dict[str, Any]:
         warnings.simplefilter("always")
         try:
             backend = create_backend(name)
-        except WrongAnswer as error:
+        except (NumericalError, WrongAnswer) as error:
             status, details = "broken", {"why": str(error)}
         except BackendUnavailable as error:
             status, details = "unavailable", {"why": str(error)}
@@ -87,7 +87,7 @@ def _find_problem(backend: Backend) -> str | None:
         answer = known_answer(backend)
         if wrong := first_wrong_answer(backend, threaded_questions()):
             return f"on {backend.threads or 'its'} threads, {wrong}"
-    except (RuntimeError, OSError) as error:
+    except (NumericalError, RuntimeError, OSError) as error:
         return f"the known-answer run failed: {error}"
     if np.allclose(answer, KNOWN_ANSWER, rtol=1e-4, atol=0):
         return None
