@@ -28,7 +28,10 @@ class Block(Enum):
 
 
 def _into(out: Tensor | None, result: Tensor) -> Tensor:
-    return result if out is None else out.set(result)
+    if out is None:
+        return result
+    out[...] = result
+    return out
 
 
 def _function(op: Callable[..., Tensor], arity: int = 1) -> Callable[..., Tensor]:
@@ -95,7 +98,7 @@ class NeonFunctions:
     ) -> Tensor:
         """C = alpha * A @ B + beta * C."""
         product = alpha * (A @ B)
-        return C.set(product + beta * C if beta else product)
+        return _into(C, product + beta * C if beta else product)
 
     def onehot(self, indices: Tensor, axis: int, out: Tensor | None = None) -> Tensor:
         """Fill the matrix `out` with one-hot vectors that run along `axis`."""
@@ -106,7 +109,8 @@ class NeonFunctions:
 
     def make_binary_mask(self, out: Tensor, keepthresh: float = 0.5) -> Tensor:
         """Fill `out` with ones, each with probability `keepthresh`, and zeros."""
-        return out.set(out.backend.rng.uniform(size=out.shape) < keepthresh)
+        with out.backend:
+            return out.set(ops.bernoulli(keepthresh, out.shape))
 
     def begin(self, block: Block, identifier: Any) -> None:
         """Marks the start of a stretch of training. No backend needs to know."""

@@ -3,16 +3,32 @@
 from __future__ import annotations
 
 import inspect
+from functools import cache
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from neonish.core.context import context, current_backend, find_backend
+from neonish.core.guards import MISSING, same
 from neonish.core.revision import Revised
 from neonish.core.tensor import Tensor
 
 if TYPE_CHECKING:
     from neonish.backends.base import Backend
 
-_UNSET = object()
+
+def is_library(module: str) -> bool:
+    return module.partition(".")[0] == "neonish"
+
+
+def library_names(kind: type) -> frozenset[str]:
+    """The attributes that neonish's own classes among the bases of `kind` define or mention."""
+    return _names_in(tuple(base for base in kind.__mro__ if is_library(base.__module__)))
+
+
+@cache
+def _names_in(classes: tuple[type, ...]) -> frozenset[str]:
+    members = [member for base in classes for member in vars(base).items()]
+    codes = (getattr(getattr(member, "fget", member), "__code__", None) for _, member in members)
+    return frozenset(dict(members)).union(*(code.co_names for code in codes if code))
 
 
 class _CurrentBackend:
@@ -36,14 +52,17 @@ class Configurable(Revised):
         return self
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if not name.startswith("_") and name not in self.live_attributes:
-            old = vars(self).get(name, _UNSET)
-            same = old is value or (
-                type(old) is type(value) and isinstance(old, (int, float, str)) and old == value
-            )
-            if not same:
-                self.revise()
+        if name not in self.live_attributes:
+            old = vars(self).get(name, MISSING)
+            if self._is_setting(name, old, value) and not same(old, value):
+                self.revise(name)
         super().__setattr__(name, value)
+
+    def _is_setting(self, name: str, *values: Any) -> bool:
+        """Does neonish's own code depend on it? What only a user's code reads has guards."""
+        if is_library(type(self).__module__) or name in library_names(type(self)):
+            return not name.startswith("_")
+        return any(map(parts_in, values))
 
     def config(self) -> dict[str, Any]:
         """Arguments that make an object like this one, as it is now.
@@ -65,9 +84,9 @@ class Configurable(Revised):
         return config
 
     def watch(self) -> None:
-        """Tell the open trace, if there is one, that it depends on this object's attributes."""
+        """Tell the open trace, if there is one, that this object is about to be called."""
         if context.trace:
-            context.trace.watch(self)
+            context.trace.enter(self)
 
     def __repr__(self) -> str:
         defaults = inspect.signature(type(self).__init__).parameters
@@ -77,3 +96,15 @@ class Configurable(Revised):
             if name not in defaults or repr(value) != repr(defaults[name].default)
         )
         return f"{type(self).__name__}({', '.join(shown)})"
+
+
+def parts_in(value: Any) -> tuple[Any, ...]:
+    """The layers and parameters in a collection. One that starts with anything else has none."""
+    if isinstance(value, Configurable) or (isinstance(value, Tensor) and value.grad_mode):
+        return (value,)
+    if not isinstance(value, (list, tuple, dict)):
+        return ()
+    items = value.values() if isinstance(value, dict) else value
+    if isinstance(next(iter(items), None), (float, int, str)):
+        return ()
+    return tuple(part for item in items for part in parts_in(item))

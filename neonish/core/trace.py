@@ -2,18 +2,27 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from neonish.core import tree
+import numpy as np
+
+from neonish.core import replay, side_effects, tree
+from neonish.core.configurable import is_library
 from neonish.core.context import context, scoped
+from neonish.core.dependencies import Dependencies
 from neonish.core.graph import Graph, Node, Origin, Value
 from neonish.core.revision import Revised
 from neonish.core.tensor import Tensor
+from neonish.core.validity import Validity
 
 if TYPE_CHECKING:
     from neonish.backends.base import Backend
+
+_OP_PACKAGES = "neonish.core", "neonish.ops", "neonish.backends"
 
 
 class IndexCheck(NamedTuple):
@@ -49,22 +58,49 @@ class Trace:
 
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
+        self.arguments: list[Value] = []
         self.nodes: list[Node] = []
+        self.outputs: tuple[Value, ...] = ()
+        self.writes: list[tuple[Tensor, Value]] = []  # every assignment, in order
         self.captured: dict[Tensor, Value] = {}
         self.index_checks: list[IndexCheck] = []
         self.before_replay: list[Callable[[], None]] = []  # host work, such as setting a rate
-        self.watched: dict[int, Revised] = {id(backend): backend}
+        self.state_before = Dependencies(backend)  # each part as it was when first met
         #: A boolean scalar. Where it turns out false, no assignment of the trace takes effect.
         self.gate: Tensor | None = None
         self._assigned: dict[Tensor, _Assignment] = {}
         self._known: set[Value] = set()
+        self._watched: dict[int, Revised] = {id(backend): backend}
+        self._entered: dict[int, Any] = {}
+        self._written_by_user: set[Tensor] = set()
 
     def placeholder(self, value: Value) -> Tensor:
         self._known.add(value)
         return Tensor(self.backend, value)
 
     def watch(self, dependency: Revised) -> None:
-        self.watched[id(dependency)] = dependency
+        """Depend on the settings of an object, and on which layers and tensors it holds."""
+        self._watched[id(dependency)] = dependency
+
+    def enter(self, *called: Any) -> None:
+        """Depend on all that some callables can read. Give their constant arguments too."""
+        for one in called:
+            if isinstance(one, (tuple, list, dict)):
+                self.enter(*(one.values() if isinstance(one, dict) else one))
+            elif id(one) not in self._entered and not isinstance(one, (Tensor, np.ndarray)):
+                self._entered[id(one)] = one
+                with scoped(trace=None):
+                    self.state_before.enter(one)
+
+    @cached_property
+    def state_after(self) -> Dependencies:
+        """The Python state that the graph depends on. Ask once the function has returned."""
+        found = Dependencies(self.backend)
+        for one in self._entered.values():
+            found.enter(one)
+        for watched in self._watched.values():
+            found.watch(watched)
+        return found
 
     def value_of(self, tensor: Tensor) -> Value:
         """The graph's value for what `tensor` holds at this point of the function."""
@@ -95,6 +131,19 @@ class Trace:
             return
         self.value_of(target)
         self._assigned[target] = _Assignment(self.value_of(source), context.origin, gated)
+        self.writes.append((target, self.value_of(source)))
+        if self.state_before.has_user_code and _is_called_by_user():
+            self._written_by_user.add(target)
+
+    def reset_temporaries(self, earlier: Trace) -> None:
+        """Have each replay start anew on tensors that the function makes and then writes to.
+
+        They are those that an `earlier` trace of the same function did not see.
+        """
+        for target in [t for t in self._assigned if t in self._written_by_user]:
+            if target not in earlier.captured:
+                self.captured[self.backend.duplicate(target)] = self.captured[target]
+                self.captured[target] = self.placeholder(Value(target.shape, target.dtype)).value
 
     def assigned_values(self) -> list[Tensor]:
         """The next values noted so far."""
@@ -137,44 +186,92 @@ class Traced:
     results: list[Tensor]  # placeholders
     index_checks: list[IndexCheck]
     before_replay: list[Callable[[], None]]
-    watched: list[Revised]
-    revision: int
+    validity: Validity
 
     @property
     def arguments(self) -> tuple[Value, ...]:
         return self.graph.inputs[: len(self.graph.inputs) - len(self.captured)]
 
     def is_current(self) -> bool:
-        """Would tracing again give the same graph?"""
-        if self.revision != Revised.latest:
-            if any(watched.revised_since(self.revision) for watched in self.watched):
-                return False
-            self.revision = Revised.latest
-        return True
+        """Would tracing again give the same graph? Ask once before each replay."""
+        return self.validity.check()
 
 
 def trace(backend: Backend, function: Callable[..., Any], *args: Any) -> Traced:
-    """Record `function(*args)`. Of the arrays and tensors in `args`, only the shapes matter."""
-    leaves, structure = tree.flatten(args)
-    opened = Trace(backend)
-    placeholders = [
-        opened.placeholder(Value(leaf.shape, backend.dtype_for(leaf.dtype))) for leaf in leaves
-    ]
-    arguments = [placeholder.value for placeholder in placeholders]
-    with backend, scoped(trace=opened, recording=False, origin=Origin()):
-        results, result_structure = tree.flatten(function(*tree.unflatten(structure, placeholders)))
-        results = [r if isinstance(r, Tensor) else backend.array(r) for r in results]
-        findings = [check.finding for check in opened.index_checks]
-        outputs = tuple(opened.value_of(tensor) for tensor in (*results, *findings))
-        updates = opened.close_updates()
-    graph = Graph((*arguments, *opened.captured.values()), tuple(opened.nodes), outputs, updates)
+    """Record `function(*args)`. Of the arrays and tensors in `args`, only the shapes matter.
+
+    A user's function may be called more than once, and the last call is the one that counts.
+    """
+    with scoped(trace=Trace(backend)):
+        notes = replay.current()
+
+    def record() -> tuple[Trace, list[Tensor], Hashable]:
+        notes.assumptions.clear()
+        notes.effects.clear()
+        notes.agreements_made, notes.ran_backward = 0, False
+        return _record(backend, function, args)
+
+    with backend, scoped(trace=None, recording=False, origin=Origin()):
+        opened, results, structure = record()
+        is_reusable = True
+        if opened.state_after.has_user_code:
+            side_effects.refuse_rebound_tensors(opened)
+            has_effects = any(side_effects.changes(opened)) or any(side_effects.draws(opened))
+            if not all(condition() for condition in notes.assumptions):
+                # Tracing has changed how gradients are stored, so a second trace would differ.
+                side_effects.keep_memoised_tensors(opened)
+                is_reusable = not has_effects
+            elif has_effects or opened.state_after.opaque_calls:
+                opened, results, structure = _settled(opened, record)
+        with scoped(trace=opened):
+            updates = opened.close_updates()
+        validity = Validity(opened.state_after, is_reusable)
+    inputs = (*opened.arguments, *opened.captured.values())
     return Traced(
-        graph,
+        Graph(inputs, tuple(opened.nodes), opened.outputs, updates),
         {value: tensor for tensor, value in opened.captured.items()},
-        result_structure,
+        structure,
         results,
         opened.index_checks,
         opened.before_replay,
-        list(opened.watched.values()),
-        Revised.latest,
+        validity,
     )
+
+
+def _record(
+    backend: Backend, function: Callable[..., Any], args: tuple[Any, ...]
+) -> tuple[Trace, list[Tensor], Hashable]:
+    leaves, structure = tree.flatten(args)
+    opened = Trace(backend)
+    opened.arguments = [Value(leaf.shape, backend.dtype_for(leaf.dtype)) for leaf in leaves]
+    opened.enter(function, args)
+    with scoped(trace=opened):
+        returned = function(*tree.unflatten(structure, map(opened.placeholder, opened.arguments)))
+        results, result_structure = tree.flatten(returned)
+        results = [r if isinstance(r, Tensor) else backend.array(r) for r in results]
+        findings = [check.finding for check in opened.index_checks]
+        opened.outputs = tuple(opened.value_of(tensor) for tensor in (*results, *findings))
+    return opened, results, result_structure
+
+
+def _settled(
+    first: Trace, record: Callable[[], tuple[Trace, list[Tensor], Hashable]]
+) -> tuple[Trace, list[Tensor], Hashable]:
+    """Trace again, now that one-off work is over, and raise unless that can be replayed."""
+    memoised = side_effects.keep_memoised_tensors(first)
+    last, results, structure = record()
+    side_effects.refuse_rebound_tensors(last)
+    side_effects.refuse_lasting_effects(last)
+    if side_effects.make_one_off_writes(first, last) or memoised:
+        first, (last, results, structure) = last, record()
+    side_effects.refuse_different_graphs(first, last)
+    last.reset_temporaries(first)
+    return last, results, structure
+
+
+def _is_called_by_user() -> bool:
+    """Was the running op called from outside neonish, and not by a layer or the like of ours?"""
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(_OP_PACKAGES):
+        frame = frame.f_back
+    return not is_library(frame.f_globals.get("__name__", ""))
