@@ -29,7 +29,7 @@ from neonish.core.op import Gradient, Saved, define
 from neonish.core.tensor import Tensor
 from neonish.ops.activation import softmax
 from neonish.ops.arrange import repeat
-from neonish.ops.elementwise import broadcast_to, where
+from neonish.ops.elementwise import broadcast_to, broadcasts, where
 from neonish.ops.indexing import as_indices, require_in_range
 from neonish.ops.operands import BOOL, Operand, as_tensor, floats, is_float, refuse
 from neonish.ops.random import drawn_shape
@@ -101,14 +101,9 @@ def _infer(q: Value, k: Value, v: Value, *rest: Value, heads_first: bool, **attr
     require((state is None) == (attrs["keep"] == 1), "dropout, and only dropout, needs a state")
     if state and first_row:
         drawn_shape(state, first_row, scores)
-    if mask and (mask.ndim != 4 or not _broadcasts(mask.shape, scores)):
+    if mask and (mask.ndim != 4 or not broadcasts(mask.shape, scores)):
         raise ValueError(f"the mask {mask.shape} does not broadcast to the scores {scores}")
     return Value((*q.shape[:3], v.shape[3]), q.dtype)
-
-
-def _broadcasts(shape: Shape, target: Shape) -> bool:
-    pairs = zip(reversed(shape), reversed(target), strict=False)
-    return len(shape) <= len(target) and all(size in (1, wanted) for size, wanted in pairs)
 
 
 def _infer_grad(dy: Value, *inputs: Value, **attrs: Any) -> tuple[Value, ...]:
@@ -284,7 +279,7 @@ def _joint_mask(
         return tensor.reshape(tensor.size, *[1] * (len(scores) - 1))
 
     masks = [] if given is None else [additive_mask(given, like)]
-    if masks and not _broadcasts(masks[0].shape, scores):
+    if masks and not broadcasts(masks[0].shape, scores):
         raise refuse(ATTENTION, f"the mask {masks[0].shape} does not broadcast to {scores}")
     keys = np.arange(scores[-1])
     if key_length is not None:

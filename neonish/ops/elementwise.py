@@ -43,6 +43,11 @@ def broadcast_shape(*values: Value) -> Shape:
         raise ValueError(f"the shapes {' and '.join(map(str, shapes))} do not broadcast") from None
 
 
+def broadcasts(shape: Shape, target: Shape) -> bool:
+    pairs = zip(reversed(shape), reversed(target), strict=False)
+    return len(shape) <= len(target) and all(size in (1, wanted) for size, wanted in pairs)
+
+
 def unbroadcast(gradient: Tensor, shape: Shape) -> Tensor:
     """Sum a gradient over the axes along which its tensor was repeated."""
     if gradient.shape == shape:
@@ -194,10 +199,9 @@ define("full", _infer_full, elementwise=True)
 
 
 def _infer_broadcast_to(x: Value, shape: Shape) -> Value:
-    result = Value(require_sizes("the shape", shape), x.dtype)
-    if broadcast_shape(x, result) != shape:
+    if not broadcasts(x.shape, require_sizes("the shape", shape)):
         raise ValueError(f"the shape {x.shape} does not broadcast to {shape}")
-    return result
+    return Value(shape, x.dtype)
 
 
 define(

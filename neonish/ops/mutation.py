@@ -11,7 +11,7 @@ from neonish.core.context import context, scoped
 from neonish.core.dispatch import apply
 from neonish.core.tape import Expiry
 from neonish.core.tensor import Tensor
-from neonish.ops.elementwise import broadcast_to, full, where
+from neonish.ops.elementwise import broadcast_to, broadcasts, full, where
 from neonish.ops.indexing import index, one_entry_per_axis, take_rows
 from neonish.ops.movement import concatenate
 from neonish.ops.operands import BOOL, INT64, Operand, as_tensor, is_float, refuse
@@ -58,8 +58,6 @@ def store(target: Tensor, values: Operand, key: Any = Ellipsis) -> None:
     # Gating the result would copy all of it. In training, though, the gate may yet close.
     in_place = not (whole or context.training or target.is_placeholder or _is_mask(key))
     with scoped(recording=False):
-        if isinstance(values, Tensor) and values.backend is not backend:
-            values = values.get()
         source = _updated(target, values, key, gates_ids=in_place)
     if context.trace:
         context.trace.assign(target, source, gated=not in_place)
@@ -113,6 +111,8 @@ def _updated(target: Tensor, values: Operand, key: Any, gates_ids: bool = False)
     key says which of them to replace.
     """
     backend = target.backend
+    if isinstance(values, Tensor) and values.backend is not backend:
+        values = np.asarray(values)  # which refuses to drop a gradient
     source = as_tensor(values, backend, target.dtype)
     if _is_whole(key):
         return broadcast_to(source, target.shape)
@@ -129,7 +129,7 @@ def _updated(target: Tensor, values: Operand, key: Any, gates_ids: bool = False)
     region = ids.shape + row
     while source.ndim > len(region) and len(source) == 1:
         source = source.reshape(source.shape[1:])
-    if np.any([a not in (1, b) for a, b in zip(source.shape[::-1], region[::-1], strict=False)]):
+    if not broadcasts(source.shape, region):
         raise refuse("assign", f"{source.shape} does not fit {region}")
     rows, ids = broadcast_to(source, region).reshape(ids.size, *row), ids.reshape(ids.size)
     if not rows.size:

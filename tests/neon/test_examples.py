@@ -73,6 +73,11 @@ def test_the_four_imperative_loops_have_the_same_costs(run):
     assert float(re.search(r"difference from fit is (\S+)", printed)[1]) < 1e-5
 
 
+def test_the_vae_and_the_gan_have_the_costs_of_eager_mode(run):
+    differences = re.findall(r"by at most (\S+)", run("generative", "--steps 3"))
+    assert len(differences) == 2 and max(map(float, differences)) < 1e-4
+
+
 def test_the_data_parallel_script_learns_on_one_worker(run):
     assert float(re.search(r"test accuracy ([\d.]+)%", run("data_parallel"))[1]) > 90
 
