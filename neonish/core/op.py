@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Union
 from neonish.core.graph import Node, Value
 
 if TYPE_CHECKING:
+    from neonish.core.tape import Part
     from neonish.core.tensor import Tensor
 
 
@@ -27,7 +28,7 @@ class Saved:
 
 #: The gradient of one input: None if it has none, or a function so that it is computed only
 #: when somebody needs it.
-Gradient = Union["Tensor", Callable[[], "Tensor"], None]
+Gradient = Union["Tensor", "Part", Callable[[], "Tensor"], None]
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,8 @@
 """Functions of tensors, with the arguments of `torch.nn.functional` or of NumPy.
 
 Each module holds one family: its entries in the op table, with shape rule and gradient side by
-side, and the public functions that check their arguments and call them.
+side, and the public functions that check their arguments and call them. Many functions have no
+entry, and are written with the others.
 """
 
 from neonish.ops import numpy_functions  # noqa: F401 (for `Tensor`)
@@ -21,6 +22,7 @@ from neonish.ops.activation import (
     softplus,
     tanh,
 )
+from neonish.ops.along_axis import gather, scatter_add, take_along_axis
 from neonish.ops.arrange import pad, pixel_shuffle, repeat, roll, split, tile, tril, triu
 from neonish.ops.attention import scaled_dot_product_attention
 from neonish.ops.conv import conv1d, conv2d, conv3d, conv_transpose2d, conv_transpose3d
@@ -72,15 +74,7 @@ from neonish.ops.elementwise import (
     zeros_like,
 )
 from neonish.ops.group_norm import group_norm, instance_norm
-from neonish.ops.indexing import (
-    embedding,
-    gather,
-    index,
-    one_hot,
-    scatter_add,
-    take,
-    take_along_axis,
-)
+from neonish.ops.indexing import embedding, index, one_hot, take
 from neonish.ops.integer import (
     bitwise_and,
     bitwise_not,

@@ -23,7 +23,8 @@ def group_norm(
 
     `weight` and `bias` have one number for each channel. The variance is biased.
     """
-    return _normalised("group_norm", *floats(input), operator.index(num_groups), weight, bias, eps)
+    (x,) = floats(input)
+    return _normalised("group_norm", x, operator.index(num_groups), weight, bias, eps)
 
 
 def instance_norm(

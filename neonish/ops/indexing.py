@@ -8,13 +8,11 @@ host next looks.
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from neonish.core.annotations import inherit_lengths
 from neonish.core.context import context
 from neonish.core.dispatch import apply
 from neonish.core.graph import Value
@@ -22,16 +20,14 @@ from neonish.core.layout import Shape
 from neonish.core.op import Gradient, Saved, define
 from neonish.core.tensor import Tensor
 from neonish.core.trace import IndexCheck
-from neonish.ops.elementwise import broadcast_to, clip, where
+from neonish.ops.elementwise import clip, where
 from neonish.ops.operands import (
     INT32,
     INT64,
     Operand,
     as_tensor,
-    backend_of,
     is_float,
     one_axis,
-    promote,
     refuse,
 )
 from neonish.ops.rules import (
@@ -39,6 +35,7 @@ from neonish.ops.rules import (
     first_input,
     require,
     require_axes,
+    require_floats,
     require_indices,
     require_sizes,
 )
@@ -62,6 +59,7 @@ def _embedding_gradient(saved: Saved, dy: Tensor) -> Sequence[Gradient]:
 
 
 def _infer_take_grad(dy: Value, indices: Value, axis: int, shape: Shape, skip: int | None) -> Value:
+    require_floats(dy)
     table = Value(require_sizes("the shape", shape), dy.dtype)
     fits = _infer_take(table, indices, axis).shape == dy.shape
     require(fits, f"{dy.shape} does not fit {indices.shape} places along axis {axis} of {shape}")
@@ -131,7 +129,7 @@ def _in_row(position: int, shape: Shape) -> str:
     return f" in row {position // math.prod(shape[1:])} of the batch" if shape else ""
 
 
-def _from_the_front(op: str, x: Tensor, indices: Operand, axis: int) -> Tensor:
+def from_the_front(op: str, x: Tensor, indices: Operand, axis: int) -> Tensor:
     """Checked indices into an axis of `x`, the negative ones counted from its end."""
     indices, size = as_indices(as_tensor(indices, x.backend)), x.shape[axis]
     require_in_range(op, "index", indices, size, low=-size)
@@ -144,7 +142,7 @@ def take(x: Operand, indices: Operand, axis: int | None = None) -> Tensor:
     if axis is None:
         x, axis = x.reshape(-1), 0
     axis = one_axis("take", axis, x.ndim)
-    return apply("take", x, _from_the_front("take", x, indices, axis), axis=axis)
+    return apply("take", x, from_the_front("take", x, indices, axis), axis=axis)
 
 
 def take_rows(table: Tensor, ids: Tensor) -> Tensor:
@@ -155,65 +153,6 @@ def take_rows(table: Tensor, ids: Tensor) -> Tensor:
 def take_known(x: Tensor, indices: np.ndarray, axis: int) -> Tensor:
     """`take`, for an array of indices that are known to be in range."""
     return apply("take", x, x.backend.array(indices, INT32), axis=axis)
-
-
-def _flat_positions(x: Tensor, indices: Tensor, axis: int) -> Tensor:
-    """Where in the flat `x` each index points: along `axis` to itself, elsewhere to its place."""
-    positions = indices.astype(INT64) * math.prod(x.shape[axis + 1 :])
-    for i, size in enumerate(indices.shape):
-        if i != axis and size > 1:
-            places = x.backend.array(np.arange(size).reshape(-1, *[1] * (x.ndim - i - 1)), INT64)
-            positions = positions + places * math.prod(x.shape[i + 1 :])
-    return positions
-
-
-def pick_along(x: Tensor, indices: Tensor, axis: int) -> Tensor:
-    """`gather`, for indices that are known to be in range."""
-    axis %= x.ndim
-    y = take_rows(x.reshape(x.size), _flat_positions(x, indices, axis))
-    return inherit_lengths(y, x) if axis > 1 else y
-
-
-def _checked_places(op: str, x: Tensor, axis: int, index: Operand) -> tuple[Tensor, int]:
-    indices, axis = as_tensor(index, x.backend), one_axis(op, axis, x.ndim)
-    others = (i for i in range(x.ndim) if i != axis)
-    if indices.ndim != x.ndim or any(indices.shape[i] > x.shape[i] for i in others):
-        raise refuse(op, f"the indices {indices.shape} do not fit {x.shape} beside axis {axis}")
-    return _from_the_front(op, x, indices, axis), axis
-
-
-def gather(input: Operand, axis: int, index: Operand) -> Tensor:
-    """y[i, j] = input[i, index[i, j]] for axis 1, and likewise for any other, as in PyTorch."""
-    x = as_tensor(input, backend_of((input, index)))
-    return pick_along(x, *_checked_places("gather", x, axis, index))
-
-
-def take_along_axis(x: Operand, indices: Operand, axis: int = -1) -> Tensor:
-    """`gather` with NumPy's arguments: along the other axes, `x` and the indices broadcast."""
-    backend = backend_of((x, indices))
-    x, indices = as_tensor(x, backend), as_tensor(indices, backend)
-    axis = one_axis("take_along_axis", axis, x.ndim)
-    if indices.ndim != x.ndim:
-        raise refuse("take_along_axis", f"{x.shape} and {indices.shape} need equally many axes")
-
-    common = [n if m == 1 else m for m, n in zip(x.shape, indices.shape, strict=True)]
-
-    def spread(part: Tensor) -> Tensor:
-        return broadcast_to(part, [*common[:axis], part.shape[axis], *common[axis + 1 :]])
-
-    return gather(spread(x), axis, spread(indices))
-
-
-def scatter_add(input: Operand, axis: int, index: Operand, src: Operand) -> Tensor:
-    """`input`, plus each src[i, j] at [i, index[i, j]] for axis 1: the transpose of `gather`."""
-    x, terms = promote(input, src, at_least="int")
-    indices, axis = _checked_places("scatter_add", x, axis, index)
-    if terms.ndim != x.ndim or any(map(operator.lt, terms.shape, indices.shape)):
-        raise refuse("scatter_add", f"src {terms.shape} does not cover the indices {indices.shape}")
-    terms = terms[tuple(map(slice, indices.shape))]
-    positions = _flat_positions(x, indices, axis)
-    sums = apply("take_grad", terms, positions, axis=0, shape=(x.size,), skip=None)
-    return x + sums.reshape(x.shape)
 
 
 def embedding(input: Operand, weight: Operand, padding_idx: int | None = None) -> Tensor:
@@ -335,7 +274,7 @@ def _pick(x: Tensor, picked: dict[int, Tensor], ellipsis_at: int) -> Tensor:
     axes = list(picked)
     flat: Any = None
     for axis, indices in picked.items():
-        positions = _from_the_front("index", x, indices, axis).astype(INT64)
+        positions = from_the_front("index", x, indices, axis).astype(INT64)
         flat = positions if flat is None else flat * x.shape[axis] + positions
     first = axes[0]
     # If anything lies between them, even an empty `...`, NumPy puts the new axes in front.

@@ -13,8 +13,9 @@ from neonish.core.graph import Value
 from neonish.core.layout import Shape, ceil_div
 from neonish.core.op import Gradient, Saved, define
 from neonish.core.tensor import Tensor
+from neonish.ops.along_axis import pick_along
 from neonish.ops.conv import Ints
-from neonish.ops.indexing import pick_along, take_rows
+from neonish.ops.indexing import take_rows
 from neonish.ops.operands import INT32, Operand, floats, per_axis, refuse
 from neonish.ops.rules import require, require_floats, require_sizes
 

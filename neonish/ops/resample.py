@@ -11,7 +11,6 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from neonish.core.layout import ceil_div
 from neonish.core.tensor import Tensor
 from neonish.ops.arrange import repeat
 from neonish.ops.conv import Ints
@@ -51,7 +50,7 @@ def interpolate(
     if (size is None) == (scale_factor is None):
         raise refuse("interpolate", "give either size or scale_factor")
     if size is None:
-        if np.shape(scale_factor) not in ((), (ndim,)):
+        if np.asarray(scale_factor).shape not in ((), (ndim,)):
             raise refuse("interpolate", f"scale_factor takes 1 or {ndim} numbers")
         factors = np.full(ndim, scale_factor, float)
         size = np.floor(factors * x.shape[2:]).astype(int).tolist()
@@ -64,7 +63,7 @@ def interpolate(
         if mode in _MODES:
             x = _nearest(x, axis, count, stride, 0.5 if mode == "nearest-exact" else 0)
         else:
-            x = _smooth(*floats(x), axis, count, stride, bool(align_corners), mode == "bicubic")
+            x = _smooth(floats(x)[0], axis, count, stride, bool(align_corners), mode == "bicubic")
     return x
 
 
@@ -99,7 +98,7 @@ def _windows(x: Tensor, axis: int, count: int) -> tuple[Tensor, np.ndarray]:
     if size % count == 0:
         lengths = np.full((count, 1), size // count)
         return x.reshape(*x.shape[:axis], count, size // count, *x.shape[axis + 1 :]), lengths
-    starts, ends = numbers * size // count, ceil_div((numbers + 1) * size, count)
+    starts, ends = numbers * size // count, ((numbers + 1) * size + count - 1) // count
     taps = np.minimum(starts + np.arange((ends - starts).max()), ends - 1)
     return take_known(x, taps, axis), ends - starts
 

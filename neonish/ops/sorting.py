@@ -10,7 +10,7 @@ from neonish.core.dispatch import apply
 from neonish.core.graph import Value
 from neonish.core.op import define
 from neonish.core.tensor import Tensor
-from neonish.ops.indexing import pick_along
+from neonish.ops.along_axis import pick_along
 from neonish.ops.movement import flip, narrow, swapaxes
 from neonish.ops.operands import INT64, Operand, as_tensor, is_float, one_axis, refuse
 from neonish.ops.rules import first_input, over_features, require

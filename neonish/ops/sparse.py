@@ -195,7 +195,9 @@ def gated_ids(ids: Tensor) -> Tensor:
     Gating a table would read and write all of it, so a closed gate withholds the ids instead.
     """
     trace = context.trace
-    gate = trace and (trace.indices_are_valid() if trace.gate is None else trace.gate)
+    if trace is None:
+        return ids
+    gate = trace.indices_are_valid() if trace.gate is None else trace.gate
     return ids if gate is None else where(gate, ids, -1)
 
 

@@ -38,6 +38,11 @@ CASES = [
         lambda F, x, i, terms: F.scatter_add(x, 1, i, terms),
         [(4, 7, 3), PLACES, (3, 9, 2)],
     ),
+    Case(
+        "scatter_add-integers",
+        lambda F, x, i, terms: F.scatter_add(x, 1, i, terms),
+        [integers(4, 7, 3, high=9), PLACES, integers(3, 9, 2, low=-(2**58), high=2**58)],
+    ),
 ]
 
 REFUSALS = [

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from neonish.backends.reference import reference
@@ -26,11 +28,11 @@ def take_grad(
     dy: np.ndarray, indices: np.ndarray, axis: int, shape: Shape, skip: int | None
 ) -> np.ndarray:
     valid = (indices >= 0) & (indices < shape[axis]) & (indices != skip)
-    leading = (slice(None),) * axis
+    leading: Any = (slice(None),) * axis
     picked, slots = np.unique(indices[valid], return_inverse=True)
     # A float32 sum drifts if an index repeats often.
     sums = np.zeros((*shape[:axis], len(picked), *shape[axis + 1 :]), np.float64)
-    np.add.at(sums, (*leading, slots), dy[(*leading, valid)].astype(np.float64))  # type: ignore[arg-type]
+    np.add.at(sums, (*leading, slots), dy[(*leading, valid)].astype(np.float64))
     dx = np.zeros(shape, dy.dtype)
     dx[(*leading, picked)] = sums
     return dx
