@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Union
+from typing import TYPE_CHECKING, Any, Literal, Union
 
 from neonish.core.graph import Node, Value
 
@@ -29,6 +29,7 @@ class Saved:
 #: The gradient of one input: None if it has none, or a function so that it is computed only
 #: when somebody needs it.
 Gradient = Union["Tensor", "Part", Callable[[], "Tensor"], None]
+Rounding = Literal["exact", "rounded", "approximate", "sum", "general"]
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,23 @@ class Op:
     `decompose(*tensors, **attrs)` computes the op from other ops. It gives the gradient where there
     is no rule, and takes the rule's place for a second derivative. An op with neither of the two
     stops gradients.
+
+    `rounding` tells the checker what error to allow a kernel:
+
+    - "exact": none, since it only moves or picks elements, or gives no floats;
+    - "rounded": that of the result, as in IEEE arithmetic;
+    - "approximate": a few units in the last place, as for a library's exp;
+    - "sum": in proportion to its terms. On the magnitudes of its inputs, with those that it
+      `subtracts` made negative, the op itself gives their size;
+    - "general": whatever the checker derives or measures for it.
+
+    `axes(node)` tells it which part of the inputs a part of the output needs, in the notation of
+    `einsum`: axes with one letter go together, and one that an output lacks is summed. An axis with
+    a dot, or beyond the last letter, is needed whole.
+
+    `autocast` is its part in mixed precision. A "product" rounds its `operands` to 16 bits. An op
+    that "follows" gives a 16-bit result from a 16-bit input, one that "reads" takes either width,
+    and any other gets float32.
     """
 
     name: str
@@ -57,6 +75,13 @@ class Op:
     keeps_steps: Callable[[Node], Iterable[int]] = lambda node: ()
     elementwise: bool = False
     communicates: bool = False  # with other processes: never dropped, merged or hoisted
+    in_inference: bool = True  # and so in stored graphs; not if only gradients or passes make it
+    rounding: Rounding = "general"
+    subtracts: tuple[int, ...] = ()
+    jumps: tuple[int, ...] = ()  # the inputs in which it is not continuous
+    axes: Callable[[Node], str] = lambda node: "->"
+    autocast: Literal["product", "follows", "reads"] | None = None
+    operands: tuple[int, ...] = ()
 
     def expand(self, *inputs: Tensor, **attrs: Any) -> tuple[Tensor, ...]:
         """The outputs, by the decomposition."""
@@ -72,10 +97,12 @@ def define(
     name: str,
     infer: Callable[..., Value | tuple[Value, ...]],
     gradient: Callable[..., Sequence[Gradient]] | None = None,
+    *,
+    rounding: Rounding,
     **traits: Any,
 ) -> None:
     assert name not in OPS, f"{name} is defined twice"
-    OPS[name] = Op(name, infer, gradient, **traits)
+    OPS[name] = Op(name, infer, gradient, rounding=rounding, **traits)
 
 
 def tape_only(

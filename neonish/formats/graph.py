@@ -253,8 +253,7 @@ def decode_attribute(item: Any) -> Any:
 
 def _decode_step(entry: Any) -> Step:
     op = entry["op"]
-    of_backward = "_grad" in op and op != "take_grad"  # which is also `scatter_add`
-    if op != ARANGE and (op not in OPS or OPS[op].communicates or op == "convert" or of_backward):
+    if op != ARANGE and (op not in OPS or OPS[op].communicates or not OPS[op].in_inference):
         raise ValueError(f"{op!r} is not an op of inference in this version")
     attrs = {
         decode_attribute(name): decode_attribute(item) for name, item in entry["attrs"].items()

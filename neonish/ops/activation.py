@@ -10,6 +10,7 @@ from neonish.core.dispatch import apply
 from neonish.core.graph import Value
 from neonish.core.op import define
 from neonish.core.tensor import Tensor
+from neonish.ops.axes import spelled, whole_along_axis
 from neonish.ops.elementwise import define_elementwise, erf, exp, expm1, where
 from neonish.ops.indexing import as_indices, require_in_range, take
 from neonish.ops.operands import Operand, as_tensor, floats, is_float, one_axis, refuse
@@ -29,15 +30,18 @@ def _gelu_formula(x: Tensor, approximate: str) -> Tensor:
 
 
 # fmt: off
-define_elementwise("relu", "float", lambda dy, y, x: apply("relu_grad", dy, y))
+define_elementwise("relu", "float", lambda dy, y, x: apply("relu_grad", dy, y),
+    rounding="exact", autocast="follows")
 # (dy, y): 0 where y <= 0, and dy elsewhere
-define_elementwise("relu_grad", "float float", lambda ddx, dx, dy, y: apply("relu_grad", ddx, y))
-define_elementwise("sigmoid", "float", lambda dy, y, x: dy * y * (1 - y))
-define_elementwise("tanh", "float", lambda dy, y, x: dy * (1 - y * y))
-define_elementwise("softplus", "float", lambda dy, y, x: dy * sigmoid(x))
+define_elementwise("relu_grad", "float float", lambda ddx, dx, dy, y: apply("relu_grad", ddx, y),
+    rounding="exact", jumps=(1,), autocast="follows", in_inference=False)
+define_elementwise("sigmoid", "float", lambda dy, y, x: dy * y * (1 - y), rounding="approximate")
+define_elementwise("tanh", "float", lambda dy, y, x: dy * (1 - y * y), rounding="approximate")
+define_elementwise("softplus", "float", lambda dy, y, x: dy * sigmoid(x), rounding="approximate")
 define_elementwise("gelu", "float", lambda dy, y, x, **attrs: apply("gelu_grad", dy, x, **attrs),
-    decompose=_gelu_formula)
-define_elementwise("gelu_grad", "float float")  # (dy, x)
+    decompose=_gelu_formula, rounding="general", autocast="follows")
+define_elementwise("gelu_grad", "float float",
+    rounding="general", autocast="follows", in_inference=False)  # (dy, x)
 # fmt: on
 
 
@@ -120,12 +124,16 @@ define(
         saved.output * (dy - (dy * saved.output).sum(saved.attrs["axis"], keepdims=True))
     ],
     keeps_steps=first_input,
+    rounding="general",
+    axes=whole_along_axis,
 )
 define(
     "log_softmax",
     _infer_softmax,
     lambda saved, dy: [dy - exp(saved.output) * dy.sum(saved.attrs["axis"], keepdims=True)],
     keeps_steps=first_input,
+    rounding="general",
+    axes=whole_along_axis,
 )
 
 
@@ -164,8 +172,16 @@ define(
     lambda saved, dy: [apply("cross_entropy_grad", *saved.inputs, dy, **saved.attrs)],
     decompose=_cross_entropy_formula,
     keeps_steps=over_features,
+    rounding="general",
+    axes=spelled("{rows},{rows}->{rows}"),
 )
-define("cross_entropy_grad", lambda logits, labels, dy, **attrs: Value(logits.shape, logits.dtype))
+define(
+    "cross_entropy_grad",
+    lambda logits, labels, dy, **attrs: Value(logits.shape, logits.dtype),
+    rounding="general",
+    in_inference=False,
+    axes=spelled("{rows},{rows},{rows}->{rows}"),
+)
 
 
 def label_losses(logits: Tensor, labels: Tensor, ignore_index: int | None = None) -> Tensor:

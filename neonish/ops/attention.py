@@ -147,8 +147,10 @@ define(
     decompose=_formula,
     flops=_flops,
     keeps_steps=lambda node: [] if node.attrs["heads_first"] else [0],
+    rounding="general",
 )
-define(ATTENTION_GRAD, _infer_grad, flops=_flops)  # (dy, the same) -> dq, dk, dv
+# (dy, the same) -> dq, dk, dv
+define(ATTENTION_GRAD, _infer_grad, flops=_flops, rounding="general", in_inference=False)
 
 
 def additive_mask(mask: Operand, like: Tensor) -> Tensor:

@@ -35,21 +35,23 @@ def _infer_finish(
 
 # (*parts) -> a bucket that will hold their sums over the ranks, end to end. With `background`,
 # other nodes run meanwhile. Nothing may read the bucket before its `all_reduce_finish`.
-define("all_reduce_start", _infer_start, communicates=True)
+define("all_reduce_start", _infer_start, communicates=True, rounding="general")
 # (bucket) -> the sums, of `shapes`. A lone part is not copied into its bucket or out of it: then
 # this is (bucket, part) -> an empty tensor, and the nodes after it read the bucket itself.
-define("all_reduce_finish", _infer_finish, communicates=True)
+define("all_reduce_finish", _infer_finish, communicates=True, rounding="general")
 define(
     "all_gather",
     lambda x, size, via: Value((size, *x.shape), x.dtype),
     lambda saved, dy: [apply("reduce_scatter", dy, **saved.attrs)],
     communicates=True,
+    rounding="general",
 )
 define(
     "reduce_scatter",
     lambda x, size, via: Value(x.shape[1:], x.dtype),
     lambda saved, dy: [apply("all_gather", dy, **saved.attrs)],
     communicates=True,
+    rounding="general",
 )
 
 _chosen_route: ContextVar[str | None] = ContextVar("route", default=None)

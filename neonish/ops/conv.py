@@ -165,12 +165,49 @@ def _infer_grad(first: Value, second: Value, shape: Shape, **attrs: Any) -> Valu
     return Value(shape, first.dtype)
 
 
+# The filter is no operand: a kernel rounds it as it packs it.
 for _ndim, _name in enumerate(CONVOLUTIONS, start=1):
-    define(_name, partial(_infer_conv, _ndim), _conv_gradient, flops=_flops)
+    define(
+        _name,
+        partial(_infer_conv, _ndim),
+        _conv_gradient,
+        flops=_flops,
+        rounding="sum",
+        autocast="product",
+        operands=(0,),
+    )
 for _ndim, _name in enumerate(TRANSPOSED_CONVOLUTIONS, start=2):
-    define(_name, partial(_infer_transposed, _ndim), _transposed_gradient, flops=_flops)
-define("conv_input_grad", _infer_grad, _input_grad_gradient, flops=_flops)  # (dy, w)
-define("conv_weight_grad", _infer_grad, _weight_grad_gradient, flops=_flops)  # (x, dy)
+    define(
+        _name,
+        partial(_infer_transposed, _ndim),
+        _transposed_gradient,
+        flops=_flops,
+        rounding="sum",
+        autocast="product",
+        operands=(0,),
+    )
+# (dy, w)
+define(
+    "conv_input_grad",
+    _infer_grad,
+    _input_grad_gradient,
+    flops=_flops,
+    rounding="sum",
+    autocast="product",
+    operands=(0,),
+    in_inference=False,
+)
+# (x, dy)
+define(
+    "conv_weight_grad",
+    _infer_grad,
+    _weight_grad_gradient,
+    flops=_flops,
+    rounding="sum",
+    autocast="product",
+    operands=(0, 1),
+    in_inference=False,
+)
 
 
 def _convolve(op: str, ndim: int, operands: list[Tensor], groups: int, **window: Any) -> Tensor:

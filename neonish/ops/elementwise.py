@@ -16,6 +16,7 @@ from neonish.core.graph import Node, Value
 from neonish.core.layout import Shape
 from neonish.core.op import Gradient, Saved, define
 from neonish.core.tensor import Tensor
+from neonish.ops.axes import broadcasting
 from neonish.ops.operands import (
     BOOL,
     Operand,
@@ -61,7 +62,11 @@ def _whole_inputs(node: Node) -> list[int]:
     return [i for i, x in enumerate(node.inputs) if x.ndim == node.output.ndim]
 
 
-_ELEMENTWISE: dict[str, Any] = {"elementwise": True, "keeps_steps": _whole_inputs}
+_ELEMENTWISE: dict[str, Any] = {
+    "elementwise": True,
+    "keeps_steps": _whole_inputs,
+    "axes": broadcasting,
+}
 #: The kinds of type that an input may have, as NumPy spells them. bfloat16 is of the kind V.
 _KINDS = {"float": "fV", "int": "iu", "number": "iufV", "any": "biufV", "mask": "b"}
 _PROMOTED = {"bool": "any", "int": "number", "float": "float"}  # by `at_least` of `promote`
@@ -128,58 +133,77 @@ def _share(dy: Tensor, wins: Tensor, ties: Tensor) -> Tensor:
 # fmt: off
 add = _binary("add", "`a` + `b`.", "int",
     lambda dy, y, a, b: dy,
-    lambda dy, y, a, b: dy)
+    lambda dy, y, a, b: dy,
+    rounding="rounded", autocast="follows")
 subtract = _binary("subtract", "`a` - `b`.", "int",
     lambda dy, y, a, b: dy,
-    lambda dy, y, a, b: -dy)
+    lambda dy, y, a, b: -dy,
+    rounding="rounded")
 multiply = _binary("multiply", "`a` * `b`.", "int",
     lambda dy, y, a, b: dy * b,
-    lambda dy, y, a, b: dy * a)
+    lambda dy, y, a, b: dy * a,
+    rounding="rounded")
 divide = _binary("divide", "`a` / `b`.", "float",
     lambda dy, y, a, b: dy / b,
-    lambda dy, y, a, b: -dy * y / b)
+    lambda dy, y, a, b: -dy * y / b,
+    rounding="rounded")
 maximum = _binary("maximum", "The larger of `a` and `b`; a tie shares the gradient.", "int",
     lambda dy, y, a, b: _share(dy, a > b, a == b),
-    lambda dy, y, a, b: _share(dy, b > a, a == b))
+    lambda dy, y, a, b: _share(dy, b > a, a == b),
+    rounding="exact")
 minimum = _binary("minimum", "The smaller of `a` and `b`; a tie shares the gradient.", "int",
     lambda dy, y, a, b: _share(dy, a < b, a == b),
-    lambda dy, y, a, b: _share(dy, b < a, a == b))
+    lambda dy, y, a, b: _share(dy, b < a, a == b),
+    rounding="exact")
 
-negative = _unary("negative", "-`x`.", "int", lambda dy, y, x: -dy)
-abs = _unary("abs", "The magnitude of `x`.", "int", lambda dy, y, x: dy * sign(x))
-sign: Unary = _unary("sign", "-1, 0 or 1, as the sign of `x`.", "int", lambda dy, y, x: dy * 0)
-floor = _unary("floor", "`x` rounded down.", "float", lambda dy, y, x: dy * 0)
-rint = _unary("rint", "`x` rounded, halves to even.", "float", lambda dy, y, x: dy * 0)
-exp = _unary("exp", "e to the `x`.", "float", lambda dy, y, x: dy * y)
-expm1 = _unary("expm1", "exp(`x`) - 1, exact near 0.", "float", lambda dy, y, x: dy * exp(x))
-log = _unary("log", "The natural logarithm of `x`.", "float", lambda dy, y, x: dy / x)
-log1p = _unary("log1p", "log(1 + `x`), exact near 0.", "float", lambda dy, y, x: dy / (1 + x))
-sqrt = _unary("sqrt", "The square root of `x`.", "float", lambda dy, y, x: dy * 0.5 / y)
-sin = _unary("sin", "The sine of `x`.", "float", lambda dy, y, x: dy * cos(x))
-cos: Unary = _unary("cos", "The cosine of `x`.", "float", lambda dy, y, x: -dy * sin(x))
+negative = _unary("negative", "-`x`.", "int", lambda dy, y, x: -dy, rounding="exact")
+abs = _unary("abs", "The magnitude of `x`.", "int", lambda dy, y, x: dy * sign(x), rounding="exact")
+sign: Unary = _unary("sign", "-1, 0 or 1, as the sign of `x`.", "int", lambda dy, y, x: dy * 0,
+    rounding="exact", jumps=(0,))
+floor = _unary("floor", "`x` rounded down.", "float", lambda dy, y, x: dy * 0,
+    rounding="exact", jumps=(0,))
+rint = _unary("rint", "`x` rounded, halves to even.", "float", lambda dy, y, x: dy * 0,
+    rounding="exact", jumps=(0,))
+exp = _unary("exp", "e to the `x`.", "float", lambda dy, y, x: dy * y, rounding="approximate")
+expm1 = _unary("expm1", "exp(`x`) - 1, exact near 0.", "float", lambda dy, y, x: dy * exp(x),
+    rounding="approximate")
+log = _unary("log", "The natural logarithm of `x`.", "float", lambda dy, y, x: dy / x,
+    rounding="approximate")
+log1p = _unary("log1p", "log(1 + `x`), exact near 0.", "float", lambda dy, y, x: dy / (1 + x),
+    rounding="approximate")
+sqrt = _unary("sqrt", "The square root of `x`.", "float", lambda dy, y, x: dy * 0.5 / y,
+    rounding="rounded")
+sin = _unary("sin", "The sine of `x`.", "float", lambda dy, y, x: dy * cos(x),
+    rounding="approximate")
+cos: Unary = _unary("cos", "The cosine of `x`.", "float", lambda dy, y, x: -dy * sin(x),
+    rounding="approximate")
 erf = _unary("erf", "The error function of `x`.", "float",
-    lambda dy, y, x: dy * (2 / math.sqrt(math.pi)) * exp(-x * x))
+    lambda dy, y, x: dy * (2 / math.sqrt(math.pi)) * exp(-x * x), rounding="approximate")
 
-equal = _binary("equal", "`a` == `b`.", "bool", result=BOOL)
-not_equal = _binary("not_equal", "`a` != `b`.", "bool", result=BOOL)
-less = _binary("less", "`a` < `b`.", "bool", result=BOOL)
-less_equal = _binary("less_equal", "`a` <= `b`.", "bool", result=BOOL)
-greater = _binary("greater", "`a` > `b`.", "bool", result=BOOL)
-greater_equal = _binary("greater_equal", "`a` >= `b`.", "bool", result=BOOL)
-logical_and = _binary("logical_and", "Are `a` and `b` both true?", "bool", result=BOOL)
-logical_or = _binary("logical_or", "Is `a` or `b` true?", "bool", result=BOOL)
-logical_not = _unary("logical_not", "Is `x` false?", "bool", result=BOOL)
-isfinite = _unary("isfinite", "Is `x` neither NaN nor infinite?", "float", result=BOOL)
+equal = _binary("equal", "`a` == `b`.", "bool", result=BOOL, rounding="exact")
+not_equal = _binary("not_equal", "`a` != `b`.", "bool", result=BOOL, rounding="exact")
+less = _binary("less", "`a` < `b`.", "bool", result=BOOL, rounding="exact")
+less_equal = _binary("less_equal", "`a` <= `b`.", "bool", result=BOOL, rounding="exact")
+greater = _binary("greater", "`a` > `b`.", "bool", result=BOOL, rounding="exact")
+greater_equal = _binary("greater_equal", "`a` >= `b`.", "bool", result=BOOL, rounding="exact")
+logical_and = _binary("logical_and", "Are `a` and `b` both true?", "bool", result=BOOL,
+    rounding="exact")
+logical_or = _binary("logical_or", "Is `a` or `b` true?", "bool", result=BOOL, rounding="exact")
+logical_not = _unary("logical_not", "Is `x` false?", "bool", result=BOOL, rounding="exact")
+isfinite = _unary("isfinite", "Is `x` neither NaN nor infinite?", "float", result=BOOL,
+    rounding="exact")
 
 define_elementwise("power", "float float",
     lambda dy, y, a, b: dy * where(b == 0, 0, b * a ** (b - 1)),
-    lambda dy, y, a, b: dy * where(a == 0, 0, y * log(a)))
+    lambda dy, y, a, b: dy * where(a == 0, 0, y * log(a)),
+    rounding="approximate")
 define_elementwise("where", "mask any any",
     None,
     lambda dy, y, condition, a, b: where(condition, dy, 0),
     lambda dy, y, condition, a, b: where(condition, 0, dy),
-    result=1)
-define_elementwise("copy", "any", lambda dy, y, x: dy)
+    result=1,
+    rounding="exact")
+define_elementwise("copy", "any", lambda dy, y, x: dy, rounding="exact")
 # fmt: on
 
 define(
@@ -187,6 +211,7 @@ define(
     lambda x, dtype: Value(x.shape, np.dtype(dtype)),
     lambda saved, dy: [cast(dy, saved.inputs[0].dtype)],
     **_ELEMENTWISE,
+    rounding="rounded",
 )
 
 
@@ -195,7 +220,7 @@ def _infer_full(shape: Shape, value: float, dtype: str) -> Value:
     return Value(require_sizes("the shape", shape), np.dtype(dtype))
 
 
-define("full", _infer_full, elementwise=True)
+define("full", _infer_full, elementwise=True, rounding="exact", axes=broadcasting)
 
 
 def _infer_broadcast_to(x: Value, shape: Shape) -> Value:
@@ -209,6 +234,7 @@ define(
     _infer_broadcast_to,
     lambda saved, dy: [unbroadcast(dy, saved.inputs[0].shape)],
     **_ELEMENTWISE,
+    rounding="exact",
 )
 
 

@@ -8,6 +8,7 @@ host next looks.
 from __future__ import annotations
 
 import math
+import string
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,11 +16,12 @@ import numpy as np
 
 from neonish.core.context import context
 from neonish.core.dispatch import apply
-from neonish.core.graph import Value
+from neonish.core.graph import Node, Value
 from neonish.core.layout import Shape
 from neonish.core.op import Gradient, Saved, define
 from neonish.core.tensor import Tensor
 from neonish.core.trace import IndexCheck
+from neonish.ops.axes import spelled
 from neonish.ops.elementwise import clip, where
 from neonish.ops.operands import (
     INT32,
@@ -72,22 +74,39 @@ def _take_grad_gradient(saved: Saved, dy: Tensor) -> Sequence[Gradient]:
     return [apply("take", dy, indices, axis=saved.attrs["axis"])]
 
 
+def _take_axes(node: Node) -> str:
+    is_grad, axis = node.op == "take_grad", node.attrs["axis"]
+    whole = string.ascii_uppercase[: (node.output if is_grad else node.inputs[0]).ndim]
+    ids = string.ascii_lowercase[: node.inputs[1].ndim]
+    table, taken = (f"{whole[:axis]}{middle}{whole[axis + 1 :]}" for middle in (".", ids))
+    return f"{taken},{ids}->{table}" if is_grad else f"{table},{ids}->{taken}"
+
+
 def _infer_find_invalid(indices: Value, low: int, high: int, ignore: int | None) -> Value:
     require_indices(indices)
     return Value((2,), INT64)
 
 
-define("take", _infer_take, _take_gradient, keeps_steps=along_later_axes)
+define(
+    "take",
+    _infer_take,
+    _take_gradient,
+    keeps_steps=along_later_axes,
+    rounding="exact",
+    axes=_take_axes,
+)
 define(
     "embedding",
     lambda ids, table, padding_idx: _infer_take(table, ids),
     _embedding_gradient,
     keeps_steps=first_input,
+    rounding="exact",
+    axes=spelled("{x},.Z->{x}Z"),
 )
 # (dy, indices) -> zeros of `shape`, plus dy at the indices along `axis`, other than `skip`
-define("take_grad", _infer_take_grad, _take_grad_gradient)
+define("take_grad", _infer_take_grad, _take_grad_gradient, rounding="sum", axes=_take_axes)
 # (indices) -> (flat position, value) of the first one outside [low, high) but not `ignore`; (-1, 0)
-define("find_invalid", _infer_find_invalid)
+define("find_invalid", _infer_find_invalid, rounding="exact")
 
 
 def as_indices(x: Operand) -> Tensor:

@@ -11,12 +11,17 @@ from neonish.ops.elementwise import define_elementwise, detach, rint, where
 from neonish.ops.operands import BOOL, Operand, is_float, promote
 
 for _name in ("bitwise_and", "bitwise_or", "bitwise_xor", "left_shift", "right_shift"):
-    define_elementwise(_name, "int int")
+    define_elementwise(_name, "int int", rounding="exact")
 # As C's % and /, which round towards zero. An integer divisor of 0 gives 0, as in NumPy.
 define_elementwise(
-    "fmod", "number number", lambda dy, y, a, b: dy, lambda dy, y, a, b: -dy * rint((a - y) / b)
+    "fmod",
+    "number number",
+    lambda dy, y, a, b: dy,
+    lambda dy, y, a, b: -dy * rint((a - y) / b),
+    rounding="exact",
+    jumps=(0, 1),
 )
-define_elementwise("quotient", "int int")
+define_elementwise("quotient", "int int", rounding="exact")
 
 
 def _integers(op: str, *operands: Operand, at_least: str = "bool") -> list[Tensor]:

@@ -10,6 +10,7 @@ from neonish.core.dispatch import apply
 from neonish.core.graph import Node, Value
 from neonish.core.op import Gradient, Saved, define
 from neonish.core.tensor import Tensor
+from neonish.ops.axes import letters, spelled
 from neonish.ops.elementwise import broadcast_shape, broadcast_to
 from neonish.ops.operands import Operand, floats, is_float, promote, refuse
 from neonish.ops.rules import over_features, require, require_floats
@@ -70,14 +71,40 @@ def _flops(node: Node) -> int:
     return 2 * node.output.size * inner
 
 
+def _matmul_axes(node: Node) -> str:
+    stack = letters(node.output)[:-2]
+    a, b = "KM" if node.attrs["transpose_a"] else "MK", "NK" if node.attrs["transpose_b"] else "KN"
+    return f"{stack}{a},{stack}{b}->{stack}MN"
+
+
 def _stacked_inputs(node: Node) -> Sequence[int]:
     if node.output.ndim > 3:
         return [0, 1]
     return [] if node.attrs["transpose_a"] else over_features(node)
 
 
-define("matmul", _infer_matmul, _matmul_gradient, flops=_flops, keeps_steps=_stacked_inputs)
-define("linear", _infer_linear, _linear_gradient, flops=_flops, keeps_steps=over_features)
+define(
+    "matmul",
+    _infer_matmul,
+    _matmul_gradient,
+    flops=_flops,
+    keeps_steps=_stacked_inputs,
+    rounding="sum",
+    autocast="product",
+    operands=(0, 1),
+    axes=_matmul_axes,
+)
+define(
+    "linear",
+    _infer_linear,
+    _linear_gradient,
+    flops=_flops,
+    keeps_steps=over_features,
+    rounding="sum",
+    autocast="product",
+    operands=(0, 1),
+    axes=spelled("{rows}K,NK,N->{rows}N"),
+)
 
 
 def linear(input: Operand, weight: Operand, bias: Operand | None = None) -> Tensor:

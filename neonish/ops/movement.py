@@ -16,6 +16,7 @@ from neonish.core.layout import Shape
 from neonish.core.op import Gradient, Saved, define
 from neonish.core.tape import Part
 from neonish.core.tensor import Tensor
+from neonish.ops.axes import reshaped, spelled, transposed
 from neonish.ops.operands import (
     INT64,
     Axes,
@@ -133,12 +134,18 @@ define(
     _infer_reshape,
     lambda saved, dy: [dy.reshape(saved.inputs[0].shape)],
     keeps_steps=first_input,
+    rounding="exact",
+    autocast="follows",
+    axes=reshaped,
 )
 define(
     "transpose",
     _infer_transpose,
     lambda saved, dy: [transpose(dy, np.argsort(saved.attrs["axes"]).tolist())],
     keeps_steps=lambda node: [0] if node.attrs["axes"][:2] == (0, 1) else [],
+    rounding="exact",
+    autocast="follows",
+    axes=transposed,
 )
 # y[i] = x[start + i * step] along each axis, for i within `shape`. Steps may be negative.
 define(
@@ -146,6 +153,8 @@ define(
     _infer_slice,
     lambda saved, dy: [_Window(dy, **{**saved.attrs, "shape": saved.inputs[0].shape})],
     keeps_steps=_from_the_first_step,
+    rounding="exact",
+    autocast="follows",
 )
 # Zeros of `shape`, but for y[start + i * step] = x[i]
 define(
@@ -153,15 +162,24 @@ define(
     _infer_unslice,
     lambda saved, dy: [apply("slice", dy, **{**saved.attrs, "shape": saved.inputs[0].shape})],
     keeps_steps=_from_the_first_step,
+    rounding="exact",
+    autocast="follows",
 )
 define(
     "concatenate",
     _infer_concatenate,
     _concatenate_gradient,
     keeps_steps=lambda node: range(len(node.inputs)),
+    rounding="exact",
 )
 # The same values in another layout. Only the compiler makes these, and says which layout.
-define("convert", lambda x, layout: Value(x.shape, x.dtype))
+define(
+    "convert",
+    lambda x, layout: Value(x.shape, x.dtype),
+    rounding="exact",
+    in_inference=False,
+    axes=spelled("{x}->{x}"),
+)
 
 
 def reshape(x: Operand, shape: int | Sequence[int]) -> Tensor:

@@ -18,6 +18,7 @@ from neonish.core.dispatch import apply, apply_many
 from neonish.core.graph import Value
 from neonish.core.op import Gradient, Saved, define
 from neonish.core.tensor import Tensor
+from neonish.ops.axes import spelled
 from neonish.ops.elementwise import full, sqrt
 from neonish.ops.operands import Operand, as_tensor, floats, refuse
 from neonish.ops.rules import require, require_floats
@@ -64,12 +65,45 @@ def _formula(x: Tensor, *vectors: Tensor, eps: float, training: bool) -> Tensor:
     return (x - mean) * (weight / sqrt(var + eps)) + bias
 
 
-define("batch_moments", _per_channel_pair)  # (x) -> mean, biased variance
+# (x) -> mean, biased variance
+define(
+    "batch_moments",
+    _per_channel_pair,
+    rounding="general",
+    autocast="reads",
+    axes=spelled(".b->b,b"),
+)
 # (x, mean, var, weight, bias). `training` says that mean and var are x's own.
-define("batch_norm", _infer_batch_norm, _batch_norm_gradient, decompose=_formula)
-define("batch_norm_param_grads", _per_channel_pair)  # (dy, x, mean, var) -> dweight, dbias
+define(
+    "batch_norm",
+    _infer_batch_norm,
+    _batch_norm_gradient,
+    decompose=_formula,
+    rounding="sum",
+    subtracts=(1,),
+    autocast="follows",
+    axes=spelled("{x},b,b,b,b->{x}"),
+)
+# (dy, x, mean, var) -> dweight, dbias
+define(
+    "batch_norm_param_grads",
+    _per_channel_pair,
+    rounding="sum",
+    subtracts=(2,),
+    autocast="reads",
+    in_inference=False,
+    axes=spelled("{x},{x},b,b->b,b"),
+)
 # (dy, x, mean, var, weight, dweight / m, dbias / m) -> dx
-define("batch_norm_input_grad", lambda dy, *others, eps: Value(dy.shape, dy.dtype))
+define(
+    "batch_norm_input_grad",
+    lambda dy, *others, eps: Value(dy.shape, dy.dtype),
+    rounding="sum",
+    subtracts=(2, 5, 6),
+    autocast="follows",
+    in_inference=False,
+    axes=spelled("{x},{x},b,b,b,b,b->{x}"),
+)
 
 
 def batch_norm(

@@ -11,4 +11,5 @@ define(
     "pause",
     lambda *results, heads: tuple(Value(shape, dtype) for shape, dtype in heads),
     communicates=True,
+    rounding="general",
 )

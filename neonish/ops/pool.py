@@ -105,14 +105,30 @@ def _avg_grad_gradient(saved: Saved, ddx: Tensor) -> Sequence[Gradient]:
 
 
 for _name in MAX_POOLS:
-    define(_name, _infer_pool, _max_gradient)
+    define(_name, _infer_pool, _max_gradient, rounding="exact", autocast="follows")
 for _name in AVG_POOLS:
-    define(_name, _infer_pool, _avg_gradient)
+    define(_name, _infer_pool, _avg_gradient, rounding="sum", autocast="follows")
 # (x) -> which cell of each window, counted in row order, holds its first NaN or else first maximum.
 # An op of its own, so that inference has none; in training it is fused with the pooling.
-define("max_pool_index", _infer_index)
-define("max_pool_grad", _infer_grad, _max_grad_gradient)  # (dy, index)
-define("avg_pool_grad", _infer_grad, _avg_grad_gradient)  # (dy)
+define("max_pool_index", _infer_index, rounding="exact", autocast="reads")
+# (dy, index)
+define(
+    "max_pool_grad",
+    _infer_grad,
+    _max_grad_gradient,
+    rounding="sum",
+    autocast="follows",
+    in_inference=False,
+)
+# (dy)
+define(
+    "avg_pool_grad",
+    _infer_grad,
+    _avg_grad_gradient,
+    rounding="sum",
+    autocast="follows",
+    in_inference=False,
+)
 
 
 def _pool(

@@ -40,14 +40,24 @@ def drawn_shape(state: Value, first_row: Value, shape: Shape) -> Shape:
 
 
 # (state: int64 [seed, stream, calls], first_row: int64 scalar) -> the word of each element
-define("random_bits", lambda state, row, shape: Value(drawn_shape(state, row, shape), UINT32))
+define(
+    "random_bits",
+    lambda state, row, shape: Value(drawn_shape(state, row, shape), UINT32),
+    rounding="exact",
+)
 # The same inputs -> is each word below `threshold`? It writes a quarter of the bytes.
 define(
-    "random_mask", lambda state, row, shape, threshold: Value(drawn_shape(state, row, shape), BOOL)
+    "random_mask",
+    lambda state, row, shape, threshold: Value(drawn_shape(state, row, shape), BOOL),
+    rounding="exact",
 )
 # (x, mask) -> x * mask * scale; a product, so that a dropped NaN stays NaN
 define_elementwise(
-    "dropout", "float mask", lambda dy, y, x, mask, scale: apply("dropout", dy, mask, scale=scale)
+    "dropout",
+    "float mask",
+    lambda dy, y, x, mask, scale: apply("dropout", dy, mask, scale=scale),
+    rounding="rounded",
+    autocast="follows",
 )
 
 

@@ -150,10 +150,17 @@ def _flops(node: Node) -> int:
 
 
 # (a, W, state, lengths[, u]) -> y, the final state, the tape
-define("recurrent", _infer_recurrent, _recurrent_gradient, flops=_flops, keeps_steps=first_input)
+define(
+    "recurrent",
+    _infer_recurrent,
+    _recurrent_gradient,
+    flops=_flops,
+    keeps_steps=first_input,
+    rounding="general",
+)
 # (dy, dfinal, W, state, lengths, y, tape) -> da, dstate, h' of each step, and what the reset gate
 # lets through: r h' for gru, r times the candidate's da for gru_reset_after. Padding has zeros.
-define("recurrent_grad", _infer_gradient, flops=_flops)
+define("recurrent_grad", _infer_gradient, flops=_flops, rounding="general", in_inference=False)
 
 
 def recurrent(

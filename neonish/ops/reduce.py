@@ -13,6 +13,7 @@ from neonish.core.graph import Value
 from neonish.core.layout import Shape
 from neonish.core.op import Gradient, Saved, define
 from neonish.core.tensor import Tensor
+from neonish.ops.axes import summed_along_axis, whole_along_axis
 from neonish.ops.elementwise import broadcast_to, detach, exp, isfinite, log, sqrt, where
 from neonish.ops.operands import (
     BOOL,
@@ -61,10 +62,22 @@ define(
     _infer_sum,
     lambda saved, dy: [broadcast_to(dy, saved.inputs[0].shape)],
     keeps_steps=along_later_axes,
+    rounding="sum",
+    autocast="reads",
+    axes=summed_along_axis,
 )
-define("max", _infer_max, _max_gradient, keeps_steps=along_later_axes)
-define("argmax", _infer_argmax, keeps_steps=along_later_axes)
-define("all_finite", lambda *values: Value((), BOOL))
+define(
+    "max",
+    _infer_max,
+    _max_gradient,
+    keeps_steps=along_later_axes,
+    rounding="exact",
+    axes=whole_along_axis,
+)
+define(
+    "argmax", _infer_argmax, keeps_steps=along_later_axes, rounding="exact", axes=whole_along_axis
+)
+define("all_finite", lambda *values: Value((), BOOL), rounding="exact", autocast="reads")
 
 
 def _reduce(op: str, x: Tensor, axis: Axes, keepdims: bool) -> Tensor:

@@ -14,6 +14,7 @@ from neonish.core.dispatch import apply, apply_many
 from neonish.core.graph import Value
 from neonish.core.op import Gradient, Saved, define
 from neonish.core.tensor import Tensor
+from neonish.ops.axes import spelled
 from neonish.ops.elementwise import full, rsqrt
 from neonish.ops.operands import Operand, as_tensor, floats, refuse, whole_sizes
 from neonish.ops.rules import over_features, require_floats
@@ -38,8 +39,23 @@ def _formula(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
     return (x - x.mean(-1, keepdims=True)) * rsqrt(x.var(-1, keepdims=True) + eps) * weight + bias
 
 
-define("layer_norm", _infer, _gradient, decompose=_formula, keeps_steps=over_features)
-define("layer_norm_grad", _infer_grad)  # (dy, x, weight) -> dx, dweight, dbias
+define(
+    "layer_norm",
+    _infer,
+    _gradient,
+    decompose=_formula,
+    keeps_steps=over_features,
+    rounding="general",
+    axes=spelled("{rows}->{rows}"),
+)
+# (dy, x, weight) -> dx, dweight, dbias
+define(
+    "layer_norm_grad",
+    _infer_grad,
+    rounding="general",
+    in_inference=False,
+    axes=spelled("{rows},{rows}->{rows}"),
+)
 
 
 def layer_norm(

@@ -82,7 +82,7 @@ def composite(name: str, **traits: Any) -> Callable[[F], F]:
         def infer(*values: Value, **attrs: Any) -> tuple[Value, ...]:
             return decomposed(OPS[name], values, attrs).outputs
 
-        define(name, infer, decompose=function, composite=True, **traits)
+        define(name, infer, decompose=function, composite=True, rounding="general", **traits)
         return function
 
     return add

@@ -11,6 +11,7 @@ from neonish.core.graph import Value
 from neonish.core.op import define
 from neonish.core.tensor import Tensor
 from neonish.ops.along_axis import pick_along
+from neonish.ops.axes import spelled
 from neonish.ops.movement import flip, narrow, swapaxes
 from neonish.ops.operands import INT64, Operand, as_tensor, is_float, one_axis, refuse
 from neonish.ops.rules import first_input, over_features, require
@@ -26,12 +27,21 @@ def _infer_cumsum(x: Value) -> Value:
     return Value(x.shape, x.dtype)
 
 
-define("argsort", _infer_argsort, keeps_steps=over_features)  # stable, with NaN last
+# stable, with NaN last
+define(
+    "argsort",
+    _infer_argsort,
+    keeps_steps=over_features,
+    rounding="exact",
+    axes=spelled("{rows}->{rows}"),
+)
 define(
     "cumsum",
     _infer_cumsum,
     lambda saved, dy: [flip(apply("cumsum", flip(dy, -1)), -1)],
     keeps_steps=first_input,
+    rounding="sum",
+    axes=spelled("{rows}->{rows}"),
 )
 
 

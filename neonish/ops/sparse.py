@@ -19,6 +19,7 @@ from neonish.core.graph import Value
 from neonish.core.layout import Shape
 from neonish.core.op import Gradient, Saved, define
 from neonish.core.tensor import Tensor
+from neonish.ops.axes import spelled
 from neonish.ops.custom import record_call
 from neonish.ops.elementwise import where, zeros_like
 from neonish.ops.indexing import as_indices, embedding, require_in_range, take_rows
@@ -51,9 +52,11 @@ def _put_rows_gradient(saved: Saved, dy: Tensor) -> Sequence[Gradient]:
 
 # (ids) -> the distinct ids in [0, limit) other than `skip`, ascending and then padded with -1;
 # and for each id its slot among those, or -1
-define("unique_ids", _infer_unique_ids)
+define("unique_ids", _infer_unique_ids, rounding="exact")
 # (table, distinct ids, rows) -> the table with those rows replaced. Ids out of range are passed by.
-define("put_rows", _infer_put_rows, _put_rows_gradient)
+define(
+    "put_rows", _infer_put_rows, _put_rows_gradient, rounding="exact", axes=spelled(".c,,.c->.c")
+)
 
 
 class RowSparse:

@@ -11,7 +11,7 @@ from neonish.compiler.function import CompiledFunction
 from neonish.core.decomposition import expand_composites
 from neonish.core.dispatch import apply, apply_many
 from neonish.core.graph import Graph, Node, Value
-from neonish.core.op import OPS
+from neonish.core.op import OPS, define
 from neonish.ops.rules import composite
 
 X, WEIGHT = np.array([[3.0, 4], [1, -1]]), np.array([1.0, 2])
@@ -131,3 +131,8 @@ WINDOW = {"stride": (1, 1), "padding": (0, 0), "dilation": (1, 1)}
 def test_a_shape_rule_refuses_what_a_kernel_could_not_take(op, inputs, attrs):
     with pytest.raises((ValueError, TypeError)):
         OPS[op].infer(*inputs, **attrs)
+
+
+def test_an_op_cannot_be_defined_without_saying_how_it_rounds():
+    with pytest.raises(TypeError, match="rounding"):
+        define("forgetful", lambda x: x)
