@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from neonish.compiler.fuse_horizontally import FUSED_HORIZONTALLY, parts_of
 from neonish.compiler.kernel import Kernel, Unsupported
 from neonish.core.graph import Graph, Node, Origin, Value
 from neonish.core.layout import PLAIN, Layout
@@ -31,9 +32,9 @@ class Choices:
             return
         try:
             kernel = self.backend.kernel_for(node, tuple(self.layouts[v] for v in node.inputs))
-        except Unsupported:  # only a fused node can be: its members are then run one by one
-            for member in node.body:
-                self.add(member)
+        except Unsupported:  # only a fused node can be: its pieces are then run one by one
+            for piece in parts_of(node) if node.op == FUSED_HORIZONTALLY else node.body:
+                self.add(piece)
             return
         needed = zip(node.inputs, kernel.input_layouts, strict=True)
         inputs = tuple(self.stored_as(value, layout, node.origin) for value, layout in needed)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 from neonish.core.graph import Graph, Node, Origin, Value
 
@@ -24,19 +25,29 @@ def fuse(graph: Graph, groups: Iterable[tuple[str, Sequence[Node]]]) -> Graph:
     position = {node: i for i, node in enumerate(graph.nodes)}
     replacement: dict[Node, Node] = {}
     for op, members in groups:
+        inside = set(members)
+        made = (value for node in members for value in node.outputs)
+        needed = {v for v in made if v in results or not inside.issuperset(consumers[v])}
         body = sorted(members, key=position.__getitem__)
-        made = dict.fromkeys(value for node in body for value in node.outputs)
-        inputs = dict.fromkeys(v for node in body for v in node.inputs if v not in made)
-        inside = set(body)
-        outputs = [v for v in made if v in results or not inside.issuperset(consumers[v])]
-        working = [node for node in body if node.op != "full"] or body
-        layers = dict.fromkeys(layer for node in working for layer in node.origin.layers)
-        origin = Origin(tuple(layers), working[0].origin.phase, working[0].origin.op)
-        fused = Node(op, tuple(inputs), tuple(outputs), {}, origin, tuple(body))
-        replacement.update(dict.fromkeys(body, fused))
+        replacement.update(dict.fromkeys(body, fused_node(op, body, needed.__contains__)))
     return graph.rewritten(
         in_running_order(dict.fromkeys(replacement.get(n, n) for n in graph.nodes))
     )
+
+
+def fused_node(
+    op: str,
+    body: Sequence[Node],
+    is_output: Callable[[Value], bool],
+    attrs: Mapping[str, Any] | None = None,
+) -> Node:
+    """One node that computes `body`, which is in running order."""
+    made = dict.fromkeys(value for node in body for value in node.outputs)
+    inputs = dict.fromkeys(v for node in body for v in node.inputs if v not in made)
+    working = [node for node in body if node.op != "full"] or body
+    layers = dict.fromkeys(layer for node in working for layer in node.origin.layers)
+    origin = Origin(tuple(layers), working[0].origin.phase, working[0].origin.op)
+    return Node(op, tuple(inputs), tuple(filter(is_output, made)), attrs or {}, origin, tuple(body))
 
 
 def in_running_order(nodes: Iterable[Node]) -> list[Node]:

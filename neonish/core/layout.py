@@ -25,12 +25,13 @@ class Layout(NamedTuple):
 
     - plain:         (N, C, *spatial), for any number of axes
     - channels_last: (N, *spatial, padded C)
+    - filters:       (padded N, *spatial, padded C), for the weights of a convolution
     - blocked:       (N, padded C / block, *spatial, block)
 
     Whoever writes a tensor writes its padding too, so that readers can rely on the zeros.
     """
 
-    kind: Literal["plain", "channels_last", "blocked"]
+    kind: Literal["plain", "channels_last", "filters", "blocked"]
     block: int = 1
 
     def __str__(self) -> str:
@@ -40,18 +41,20 @@ class Layout(NamedTuple):
         if self.kind == "plain":
             return shape
         n, channels, *spatial = shape
-        if self.kind == "channels_last":
-            return (n, *spatial, round_up(channels, self.block))
-        return (n, ceil_div(channels, self.block), *spatial, self.block)
+        if self.kind == "blocked":
+            return (n, ceil_div(channels, self.block), *spatial, self.block)
+        rows = round_up(n, self.block) if self.kind == "filters" else n
+        return (rows, *spatial, round_up(channels, self.block))
 
     def pack(self, array: np.ndarray) -> np.ndarray:
         """Rearrange a logical array into its stored form."""
         if self.kind == "plain":
             return array
         n, channels, *spatial = array.shape
-        padded = np.zeros((n, round_up(channels, self.block), *spatial), array.dtype)
-        padded[:, :channels] = array
-        if self.kind == "channels_last":
+        rows = self.stored_shape(array.shape)[0]
+        padded = np.zeros((rows, round_up(channels, self.block), *spatial), array.dtype)
+        padded[:n, :channels] = array
+        if self.kind != "blocked":
             return np.moveaxis(padded, 1, -1)
         blocks = ceil_div(channels, self.block)
         return np.moveaxis(padded.reshape(n, blocks, self.block, *spatial), 2, -1)
@@ -61,7 +64,7 @@ class Layout(NamedTuple):
         if self.kind == "plain":
             return stored
         n, channels, *spatial = shape
-        moved = np.moveaxis(stored, -1, 1 if self.kind == "channels_last" else 2)
+        moved = np.moveaxis(stored[:n], -1, 2 if self.kind == "blocked" else 1)
         return moved.reshape(n, round_up(channels, self.block), *spatial)[:, :channels]
 
 

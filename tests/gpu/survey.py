@@ -56,7 +56,7 @@ def kernels_of_workload(name, precision):
     with backend:
         model, cost = workload.model(), GeneralizedCost(CrossEntropyMulti())
         step = TrainingStep(model, cost, workload.optimizer(), backend)
-        graphs = [trace(backend, step.compute, x, labels.astype(np.int32)).graph]
+        graphs = [trace(backend, step.compute, x, labels.astype(np.int32), None, None).graph]
         with autograd.predict_mode():
             graphs.append(trace(backend, model, x).graph)
     return [kernel for graph in graphs for kernel in _choices(backend, graph).kernels.values()]

@@ -74,9 +74,9 @@ def test_no_kernel_of_the_package_is_left_out():
 
 def test_a_kernel_is_cached_on_disk_and_an_error_shows_the_log(tmp_path, monkeypatch):
     monkeypatch.setenv("NEONISH_CACHE", str(tmp_path))
-    source = specialise(read_file("random.cu"), "random_mask")
+    source = specialise(read_file("random.cu"), "draw", T="unsigned char", MASK=True)
     cubin = nvrtc.cubin(source, "sm_90")
-    assert cubin.startswith(b"\x7fELF") and b".text.random_mask" in cubin
+    assert cubin.startswith(b"\x7fELF") and b".text.draw" in cubin
     assert [path.read_bytes() for path in tmp_path.rglob("*.cubin")] == [cubin]
     with pytest.raises(RuntimeError, match=r'(?s)cannot compile broken.*"nothing" is undefined'):
         nvrtc.cubin(specialise("KERNEL broken(int* x) {\n    *x = nothing;\n}", "broken"), "sm_90")

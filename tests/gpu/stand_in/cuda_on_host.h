@@ -33,7 +33,7 @@ unsigned ballot_in_warp(bool mine);
 float expf(float), exp2f(float), expm1f(float), logf(float), log2f(float), log1pf(float);
 float sqrtf(float), sinf(float), cosf(float), tanhf(float), erff(float), erfcf(float);
 float fabsf(float), floorf(float), ceilf(float), rintf(float), powf(float, float);
-float fmaxf(float, float), fminf(float, float), fmaf(float, float, float);
+float fmaxf(float, float), fminf(float, float), fmaf(float, float, float), fmodf(float, float);
 double sqrt(double), exp(double), log(double), fabs(double);
 }
 
