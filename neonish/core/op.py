@@ -59,8 +59,9 @@ class Op:
     a dot, or beyond the last letter, is needed whole.
 
     `autocast` is its part in mixed precision. A "product" rounds its `operands` to 16 bits. An op
-    that "follows" gives a 16-bit result from a 16-bit input, one that "reads" takes either width,
-    and any other gets float32.
+    that "follows" gives a 16-bit result from a 16-bit input, and one that "reads" takes either
+    width. Any other gets float32; if it "writes", its result has 16 bits where only products and
+    readers use it.
     """
 
     name: str
@@ -80,7 +81,7 @@ class Op:
     subtracts: tuple[int, ...] = ()
     jumps: tuple[int, ...] = ()  # the inputs in which it is not continuous
     axes: Callable[[Node], str] = lambda node: "->"
-    autocast: Literal["product", "follows", "reads"] | None = None
+    autocast: Literal["product", "follows", "reads", "writes"] | None = None
     operands: tuple[int, ...] = ()
 
     def expand(self, *inputs: Tensor, **attrs: Any) -> tuple[Tensor, ...]:

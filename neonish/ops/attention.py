@@ -148,9 +148,17 @@ define(
     flops=_flops,
     keeps_steps=lambda node: [] if node.attrs["heads_first"] else [0],
     rounding="general",
+    autocast="writes",
 )
 # (dy, the same) -> dq, dk, dv
-define(ATTENTION_GRAD, _infer_grad, flops=_flops, rounding="general", in_inference=False)
+define(
+    ATTENTION_GRAD,
+    _infer_grad,
+    flops=_flops,
+    rounding="general",
+    autocast="writes",
+    in_inference=False,
+)
 
 
 def additive_mask(mask: Operand, like: Tensor) -> Tensor:

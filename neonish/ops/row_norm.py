@@ -46,6 +46,7 @@ define(
     decompose=_formula,
     keeps_steps=over_features,
     rounding="general",
+    autocast="writes",
     axes=spelled("{rows}->{rows}"),
 )
 # (dy, x, weight) -> dx, dweight, dbias
