@@ -19,6 +19,7 @@ from neonish.core.tensor import Tensor
 from neonish.ops.axes import broadcasting
 from neonish.ops.operands import (
     BOOL,
+    INT64,
     Operand,
     as_tensor,
     backend_of,
@@ -269,11 +270,15 @@ def ceil(x: Operand) -> Tensor:
 def round(x: Operand, decimals: int = 0) -> Tensor:
     """`x` rounded to so many decimals, halves to even. Integers stay integers."""
     x = as_tensor(x)
-    if decimals < 0:
-        return (rint(x / 10**-decimals) * 10**-decimals).astype(x.dtype)
-    if not is_float(x.dtype):
+    scale = 10 ** max(decimals, -decimals)
+    if is_float(x.dtype):
+        if decimals < 0:
+            return rint(x / scale) * scale
+        return rint(x * scale) / scale if decimals else rint(x)
+    if decimals >= 0:
         return x
-    return rint(x * 10**decimals) / 10**decimals if decimals else rint(x)
+    whole, rest = x.astype(INT64) // scale, x.astype(INT64) % scale  # floats would lose digits
+    return ((whole + (2 * rest + whole % 2 > scale)) * scale).astype(x.dtype)
 
 
 def isnan(x: Operand) -> Tensor:

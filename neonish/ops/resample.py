@@ -50,9 +50,10 @@ def interpolate(
     if (size is None) == (scale_factor is None):
         raise refuse("interpolate", "give either size or scale_factor")
     if size is None:
-        if np.asarray(scale_factor).shape not in ((), (ndim,)):
-            raise refuse("interpolate", f"scale_factor takes 1 or {ndim} numbers")
-        factors = np.full(ndim, scale_factor, float)
+        factors = np.asarray(scale_factor, float)
+        if factors.shape not in ((), (ndim,)) or not np.isfinite(factors).all():
+            raise refuse("interpolate", f"scale_factor takes 1 or {ndim} numbers, not {factors}")
+        factors = np.broadcast_to(factors, ndim)
         size = np.floor(factors * x.shape[2:]).astype(int).tolist()
     sizes = per_axis("interpolate", "size", size, ndim, least=1)
     strides = np.divide(x.shape[2:], sizes) if scale_factor is None else 1 / factors

@@ -7,6 +7,10 @@ import pytest
 
 from neonish import ops
 from neonish.compiler.function import CompiledFunction
+from neonish.layers import Bias, GeneralizedCost, Layer
+from neonish.models import Model
+from neonish.optimizers import GradientDescentMomentum
+from neonish.transforms import SumSquared
 from tests.conftest import start_default
 
 COUNT = 40_000
@@ -53,3 +57,24 @@ def test_a_worker_draws_its_rows_of_the_global_batch(backend, name):
     backend.random_state.set(state)
     backend.first_row.set(3)
     np.testing.assert_allclose(DRAWS[name]((4, 3)).get(), whole[3:], atol=1e-6)
+
+
+class Noisy(Layer):
+    def forward(self, x):
+        return x + ops.randn(x.shape)
+
+
+def test_a_resumed_fit_draws_what_an_unbroken_one_does(make_backend, tmp_path):
+    def fit(epochs, seed=0, resumes=None):
+        make_backend(rng_seed=seed)
+        model = Model([Bias(), Noisy()], (4,))
+        if resumes:
+            model.load_params(resumes)
+        cost, optimizer = GeneralizedCost(SumSquared()), GradientDescentMomentum(0, 0)
+        costs = model.fit([(np.zeros((8, 4)), np.zeros((8, 4)))], cost, optimizer, epochs).costs
+        model.save_params(tmp_path / f"{epochs}.h5")
+        return list(costs)
+
+    unbroken, _ = fit(4), fit(2)
+    assert len(set(unbroken)) == 4
+    assert fit(4, seed=1, resumes=tmp_path / "2.h5")[-2:] == unbroken[2:]

@@ -46,6 +46,9 @@ CASES = [
     each("ceil+round+copy", ("ceil", "round", "copy", "zeros_like", "ones_like"), X),
     op("round", constant(np.array([0.126, -7.531, 1234.5])), decimals=2),
     op("round", constant(np.array([149.0, 150, -250, 1234.5])), decimals=-2).named("hundreds"),
+    op("round", np.array([2**40 + 19, 25, 35, -15, -14]), decimals=-1).but(
+        torch=lambda x: x.double().round(decimals=-1).long()
+    ),
     *(op(name, X, X) for name in ("add", "subtract", "multiply", "maximum", "minimum")),
     op("divide", X, POSITIVE),
     op("power", POSITIVE, (3, 37)),
