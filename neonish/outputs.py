@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import errno
 import os
+import stat
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from neonish.core.workers import world
 from neonish.data.files import files_under
@@ -31,16 +32,23 @@ class Output(NamedTuple):
 
 def require_distinct(outputs: Sequence[Output], inputs: Iterable[Input]) -> None:
     """Refuse to write over an input, or to write two outputs into one file."""
-    existing = [(role, real(path)) for role, path in inputs if path and real(path).exists()]
+    inputs = [(role, path) for role, path in inputs if path]
     named: dict[Path, Output] = {}
     for output in outputs:
-        refusal = f"{output.role} would overwrite {output.path}, which is"
-        if (first := named.setdefault(real(output.path), output)) is not output:
+        refusal, target = (
+            f"{output.role} would overwrite {output.path}, which is",
+            real(output.path),
+        )
+        if (first := named.setdefault(target, output)) is not output:
             raise ValueError(f"{refusal} also {first.role}")
-        for role, path in existing:
-            if is_same_file(output.path, path):
+        if (written := _status(target)) is None:
+            continue
+        for role, path in inputs:  # perhaps a million images, so one system call for each
+            if (read := _status(path)) is None:
+                continue
+            if os.path.samestat(read, written):
                 raise ValueError(f"{refusal} also {role}")
-            if path.is_dir() and not output.is_known and _holds(path, real(output.path)):
+            if stat.S_ISDIR(read.st_mode) and not output.is_known and _holds(real(path), target):
                 raise ValueError(f"{refusal} in the folder of {role}")
 
 
@@ -90,6 +98,13 @@ def is_same_file(one: PathLike, other: PathLike) -> bool:
         return real(one).samefile(real(other))
     except OSError:
         return False
+
+
+def _status(path: Any) -> os.stat_result | None:
+    try:
+        return os.stat(os.path.expanduser(path))
+    except (OSError, ValueError):
+        return None
 
 
 def _holds(folder: Path, file: Path) -> bool:

@@ -159,6 +159,7 @@ class Callbacks(Hooks):
         self._unfinished = model.journal.unfinished
         for one in (data, *(getattr(callback, "eval_set", None) for callback in self.callbacks)):
             self._inputs += [("the data", path) for path in getattr(one, "_sources", ())]
+            self._inputs += [("a file of the data", path) for path in getattr(one, "_files", ())]
         eval_set, metric = self._evaluation
         if eval_set is not None and self._first(LossWatcher) and not self._first(LossCallback):
             self.add_callback(LossCallback(eval_set))

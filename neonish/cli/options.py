@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from neonish.backends import Backend, gen_backend
-from neonish.outputs import Input, Output, claim
+from neonish.outputs import Input, Output, claim, require_distinct
 
 DATATYPES = {"f16": np.float16, "f32": np.float32, "f64": np.float64}
 
@@ -119,6 +119,13 @@ def claim_outputs(
     """Claim the files, each under the name of its flag, until the command ends."""
     outputs = [Output(role, file, args.overwrite) for role, file in written.items() if file]
     args.claims.enter_context(claim(outputs, read))
+    args.claimed = outputs
+
+
+def spare_data(args: argparse.Namespace, data: Any) -> None:
+    """Refuse outputs among the files of an iterator, which are known only once it has been made."""
+    read = [("a file of the data", path) for path in getattr(data, "_files", ())]
+    require_distinct(getattr(args, "claimed", ()), read)
 
 
 def add_json_option(parser: argparse.ArgumentParser) -> None:

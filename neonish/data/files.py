@@ -17,6 +17,7 @@ import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
 from pathlib import Path
 from typing import IO, Any
 
@@ -63,6 +64,25 @@ def some(items: Sequence[object], most: int = 3) -> str:
     return ", ".join(map(str, items[:most])) + rest
 
 
+_noted: ContextVar[list[str] | None] = ContextVar("files_read", default=None)
+
+
+@contextmanager
+def files_read() -> Iterator[list[str]]:
+    """Collect the absolute paths of the data files that are read in a block."""
+    token = _noted.set(paths := [])
+    try:
+        yield paths
+    finally:
+        _noted.reset(token)
+
+
+def note_read(*paths: str | os.PathLike[str]) -> None:
+    """Tell `files_read` of files that are not opened by `open_bytes`, or only later."""
+    if (noted := _noted.get()) is not None:
+        noted += map(os.path.abspath, paths)
+
+
 @contextmanager
 def reading(path: object, *others: type[Exception]) -> Iterator[None]:
     """Turn what the libraries raise for a damaged file into an error that names it."""
@@ -94,6 +114,7 @@ def without_packed_twins(files: Sequence[Path]) -> list[Path]:
 @contextmanager
 def open_bytes(path: Path) -> Iterator[IO[bytes]]:
     """Decompressed if its first bytes say so: a browser may unpack a file and keep its name."""
+    note_read(path)
     with open(path, "rb") as file:
         openers = (
             opener for start, opener in _COMPRESSIONS.values() if re.match(start, file.peek())

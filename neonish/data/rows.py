@@ -44,7 +44,8 @@ class RowIterator(DataIterator):
     """
 
     _origin: Any = None  # from `load` and its like: how to read the same data for another model
-    _sources: Sequence[str] = ()  # the files and folders that it was read from
+    _sources: Sequence[str] = ()  # the files and folders that were named as its data
+    _files: Sequence[str] = ()  # all that were read for it, wherever they lie
 
     def __init__(
         self,
@@ -146,10 +147,13 @@ class RowIterator(DataIterator):
                 count = min(batch_size, self.ndata - first)
                 own = shard_rows(count, rank, size or 1)
                 span = slice(first + own.start, first + own.stop)
+                whole = slice(first, first + count)
                 places.append((own.start, count))
                 draws = self._draws(epoch, first, count)
                 yield self._job(
-                    span if order is None else order[span], None if draws is None else draws[own]
+                    span if order is None else order[span],
+                    None if draws is None else draws[own],
+                    self._inputs_for(whole if order is None else order[whole]),
                 )
 
         for batch in in_order(jobs(self.batch_size), self.workers):
@@ -162,7 +166,15 @@ class RowIterator(DataIterator):
             return None
         return np.random.RandomState([self.seed, epoch, first, 1]).random_sample((count, DRAWS))
 
-    def _job(self, rows: slice | np.ndarray, draws: np.ndarray | None) -> Callable[[], Batch]:
+    def _inputs_for(self, batch: slice | np.ndarray) -> list[Rows]:
+        """Texts are padded to the width of the whole batch, so that all ranks have one shape."""
+        return [
+            part.as_wide_as(batch) if hasattr(part, "as_wide_as") else part for part in self._inputs
+        ]
+
+    def _job(
+        self, rows: slice | np.ndarray, draws: np.ndarray | None, parts: list[Rows]
+    ) -> Callable[[], Batch]:
         """The buffer is taken here, on the thread that the backend belongs to."""
         if isinstance(rows, slice) and not isinstance(self._inputs[0], np.ndarray):
             rows = np.arange(rows.start, rows.stop)
@@ -171,10 +183,12 @@ class RowIterator(DataIterator):
             count = rows.stop - rows.start if isinstance(rows, slice) else len(rows)
             shape = self.shape[0] if self._several else self.shape
             out = self._empty((count, *shape), self._backend.dtype if self._backend else np.float32)
-        return partial(self._read, rows, draws, out)
+        return partial(self._read, parts, rows, draws, out)
 
-    def _read(self, rows: Any, draws: np.ndarray | None, out: np.ndarray | None) -> Batch:
-        arrays = [part[rows] for part in self._inputs]
+    def _read(
+        self, parts: list[Rows], rows: Any, draws: np.ndarray | None, out: np.ndarray | None
+    ) -> Batch:
+        arrays = [part[rows] for part in parts]
         if self._transform and out is not None:
             arrays[0] = self._transform.apply(arrays[0], draws, out)
         inputs: list[Any] = [

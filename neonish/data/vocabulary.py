@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 import re
 import unicodedata
@@ -120,10 +121,20 @@ class TokenRows:
         self._starts = np.cumsum(self.lengths, dtype=np.int64) - self.lengths
         self._ids = np.concatenate([np.empty(0, np.int32), *each])
 
-    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
-        lengths, width = self.lengths[rows], self.shape[1]
-        while width < lengths.max(initial=0):
+    def as_wide_as(self, rows: slice | np.ndarray) -> TokenRows:
+        """These texts, of which every selection has at least the width of `rows`."""
+        wider = copy.copy(self)
+        wider.shape = self.shape[0], self._width(rows)
+        return wider
+
+    def _width(self, rows: slice | np.ndarray) -> int:
+        width, longest = self.shape[1], self.lengths[rows].max(initial=0)
+        while width < longest:
             width *= 2
+        return width
+
+    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
+        lengths, width = self.lengths[rows], self._width(rows)
         row, step = np.nonzero(np.arange(width) < lengths[:, None])
         ids = np.full((len(lengths), width), PADDING, np.int32)
         ids[row, step] = self._ids[self._starts[rows][row] + step]
