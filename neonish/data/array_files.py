@@ -18,9 +18,11 @@ from numpy.lib import format as npy
 
 from neonish.core.layout import ceil_div
 from neonish.data import limits
-from neonish.data.files import open_bytes, plain_name, read_up_to, reading, some
+from neonish.data.files import plain_name, read_up_to, reading, some
 from neonish.data.rows import Rows
 from neonish.data.source import PARTS, Part, Source, only, part_named, without_part
+from neonish.formats.compressed import open_bytes
+from neonish.formats.hdf5 import NotInFile, find_within
 
 HDF5_SUFFIXES = (".h5", ".hdf5", ".hdf")
 HDF5_DAMAGE = (KeyError, RuntimeError, TypeError, OverflowError)  # h5py's, beside OSError
@@ -93,16 +95,12 @@ def hdf5_dataset(file: h5py.File, name: str, whole: bool = True) -> h5py.Dataset
     """A dataset that lies in this file, is of a size within the limits, and was written."""
     where = f"{file.filename}: {name!r}"
     with reading(where, *HDF5_DAMAGE):
-        steps = name.split("/")
-        for depth in range(len(steps)):
-            link = file.get("/".join(steps[: depth + 1]), getlink=True)
-            if not isinstance(link, h5py.HardLink):
-                raise ValueError(f"{where} is {'a link, not data' if link else 'missing'}")
-        dataset = file[name]
+        try:
+            dataset = find_within(file, name)
+        except NotInFile as error:
+            raise ValueError(f"{where} {error}") from None
         if not isinstance(dataset, h5py.Dataset) or not dataset.shape or not dataset.size:
             raise ValueError(f"{where} is not an array of samples")
-        if dataset.is_virtual or dataset.external:
-            raise ValueError(f"{where} keeps its data in other files, which are not followed")
         if whole or dataset.ndim > 1:
             limits.check_declared(where, dataset.shape, dataset.dtype.itemsize, whole)
         if dataset.chunks:
@@ -185,10 +183,25 @@ def _with_siblings(path: Path) -> dict[str, Any]:
 
 
 def _dataset_names(file: h5py.File) -> list[str]:
-    found: list[str | bytes] = []  # h5py leaves a name that is not UTF-8 as bytes
-    file.visit(found.append)
-    names = [name for name in found if isinstance(file[name], h5py.Dataset)]
-    return [name if isinstance(name, str) else name.decode(errors="replace") for name in names]
+    """With those of links. Two names for one dataset count once if they mean the same."""
+
+    def item(name: str) -> Any:
+        try:
+            return find_within(file, name)
+        except NotInFile:
+            return name  # it is refused by name if it is needed
+
+    visited: list[Any] = [*file]
+    file.visit(visited.append)  # which gives each object under one name only
+    found: dict[Any, str] = {}
+    for prefix in dict.fromkeys(["", *visited]):
+        # h5py leaves a name that is not UTF-8 as bytes.
+        if isinstance(prefix, str) and isinstance(group := item(prefix), h5py.Group):
+            for name in (f"{prefix}/{key}".lstrip("/") for key in group if isinstance(key, str)):
+                if not isinstance(member := item(name), h5py.Group):
+                    roles = (role for role, usual in _ROLES.items() if without_part(name) in usual)
+                    found.setdefault((member, next(roles, name), part_named(name)), name)
+    return list(found.values())
 
 
 def _from_hdf5(file: h5py.File, name: str) -> Any:
@@ -212,7 +225,15 @@ def _from_named(path: Path, readers: dict[str, Any], labelled: bool) -> Source:
             if without_part(name) in _ROLES[role] and (part_named(name) or "train") == part
         ]
         name = only(names, f"{path} has several arrays that could be the {role}")
-        return None if name is None else readers[name]()
+        if name is None:
+            return None
+        array = readers[name]()
+        if array.dtype.kind != "S" or role not in ("labels", "classes"):
+            return array
+        try:
+            return np.char.decode(array, "utf-8")
+        except UnicodeDecodeError:
+            raise ValueError(f"{path}: {name!r} is not UTF-8; save it as str, not bytes") from None
 
     parts = {}
     for part in PARTS:

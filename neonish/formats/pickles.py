@@ -7,8 +7,8 @@ or an array before it is checked, since a forged one could point it at arbitrary
 
 from __future__ import annotations
 
-import gzip
 import io
+import lzma
 import math
 import os
 import pickle
@@ -16,17 +16,18 @@ import pickletools
 import re
 import zlib
 from collections import OrderedDict
-from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
+
+from neonish.formats.compressed import open_bytes
 
 _PLAIN_TYPE = re.compile(r"[biufcSUO]\d{1,9}")
 #: Opcodes that declare no size: numbers, appends, and Python 2's quoted strings.
 _SIZELESS = re.compile(rb"(?:K.|M..|J....|[ILFS][^\n]*\n|a){1,4096}", re.DOTALL)
 _DAMAGE = (
-    *(pickle.UnpicklingError, EOFError, zlib.error, gzip.BadGzipFile, MemoryError, OverflowError),
-    *(ValueError, TypeError, AttributeError, LookupError, RecursionError),
+    *(pickle.UnpicklingError, EOFError, zlib.error, lzma.LZMAError, OSError, MemoryError),
+    *(OverflowError, ValueError, TypeError, AttributeError, LookupError, RecursionError),
 )
 
 
@@ -58,7 +59,9 @@ class _Array:
         self.contents = _array(data, kind, shape, "F" if is_fortran else "C")
 
 
-def _array(data: Any, kind: _Type, shape: Any, order: Any = "C") -> np.ndarray:
+def _array(data: Any, kind: _Type, shape: Any, order: Any = "C", axes: Any = None) -> np.ndarray:
+    if axes is not None:  # protocol 5 stores a transposed array in the order of its memory
+        return _array(data, kind, shape).transpose(axes)
     if kind.dtype.hasobject:
         if not isinstance(data, list) or len(data) != math.prod(shape):
             raise ValueError(f"an array of the shape {shape} lacks its elements")
@@ -143,20 +146,18 @@ def _checked_length(content: bytes) -> int:
     return stream.tell()
 
 
-def open_maybe_gzipped(path: str | os.PathLike[str]) -> IO[bytes]:
-    """A file for reading, decompressed if its first bytes say that it is gzipped."""
-    path = Path(path).expanduser()
-    with path.open("rb") as file:
-        is_gzipped = file.read(2) == b"\x1f\x8b"
-    return gzip.open(path) if is_gzipped else path.open("rb")  # type: ignore[return-value]
+open_maybe_gzipped = open_bytes
 
 
 def load(source: str | os.PathLike[str] | IO[bytes]) -> Any:
     """The data in a pickle from Python 2 or 3. Anything else in it is refused by name."""
     if isinstance(source, (str, os.PathLike)):
-        with open_maybe_gzipped(source) as file:
-            return load(file)
-    name = getattr(source, "name", "the pickle")
+        with open_bytes(source) as file:
+            return _load(file, source)
+    return _load(source, getattr(source, "name", "the pickle"))
+
+
+def _load(source: IO[bytes], name: object) -> Any:
     try:
         content = source.read()
         if (unread := len(content) - _checked_length(content)) and source.seekable():

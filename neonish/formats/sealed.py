@@ -20,6 +20,7 @@ import numpy as np
 
 from neonish.core.tensor import Tensor
 from neonish.formats.atomic import replacing
+from neonish.formats.hdf5 import NotInFile, find_within
 
 VERSION = 2
 SEAL_BYTES = 512
@@ -192,13 +193,11 @@ def _verify(source: BinaryIO) -> tuple[int, int]:
 
 
 def _dataset(file: h5py.File, name: str, most_bytes: int) -> h5py.Dataset:
-    """Plain numbers that lie in this very file: HDF5 could also follow links and load filters."""
-    item = file
-    for part in name.split("/"):
-        if not isinstance(item.get(part, getlink=True), h5py.HardLink):
-            raise ValueError(f"it lacks the array {name}")
-        item = item[part]
-    is_plain = not (item.chunks or item.external or item.is_virtual)
-    if not is_plain or item.dtype.kind not in "biuf" or item.nbytes > most_bytes:
+    """Plain numbers that lie in this very file. A chunked array could load a filter."""
+    try:
+        item = find_within(file, name)
+    except NotInFile as error:
+        raise ValueError(f"the array {name} {error}") from None
+    if item.chunks or item.dtype.kind not in "biuf" or item.nbytes > most_bytes:
         raise ValueError(f"{name} is not a plain array of numbers within the file")
     return item

@@ -1,4 +1,6 @@
 import gzip
+import io
+import pickle
 import struct
 import zipfile
 
@@ -8,6 +10,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from neonish.data import DataWarning, cifar, limits, load, read_inputs
+from neonish.formats import pickles
 from tests.data.samples import PLAIN, allocating_under, as_bytes, everything, idx, pixels, save
 
 IMAGES = np.array([pixels(seed) for seed in range(6)])
@@ -165,3 +168,42 @@ def test_no_memory_is_taken_for_a_header_that_is_only_declared(tmp_path):
     (tmp_path / "set.npy").write_bytes(np.lib.format.magic(2, 0) + struct.pack("<I", 1 << 30))
     with allocating_under(1 << 26), pytest.raises(ValueError, match=r"set\.npy is damaged.*header"):
         load(tmp_path / "set.npy")
+
+
+@pytest.mark.parametrize("kind", ["soft", "hard", "group", "twice"])
+def test_links_within_an_hdf5_file_are_followed(tmp_path, kind):
+    x = np.arange(8.0).reshape(4, 2)
+    with h5py.File(tmp_path / "set.h5", "w") as file:
+        file["raw/x"], file["raw/y"] = x, [0, 1, 0, 1]
+        if kind == "group":
+            file["train"] = h5py.SoftLink("raw")
+        else:
+            file["x"] = file["raw/x"] if kind == "hard" else h5py.SoftLink("/raw/x")
+            file["y"] = h5py.SoftLink("raw/y")
+        if kind == "twice":
+            file["inputs"] = h5py.SoftLink("x")
+    assert_array_equal(everything(load(tmp_path / "set.h5", **PLAIN).train)[0], x)
+
+
+@pytest.mark.parametrize("target, message", [("outer/x", "another file"), ("x", "circle")])
+def test_a_soft_link_cannot_lead_out_of_the_file(tmp_path, target, message):
+    with h5py.File(tmp_path / "other.h5", "w") as other, h5py.File(tmp_path / "a.h5", "w") as file:
+        other["x"], file["y"] = np.ones((2, 2)), [0, 1]
+        file["outer"] = h5py.ExternalLink(tmp_path / "other.h5", "/")
+        file["x"] = h5py.SoftLink(target)
+    with pytest.raises(ValueError, match=message):
+        load(tmp_path / "a.h5")
+
+
+def test_class_names_as_utf_8_bytes(tmp_path):
+    names = np.array([b"chat", "élan".encode()])
+    np.savez(tmp_path / "a.npz", x=np.eye(2), y=[0, 1], classes=names)
+    np.savez(tmp_path / "b.npz", x=np.eye(2), y=names)
+    for name in ("a.npz", "b.npz"):
+        assert load(tmp_path / name, **PLAIN).classes == ["chat", "élan"]
+
+
+@pytest.mark.parametrize("protocol", range(6))
+def test_a_transposed_array_in_every_pickle_protocol(protocol):
+    array = np.arange(24.0).reshape(2, 3, 4).transpose(1, 0, 2)
+    assert_array_equal(pickles.load(io.BytesIO(pickle.dumps(array, protocol))), array)
