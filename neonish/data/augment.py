@@ -9,6 +9,8 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from PIL import Image
 
+from neonish.data.decode import LUMA
+
 #: What each column of an image's uniform draws decides. A change keeps its column whichever others
 #: are on.
 _TOP, _LEFT, _FLIP, _ANGLE, _ZOOM, _ZOOM_Y, _ZOOM_X, _BRIGHTNESS, _CONTRAST, _SATURATION = range(10)
@@ -16,7 +18,6 @@ DRAWS = 10
 
 _USUAL = {"flip": 1, "pad": 4, "shift": 4, "crop": 0.8, "rotate": 10, "jitter": 0.2}
 _MOST = {"flip": 1, "pad": 1024, "shift": 1024, "crop": 1, "rotate": 180, "jitter": 1}
-LUMA = (0.299, 0.587, 0.114)  # the shares of red, green and blue in grey
 _LUMA_PLANES = np.array(LUMA, np.float32).reshape(3, 1, 1)
 
 

@@ -25,7 +25,9 @@ from neonish.data.decode import Geometry, Picture
 PIPE_BYTES = 1 << 20
 _START = """
 import signal
-signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, which may save first
+for name in "SIGINT", "SIGTERM", "SIGHUP":  # these are for the parent, which may save first
+    if hasattr(signal, name):
+        signal.signal(getattr(signal, name), signal.SIG_IGN)
 import runpy, sys
 sys.path[:] = sys.argv[2:]
 runpy.run_path(sys.argv[1], run_name="__main__")
@@ -55,9 +57,9 @@ class _Decoder:
         with contextlib.suppress(BrokenPipeError):  # the short answer below reports it
             pickle.dump((tuple(geometry), list(map(tuple, pictures))), self.process.stdin)
             self.process.stdin.flush()
-        received = self.process.stdout.readinto(out.reshape(-1).data)
-        if received < out.size:
-            raise self._failure(pictures[received // out[0].size])
+        received = self.process.stdout.readinto(out.reshape(-1).view(np.uint8).data)
+        if received < out.nbytes:
+            raise self._failure(pictures[received // out[0].nbytes])
 
     def _failure(self, picture: Picture) -> Exception:
         status = self.process.wait()

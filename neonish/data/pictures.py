@@ -11,8 +11,7 @@ import numpy as np
 from PIL import Image
 
 from neonish.data import limits
-from neonish.data.augment import LUMA
-from neonish.data.decode import Geometry, Picture, decode, resized
+from neonish.data.decode import LUMA, Geometry, Picture, decode, resized
 from neonish.data.decoders import decode_elsewhere
 from neonish.data.rows import Rows
 from neonish.data.workers import Recycler, default_workers, in_order
@@ -65,25 +64,25 @@ class DecodedRows:
     """Decodes the rows that are asked for: in another process, unless `workers` is 0."""
 
     is_costly = True
-    dtype = np.dtype(np.uint8)
 
     def __init__(
         self, pictures: Pictures, geometry: Geometry, boxed: bool, workers: int | None = None
     ) -> None:
         self.shape: tuple[int, ...] = (len(pictures), *geometry[:3])
+        self.dtype = np.dtype(np.float32 if geometry.full_scale else np.uint8)
         self._pictures, self._geometry, self._boxed = pictures, geometry, boxed
         self._recycler = Recycler()
         usual = default_workers() if len(pictures) > FEW_IMAGES else 0
         self._workers = usual if workers is None else workers
 
     def __getitem__(self, rows: np.ndarray) -> np.ndarray:
-        return self._fill(self._recycler.empty((len(rows), *self.shape[1:]), np.uint8), rows)
+        return self._fill(self._recycler.empty((len(rows), *self.shape[1:]), self.dtype), rows)
 
     def cached(self) -> Rows:
         """All images in one array if that is small enough, so that each is decoded only once."""
-        if math.prod(self.shape) > limits.CACHED_BYTES:
+        if math.prod(self.shape) * self.dtype.itemsize > limits.CACHED_BYTES:
             return self
-        images, rows = np.empty(self.shape, np.uint8), np.arange(self.shape[0])
+        images, rows = np.empty(self.shape, self.dtype), np.arange(self.shape[0])
         spans = (slice(first, first + CHUNK_IMAGES) for first in rows[::CHUNK_IMAGES])
         for _ in in_order((partial(self._fill, images[s], rows[s]) for s in spans), self._workers):
             pass
@@ -95,7 +94,7 @@ class DecodedRows:
             decode_elsewhere(out, pictures, self._geometry)
         else:
             for image, picture in zip(out, pictures, strict=True):
-                image.reshape(-1)[:] = np.frombuffer(decode(picture, self._geometry), np.uint8)
+                image.reshape(-1)[:] = np.frombuffer(decode(picture, self._geometry), self.dtype)
         return out
 
 
@@ -119,5 +118,6 @@ class ResizedRows:
             images = images.round() if self.dtype == np.uint8 else images
         out = np.empty((len(rows), *self.shape[1:]), self.dtype)
         for image, result in zip(images.astype(self.dtype, copy=False), out, strict=True):
-            result[:] = [np.asarray(resized(Image.fromarray(p), self._geometry)) for p in image]
+            planes = enumerate(map(Image.fromarray, image))
+            result[:] = [np.asarray(resized(plane, self._geometry, c)) for c, plane in planes]
         return out
