@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,11 +9,13 @@ from pathlib import Path
 import numpy as np
 
 from neonish.data import cifar, folders
+from neonish.data.archives import unpacked
 from neonish.data.array_files import read_idx
-from neonish.data.download import Published, unpacked, verify
-from neonish.data.files import DataWarning, open_bytes, reading
+from neonish.data.download import Published, verify
+from neonish.data.files import WrongEncoding, reading
 from neonish.data.options import Options
 from neonish.data.source import Part, Source
+from neonish.formats.compressed import open_bytes
 
 DIGIT_NAMES = tuple("0123456789")
 _IDX_NAMES = [
@@ -150,9 +151,10 @@ def polarity(root: Path, options: Options) -> Source:
     homes = (root / "polarity", root, root / "rt-polaritydata", root / "text")
     pair = next((found for found in map(files, homes) if len(found) == 2), None)
     pair = pair or files(unpacked(POLARITY_ARCHIVE.obtain(*homes)) / "rt-polaritydata")
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", DataWarning)  # the originals are known to be Windows-1252
-        return folders.read_class_files(pair)
+    try:
+        return folders.read_class_files(pair, options.encoding)
+    except WrongEncoding:  # so they are the originals, not a converted copy
+        return folders.read_class_files(pair, "windows-1252")
 
 
 CATALOG: dict[str, Callable[[Path, Options], Source]] = {

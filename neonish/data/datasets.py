@@ -10,7 +10,8 @@ from typing import Any
 from neonish.aliases import neon_names
 from neonish.backends.base import Backend
 from neonish.core.context import current_backend
-from neonish.data.download import Published, unpacked
+from neonish.data.archives import unpacked
+from neonish.data.download import Published
 from neonish.data.iterator import DataIterator
 
 __all__ = ["Dataset"]

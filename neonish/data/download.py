@@ -1,33 +1,27 @@
-"""Find or fetch a published file, and unpack archives. Neither leaves a half-made result."""
+"""Find or fetch a published file. A download gets its name only when it is whole and verified."""
 
 from __future__ import annotations
 
 import hashlib
-import http.client
 import os
-import shutil
-import tarfile
-import tempfile
-import urllib.request
-import zipfile
-from collections.abc import Callable, Iterator
+import re
+import time
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import IO, Any
 
 from tqdm import tqdm
 
 from neonish.backends.codegen.cache import user_cache
-from neonish.data import limits
-from neonish.data.files import reading
 from neonish.formats.atomic import replacing
 from neonish.log import logger
 
-ARCHIVE_SUFFIXES = (".zip", ".tar", ".tgz", ".tar.gz", ".tar.xz", ".tar.bz2")
 TIMEOUT_S = 30
+RETRY_WAITS_S = (1, 2, 4)  # after failures in a row that brought no new bytes
 MAX_DOWNLOAD_BYTES = 4 << 30
-_PIECE_BYTES = 1 << 20
+_PIECE_BYTES = 1 << 16
+_TRANSIENT_STATUSES = (408, 416, 429, 500, 502, 503, 504)
 _ALGORITHMS = {32: "md5", 40: "sha1", 64: "sha256"}  # by the length of a digest
 
 
@@ -71,16 +65,25 @@ class Published:
 
     def download(self, target: Path) -> Path:
         logger.display(f"Downloading {self.url} to {target.parent}")
-        target.parent.mkdir(parents=True, exist_ok=True)
+        # Only a checksum can show that an earlier run's bytes belong to the same file.
+        kept = target.with_name(f".{target.name}.{self.checksum}.part") if self.checksum else None
         with replacing(target) as draft:
+            if kept:
+                with suppress(FileNotFoundError):
+                    kept.replace(draft)  # so that no two processes append to it
             try:
-                self._fetch(Path(draft))
-            except (OSError, http.client.HTTPException) as error:
+                with open(draft, "ab") as file:
+                    _Transfer(self.url, file).run()
+            except BaseException as error:
+                if kept and draft.stat().st_size:
+                    draft.replace(kept)
+                if not isinstance(error, OSError):
+                    raise
                 raise OSError(
-                    f"{target} is missing, and {self.url} could not be downloaded "
-                    f"({getattr(error, 'reason', error)}); fetch the file and put it there"
+                    f"{target} is missing, and {self.url} could not be downloaded ({error}); try "
+                    "again, or fetch the file and put it there"
                 ) from error
-            self._verify(f"what came from {self.url}", Path(draft))
+            self._verify(f"what came from {self.url}", draft)
         return target
 
     def _verify(self, where: object, path: Path) -> None:
@@ -90,80 +93,79 @@ class Published:
             with open(path, "rb") as stream:
                 verify(where, stream, self.checksum)
 
-    def _fetch(self, path: Path) -> None:
-        with urllib.request.urlopen(self.url, timeout=TIMEOUT_S) as reply, open(path, "wb") as out:
-            total = getattr(reply, "length", None)
-            with tqdm(total=total, unit="B", unit_scale=True, leave=False, disable=None) as bar:
-                while piece := reply.read(_PIECE_BYTES):
-                    bar.update(out.write(piece))
-                    if max(out.tell(), total or 0) > MAX_DOWNLOAD_BYTES:
-                        raise OSError(f"it is larger than {MAX_DOWNLOAD_BYTES:,} bytes")
-            if total is not None and out.tell() != total:
-                raise OSError(f"it ended after {out.tell():,} of {total:,} bytes")
+
+class _Transfer:
+    """Appends the rest of a URL's contents to a file. To pooch, it is the file."""
+
+    def __init__(self, url: str, file: IO[bytes]) -> None:
+        self._url, self._file = url, file
+        self._total: int | None = None
+        self._etag: str | None = None
+        self._retry_after_s = 0
+
+    def run(self) -> None:
+        import pooch  # here, since few runs download anything
+        import requests
+
+        failures, most = 0, self._file.tell()
+        with tqdm(unit="B", unit_scale=True, leave=False, disable=None) as self._bar:
+            while True:
+                headers = {"Accept-Encoding": "identity"}
+                if start := self._file.tell():
+                    headers["Range"] = f"bytes={start}-"
+                    headers |= {"If-Range": self._etag} if self._etag else {}
+                settings = {"headers": headers, "hooks": {"response": self._begin}}
+                get = pooch.HTTPDownloader(chunk_size=_PIECE_BYTES, timeout=TIMEOUT_S, **settings)
+                try:
+                    get(self._url, self, None)
+                    if self._total in (None, size := self._file.tell()):
+                        return
+                    raise requests.ConnectionError(f"it ended at {size:,} of {self._total:,} bytes")
+                except requests.RequestException as error:
+                    if self._file.tell() > most:
+                        failures, most = 0, self._file.tell()
+                    if isinstance(error, ValueError) or failures == len(RETRY_WAITS_S):
+                        raise  # a ValueError is a malformed URL
+                time.sleep(max(RETRY_WAITS_S[failures], min(self._retry_after_s, TIMEOUT_S)))
+                failures += 1
+
+    def _begin(self, reply: Any, **_: Any) -> None:
+        """Look at the headers of a reply, before its body is written."""
+        if reply.is_redirect:
+            return
+        if not reply.ok and reply.status_code not in _TRANSIENT_STATUSES:
+            raise OSError(f"{reply.status_code} {reply.reason}")
+        self._retry_after_s = _number(reply.headers.get("Retry-After")) or 0
+        if reply.status_code in (200, 416):  # the server starts again, or has less than we do
+            self._file.seek(0)
+            self._file.truncate()
+        if not reply.ok:
+            return
+        self._total = _number(reply.headers.get("Content-Length"))
+        if reply.status_code == 206:
+            span = re.fullmatch(r"bytes (\d+)-\d+/(\d+)", reply.headers.get("Content-Range", ""))
+            if not span or int(span[1]) != self._file.tell():
+                raise OSError("the server sent another part than was asked for")
+            self._total = int(span[2])
+        self._check_size(self._total or 0)
+        self._etag = reply.headers.get("ETag")
+        # Some servers call a .gz file an encoding. Its checksum is that of the packed bytes.
+        reply.raw.headers.pop("Content-Encoding", None)
+        self._bar.reset(self._total)
+        self._bar.update(self._file.tell())
+
+    def write(self, piece: bytes) -> None:
+        self._check_size(self._file.tell() + len(piece))
+        self._bar.update(self._file.write(piece))
+
+    def flush(self) -> None:
+        self._file.flush()
+
+    def _check_size(self, size: int) -> None:
+        if size > MAX_DOWNLOAD_BYTES:
+            self._file.truncate(0)
+            raise OSError(f"it is larger than {MAX_DOWNLOAD_BYTES:,} bytes")
 
 
-def is_archive(path: Path) -> bool:
-    return path.name.lower().endswith(ARCHIVE_SUFFIXES)
-
-
-def unpacked(archive: Path) -> Path:
-    """A folder in the user's cache with the archive's files. It is made once for each archive."""
-    status = archive.stat()
-    identity = os.fsencode(f"{archive.resolve()} {status.st_size} {status.st_mtime_ns}")
-    key = hashlib.sha256(identity).hexdigest()[:16]
-    folder = user_cache() / "unpacked" / f"{archive.name.partition('.')[0]}-{key}"
-    if not folder.is_dir():
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder.parent, prefix="unpacking-") as workshop:
-            draft = Path(workshop) / "files"
-            draft.mkdir()
-            with reading(archive, RuntimeError):  # zipfile's, for a password
-                _extract(archive, draft)
-            try:
-                draft.rename(folder)
-            except OSError:
-                if not folder.is_dir():  # or else another process was quicker
-                    raise
-    return folder
-
-
-def _extract(archive: Path, folder: Path) -> None:
-    total_bytes = 0
-    for count, (name, size, opener) in enumerate(_members(archive), start=1):
-        inside = PurePosixPath(name.replace("\\", "/"))
-        if opener is None or inside.is_absolute() or ".." in inside.parts or not inside.name:
-            raise ValueError(f"{archive} is refused: {name!r} is not a plain file inside it")
-        total_bytes += size
-        if total_bytes > limits.MAX_UNPACKED_BYTES or count > limits.MAX_ARCHIVE_MEMBERS:
-            raise ValueError(
-                f"{archive} holds more than the limit of {limits.MAX_UNPACKED_BYTES:,} bytes or "
-                f"{limits.MAX_ARCHIVE_MEMBERS:,} files; unpack it yourself"
-            )
-        (folder / inside).parent.mkdir(parents=True, exist_ok=True)
-        with opener() as source, open(folder / inside, "wb") as target:
-            shutil.copyfileobj(source, target)
-
-
-def _members(archive: Path) -> Iterator[tuple[str, int, Callable[[], Any] | None]]:
-    """The name, size and opener of all but folders. Links and devices have no opener."""
-    if archive.suffix.lower() == ".zip":
-        with zipfile.ZipFile(archive) as bundle:
-            for entry in bundle.infolist():
-                if not entry.filename.endswith(("/", "\\")):
-                    yield _zip_name(entry), entry.file_size, partial(bundle.open, entry)
-    else:
-        with tarfile.open(archive) as tar:
-            for member in tar:
-                if not member.isdir():
-                    opener = partial(tar.extractfile, member) if member.isfile() else None
-                    yield member.name, member.size, opener
-
-
-def _zip_name(entry: zipfile.ZipInfo) -> str:
-    """macOS writes UTF-8 names without the flag that says so."""
-    try:
-        return (
-            entry.filename if entry.flag_bits & 0x800 else entry.filename.encode("cp437").decode()
-        )
-    except UnicodeError:
-        return entry.filename
+def _number(header: str | None) -> int | None:
+    return int(header) if header and header.isdecimal() else None

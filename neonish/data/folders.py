@@ -9,10 +9,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from neonish.data import cifar, records, tables
+from neonish.data.archives import is_archive, unpacked
 from neonish.data.array_files import is_array_file, read_arrays
 from neonish.data.columns import SIGN_DEFAULTS, file_groups, read_columns
-from neonish.data.decode import SUFFIXES as IMAGE_SUFFIXES
-from neonish.data.download import is_archive, unpacked
+from neonish.data.decode import UNREAD_SUFFIXES, check_suffix, is_image
 from neonish.data.files import (
     entries,
     files_under,
@@ -40,10 +40,16 @@ _KINDS = (
     "a folder for each class, a text file for each class, a CSV or TSV table, .npz, HDF5, IDX, or "
     "an archive of one of these"
 )
+_LEGAL_NOTES = ("LICENSE", "LICENCE", "NOTICE", "COPYING")
+#: Beside `train`, a name such as `test1` or `seg_pred` is no class, though it is no part either.
+_LIKE_A_PART = re.compile(
+    r"(train(ing)?|test(ing)?|e?val(id|idation|uation)?|dev|pred(ict|iction)?s?|holdout|"
+    r"unlabell?ed|classes|labels|vocab(ulary)?)\d*"
+)
 
 
 def is_picture(path: Path) -> bool:
-    return path.suffix.lower() in IMAGE_SUFFIXES
+    return not (is_table(path) or plain_name(path).suffix == ".txt") and is_image(str(path))
 
 
 def is_table(path: Path) -> bool:
@@ -55,17 +61,23 @@ def is_text(path: Path) -> bool:
 
 
 def _is_paperwork(path: Path) -> bool:
-    return bool({"readme", "license", "licence", "notice"} & set(words(path.name)))
+    """A readme in any spelling, or a legal note in capitals. `notice.txt` may well be data."""
+    return "readme" in words(path.name) or re.split("[.-]", path.name)[0] in _LEGAL_NOTES
 
 
-def read_path(path: Path, options: Options, like: Heading | None = None) -> Source:
-    """`like` is the heading of the training table, for a held-out part or a trained model."""
+def read_path(
+    path: Path, options: Options, like: Heading | None = None, is_part: bool = False
+) -> Source:
+    """`like` is the heading of the training table, for a held-out part or a trained model.
+
+    Within what `is_part`, names such as `train` are those of classes.
+    """
     if path.is_dir():
-        return _read_folder(path, options, like)
+        return _read_folder(path, options, like, is_part)
     if not path.is_file():
         raise FileNotFoundError(f"there is no file or folder {path}")
     if is_archive(path):
-        return _read_folder(unpacked(path), options, like)
+        return _read_folder(unpacked(path), options, like, is_part)
     if records.is_record_file(path):
         return records.read_records(path)
     if is_array_file(path):
@@ -77,7 +89,9 @@ def read_path(path: Path, options: Options, like: Heading | None = None) -> Sour
     raise ValueError(f"{path} is not a data set: that is {_KINDS}")
 
 
-def _read_folder(folder: Path, options: Options, like: Heading | None = None) -> Source:
+def _read_folder(
+    folder: Path, options: Options, like: Heading | None = None, is_part: bool = False
+) -> Source:
     if source := cifar.read_folder(folder):
         return source
     if (folder / "Final_Training" / "Images").is_dir():
@@ -92,17 +106,20 @@ def _read_folder(folder: Path, options: Options, like: Heading | None = None) ->
     if len([each for each in folders if not part_named(each.name)]) > 1:
         # Beside folders of classes, `train.csv` is a list of them, but `train_log.csv` is a stray.
         candidates = [file for file in data_files if not without_part(plain_name(file).stem)]
-    if parts := _named_parts(folder, candidates) or _named_parts(folder, folders, exactly=True):
+    if parts := _named_parts(folder, candidates) or (not is_part and _parts_among(folder, folders)):
         return _joined(parts, options, like)
     if len(folders) > 1:
         return _read_classes(folder, folders, files, options)
     if data_file := only(data_files, f"{folder} holds several data sets; name one"):
         return read_path(data_file, options, like)
     if len(class_files := _class_files(files)) > 1:
+        if parts := not is_part and _parts_among(folder, class_files):
+            return _joined(parts, options, like)
+        _check_class_files(folder, class_files, is_part)
         _warn_of_strays(folder, [file for file in files if file not in class_files])
         return read_class_files(class_files, options.encoding)
     if folders and not any(map(is_picture, files)):
-        return _read_folder(folders[0], options, like)
+        return _read_folder(folders[0], options, like, is_part)
     raise NoLabels(f"{folder} holds no labelled data: that is {_KINDS}")
 
 
@@ -110,19 +127,14 @@ def _holds_labels(path: Path) -> bool:
     return bool({"labels", "y"} & set(words(path.name))) and path.suffix.lower() != ".npz"
 
 
-def _named_parts(folder: Path, paths: Sequence[Path], exactly: bool = False) -> dict[str, Path]:
-    """Those called `train`, `val` and so on. A lone folder `train` of files is a class."""
+def _named_parts(folder: Path, paths: Sequence[Path]) -> dict[str, Path]:
+    """Those with `train`, `val` and so on in their names."""
     by_part = defaultdict(list)
     for path in paths:
-        if not exactly or without_part(path.name) in ("", "set", "data", "images", "seg"):
-            by_part[part_named(path.name)].append(path)
+        by_part[part_named(path.name)].append(path)
     others = by_part.pop(None, [])
     if "train" not in by_part:
         return {}
-    if exactly:
-        if len(by_part) == 1 and not any(entry.is_dir() for entry in entries(by_part["train"][0])):
-            return {}
-        others = [path for path in paths if [path] not in by_part.values()]
     _warn_of_strays(folder, others)
     return {
         str(part): only(found, f"{folder} has several {part} parts")
@@ -130,12 +142,62 @@ def _named_parts(folder: Path, paths: Sequence[Path], exactly: bool = False) -> 
     }
 
 
+def _parts_among(folder: Path, paths: Sequence[Path]) -> dict[str, Path]:
+    """The parts among folders or text files that could also be classes. Empty if they are those."""
+    named, others = [], []
+    for path in paths:
+        name = path.name if path.is_dir() else plain_name(path).stem
+        is_plain = without_part(name) in ("", "set", "data", "images", "seg")
+        (named if part_named(name) and is_plain else others).append(path)
+    parts = {part_named(path.name) for path in named}
+    train = next((path for path in named if part_named(path.name) == "train"), None)
+    if train is None:
+        if len(parts) > 1 and not others:
+            raise ValueError(f"{folder} has no training part, only {some(named)}")
+        return {}
+    has_folders = train.is_dir() and any(map(Path.is_dir, entries(train)))
+    if len(parts) == 1 and others and not has_folders:
+        return {}
+    rivals = [path.name for path in others if _could_be_a_class(path)]
+    if rivals and (len(parts) == 1 or train.is_file()):
+        raise ValueError(
+            f"{train} could be the training part, or a class like {some(rivals)}. For the first, "
+            f"give its own path; for the second, move all classes into a new folder called train"
+        )
+    _warn_of_strays(folder, others)
+    return _named_parts(folder, named)
+
+
+def _could_be_a_class(path: Path) -> bool:
+    if any(map(_LIKE_A_PART.fullmatch, words(path.name))):
+        return False
+    return path.is_file() or any(is_picture(file) or is_text(file) for file in files_under(path))
+
+
+def _check_class_files(folder: Path, files: Sequence[Path], is_part: bool) -> None:
+    """Refuse names that would drop a class, or invent one."""
+    parts = {part_named(file.name) for file in files}
+    if None not in parts and len(parts) > 1 and not is_part:
+        raise ValueError(
+            f"{folder} has files named for parts, such as {files[0].name}; put each part's files "
+            "into a folder called train, val or test"
+        )
+    doubtful = [file for file in files if plain_name(file).stem in ("license", "licence")]
+    if all(file.name.partition(".")[0].isupper() for file in files):
+        doubtful = [f for f in entries(folder) if f.stem in _LEGAL_NOTES and f.suffix]
+    for file in doubtful:
+        raise ValueError(
+            f"{file} could be a class or a legal note. Move it away if it is a note, or else give "
+            f"it a longer name, such as {file.stem}s{file.suffix}"
+        )
+
+
 def _joined(paths: dict[str, Path], options: Options, like: Heading | None) -> Source:
-    whole = read_path(paths["train"], options, like)
+    whole = read_path(paths["train"], options, like, is_part=True)
     for part, path in paths.items():
         if part != "train":
             try:
-                source = read_path(path, options, whole.heading)
+                source = read_path(path, options, whole.heading, is_part=True)
             except NoLabels:
                 warn(f"{path} has no labels, so it was left out")
                 continue
@@ -154,19 +216,36 @@ def _read_classes(
         return _joined_lists([read_columns(path, options) for path in lists])
     contents = {each: list(files_under(each)) for each in classes}
     everything = [file for files in contents.values() for file in files]
-    wanted = is_picture if any(map(is_picture, everything)) else is_text
-    samples = [(file, each) for each, files in contents.items() for file in files if wanted(file)]
+    pictures, texts = _samples_among(everything)
+    wanted = pictures or texts
+    samples = [(f, each) for each, files in contents.items() for f in files if f in wanted]
     if not samples:
         raise NoLabels(f"the folders in {folder} hold no images and no .txt files")
-    _warn_of_strays(folder, [*strays, *(file for file in everything if not wanted(file))])
+    _warn_of_strays(folder, [*strays, *(file for file in everything if file not in wanted)])
     if empty := sorted(set(classes) - {each for _, each in samples}):
         warn(f"{folder}: no samples in {some([each.name for each in empty])}, so it is no class")
     paths, labels = [str(file) for file, _ in samples], [tidy(each.name) for _, each in samples]
     groups = file_groups(paths, labels, options.group)
-    if wanted is is_picture:
+    if pictures:
         return Source({"train": Part(PictureFiles(paths), labels, groups)})
-    texts = [read_document(file, options.encoding) for file, _ in samples]
-    return Source({"train": Part(texts, labels, groups)})
+    documents = [read_document(file, options.encoding) for file, _ in samples]
+    return Source({"train": Part(documents, labels, groups)})
+
+
+def _samples_among(files: Sequence[Path]) -> tuple[set[Path], set[Path]]:
+    """The images, or else the texts, whichever are more.
+
+    A caption or a raw photo beside an image of the same name is no sample of its own.
+    """
+    pictures = {f for f in files if f.suffix.lower() not in UNREAD_SUFFIXES and is_picture(f)}
+    stems = {picture.with_suffix("") for picture in pictures}
+    rest = [file for file in files if file.with_suffix("") not in stems]
+    unread = [file for file in rest if file.suffix.lower() in UNREAD_SUFFIXES]
+    if sum(map(is_text, rest)) > len(pictures) + len(unread):
+        return set(), set(filter(is_text, files))
+    for file in unread:
+        check_suffix(str(file))
+    return pictures, set()
 
 
 def _joined_lists(sources: Sequence[Source]) -> Source:

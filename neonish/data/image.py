@@ -10,9 +10,9 @@ import numpy as np
 
 from neonish.aliases import neon_names
 from neonish.data import catalog
+from neonish.data.archives import unpacked
 from neonish.data.arrays import ArrayIterator
 from neonish.data.datasets import Dataset
-from neonish.data.download import unpacked
 from neonish.data.files import reading
 from neonish.data.iterator import DataIterator, check_whole
 from neonish.data.options import Options

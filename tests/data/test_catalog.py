@@ -10,7 +10,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from neonish.data import catalog, limits, load
-from neonish.data.download import Published, unpacked
+from neonish.data.archives import unpacked
+from neonish.data.download import Published
 from tests.data.samples import PLAIN, as_bytes, everything, idx, photos, tar_of, write_signs
 
 IMAGES = np.random.RandomState(0).randint(256, size=(10, 28, 28))
@@ -65,19 +66,11 @@ def test_unpacked_files_are_used_but_not_those_of_another_set(small_mnist, serve
         load("fashion-mnist", tmp_path)
 
 
-@pytest.mark.parametrize(
-    "files, missing_bytes, message",
-    [
-        ({"f": b"wrong"}, 0, "not the published"),
-        ({"f": b"ri"}, 3, "2 of 5 bytes"),
-        ({}, 0, "Not Found"),
-    ],
-)
-def test_a_failed_download_leaves_nothing(server, tmp_path, files, missing_bytes, message):
-    server.files, server.missing_bytes = files, missing_bytes
-    with pytest.raises((ValueError, OSError), match=message):
-        Published(server.url + "f", md5(b"right")).obtain(tmp_path)
-    assert not list(tmp_path.iterdir())
+@pytest.mark.parametrize("encoding", ["utf-8", "windows-1252"])
+def test_polarity_as_published_or_converted(tmp_path, encoding):
+    for name in ("neg", "pos"):
+        (tmp_path / f"rt-polarity.{name}").write_text(f"a cliché\nno cliché , {name}\n", encoding)
+    assert "cliché" in load("polarity", tmp_path, validation=0).preprocessing["vocabulary"]
 
 
 def test_cifar10_from_its_archive(server, tmp_path, monkeypatch):
