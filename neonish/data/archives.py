@@ -17,8 +17,7 @@ from typing import IO, Any
 
 from neonish.backends.codegen.cache import make_private_folder, user_cache
 from neonish.data import limits
-from neonish.data.files import reading
-from neonish.formats.compressed import open_bytes
+from neonish.data.files import note_read, open_bytes, reading
 
 SUFFIXES = (".zip", ".tar", ".tgz", ".tar.gz", ".tar.xz", ".tar.bz2")
 KEPT_UNUSED_S = 30 * 24 * 3600
@@ -37,6 +36,7 @@ def is_archive(path: Path) -> bool:
 
 def unpacked(archive: Path) -> Path:
     """A folder in the user's cache with the archive's files. It is made once for each archive."""
+    note_read(archive)
     cache = user_cache() / "unpacked"
     folder = cache / _name_of_copy(archive.resolve())
     make_private_folder(cache)

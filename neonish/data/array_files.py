@@ -18,10 +18,9 @@ from numpy.lib import format as npy
 
 from neonish.core.layout import ceil_div
 from neonish.data import limits
-from neonish.data.files import plain_name, read_up_to, reading, some
+from neonish.data.files import open_bytes, plain_name, read_up_to, reading, some
 from neonish.data.rows import Rows
 from neonish.data.source import PARTS, Part, Source, only, part_named, without_part
-from neonish.formats.compressed import open_bytes
 from neonish.formats.hdf5 import NotInFile, find_within
 
 HDF5_SUFFIXES = (".h5", ".hdf5", ".hdf")

@@ -12,10 +12,9 @@ from neonish.data import cifar, folders
 from neonish.data.archives import unpacked
 from neonish.data.array_files import read_idx
 from neonish.data.download import Published, verify
-from neonish.data.files import WrongEncoding, reading
+from neonish.data.files import WrongEncoding, open_bytes, reading
 from neonish.data.options import Options
 from neonish.data.source import Part, Source
-from neonish.formats.compressed import open_bytes
 
 DIGIT_NAMES = tuple("0123456789")
 _IDX_NAMES = [

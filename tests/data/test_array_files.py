@@ -93,7 +93,7 @@ def test_a_file_that_a_browser_unpacked_may_keep_its_name(tmp_path):
 
 
 def test_parts_class_names_and_groups(tmp_path):
-    arrays = {"x": IMAGES, "y": LABELS % 2, "x_test": IMAGES[:1], "y_test": [1]}
+    arrays = {"x": IMAGES, "y": LABELS % 2, "x_test": 255 - IMAGES[:1], "y_test": [1]}
     data = load(npz(tmp_path, classes=["b", "a"], groups=[0, 1, 2, 2, 1, 0], **arrays))
     assert (data.classes, data.shape, data.validation.ndata) == (["b", "a"], (3, 8, 8), 2)
     assert everything(data.held_out)[1].tolist() == [1]

@@ -87,7 +87,8 @@ def test_a_log_among_the_classes_is_not_taken_for_the_training_data(tmp_path):
 
 def test_parts_share_their_classes_and_train_can_be_a_class(tmp_path):
     photos(tmp_path / "train", 3, ["car", "ship", "train"])
-    photos(tmp_path / "Val", 1, ["ship", "train"])
+    for seed, name in enumerate(["ship", "train"], start=100):
+        save(tmp_path / "Val" / name / "0.png", pixels(seed))
     data = load(tmp_path)
     assert (data.classes, data.train.ndata, data.test) == (["car", "ship", "train"], 9, None)
     assert everything(data.validation)[1].tolist() == [1, 2]
