@@ -34,7 +34,9 @@ class Environment:
         told = backend.describe()
         # A backend without kernels computes with NumPy, whose BLAS chooses these for itself.
         pools = () if backend.kernels else threadpool_info()
-        blas = next((pool for pool in pools if pool["internal_api"] == "openblas"), {})
+        blas: dict[str, Any] = next(
+            (pool for pool in pools if pool["internal_api"] == "openblas"), {}
+        )
         return cls(
             neonish.__version__,
             backend.name,

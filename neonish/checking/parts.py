@@ -411,7 +411,7 @@ def _recurrence(request: Request) -> Part:
 
 def _state_before(node: Node, rows: range, steps: range, read: Reader, dtype: type) -> np.ndarray:
     values, units = named_operands(node, node.inputs, node.outputs), Sizes.of(node).H
-    state = read(values["state"], (rows, range(values["state"].shape[1]))).astype(dtype)
+    state: np.ndarray = read(values["state"], (rows, range(values["state"].shape[1]))).astype(dtype)
     lengths = np.minimum(read(values["lengths"], (rows,)), Sizes.of(node).T).tolist()
     for i, (row, length) in enumerate(zip(rows, lengths, strict=True)):
         step = steps.stop if node.attrs["reverse"] else min(steps.start, length) - 1
@@ -430,7 +430,7 @@ def _gradient_at(node: Node, rows: range, boundary: int, launch: Launch, dtype: 
         stops = [*range(0, boundary, _STEPS_AT_ONCE), boundary]
     else:
         stops = [*range(total, boundary, -_STEPS_AT_ONCE), boundary]
-    carried = launch.read(dfinal, (rows, range(dfinal.shape[1]))).astype(dtype)
+    carried: np.ndarray = launch.read(dfinal, (rows, range(dfinal.shape[1]))).astype(dtype)
     for ends in itertools.pairwise(stops):
         if (key := (rows, ends[1], dtype)) not in launch.memo:
             region = rows, range(*sorted(ends))

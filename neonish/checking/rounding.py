@@ -195,7 +195,9 @@ def errors_of(
         precision = precision if OPS[name].flops else "fp32"
         inherited = _perturbed(op.inputs, inherited, max(4 * UNIT, _OPERAND_UNITS[precision]))
         independent.append(_error_of_float32_reference(op, outputs, _TRUNCATED.get(precision, 0)))
-        independent.append([_flushed_terms(op, y) + 0 * y for y in outputs])
+        independent.append(
+            [np.full(y.shape, _flushed_terms(op, y) * (y.dtype.kind == "f")) for y in outputs]
+        )
     else:  # a function that libraries approximate
         inherited = _perturbed(op.inputs, inherited, UNIT)
         independent.append([4 * UNIT * np.abs(y) for y in outputs])

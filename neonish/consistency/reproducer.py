@@ -9,6 +9,7 @@ from __future__ import annotations
 import json
 import os
 import platform
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -253,7 +254,9 @@ def _node(told: Mapping[str, Any], values: Sequence[Value]) -> Node:
 
 def _versions(backend: Backend) -> dict[str, str]:
     ours = {"neonish": neonish.__version__, "python": platform.python_version()}
-    return ours | {"platform": platform.platform()} | backend.describe()
+    # The file is meant to be shared, and a library's folder can hold the user's name.
+    libraries = {name: re.sub(r"/[^()]*/", "", told) for name, told in backend.describe().items()}
+    return ours | {"platform": platform.platform()} | libraries
 
 
 def _listed(versions: Mapping[str, str]) -> str:

@@ -96,6 +96,14 @@ def test_a_reproducer_shows_its_fault_only_where_the_kernel_has_it(mkl, tmp_path
     assert report.ok and "does not show here" in str(report) and "numpy" in str(report)
 
 
+def test_a_reproducer_names_no_folder(cpu, tmp_path, monkeypatch):
+    monkeypatch.setattr(cpu, "describe", lambda: {"oneDNN": "3.2 (/home/a b/lib/libdnnl.so)"})
+    planting.plant(cpu, "conv2d", "c1", "fprop", planting.scaled(2))
+    save_reproducer(check(*small_problem(), backends=[cpu]).first, tmp_path / "fault.h5")
+    with h5py.File(tmp_path / "fault.h5") as file:
+        assert json.loads(file.attrs[ATTRIBUTE])["versions"]["oneDNN"] == "3.2 (libdnnl.so)"
+
+
 def test_a_reproducer_of_version_1_replays(cpu):
     fault = replay(Path(__file__).parent / "files" / "reproducer-v1.h5").first
     assert (fault.step, fault.layer, fault.op) == (0, "c1_Rectlin", "relu")
