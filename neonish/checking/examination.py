@@ -25,6 +25,7 @@ from neonish.checking.regions import Stored
 from neonish.checking.rewrites import Arrays, Translation, interpret
 from neonish.checking.rounding import UNIT
 from neonish.compiler.function import Program
+from neonish.compiler.fuse_horizontally import part_making
 from neonish.compiler.plan import Launcher
 from neonish.compiler.simplify import drop_dead_nodes, merge_repeats
 from neonish.core.graph import Node, Value
@@ -185,9 +186,10 @@ class _Examination:
         suspects = [value for gate in gates for value in gate.inputs]
         source = None
         while value := next((v for v in suspects if v in self.non_finite and v in makers), None):
-            if makers[value].op not in ("convert", "reshape") or source is None:
-                source = makers[value]
-            suspects = list(makers[value].inputs)
+            maker = part_making(makers[value], value)
+            if maker.members[0].op not in ("convert", "reshape") or source is None:
+                source = maker
+            suspects = list(maker.inputs)
         return source
 
     # Passes

@@ -10,6 +10,7 @@ import numpy as np
 
 from neonish import ops
 from neonish.checking.referee import Mismatch, principal
+from neonish.compiler.fuse_horizontally import part_making
 from neonish.compiler.kernel import Kernel
 from neonish.core.graph import Node
 from neonish.errors import Phase, Step, describe_step
@@ -63,6 +64,7 @@ class Fault:
         **details: Any,
     ) -> Fault:
         """A fault in `node`, or more exactly among some of its `members`."""
+        node = part_making(node, members[-1].output) if members else node
         members = tuple(members or node.members)
         chief = principal(members)
         op = chief.op if chief.op in ops.__all__ else chief.origin.op or chief.op

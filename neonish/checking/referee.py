@@ -23,6 +23,7 @@ from neonish.checking.parts import Launch
 from neonish.checking.recomputation import Stage
 from neonish.checking.regions import Reader, Region, blocks_of, crop, shape_of, shrink, whole
 from neonish.checking.rounding import REACH, UNIT, Arithmetic, Array, Slack
+from neonish.compiler.fuse_horizontally import part_making
 from neonish.core.graph import Node, Value
 from neonish.core.layout import Shape
 from neonish.core.op import OPS, count_flops
@@ -71,7 +72,7 @@ class Referee:
         self._launch = Launch(read, arithmetic.tile, {})
 
     def _stage(self, last: Node) -> Stage:
-        return Stage(self.node, last, self._launch, self.arithmetic)
+        return Stage(part_making(self.node, last.output), last, self._launch, self.arithmetic)
 
     def sample_shape(self, output: Value, most_work: float) -> Shape:
         """The shape of a region of `output` that takes about `most_work` elements to recompute."""

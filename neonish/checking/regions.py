@@ -38,7 +38,7 @@ class Stored(NamedTuple):
         if self.layout.kind == "plain" or not size_of(region):
             return self._read_as_stored(region)
         rows, channels, *spatial = region
-        if self.layout.kind == "channels_last":
+        if self.layout.kind != "blocked":
             return np.moveaxis(self._read_as_stored((rows, *spatial, channels)), -1, 1)
         block = self.layout.block
         blocks = range(channels.start // block, ceil_div(channels.stop, block))

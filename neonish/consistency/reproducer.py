@@ -215,7 +215,7 @@ def _array(stored: h5py.Dataset, value: Value) -> np.ndarray:
 
 def _layout(told: Sequence[Any]) -> Layout:
     kind, block = told
-    if kind not in ("plain", "channels_last", "blocked") or block not in range(1, 257):
+    if kind not in ("plain", "channels_last", "filters", "blocked") or block not in range(1, 257):
         raise ValueError(f"{told} is not a layout")
     return Layout(kind, int(block))
 
