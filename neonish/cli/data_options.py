@@ -7,7 +7,7 @@ from dataclasses import fields
 from functools import partial
 from typing import Any
 
-from neonish.cli.options import names, path, whole_number
+from neonish.cli.options import names, path, spare_data, whole_number
 from neonish.data import LoadedData, load
 from neonish.data.catalog import CATALOG
 from neonish.data.decode import INTERPOLATIONS
@@ -153,6 +153,8 @@ def inputs_of(args: argparse.Namespace) -> list[Input]:
 
 def load_from_args(args: argparse.Namespace, **defaults: Any) -> LoadedData:
     """Load what the flags ask for. `defaults` are keywords of `load`, which flags override."""
-    return load(
+    data = load(
         args.data, args.data_dir, workers=args.data_workers, **defaults | given_options(args)
     )
+    spare_data(args, data.train)
+    return data

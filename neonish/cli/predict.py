@@ -53,6 +53,7 @@ def run(args: argparse.Namespace) -> int:
         encoding=args.encoding,
         header=args.header,
     )
+    options.spare_data(args, inputs)
     outputs = model.get_outputs(inputs)
     if not isinstance(outputs, np.ndarray):
         raise ValueError(f"the model in {args.checkpoint} has several outputs; use it from Python")

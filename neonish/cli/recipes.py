@@ -13,7 +13,7 @@ from neonish import ops
 from neonish.data import LoadedData
 from neonish.data.catalog import CATALOG
 from neonish.layers import Activation, Bias, GeneralizedCost, LookupTable
-from neonish.layers.base import flattened
+from neonish.layers.members import flattened
 from neonish.models import Model
 from neonish.models.workloads import find_workload
 from neonish.optimizers import (

@@ -21,6 +21,7 @@ from neonish.data.tables import Table
 
 MAX_CATEGORIES = 100
 PROSE_WORDS = 4  # a column with at least so many in a cell, on average, is a text
+OTHER = ""  # the category that stands for the rare ones; no cell is empty
 LEAST_EVIDENCE = 20  # in fewer rows, a column can follow the labels by chance
 
 _ID = re.compile(r"(.*[\W_])?(?i:id|uuid|guid)|.*[a-z\d]I[dD]|(?i:id)[\W_].*|(?i:(row|user)id)")
@@ -143,8 +144,12 @@ def text_column(table: Table, free: Sequence[int]) -> int | None:
 
 
 def find_categories(table: Table) -> list[list[str] | None]:
-    """For each feature None if it holds numbers, and otherwise the words that it holds."""
+    """For each feature None if it holds numbers, and otherwise the words that it holds.
+
+    A word of one row teaches nothing, and may be a name or a card number: those become `OTHER`.
+    """
     found: list[list[str] | None] = []
+    rows = None
     for column in table.features:
         kinds = None if table.is_numeric(column) else sorted(set(table.texts(column)))
         where = f"{table.path}, column {table.names[column]!r}"
@@ -154,8 +159,19 @@ def find_categories(table: Table) -> list[list[str] | None]:
                 "to --label, --text-column or --ignore"
             )
         warn_of_lookalikes(where, kinds or (), "categories")
+        if kinds:
+            rows, cells = rows or _observations(table), table.texts(column)
+            counts = Counter(cells[row] for row in rows)
+            common = [kind for kind in kinds if counts[kind] > 1]
+            kinds = kinds if common == kinds else [*common, OTHER]
         found.append(kinds)
     return found
+
+
+def _observations(table: Table) -> Sequence[int]:
+    """The rows. Where most are different, those that are equal are copies and count once."""
+    different = {cells: row for row, cells in enumerate(zip(*table.columns, strict=True))}
+    return list(different.values()) if 2 * len(different) > len(table) else range(len(table))
 
 
 def encode_features(
@@ -185,7 +201,7 @@ def encode_features(
 
 def _category_numbers(table: Table, column: int, kinds: Sequence[str]) -> list[int]:
     cells, numbers = table.texts(column), {kind: number for number, kind in enumerate(kinds)}
-    found = [numbers.get(cell, -1) for cell in cells]
+    found = [numbers.get(cell, numbers.get(OTHER, -1)) for cell in cells]
     if -1 in found:
         row = found.index(-1)
         raise ValueError(

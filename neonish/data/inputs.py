@@ -33,6 +33,7 @@ class Inputs(DataIterator):
     """The samples of several files, one after the other. `names` says what each one is."""
 
     _origin: Origin
+    _files: Sequence[str] = ()  # the images among the samples
 
     def __init__(self, pieces: Sequence[RowIterator], names: list[str]) -> None:
         super().__init__("inputs", pieces[0].batch_size)
@@ -72,6 +73,7 @@ def read_inputs(
     given: dict[str, Any] = {"decimal": decimal, "text_column": text_column, "header": header}
     options = Options(encoding=encoding or plan.encoding, **given)
     serving: dict[str, Any] = {"workers": workers, "batch_size": batch_size}
+    files: list[str] = []
     if is_frame(paths) or (isinstance(paths, np.ndarray) and paths.dtype.kind in "biuf"):
         samples, how = prepare_in_memory(plan, paths, options)
         iterators = [RowIterator(samples, **how, **serving)]
@@ -82,7 +84,9 @@ def read_inputs(
         prepared = [_prepare(plan, inputs, names[0], workers) for inputs, names in pieces]
         iterators = [RowIterator(samples, **how, **serving) for samples, how in prepared]
         names = [name for _, names in pieces for name in names]
+        files = [path for x, _ in pieces if isinstance(x, PictureFiles) for path in x.paths]
     inputs = Inputs(iterators, names)
+    inputs._files = files
     again = partial(_inputs_like, paths, given | serving | {"encoding": encoding})
     inputs._origin = Origin({"preprocessing": preprocessing}, again)
     return inputs

@@ -13,16 +13,16 @@ import numpy as np
 
 from neonish.data.catalog import CATALOG
 from neonish.data.download import data_folder
-from neonish.data.files import warn
+from neonish.data.files import files_read, note_read, warn
 from neonish.data.folders import read_class_files, read_path
 from neonish.data.labels import encode_labels
 from neonish.data.options import Options
 from neonish.data.origin import Origin
-from neonish.data.pictures import DecodedRows
+from neonish.data.pictures import DecodedRows, PictureFiles
 from neonish.data.preprocessing import Preprocessing, fit_scale, fit_shape
 from neonish.data.rows import RowIterator
 from neonish.data.source import PARTS, Heading, Source
-from neonish.data.splitting import Sides, Split, checksums, hold_out, repeat_by_chance
+from neonish.data.splitting import Sides, Split, copies_of_training, hold_out
 
 PathLike = str | os.PathLike[str]
 #: Sets whose rows never change. They are split by position, as in the published results.
@@ -122,8 +122,10 @@ def load(
     name, source = read_source(data, data_dir, chosen, heading)
     chosen = chosen.or_else(source.defaults)
     names, targets = encode_labels(name, source, known.get("classes"), chosen.regression)
-    sides = _hold_out(name, source, targets["train"], chosen, known)
     selection = {part: (part, np.arange(len(y))) for part, y in targets.items()}
+    if name not in CATALOG:
+        _leave_out_copies(name, source, selection)
+    sides = _hold_out(name, source, targets["train"], chosen, known)
     if sides and sides.is_held.any():
         selection["train"] = "train", np.flatnonzero(~sides.is_held)
         selection["validation"] = "train", np.flatnonzero(sides.is_held)
@@ -134,8 +136,6 @@ def load(
         prepared[part] = samples.cached() if isinstance(samples, DecodedRows) else samples, lengths
     if not trained:
         plan = fit_scale(plan, prepared["train"][0], selection["train"][1], chosen.standardize)
-        if name not in CATALOG and isinstance(prepared["train"][0], np.ndarray):
-            _warn_of_copies(name, source)
 
     def iterator(role: str) -> Any:
         if role not in selection:
@@ -173,6 +173,7 @@ def load(
         record = loaded.metadata if part == "train" else loaded.metadata | {"split": None}
         served._origin = Origin(record, partial(again, role, part), known.get("split"))
         served._sources = [] if name in CATALOG else np.ravel(anchored).tolist()
+        served._files = source.files
     return loaded
 
 
@@ -215,6 +216,16 @@ def read_source(
     like: Heading | None = None,
 ) -> tuple[str, Source]:
     """A known name wins over a path that is spelled the same: write `./mnist` for that."""
+    with files_read() as files:
+        name, source = _read_named(data, data_dir, options, like)
+        for part in source.parts.values():
+            note_read(*part.inputs.paths if isinstance(part.inputs, PictureFiles) else ())
+    return name, replace(source, files=files)
+
+
+def _read_named(
+    data: Any, data_dir: PathLike | None, options: Options, like: Heading | None
+) -> tuple[str, Source]:
     if isinstance(data, str) and data in CATALOG:
         return data, CATALOG[data](data_folder(data_dir), options)
     if not isinstance(data, (str, os.PathLike)):
@@ -258,13 +269,13 @@ def _hold_out(
     return sides
 
 
-def _warn_of_copies(name: str, source: Source) -> None:
-    """The parts that a data set comes with are its owner's to change."""
-    inputs = source.parts["train"].inputs
-    others = {part: content for part, content in source.parts.items() if part != "train"}
-    if not others or repeat_by_chance(inputs, trained := checksums(inputs)):
-        return
-    for part, content in others.items():
-        found = np.isin(checksums(content.inputs), trained)
-        if found.sum() > 10 * len(found) * len(trained) / 2**32:  # more than checksums collide
-            warn(f"{name}: {found.sum():,} of {len(found):,} {part} samples are also in train")
+def _leave_out_copies(name: str, source: Source, selection: dict[str, Any]) -> None:
+    """A score on samples that were trained on says nothing of new ones."""
+    for part in [part for part in source.parts if part != "train"]:
+        is_copy = copies_of_training(source.parts["train"], source.parts[part])
+        if is_copy.any():
+            counts = f"{is_copy.sum():,} of {len(is_copy):,}"
+            warn(f"{name}: left out {counts} {part} samples, which are also in train")
+            selection[part] = part, np.flatnonzero(~is_copy)
+        if is_copy.all():
+            del source.parts[part], selection[part]

@@ -22,6 +22,7 @@ class Part:
     inputs: Any  # `Rows` of numbers, `Pictures`, a `Table` of features, or a list of texts
     labels: Any  # an array of numbers or a list of texts; None if there are none
     groups: Any = None
+    checksums: Any = None  # of the samples, once they have been computed
 
 
 class Heading(NamedTuple):
@@ -52,6 +53,7 @@ class Source:
     defaults: dict[str, Any] = field(default_factory=dict)  # for the options that were not given
     note: str = ""  # what the user should be told about how it was read
     heading: Heading | None = None  # if it was read from a table
+    files: Sequence[str] = ()  # those that it was read from, or has still to read
 
 
 def words(name: str) -> list[str]:

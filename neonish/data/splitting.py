@@ -74,7 +74,7 @@ def hold_out(
         earlier: the split of a trained model. It is kept if these are its samples.
         by_position: draw the rows by their numbers, for data that does not change.
     """
-    samples, labels = checksums(part.inputs), targets if targets.ndim == 1 else None
+    samples, labels = _checksums_of(part), targets if targets.ndim == 1 else None
     witnesses = np.unique(samples)[-WITNESSES:]
     share = usual_share if options.validation is None else float(options.validation)
     chosen = Split(share, options.split_seed or 0, options.group, False, [], witnesses.tolist())
@@ -103,6 +103,20 @@ def hold_out(
     absent = np.setdiff1d(np.array(chosen.exceptions, np.uint32), keys)
     exceptions = np.union1d(absent, keys[is_held != is_low]).tolist()
     return Sides(is_held, replace(chosen, exceptions=exceptions), seen)
+
+
+def copies_of_training(train: Part, other: Part) -> np.ndarray:
+    """For each sample of `other`: is it a copy of one in `train`?"""
+    trained = _checksums_of(train)
+    found = np.isin(_checksums_of(other), trained)
+    collisions = len(found) * len(trained) / 2**32
+    return found & (found.sum() > 10 * collisions and not repeat_by_chance(train.inputs, trained))
+
+
+def _checksums_of(part: Part) -> np.ndarray:
+    if part.checksums is None:
+        part.checksums = checksums(part.inputs)
+    return part.checksums
 
 
 def _shares_samples(earlier: Split, samples: np.ndarray) -> bool:

@@ -27,8 +27,9 @@ from neonish.distributed.shards import any_sharded
 from neonish.formats.checkpoint import Checkpoint, stored_graph
 from neonish.formats.neon_pickle import description_of
 from neonish.layers import GeneralizedCost, Layer, Sequential
-from neonish.layers.base import name_layers, streaming, without_initial_values
+from neonish.layers.base import name_layers, streaming
 from neonish.layers.describe import describe
+from neonish.layers.initial_values import without_initial_values
 from neonish.models import state
 from neonish.models.files import NeonModel, open_saved
 from neonish.models.summary import Summary, summarise, trace_sample
@@ -193,7 +194,7 @@ class Model(Layer):
 
     def __setstate__(self, kept: dict[str, Any]) -> None:
         for param, entry in kept.pop("_entries"):
-            vars(entry_of(param)).update(loaded=dict(entry.loaded), used=dict(entry.used))
+            vars(entry_of(param)).update({name: held.copy() for name, held in vars(entry).items()})
         vars(self).update(kept)
 
     def __str__(self) -> str:

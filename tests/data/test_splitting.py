@@ -70,11 +70,14 @@ def test_rows_that_must_repeat_are_no_copies(tmp_path):
     assert len(samples(data.train)) == 6 and data.validation.ndata == 60
 
 
-def test_copies_in_a_given_test_part_are_counted(tmp_path):
+def test_copies_of_training_samples_leave_a_given_part(tmp_path):
     table(tmp_path, ROWS[:100], name="train.csv")
     table(tmp_path, ROWS[97:120], name="test.csv")
-    with pytest.warns(DataWarning, match="3 of 23 test samples are also in train"):
-        load(tmp_path)
+    table(tmp_path, ROWS[:5], name="val.csv")
+    with pytest.warns(DataWarning, match="left out (3 of 23 test|5 of 5 validation) samples"):
+        data = load(tmp_path)
+    assert (data.train.ndata, data.validation.ndata, data.test.ndata) == (90, 10, 20)
+    assert not set(samples(data.train)) & {*samples(data.test), *samples(data.validation)}
 
 
 CHANGES = {

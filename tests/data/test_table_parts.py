@@ -5,10 +5,11 @@ import pytest
 from neonish.data import DataWarning, load
 
 ROWS = [(i, i % 3, "ab"[i % 2]) for i in range(20)]
+NEW_ROWS = [(x + 20, z, kind) for x, z, kind in ROWS]
 
 
-def write(path, header, columns):
-    lines = [",".join(str(row[column]) for column in columns) for row in ROWS]
+def write(path, header, columns, rows=ROWS):
+    lines = [",".join(str(row[column]) for column in columns) for row in rows]
     path.write_text("\n".join([header, *lines]).lstrip() + "\n")
 
 
@@ -35,11 +36,11 @@ def test_a_test_table_without_the_labels_is_left_out(tmp_path, train, test, opti
 )
 def test_a_test_table_may_move_or_rename_its_labels(cpu, tmp_path, test):
     write(tmp_path / "train.csv", "x,z,kind", [0, 1, 2])
-    write(tmp_path / "test.csv", *test)
+    write(tmp_path / "test.csv", *test, NEW_ROWS)
     data = load(tmp_path, standardize="none")
     ((x, labels),) = data.test.batches()
     assert data.classes == ["a", "b"] and labels.tolist() == [0, 1] * 10
-    assert x.tolist() == [[row[0], row[1]] for row in ROWS]
+    assert x.tolist() == [[row[0], row[1]] for row in NEW_ROWS]
 
 
 def test_a_second_header_is_no_sample_in_a_table_of_words(tmp_path):
