@@ -10,7 +10,7 @@ from typing import Any
 from neonish.cli.options import names, path, spare_data, whole_number
 from neonish.data import LoadedData, load
 from neonish.data.catalog import CATALOG
-from neonish.data.decode import INTERPOLATIONS
+from neonish.data.decode import CROP_MODES, INTERPOLATIONS
 from neonish.data.options import Options
 from neonish.data.transform import STANDARDIZATIONS
 from neonish.outputs import Input
@@ -122,6 +122,17 @@ def add_source_options(add: Any) -> None:
         type=whole_number(1),
         metavar="SIDE",
         help="scale the shorter side to this and take a window, rather than stretch the image",
+    )
+    add(
+        "--crop-mode",
+        choices=CROP_MODES,
+        help="with --resize: keep the middle (default), stretch the image, or pad it",
+    )
+    add(
+        "--frames",
+        type=whole_number(1),
+        metavar="N",
+        help="stack the first N pages or frames of each image as channels",
     )
     add("--interpolation", choices=INTERPOLATIONS, help="for resizing (default: bilinear)")
     add("--channels", type=int, choices=(1, 3), help="make the images grey, or colour")

@@ -10,7 +10,7 @@ from typing import Any
 
 from neonish.data import limits
 from neonish.data.augment import Augmentation
-from neonish.data.decode import INTERPOLATIONS
+from neonish.data.decode import CROP_MODES, INTERPOLATIONS
 from neonish.data.iterator import check_whole
 
 
@@ -33,8 +33,10 @@ class Options:
     image_size: Any = None
     fallback_size: Any = None
     resize: int | None = None
+    crop_mode: str | None = None
     interpolation: str | None = None
     channels: int | None = None
+    frames: int | None = None
     boxes: bool = True
     augment: Augmentation | str | None = None
     standardize: Any = None
@@ -50,12 +52,13 @@ class Options:
         for name, least in (("split_seed", 0), ("max_length", 1), ("vocabulary_size", 3)):
             check_whole(name, getattr(self, name), least)
         choices = {"decimal": (".", ","), "channels": (1, 3), "interpolation": INTERPOLATIONS}
-        for name, allowed in choices.items():
+        for name, allowed in (choices | {"crop_mode": CROP_MODES}).items():
             if getattr(self, name) not in (None, *allowed):
                 listed = " or ".join(map(repr, allowed))
                 raise ValueError(f"{name} is {listed}, not {getattr(self, name)!r}")
         for name in ("image_size", "fallback_size"):
             object.__setattr__(self, name, parse_size(getattr(self, name), name))
+        check_whole("frames", self.frames, 1)
         check_whole("resize", self.resize, 1)
         parse_size(self.resize, "resize")
         for name in ("features", "ignore"):

@@ -13,7 +13,7 @@ import numpy as np
 from neonish.data import limits, ranges
 from neonish.data.array_files import MappedRows
 from neonish.data.augment import Augmentation
-from neonish.data.decode import Geometry, probe
+from neonish.data.decode import Geometry, peak, probe
 from neonish.data.features import encode_features, find_categories
 from neonish.data.files import warn
 from neonish.data.options import Options
@@ -21,7 +21,7 @@ from neonish.data.pictures import DecodedRows, Pictures, ResizedRows
 from neonish.data.rows import Rows
 from neonish.data.source import Heading, Source
 from neonish.data.tables import Table
-from neonish.data.transform import Transform, fit_standardization
+from neonish.data.transform import IMAGENET, Transform, fit_standardization
 from neonish.data.vocabulary import TokenRows, Vocabulary
 
 VERSION = 2
@@ -57,6 +57,10 @@ class Preprocessing:
     text_column: str | None = None
     decimal: str | None = None
     encoding: str | None = None
+    crop_mode: str = "center"  # with `resize`
+    border: list[int] = field(default_factory=list)  # this and the next two: see `Geometry`
+    frames: int | None = None
+    full_scale: float | None = None
     version: int = VERSION
 
     def to_json(self) -> dict[str, Any]:
@@ -103,7 +107,9 @@ class Preprocessing:
     def geometry(self) -> Geometry:
         channels, height, width = self.shape
         sides = (self.resize or height, self.resize or width)
-        return Geometry(channels, *sides, bool(self.resize), self.interpolation)
+        keep_aspect = bool(self.resize) and self.crop_mode != "squash"
+        decoding = tuple(self.border), self.frames, self.full_scale, self.version
+        return Geometry(channels, *sides, keep_aspect, self.interpolation, *decoding)
 
     def rows(
         self, inputs: Any, workers: int | None = None, where: str = "the data"
@@ -208,7 +214,7 @@ def _fit_inputs(source: Source, rows: np.ndarray, options: Options) -> Preproces
     inputs = source.parts["train"].inputs
     if isinstance(inputs, Pictures) or len(getattr(inputs, "shape", ())) == 4:
         return _fit_images(source, rows, options)
-    for name in ("image_size", "resize", "channels", "augment"):
+    for name in ("image_size", "resize", "crop_mode", "channels", "frames", "augment"):
         if getattr(options, name) not in (None, "", "none"):
             raise ValueError(f"{name} is for images, and this data has none")
     if isinstance(inputs, list):
@@ -242,25 +248,53 @@ def _fit_images(source: Source, rows: np.ndarray, options: Options) -> Preproces
     size, white, boxed = options.image_size, source.white, source.cropped
     if options.resize and not size:
         size = (max(options.resize * 7 // 8, 1),) * 2
+    if options.crop_mode and not options.resize:
+        raise ValueError("crop_mode says how resize treats other aspect ratios; give resize too")
+    peaks: list[float | None] = []
     if isinstance(inputs, Pictures):
-        shapes = {probe(*inputs.encoded(row)) for row in _spread(rows, PROBED_IMAGES)[:, None]}
+        shapes = set()
+        for row in _spread(rows, PROBED_IMAGES)[:, None]:
+            (picture,) = inputs.encoded(row)
+            shapes.add(probe(picture))
+            peaks.append(peak(picture, options.frames))
         channels, sizes = max(shapes)[0], {shape[1:] for shape in shapes}
         white, has_boxes = 255, options.boxes and inputs.boxes is not None
         if len(sizes) == 1 and max(*sizes) <= LARGEST_KEPT_SIDE and not has_boxes:
             size = size or sizes.pop()
         size, boxed = size or options.fallback_size or (USUAL_SIDE,) * 2, boxed or has_boxes
+    elif options.frames:
+        raise ValueError("frames is for image files, and this data has arrays")
     else:
         channels, size = inputs.shape[1], size or inputs.shape[2:]
         white = white or _white(inputs[_spread(rows, PROBED_IMAGES)])
     _check_window(options.resize, size)
     return Preprocessing(
         "image",
-        (options.channels or channels, *size),
+        ((options.channels or channels) * (options.frames or 1), *size),
         white=white,
         resize=options.resize,
         interpolation=options.interpolation or "bilinear",
         crop_to_box=boxed,
+        crop_mode=options.crop_mode or "center",
+        border=_border(options.standardize, white) if options.crop_mode == "border" else [],
+        frames=options.frames,
+        full_scale=_full_scale(peaks),
     )
+
+
+def _border(standardize: Any, white: float | None) -> list[int]:
+    """As in timm it is the mean colour, if that is given. Otherwise it is black."""
+    given = IMAGENET if isinstance(standardize, str) and standardize == "imagenet" else standardize
+    mean = 0 if given is None or isinstance(given, str) else given[0]
+    return [round(value * (white or 1)) for value in np.ravel(mean).tolist()]
+
+
+def _full_scale(peaks: list[float | None]) -> float | None:
+    """The power of two that holds the brightest pixel: 1/16 for 12 bits in files of 16."""
+    if all(share is None for share in peaks):
+        return None
+    brightest = max(1 if share is None else share for share in peaks)
+    return 2.0 ** math.ceil(math.log2(brightest or 1))
 
 
 def _check_window(resize: int | None, size: tuple[int, ...]) -> None:
