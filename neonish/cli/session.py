@@ -128,9 +128,11 @@ def load_data(
     """The data of --data, prepared as that of a model with the metadata `trained` was."""
     if _is_language_model(trained.get("run", {}).get("model") or getattr(args, "model", None)):
         return load_characters(args.data, WORKLOADS["gpt-mini"].in_shape[0], wanted, trained)
-    return load(
+    data = load(
         args.data or "digits", args.data_dir, workers=args.data_workers, like=trained, **wanted
     )
+    options.spare_data(args, data.train)
+    return data
 
 
 def _starts_anew(

@@ -54,12 +54,13 @@ def pack(
     """
     chosen = Options.of(options | {"encoding": text_encoding})
     reshapes = bool(chosen.image_size or chosen.resize or chosen.channels)
-    if os.path.exists(data) and os.path.exists(path) and os.path.samefile(data, path):
-        raise ValueError(f"pack would overwrite its own input, {path}")
     try:
         name, source = read_source(data, data_dir, chosen)
     except WrongEncoding as error:
         raise WrongEncoding(str(error).replace("with --encoding", "with --text-encoding")) from None
+    read = filter(os.path.exists, [data, *source.files]) if os.path.exists(path) else ()
+    if any(os.path.samefile(file, path) for file in read):
+        raise ValueError(f"pack would overwrite its own input, {path}")
     chosen = chosen.or_else(source.defaults)
     classes, labels = encode_labels(name, source, regression=False)
     plan = fit_shape(source, np.arange(len(labels["train"])), chosen)
