@@ -8,12 +8,20 @@ from typing import Any, NamedTuple
 
 from neonish import ops
 from neonish.core import tree
+from neonish.core.context import scoped
 from neonish.core.sequences import Sequences
 from neonish.core.tensor import Tensor
+from neonish.ops.indexing import require_all
 from neonish.ops.operands import Operand, as_tensor, is_float, refuse
 from neonish.ops.sequences import real_steps, with_lengths, without_padding
 
 _LOGIT_OF_ZERO = -1e4
+_ADDITIVE_WITHIN = 1e-3  # far above float32's rounding in a sum
+_SMALL = 1e-3  # a row's value, against which totals that cancel to 0 are judged
+_NOT_ADDITIVE = (
+    "its result is no mean over the rows, so padded or masked rows cannot be taken out of it; "
+    "return a value for each row, which in a sequence is each step"
+)
 
 
 def aligned(who: str, y: Operand, t: Operand) -> tuple[Tensor, Tensor]:
@@ -102,7 +110,8 @@ class Scored(NamedTuple):
         """For each tensor that `function(y, t)` returns, its sum over the rows that count.
 
         A tensor without axes is a mean over the rows. If the rows cannot be told apart in it, those
-        that do not count are all given one constant value, whose share is then taken off.
+        that do not count are all given one constant value, whose share is then taken off. That
+        holds only if the totals of two sets of rows add up to the total of both, which is checked.
         """
         y, real, rows = self.y, self.real, math.prod(self.y.shape[:-1])
 
@@ -119,7 +128,7 @@ class Scored(NamedTuple):
                     )
             return found
 
-        def total(value: Tensor) -> Tensor:
+        def total(value: Tensor, rows: int = rows) -> Tensor:
             return value.sum() if value.ndim else value * rows
 
         values = results(y, self.t)
@@ -130,18 +139,32 @@ class Scored(NamedTuple):
             return [ops.where(mask, v, 0).sum() for mask, v in zip(masks, values, strict=True)]
         mixed, blank = (results(*self._blanked(keep)) for keep in (real, real & False))
         share = 1 - self.counted() / rows
+        with scoped(recording=False):
+            try:
+                joined = results(*self._blanked(real, real & False))
+            except ValueError as error:
+                raise refuse(who, f"{_NOT_ADDITIVE} ({error})") from error
+            for both, one, other in zip(joined, mixed, blank, strict=True):
+                gap = total(both, 2 * rows) - total(one) - total(other)
+                bound = _ADDITIVE_WITHIN * (total(abs(one)) + total(abs(other)) + rows * _SMALL)
+                require_all(who, ~((abs(gap) > bound) & (share > 0)), _NOT_ADDITIVE)
         surplus = (ops.detach(total(value)) * share for value in blank)
         return [
             total(value) - ops.where(ops.all_finite(extra), extra, 0)
             for value, extra in zip(mixed, surplus, strict=True)
         ]
 
-    def _blanked(self, keep: Tensor) -> tuple[Tensor, Tensor]:
-        keep = keep[..., None]
-        y = ops.where(keep, self.y, _harmless(self.y) if self.mask is None else 0)
+    def _blanked(self, *keeps: Tensor) -> tuple[Tensor, Tensor]:
+        """Outputs and targets whose other rows are constant: for each mask, end to end."""
+
+        def blanked(x: Tensor, value: float) -> Tensor:
+            each = [ops.where(keep[..., None], x, value) for keep in keeps]
+            return ops.concatenate(each, x.ndim - 2) if each[1:] else each[0]
+
+        y = blanked(self.y, _harmless(self.y) if self.mask is None else 0)
         if self.y.logits:
-            y.logits = self.y.logits[0], ops.where(keep, self.y.logits[1], 0)
-        return y, ops.where(keep, self.t, 0)
+            y.logits = self.y.logits[0], blanked(self.y.logits[1], 0)
+        return y, blanked(self.t, 0)
 
 
 def _harmless(y: Tensor) -> float:

@@ -142,6 +142,22 @@ def test_no_form_of_cost_charges_for_steps_that_do_not_count(cpu, form, by):
     assert not gradient[~real].any()
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda y, t: ((y - t) ** 2).sum(),
+        lambda y, t: ops.sqrt(((y - t) ** 2).mean()),
+        lambda y, t: ((y - t) ** 2).mean((1, 2)),
+        lambda y, t: ((y - t) ** 2 * np.arange(3.0)[:, None]).mean(),
+    ],
+    ids=["sum", "root", "each sample's mean", "weighted steps"],
+)
+def test_a_cost_that_padding_would_change_is_refused(cpu, function):
+    t = Sequences(normal(2, 3, 2, seed=1), np.array([3, 1]))
+    with pytest.raises(ValueError, match="no mean over the rows"):
+        GeneralizedCost(function)(cpu.array(normal(2, 3, 2)), t)
+
+
 @pytest.mark.parametrize("metric", [Accuracy(), LogLoss(), PrecisionRecall(3)], ids=repr)
 def test_metrics_leave_out_what_the_mask_does(backend, metric):
     x, labels = normal(4, 5, 3), np.arange(20).reshape(4, 5) % 3
