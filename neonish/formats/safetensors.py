@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -39,6 +40,11 @@ def read_safetensors(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
 
 def write_safetensors(path: str | os.PathLike[str], arrays: Mapping[str, np.ndarray]) -> None:
     library = require_extra("safetensors.numpy", "pretrained", "writing safetensors")
-    data = library.save({name: np.asarray(array, order="C") for name, array in arrays.items()})
+    contiguous = {name: np.asarray(array, order="C") for name, array in arrays.items()}
     with replacing(path) as temporary:
-        temporary.write_bytes(data)
+        mode = temporary.stat().st_mode
+        try:
+            library.save_file(contiguous, temporary)
+        except sys.modules["safetensors"].SafetensorError as error:
+            raise OSError(f"cannot write {path}: {error}") from None
+        temporary.chmod(mode)  # safetensors 0.8 puts a private file in its place

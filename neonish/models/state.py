@@ -86,8 +86,14 @@ def load_state_dict(
 
 
 def save_safetensors(model: Model, path: str | os.PathLike[str]) -> None:
-    """Write the `state_dict` to a safetensors file."""
-    write_safetensors(path, state_dict(model))
+    """Write the `state_dict` to a safetensors file. Weights in host memory are not copied."""
+
+    def values(tensor: Tensor) -> np.ndarray:
+        if tensor.whole_shape is not None:
+            return whole(tensor)
+        return tensor.backend.borrow(tensor.buffer, tensor.value, tensor.layout)
+
+    write_safetensors(path, {name: values(tensor) for name, tensor in _weights(model).items()})
 
 
 def _out_of_range(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
