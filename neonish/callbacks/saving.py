@@ -16,11 +16,11 @@ from neonish.callbacks.base import Callback, Frequency
 from neonish.callbacks.evaluation import LossWatcher
 from neonish.callbacks.files import CHECKPOINT, RunFile, adopt, is_earlier_state, recorded_costs
 from neonish.core.workers import world
+from neonish.distributed.replicas import gather_carried_state
 from neonish.formats.atomic import replacing
 from neonish.formats.checkpoint import Checkpoint
 from neonish.formats.checkpoint.saving import plain_metadata
 from neonish.outputs import real
-from neonish.training.loop import gather_carried_state
 
 if TYPE_CHECKING:
     from neonish.models.model import Model
@@ -76,7 +76,7 @@ class SerializeModelCallback(Callback):
     def on_minibatch_end(
         self, callback_data: h5py.File, model: Model, epoch: int, minibatch: int
     ) -> None:
-        gather_carried_state(model)
+        gather_carried_state(model.walk())
         model.save_params(self.save_path)
 
     def on_epoch_end(self, callback_data: h5py.File, model: Model, epoch: int) -> None:

@@ -36,6 +36,7 @@ from neonish.distributed import launch
 from neonish.models import Model
 from neonish.models.workloads import WORKLOADS
 from neonish.outputs import claim_together
+from neonish.training.position import identify
 from neonish.transforms import Misclassification
 
 
@@ -286,11 +287,14 @@ def _train(
     args: argparse.Namespace, session: Session, callbacks: stock.Callbacks
 ) -> dict[str, Any]:
     model, started = session.model, time.perf_counter()
+    # The session has found that a finished run is asked for nothing new; `fit` cannot always tell.
+    is_done = args.epochs <= model.epoch_index
+    is_done = is_done and identify(session.data.train) not in model.journal.requests
     history = model.fit(
         session.data.train,
         session.cost,
         session.optimizer,
-        args.epochs,
+        0 if is_done else args.epochs,
         callbacks,
         audit=not args.no_audit,
         on_fault=args.on_fault,

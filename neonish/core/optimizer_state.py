@@ -7,6 +7,7 @@ here lists, for each parameter, the states that were last used and those that wa
 
 from __future__ import annotations
 
+import itertools
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -17,6 +18,16 @@ if TYPE_CHECKING:
     from neonish.core.tensor import Tensor
 
 T = TypeVar("T")
+
+#: What each of neon's optimizers kept for a parameter, in order, by the names that it has here.
+STATE_NAMES = {
+    "GradientDescentMomentum": ("velocity",),
+    "RMSProp": ("mean_square",),
+    "Adagrad": ("sum_square",),
+    "Adam": ("m", "v"),
+    "Adadelta": ("mean_square", "mean_square_step"),  # its third is scratch
+}
+_serial_numbers = itertools.count()
 
 
 class ByTensor(Generic[T]):
@@ -56,14 +67,42 @@ class State:
 
     record: Record
     tensors: dict[str, Tensor] = field(default_factory=dict)
+    #: Rises in the order in which optimizers first meet the parameter.
+    serial: int = field(default_factory=_serial_numbers.__next__)
+    #: Has another optimizer of this kind updated the parameter since this one began?
+    has_rival: bool = False
+    #: Of a loaded state: the optimizers that have taken another one of the same file.
+    not_for: list[Record] = field(default_factory=list)
 
 
 @dataclass
 class Entry:
-    """A parameter's states, each by the kind of its optimizer."""
+    """A parameter's states: those that wait for an optimizer, and those that are in use."""
 
-    loaded: dict[str | None, State] = field(default_factory=dict)
-    used: dict[str | None, State] = field(default_factory=dict)
+    loaded: list[State] = field(default_factory=list)
+    used: list[State] = field(default_factory=list)
+
+    def use(self, state: State) -> None:
+        """A new optimizer replaces those of its kind. One that comes back alternates with them."""
+        if state in self.used:
+            return
+        if not state.has_rival:
+            for other in self.used:
+                other.has_rival |= other.record.kind == state.record.kind
+            self.used = [other for other in self.used if other.record.kind != state.record.kind]
+        self.used = sorted([*self.used, state], key=lambda one: one.serial)
+
+    def take(self, kinds: Iterable[str | None], taker: Record) -> State | None:
+        """Give away the first loaded state of the first of `kinds` that there is."""
+        for kind in kinds:
+            if found := [
+                s for s in self.loaded if s.record.kind == kind and taker not in s.not_for
+            ]:
+                self.loaded.remove(found[0])
+                for other in found[1:]:
+                    other.not_for.append(taker)
+                return found[0]
+        return None
 
 
 _index: ByTensor[Entry] = ByTensor()
@@ -76,29 +115,35 @@ def entry_of(param: Tensor) -> Entry:
 
 
 def states_of(param: Tensor) -> list[State]:
-    """What a checkpoint keeps for `param`: the latest state of each kind of optimizer."""
+    """What a checkpoint keeps for `param`."""
     entry = _index.get(param)
-    return list((entry.loaded | entry.used).values()) if entry else []
+    return entry.used + entry.loaded if entry else []
 
 
 def state_of(param: Tensor) -> dict[str, Tensor]:
-    """The tensors of `states_of`, by name."""
-    return {name: tensor for state in states_of(param) for name, tensor in state.tensors.items()}
+    """The tensors of `states_of`, by name. A name that comes again is numbered."""
+    found: dict[str, Tensor] = {}
+    for number, state in enumerate(states_of(param), start=1):
+        for name, tensor in state.tensors.items():
+            found[f"{name}#{number}" if name in found else name] = tensor
+    return found
 
 
 def offer(param: Tensor, *states: State) -> None:
-    """Leave states from a file for the first optimizer of each one's kind that meets `param`.
+    """Leave states from a file for the optimizers of their kinds, in the order of meeting `param`.
 
-    If the file had none, that optimizer starts afresh.
+    If the file had none, the first optimizer starts afresh.
     """
-    _index[param] = Entry({state.record.kind: state for state in states or [State(Record())]})
+    for state in states:
+        state.has_rival = sum(other.record.kind == state.record.kind for other in states) > 1
+    _index[param] = Entry(list(states or [State(Record())]))
     param.revise()  # a compiled step holds the tensors that these replace
 
 
 @contextmanager
 def undoing_states(params: Iterable[Tensor]) -> Iterator[None]:
     """After a trial run, the same states are saved with `params`, or wait for an optimizer."""
-    before = {p: Entry(dict(entry_of(p).loaded), dict(entry_of(p).used)) for p in params}
+    before = {p: Entry(list(entry_of(p).loaded), list(entry_of(p).used)) for p in params}
     try:
         yield
     finally:

@@ -8,6 +8,8 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
+from neonish.core import tree
+from neonish.data.iterables import IterableIterator
 from neonish.data.iterator import DataIterator
 from neonish.data.rows import RowIterator
 from neonish.data.text import Text
@@ -24,6 +26,17 @@ def digest(data: DataIterator) -> str:
     if isinstance(data, RowIterator):
         return _hashed(_sampled_rows(data))
     return _hashed([data.X.reshape(-1)[:_SAMPLED_VALUES]]) if isinstance(data, Text) else ""
+
+
+def first_batch_digest(data: DataIterator) -> str:
+    """A hash for data that has no `digest`. Shuffling can give the same data another one."""
+    if isinstance(data, IterableIterator):
+        return _hashed(tree.flatten(data._first)[0])
+    batches = iter(data.batches())
+    try:
+        return _hashed(tree.flatten(tuple(next(batches, ())))[0])
+    finally:
+        getattr(batches, "close", lambda: None)()
 
 
 def _sampled_rows(data: RowIterator) -> Iterator[np.ndarray]:

@@ -48,6 +48,9 @@ class HDF5Iterator(RowIterator):
         super().__init__(inputs, targets, nclass, name=name, **options)
         self._sources = [os.path.abspath(self.hdf_file.filename)]
 
+    def allocate(self) -> None:
+        """neon's call before the first batch. Each batch gets its memory as it is read."""
+
     def cleanup(self) -> None:
         """Close the file."""
         self.hdf_file.close()

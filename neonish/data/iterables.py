@@ -78,7 +78,7 @@ class IterableIterator(DataIterator):
             raise ValueError(f"the {type(source).__name__} that was given as data has no batches")
         # Only an iterator cannot be asked again for the batch that shows the shapes.
         self._opened: Iterator[Any] | None = None
-        x, t = self._batch(first, 0)
+        x, t = self._first = self._batch(first, 0)
         if isinstance(source, Iterator) and not hasattr(source, "reset"):
             self._opened = itertools.chain([(x, t)], items)
         self.shape = list(map(_sample_shape, x)) if isinstance(x, list) else _sample_shape(x)

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from neonish.aliases import neon_names
-from neonish.data.files import reading
+from neonish.core.context import find_backend
+from neonish.data import limits
+from neonish.data.files import open_bytes, reading
 from neonish.formats import pickles
 
-__all__ = ["clean_string", "get_paddedXY", "pad_data", "pad_sentences"]
+__all__ = ["clean_string", "get_google_word2vec_W", "get_paddedXY", "pad_data", "pad_sentences"]
 
 Pair = tuple[np.ndarray, np.ndarray]
 
@@ -88,6 +92,33 @@ def pad_data(
         )
         middle = int(len(X) * (1 - test_split))
         return (X[:middle], y[:middle]), (X[middle:], y[middle:]), int(y.max()) + 1
+
+
+def get_google_word2vec_W(
+    fname: str | os.PathLike[str],
+    vocab: Mapping[Any, int],
+    vocab_size: int = 1_000_000,
+    index_from: int = 3,
+) -> tuple[np.ndarray, int, int]:
+    """A table of embeddings from a binary word2vec file, its width, and its number of rows.
+
+    A word, as text or bytes, has the row `vocab[word] + index_from`. Rows that the file has no
+    vector for are uniform within 0.25 of 0, from the backend's seed.
+    """
+    ids = {w.encode() if isinstance(w, str) else w: n + index_from for w, n in vocab.items()}
+    rows, backend = min(len(vocab) + index_from, vocab_size), find_backend()
+    path = Path(fname).expanduser()
+    with reading(path, ValueError), open_bytes(path) as file:
+        count, width = map(int, file.readline(100).split())
+        limits.check_declared("the table", (rows, width), 8)
+        table = (backend.rng if backend else np.random).uniform(-0.25, 0.25, (rows, width))
+        for number in range(count):
+            word = b"".join(itertools.takewhile(b" ".__ne__, iter(lambda: file.read(1), b"")))
+            if len(vector := file.read(4 * width)) != 4 * width:
+                raise ValueError(f"it ends after {number:,} of {count:,} words")
+            if (row := ids.get(word.lstrip(b"\n"), rows)) < rows:
+                table[row] = np.frombuffer(vector, "<f4")
+    return table, width, rows
 
 
 __getattr__ = neon_names(__name__)

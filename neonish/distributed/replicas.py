@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from neonish.core import tree
-from neonish.core.optimizer_state import state_of
+from neonish.core.optimizer_state import ByTensor, state_of
 from neonish.core.tensor import Tensor
 from neonish.core.workers import WorkerError, team, world
 from neonish.data.digest import digest
@@ -26,6 +26,8 @@ LEAST_STEPS_BETWEEN_CHECKS = 200
 #: A check reads every weight, so larger models are checked less often: as if each step read this.
 BYTES_CHECKED_PER_STEP = 1 << 16
 
+_carried: ByTensor[np.ndarray] = ByTensor()
+
 
 def shared_tensors(net: Layer) -> list[Tensor]:
     """The parameters and state of `net`, but for what belongs to the rows of a batch."""
@@ -36,6 +38,35 @@ def shared_tensors(net: Layer) -> list[Tensor]:
         if name not in layer.per_row_state
     )
     return list(dict.fromkeys(found))
+
+
+def statistic_weights(layers: Iterable[Layer]) -> dict[Tensor, Tensor | float]:
+    """For the running statistics that do not go by the workers' samples, what they go by."""
+    return {key: weight for layer in layers for key, weight in layer._statistic_weights().items()}
+
+
+def gather_carried_state(layers: Iterable[Layer]) -> None:
+    """Give checkpoints all workers' rows of the recurrent state. Every rank must call this."""
+    if world().size == 1:
+        return
+    own = {
+        (position, name): tensor
+        for position, layer in enumerate(layers)
+        for name, tensor in layer.tensors().items()
+        if name in layer.per_row_state
+    }
+    rows = {key: tensor.get() for key, tensor in own.items()}
+    gathered = world().all_gather(rows, "gathering recurrent state")
+    for key, tensor in own.items():
+        _carried[tensor] = np.concatenate([rows[key] for rows in gathered if key in rows])
+
+
+def all_carried_rows(own: Tensor) -> Tensor | np.ndarray | None:
+    """On rank 0: all rows of a carried state, unless it has changed since they were gathered."""
+    if world().size == 1:
+        return own
+    rows = _carried.get(own)
+    return rows if rows is not None and np.array_equal(rows[: len(own)], own.get()) else None
 
 
 def check_replicas(tensors: Any) -> None:

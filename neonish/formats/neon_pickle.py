@@ -11,16 +11,16 @@ import math
 import os
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import neonish
 from neonish import initializers, layers, transforms
 from neonish.aliases import unsupported
-from neonish.core.configurable import Configurable
 from neonish.formats import pickles
 from neonish.formats.damage import most_values
 from neonish.layers import Dropout, Layer, LookupTable, Pooling, Sequential, neon_weights
-from neonish.layers.base import parameters_within
+from neonish.layers.initial_values import parameters_within
 
 Entry = Mapping[str, Any]
 
@@ -235,27 +235,7 @@ def description_of(
 ) -> dict[str, Any]:
     """A model as the dict that neon's files hold: what `build_layers` and `load_weights` read."""
 
-    def described(item: Any, with_weights: bool = False) -> Any:
-        if isinstance(item, list):
-            return [described(part, with_weights) for part in item]
-        if isinstance(item, dict):
-            return {key: described(value) for key, value in item.items()}
-        if not isinstance(item, Configurable):
-            return item
-        given = item.config()
-        config = {k: described(v, with_weights and k == "layers") for k, v in given.items()}
-        entry: dict[str, Any] = {
-            "type": f"{type(item).__module__}.{type(item).__name__}",
-            "config": config,
-        }
-        if "layers" in given:
-            entry["container"] = True
-        if isinstance(item, Layer) and with_weights:
-            entry.update(neon_weights.entry_of(item, keep_states))
-            if "layers" not in given and item.sublayers():  # which it makes by itself
-                entry["sublayers"] = described(item.sublayers(), with_weights)
-        return entry
-
+    described = partial(neon_weights.described, keep_states=keep_states)
     description = {
         "neon_version": f"neonish {neonish.__version__}",
         "backend": {"type": model.be.name, "compat_mode": model.be.compat_mode or "neon"},

@@ -23,10 +23,7 @@ from neonish.core.tensor import Tensor
 from neonish.imperative.hybrid import hybridize
 from neonish.layers import neon_weights
 from neonish.layers.initial_values import as_shape, initial_blocks, write_blocks
-from neonish.layers.initial_values import parameters_within as parameters_within
-from neonish.layers.initial_values import without_initial_values as without_initial_values
 from neonish.layers.members import depth_first, members
-from neonish.layers.members import flattened as flattened
 from neonish.layers.random_streams import separate_streams
 from neonish.ops.operands import as_tensor, backend_of
 from neonish.ops.sequences import with_lengths
@@ -279,6 +276,10 @@ class Layer(Configurable):
                 if name in layer.per_row_state:
                     tensor.set(0)
 
+    def _statistic_weights(self) -> dict[Tensor, Tensor | float]:
+        """What running statistics weigh in the workers' mean, if not each worker's samples."""
+        return {}
+
     def _start_stream(self, stream: Stream) -> None:
         """Forget what was carried through an earlier pass over a continuing stream."""
 
@@ -300,6 +301,10 @@ class Layer(Configurable):
             if tensor.grad_mode
         ]
         return entries[0] if len(entries) == 1 else entries
+
+    def get_params_serialize(self, keep_states: bool = True) -> dict[str, Any]:
+        """This layer's entry in one of neon's files, which `load_weights` takes."""
+        return neon_weights.described(self, True, keep_states)
 
     def neon_matrices(self, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         """Arrays shaped like this layer's tensors, arranged as neon stored them. Provisional."""

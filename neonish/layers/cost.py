@@ -29,6 +29,25 @@ class CostTerms(NamedTuple):
     rows: Tensor | float  # how many that is
     objective: Tensor  # what `fit` differentiates, after dividing it by the number of samples
     parts: tuple[Tensor, ...] = ()  # of a `Multicost`: each cost's own total, for as many rows
+    costs: tuple[CostTerms, ...] = ()  # of a `Multicost`: each cost's own terms
+    weights: tuple[float, ...] = ()  # of those
+
+    def sums(self, weighted: bool = False) -> list[Tensor | float]:
+        """The total and the rows of each cost in turn, since each may count other rows."""
+        found: list[Tensor | float] = []
+        for one, weight in zip(self.costs or [self], self.weights or [1], strict=True):
+            found += [_times(one.total, weight if weighted else 1), one.rows]
+        return found
+
+    def means(self, sums: Sequence[Tensor]) -> list[Tensor]:
+        """From `sums` that have been added up: the cost, and then each part of a `Multicost`."""
+        each = [total / _at_least_one(n) for total, n in zip(sums[::2], sums[1::2], strict=True)]
+        return [_weighted(each, self.weights), *each] if self.costs else each
+
+
+def _weighted(values: Sequence[Tensor], weights: Sequence[float]) -> Tensor:
+    first, *others = map(_times, values, weights)
+    return sum(others, first)
 
 
 def _at_least_one(rows: Tensor | float) -> Tensor | float:
@@ -39,7 +58,7 @@ class GeneralizedCost(Configurable):
     """Applies a cost function: `CrossEntropyMulti()`, say, or any function (y, t) of ops.
 
     That gets outputs and targets of one shape, and returns the cost of each row, or their mean.
-    The padding of sequences does not count.
+    The padding of sequences does not count; any other summary of padded rows is refused.
     """
 
     live_attributes = frozenset({"cost"})
@@ -163,8 +182,10 @@ class Multicost(GeneralizedCost):
         with attributed_to(self.label):
             rescaled = (one.total * (first.rows / _at_least_one(one.rows)) for one in others)
             parts = first.total, *rescaled
-            objective = self._weighted([one.objective for one in each])
-            return CostTerms(self._weighted(parts), first.rows, objective, parts)
+            weights = tuple(self.weights)
+            objective = _weighted([one.objective for one in each], weights)
+            total = _weighted(parts, weights)
+            return CostTerms(total, first.rows, objective, parts, tuple(each), weights)
 
     def _targets(self, t: Any) -> list[Any]:
         is_list = type(t) in (list, tuple)
@@ -174,10 +195,6 @@ class Multicost(GeneralizedCost):
         if len(t) != len(self.costs):
             raise ValueError(f"Multicost has {len(self.costs)} costs for {len(t)} targets")
         return list(t)
-
-    def _weighted(self, values: Sequence[Tensor]) -> Tensor:
-        first, *others = map(_times, values, self.weights)
-        return sum(others, first)
 
 
 def trunk_with_mask(net: Layer, y: Any, t: Any) -> tuple[Any, Any, Any]:

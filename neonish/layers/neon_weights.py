@@ -8,24 +8,17 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
-from neonish.core.optimizer_state import Record, State, offer, state_of
+from neonish.core.configurable import Configurable
+from neonish.core.optimizer_state import STATE_NAMES, Record, State, offer, state_of
 from neonish.core.tensor import Tensor
 
 if TYPE_CHECKING:
     from neonish.layers.base import Layer
 
-#: What each of neon's optimizers kept for a parameter, in order, by the names that it has here.
-STATE_NAMES = {
-    "GradientDescentMomentum": ("velocity",),
-    "RMSProp": ("mean_square",),
-    "Adagrad": ("sum_square",),
-    "Adam": ("m", "v"),
-    "Adadelta": ("mean_square", "mean_square_step"),  # its third is scratch
-}
 _KNOWN_BY_COUNT = {2: "Adam", 3: "Adadelta"}
 
 
@@ -54,6 +47,28 @@ def _weights(layer: Layer) -> dict[str, Tensor]:
         for name, tensor in layer.tensors().items()
         if tensor.dtype.kind == "f" and name not in layer.per_row_state | layer.run_state
     }
+
+
+def described(item: Any, with_weights: bool = False, keep_states: bool = False) -> Any:
+    """An object as {"type", "config"}. The entry of a layer can have its weights too."""
+    if isinstance(item, list):
+        return [described(part, with_weights, keep_states) for part in item]
+    if isinstance(item, dict):
+        return {key: described(value) for key, value in item.items()}
+    if not isinstance(item, Configurable):
+        return item
+    given, kind = item.config(), type(item)
+    config = {
+        k: described(v, with_weights and k == "layers", keep_states) for k, v in given.items()
+    }
+    entry: dict[str, Any] = {"type": f"{kind.__module__}.{kind.__name__}", "config": config}
+    if "layers" in given:
+        entry["container"] = True
+    if with_weights and hasattr(item, "sublayers"):
+        entry.update(entry_of(cast("Layer", item), keep_states))
+        if "layers" not in given and item.sublayers():  # which it makes by itself
+            entry["sublayers"] = described(item.sublayers(), True, keep_states)
+    return entry
 
 
 def entry_of(layer: Layer, keep_states: bool) -> dict[str, Any]:

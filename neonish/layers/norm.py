@@ -11,6 +11,7 @@ from neonish.core.layout import Shape
 from neonish.core.tensor import Tensor
 from neonish.core.workers import world
 from neonish.distributed import norm as across_ranks
+from neonish.distributed.batches import counted, is_idle
 from neonish.layers.base import Layer
 from neonish.ops.operands import floats
 from neonish.ops.sequences import without_padding
@@ -78,7 +79,7 @@ class BatchNorm(Layer):
             inputs = rows, mean, var, self.gamma, self.beta
             y = apply("batch_norm", *inputs, eps=float(self.eps), training=True)
             if len(rows):
-                self._track(mean, var, len(rows))
+                self._track_share(mean, var, len(rows))
         return y.reshape(x.shape)
 
     def _over_real_steps(self, x: Tensor, lengths: Tensor) -> Tensor:
@@ -88,8 +89,18 @@ class BatchNorm(Layer):
         mean = total(without_padding(x, lengths).sum((0, 1))) / count
         centred = without_padding(x - mean, lengths)
         var = total((centred**2).sum((0, 1))) / count
-        self._track(mean, var, steps)
+        (self._track if self.sync else self._track_share)(mean, var, steps)
         return centred * (self.gamma / ops.sqrt(var + self.eps)) + self.beta
+
+    def _track_share(self, mean: Tensor, var: Tensor, rows: Tensor | int) -> None:
+        """For one worker's rows, scaled so that the workers' mean is the global batch's count."""
+        workers = 0 if is_idle() else world().size
+        self._track(counted(mean), counted(var), rows if workers == 1 else rows * workers)
+
+    def _statistic_weights(self) -> dict[Tensor, Tensor | float]:
+        """`mean_rows` and its products with the averages are linear in the rows, so they pool."""
+        rows = self.mean_rows if self.is_built else None
+        return {} if rows is None else {self.gmean: rows, self.gvar: rows, rows: 1}
 
     def _track(self, mean: Tensor, var: Tensor, rows: Tensor | int) -> None:
         """Update averages in which a row weighs rho^age, whatever the size of its batch."""

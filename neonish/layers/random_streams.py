@@ -5,17 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from neonish.core.random_states import last_stream, tracked
 from neonish.core.tensor import Tensor
 
 if TYPE_CHECKING:
     from neonish.backends.base import Backend
     from neonish.layers.base import Layer
-
-_last_stream: WeakKeyDictionary[Backend, int] = WeakKeyDictionary()
 
 
 def new_random_state(layer: Layer) -> Tensor:
@@ -26,7 +24,7 @@ def new_random_state(layer: Layer) -> Tensor:
     """
     be = layer.be
     stream = _next_stream(be, layer.position) if layer.position else be.rng.randint(2**16, 2**31)
-    return be.array([be.rng_seed, stream, 0], np.int64)
+    return tracked(be.array([be.rng_seed, stream, 0], np.int64))
 
 
 def separate_streams(root: Layer) -> None:
@@ -44,13 +42,13 @@ def separate_streams(root: Layer) -> None:
 @contextmanager
 def streams_given_back(backend: Backend) -> Iterator[None]:
     """A block that builds throwaway layers, which must not change the masks of later ones."""
-    last = _last_stream.get(backend, 0)
+    last = last_stream.get(backend, 0)
     try:
         yield
     finally:
-        _last_stream[backend] = last
+        last_stream[backend] = last
 
 
 def _next_stream(backend: Backend, least: int) -> int:
-    stream = _last_stream[backend] = max(least, _last_stream.get(backend, 0) + 1)
+    stream = last_stream[backend] = max(least, last_stream.get(backend, 0) + 1)
     return stream

@@ -10,7 +10,7 @@ from weakref import WeakSet
 from neonish import ops
 from neonish.core.configurable import Configurable
 from neonish.core.context import attributed_to, context, scoped
-from neonish.core.optimizer_state import ByTensor, Record, State, entry_of
+from neonish.core.optimizer_state import STATE_NAMES, ByTensor, Record, State, entry_of
 from neonish.core.tensor import Tensor
 from neonish.distributed.shards import arranged_like, squared_norm
 from neonish.ops.sparse import Rows, StandIn, touched
@@ -25,7 +25,8 @@ class Optimizer(Configurable):
     taken before clamping, exceeds it.
 
     Each optimizer has its own state for each parameter, and counts its own steps. What a file
-    brought goes to the first optimizer of the same class that meets the parameter.
+    brought goes to the first optimizer of the same class that meets the parameter, and the state
+    of one that alternated with it to the next.
     """
 
     live_attributes = frozenset({"learning_rate", "schedule", "name", "steps"})
@@ -101,14 +102,14 @@ class Optimizer(Configurable):
         """Take over what a file brought for `params`, if it is for this class. Provisional."""
         kinds = [*(kind.__name__ for kind in type(self).__mro__), None]
         for param in params:
-            loaded = entry_of(param).loaded
-            if found := [kind for kind in kinds if kind in loaded]:
-                saved = loaded.pop(found[0])
+            entry = entry_of(param)
+            if saved := entry.take(kinds, self._record):
                 # A parameter that joins later may bring the state of an earlier optimizer.
                 if not self.steps or self._states.get(param):
                     (self._original or self)._resume(saved.record)
-                own = self._states[param] = State(self._record, saved.tensors)
-                entry_of(param).used[own.record.kind] = own
+                own = State(self._record, saved.tensors, has_rival=saved.has_rival)
+                self._states[param] = own
+                entry.use(own)
 
     def _resume(self, saved: Record) -> None:
         """Go on with the steps of `saved`, and with the settings that its run had changed.
@@ -128,7 +129,7 @@ class Optimizer(Configurable):
         param = _whole(param)
         self.adopt([param])
         state = self._states[param] = self._states.get(param) or State(self._record)
-        entry_of(param).used[state.record.kind] = state
+        entry_of(param).use(state)
         return state
 
     def _take_charge(self, params: Sequence[Tensor]) -> None:
@@ -137,7 +138,7 @@ class Optimizer(Configurable):
 
         def again() -> None:  # another optimizer may have taken steps since the last replay
             for entry, state in states:
-                entry.used[state.record.kind] = state
+                entry.use(state)
 
         if context.trace:
             context.trace.before_replay.append(again)
@@ -198,16 +199,50 @@ class Optimizer(Configurable):
                     w.set(_clamp(self.rule(w, clamped, rate, shrink), self.param_clip_value))
 
     def optimize(self, layer_list: Iterable[Any], epoch: int) -> None:
-        """neon's way to take a step: from the layers' gradients, summed over a full batch."""
-        listed = dict.fromkeys(param for layer in layer_list for param in layer.parameters())
-        params = [param for param in listed if not param.frozen]
+        """neon's way to take a step: from the layers' gradients, summed over a full batch.
+
+        Any object will do whose `get_params()` gives `((param, gradient), states)`, or a list of
+        those. As in neon, the optimizer then keeps its state in the list `states`.
+        """
+        gradients, lists = {}, {}
+        for layer in layer_list:
+            if hasattr(layer, "parameters"):
+                gradients |= {p: p.grad for p in layer.parameters() if not p.frozen}
+                continue
+            given = layer.get_params()
+            for (param, gradient), states in given if isinstance(given, list) else [given]:
+                gradients[param], lists[param] = gradient, states
+                if not param.layer_class:  # by which a MultiOptimizer chooses
+                    param.layer, param.layer_class = (
+                        getattr(layer, "name", None),
+                        type(layer).__name__,
+                    )
+        params = list(gradients)
         if params and not params[0].backend.bsz:
             raise ValueError("optimize divides by the backend's batch_size, which is not set")
         self.adopt(params)
+        for param, states in lists.items():
+            self._optimizer_for(param)._share_states(param, states)
         self.advance_to(Progress(epoch, self.steps))
-        self.update(params, [param.grad / param.backend.bsz for param in params])
+        self.update(params, [gradients[param] / param.backend.bsz for param in params])
+        for param, states in lists.items():
+            self._optimizer_for(param)._share_states(param, states)
         self.steps += 1
         self.advance_to(Progress(epoch, self.steps))
+
+    def _optimizer_for(self, param: Tensor) -> Optimizer:
+        return self
+
+    def _share_states(self, param: Tensor, states: list[Tensor]) -> None:
+        """Take the tensors of one of neon's lists as the state for `param`, or else fill it."""
+        kept, kinds = self._state_for(param).tensors, (kind.__name__ for kind in type(self).__mro__)
+        usual = [name for name, tensor in kept.items() if tensor.dtype.kind == "f"]
+        names = next((STATE_NAMES[kind] for kind in kinds if kind in STATE_NAMES), usual)
+        if not states:
+            states.extend(kept[name] for name in names if name in kept)
+        elif not names:
+            raise ValueError(f"optimize: {type(self).__name__} cannot use the states of get_params")
+        kept.update(zip(names, states, strict=False))
 
     def refuse_own_optimize(self, caller: str) -> None:
         """For a `caller` that takes its steps with `update`, and so would skip it. Provisional."""

@@ -40,6 +40,8 @@ class MultiOptimizer(Optimizer):
         keys = param.layer, param.layer_class, "default"
         return next(self.optimizer_mapping[k] for k in keys if k and k in self.optimizer_mapping)
 
+    _optimizer_for = optimizer_for
+
     def warn_of_unused_keys(self, params: Iterable[Tensor]) -> None:
         """A class that the model lacks is common in neon's scripts. Any other key is a mistake."""
         known = {"default", *(key for param in params for key in (param.layer, param.layer_class))}

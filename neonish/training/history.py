@@ -100,8 +100,6 @@ class Journal:
     is_resuming: bool = False
     #: What that checkpoint held. Only a `fit` that resumes its run gives it to the backend.
     random: RandomState | None = None
-    #: With several workers: all their rows of the state that layers carry between batches.
-    carried: dict[Any, np.ndarray] = field(default_factory=dict)
     #: Set while the callbacks of an epoch's end run, when `epoch_index` does not yet count it.
     is_closing_epoch: bool = False
     #: With fp16: the loss scale's state, as tensors once a step has adopted it.

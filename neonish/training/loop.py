@@ -13,10 +13,9 @@ from contextlib import suppress
 from time import perf_counter
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from neonish.core.workers import world
 from neonish.data.iterator import Batch, DataIterator
+from neonish.distributed.replicas import gather_carried_state
 from neonish.errors import NumericalError
 from neonish.layers.base import streaming
 from neonish.optimizers.schedules import Progress
@@ -150,7 +149,7 @@ class Loop:
         with streaming(model, "training", self.data.continues, done):
             train_epoch()
         self.step.check_replicas()
-        gather_carried_state(model)
+        gather_carried_state(model.walk())
         note_size(model, self.data, self.accumulate)  # a stream's is known by now
         epoch.seconds, epoch.is_complete = seconds + perf_counter() - started, True
         model.total_cost = MeanCost(epoch.cost)
@@ -226,21 +225,8 @@ class Loop:
 
     def _stop_if_signalled(self) -> None:
         if self._anyone(self._signals.pending is not None):
-            gather_carried_state(self.model)
+            gather_carried_state(self.model.walk())
             raise _Interrupted
 
     def _anyone(self, flag: bool) -> bool:
         return flag if self._world.size == 1 else any(self._world.all_gather(flag))
-
-
-def gather_carried_state(model: Model) -> None:
-    """Give checkpoints all workers' rows of the recurrent state. Every rank must call this."""
-    workers, journal = world(), model.journal
-    if workers.size == 1:
-        return
-    journal.carried = {
-        tensor: np.concatenate(workers.all_gather(tensor.get(), "gathering recurrent state"))
-        for layer in model.walk()
-        for name, tensor in sorted(layer.tensors().items())
-        if name in layer.per_row_state
-    }

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from neonish.core.layout import ceil_div
 from neonish.core.optimizer_state import entry_of
 from neonish.core.workers import world
-from neonish.data.digest import digest
+from neonish.data.digest import digest, first_batch_digest
 from neonish.data.iterator import DataIterator
 from neonish.optimizers import Optimizer
 from neonish.optimizers.schedules import Progress
@@ -17,19 +17,22 @@ from neonish.training.history import Journal
 if TYPE_CHECKING:
     from neonish.models.model import Model
 
+_BY_FIRST_BATCH = "~"
+
 
 def identify(data: DataIterator) -> str:
-    """What tells a data set from others: its size, and a digest if it can be read at random."""
-    return world().broadcast(f"{data.ndata}:{digest(data)}")
+    """What tells a data set from others: its size, and a digest of it or of its first batch."""
+    found = digest(data) or _BY_FIRST_BATCH + first_batch_digest(data)
+    return world().broadcast(f"{data.ndata}:{found}")
 
 
 def is_other_data(journal: Journal, identity: str) -> bool:
     """Is it known that the journal's latest epochs were trained on other data?"""
-    size, _, given = identity.partition(":")
-    known = next(reversed(journal.requests), ":").partition(":")[2]
-    if given and known:
-        return given != known
-    return bool(journal.ndata and int(size)) and journal.ndata != int(size)
+    latest = next(reversed(journal.requests), None)
+    if latest and (identity in journal.requests or _BY_FIRST_BATCH not in identity + latest):
+        return identity != latest
+    size = int(identity.partition(":")[0])
+    return bool(journal.ndata and size) and journal.ndata != size
 
 
 def note_size(model: Model, data: DataIterator, accumulate: int) -> None:
@@ -41,7 +44,7 @@ def start_new_run(model: Model) -> None:
     model.epoch_index = model.step_index = 0
     model.journal = Journal()
     for param in model.parameters().existing():
-        for state in entry_of(param).loaded.values():
+        for state in entry_of(param).loaded:
             state.record.steps, state.record.changed = 0, {}
 
 
@@ -74,7 +77,8 @@ class Position:
         journal.rewind(model.epoch_index)
         journal.parts.clear()
         has_begun = bool(model.epoch_index or (journal.unfinished and journal.current.costs))
-        self._goes_on = has_begun and requests.get(self._identity) == num_epochs
+        latest = None if self._is_other else next(reversed(requests.values()), None)
+        self._goes_on = has_begun and requests.get(self._identity, latest) == num_epochs
         model.finished = bool(model.finished) and self._goes_on and journal.optimizer is optimizer
         self.is_idle = model.epoch_index >= self.num_epochs
         if not self.is_idle:
@@ -110,7 +114,7 @@ class Position:
 
     def _is_new_run(self) -> bool:
         model, journal = self.model, self.model.journal
-        if not journal.epochs and 0 < self.num_epochs < model.epoch_index:
+        if not journal.epochs and 0 < self.num_epochs <= model.epoch_index:
             raise ValueError(  # neon's files do not say what they were trained on
                 f"fit: num_epochs ({self.num_epochs}) is a total, and the model has had "
                 f"{model.epoch_index}. To train that many more, set model.epoch_index = 0"
@@ -119,10 +123,20 @@ class Position:
             return False
         if model.epoch_index < self.num_epochs:
             return not model.epoch_index  # which the user has set back
-        if journal.is_resuming:
-            return self._identity not in journal.requests if journal.requests else self._is_other
-        has_digest = not self._identity.endswith(":")
-        return self._is_other or not has_digest or journal.optimizer is not self.optimizer
+        is_stream = _BY_FIRST_BATCH in self._identity
+        if not journal.is_resuming:
+            return self._is_other or is_stream or journal.optimizer is not self.optimizer
+        if self._identity in journal.requests:
+            return False
+        latest = next(reversed(journal.requests), None)
+        if self._is_other or (latest and not (is_stream and _BY_FIRST_BATCH in latest)):
+            return True
+        raise ValueError(
+            f"fit: num_epochs ({self.num_epochs}) is a total, and the checkpoint has had "
+            f"{model.epoch_index}, but it cannot be told whether on this data. To train on it, set "
+            "model.epoch_index = 0; to leave a finished run alone, call fit only if "
+            "model.epoch_index < num_epochs"
+        )
 
     def _find_batch(self, batch_size: int) -> None:
         """Go on where the journal ends, if these are the batches that it speaks of."""

@@ -24,7 +24,7 @@ from neonish.layers import (
     MergeBroadcast,
     RecurrentMean,
 )
-from neonish.layers.base import without_initial_values
+from neonish.layers.initial_values import without_initial_values
 from neonish.models import Model
 from neonish.optimizers import Adam
 from neonish.transforms import SumSquared

@@ -44,10 +44,24 @@ def test_a_stream_is_other_data_than_the_arrays_of_a_checkpoint(path):
     assert len(small.fit(Model(path), 1, train=small.data(seed=1).batches).epochs) == 1
 
 
-def test_a_lower_total_is_refused_where_the_earlier_data_is_unknown(path):
+def test_an_iterable_is_recognised_by_its_first_batch_or_else_refused(path):
+    first, second = (list(small.data(seed).batches()) for seed in range(2))
+    small.fit(model := small.linear(), 2, train=first)
+    model.save_params(path)
+    with pytest.warns(UserWarning, match="nothing to do"):
+        small.fit(Model(path), 2, train=first)
+    with pytest.raises(ValueError, match=r"cannot be told.*model\.epoch_index = 0"):
+        small.fit(model := Model(path), 2, train=second)
+    model.epoch_index = 0
+    assert len(small.fit(model, 2, train=second).epochs) == 2
+    assert len(small.fit(Model(path), 3, train=first[::-1]).epochs) == 1
+
+
+@pytest.mark.parametrize("total", [2, 3])
+def test_a_total_that_is_reached_is_refused_where_the_earlier_data_is_unknown(path, total):
     model = Model(trained(path).serialize())
     with pytest.raises(ValueError, match=r"has had 3\. .*model\.epoch_index = 0"):
-        small.fit(model, 2)
+        small.fit(model, total)
 
 
 def test_a_higher_total_goes_on_counting_with_any_data(path):

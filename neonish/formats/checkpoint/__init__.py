@@ -26,7 +26,7 @@ from neonish.formats.damage import most_values, reported_as
 from neonish.formats.graph import GraphLayer, PortableGraph
 from neonish.formats.structure import Decoder, NeedsCode
 from neonish.layers import Layer, Sequential
-from neonish.layers.base import parameters_within
+from neonish.layers.initial_values import parameters_within
 from neonish.training.history import Journal
 
 if TYPE_CHECKING:

@@ -13,7 +13,7 @@ import numpy as np
 from neonish.core.tensor import Tensor
 from neonish.data.files import some
 from neonish.layers import Layer
-from neonish.layers.base import flattened
+from neonish.layers.members import flattened
 
 if TYPE_CHECKING:
     from neonish.formats.checkpoint.loading import SavedLayer

@@ -14,7 +14,7 @@ import numpy as np
 import neonish
 from neonish.core.optimizer_state import Record, states_of
 from neonish.core.tensor import Tensor
-from neonish.core.workers import world
+from neonish.distributed.replicas import all_carried_rows
 from neonish.distributed.shards import whole
 from neonish.formats.checkpoint.pairing import paths_of
 from neonish.formats.graph_capture import BatchDependence, capture
@@ -83,7 +83,7 @@ class Snapshot:
     def _layer(self, layer: Layer, path: str) -> dict[str, Any]:
         tensors = {}
         for name, tensor in layer.tensors().items():
-            values = self._carried(tensor) if name in layer.per_row_state else tensor
+            values = all_carried_rows(tensor) if name in layer.per_row_state else tensor
             if values is not None and (self.keep_states or is_weight(layer, name)):
                 tensors[name] = {
                     "array": self._store(values, "weights", layer.label, name),
@@ -93,13 +93,6 @@ class Snapshot:
         kind = type(layer).__name__
         about = {"name": layer.label, "class": kind, "path": path, "has_params": layer.has_params}
         return about | {"of": tensors}
-
-    def _carried(self, own: Tensor) -> Any:
-        """All rows of a state that is carried between batches, if they are known."""
-        if world().size == 1:
-            return own
-        rows = self.model.journal.carried.get(own)  # rank 0's come first
-        return rows if rows is not None and np.array_equal(rows[: len(own)], own.get()) else None
 
     def _optimizer_states(self, param: Tensor, *path: str) -> list[dict[str, Any]]:
         return [
