@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import bz2
-import gzip
 import io
 import lzma
 import os
@@ -16,22 +14,18 @@ import zipfile
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import webencodings
 
 from neonish.data import limits
+from neonish.formats import compressed
+from neonish.formats.compressed import COMPRESSIONS
 from neonish.terminal import printable
 
-#: For each suffix, how such a file begins and what opens it.
-_COMPRESSIONS: dict[str, tuple[bytes, Any]] = {
-    ".gz": (rb"\x1f\x8b", gzip.open),
-    ".xz": (rb"\xfd7zXZ\x00", lzma.open),
-    ".bz2": (rb"BZh[1-9](1AY&SY|\x17rE8P)", bz2.open),
-}
 _CLUTTER = re.compile(
     r"(\.|~\$).*|__macosx|__pycache__|thumbs\.db|desktop\.ini|\$recycle\.bin|@eadir|icon\r",
     re.IGNORECASE | re.DOTALL,
@@ -98,29 +92,23 @@ def reading(path: object, *others: type[Exception]) -> Iterator[None]:
 def plain_name(path: Path) -> Path:
     """The file's name in lower case, without a suffix of compression."""
     name = Path(path.name.lower())
-    return Path(name.stem) if name.suffix in _COMPRESSIONS else name
+    return Path(name.stem) if name.suffix in COMPRESSIONS else name
 
 
 def without_packed_twins(files: Sequence[Path]) -> list[Path]:
     """Leave out `a.gz` beside `a`, as `gunzip -k` and torchvision leave them."""
     present = set(files)
-    twins = [f for f in files if f.suffix.lower() in _COMPRESSIONS and f.with_suffix("") in present]
+    twins = [f for f in files if f.suffix.lower() in COMPRESSIONS and f.with_suffix("") in present]
     if twins:
         names = some([twin.name for twin in twins])
         warn(f"{twins[0].parent}: left out {names}, since the unpacked form is there too")
     return [file for file in files if file not in twins]
 
 
-@contextmanager
-def open_bytes(path: Path) -> Iterator[IO[bytes]]:
-    """Decompressed if its first bytes say so: a browser may unpack a file and keep its name."""
+def open_bytes(path: Path) -> AbstractContextManager[IO[bytes]]:
+    """The file's contents, decompressed if need be. `files_read` is told of it."""
     note_read(path)
-    with open(path, "rb") as file:
-        openers = (
-            opener for start, opener in _COMPRESSIONS.values() if re.match(start, file.peek())
-        )
-        with next(openers, nullcontext)(file) as stream:
-            yield stream
+    return compressed.open_bytes(path)
 
 
 def read_up_to(stream: IO[bytes], count: int) -> bytearray:

@@ -29,6 +29,7 @@ from neonish.formats.atomic import replacing
 
 ENCODINGS = ("original", "raw", "png", "jpeg")
 JPEG_QUALITY = 95
+_TRIAL = Geometry(1, 1, 1, frames=1, full_scale=1)
 
 
 def pack(
@@ -53,7 +54,7 @@ def pack(
         text_encoding: that of a list of images; `load` calls it `encoding`.
     """
     chosen = Options.of(options | {"encoding": text_encoding})
-    reshapes = bool(chosen.image_size or chosen.resize or chosen.channels)
+    reshapes = bool(chosen.image_size or chosen.resize or chosen.channels or chosen.frames)
     try:
         name, source = read_source(data, data_dir, chosen)
     except WrongEncoding as error:
@@ -88,7 +89,7 @@ def pack(
         for part, content in source.parts.items():
             inputs, count, group = content.inputs, len(labels[part]), file.create_group(part)
             if is_original:  # decoded only as a test, so as small as can be
-                tried = DecodedRows(inputs, Geometry(1, 1, 1), chosen.boxes, workers)
+                tried = DecodedRows(inputs, _TRIAL, chosen.boxes, workers)
                 encode = partial(_originals, inputs, tried)
             else:
                 encode = partial(_encoded, plan.rows(inputs, workers)[0], encoding)
@@ -122,7 +123,10 @@ def _originals(pictures: Pictures, tried: Rows, rows: np.ndarray) -> list[bytes]
 
 def _encoded(images: Rows, encoding: str, rows: np.ndarray) -> list[bytes]:
     if images.dtype != np.uint8:
-        raise ValueError(f"pack stores 8-bit pixels, and these images are {images.dtype}")
+        raise ValueError(
+            f"pack stores 8-bit pixels, and these images are {images.dtype}; image files keep "
+            "more bits if they are packed as they are, without a size or an encoding"
+        )
     if encoding == "raw":
         return [image.tobytes() for image in images[rows]]
     blobs = []

@@ -7,6 +7,7 @@ imported: its last part is looked up among the stock classes, and those that the
 from __future__ import annotations
 
 import inspect
+import lzma
 import math
 import os
 import zlib
@@ -18,6 +19,7 @@ import neonish
 from neonish import initializers, layers, transforms
 from neonish.aliases import unsupported
 from neonish.formats import pickles
+from neonish.formats.compressed import open_bytes
 from neonish.formats.damage import most_values
 from neonish.layers import Dropout, Layer, LookupTable, Pooling, Sequential, neon_weights
 from neonish.layers.initial_values import parameters_within
@@ -30,10 +32,10 @@ _HINTS = {"name", "parallelism", "bsum", "is_unique"}
 
 def is_neon_file(path: str | os.PathLike[str]) -> bool:
     """Does the file begin as a pickle does, gzipped or not?"""
-    with pickles.open_maybe_gzipped(path) as file:
+    with open_bytes(path) as file:
         try:
             start = file.read(2)
-        except (OSError, EOFError, zlib.error):
+        except (OSError, EOFError, zlib.error, lzma.LZMAError):
             return False
     return start[:1] in (b"\x80", b"}", b"c") or start == b"(d"
 
