@@ -4,14 +4,13 @@ This is what makes the checker's work and memory small. A patch of a convolution
 only a patch of its input, and a few filters' gradients only those channels. A long sum, such as
 that gradient over all pixels, can also be taken over a region of its *terms* at a time.
 
-An op that has no rule here is computed whole.
+Windows, attention and recurrences have rules here. Other ops say it with `Op.axes`.
 """
 
 from __future__ import annotations
 
 import itertools
 import math
-import string
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -80,7 +79,7 @@ def _by_letters(request: Request) -> Part:
     inputs, outputs = (
         (side.split(",") + [""] * len(values))[: len(values)]
         for side, values in zip(
-            _letters(node).split("->"), (node.inputs, node.outputs), strict=True
+            OPS[node.op].axes(node).split("->"), (node.inputs, node.outputs), strict=True
         )
     )
     spans = dict(zip(outputs[node.outputs.index(output)], region, strict=False))
@@ -103,65 +102,6 @@ def _by_letters(request: Request) -> Part:
     is_reshaped = "shape" in node.attrs and gives[0] != whole(node.output)
     attrs = {"shape": shape_of(gives[0])} if is_reshaped else {}
     return Part(needs, gives, attrs, tuple(summed.values()))
-
-
-def _letters(node: Node) -> str:
-    """As for `einsum`: axes with one letter go together, and one that an output lacks is summed.
-
-    An axis with a dot, or beyond the last letter, is taken whole.
-    """
-    op, attrs, result = node.op, node.attrs, node.output.shape
-    y = string.ascii_letters[: len(result)]
-    if OPS[op].elementwise:
-        return ",".join(_broadcast(value.shape, result, y) for value in node.inputs) + f"->{y}"
-    x = string.ascii_letters[: node.inputs[0].ndim if node.inputs else 0]
-    rows = x[:-1]
-    if op in ("sum", "max", "argmax", "softmax", "log_softmax"):
-        along = np.atleast_1d(attrs["axis"]).tolist()
-        kept = "".join("." if axis in along else letter for axis, letter in enumerate(x))
-        return f"{x if op == 'sum' else kept}->{kept}"
-    if op == "matmul":
-        a, b = "KM" if attrs["transpose_a"] else "MK", "NK" if attrs["transpose_b"] else "KN"
-        return f"{y[:-2]}{a},{y[:-2]}{b}->{y[:-2]}MN"
-    if op in ("take", "take_grad"):
-        table = string.ascii_uppercase[: len(result if op == "take_grad" else x)]
-        before, after = table[: attrs["axis"]], table[attrs["axis"] + 1 :]
-        ids = string.ascii_lowercase[: node.inputs[1].ndim]
-        table, taken = f"{before}.{after}", f"{before}{ids}{after}"
-        return f"{table},{ids}->{taken}" if op == "take" else f"{taken},{ids}->{table}"
-    if op == "transpose":
-        return f"{x}->{''.join(x[axis] for axis in attrs['axes'])}"
-    if op == "reshape":
-        return _kept_axes(node.inputs[0].shape, result)
-    return {
-        "argsort": f"{rows}->{rows}",
-        "batch_moments": ".b->b,b",
-        "batch_norm": f"{x},b,b,b,b->{x}",
-        "batch_norm_param_grads": f"{x},{x},b,b->b,b",
-        "batch_norm_input_grad": f"{x},{x},b,b,b,b,b->{x}",
-        "convert": f"{x}->{x}",
-        "cross_entropy": f"{rows},{rows}->{rows}",
-        "cross_entropy_grad": f"{rows},{rows},{rows}->{rows}",
-        "cumsum": f"{rows}->{rows}",
-        "embedding": f"{x},.Z->{x}Z",
-        "layer_norm": f"{rows}->{rows}",
-        "layer_norm_grad": f"{rows},{rows}->{rows}",
-        "linear": f"{rows}K,NK,N->{rows}N",
-        "put_rows": ".c,,.c->.c",
-    }.get(op, "->")
-
-
-def _broadcast(shape: Shape, result: Shape, letters: str) -> str:
-    skipped = len(result) - len(shape)
-    axes = zip(shape, result[skipped:], letters[skipped:], strict=True)
-    return "".join(letter if size == full else "." for size, full, letter in axes)
-
-
-def _kept_axes(before: Shape, after: Shape) -> str:
-    """A reshape keeps an axis if it has the same length, and the same stride."""
-    old, new = ([(n, math.prod(s[i:])) for i, n in enumerate(s)] for s in (before, after))
-    kept = dict(zip((a for a in old if a in new and a[0] > 1), string.ascii_letters, strict=False))
-    return "->".join("".join(kept.get(axis, ".") for axis in axes) for axes in (old, new))
 
 
 # Slices

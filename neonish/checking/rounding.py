@@ -6,7 +6,8 @@ the value is exact, and NaN that nothing can be said, as after an overflow.
 
 An op's slack has two parts: what it inherits from inexact inputs, and its own rounding. The latter
 is in proportion to the size of the terms that it adds up, whatever is left of them in the sum. An
-op that has no rule here is measured instead, by perturbing its inputs in their last bits.
+op whose `Op.rounding` is "general", and which has no formula here, is measured instead, by
+perturbing its inputs in their last bits.
 """
 
 from __future__ import annotations
@@ -22,9 +23,7 @@ from neonish.backends.reference.kernels import attention
 from neonish.core.graph import Node, Value
 from neonish.core.op import OPS, count_flops
 from neonish.ops.attention import ATTENTION, ATTENTION_GRAD
-from neonish.ops.conv import CONVOLUTIONS, TRANSPOSED_CONVOLUTIONS
 from neonish.ops.operands import is_float
-from neonish.ops.pool import AVG_POOLS, MAX_POOLS
 
 Array = np.ndarray
 Slack = Array | None
@@ -48,31 +47,6 @@ _FORMATS = {
 _OPERAND_UNITS = {"fp32": 0.0, "tf32": 2.0**-10, "bf16": 2.0**-8, "fp16": 2.0**-11}
 #: Tensor cores may truncate an operand to TF32. That shrinks every term, and so their sum.
 _TRUNCATED = {"tf32": _OPERAND_UNITS["tf32"]}
-
-_SLIDING = {*CONVOLUTIONS, *TRANSPOSED_CONVOLUTIONS, "conv_input_grad", "conv_weight_grad"}
-_PRODUCTS = {*_SLIDING, "matmul", "linear"}
-#: Ops that only move or pick elements, and so round nothing.
-_MOVES = {"reshape", "transpose", "slice", "unslice", "concatenate", "convert", "take", "embedding"}
-_MOVES |= {*MAX_POOLS, "max", "max_pool_index", "argmax", "all_finite", "find_invalid"}
-_MOVES |= {"random_mask", "random_bits", "put_rows", "unique_ids", "argsort"}
-_PICKS = {"relu", "relu_grad", "where", "maximum", "minimum", "negative", "abs", "sign", "floor"}
-_PICKS |= {"rint", "copy", "broadcast_to", "full", "fmod"}
-_ARITHMETIC = {"add", "subtract", "multiply", "divide", "sqrt", "dropout", "cast"}
-_STEPS = {("relu_grad", 1), ("sign", 0), ("floor", 0), ("rint", 0)}  # (op, input) with a jump
-_STEPS |= {("fmod", 0), ("fmod", 1)}
-#: Sums, with the inputs that they subtract. With those made negative and the rest positive, the op
-#: itself adds up the sizes of its terms.
-_SUMS: dict[str, tuple[int, ...]] = {
-    **dict.fromkeys((*_PRODUCTS, *AVG_POOLS), ()),
-    "avg_pool_grad": (),
-    "max_pool_grad": (),
-    "sum": (),
-    "cumsum": (),
-    "take_grad": (),
-    "batch_norm": (1,),
-    "batch_norm_param_grads": (2,),
-    "batch_norm_input_grad": (2, 5, 6),
-}
 
 
 def _logit_size(x: Array, axis: int = -1) -> Array:
@@ -140,7 +114,7 @@ class Error(NamedTuple):
 
 def adds_up(node: Node) -> bool:
     """Does this table op combine many elements, so that their order shows in its result?"""
-    return not OPS[node.op].elementwise and node.op not in _MOVES
+    return not OPS[node.op].elementwise and OPS[node.op].rounding != "exact"
 
 
 def storage_slack(exact: Array, dtype: np.dtype) -> Slack:
@@ -171,7 +145,7 @@ def slack_from_float32(rounded: Array, exact: Array) -> Array:
 
 def slack_of(node: Node, output: Value, exact: Array, error: Error) -> Slack:
     """The slack of a table op's output, once it has been stored."""
-    stored = None if node.op in _MOVES | _PICKS else storage_slack(exact, output.dtype)
+    stored = None if OPS[node.op].rounding == "exact" else storage_slack(exact, output.dtype)
     spread = None if error.variance is None else np.sqrt(error.variance)
     return joined([stored, error.terms, error.bias, spread])
 
@@ -183,13 +157,13 @@ def errors_of(
     name, precision = op.node.op, arithmetic.precision
     errors = [Error()] * len(outputs)
     independent: list[Sequence[Slack]] = []
-    if name in _MOVES | _PICKS | _ARITHMETIC or all(y.dtype.kind != "f" for y in outputs):
+    if OPS[name].rounding in ("exact", "rounded") or all(y.dtype.kind != "f" for y in outputs):
         pass
     elif name in (ATTENTION, ATTENTION_GRAD):
         independent.append(_rounding_of_attention(op, precision))
-    elif name in _SUMS or name in _TERM_SIZES:
+    elif OPS[name].rounding == "sum" or name in _TERM_SIZES:
         errors = [Error(terms) for terms in _rounding_of_terms(op, outputs)]
-        if name in _PRODUCTS:
+        if OPS[name].flops:
             errors = [errors[0].plus(_rounding_of_operands(op, arithmetic))]
     elif adds_up(op.node):
         precision = precision if OPS[name].flops else "fp32"
@@ -250,10 +224,10 @@ def _rounding_of_terms(op: Application, outputs: Sequence[Array]) -> list[Array]
         sizes = _TERM_SIZES[name](op.inputs, outputs, **op.attrs)
     else:
         sizes = op.compute(
-            x if x.dtype.kind != "f" else -np.abs(x) if i in _SUMS[name] else np.abs(x)
+            x if x.dtype.kind != "f" else -np.abs(x) if i in OPS[name].subtracts else np.abs(x)
             for i, x in enumerate(op.inputs)
         )
-    unit = (2 if name in _PRODUCTS else 4) * UNIT
+    unit = (2 if OPS[name].flops else 4) * UNIT
     return [
         np.where(s < _SAFE_TERMS, unit * s + _flushed_terms(op, s) * (s > 0), np.nan) for s in sizes
     ]
@@ -262,7 +236,7 @@ def _rounding_of_terms(op: Application, outputs: Sequence[Array]) -> list[Array]
 def _rounding_of_operands(op: Application, arithmetic: Arithmetic) -> Error:
     """What a product loses by rounding its operands to a lower precision, or by Winograd."""
     name, precision = op.node.op, arithmetic.precision
-    tiled = arithmetic.tile > 1 and name in _SLIDING
+    tiled = arithmetic.tile > 1 and "dilation" in op.attrs  # which is a convolution
     if precision == "fp32" and not tiled:
         return Error()
     unit = _OPERAND_UNITS[precision] + (WINOGRAD_ERROR if tiled else 0)
@@ -370,7 +344,7 @@ def _by_extremes(op: Application, outputs: Sequence[Array], slacks: Sequence[Sla
             move = np.maximum(move, np.abs(np.subtract(moved, y, dtype=np.float64)))
         if op.node.op in ("equal", "not_equal") and x.dtype.kind == "f":
             move = move + ((np.abs(op.inputs[0] - op.inputs[1]) <= REACH * slack) & (slack > 0))
-        jumps = x.dtype.kind != "f" or y.dtype.kind != "f" or (op.node.op, i) in _STEPS
+        jumps = x.dtype.kind != "f" or y.dtype.kind != "f" or i in OPS[op.node.op].jumps
         if jumps and OPS[op.node.op].elementwise:
             move = move + 0 * slack  # what is unknown stays so
         moves.append(move if jumps else move / REACH)

@@ -1,11 +1,12 @@
 """An op that is one definition gets everything else from it. Shape rules check every call."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from neonish import autograd, ops
+from neonish import NumericalError, autograd, hybridize, ops
 from neonish.backends import reference
 from neonish.compiler.function import CompiledFunction
 from neonish.core.decomposition import expand_composites
@@ -136,3 +137,13 @@ def test_a_shape_rule_refuses_what_a_kernel_could_not_take(op, inputs, attrs):
 def test_an_op_cannot_be_defined_without_saying_how_it_rounds():
     with pytest.raises(TypeError, match="rounding"):
         define("forgetful", lambda x: x)
+
+
+@pytest.mark.parametrize("error", [0, 1e-3])
+def test_a_kernel_that_claims_the_op_is_held_to_its_error_bound(backend, error):
+    def kernel(x, weight, eps):
+        return x / np.sqrt((x * x).mean(-1, keepdims=True)) * weight * np.float32(1 + error)
+
+    backend.override("rms_norm", kernel)
+    with pytest.raises(NumericalError, match="rms_norm") if error else nullcontext():
+        hybridize(normalise)(backend.array(X))
