@@ -90,7 +90,11 @@ class Augmentation:
         return images
 
     def recolour(self, images: np.ndarray, draws: np.ndarray, white: float | None) -> None:
-        """The changes of colour, in place on floats. Values stay between 0 and `white`."""
+        """The changes of colour, in place on floats.
+
+        Values stay between 0 and `white`, or within the image's own range where that is wider.
+        """
+        low, high = (end(images, axis=(1, 2, 3), keepdims=True) for end in (np.min, np.max))
         factors = 1 + self.jitter * (2 * draws[:, [_BRIGHTNESS, _CONTRAST, _SATURATION]] - 1)
         brightness, contrast, saturation = factors.T.astype(np.float32)[..., None, None, None]
         is_colour = images.shape[1] == 3
@@ -100,7 +104,7 @@ class Augmentation:
         images *= brightness * contrast * saturation
         images += brightness * (contrast * (1 - saturation) * grey + (1 - contrast) * level)
         if white is not None:
-            np.clip(images, 0, white, out=images)
+            np.clip(images, np.minimum(low, 0), np.maximum(high, white), out=images)
 
     def _warp(self, images: np.ndarray, draws: np.ndarray) -> np.ndarray:
         height, width = images.shape[2:]

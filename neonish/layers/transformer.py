@@ -241,7 +241,8 @@ class TransformerBlock(_Sublayer):
 class GPT(_Sublayer):
     """GPT-2's architecture: from token ids (N, T) to logits (N, T, vocab_size) for the next ones.
 
-    The token embedding W (vocab_size, width) is also the weight of the output.
+    The token embedding W (vocab_size, width) is also the weight of the output, unless `tied` is
+    false: then that is W_head.
     """
 
     def __init__(
@@ -257,8 +258,10 @@ class GPT(_Sublayer):
         eps: float = 1e-5,
         init: Any = None,
         name: str | None = None,
+        tied: bool = True,
     ) -> None:
         super().__init__(dropout, init, name)
+        self.tied = tied
         self.vocab_size = _count(self, "vocab_size", vocab_size)
         self.width = _count(self, "width", width)
         self.positions = PositionEmbedding(max_length, dropout, init, _part(name, "positions"))
@@ -273,6 +276,8 @@ class GPT(_Sublayer):
         if len(in_shape) != 1:
             raise ValueError(f"it takes token ids of (samples, steps), not samples of {in_shape}")
         self.W = self.matrix(self.vocab_size, self.width)
+        if not self.tied:
+            self.W_head = self.matrix(self.vocab_size, self.width)
 
     def features(self, ids: Tensor) -> Tensor:
         """What the logits are computed from: (N, T, width)."""
@@ -282,4 +287,4 @@ class GPT(_Sublayer):
         return self.norm(x)
 
     def forward(self, x: Tensor) -> Tensor:
-        return ops.linear(self.features(x), self.W)
+        return ops.linear(self.features(x), self.W if self.tied else self.W_head)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from neonish.layers import BatchNorm, Bias, Layer
-from neonish.models.hub import Source, read_config
+from neonish.models.hub import Source, read_config, timm_recipe
 from neonish.models.model import Model
 from neonish.models.resnet import RESNETS
 from neonish.optimizers import Adam, Optimizer
@@ -49,12 +49,18 @@ def image_options(name: Source, image_size: int | None = None) -> dict[str, Any]
     if config.get("architecture") not in RESNETS:
         raise ValueError(f"{name} is not an image classifier that pretrained() knows")
     try:
-        recipe = config["pretrained_cfg"]
-        channels, size, _ = recipe["input_size"]
-        return {
+        recipe = timm_recipe(config)
+        channels, size, width = recipe["input_size"]
+        if size != width and not image_size:
+            raise ValueError(
+                f"{name} has an input_size of {size}x{width}, but a pretrained model is given "
+                "square images; choose their side with image_size"
+            )
+        return {  # with timm's defaults
             "image_size": image_size or size,
-            "resize": int((image_size or size) / recipe.get("crop_pct", 1)),
-            "interpolation": recipe.get("interpolation", "bilinear"),
+            "resize": int((image_size or size) / (recipe.get("crop_pct") or 0.875)),
+            "crop_mode": recipe.get("crop_mode") or "center",
+            "interpolation": recipe.get("interpolation") or "bicubic",
             "channels": channels,
             "standardize": (recipe["mean"], recipe["std"]),
         }

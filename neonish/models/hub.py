@@ -8,6 +8,8 @@ from __future__ import annotations
 import json
 import os
 import re
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +19,12 @@ from neonish.core.layout import Shape
 from neonish.extras import require_extra
 from neonish.formats.safetensors import read_safetensors
 from neonish.initializers import Constant, Gaussian
-from neonish.layers import Activation, Affine
+from neonish.layers import Activation, Affine, Dropout
 from neonish.layers.transformer import GPT
 from neonish.models.model import Model
-from neonish.models.resnet import RESNETS, resnet_trunk
+from neonish.models.resnet import GLOBAL_POOLS, OUTPUT_STRIDES, RESNETS, resnet_trunk
 from neonish.models.state import load_state_dict, state_dict
-from neonish.transforms import Softmax
+from neonish.transforms import Explin, Identity, Logistic, Rectlin, Rectlinclip, SiLU, Softmax, Tanh
 from neonish.transforms.gelu import GELU
 
 Source = str | os.PathLike[str]
@@ -39,11 +41,59 @@ _RESNET_ATTRIBUTES = {
     "running_mean": "gmean",
     "running_var": "gvar",
 }
-_GPT2_ACTIVATIONS = {"gelu_new": "tanh", "gelu_pytorch_tanh": "tanh", "gelu": "none"}
-_GPT2_FIXED = {
-    "scale_attn_weights": True,
-    "scale_attn_by_inverse_layer_idx": False,
-    "tie_word_embeddings": True,
+#: By their names in timm and in transformers.
+_ACTIVATIONS: dict[str, Callable[[], Any]] = {
+    "relu": Rectlin,
+    "relu6": partial(Rectlinclip, xcut=6),
+    "leaky_relu": partial(Rectlin, 0.01),
+    "gelu": GELU,
+    "sigmoid": Logistic,
+    "tanh": Tanh,
+    "identity": Identity,
+    **dict.fromkeys(("elu", "celu"), Explin),
+    **dict.fromkeys(("silu", "swish"), SiLU),
+    **dict.fromkeys(
+        ("gelu_tanh", "gelu_new", "gelu_fast", "gelu_pytorch_tanh"), partial(GELU, "tanh")
+    ),
+}
+#: The values that each setting may have. Of timm's `model_args`, any other key is refused too.
+_RESNET_CHOICES: dict[str, Sequence[Any]] = {
+    "act_layer": list(_ACTIVATIONS),
+    "global_pool": [*GLOBAL_POOLS, "fast", *(f"fast{kind}" for kind in GLOBAL_POOLS)],
+    "output_stride": OUTPUT_STRIDES,
+    "norm_layer": ["batchnorm", "batchnorm2d"],
+    "channels": [[64, 128, 256, 512]],
+    "stem_type": [""],
+    **{key: [1] for key in ("cardinality", "block_reduce_first", "down_kernel_size")},
+    **{key: [64] for key in ("base_width", "stem_width")},
+    **{
+        key: [None, False, {}]
+        for key in ("avg_down", "replace_stem_pool", "aa_layer", "block_args")
+    },
+}
+#: Those that may have any value. The last three concern only how timm trains.
+_RESNET_FREE = (
+    "num_classes",
+    "in_chans",
+    "drop_rate",
+    "drop_path_rate",
+    "drop_block_rate",
+    "zero_init_last",
+)
+_GPT2_CHOICES: dict[str, Sequence[Any]] = {
+    "activation_function": list(_ACTIVATIONS),
+    "scale_attn_weights": [True],
+    "scale_attn_by_inverse_layer_idx": [False],
+    "add_cross_attention": [False],
+    "pruned_heads": [None, {}],
+    "quantization_config": [None],
+    "auto_map": [None],  # the repository's own code
+}
+_GPT2_ALIASES = {
+    "hidden_size": "n_embd",
+    "max_position_embeddings": "n_positions",
+    "num_attention_heads": "n_head",
+    "num_hidden_layers": "n_layer",
 }
 
 
@@ -99,11 +149,30 @@ def fetch(name: Source, file: str) -> Path:
     try:
         return Path(hub.hf_hub_download(repository, file))
     except Exception as error:  # the client passes on those of its HTTP library, among others
-        cause = str(error).strip().partition("\n")[0]
-        raise OSError(
-            f"{name} is not a folder, and the Hugging Face hub did not give {file} of "
-            f"{repository}: {cause}"
-        ) from error
+        raise OSError(f"{name} is not a folder, and {_why(error, repository, file)}") from error
+
+
+def _why(error: Exception, repository: str, file: str) -> str:
+    from huggingface_hub import utils
+
+    if isinstance(error, utils.GatedRepoError):
+        return (
+            f"the repository {repository} is gated: ask for access at "
+            f"https://huggingface.co/{repository}, and set HF_TOKEN to a token of that account"
+        )
+    if isinstance(error, utils.RepositoryNotFoundError):
+        return (
+            f"the Hugging Face hub shows no repository {repository}: check its spelling, or if it "
+            "is private, set HF_TOKEN"
+        )
+    if isinstance(error, utils.LocalEntryNotFoundError):
+        cause = " ".join(str(error.__cause__ or error).split())
+        return f"the Hugging Face hub cannot be reached for {file} of {repository} ({cause})"
+    if isinstance(error, utils.EntryNotFoundError):
+        return f"the repository {repository} has no {file}"
+    return (
+        f"the Hugging Face hub did not give {file} of {repository}: {' '.join(str(error).split())}"
+    )
 
 
 def read_config(name: Source) -> dict[str, Any]:
@@ -117,6 +186,19 @@ def read_config(name: Source) -> dict[str, Any]:
     return config
 
 
+def timm_recipe(config: dict[str, Any]) -> dict[str, Any]:
+    """What a timm model says about its inputs. Early versions wrote that at the top level."""
+    recipe = config.get("pretrained_cfg", config)
+    channels, *size = recipe["input_size"]
+    channels = (config.get("model_args") or {}).get("in_chans") or channels
+    return recipe | {"input_size": (channels, *size)}
+
+
+def _check_settings(name: Source, settings: dict[str, Any], choices: dict[str, Any]) -> None:
+    if unusual := [f"{k}={v!r}" for k, v in settings.items() if v not in choices.get(k, ())]:
+        raise ValueError(f"{name} has {', '.join(unusual)}, which pretrained() does not support")
+
+
 def _resnet(
     name: Source,
     config: dict[str, Any],
@@ -124,6 +206,13 @@ def _resnet(
     ending: list[Any],
     shape: Shape | None,
 ) -> Model:
+    given = config.get("model_args") or {}
+    if not isinstance(given, dict):
+        raise ValueError(f"the model_args of {name} are not a mapping, but {given!r}")
+    given = {"global_pool": config.get("global_pool", "avg")} | given
+    _check_settings(
+        name, {k: v for k, v in given.items() if k not in _RESNET_FREE}, _RESNET_CHOICES
+    )
     arrays = {}
     for key, array in read_safetensors(fetch(name, "model.safetensors")).items():
         layer, _, attribute = key.rpartition(".")
@@ -136,8 +225,17 @@ def _resnet(
 
     outputs = config["num_classes"] if classes is None else classes
     head = Affine(outputs, Gaussian(0, 0.01), bias=Constant(0), name="fc")
-    model = Model([resnet_trunk(config["architecture"], Constant(0)), head, ending])
-    model.initialize(tuple(shape or config["pretrained_cfg"]["input_size"]))
+    trunk = resnet_trunk(
+        config["architecture"],
+        Constant(0),
+        _ACTIVATIONS[given.get("act_layer", "relu")],
+        given.get("output_stride", 32),
+        given["global_pool"].removeprefix("fast") or "avg",
+    )
+    if rate := given.get("drop_rate"):
+        trunk.append(Dropout(1 - rate, name="drop", compat_mode="caffe"))
+    model = Model([trunk, head, ending])
+    model.initialize(tuple(shape or timm_recipe(config)["input_size"]))
     if classes is not None:
         arrays.update((key, a) for key, a in state_dict(model).items() if key.startswith("fc"))
     load_state_dict(model, arrays)
@@ -145,14 +243,16 @@ def _resnet(
 
 
 def _gpt2(name: Source, config: dict[str, Any], ending: list[Any], shape: Shape | None) -> Model:
-    activation = config.get("activation_function", "gelu_new")
-    unusual = [key for key, usual in _GPT2_FIXED.items() if config.get(key, usual) != usual]
-    if activation not in _GPT2_ACTIVATIONS:
-        unusual.append("activation_function")
-    if unusual:
-        settings = ", ".join(f"{key}={config[key]!r}" for key in unusual)
-        raise ValueError(f"{name} has {settings}, which pretrained() does not support")
+    config = config | {
+        key: config[alias] for alias, key in _GPT2_ALIASES.items() if alias in config
+    }
+    _check_settings(name, {k: v for k, v in config.items() if k in _GPT2_CHOICES}, _GPT2_CHOICES)
     arrays = _gpt2_arrays(read_safetensors(fetch(name, "model.safetensors")))
+    # Of two tied weights a file may hold either or both. A head that differs overrules the config.
+    if (tied := config.get("tie_word_embeddings", True)) and "gpt.W_head" in arrays:
+        head = arrays["gpt.W_head"]
+        if tied := np.array_equal(arrays.setdefault("gpt.W", head), head):
+            del arrays["gpt.W_head"]
     gpt = GPT(
         config["vocab_size"],
         width=config["n_embd"],
@@ -161,11 +261,15 @@ def _gpt2(name: Source, config: dict[str, Any], ending: list[Any], shape: Shape 
         max_length=config["n_positions"],
         hidden=config.get("n_inner"),
         dropout=config.get("resid_pdrop", 0.1),
-        activation=GELU(_GPT2_ACTIVATIONS[activation]),
+        activation=_ACTIVATIONS[config.get("activation_function", "gelu_new")](),
         eps=config.get("layer_norm_epsilon", 1e-5),
         init=Constant(0),
         name="gpt",
+        tied=bool(tied),
     )
+    gpt.positions.dropout = config.get("embd_pdrop", 0.1)
+    for block in gpt.blocks:
+        block.attention.dropout = config.get("attn_pdrop", 0.1)
     model = Model([gpt, ending])
     model.initialize(tuple(shape or (config["n_positions"],)))
     load_state_dict(model, arrays)
@@ -181,14 +285,14 @@ def _gpt2_arrays(stored: Arrays) -> Arrays:
         "mlp.c_fc": ("", "up"),
         "mlp.c_proj": ("", "down"),
     }
-    embeddings = {"wte": "gpt.W", "wpe": "gpt_positions.W"}
+    embeddings = {"wte": "gpt.W", "wpe": "gpt_positions.W", "lm_head": "gpt.W_head"}
     arrays = {}
     for key, array in stored.items():
         module, _, attribute = key.removeprefix("transformer.").rpartition(".")
         block = ""
         if found := re.fullmatch(r"h\.(\d+)\.(.*)", module):
             block, module = f"gpt_block{found[1]}", found[2]
-        if module in embeddings:
+        if module in embeddings and attribute == "weight":
             arrays[embeddings[module]] = array
         elif module in norms:
             arrays[f"{block}{norms[module]}.{'gamma' if attribute == 'weight' else 'beta'}"] = array
@@ -196,6 +300,6 @@ def _gpt2_arrays(stored: Arrays) -> Arrays:
             layer, *parts = projections[module]
             for part, rows in zip(parts, np.array_split(array.T, len(parts)), strict=True):
                 arrays[f"{block}{layer}.{'W' if attribute == 'weight' else 'b'}_{part}"] = rows
-        elif module not in ("attn", "lm_head"):  # the causal mask, and the embedding once more
+        elif module != "attn":  # the causal mask
             arrays[key] = array
     return arrays

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from neonish.layers import (
@@ -9,12 +10,13 @@ from neonish.layers import (
     BatchNorm,
     Convolution,
     Layer,
+    MergeBroadcast,
     MergeSum,
     Pooling,
     Sequential,
     SkipNode,
 )
-from neonish.transforms import Rectlin
+from neonish.transforms import Normalizer, Rectlin
 
 #: Are the blocks bottlenecks, and how many has each stage?
 RESNETS = {
@@ -24,40 +26,58 @@ RESNETS = {
     "resnet101": (True, (3, 4, 23, 3)),
     "resnet152": (True, (3, 8, 36, 3)),
 }
+GLOBAL_POOLS = ("avg", "max", "avgmax", "catavgmax")
+OUTPUT_STRIDES = (8, 16, 32)
 
 
-def resnet_trunk(architecture: str, init: Any = None) -> list[Layer]:
-    """Everything before the classifier: from images to one mean for each channel."""
+def resnet_trunk(
+    architecture: str,
+    init: Any = None,
+    activation: Callable[[], Any] = Rectlin,
+    output_stride: int = 32,
+    global_pool: str = "avg",
+) -> list[Layer]:
+    """Everything before the classifier: from images to features that are pooled over the map.
 
-    def normed(conv: str, norm: str, size: int, filters: int, stride: int = 1) -> list[Layer]:
+    Once the map is `output_stride` times smaller than the image, stages dilate instead of striding.
+    """
+
+    def normed(
+        conv: str, norm: str, size: int, filters: int, stride: int = 1, dilation: int = 1
+    ) -> list[Layer]:
+        spacing = stride, size // 2 * dilation, dilation if dilation > 1 else None
         return [
-            Convolution((size, size, filters), stride, size // 2, init=init, name=conv),
+            Convolution((size, size, filters), *spacing, init=init, name=conv),
             BatchNorm(eps=1e-5, name=norm),
         ]
 
-    def relu(name: str) -> Layer:
-        return Activation(Rectlin(), name=name)
+    def act(name: str) -> Layer:
+        return Activation(activation(), name=name)
 
-    def block(name: str, convolutions: list[tuple[int, int, int]], short: Any) -> list[Layer]:
+    def block(name: str, convolutions: list[tuple[int, ...]], short: Any) -> list[Layer]:
         body: list[Layer] = []
         for i, geometry in enumerate(convolutions, start=1):
             body += normed(f"{name}.conv{i}", f"{name}.bn{i}", *geometry)
-            body.append(relu(f"{name}.act{i}"))
+            body.append(act(f"{name}.act{i}"))
         last = body.pop()
         return [MergeSum([body, short], name=name), last]
 
     bottlenecks, counts = RESNETS[architecture]
-    layers = [*normed("conv1", "bn1", 7, 64, 2), relu("act1")]
+    layers = [*normed("conv1", "bn1", 7, 64, 2), act("act1")]
     layers.append(Pooling(3, strides=2, padding=1, name="maxpool"))
-    channels = 64
+    channels, dilation = 64, 1
     for stage, count in enumerate(counts):
         width, blocks = 64 << stage, []
         for i in range(count):
             name, stride = f"layer{stage + 1}.{i}", 2 if stage and not i else 1
+            incoming = dilation
+            if 4 << stage > output_stride:
+                stride, dilation = 1, dilation * stride
+            convolutions: list[tuple[int, ...]]
             if bottlenecks:
-                convolutions = [(1, width, 1), (3, width, stride), (1, 4 * width, 1)]
+                convolutions = [(1, width), (3, width, stride, incoming), (1, 4 * width)]
             else:
-                convolutions = [(3, width, stride), (3, width, 1)]
+                convolutions = [(3, width, stride, incoming), (3, width, 1, dilation)]
             filters = convolutions[-1][1]
             short: Any = SkipNode()
             if filters != channels:
@@ -65,4 +85,13 @@ def resnet_trunk(architecture: str, init: Any = None) -> list[Layer]:
             blocks += block(name, convolutions, short)
             channels = filters
         layers.append(Sequential(blocks, name=f"layer{stage + 1}"))
-    return [*layers, Pooling("all", op="avg", name="global_pool")]
+    return [*layers, _global_pool(global_pool)]
+
+
+def _global_pool(kind: str, name: str = "global_pool") -> Layer:
+    if kind in ("avg", "max"):
+        return Pooling("all", op=kind, name=name)
+    both = [_global_pool(op, f"{name}.{op}") for op in ("avg", "max")]
+    if kind == "catavgmax":
+        return MergeBroadcast(both, "depth", name=name)
+    return Sequential([MergeSum(both), Activation(Normalizer(divisor=2))], name=name)

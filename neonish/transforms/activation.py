@@ -77,6 +77,13 @@ class Explin(Transform):
         return ops.where(y > 0, 1, y + self.alpha)
 
 
+class SiLU(Transform):
+    """x * sigmoid(x), which is also called swish."""
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return ops.silu(x)
+
+
 class Normalizer(Transform):
     """x / `divisor`."""
 

@@ -143,7 +143,7 @@ def gpu(monkeypatch):
 def pretrained(monkeypatch):
     pytest.importorskip("safetensors", reason='pip install ".[pretrained]"')
 
-    def trunk(architecture, init):
+    def trunk(architecture, init, *settings):
         first = Convolution((4, 4, 3), strides=4, init=init, name="layer3")
         return [first, Convolution((1, 1, 3), init=init, name="layer4"), Pooling("all", op="avg")]
 

@@ -1,14 +1,16 @@
+import http.server
 import json
 import re
 import runpy
 import sys
-from functools import cache
+import threading
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from neonish.models import Model, pretrained
+from neonish.models import Model, image_options, pretrained
 from neonish.models.hub import fetch
 
 torch = pytest.importorskip("torch", reason="PyTorch is the referee")
@@ -104,7 +106,9 @@ def test_a_local_folder_needs_no_hub_and_its_model_can_be_saved(cpu, folder, mon
     ("damage", "message"),
     [
         (lambda f: reconfigure(f, model_type="bert"), "architecture 'bert'"),
-        (lambda f: reconfigure(f, activation_function="swish"), "activation_function='swish'"),
+        (lambda f: reconfigure(f, activation_function="mish"), "activation_function='mish'"),
+        (lambda f: reconfigure(f, scale_attn_weights=False), "scale_attn_weights=False"),
+        (lambda f: reconfigure(f, tie_word_embeddings=False), "missing:\n  gpt.W_head"),
         (
             lambda f: reconfigure(f, vocab_size=12),
             r"gpt.W: the model has \(12, 8\), the state \(11",
@@ -119,6 +123,109 @@ def test_a_bad_folder_is_explained(cpu, folder, damage, message):
     damage(folder)
     with pytest.raises((ValueError, OSError), match=message):
         pretrained(folder)
+
+
+@pytest.mark.parametrize("stored", ["head alone", "head twice", "own head"])
+def test_a_stored_head_is_used(cpu, folder, stored):
+    weights = {k: w.float() for k, w in safetensors.load_file(folder / "model.safetensors").items()}
+    embedding = weights["wte.weight"]
+    weights["lm_head.weight"] = -embedding if stored == "own head" else embedding.clone()
+    ids = np.array([[3, 1, 4, 1]])
+    wanted = referee.gpt2(weights, torch.tensor(ids), heads=2)
+    if stored == "head alone":  # as safetensors.torch.save_model writes tied weights
+        del weights["wte.weight"]
+    safetensors.save_file(weights, folder / "model.safetensors")
+    reconfigure(folder, attn_pdrop=0.25, embd_pdrop=0.5)
+    pretrained(folder).save_params(folder / "run.h5")
+    model = Model(folder / "run.h5")
+    assert_logits_match(model.get_outputs(ids), wanted)
+    gpt = model.layers.layers[0]
+    assert gpt.tied == (stored != "own head")
+    assert (gpt.blocks[0].attention.dropout, gpt.positions.dropout) == (0.25, 0.5)
+
+
+def timm_folder(folder, features=512, recipe=None, **model_args):
+    """Writes a ResNet-18 with random weights, and returns them."""
+    shapes, norms, channels = {"conv1": (64, 3, 7, 7), "fc": (5, features)}, {"bn1": 64}, 64
+    for stage, i in np.ndindex(4, 2):
+        at, width = f"layer{stage + 1}.{i}.", 64 << stage
+        shapes |= {f"{at}conv1": (width, channels, 3, 3), f"{at}conv2": (width, width, 3, 3)}
+        norms |= {f"{at}bn1": width, f"{at}bn2": width}
+        if width != channels:
+            shapes[f"{at}downsample.0"], norms[f"{at}downsample.1"] = (width, channels, 1, 1), width
+        channels = width
+    torch.manual_seed(0)
+    weights = {f"{k}.weight": torch.randn(s) / np.prod(s[1:]) ** 0.5 for k, s in shapes.items()}
+    weights["fc.bias"] = torch.randn(5)
+    for attribute in ("weight", "bias", "running_mean", "running_var"):
+        weights |= {f"{k}.{attribute}": 0.5 + torch.rand(n) for k, n in norms.items()}
+    safetensors.save_file(weights, folder / "model.safetensors")
+    images = {"input_size": [3, 40, 40], "mean": [0.5] * 3, "std": [0.25] * 3} | (recipe or {})
+    config = {"architecture": "resnet18", "num_classes": 5, "pretrained_cfg": images}
+    (folder / "config.json").write_text(json.dumps(config | {"model_args": model_args}))
+    return weights
+
+
+POOLS = {
+    "max": lambda x: x.amax((2, 3)),
+    "avgmax": lambda x: (x.mean((2, 3)) + x.amax((2, 3))) / 2,
+    "catavgmax": lambda x: torch.cat([x.mean((2, 3)), x.amax((2, 3))], 1),
+}
+
+
+@pytest.mark.parametrize(
+    "pool, act, stride, dilated",
+    [("max", "silu", 8, (3, 4)), ("avgmax", "gelu", 16, (4,)), ("catavgmax", "elu", 32, ())],
+)
+def test_timms_model_args_are_applied(cpu, tmp_path, pool, act, stride, dilated):
+    settings = {"global_pool": pool, "act_layer": act, "output_stride": stride, "drop_rate": 0.5}
+    weights = timm_folder(tmp_path, 1024 if pool == "catavgmax" else 512, **settings)
+    x, function = torch.randn(1, 3, 40, 40), getattr(torch.nn.functional, act)
+    wanted = referee.resnet(weights, x, act=function, pool=POOLS[pool], dilated=dilated)
+    assert_logits_match(pretrained(tmp_path).get_outputs(x.numpy()), wanted)
+
+
+def test_other_model_args_are_refused_and_the_crop_mode_is_passed_on(cpu, tmp_path):
+    timm_folder(tmp_path, recipe={"crop_mode": "squash"}, aa_layer="avg", cardinality=1, novel=2)
+    with pytest.raises(ValueError, match="has aa_layer='avg', novel=2, which"):
+        pretrained(tmp_path)
+    options = image_options(tmp_path)
+    assert (options["crop_mode"], options["resize"]) == ("squash", 45)
+
+
+@pytest.mark.parametrize(
+    "status, code, message",
+    [
+        (401, "GatedRepo", "a/b is gated: ask for access"),
+        (401, "RepoNotFound", "no repository a/b: check its spelling"),
+        (404, "EntryNotFound", "a/b has no config.json"),
+        (None, None, "cannot be reached for config.json of a/b"),
+    ],
+)
+def test_each_failure_of_the_hub_has_its_message(tmp_path, monkeypatch, status, code, message):
+    hub = pytest.importorskip("huggingface_hub", reason='pip install ".[pretrained]"')
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            self.send_response(status)
+            self.send_header("X-Error-Code", code)
+            self.end_headers()
+
+        def log_message(self, *args):
+            pass
+
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", status is None)
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as web:
+        local = {"endpoint": f"http://127.0.0.1:{web.server_port}", "cache_dir": tmp_path}
+        download = partial(hub.hf_hub_download, token=False, **local)
+        monkeypatch.setattr(hub, "hf_hub_download", download)
+        threading.Thread(target=web.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            with pytest.raises(OSError, match=message):
+                fetch("a/b", "config.json")
+        finally:
+            web.shutdown()
 
 
 def test_a_path_that_is_no_folder_is_not_sent_to_the_hub(cpu, tmp_path):
