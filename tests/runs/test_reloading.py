@@ -253,10 +253,11 @@ def test_version_1_keeps_its_carried_state_ties_frozen_layers_and_schedules(path
     np.testing.assert_allclose(costs, model.metadata["later_costs"], rtol=1e-6)
 
 
-def test_version_1_lacks_what_was_in_a_dict_and_says_so():
+@pytest.mark.filterwarnings("error")
+def test_version_1_has_what_was_in_a_dict_in_its_graph():
     stand_in = Model(FILES / "version1-dict.h5")
-    with pytest.warns(UserWarning, match=r"no weights for Linear_0\.W"):
-        whole = Model(FILES / "version1-dict.h5", classes=[Heads])
+    gen_backend("cpu", rng_seed=99)
+    whole = Model(FILES / "version1-dict.h5", classes=[Heads])
     for model in (stand_in, whole):
         np.testing.assert_allclose(model.get_outputs(ROWS), model.metadata["outputs"], atol=1e-6)
 

@@ -21,6 +21,7 @@ from neonish.formats.checkpoint.loading import (
 )
 from neonish.formats.checkpoint.migration import migrated
 from neonish.formats.checkpoint.pairing import pair_layers, require_same_ties, tie_as_saved
+from neonish.formats.checkpoint.recovery import unlisted_weights
 from neonish.formats.checkpoint.saving import Snapshot, plain_metadata
 from neonish.formats.damage import most_values, reported_as
 from neonish.formats.graph import GraphLayer, PortableGraph
@@ -128,13 +129,21 @@ class Checkpoint:
             bound = parameters_within(most_values(self.arrays.values()))
             with reported_as(f"{self.source} does not fit this model"), bound:
                 model.initialize(in_shape)
-        pairs = [] if stored_graph(model, self) else pair_layers(saved, model, self.source)
+        pairs, unlisted = [], {}
+        if not stored_graph(model, self):
+            pairs = pair_layers(saved, model, self.source)
+            with self._reading():
+                keys = manifest["graph"]["arrays"] if "graph" in manifest else {}
+                constants = {name: self.arrays[key] for name, key in keys.items()}
+            unlisted = unlisted_weights(model, pairs, constants, self.source)
         require_same_ties(pairs, self.source)
         if is_new:
             tie_as_saved(pairs)
         take_caffe_flags(model, caffe)
         for layer, entry in pairs:
             entry.load_into(layer, with_states=journal.is_resuming)
+        for tensor, values in unlisted.items():
+            tensor.set(np.asarray(values))
         if journal.unfinished and not journal.is_resuming:
             journal.epochs.pop()
         outdated = _DATA_RECORD if metadata.keys() & {"preprocessing", "pixel_range"} else ()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import warnings
 from collections import Counter
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
@@ -57,13 +56,6 @@ def pair_layers(saved: list[SavedLayer], root: Layer, source: str) -> Pairs:
             twin = next((entry for entry in twins if entry.name == layer.name), twins[0])
             others.remove(twin)
             pairs.append((layer, twin))
-    filled = {tensor for layer, entry in pairs for tensor in entry.weights_of(layer).values()}
-    if lacking := [f"{p.layer}.{p.name}" for p in root.parameters().existing() if p not in filled]:
-        warnings.warn(
-            f"{source} has no weights for {some(lacking, 8)}, which stay as they are: format "
-            "version 1 left out what was held in dicts and under private names",
-            stacklevel=4,
-        )
     return pairs
 
 
