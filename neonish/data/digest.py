@@ -1,4 +1,4 @@
-"""Recognise a data set again, without reading all of it."""
+"""Recognise a data set again, without reading all of it from disk."""
 
 from __future__ import annotations
 
@@ -14,18 +14,19 @@ from neonish.data.iterator import DataIterator
 from neonish.data.rows import RowIterator
 from neonish.data.text import Text
 
-_SAMPLED_VALUES = 1 << 18  # of each array
+_SAMPLED_VALUES = 1 << 18  # of each array on disk, and at a time of one in memory
 _MOST_ROWS = {False: 4096, True: 8}  # by whether they are images, which may have to be decoded
 
 
 def digest(data: DataIterator) -> str:
-    """A hash of evenly spaced samples, whatever the batch size, order and augmentation.
+    """A hash of the samples, whatever the batch size, order and augmentation.
 
-    It is empty for an iterable, whose batches need not be the same twice.
+    Of those that are not in memory it takes evenly spaced ones. It is empty for an iterable, whose
+    batches need not be the same twice.
     """
     if isinstance(data, RowIterator):
         return _hashed(_sampled_rows(data))
-    return _hashed([data.X.reshape(-1)[:_SAMPLED_VALUES]]) if isinstance(data, Text) else ""
+    return _hashed([data.X]) if isinstance(data, Text) else ""
 
 
 def first_batch_digest(data: DataIterator) -> str:
@@ -44,6 +45,11 @@ def _sampled_rows(data: RowIterator) -> Iterator[np.ndarray]:
     for part in (*data._inputs, data._targets):
         if part is not None:
             affordable = _SAMPLED_VALUES // max(math.prod(part.shape[1:]), 1)
+            if type(part) is np.ndarray:
+                for first in range(0, data.ndata, step := max(affordable, 1)):
+                    span = slice(first, first + step)
+                    yield part[span if data._rows is None else data._rows[span]]
+                continue
             count = min(max(affordable, 2), _MOST_ROWS[len(part.shape) > 3])
             rows = np.linspace(0, data.ndata - 1, min(count, data.ndata)).astype(np.int64)
             yield part[rows if data._rows is None else data._rows[rows]]
@@ -52,5 +58,5 @@ def _sampled_rows(data: RowIterator) -> Iterator[np.ndarray]:
 def _hashed(arrays: Iterable[np.ndarray]) -> str:
     found = hashlib.sha256()
     for array in arrays:
-        found.update(np.asarray(array).tobytes())
+        found.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
     return found.hexdigest()[:16]

@@ -2,6 +2,7 @@
 
 import signal
 
+import numpy as np
 import pytest
 
 from neonish.callbacks import Callback, Callbacks
@@ -30,6 +31,13 @@ def test_other_data_of_the_same_size_is_trained_on_from_the_schedules_start(path
     model = Model(path)
     assert len(small.fit(model, 2, train=small.data(seed=1)).epochs) == 2
     assert (model.epoch_index, model.optimizer.steps) == (2, 2 * small.STEPS)
+
+
+def test_one_corrected_label_makes_other_data(path):
+    x, y = np.ones((9000, 2), np.float32), np.arange(9000) % 3
+    small.fit(model := small.linear(), 1, train=ArrayIterator(x, y, 3, batch_size=9000))
+    y[1] = 0
+    assert len(small.fit(model, 1, train=ArrayIterator(x, y, 3, batch_size=9000)).epochs) == 1
 
 
 def test_a_second_stage_trains_although_its_total_is_reached(path):
