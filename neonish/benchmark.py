@@ -296,14 +296,18 @@ class Benchmark:
     def print_stats(
         stats: Series,
         functions: Sequence[Callable[..., Any]] | None = None,
-        output: Callable[[str], object] | None = None,
+        output: Any = None,
         nskip: int = 0,
     ) -> dict[str, dict[str, float]]:
-        """Show a table with a column for each function, through `output` or else the logger."""
+        """Show a table with a column for each function, by default through the logger.
+
+        `output` is an object with a method `display`, as in neon, or a function, for each line.
+        """
         kept = {row: times[nskip:] for row, times in stats.items()}
         if not kept or not all(map(len, kept.values())):
             raise ValueError(f"print_stats: nskip={nskip} leaves no step to describe")
         summary = summarise(kept, functions or STATISTICS)
+        show = logger.display if output is None else getattr(output, "display", output)
         for line in format_table(summary).splitlines():
-            (output or logger.display)(line)
+            show(line)
         return summary

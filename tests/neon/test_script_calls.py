@@ -1,9 +1,12 @@
 """Calls that neon's examples and tests make beside the layers and `fit`."""
 
+from types import SimpleNamespace
+
 import h5py
 import numpy as np
 import pytest
 
+from neonish.benchmark import Benchmark
 from neonish.data import ArrayIterator, HDF5Iterator, Text
 from neonish.data.text_preprocessing import get_google_word2vec_W
 from neonish.layers import Linear
@@ -56,6 +59,12 @@ def test_optimize_fills_an_empty_list_of_states(cpu):
     Adam().optimize([Holder(cpu.array(w), cpu.array(g), states)], 0)
     assert_close(states[0], 0.1 * g / 4)
     assert_close(states[1], 0.001 * (g / 4) ** 2)
+
+
+def test_print_stats_takes_an_object_that_displays():
+    lines = []
+    Benchmark.print_stats({"fprop": [1.0, 4.0]}, output=SimpleNamespace(display=lines.append))
+    assert any("fprop" in line and "2.5" in line for line in lines)
 
 
 def test_what_scripts_touch_on_iterators_and_the_parser(cpu, tmp_path):

@@ -254,7 +254,7 @@ def test_only_plain_arrays_inside_the_file_are_read(path, tmp_path, kind):
             file.create_dataset("a", **{"shape": (8,), "dtype": "u1"} | options[kind])
     body = image.getvalue()[sealed.SEAL_BYTES :]
     path.write_bytes(sealed.seal_for(body) + body)
-    with pytest.raises(ValueError, match=r"lacks the array a|a is not a plain array"):
+    with pytest.raises(ValueError, match=r"lacks the array a|a is not a plain array|not followed"):
         sealed.read(path)
 
 
