@@ -112,6 +112,8 @@ def _scan(code: CodeType, scopes: Mapping[str, Scope], file: str) -> Iterator[Ac
         if isinstance(first.argument, CodeType):
             inherited = {v: scopes[v] for v in first.argument.co_freevars if v in scopes}
             yield from _scan(first.argument, inherited, file)
+        if first.name == "MATCH_CLASS":  # a pattern reads attributes of its subject
+            yield Access("unknown", "", (), "reflect", file, first.line)
         if first.name in _ATTRIBUTES:
             start = Access("unknown", "", (), "read", file, first.line)
         elif scope := _scope_of(first, scopes):

@@ -3,32 +3,16 @@
 from __future__ import annotations
 
 import inspect
-from functools import cache
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from neonish.core.context import context, current_backend, find_backend
 from neonish.core.guards import MISSING, same
+from neonish.core.introspection import is_library, library_names
 from neonish.core.revision import Revised
 from neonish.core.tensor import Tensor
 
 if TYPE_CHECKING:
     from neonish.backends.base import Backend
-
-
-def is_library(module: str) -> bool:
-    return module.partition(".")[0] == "neonish"
-
-
-def library_names(kind: type) -> frozenset[str]:
-    """The attributes that neonish's own classes among the bases of `kind` define or mention."""
-    return _names_in(tuple(base for base in kind.__mro__ if is_library(base.__module__)))
-
-
-@cache
-def _names_in(classes: tuple[type, ...]) -> frozenset[str]:
-    members = [member for base in classes for member in vars(base).items()]
-    codes = (getattr(getattr(member, "fget", member), "__code__", None) for _, member in members)
-    return frozenset(dict(members)).union(*(code.co_names for code in codes if code))
 
 
 class _CurrentBackend:
@@ -39,7 +23,7 @@ class _CurrentBackend:
 
 
 class Configurable(Revised):
-    """Remembers its constructor's arguments, and notices when a public attribute is changed."""
+    """Remembers its constructor's arguments, and reports a change of its settings."""
 
     #: Attributes that no trace bakes in, so that changing them costs nothing.
     live_attributes: ClassVar[frozenset[str]] = frozenset()
@@ -60,9 +44,10 @@ class Configurable(Revised):
 
     def _is_setting(self, name: str, *values: Any) -> bool:
         """Does neonish's own code depend on it? What only a user's code reads has guards."""
-        if is_library(type(self).__module__) or name in library_names(type(self)):
+        if name in library_names(type(self)):
             return not name.startswith("_")
-        return any(map(parts_in, values))
+        is_ours = is_library(type(self).__module__)  # which name some tensors at run time
+        return any(parts_in(value) or (is_ours and isinstance(value, Tensor)) for value in values)
 
     def config(self) -> dict[str, Any]:
         """Arguments that make an object like this one, as it is now.

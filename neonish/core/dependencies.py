@@ -18,16 +18,15 @@ from __future__ import annotations
 
 import gc
 import sys
-import threading
 import weakref
 from argparse import Namespace
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import suppress
 from contextvars import ContextVar
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from io import IOBase
-from pathlib import Path
+from operator import attrgetter
 from types import (
     BuiltinMethodType,
     FunctionType,
@@ -36,14 +35,23 @@ from types import (
     ModuleType,
     SimpleNamespace,
 )
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
 from neonish.core import guards
 from neonish.core.bytecode import Access, Step, accesses
-from neonish.core.configurable import Configurable, is_library, library_names, parts_in
+from neonish.core.configurable import Configurable, parts_in
 from neonish.core.guards import BUFFERS, COLLECTIONS, GENERATORS, MISSING, SCALARS, Guard
+from neonish.core.introspection import (
+    computes_attributes,
+    is_library,
+    library_names,
+    module_of,
+    origin_of,
+    package_of,
+    stored_attribute,
+)
 from neonish.core.revision import Revised
 from neonish.core.tensor import Tensor
 
@@ -60,6 +68,7 @@ _NEVER_TRACED |= {"__repr__", "__eq__", "__hash__", "__setattr__", "__delattr__"
 _NEVER_TRACED |= {"__getstate__", "__setstate__", "__getnewargs__", "__reduce__", "__deepcopy__"}
 _ADDING = {"append", "appendleft", "extend", "insert", "add", "update", "clear"}
 _COMPUTED_DEPTH = 3  # a property can lead to new objects without end, as `Path.parent` does
+_INERT = (*SCALARS, Tensor)  # a tensor's contents are an input of the plan
 _ARRAY_METADATA = {"shape", "ndim", "size", "dtype"}
 #: Packages whose functions give the same result for the same arguments, `numpy.random` aside.
 _DETERMINISTIC = {"builtins", "math", "operator", "_operator", "functools", "_functools", "numpy"}
@@ -97,6 +106,9 @@ class Dependencies:
         self._escape(root, _name_of(root))
         self._finish()
 
+    def has_reached(self, root: Any) -> bool:
+        return ("escaped", id(root)) in self._seen
+
     def watch(self, holder: Revised) -> None:
         """Add an object that is not called, though it matters which layers and tensors it holds."""
         self.watched[id(holder)] = holder
@@ -108,11 +120,11 @@ class Dependencies:
         while self._work:
             self._work.popleft()()
 
-    def _is_new(self, *key: Any) -> bool:
-        """Is this the first time for these objects? They are kept, so that no id is reused."""
-        identity = tuple(part if isinstance(part, str) else id(part) for part in key)
+    def _is_new(self, task: str, *objects: Any) -> bool:
+        """Is `task` new for these objects? They are kept, so that no id is reused."""
+        identity = (task, *map(id, objects))
         is_new = identity not in self._seen
-        self._seen[identity] = key
+        self._seen[identity] = objects
         return is_new
 
     def _guard(
@@ -127,15 +139,15 @@ class Dependencies:
     # Whose code
 
     def _adopt(self, called: Any) -> None:
-        called = getattr(called, "func", called) if isinstance(called, partial) else called
+        called = called.func if isinstance(called, partial) else called
         if isinstance(called, (FunctionType, MethodType, Configurable)):
-            module = _module_of(called)
-            if _origin(module) == "installed" and _package(module) not in _DETERMINISTIC:
-                self._packages.add(_package(module))
+            module = module_of(called)
+            if origin_of(module) == "installed" and package_of(module) not in _DETERMINISTIC:
+                self._packages.add(package_of(module))
 
     def _is_users(self, thing: Any) -> bool:
-        module = _module_of(thing)
-        return _origin(module) == "user" or _package(module) in self._packages
+        module = module_of(thing)
+        return origin_of(module) == "user" or package_of(module) in self._packages
 
     # Code
 
@@ -153,6 +165,8 @@ class Dependencies:
                 read = partial(getattr, function, name)
                 self._escape(self._guard(function, name, read, source), source)
         code, namespace = function.__code__, function.__globals__
+        if not code.co_argcount:  # a decorator's wrapper, which takes it among `*args`
+            self._escape(owner, source)
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
         for access in accesses(code, code.co_filename):
             name, use = access.name, "read" if access.steps else access.use
@@ -181,7 +195,7 @@ class Dependencies:
         for cell in function.__closure__ or ():
             if callable(held := guards.cell_contents(cell)) and not isinstance(held, type):
                 self._escape(held, _name_of(held))
-        if not is_library(_module_of(function)):
+        if not is_library(module_of(function)):
             self._note_call(function, source)
         elif owner is not MISSING and self._is_users(type(owner)):
             code = function.__code__
@@ -191,7 +205,7 @@ class Dependencies:
 
     def _override(self, owner: Any, name: str) -> None:
         """Follow an attribute that neonish reads, as far as the user's class has a say in it."""
-        if name not in _NEVER_TRACED and self._is_new("override", owner, name):
+        if name not in _NEVER_TRACED and self._is_new(f"override {name}", owner):
             source = f"{type(owner).__name__}.{name}"
             if any(self._is_users(base) and name in vars(base) for base in type(owner).__mro__):
                 self._escape(self._attribute(owner, name, source), source)
@@ -213,8 +227,8 @@ class Dependencies:
                 member = getattr(member, "__wrapped__", None)
 
     def _note_call(self, function: Any, source: Source) -> None:
-        module = _module_of(function)
-        is_deterministic = _package(module) in _DETERMINISTIC and "random" not in module
+        module = module_of(function)
+        is_deterministic = package_of(module) in _DETERMINISTIC and "random" not in module
         if isinstance(source, Access) and not is_deterministic and not is_library(module):
             self.opaque_calls.append(source)
 
@@ -235,7 +249,7 @@ class Dependencies:
             if step.is_item and _can_look_up(value, step.key):
                 read = partial(guards.item_of, value, step.key)
                 value = self._guard(value, step, read, source, use)
-            elif isinstance(value, COLLECTIONS) and step.key in _ADDING and not step.is_item:
+            elif not step.is_item and step.key in _ADDING and _is_plain_collection(value):
                 self._guard(value, "contents", guards.contents_reader(value), source, "write")
                 return
             elif use == "write" and step.is_item:
@@ -271,14 +285,17 @@ class Dependencies:
                     self._escape(self.backend, access)
                 for escaped, _ in self._escaped:
                     self._work.append(partial(self._loose_attribute, escaped, step.key))
-        reflects = access.use == "reflect" or Step("__dict__") in steps
-        if reflects and not self._reflects:
+        if access.use == "reflect" or Step("__dict__") in steps:
+            self._reflect_on_all()
+
+    def _reflect_on_all(self) -> None:
+        if not self._reflects:
             self._reflects = True
             self._work.extend(partial(self._reflected, *pair) for pair in self._escaped)
 
     def _loose_attribute(self, owner: Any, name: str) -> None:
-        stored = _stored(owner, name)
-        if stored is MISSING and not _may_compute(owner):
+        stored = stored_attribute(owner, name)
+        if stored is MISSING and not computes_attributes(owner):
             return
         value = self._attribute(owner, name, self._loose[name])
         if value is not stored and not isinstance(stored, (FunctionType, MemberDescriptorType)):
@@ -305,7 +322,7 @@ class Dependencies:
         if owner is self.backend and name in _ALLOCATING and isinstance(source, Access):
             self.opaque_calls.append(source)
         kind = owner if isinstance(owner, type) else type(owner)
-        member = _stored(owner, name)
+        member = stored_attribute(owner, name)
         if isinstance(member, (property, cached_property)) and self._is_users(kind):
             self._methods(owner, name, source)
             if isinstance(member, cached_property):
@@ -323,8 +340,12 @@ class Dependencies:
             if not self._is_users(value):
                 return value
             self._methods(owner, name, source)
+            if isinstance(member, FunctionType) and name in library_names(kind):
+                # One guard for all layers of a class, since each reports an assignment itself.
+                self._guard(kind, Step(name), partial(getattr, kind, name, MISSING), source)
+                return value
         # A property of neonish, such as `layer.be`, may depend on where it is read from.
-        is_computed = hasattr(member, "__get__") and is_library(_module_of(_getter(member)))
+        is_computed = hasattr(member, "__get__") and is_library(module_of(_getter(member)))
         if is_steady and (not is_computed or isinstance(value, SCALARS)):
             return self._guard(owner, Step(name), read, source, use)
         return value
@@ -332,12 +353,16 @@ class Dependencies:
     # Objects
 
     def _escape(self, value: Any, source: Source) -> None:
-        is_inert = value is MISSING or isinstance(value, (Tensor, *SCALARS))
-        if not is_inert and self._is_new("escaped", value):
+        if value is MISSING or isinstance(value, _INERT):
+            return
+        if self._is_new("escaped", value):
             self._work.append(partial(self._visit, value, source))
 
     def _visit(self, value: Any, source: Source) -> None:
-        if isinstance(value, BUFFERS):
+        if isinstance(value, Configurable) and is_library(type(value).__module__):
+            self._settings_of(value, with_code=True)  # the usual case
+            self._await_loose(value, source)
+        elif isinstance(value, BUFFERS):
             self._guard(value, "contents", partial(guards.fingerprint, value), source)
             if np.asarray(value).nbytes > LARGE_BYTES and not guards.is_read_only(value):
                 self.large.append(source)
@@ -350,6 +375,8 @@ class Dependencies:
             self._bound_method(value, source)
         elif isinstance(value, partial):
             self._escape((value.func, value.args, value.keywords), source)
+        elif value is attrgetter or isinstance(value, attrgetter):
+            self._reflect_on_all()
         elif isinstance(value, weakref.ref):
             self._escape(self._guard(value, "", value, source), source)
         elif isinstance(value, ContextVar):
@@ -378,13 +405,13 @@ class Dependencies:
             self._function(function, owner, source)
         if isinstance(owner, Configurable):  # as in `layer.forward(x)`
             self._settings_of(owner, with_code=method.__name__ in _ENTRY_POINTS | {"forward"})
-        if self._is_users(method) or is_library(_module_of(method)):
+        if self._is_users(method) or is_library(module_of(method)):
             return
         if owner is None or isinstance(owner, (ModuleType, type)):
             self._note_call(method, source)
             return
         self._escape(owner, source)  # code that is not read here may use any part of it
-        if _origin(_module_of(owner)) == "installed":
+        if origin_of(module_of(owner)) == "installed":
             self._stored_attributes(owner, source)
 
     def _object(self, value: Any, source: Source) -> None:
@@ -396,17 +423,18 @@ class Dependencies:
             for name in ("__init__", "__post_init__", "__call__", "forward"):
                 self._methods(value, name, source)
         elif self._is_users(kind):
-            own = {name for base in kind.__mro__ if self._is_users(base) for name in vars(base)}
-            special = {name for name in own if name[:2] == "__" and callable(getattr(kind, name))}
-            ours = {
-                name for base in kind.__mro__ if is_library(_module_of(base)) for name in vars(base)
-            }
-            entries = sorted(_ENTRY_POINTS & ours)
-            for name in (*sorted(special - {"__class__"}), *entries):
-                self._override(value, name)
+            for base in kind.__mro__:
+                if self._is_users(base):
+                    names = [n for n in vars(base) if n[:2] == "__" and callable(vars(base)[n])]
+                elif is_library(module_of(base)):
+                    names = sorted(_ENTRY_POINTS & vars(base).keys())
+                else:
+                    continue
+                for name in names:
+                    self._override(value, name)
         elif callable(value):
             self._note_call(value, source)
-            wraps = "function" if is_library(_module_of(value)) else "__wrapped__"
+            wraps = "function" if is_library(module_of(value)) else "__wrapped__"
             if callable(wrapped := getattr(value, "__dict__", {}).get(wraps)):
                 if not isinstance(source, Access):
                     self._adopt(wrapped)
@@ -418,12 +446,17 @@ class Dependencies:
                 self._guard(value, "contents", partial(guards.fingerprint, value), source)
                 return
         if not isinstance(value, ModuleType) or self._is_users(value):
-            self._escaped.append((value, source))
-            self._work.extend(partial(self._loose_attribute, value, name) for name in self._loose)
-            if self._reflects:
-                self._reflected(value, source)
+            self._await_loose(value, source)
         else:
             self._note_call(value, source)
+
+    def _await_loose(self, value: Any, source: Source) -> None:
+        """Have an object guarded in all attributes of unknown owners, those found later too."""
+        self._escaped.append((value, source))
+        for name in self._loose:
+            self._work.append(partial(self._loose_attribute, value, name))
+        if self._reflects:
+            self._reflected(value, source)
 
     def _escape_cached_results(self, function: Any, source: Source) -> None:
         for held in gc.get_referents(function):
@@ -435,51 +468,38 @@ class Dependencies:
         if not self._is_new("settings", holder, with_code):
             return
         self.watched[id(holder)] = holder
-        kind = type(holder)
-        known = None if is_library(kind.__module__) else library_names(kind)
+        known = library_names(type(holder))
         for name, value in list(vars(holder).items()):
-            if isinstance(value, (Tensor, *SCALARS)) or name in holder.live_attributes:
+            if isinstance(value, _INERT) or name in holder.live_attributes:
                 continue
-            source = f"{_name_of(holder)}.{name}"
-            if known is None or name in known:
-                if not name.startswith("_"):
-                    self._setting(value, source, with_code)
+            if name in known:
+                if name[0] != "_":
+                    self._setting(value, f"{_name_of(holder)}.{name}", with_code)
             elif not with_code and isinstance(value, (list, dict)):
-                self._guard(value, "parts", partial(parts_in, value), source)
+                self._guard(value, "parts", partial(parts_in, value), f"{_name_of(holder)}.{name}")
 
     def _setting(self, value: Any, source: str, with_code: bool) -> None:
-        if isinstance(value, (Tensor, *SCALARS)):
-            return
-        if isinstance(value, COLLECTIONS):
+        if isinstance(value, Configurable):
+            if with_code and callable(value):
+                self._escape(value, source)
+        elif isinstance(value, COLLECTIONS):
             if self._is_new("setting", value, with_code):
                 for item in self._contents(value, source):
-                    self._setting(item, source, with_code)
+                    if not isinstance(item, _INERT):
+                        self._setting(item, source, with_code)
         elif isinstance(value, BUFFERS) or (with_code and callable(value)):
             self._adopt(value)
             self._escape(value, source)
 
 
 def _can_look_up(container: Any, key: Any) -> bool:
-    if isinstance(container, Mapping):
-        return isinstance(container, dict) or _origin(_module_of(container)) == "standard"
-    return isinstance(container, (list, tuple, deque)) and type(key) is int
+    is_sequence = isinstance(container, (list, tuple, deque)) and type(key) is int
+    return (is_sequence or isinstance(container, Mapping)) and _is_plain_collection(container)
 
 
-def _stored(owner: Any, name: str) -> Any:
-    """An attribute as it is stored, without running any code: `inspect.getattr_static`, faster."""
-    kind = owner if isinstance(owner, type) else type(owner)
-    own = getattr(owner, "__dict__", {}) if owner is not kind and kind.__dictoffset__ else {}
-    for namespace in (own, *map(vars, kind.__mro__)):
-        if name in namespace:
-            return namespace[name]
-    return MISSING
-
-
-def _may_compute(owner: Any) -> bool:
-    """Might an object have an attribute that it does not store in the usual way?"""
-    if not hasattr(type(owner), "__getattr__"):
-        return isinstance(owner, threading.local)
-    return _origin(_module_of(owner)) != "standard"  # a mock makes whatever it is asked for
+def _is_plain_collection(value: Any) -> bool:
+    """A subclass may give its methods any meaning."""
+    return isinstance(value, COLLECTIONS) and origin_of(module_of(value)) == "standard"
 
 
 def _getter(descriptor: Any) -> Any:
@@ -490,37 +510,3 @@ def _name_of(thing: Any) -> str:
     if isinstance(thing, Configurable):
         return vars(thing).get("name") or type(thing).__name__
     return thing.__name__ if isinstance(thing, (FunctionType, MethodType)) else "an argument"
-
-
-def _module_of(thing: Any) -> str:
-    if isinstance(thing, ModuleType):
-        return thing.__name__
-    if isinstance(thing, MethodType):
-        return _module_of(thing.__func__)
-    if isinstance(thing, FunctionType):  # `functools.wraps` overwrites `__module__`
-        return thing.__globals__.get("__name__") or "__main__"
-    if isinstance(thing, BuiltinMethodType):
-        return thing.__module__ or _module_of(thing.__self__)
-    module = (thing if isinstance(thing, type) else type(thing)).__module__
-    if isinstance(module, str) and not module.startswith("_cython"):
-        return module
-    return "builtins" if isinstance(thing, type) else getattr(thing, "__module__", "") or "builtins"
-
-
-def _package(module: str) -> str:
-    return module.partition(".")[0]
-
-
-@cache
-def _origin(module: str) -> Literal["library", "standard", "installed", "user"]:
-    if is_library(module):
-        return "library"
-    file = getattr(sys.modules.get(module), "__file__", None)
-    if module == "__main__" or file is None:
-        if _package(module) in sys.stdlib_module_names - {"__main__"}:
-            return "standard"
-        return "user" if module == _package(module) else _origin(_package(module))
-    if {"site-packages", "dist-packages"} & set(Path(file).parts):
-        return "installed"
-    is_standard = _package(module) in sys.stdlib_module_names
-    return "standard" if is_standard and file.startswith(sys.base_prefix) else "user"

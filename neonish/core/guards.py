@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import array
 import gc
+import itertools
 import operator
 import random
 import zlib
@@ -105,14 +106,16 @@ def fingerprint(buffer: Any) -> tuple[Any, ...]:
 
 def position(source: Any) -> Any:
     """Something that changes when a value is drawn from a random generator or an iterator."""
-    if isinstance(source, random.SystemRandom):
-        return object()  # it has no state, so any mention counts as a draw
+    if isinstance(source, (random.SystemRandom, itertools.cycle)):
+        return object()  # these show no position, so any mention counts as a draw
     if isinstance(source, random.Random):
         return hash(source.getstate())
     if isinstance(source, np.random.RandomState):
         return _frozen(source.get_state(legacy=False))
-    if isinstance(source, GENERATORS):
-        return _frozen(getattr(source, "bit_generator", source).state)
+    if isinstance(source, np.random.Generator):
+        return position(source.bit_generator)
+    if isinstance(source, np.random.BitGenerator):
+        return _frozen(source.state)
     assert isinstance(source, Iterator)
     frame = getattr(source, "gi_frame", None)
     held = (frame.f_lasti, *frame.f_locals.values()) if frame else gc.get_referents(source)

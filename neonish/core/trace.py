@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from neonish.core import replay, side_effects, tree
-from neonish.core.configurable import is_library
 from neonish.core.context import context, scoped
 from neonish.core.dependencies import Dependencies
 from neonish.core.graph import Graph, Node, Origin, Value
+from neonish.core.introspection import is_library
 from neonish.core.revision import Revised
 from neonish.core.tensor import Tensor
 from neonish.core.validity import Validity
@@ -71,6 +71,7 @@ class Trace:
         self._assigned: dict[Tensor, _Assignment] = {}
         self._known: set[Value] = set()
         self._watched: dict[int, Revised] = {id(backend): backend}
+        self._revision = Revised.latest
         self._entered: dict[int, Any] = {}
         self._written_by_user: set[Tensor] = set()
 
@@ -87,17 +88,20 @@ class Trace:
         for one in called:
             if isinstance(one, (tuple, list, dict)):
                 self.enter(*(one.values() if isinstance(one, dict) else one))
-            elif id(one) not in self._entered and not isinstance(one, (Tensor, np.ndarray)):
+            elif not isinstance(one, (Tensor, np.ndarray)):
                 self._entered[id(one)] = one
-                with scoped(trace=None):
-                    self.state_before.enter(one)
+                if not self.state_before.has_reached(one):
+                    with scoped(trace=None):
+                        self.state_before.enter(one)
 
     @cached_property
     def state_after(self) -> Dependencies:
         """The Python state that the graph depends on. Ask once the function has returned."""
-        found = Dependencies(self.backend)
-        for one in self._entered.values():
-            found.enter(one)
+        found = self.state_before
+        if found.has_user_code or Revised.latest != self._revision:
+            found = Dependencies(self.backend)
+            for one in self._entered.values():
+                found.enter(one)
         for watched in self._watched.values():
             found.watch(watched)
         return found

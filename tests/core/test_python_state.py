@@ -5,6 +5,8 @@ import contextvars
 import cProfile
 import dataclasses
 import functools
+import importlib
+import operator
 import os
 import sys
 import threading
@@ -147,6 +149,24 @@ def property_and_method(backend):
 def attribute_by_name(backend):
     config, name = Config(), "gain"
     return lambda x: x * getattr(config, name), setter(config, "gain")
+
+
+@reader
+def attribute_getter(backend):
+    config, gain_of = Config(), operator.attrgetter("gain")
+    return lambda x: x * gain_of(config), setter(config, "gain")
+
+
+@reader
+def class_pattern(backend):
+    config = Config()
+
+    def function(x):
+        match config:
+            case Config(gain):
+                return x * gain
+
+    return function, setter(config, "gain")
 
 
 @reader
@@ -332,6 +352,23 @@ def test_the_environment_is_state_too(cpu, monkeypatch):
     assert fast(ONE).item() == 3
 
 
+def test_a_layer_from_an_installed_package(cpu, tmp_path, monkeypatch):
+    folder = tmp_path / "site-packages"
+    folder.mkdir()
+    (folder / "installed_gain.py").write_text(
+        "from neonish.layers import Layer\n"
+        "GAIN = 2\n"
+        "def times(x): return x * GAIN\n"
+        "class Gain(Layer):\n"
+        "    def forward(self, x): return times(x)\n"
+    )
+    monkeypatch.syspath_prepend(folder)
+    package = importlib.import_module("installed_gain")
+    model = Model([package.Gain()])
+    for package.GAIN in (2, 3):
+        assert model.get_outputs(ONE).item() == package.GAIN
+
+
 def test_an_object_among_the_arguments(cpu):
     class Settings:
         gain = 2
@@ -410,6 +447,15 @@ def test_fit_sees_a_change_between_steps_and_warns_once(backend):
         Model([layer]).fit(data, cost, GradientDescentMomentum(0.01, 0), 1, [anneal])
     assert len(caught) == 1
     assert layer.W.item() == pytest.approx(1 - 0.01 * sum(range(8)))
+
+
+def test_what_a_callback_keeps_on_the_model_costs_no_trace(cpu):
+    model = Model([Linear(1)])
+    model.losses, model.count = [], 0
+    fast = hybridize(model)
+    for model.count in range(3):
+        model.losses.append(fast(ONE).item())
+    assert fast.trace_count == 1
 
 
 def test_a_setting_of_ours_that_keeps_changing_is_named_too(cpu):

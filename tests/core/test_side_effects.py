@@ -22,6 +22,7 @@ from neonish.transforms import SumSquared
 
 X = np.ones((4, 8), np.float32)
 GENERATOR, OWN_RANDOM, TICKS = np.random.default_rng(0), random.Random(0), itertools.count()
+CYCLE = itertools.cycle([1])
 LAZY = (GENERATOR.random() for _ in itertools.count())
 
 
@@ -43,6 +44,7 @@ NOISE = {
     "random.random": lambda self, x: x if random.random() < 0.999 else -x,
     "OWN_RANDOM.choice": lambda self, x: x * OWN_RANDOM.choice([1]),
     "TICKS": lambda self, x: x * (next(TICKS) >= 0),
+    "CYCLE": lambda self, x: x * next(CYCLE),
     "LAZY": lambda self, x: x * next(LAZY),
     "time.perf_counter_ns": lambda self, x: x * time.perf_counter_ns(),
     "os.urandom": lambda self, x: x + np.frombuffer(os.urandom(8), np.uint8),
