@@ -122,7 +122,11 @@ class Inference:
             raise ValueError("there are no batches to evaluate")
         own = np.array([sums.get() for sums in pending], np.float64).sum(axis=0)
         totals = np.sum(world().all_gather(own, "eval"), axis=0)
-        return pooled(measure, totals).astype(self.backend.dtype).view(Scores)
+        if isinstance(measure, GeneralizedCost):
+            means = np.sum(totals[::2] / np.maximum(totals[1::2], 1), keepdims=True)
+        else:
+            means = pooled(measure, totals)
+        return means.astype(self.backend.dtype).view(Scores)
 
     def _run(self, function: CheckedFunction, *args: Any) -> Any:
         with self._turn, autograd.predict_mode() if context.training else _AS_IT_IS:
@@ -153,14 +157,13 @@ class Inference:
     def _batch_sums(
         self, x: Any, t: Any, measure: Callable[..., Any], share: Share | None
     ) -> tuple[Tensor, Any]:
-        """The sum over the batch's rows of each value, and then the number of rows.
+        """The sums over the batch's rows, with their numbers of rows.
 
         The outputs come along for the guard, since a metric may make a number of a NaN.
         """
         y = self.net(x)
         if isinstance(measure, GeneralizedCost):
-            terms = measure.terms(y, t)
-            sums = ops.stack([terms.total, terms.rows])
+            sums = ops.stack(measure.terms(y, t).sums(weighted=True))
         else:
             sums = batch_totals(measure, *trunk_with_mask(self.net, y, t))
         return counted(sums), None if is_idle() else y

@@ -20,7 +20,7 @@ from neonish.core.trace import Trace
 from neonish.core.workers import world
 from neonish.data.iterator import Batch, DataIterator, Shard
 from neonish.distributed.batches import Share, SharedFunction, is_idle
-from neonish.distributed.replicas import Replicas, own_batches, shared_tensors
+from neonish.distributed.replicas import Replicas, own_batches, shared_tensors, statistic_weights
 from neonish.layers import GeneralizedCost, Layer
 from neonish.layers.base import refuse_strays
 from neonish.ops.operands import promote
@@ -114,13 +114,13 @@ class TrainingStep:
         gradients = self._gradients(terms.objective, samples)
 
         with attributed_to("guard", "update"):
-            sums = promote(terms.rows, terms.total, *terms.parts)
+            sums = promote(*terms.sums())
             if share:
-                update = Update(gradients, "replicated", share.rows, sums, self._statistics(trace))
+                statistics, weights = self._statistics(trace), statistic_weights(self.net.walk())
+                update = Update(gradients, "replicated", share.rows, sums, statistics, weights)
             else:
                 update = Update(gradients, sums=sums)
-            rows, *totals = update.sums
-            cost, *parts = (total / ops.maximum(rows, 1) for total in totals)
+            cost, *parts = terms.means(update.sums)
             is_ordinary = (cost <= self.cost_limit) & ~self.halted
             sound, skipped = update.sound & is_ordinary, None
             scale = self.loss_scale.scale.alias() if self.loss_scale else 1  # before it adapts

@@ -19,7 +19,12 @@ from neonish.core.graph import Value
 from neonish.core.tensor import Tensor
 from neonish.core.workers import world
 from neonish.distributed.exchange import Gradient
-from neonish.distributed.replicas import Replicas, shared_tensors
+from neonish.distributed.replicas import (
+    Replicas,
+    gather_carried_state,
+    shared_tensors,
+    statistic_weights,
+)
 from neonish.distributed.tables import is_sharded_table
 from neonish.errors import NumericalError
 from neonish.imperative.hybrid import Hybridized
@@ -70,6 +75,7 @@ class Trainer:
         self._seen: dict[Tensor, tuple[Tensor, int]] = {}  # what the last step found, and when
         self._seen_in_trace: dict[Tensor, Value] = {}
         self._replicas = Replicas()
+        self._carrying: list[Layer] = []  # the layers that keep state from batch to batch
         self._compiled_step = Hybridized(self._step, "Trainer.step")
         self._first_param: Tensor | None = None  # whose backend is the one to step on
         self._check_tables()
@@ -196,6 +202,7 @@ class Trainer:
         tops = (s for group in self.groups for s in group.sources if isinstance(s, Layer))
         tensors = dict.fromkeys([*self.parameters(), *(t for s in tops for t in shared_tensors(s))])
         self._replicas.adopt(tensors)
+        self._carrying = [one for one in self._layers() if getattr(one, "reset_cells", 1) is False]
         state = [t for t in tensors if t.grad_mode is None and t.dtype.kind == "f"]
         changed = _anywhere("which statistics are new", state, lambda t: self._is_new(t, t))
         sparse = _anywhere("which gradients are sparse", owners, lambda p: _is_sparse(own.get(p)))
@@ -208,7 +215,13 @@ class Trainer:
         _required(gradients, owners)
 
         exchange: Exchange = "sharded" if self.update_on_kvstore else "replicated"
-        update = Update(gradients, exchange, n, statistics=list(changed))
+        update = Update(
+            gradients,
+            exchange,
+            n,
+            statistics=list(changed),
+            weights=statistic_weights(self._layers()),
+        )
         update.commit(partial(_apply, owners), update.samples)
         for statistic in changed:
             self._mark_seen(statistic, statistic)
@@ -258,6 +271,8 @@ class Trainer:
             optimizer.steps = steps + 1
         if self.kvstore.num_workers > 1:
             self._replicas.check_if_due(self.optimizer.steps)
+            if self._carrying:  # now, since rank 0 may save without the others
+                gather_carried_state(self._carrying)
 
     def _owners(self) -> dict[Tensor, Group]:
         owners: dict[Tensor, Group] = {}

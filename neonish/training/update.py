@@ -13,6 +13,7 @@ from neonish import ops
 from neonish.checking.checked import all_finite, new_state
 from neonish.core.context import attributed_to, context
 from neonish.core.tensor import Tensor
+from neonish.core.workers import world
 from neonish.distributed.batches import counted, is_idle
 from neonish.distributed.exchange import Gradient, sum_over_ranks
 from neonish.distributed.sharded_update import update_in_shards
@@ -30,6 +31,8 @@ class Update:
         samples: this worker's, which weigh its `statistics` against those of the others.
         sums: further scalars to add up over the workers.
         statistics: running statistics that this step has changed. They become the workers' mean.
+        weights: for some of those, what weighs them in the place of `samples`: a number, or
+            another of them whose weight is 1.
 
     Attributes:
         samples, sums: those of all workers.
@@ -44,6 +47,7 @@ class Update:
         samples: Tensor | float = 1,
         sums: Sequence[Tensor] = (),
         statistics: Sequence[Tensor] = (),
+        weights: Mapping[Tensor, Tensor | float] | None = None,
     ) -> None:
         trace = context.trace
         assert trace
@@ -56,7 +60,7 @@ class Update:
             if exchange == "none":
                 self.finite = _are_finite(gradients)
             else:
-                self._exchange(statistics)
+                self._exchange(statistics, weights or {})
 
     def commit(
         self,
@@ -82,21 +86,30 @@ class Update:
         else:
             divided(self._gradients)
 
-    def _exchange(self, statistics: Sequence[Tensor]) -> None:
+    def _exchange(
+        self, statistics: Sequence[Tensor], weights: Mapping[Tensor, Tensor | float]
+    ) -> None:
         """Gradients that no other worker sees whole are tested here, and the verdicts added up."""
         own, dtype = self._gradients, self._trace.backend.dtype
         local = {p: g for p, g in own.items() if self._is_sharded or p.whole_shape is not None}
         objections = ops.stack([~self.sound & (not is_idle()), ~_are_finite(local)]).astype(dtype)
         samples = ops.cast(self.samples, dtype)
-        parts = [ops.stack([samples, *self.sums]), *(mean * samples for mean in statistics)]
+        parts = [s * weights[s] if s in weights else counted(s * samples) for s in statistics]
         summed, (objections, totals, *weighted) = sum_over_ranks(
-            {} if self._is_sharded else own, [objections, *map(counted, parts)]
+            {} if self._is_sharded else own,
+            [objections, counted(ops.stack([samples, *self.sums])), *parts],
         )
         self._gradients = {**own, **summed}
         self.samples, *self.sums = totals
-        for statistic, total in zip(statistics, weighted, strict=True):
+        pooled = dict(zip(statistics, weighted, strict=True))
+        for statistic, total in pooled.items():
             with attributed_to(statistic.layer, "update"):
-                statistic.set(total / self.samples)
+                if (weight := weights.get(statistic)) is None:
+                    statistic.set(total / self.samples)
+                elif isinstance(weight, Tensor):
+                    statistic.set(ops.where(pooled[weight] == 0, statistic, total / pooled[weight]))
+                else:
+                    statistic.set(total / (weight * world().size))
         self.sound = (objections[0] == 0) & ops.all_finite(totals)
         shared = {param: gradient for param, gradient in summed.items() if param not in local}
         self.finite = (objections[1] == 0) & _are_finite(shared)
