@@ -146,6 +146,7 @@ class _HybridFunction(CheckedFunction):
                     opened.watch(leaf)
             before = [x.value for x in placeholders]
             args, kwargs = _unflatten(call.structure, leaves)
+            opened.enter(args, kwargs)
             with scoped(recording=call.recording):
                 results, returned = _flatten(self.function(*args, **kwargs))
             _refuse_hidden_history(opened.captured, placeholders, notes)
