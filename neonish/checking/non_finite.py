@@ -52,7 +52,7 @@ def explain(plan: Plan, stage: int, step: Step) -> NumericalError | None:
     backend, sampler = plan.backend, Sampler()
     sources: dict[int, _Source] = {}  # by the address of the value
     culprit: _Source | None = None
-    errors = []
+    errors: list[NumericalError] = []
 
     def severities(values: tuple[Value, ...]) -> list[int]:
         return [severity(backend, plan.buffer(v), v, plan.layouts[v]) for v in values]
