@@ -14,6 +14,7 @@ from typing import Any
 
 import neonish.ops
 from neonish.aliases import UnsupportedAttribute
+from neonish.core.random_states import restart_streams
 from neonish.core.tensor import Tensor
 
 __all__ = ["Block", "Tensor"]
@@ -111,6 +112,11 @@ class NeonFunctions:
         """Fill `out` with ones, each with probability `keepthresh`, and zeros."""
         with out.backend:
             return out.set(ops.bernoulli(keepthresh, out.shape))
+
+    def rng_reset(self: Any) -> None:
+        """Go back to the seed: for initial weights, dropout masks and noise."""
+        self.rng.seed(self.rng_seed)
+        restart_streams(self)
 
     def begin(self, block: Block, identifier: Any) -> None:
         """Marks the start of a stretch of training. No backend needs to know."""
