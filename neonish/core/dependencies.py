@@ -16,6 +16,7 @@ unless a package supplies a layer, a cost, an optimizer or the traced function.
 
 from __future__ import annotations
 
+import builtins
 import gc
 import sys
 import weakref
@@ -181,7 +182,7 @@ class Dependencies:
             elif access.scope != "global":
                 self._lose_sight(access, access.steps)
                 continue
-            elif name in namespace or name not in function.__builtins__:
+            elif name in namespace or name not in vars(builtins):
                 read = partial(namespace.get, name, MISSING)
                 value = self._guard(namespace, Step(name), read, variable, use)
             else:

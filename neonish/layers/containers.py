@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 
 from neonish import autograd, ops
-from neonish.core.context import context
 from neonish.core.revision import Revised
 from neonish.core.tensor import Tensor
 from neonish.layers.base import Layer
@@ -18,25 +17,20 @@ from neonish.transforms.targets import scale_gradient
 
 
 def _revising(change: Any) -> Callable[..., Any]:
-    def method(self: _LayerList, *args: Any) -> Any:
+    def method(self: _LayerList, *args: Any, **options: Any) -> Any:
         self.revise()
-        return change(self, *args)
+        return change(self, *args, **options)
 
     return method
 
 
 class _LayerList(list[Any], Revised):
-    """A container's layers. A trace that has read them is made anew once they are changed."""
-
-    def __iter__(self) -> Iterator[Any]:
-        if context.trace:
-            context.trace.watch(self)
-        return super().__iter__()
+    """A container's layers. It reports its changes, so a trace needs no guard for it."""
 
     append, extend, insert = map(_revising, (list.append, list.extend, list.insert))
     pop, remove, clear, reverse = map(_revising, (list.pop, list.remove, list.clear, list.reverse))
     __setitem__, __delitem__ = map(_revising, (list.__setitem__, list.__delitem__))
-    __iadd__ = _revising(list.__iadd__)
+    __iadd__, __imul__, sort = map(_revising, (list.__iadd__, list.__imul__, list.sort))
 
 
 class Sequential(Layer):

@@ -21,7 +21,15 @@ from neonish.callbacks import Callback
 from neonish.compiler.function import CompiledFunction
 from neonish.core.trace import trace
 from neonish.initializers import Constant
-from neonish.layers import Activation, Dropout, GeneralizedCost, Layer, Linear, Multicost
+from neonish.layers import (
+    Activation,
+    Dropout,
+    GeneralizedCost,
+    Layer,
+    Linear,
+    Multicost,
+    Sequential,
+)
 from neonish.models import Model
 from neonish.optimizers import GradientDescentMomentum
 from neonish.transforms import Rectlin, SumSquared
@@ -314,6 +322,12 @@ def rebound_tensor(backend):
 def transform_that_a_layer_calls_itself(backend):
     leaky = Rectlin(2)
     return lambda x: -leaky(-x), setter(leaky, "slope")
+
+
+@reader
+def sorted_layers(backend):
+    chain = Sequential([Activation(lambda x: x + 1, "b"), Activation(lambda x: 0 * x + 2, "a")])
+    return chain, lambda: chain.layers.sort(key=lambda layer: layer.name)
 
 
 @reader
