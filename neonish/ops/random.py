@@ -23,6 +23,7 @@ from neonish.core.dispatch import apply
 from neonish.core.graph import Value
 from neonish.core.layout import Shape
 from neonish.core.op import define
+from neonish.core.random_states import tracked
 from neonish.core.tensor import Tensor
 from neonish.ops.elementwise import as_shape, cos, define_elementwise, log, sqrt
 from neonish.ops.indexing import require_all
@@ -63,7 +64,7 @@ define_elementwise(
 
 def draw(op: str, state: Tensor, shape: Shape, **attrs: Any) -> Tensor:
     """Call a random op, and advance `state`. A scalar has no rows, so all workers draw the same."""
-    backend = state.backend
+    backend = tracked(state).backend
     first_row = backend.first_row if shape else as_tensor(0, backend, INT64)
     drawn = apply(op, state, first_row, shape=shape, **attrs)
     state.set(state + np.array([0, 0, 1]))

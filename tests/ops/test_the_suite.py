@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from neonish import unchecked
 from neonish.backends import reference
 from neonish.core.op import OPS
 from tests.consistency.planting import to_tf32
@@ -66,8 +67,8 @@ def test_a_wrong_kernel_fails(backend, name, kernel, prefix, run):
                 check(backend, case, run)
 
     backend.override(name, kernel)
-    with pytest.raises(AssertionError, match=rf"{prefix}.*: (output|gradient) \d"):
-        check_all()
+    with pytest.raises(AssertionError, match=rf"{prefix}.*: (output|gradient) \d"), unchecked():
+        check_all()  # without the audit, which would speak first
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tests.ops.case import Case, Refusal, constant, op, uniform
+from tests.ops.case import Case, Refusal, integers, op, uniform
 
 OWN_MASKS = "its masks are other ones"
 
@@ -20,8 +20,8 @@ CASES = [
     Case("noise-randint", lambda F: F.randint(-3, 2**40, (3, 37)), [], torch=OWN_MASKS),
     Case(
         "noise-bernoulli",
-        lambda F, x: [F.bernoulli(F.sigmoid(x)), F.bernoulli(0.3, (5, 1))],
-        [constant((3, 37))],
+        lambda F, x: [F.bernoulli(x / 8), F.bernoulli(0.3, (5, 1))],
+        [integers(3, 37, high=9)],
         torch=OWN_MASKS,
     ),
 ]
