@@ -6,7 +6,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: train test sanitize lint bench peers clean
+.PHONY: train test sanitize lint bench peers pycuda clean
 
 train: $(VENV)/.installed
 	$(BIN)/python train.py $(ARGS)
@@ -31,6 +31,24 @@ bench: peers
 	$(BIN)/python -m benchmarks.train_step $(ARGS)
 
 peers: $(VENV)/.installed-peers
+
+# PyCUDA, for the gpu backend, without a CUDA toolkit or a driver: NVIDIA's wheels have the headers,
+# and an empty library stands for the driver while linking. The wheel is left in dist.
+PYCUDA_BUILD := $(abspath build/pycuda)
+pycuda: | $(BIN)/python
+	rm -rf $(PYCUDA_BUILD) && $(BIN)/python -m venv $(PYCUDA_BUILD)
+	cd $(PYCUDA_BUILD) && . bin/activate \
+		&& pip install --quiet numpy setuptools wheel \
+			$(foreach part,runtime profiler-api crt,"nvidia-cuda-$(part)==13.0.*") \
+		&& pip download --quiet --no-deps --no-build-isolation pycuda \
+		&& tar xf pycuda-*.tar.gz && cd pycuda-*/ \
+		&& $(CC) -shared -Wl,-soname,libcuda.so.1 -o libcuda.so -x c /dev/null \
+		&& printf '%s\n' "CUDA_ROOT = '$$(echo $(PYCUDA_BUILD)/lib/*/site-packages/nvidia/cu13)'" \
+			"CUDADRV_LIB_DIR = ['$$PWD']" "CUDART_LIBNAME = []" "CUDA_ENABLE_CURAND = False" \
+			> siteconf.py \
+		&& LDFLAGS=-Wl,--no-as-needed pip wheel --quiet --no-deps --no-build-isolation -w .. .
+	mkdir -p dist && cp $(PYCUDA_BUILD)/pycuda-*.whl dist
+	$(BIN)/python -m pip install --quiet $(PYCUDA_BUILD)/pycuda-*.whl
 
 clean:
 	rm -rf $(VENV) build dist *.egg-info

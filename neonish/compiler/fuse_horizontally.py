@@ -26,10 +26,11 @@ def fuse_horizontally(graph: Graph, fusible: Test) -> Graph:
     Nodes are alike if they have the same ops and phase. Those that read nothing but the graph's
     inputs, such as the casts of weights, can also be brought forward.
     """
-    inputs, changing = set(graph.inputs), set(graph.updates)
+    inputs = set(graph.inputs)
+    # What follows neither from the state nor from a scalar may be constant, and left to be folded.
+    changing = {value for value in inputs if value in graph.updates or not value.shape}
     movable = set()
     for node in graph.nodes:
-        # What does not follow from the state may be constant, and must be left to be folded.
         if not changing.isdisjoint(node.inputs):
             changing.update(node.outputs)
             read = sum(value.nbytes() for value in set(node.inputs) - inputs)
@@ -106,6 +107,13 @@ def parts_of(node: Node) -> list[Node]:
 def part_making(node: Node, value: Value) -> Node:
     """The one of `parts_of(node)` in which `value` is computed."""
     return _makers(node)[value] if node.op == FUSED_HORIZONTALLY else node
+
+
+def layer_label(node: Node) -> str:
+    """For a table: the node's layers, or if it was fused here the first and a count."""
+    layers = node.origin.layers
+    is_list = node.op == FUSED_HORIZONTALLY and len(layers) > 1
+    return f"{layers[0]} and {len(layers) - 1} more" if is_list else node.origin.layer
 
 
 def _makers(node: Node) -> dict[Value, Node]:

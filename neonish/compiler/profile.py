@@ -6,6 +6,7 @@ import itertools
 from collections import defaultdict
 from typing import NamedTuple
 
+from neonish.compiler.fuse_horizontally import layer_label
 from neonish.compiler.plan import Launcher, Plan
 from neonish.core.op import OPS, count_flops
 from neonish.errors import Phase
@@ -44,8 +45,8 @@ def time_parts(plan: Plan) -> dict[Part, Cost]:
     launchers = _running(plan)
     costs: dict[Part, Cost] = {}
     for one, ms in zip(launchers, plan.backend.time_ms([x.calls for x in launchers]), strict=True):
-        origin = one.node.origin
-        part = Part(origin.layer, origin.phase, _ops(plan, one), one.kernel.name)
+        layer = layer_label(one.node)
+        part = Part(layer, one.node.origin.phase, _ops(plan, one), one.kernel.name)
         so_far = costs.get(part, Cost(0, 0))
         costs[part] = Cost(so_far.ms + ms, so_far.flops + count_flops(one.node))
     return costs

@@ -20,6 +20,7 @@ TYPES = {number: name[4:].lower() for name, number in ENUMS.items() if name != "
 class HostNccl(HostLibrary):
     signatures = Nccl.signatures
     BAD_PARAMETER = 4
+    asynchronous_error = 0
 
     def ncclGetErrorString(self, status):
         return self.text(b"invalid argument")
@@ -35,6 +36,9 @@ class HostNccl(HostLibrary):
         self.size, self.rank = size, rank
         self.comm = world().mpi.COMM_WORLD.Dup() if size > 1 else None
         put(result, ctypes.c_void_p, 0xC0)
+
+    def ncclCommGetAsyncError(self, communicator, result):
+        put(result, ctypes.c_int, self.asynchronous_error)
 
     def ncclAllReduce(self, sent, received, count, kind, op, *where):
         self.enqueue("sum", sent, count, received, kind, lambda parts: parts.sum(0), *where)

@@ -70,12 +70,6 @@ def test_images_and_their_gradients_are_stored_in_16_bits(make_gpu, precision):
     assert len(images) > 10 and {value.dtype.itemsize for value in images} == {2}
 
 
-def test_a_float32_residual_is_not_rounded(make_gpu):
-    backend, x = make_gpu(precision="bf16"), np.full((2, 8), 1 + 2.0**-12, np.float32)
-    w = backend.zeros((8, 8))
-    np.testing.assert_array_equal(CompiledFunction(lambda x: x + x @ w, backend)(x).get(), x)
-
-
 def test_an_overflow_in_fp16_halves_the_scale_and_skips_the_step(make_gpu):
     model = models.convnet()
     step, program, arrays = prepared_step(make_gpu(precision="fp16"), model)

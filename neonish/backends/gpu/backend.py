@@ -6,6 +6,7 @@ import itertools
 import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
@@ -17,6 +18,7 @@ from neonish.backends.gpu.cublaslt import CublasLt
 from neonish.backends.gpu.cudnn import Cudnn
 from neonish.backends.gpu.device import Device, open_device
 from neonish.backends.gpu.native import Library
+from neonish.backends.gpu.reduction import COUNTERS
 from neonish.backends.gpu.requirements import unavailable
 from neonish.backends.gpu.source import MAX_ELEMENTS, read_file, specialise
 from neonish.backends.gpu.table import kernels
@@ -173,6 +175,13 @@ class GpuBackend(Backend):
     def function(self, file: str, name: str, **defines: object) -> Function:
         """The kernel `name` of a file in `cu/`, compiled with `defines` as macros."""
         return Function(self.device, specialise(read_file(file), name, **defines))
+
+    @cached_property
+    def arrivals(self) -> Buffer:
+        """Counters by which a reduction's blocks find the last of them. Each leaves them at 0."""
+        counters = self.allocate(4 * COUNTERS, pooled=False)
+        self.filling(counters)()
+        return counters
 
     def filling(self, buffer: Buffer, byte: int = 0, nbytes: int | None = None) -> DeviceCall:
         """A call that sets every byte of `buffer`, or the first `nbytes`."""

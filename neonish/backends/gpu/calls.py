@@ -9,7 +9,7 @@ from typing import Any
 
 from neonish.backends.gpu.device import Device, Dim3
 from neonish.backends.gpu.source import Source, pack_arguments
-from neonish.compiler.kernel import Call
+from neonish.compiler.kernel import Call, Kernel, Operands
 from neonish.core.layout import ceil_div
 
 THREADS = 256  # in a block, unless a kernel has a reason
@@ -19,13 +19,15 @@ class DeviceCall:
     """A call that only puts work on the device's stream, so that it can be captured.
 
     A library loads code and allocates when it first meets a problem, which a capture forbids. So
-    its calls are not `warm` until they have been made once.
+    its calls are not `warm` until they have been made once. A call keeps `memory` from being freed.
     """
 
-    __slots__ = ("device", "enqueue", "warm")
+    __slots__ = ("device", "enqueue", "memory", "warm")
 
-    def __init__(self, device: Device, enqueue: Callable[[], Any], warm: bool = False) -> None:
-        self.device, self.enqueue, self.warm = device, enqueue, warm
+    def __init__(
+        self, device: Device, enqueue: Callable[[], Any], warm: bool = False, memory: object = None
+    ) -> None:
+        self.device, self.enqueue, self.warm, self.memory = device, enqueue, warm, memory
 
     def __call__(self) -> None:
         with self.device:
@@ -57,11 +59,33 @@ class Function:
         if 0 in blocks:
             return DeviceCall(self.device, lambda: None, warm=True)
         enqueue = self.device.launcher(self.source, blocks, _dim3(block), parameters, shared_bytes)
-        return DeviceCall(self.device, enqueue, warm=True)
+        return DeviceCall(self.device, enqueue, warm=True, memory=arguments)
 
     def over(self, count: int, *arguments: Any) -> DeviceCall:
         """A launch with at least `count` threads. Those whose `thread_index()` is more return."""
         return self.launch(ceil_div(count, THREADS), THREADS, *arguments)
+
+
+@dataclass(frozen=True, kw_only=True)
+class FlatKernel(Kernel):
+    """One launch whose threads know nothing but `thread_index()`. It can join a batch of such."""
+
+    threads: int
+    arguments: Callable[[Operands], tuple[Any, ...]]
+
+    @classmethod
+    def of(
+        cls,
+        function: Function,
+        threads: int,
+        arguments: Callable[[Operands], tuple[Any, ...]],
+        **fields: Any,
+    ) -> FlatKernel:
+        def bind(operands: Operands) -> list[Call]:
+            return [function.over(threads, *arguments(operands))]
+
+        name = f"cuda:{function.source.name}"
+        return cls(name, bind, sources=[function], threads=threads, arguments=arguments, **fields)
 
 
 class Replay:

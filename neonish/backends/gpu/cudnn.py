@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import ctypes
+from collections.abc import Callable, Iterator
 from ctypes import byref, c_char_p, c_float, c_int, c_size_t, c_void_p
 from functools import cached_property
 from typing import Literal, NamedTuple
 
 from neonish.backends.gpu.native import Handle, Library, LibraryError, ints
 from neonish.backends.gpu.walks import element_strides
+from neonish.core.buffer import Buffer
 from neonish.core.layout import Layout, Shape
 
 Direction = Literal["Forward", "BackwardData", "BackwardFilter"]
@@ -173,6 +175,11 @@ class Cudnn(Library):
         return Descriptors(tensor(problem.x), w, convolution, tensor(problem.y))
 
 
+class _Choice(NamedTuple):
+    algorithm: int
+    workspace_bytes: int
+
+
 class Convolution:
     """One direction of one problem, with its algorithm chosen. It raises `LibraryError` if none."""
 
@@ -181,10 +188,16 @@ class Convolution:
     ) -> None:
         self._cudnn, self._direction, self._about = cudnn, direction, str(problem)
         self._descriptors = cudnn.describe(problem).in_order(direction)
+        # The other algorithms add atomically into the result, and so in its type.
+        in_order = deterministic or problem.dtype != "float32"
         with cudnn.device:
             # Timing would choose differently from run to run.
             ranked = self._ranked(by_timing=tune and not deterministic)
-            self.algorithm, self.workspace_bytes = self._first_usable(ranked, deterministic)
+            self._choices = list(self._usable(ranked, in_order))
+        if not self._choices:
+            raise LibraryError(f"cuDNN has no {'deterministic ' * in_order}algorithm for it")
+        self.workspace_bytes = self._choices[0].workspace_bytes
+        self._larger_workspace: Buffer | None = None
 
     def _call(self, function: str, *arguments: object) -> None:
         name = function.format(self._direction)
@@ -198,7 +211,7 @@ class Convolution:
         self._call(ask, *self._descriptors, len(found), byref(count), found)
         return found[: count.value]
 
-    def _first_usable(self, ranked: list[Performance], deterministic: bool) -> tuple[int, int]:
+    def _usable(self, ranked: list[Performance], deterministic: bool) -> Iterator[_Choice]:
         for entry in ranked:
             if entry.status or entry.algo not in _ALGORITHMS[self._direction]:
                 continue
@@ -211,15 +224,32 @@ class Convolution:
             except LibraryError:
                 continue
             if nbytes.value <= MAX_WORKSPACE_BYTES:
-                return entry.algo, nbytes.value
-        raise LibraryError(f"cuDNN has no {'deterministic ' * deterministic}algorithm for it")
+                yield _Choice(entry.algo, nbytes.value)
 
-    def enqueue(self, first: int, second: int, output: int, workspace: int) -> None:
-        """The arguments are addresses, in the order of `Descriptors.in_order`."""
+    def enqueue(
+        self, first: int, second: int, output: int, scratch: int, allocate: Callable[[int], Buffer]
+    ) -> None:
+        """The addresses are in the order of `Descriptors.in_order`.
+
+        cuDNN may refuse at launch an algorithm that it has ranked. Then the next is tried. That
+        happens in the first call, which is never captured, and so may allocate.
+        """
         of_first, of_second, convolution, of_output = self._descriptors
-        self._call(
-            "cudnnConvolution{}",
-            *(byref(_ONE), of_first, first, of_second, second),
-            *(convolution, self.algorithm, workspace, self.workspace_bytes),
-            *(byref(_ZERO), of_output, output),
-        )
+        while True:
+            (algorithm, nbytes), larger = self._choices[0], self._larger_workspace
+            try:
+                self._call(
+                    "cudnnConvolution{}",
+                    *(byref(_ONE), of_first, first, of_second, second),
+                    *(convolution, algorithm, larger.address if larger else scratch, nbytes),
+                    *(byref(_ZERO), of_output, output),
+                )
+            except LibraryError:
+                if len(self._choices) == 1:
+                    raise
+                nbytes = self._choices[1].workspace_bytes
+                self._larger_workspace = allocate(nbytes) if nbytes > self.workspace_bytes else None
+                del self._choices[0]
+            else:
+                del self._choices[1:]
+                return

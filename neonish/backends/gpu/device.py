@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import gc
 import socket
+import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -40,7 +41,10 @@ class Stream(Protocol):
 
 
 class _Allocation:
-    """Device memory. PyCUDA can only free it while its context is current, on any thread."""
+    """Device memory. PyCUDA can only free it while its context is current, on any thread.
+
+    Work that uses it may still be in flight: the pool serves one stream, and cuMemFree waits.
+    """
 
     __slots__ = ("_block", "_device", "address")
 
@@ -50,6 +54,28 @@ class _Allocation:
     def __del__(self) -> None:
         with self._device:
             self._block.free()
+
+
+class _Event:
+    """PyCUDA's event, which it too can only destroy while its context is current."""
+
+    __slots__ = ("_device", "native")
+
+    def __init__(self, device: Device, native: Any) -> None:
+        self._device, self.native = device, native
+
+    def query(self) -> bool:
+        return self.native.query()
+
+    def synchronize(self) -> None:
+        self.native.synchronize()
+
+    def time_till(self, later: _Event) -> float:
+        return self.native.time_till(later.native)
+
+    def __del__(self) -> None:
+        with self._device:
+            del self.native
 
 
 @contextmanager
@@ -67,7 +93,9 @@ class Device:
     """A card's primary context, which PyTorch and CuPy share, and two streams in it.
 
     All kernels run on `stream`, so memory that is freed can be reused at once. The context is
-    current only inside `with device:`, which leaves the thread as it was found.
+    current only inside `with device:`, which leaves the thread as it was found. It admits one
+    thread at a time: a capture would swallow another thread's work on the stream, and the
+    libraries' handles are not thread-safe.
     """
 
     def __init__(self, index: int) -> None:
@@ -86,6 +114,7 @@ class Device:
                     index, self.name, *self.capability, *LEAST_CAPABILITY
                 )
             )
+        self._lock = threading.RLock()
         self._context = card.retain_primary_context()
         # Never freed: PyCUDA 2026.1 would detach it at exit, while other libraries still use it.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._context))
@@ -95,10 +124,18 @@ class Device:
             self._pool = driver.DeviceMemoryPool()
 
     def __enter__(self) -> None:
-        self._context.push()
+        self._lock.acquire()
+        try:
+            self._context.push()
+        except BaseException:
+            self._lock.release()
+            raise
 
     def __exit__(self, *exception: object) -> None:
-        self._context.pop()
+        try:
+            self._context.pop()
+        finally:
+            self._lock.release()
 
     def new_stream(self) -> Stream:
         with self:
@@ -125,8 +162,8 @@ class Device:
 
         try:
             return ctypes.CDLL(pathfinder.load_nvidia_dynamic_lib(name).abs_path)
-        except (pathfinder.DynamicLibNotFoundError, OSError) as error:
-            raise unavailable(f"the library {name} cannot be loaded; {INSTALL}") from error
+        except (RuntimeError, ValueError, OSError) as error:
+            raise unavailable(f"{name} cannot be loaded ({error}); {INSTALL}") from error
 
     # Memory
 
@@ -184,7 +221,8 @@ class Device:
         """An event that happens when the work now on `stream` is done."""
         flags = self._cuda.event_flags
         with self:
-            return self._cuda.Event(flags.DEFAULT if timed else flags.DISABLE_TIMING).record(stream)
+            event = self._cuda.Event(flags.DEFAULT if timed else flags.DISABLE_TIMING)
+            return _Event(self, event.record(stream))
 
     def order(self, first: int, then: int) -> None:
         """Make later work on the stream with the handle `then` wait for the work now on `first`."""
@@ -195,10 +233,10 @@ class Device:
             self._call("cuStreamWaitEvent", then, event, 0)
             self._call("cuEventDestroy", event)
 
-    def wait(self, stream: Any, event: Event) -> None:
+    def wait(self, stream: Any, event: Any) -> None:
         """Make later work on `stream` wait for `event`."""
         with self:
-            stream.wait_for_event(event)
+            stream.wait_for_event(event.native)
 
     def synchronize(self) -> None:
         with self:
@@ -214,8 +252,10 @@ class Device:
         new = [source for source in dict.fromkeys(sources) if source not in self._functions]
         if not new:
             return
-        with ThreadPoolExecutor() as compilers, self:
-            for source, cubin in zip(new, compilers.map(self.compile, new), strict=True):
+        with ThreadPoolExecutor() as compilers:  # without the lock: a collection there may need it
+            cubins = list(compilers.map(self.compile, new))
+        with self:
+            for source, cubin in zip(new, cubins, strict=True):
                 module = self._cuda.module_from_buffer(cubin)
                 self._functions[source] = module.get_function(source.name)
 

@@ -8,10 +8,10 @@ import numpy as np
 
 from neonish.backends.codegen.loops import dense_strides
 from neonish.backends.gpu.kernels.movement import StridedCopy
-from neonish.backends.gpu.precision import narrow_type
 from neonish.backends.gpu.source import MAX_ELEMENTS
 from neonish.core import dlpack
 from neonish.core.buffer import Buffer
+from neonish.core.dtypes import bfloat16, is_bfloat16
 from neonish.core.graph import Node, Value
 from neonish.core.layout import Shape
 from neonish.core.tensor import Tensor
@@ -41,11 +41,12 @@ def is_on_a_card(data: Any) -> bool:
 
 def _by_dlpack(backend: GpuBackend, data: Any) -> _Foreign:
     _require_card(backend, data.__dlpack_device__()[1])
-    capsule = data.__dlpack__(stream=backend.device.stream.handle)
+    with backend.device:  # PyTorch exports only from the current card
+        capsule = data.__dlpack__(stream=backend.device.stream.handle)
     found = dlpack.contents(capsule)
     shape = tuple(found.shape[: found.ndim])
     strides = tuple(found.strides[: found.ndim]) if found.strides else dense_strides(shape)
-    dtype = narrow_type("bf16") if found.code == dlpack.BFLOAT else found.dtype_name
+    dtype = bfloat16() if found.code == dlpack.BFLOAT else found.dtype_name
     # The capsule is never marked as used, so it releases the array itself when it is dropped.
     memory = Buffer((found.data or 0) + found.byte_offset, 0, capsule)
     return _Foreign(memory, Value(shape, np.dtype(dtype)), strides)
@@ -77,7 +78,7 @@ def _require_card(backend: GpuBackend, index: int) -> None:
 def copy_of(backend: GpuBackend, data: Any, dtype: Any) -> Tensor:
     """A tensor with the contents of `data`. Floats take the backend's type, unless one is given."""
     memory, value, strides = (_by_dlpack if _offers_dlpack(data) else _by_interface)(backend, data)
-    usual = backend.dtype if value.dtype.name == "bfloat16" else backend.dtype_for(value.dtype)
+    usual = backend.dtype if is_bfloat16(value.dtype) else backend.dtype_for(value.dtype)
     span = sum(abs(step) * (n - 1) for n, step in zip(value.shape, strides, strict=True))
     if max(span + 1, value.size) > MAX_ELEMENTS:
         raise ValueError(f"array: {value} spans more than {MAX_ELEMENTS:,} elements; take a part")

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import atexit
 import ctypes
+import threading
 from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 from typing import Any
 
@@ -13,6 +15,7 @@ from neonish.backends.gpu.native import Library
 from neonish.core.buffer import Buffer
 from neonish.core.workers import world
 
+POLL_SECONDS = 1.0
 ENUMS = {
     "ncclSum": 0,
     "ncclInt8": 0,
@@ -48,6 +51,7 @@ class Nccl(Library):
         "ncclGetLastError": (c_char_p, c_void_p),
         "ncclGetUniqueId": (c_int, c_void_p),
         "ncclCommInitRank": (c_int, c_void_p, c_int, UniqueId, c_int),
+        "ncclCommGetAsyncError": (c_int, c_void_p, c_void_p),
         "ncclAllReduce": _REDUCTION,
         "ncclReduceScatter": _REDUCTION,
         "ncclAllGather": (c_int, c_void_p, c_void_p, c_size_t, c_int, c_void_p, c_void_p),
@@ -64,6 +68,19 @@ class Nccl(Library):
         name = UniqueId.from_buffer_copy(self.workers.broadcast(bytes(name), 0, "starting NCCL"))
         with device:
             self.call("ncclCommInitRank", byref(self.communicator), size, name, rank)
+        if size > 1:
+            exiting = threading.Event()
+            atexit.register(exiting.set)
+            threading.Thread(None, self.watch, "neonish-nccl", [exiting], daemon=True).start()
+
+    def watch(self, stop: threading.Event) -> None:
+        """End the job if the network fails. The collective would hang, and any wait with it."""
+        status = c_int()
+        while not status.value:
+            if stop.wait(POLL_SECONDS):
+                return
+            self.call("ncclCommGetAsyncError", self.communicator, byref(status))
+        self.workers.abort(f"NCCL failed during an exchange: {self.explain(status.value)}")
 
     def explain(self, status: int) -> str:
         kind = self.functions["ncclGetErrorString"](status).decode()

@@ -9,17 +9,21 @@ from typing import Any
 
 from neonish.backends.base import Backend
 from neonish.backends.codegen.expressions import is_supported
-from neonish.backends.gpu.precision import lower_precision, narrow_type
+from neonish.backends.gpu.filters import FUSED_CONVERSION, pack_filters
 from neonish.backends.gpu.source import CUDA_TYPES
 from neonish.compiler.fuse_elementwise import fuse_elementwise
+from neonish.compiler.fuse_horizontally import fuse_horizontally
 from neonish.compiler.fusion import Matcher, fuse
+from neonish.compiler.lower_precision import lower_precision
 from neonish.compiler.pool_gradients import shrink_pool_gradients
+from neonish.core.dtypes import half_type
 from neonish.core.graph import Graph, Node, Value
 from neonish.ops.conv import CONVOLUTIONS, TRANSPOSED_CONVOLUTIONS
 from neonish.ops.pool import MAX_POOLS
 
 FUSED_BATCH_NORM = "fused_batch_norm"
 FUSED_MAX_POOL = "fused_max_pool"
+FUSED_PARAM_GRADS = "fused_param_grads"
 
 Predicate = Callable[[Node], bool]
 
@@ -31,19 +35,26 @@ def in_order(backend: Backend) -> list[Callable[[Graph], Graph]]:
     def fusible(node: Node) -> bool:
         return is_ours(node) and is_supported(node, CUDA_TYPES)
 
+    def shares_a_launch(node: Node) -> bool:
+        is_flat = node.op in ("convert", FUSED_CONVERSION) or fusible(node)
+        return is_flat and is_ours(node) and node.output.size > 0
+
     def named(rewrite: Callable[..., Graph], **options: Any) -> Callable[[Graph], Graph]:
         return update_wrapper(partial(rewrite, **options), rewrite)
 
-    dtype = narrow_type(backend.precision)
+    dtype = half_type(backend.precision)
     # A bias must not become an `add` of the user's making.
     splits = [] if "add" in backend.overrides else [named(split_biases, is_ours=is_ours)]
     return [
         *splits,
         named(shrink_pool_gradients, rewritable=is_ours),
         *([] if dtype is None else [named(lower_precision, dtype=dtype, is_ours=is_ours)]),
+        named(pack_filters, is_ours=is_ours),
         named(fuse_max_pools, is_ours=is_ours),
         named(fuse_batch_norms, is_ours=is_ours),
+        named(fuse_param_grads, is_ours=is_ours),
         named(fuse_elementwise, fusible=fusible),
+        named(fuse_horizontally, fusible=shares_a_launch),
     ]
 
 
@@ -92,3 +103,21 @@ def fuse_batch_norms(graph: Graph, is_ours: Predicate) -> Graph:
 
     groups = (with_followers(n) for n in graph.nodes if n.op == "batch_norm" and is_ours(n))
     return fuse(graph, [(FUSED_BATCH_NORM, group) for group in groups if len(group) > 1])
+
+
+def fuse_param_grads(graph: Graph, is_ours: Predicate) -> Graph:
+    """Let the reduction of batch norm's gradient also divide its two sums by their terms."""
+    matcher = Matcher(graph, is_ours)
+
+    def division_of(total: Value, sums: Node) -> list[Node]:
+        def fits(node: Node) -> bool:
+            return node.origin == sums.origin and not node.inputs[1].shape
+
+        return matcher.reader(total, "divide", fits)
+
+    groups = []
+    for sums in matcher.all("batch_norm_param_grads"):
+        divisions = [node for total in sums.outputs for node in division_of(total, sums)]
+        if len(divisions) == 2 and divisions[0].inputs[1] is divisions[1].inputs[1]:
+            groups.append((FUSED_PARAM_GRADS, [sums, *divisions]))
+    return fuse(graph, groups)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from functools import cache, lru_cache
 from importlib import resources
+from string import Template
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -68,6 +69,24 @@ def specialise(text: str, name: str, contract: bool = True, **defines: object) -
     macros = "".join(map(_definition, defines, defines.values()))
     body = KERNEL.sub(lambda match: match[0] if match[1] == name else "", text)
     return Source(name, read_file("prelude.cuh") + macros + body, types, contract)
+
+
+@lru_cache(maxsize=1024)
+def batched(source: Source) -> Source:
+    """A kernel that does the work of many launches of `source`; see `batch.cu`."""
+
+    def as_function(kernel: re.Match[str]) -> str:
+        rest = kernel[0][kernel.start(2) - kernel.start() :].replace("thread_index()", "in_job")
+        return f"__device__ inline void run_job(unsigned in_job, {rest}"
+
+    name, fields = f"{source.name}_batch", list(enumerate(source.parameters))
+    frame = Template(read_file("batch.cu")).substitute(
+        name=name,
+        fields=" ".join(f"{c_type} p{i};" for i, c_type in fields),
+        arguments=", ".join(f"in_global(job.p{i})" if "*" in t else f"job.p{i}" for i, t in fields),
+    )
+    text = KERNEL.sub(as_function, source.text) + frame
+    return Source(name, text, ("Job*", "Assignment*"), source.contract)
 
 
 def divisor(length: int) -> tuple[int, int, int]:

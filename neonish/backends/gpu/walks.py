@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from neonish.backends.codegen.loops import Loop, dense_strides
 from neonish.backends.gpu.source import divisor
+from neonish.core.graph import Value
 from neonish.core.layout import PLAIN, Layout, Shape, round_up
 
 #: Tensor cores take channels in eights.
@@ -14,8 +15,13 @@ CHANNELS_LAST = Layout("channels_last", 8)
 
 
 def strided(layout: Layout) -> Layout:
-    """`layout` if strides can describe it, and else the plain one."""
-    return PLAIN if layout.kind == "blocked" else layout
+    """`layout` if strides can describe it and only its channels are padded, and else plain."""
+    return layout if layout.kind == "channels_last" else PLAIN
+
+
+def pack_size(tensors: Iterable[Value]) -> int:
+    """The elements that a thread loads at once: 16 bytes or more of any float type."""
+    return 8 if any(value.dtype.itemsize == 2 for value in tensors) else 4
 
 
 def in_stored_order(per_axis: Sequence[int], layout: Layout) -> Shape:

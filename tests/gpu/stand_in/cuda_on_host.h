@@ -38,6 +38,7 @@ double sqrt(double), exp(double), log(double), fabs(double);
 }
 
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
+inline float __fdividef(float a, float b) { return a * (1 / b); }
 inline bool isnan(float x) { return x != x; }
 inline bool isinf(float x) { return __builtin_isinf(x); }
 inline bool isfinite(float x) { return __builtin_isfinite(x); }
@@ -61,6 +62,11 @@ inline float __int_as_float(int x) { return same_bits<float>(x); }
 // What the prelude leaves to us
 extern "C" unsigned short float_to_half_bits(float);
 extern "C" float half_bits_to_float(unsigned short);
+inline unsigned short float_to_bfloat_bits(float x) {
+    const unsigned word = __float_as_uint(x);
+    return x != x ? 0x7fff : (word + 0x7fff + (word >> 16 & 1)) >> 16;
+}
+template <class Item> Item* in_global(Item* pointer) { return pointer; }
 template <class Item> Item* dynamic_shared() {
     return reinterpret_cast<Item*>(dynamic_shared_bytes);
 }
@@ -85,6 +91,9 @@ template <class Item, class Other> Item atomicOr(Item* at, Other x) {
 }
 template <class Item> Item atomicCAS(Item* at, Item expected, Item x) {
     return atomicExch(at, *at == expected ? x : *at);
+}
+inline unsigned atomicInc(unsigned* at, unsigned last) {
+    return atomicExch(at, *at >= last ? 0 : *at + 1);
 }
 inline void __threadfence() {}
 

@@ -1,8 +1,9 @@
 """cuDNN and cuBLASLt as their C functions, written in NumPy from NVIDIA's descriptions of them.
 
 They are called through ctypes, and know only what descriptors and addresses tell them. Each is
-awkward where the real one may be: it rounds to TF32 unless told not to, ranks unwanted algorithms
-first, spoils its workspace, and cannot be captured the first time that it meets a problem.
+awkward where the real one may be: it truncates to TF32 unless told not to, ranks unwanted
+algorithms first, adds atomically in the result's own type, spoils its workspace, and cannot be
+captured the first time that it meets a problem.
 """
 
 import ctypes
@@ -49,11 +50,10 @@ def strided_view(address, dtype, shape, strides):
 
 
 def operand(view, tf32):
-    """A float32 copy, with TF32's 10 bits after the point if that is allowed."""
+    """A float32 copy, truncated to TF32's 10 bits after the point if that is allowed."""
     x = view.astype(np.float32, order="C")
     if tf32:
-        rounded = ((x.view(np.uint32) + 0x1000) & 0xFFFFE000).view(np.float32)
-        x = np.where(np.isnan(x), x, rounded)
+        x = np.where(np.isnan(x), x, (x.view(np.uint32) & 0xFFFFE000).view(np.float32))
     return x
 
 
@@ -132,6 +132,10 @@ class HostCudnn(HostLibrary):
         "BackwardFilter": [(5, 0, 1), (3, 3000, 0), (0, 0, 0), (1, 0, 1)],
     }
 
+    def __init__(self, device):
+        super().__init__(device)
+        self.refused_at_launch = set()  # (direction, algorithm)
+
     def implementation(self, name):
         if name.startswith("cudnnCreate"):
             return lambda result: self.create(result, stream=0, math=0, groups=1)
@@ -206,12 +210,18 @@ class HostCudnn(HostLibrary):
 
     def workspace_size(self, direction, handle, first, second, convolution, output, algo, result):
         self.check(direction, first, second, convolution, output)
-        put(result, ctypes.c_size_t, WORKSPACE_BYTES)
+        put(result, ctypes.c_size_t, self.needs(algo))
+
+    def needs(self, algorithm):
+        return WORKSPACE_BYTES * (2 - algorithm % 2)
 
     def convolve(self, direction, handle, alpha, of_a, a, of_b, b, convolution, algorithm, *rest):
         workspace, workspace_bytes, beta, of_c, c = rest
         views, settings = self.check(direction, of_a, of_b, convolution, of_c)
-        assert a % 16 == b % 16 == c % 16 == 0
+        if (direction, algorithm) in self.refused_at_launch:
+            raise NotSupported
+        assert a % 16 == b % 16 == c % 16 == 0 and workspace_bytes >= self.needs(algorithm)
+        is_atomic = (algorithm, 0, 0) in self.RANKINGS[direction]
         a, b, c = (strided_view(at, *view) for at, view in zip((a, b, c), views, strict=True))
         tf32 = a.dtype == np.float32 and settings.math != self.FMA_MATH
         alpha, beta = float_at(alpha), float_at(beta)
@@ -224,6 +234,10 @@ class HostCudnn(HostLibrary):
                 computed = conv.conv(first, second, **attrs)
             elif direction == "BackwardData":
                 computed = conv.conv_input_grad(second, first, c.shape, **attrs)
+            elif is_atomic and c.dtype != np.float32:
+                computed = np.zeros(c.shape, c.dtype)
+                for x, dy in zip(first[:, None], second[:, None], strict=True):
+                    computed += conv.conv_weight_grad(x, dy, c.shape, **attrs).astype(c.dtype)
             else:
                 computed = conv.conv_weight_grad(first, second, c.shape, **attrs)
             blend(c, alpha, computed.astype(np.float32), beta)

@@ -6,7 +6,7 @@
 // the later stages compute P again, each for one output. So no two blocks add to the same place.
 //
 // STAGE names the output, GRADIENT says whether there is a dy and DROPOUT whether there is a state.
-// A block writes 32 * COLUMNS columns of the output.
+// A block writes 32 * COLUMNS columns of the output, whose elements are OUT.
 #include "random.cu"
 
 enum Stage { STATISTICS, Y, DQ, DK, DV };
@@ -127,7 +127,7 @@ KERNEL attention_may_skip(const float* q, const float* k, const float* v, const 
 KERNEL __launch_bounds__(128)
 attention(const float* q, const float* k, const float* v, const float* dy, const float* mask,
           const long long* state, const long long* first_row, const int* may_skip,
-          Statistics* statistics, float* out, Problem p, float scale, float boost,
+          Statistics* statistics, OUT* out, Problem p, float scale, float boost,
           long long threshold) {
     constexpr bool owns_keys = STAGE == DK || STAGE == DV, needs_dp = GRADIENT && STAGE != DV;
     __shared__ Tiles tiles;
@@ -198,7 +198,7 @@ attention(const float* q, const float* k, const float* v, const float* dy, const
 #pragma unroll
         for (int c = 0; c < COLUMNS; ++c) {
             const int column = (blockIdx.y * COLUMNS + c) * TILE + lane;
-            if (row < own_count && column < result.size) out[result.offset + row * result.stride + column] = sums[c][r];
+            if (row < own_count && column < result.size) out[result.offset + row * result.stride + column] = OUT(sums[c][r]);
         }
     }
 }

@@ -1,32 +1,11 @@
 // The loop around generated statements. `kernels/elementwise.py` fills in the $names.
 //
 // A thread handles PACK neighbours in the stored order of the outputs. An input that is stored like
-// them is read in one load, and the others through a walk. All loads precede all stores, so an
-// output may take the place of such an input. Padding channels are set to zero.
+// them is read in one load, and the others through a walk. With IN_ROWS no pack crosses the end of
+// the walk's innermost loop, so one step of it serves the pack. All loads precede all stores, so an
+// output may take the place of an input that is stored like it. Padding channels are set to zero.
 
-constexpr int PACK = 4;
-
-template <class Item> struct alignas(PACK * sizeof(Item)) Pack {
-    Item items[PACK];
-};
-
-template <class Item> __device__ Pack<Item> load(const Item* from, unsigned left) {
-    if (left >= PACK) return *reinterpret_cast<const Pack<Item>*>(from);
-    Pack<Item> pack;
-#pragma unroll
-    for (int lane = 0; lane < PACK; ++lane) pack.items[lane] = from[lane < left ? lane : 0];
-    return pack;
-}
-
-template <class Item> __device__ void store(Item* to, unsigned left, const Pack<Item>& pack) {
-    if (left >= PACK) {
-        *reinterpret_cast<Pack<Item>*>(to) = pack;
-        return;
-    }
-#pragma unroll
-    for (int lane = 0; lane < PACK; ++lane)
-        if (lane < left) to[lane] = pack.items[lane];
-}
+#include "packs.cuh"
 
 #define nn_floor floorf
 #define nn_rint rintf
@@ -79,13 +58,18 @@ KERNEL sweep(unsigned count, Divisor stored_channels, unsigned channels, InputWa
              $parameters) {
     if (thread_index() >= (count + PACK - 1) / PACK) return;
     const unsigned first = thread_index() * PACK, left = count - first;
+    int at[WALKED > 0 ? WALKED : 1];
+    if (IN_ROWS) walk.locate(first, at);
     $loads
 #pragma unroll
     for (int lane = 0; lane < PACK; ++lane) {
         unsigned pixel = first + lane;
-        if (lane < left && !(PADDED && stored_channels.split(pixel) >= channels)) {
-            int at[WALKED > 0 ? WALKED : 1];
-            if (WALKED > 0) walk.locate(first + lane, at);
+        // A lane past the end computes on spare bytes, but must not follow a walk out of its tensor.
+        if (WALKED > 0 && !IN_ROWS) {
+            if (lane >= left) break;
+            walk.locate(first + lane, at);
+        }
+        if (!(PADDED && stored_channels.split(pixel) >= channels)) {
             $statements
         }
     }

@@ -20,6 +20,23 @@ __device__ inline float half_bits_to_float(unsigned short bits) {
     return x;
 }
 
+__device__ inline unsigned short float_to_bfloat_bits(float x) {
+#if __CUDA_ARCH__ >= 800  // converting a pair is an ordinary instruction, and one alone a slow one
+    unsigned pair;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(0.0f), "f"(x));
+    return pair;
+#else
+    const unsigned word = __float_as_uint(x);
+    return x != x ? 0x7fff : (word + 0x7fff + (word >> 16 & 1)) >> 16;
+#endif
+}
+
+// For a pointer that is not a kernel's parameter, so that its loads need not be generic ones.
+template <class Item> __device__ inline Item* in_global(Item* pointer) {
+    __builtin_assume(__isGlobal(pointer));
+    return pointer;
+}
+
 // The `shared_bytes` of the launch.
 template <class Item> __device__ inline Item* dynamic_shared() {
     extern __shared__ __align__(16) unsigned char dynamic_bytes[];
@@ -38,10 +55,7 @@ struct Half {
 struct BFloat {
     unsigned short bits;
     BFloat() = default;
-    __device__ explicit BFloat(float x) {
-        const unsigned word = __float_as_uint(x);
-        bits = x != x ? 0x7fc0 : (word + 0x7fff + (word >> 16 & 1)) >> 16;
-    }
+    __device__ explicit BFloat(float x) : bits(float_to_bfloat_bits(x)) {}
     __device__ operator float() const { return __uint_as_float((unsigned)bits << 16); }
 };
 

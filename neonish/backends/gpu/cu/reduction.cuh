@@ -1,58 +1,141 @@
-// The frame of every reduction. The order in which it combines is fixed, so results repeat.
+// The frame of every reduction, in one launch. It combines in a fixed order, so results repeat.
 //
-// A block of 256 threads works on `width` outputs, with 256 / width threads for each. Long
-// reductions are also split over gridDim.y; the parts go to `partials`, (parts, outputs), and a
-// second launch, with `gathering` set, combines those.
+// A thread loads LANES neighbours at once: of as many outputs if those are adjacent in memory, and
+// else of one. A block of 256 threads is `width` such loads wide, and 256 / width deep. A thread
+// takes its terms in runs of 32, the block combines its threads in a tree, and a long reduction is
+// also split over gridDim.y blocks, of which the last to finish combines the parts. So no chain of
+// additions is long, and float32 is accurate enough.
 //
 // A reducer says what is computed:
-//   State                              what is known of some elements
+//   fetch(offset)                      the pack of LANES terms there
+//   Run open(first term, output)       what is known of a run, before its first term is added
+//   void add(Run&, term, position)
+//   State close(Run, terms)            what is known of any set of terms
 //   State neutral()                    ... of none
-//   State load(offset, output, i)      ... of the element at `offset`, number i of its output
 //   State combine(State, State)
 //   void store(output, State)
 
-constexpr unsigned REDUCTION_THREADS = 256;
+#include "packs.cuh"
+
+constexpr unsigned REDUCTION_THREADS = 256, RUN = 32, ENTRIES = REDUCTION_THREADS * LANES;
 
 struct Reduction {
-    Walk<AXES, 1> kept, reduced;  // their offsets add up to an element's
-    unsigned outputs, length, width;
-    unsigned outputs_adjacent;  // in memory, and so neighbouring threads take neighbouring outputs
-    unsigned gathering;
+    Walk<AXES, 1> kept, reduced;  // over packs; their offsets add up
+    unsigned steps, width, outputs_adjacent;
+    // The outputs are `rows` x `row_length`, and a row is padded to whole packs.
+    unsigned rows, row_length;
+    Divisor padded_row;
+
+    // The output in a column of the grid, or -1 if that is padding.
+    __device__ int output(unsigned column) const {
+        const unsigned in_row = padded_row.split(column);
+        return column < rows && in_row < row_length ? column * row_length + in_row : -1;
+    }
 };
 
-template <class Reducer>
-__device__ void reduce(const Reducer& reducer, const Reduction& plan, void* scratch) {
-    typedef typename Reducer::State State;
-    __shared__ State states[REDUCTION_THREADS];
-    State* partials = static_cast<State*>(scratch);
-    const unsigned t = threadIdx.x, depth = REDUCTION_THREADS / plan.width;
-    const unsigned worker = plan.outputs_adjacent ? t / plan.width : t % depth;
-    const unsigned output =
-        blockIdx.x * plan.width + (plan.outputs_adjacent ? t % plan.width : t / depth);
+// For a reducer whose runs need nothing but its state.
+template <class Self, class Known> struct PlainRuns {
+    typedef Known State;
+    typedef Known Run;
+    template <class Term> __device__ Run open(Term, int) const {
+        return static_cast<const Self*>(this)->neutral();
+    }
+    __device__ State close(Run run, unsigned) const { return run; }
+};
 
-    State state = reducer.neutral();
-    if (output < plan.outputs) {
-        int base[1], step[1];
-        plan.kept.locate(output, base);
-        for (unsigned i = blockIdx.y * depth + worker; i < plan.length; i += gridDim.y * depth) {
-            if (plan.gathering) {
-                state = reducer.combine(state, partials[i * plan.outputs + output]);
-            } else {
-                plan.reduced.locate(i, step);
-                state = reducer.combine(state, reducer.load(base[0] + step[0], output, i));
+// `states` is a matrix of ENTRIES elements. Its first row receives the total of each column.
+template <class Reducer, class State>
+__device__ void combine_rows(const Reducer& reducer, State* states, unsigned columns) {
+    __syncthreads();
+    for (unsigned half = ENTRIES / 2; half >= columns; half /= 2) {
+#pragma unroll 1
+        for (unsigned i = threadIdx.x; i < half; i += REDUCTION_THREADS)
+            states[i] = reducer.combine(states[i], states[i + half]);
+        __syncthreads();
+    }
+}
+
+// True in the block of a column of the grid that comes last, which then sees the others' writes.
+// The counter is zero before, and again afterwards.
+__device__ inline bool is_last_to_arrive(unsigned* counter) {
+    __shared__ bool is_last;
+    __threadfence();
+    __syncthreads();
+    if (threadIdx.x == 0) {
+        is_last = atomicInc(counter, gridDim.y - 1) == gridDim.y - 1;
+        __threadfence();
+    }
+    __syncthreads();
+    return is_last;
+}
+
+// `scratch` has room for (gridDim.x, gridDim.y, columns) states, and `arrivals` for gridDim.x.
+template <class Reducer>
+__device__ void reduce(const Reducer& reducer, const Reduction& plan, void* scratch,
+                       unsigned* arrivals) {
+    typedef typename Reducer::State State;
+    __shared__ State states[ENTRIES];
+    const bool across = plan.outputs_adjacent;
+    const unsigned t = threadIdx.x, depth = REDUCTION_THREADS / plan.width;
+    const unsigned worker = across ? t / plan.width : t % depth;
+    const unsigned slot = across ? t % plan.width : t / depth;
+    const unsigned spread = across ? LANES : 1, columns = plan.width * spread;
+
+    State own[LANES];
+#pragma unroll
+    for (int lane = 0; lane < LANES; ++lane) own[lane] = reducer.neutral();
+    const int output = plan.output(blockIdx.x * columns + slot * spread);
+    if (output >= 0) {
+        int base[1], offset[1];
+        plan.kept.locate(blockIdx.x * plan.width + slot, base);
+        const auto fetch = [&](unsigned step) {
+            plan.reduced.locate(step, offset);
+            return reducer.fetch(base[0] + offset[0]);
+        };
+        const unsigned stride = gridDim.y * depth, last_output = plan.rows * plan.row_length - 1;
+        for (unsigned step = blockIdx.y * depth + worker; step < plan.steps;) {
+            const unsigned count = min((plan.steps - step + stride - 1) / stride, RUN);
+            const auto first = fetch(step);
+            typename Reducer::Run runs[LANES];
+#pragma unroll
+            for (int lane = 0; lane < LANES; ++lane)
+                runs[lane] = reducer.open(first.items[lane],
+                                          min(unsigned(output + lane * across), last_output));
+#pragma unroll 4
+            for (unsigned i = 0; i < count; ++i, step += stride) {
+                const auto terms = fetch(step);
+#pragma unroll
+                for (int lane = 0; lane < LANES; ++lane)
+                    reducer.add(runs[lane], terms.items[lane], across ? step : step * LANES + lane);
             }
+#pragma unroll
+            for (int lane = 0; lane < LANES; ++lane)
+                own[lane] = reducer.combine(own[lane], reducer.close(runs[lane], count));
         }
     }
-    const unsigned next_worker = plan.outputs_adjacent ? plan.width : 1;
-    for (unsigned half = depth / 2; half > 0; half /= 2) {
-        if (worker >= half && worker < 2 * half) states[t] = state;
-        __syncthreads();
-        if (worker < half) state = reducer.combine(state, states[t + half * next_worker]);
-    }
-    if (worker > 0 || output >= plan.outputs) return;
+#pragma unroll
+    for (int lane = 0; lane < LANES; ++lane)
+        states[across ? t * LANES + lane : (worker * LANES + lane) * columns + slot] = own[lane];
+    combine_rows(reducer, states, columns);
+
     if (gridDim.y > 1) {
-        partials[blockIdx.y * plan.outputs + output] = state;
-    } else {
-        reducer.store(output, state);
+        const unsigned count = gridDim.y * columns;
+        State* parts = static_cast<State*>(scratch) + blockIdx.x * count;
+        for (unsigned i = t; i < columns; i += REDUCTION_THREADS)
+            parts[blockIdx.y * columns + i] = states[i];
+        if (!is_last_to_arrive(arrivals + blockIdx.x)) return;
+#pragma unroll 1
+        for (unsigned entry = t; entry < ENTRIES; entry += REDUCTION_THREADS) {
+            State total = reducer.neutral();
+#pragma unroll 4
+            for (unsigned i = entry; i < count; i += ENTRIES)
+                total = reducer.combine(total, parts[i]);
+            states[entry] = total;
+        }
+        combine_rows(reducer, states, columns);
     }
+#pragma unroll 1
+    for (unsigned i = t; i < columns; i += REDUCTION_THREADS)
+        if (const int own_output = plan.output(blockIdx.x * columns + i); own_output >= 0)
+            reducer.store(own_output, states[i]);
 }

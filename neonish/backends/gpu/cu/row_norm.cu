@@ -19,12 +19,12 @@ __device__ inline Moments moments_of(const float* x, int width, float eps) {
 }
 
 // A block handles a row.
-KERNEL layer_norm(const float* x, const float* weight, const float* bias, float* y, int width,
+KERNEL layer_norm(const float* x, const float* weight, const float* bias, Y* y, int width,
                   float eps) {
     x += blockIdx.x * width, y += blockIdx.x * width;
     const Moments m = moments_of(x, width, eps);
     for (unsigned i = threadIdx.x; i < width; i += blockDim.x)
-        y[i] = m.standardized(x[i]) * weight[i] + bias[i];
+        y[i] = Y(m.standardized(x[i]) * weight[i] + bias[i]);
 }
 
 // A block handles every gridDim.x-th row, and leaves its sums for dweight and dbias in its part of

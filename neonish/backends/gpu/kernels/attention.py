@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from neonish.backends.gpu.calls import THREADS
+from neonish.backends.gpu.source import cuda_type
 from neonish.backends.gpu.table import kernels
 from neonish.backends.table import require
 from neonish.compiler.kernel import Call, Kernel, Operands
@@ -30,7 +31,7 @@ _STATISTICS_BYTES = 12  # for each query
 
 @kernels.register(ATTENTION, ATTENTION_GRAD)
 def attention(backend: GpuBackend, node: Node, offered: Layouts) -> Kernel:
-    require(node.output.dtype == np.float32, "it is not float32")
+    require(node.inputs[0].dtype == np.float32, "it is not float32")
     sizes, names, settings = sizes_of(node), operand_names(node), kernel_settings(node)
     heads = sizes.batch * sizes.heads
     problem = [
@@ -48,10 +49,11 @@ def attention(backend: GpuBackend, node: Node, offered: Layouts) -> Kernel:
     }
     flags: dict[str, Any] = {"GRADIENT": "dy" in names, "DROPOUT": "state" in names}
     stages = []
-    for output in ("statistics", *names[len(node.inputs) :]):
+    types = zip(names[len(node.inputs) :], map(cuda_type, node.outputs), strict=True)
+    for output, c_type in (("statistics", "float"), *types):
         rows, width = shapes[output]
         columns = min(max(ceil_div(width, _TILE), 1), _MOST_COLUMNS)
-        macros = {"STAGE": output.upper(), "COLUMNS": columns, **flags}
+        macros = {"STAGE": output.upper(), "COLUMNS": columns, "OUT": c_type, **flags}
         grid = heads * ceil_div(rows, _TILE), ceil_div(width, _TILE * columns)
         stages.append((output, backend.function("attention.cu", "attention", **macros), grid))
     scan = backend.function("attention.cu", "attention_may_skip")

@@ -10,16 +10,16 @@ import math
 from functools import partial
 from typing import TYPE_CHECKING
 
-from neonish.backends.gpu.calls import DeviceCall
+from neonish.backends.gpu.calls import DeviceCall, FlatKernel
 from neonish.backends.gpu.cudnn import DATA_TYPES, Convolution, Direction, Problem
+from neonish.backends.gpu.filters import FUSED_CONVERSION, filter_layout, filters_fit, image_layout
 from neonish.backends.gpu.kernels.elementwise import add_bias, bias_adder
 from neonish.backends.gpu.native import LibraryError
-from neonish.backends.gpu.source import MAX_ELEMENTS, cuda_type
+from neonish.backends.gpu.source import cuda_type
 from neonish.backends.gpu.table import kernels
-from neonish.backends.gpu.walks import CHANNELS_LAST, image, window
+from neonish.backends.gpu.walks import image, window
 from neonish.backends.table import require
-from neonish.compiler.kernel import Call, Kernel, Operands, Packing, Unsupported
-from neonish.compiler.plan_arena import ALIGNMENT_BYTES
+from neonish.compiler.kernel import Call, Kernel, Operands, Unsupported
 from neonish.core.graph import Node
 from neonish.core.layout import PLAIN, Layout, Shape, round_up
 from neonish.ops.conv import CONVOLUTIONS, TRANSPOSED_CONVOLUTIONS, conv_values
@@ -39,15 +39,11 @@ _DIRECT_KERNELS = {
 }
 
 
-def _layout(node: Node) -> Layout:
-    """Padding would move the borders between groups, so their channels go without."""
-    x, _, y = conv_values(node)
-    whole = x.shape[1] % CHANNELS_LAST.block == 0 == y.shape[1] % CHANNELS_LAST.block
-    return CHANNELS_LAST if whole or node.attrs["groups"] == 1 else Layout("channels_last")
-
-
-def _operand_layouts(node: Node, layout: Layout) -> tuple[list[Layout], list[Layout]]:
-    return ([layout, layout], [PLAIN]) if node.op == "conv_weight_grad" else ([layout], [layout])
+def _operand_layouts(node: Node, filters: Layout) -> tuple[list[Layout], list[Layout]]:
+    images = image_layout(node)
+    if node.op == "conv_weight_grad":
+        return [images, images], [filters]
+    return [images, filters], [images]
 
 
 def _bias_adder(backend: GpuBackend, node: Node, layout: Layout) -> Kernel | None:
@@ -81,62 +77,62 @@ def _problem(node: Node, layout: Layout, tf32: bool) -> Problem:
 @kernels.register(*_DIRECTIONS)
 def with_cudnn(backend: GpuBackend, node: Node, offered: tuple[Layout, ...]) -> Kernel:
     x, w, y = conv_values(node)
-    require(x.dtype == y.dtype and x.dtype.name in DATA_TYPES, f"cuDNN does not take {x.dtype}")
+    require(x.dtype == w.dtype == y.dtype, "its tensors differ in type")
+    require(x.dtype.name in DATA_TYPES, f"cuDNN does not take {x.dtype}")
     require(x.size and y.size, "cuDNN takes no empty tensor")
-    direction, layout = _DIRECTIONS[node.op], _layout(node)
+    require(filters_fit(node), "its padded filters have 2^31 elements or more")
+    direction, layout = _DIRECTIONS[node.op], image_layout(node)
     problem = _problem(node, layout, tf32=backend.precision == "tf32")
-    require(math.prod(problem.w) <= MAX_ELEMENTS, "its padded filters have 2^31 elements or more")
     try:
         plan = Convolution(backend.cudnn, direction, problem, backend.deterministic, backend.tune)
     except LibraryError as error:
         raise Unsupported(str(error)) from error
-
-    name, layouts = f"cudnn:{direction}:{plan.algorithm}", _operand_layouts(node, layout)
-    cells, packed_count = math.prod(w.shape[2:]), math.prod(problem.w)
-    packed_bytes = round_up(packed_count * x.dtype.itemsize, ALIGNMENT_BYTES)
-    types = {"T": cuda_type(x), "W": cuda_type(w)}
-
-    def convolving(*addresses: int) -> DeviceCall:
-        return DeviceCall(backend.device, partial(plan.enqueue, *addresses))
-
-    if direction == "BackwardFilter":
-        unpack = backend.function("conv.cu", "unpack_filter", **types)
-
-        def bind_weight_grad(operands: Operands) -> list[Call]:
-            packed, sizes = operands.scratch.address, (w.size, w.shape[1], cells, problem.w[1])
-            return [
-                convolving(*(b.address for b in operands.inputs), packed, packed + packed_bytes),
-                unpack.over(w.size, packed, *operands.outputs, *sizes),
-            ]
-
-        scratch_bytes = packed_bytes + plan.workspace_bytes
-        return Kernel(name, bind_weight_grad, *layouts, scratch_bytes, sources=[unpack])
-
-    pack = backend.function("conv.cu", "pack_filter", **types)
     adder = _bias_adder(backend, node, layout)
 
-    def bind_packing(operands: Operands) -> list[Call]:
-        sizes = packed_count, *w.shape[:2], cells, problem.w[1]
-        return [pack.over(packed_count, operands.inputs[1], operands.packed, *sizes)]
-
     def bind(operands: Operands) -> list[Call]:
-        data, packed = operands.inputs[0].address, operands.packed.address
-        inputs = (data, packed) if direction == "Forward" else (packed, data)
-        call = convolving(*inputs, operands.outputs[0].address, operands.scratch.address)
+        inputs = operands.inputs[1::-1] if direction == "BackwardData" else operands.inputs[:2]
+        addresses = (buffer.address for buffer in (*inputs, *operands.outputs, operands.scratch))
+        call = DeviceCall(backend.device, partial(plan.enqueue, *addresses, backend.allocate))
         return [call, *add_bias(adder, operands)]
 
-    packing = Packing((1,), packed_bytes, bind_packing)
-    sources = [pack, *(adder.sources if adder else ())]
-    return Kernel(name, bind, *layouts, plan.workspace_bytes, packing, sources=sources)
+    return Kernel(
+        f"cudnn:{direction}",
+        bind,
+        *_operand_layouts(node, filter_layout(node)),
+        plan.workspace_bytes,
+        sources=adder.sources if adder else (),
+    )
+
+
+@kernels.register("convert", FUSED_CONVERSION, rank=-1)
+def convert_filters(backend: GpuBackend, node: Node, offered: tuple[Layout, ...]) -> Kernel:
+    (x,), (given,), y = node.inputs, offered, node.output
+    (wanted,) = (member.attrs["layout"] for member in node.members if member.op == "convert")
+    require({given.kind, wanted.kind} == {"plain", "filters"}, "it converts no filters")
+    require(x.dtype.name in DATA_TYPES and y.dtype.name in DATA_TYPES, "they are not floats")
+    cells, count = math.prod(x.shape[2:]), math.prod(wanted.stored_shape(x.shape))
+    if given == PLAIN:
+        name, types = "pack_filter", {"W": cuda_type(x), "T": cuda_type(y)}
+        sizes: Shape = count, *x.shape[:2], cells, wanted.stored_shape(x.shape)[-1]
+    else:
+        name, types = "unpack_filter", {"T": cuda_type(x), "W": cuda_type(y)}
+        sizes = count, x.shape[1], cells, given.stored_shape(x.shape)[-1]
+    return FlatKernel.of(
+        backend.function("conv.cu", name, **types),
+        count,
+        lambda operands: (*operands.inputs, *operands.outputs, *sizes),
+        input_layouts=offered,
+        output_layouts=[wanted],
+    )
 
 
 @kernels.register(*_DIRECTIONS, rank=1)
 def direct(backend: GpuBackend, node: Node, offered: tuple[Layout, ...]) -> Kernel:
     x, w, y = conv_values(node)
     require(x.dtype == y.dtype, "its tensors differ in type")
-    layout, name = _layout(node), _DIRECT_KERNELS[_DIRECTIONS[node.op]]
+    layout, name = image_layout(node), _DIRECT_KERNELS[_DIRECTIONS[node.op]]
     function = backend.function("conv.cu", name, T=cuda_type(x), W=cuda_type(w))
-    inputs, outputs = _operand_layouts(node, layout)
+    inputs, outputs = _operand_layouts(node, PLAIN)
     count = math.prod(outputs[0].stored_shape(node.output.shape))
     geometry = image(x.shape, layout), image(y.shape, layout), window(w.shape[2:], node.attrs)
     adder = _bias_adder(backend, node, layout)

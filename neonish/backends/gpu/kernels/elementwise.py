@@ -6,17 +6,17 @@ Sizes and strides are arguments, so one build serves every shape.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from string import Template
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from neonish.backends.codegen.expressions import EXPRESSIONS, statements
-from neonish.backends.codegen.loops import broadcast_strides, collapse
-from neonish.backends.gpu.calls import Function
+from neonish.backends.codegen.loops import Loop, broadcast_strides, collapse
+from neonish.backends.gpu.calls import FlatKernel, Function
 from neonish.backends.gpu.passes import FUSED_BATCH_NORM
 from neonish.backends.gpu.source import CUDA_TYPES, cuda_type, read_file, specialise
 from neonish.backends.gpu.table import kernels
-from neonish.backends.gpu.walks import in_stored_order, walk, walk_axes
+from neonish.backends.gpu.walks import in_stored_order, pack_size, walk, walk_axes
 from neonish.compiler.fuse_elementwise import FUSED_ELEMENTWISE
 from neonish.compiler.kernel import Call, Kernel, Operands
 from neonish.core.graph import Node, Value
@@ -25,7 +25,6 @@ from neonish.core.layout import PLAIN, Layout, ceil_div
 if TYPE_CHECKING:
     from neonish.backends.gpu.backend import GpuBackend
 
-PACK = 4  # as in elementwise.cu
 #: For each sweep, the position of its first input that has one number for each channel
 _SWEEPS = {"batch_norm": 1, "batch_norm_input_grad": 2}
 
@@ -48,15 +47,20 @@ def sweep(backend: GpuBackend, node: Node, offered: tuple[Layout, ...]) -> Kerne
     axes, count = walk_axes(loops), math.prod(stored)
     channels = (stored[-1], shape[1]) if layout != PLAIN else (1, 1)
 
-    text, constants = _generate(node, dense, walked)
-    macros = {"AXES": axes, "WALKED": len(walked), "PADDED": channels[0] != channels[1]}
+    pack = pack_size([*(node.inputs[i] for i in dense), *node.outputs])
+    in_rows = bool(walked) and _stays_in_rows(loops, pack)
+    packs, elements = dict.fromkeys(dense, "first"), {}
+    for k, i in enumerate(walked):
+        (packs if in_rows and loops[-1].strides[k] else elements)[i] = f"at[{k}]"
+    text, constants = _generate(node, packs, elements)
+    macros = {"AXES": axes, "PACK": pack, "WALKED": len(walked), "IN_ROWS": in_rows}
+    macros["PADDED"] = channels[0] != channels[1]
     # With contraction, a * b - a * b is not 0, and a fused kernel would differ from its parts.
     function = Function(backend.device, specialise(text, "sweep", contract=False, **macros))
     geometry = count, *channels, walk(loops, axes)
 
-    def bind(operands: Operands) -> list[Call]:
-        tensors = *operands.inputs, *operands.outputs
-        return [function.over(ceil_div(count, PACK), *geometry, *tensors, *constants)]
+    def arguments(operands: Operands) -> tuple[Any, ...]:
+        return *geometry, *operands.inputs, *operands.outputs, *constants
 
     in_place = frozenset(
         (o, i)
@@ -64,23 +68,43 @@ def sweep(backend: GpuBackend, node: Node, offered: tuple[Layout, ...]) -> Kerne
         for i in dense
         if node.inputs[i].dtype.itemsize == output.dtype.itemsize
     )
-    results = [layout] * len(node.outputs)
-    return Kernel("cuda:sweep", bind, layouts, results, in_place=in_place, sources=[function])
+    return FlatKernel.of(
+        function,
+        ceil_div(count, pack),
+        arguments,
+        input_layouts=layouts,
+        output_layouts=[layout] * len(node.outputs),
+        in_place=in_place,
+    )
 
 
-def _generate(node: Node, dense: Sequence[int], walked: Sequence[int]) -> tuple[str, list[float]]:
-    """The source for a node, and the values of its trailing parameters."""
+def _stays_in_rows(loops: Sequence[Loop], pack: int) -> bool:
+    """Does each pack of the outputs need one element, or one aligned pack, of each walked input?"""
+    *outer, inner = loops
+    return not inner.length % pack and all(
+        step == 0 or (step == 1 and not any(loop.strides[k] % pack for loop in outer))
+        for k, step in enumerate(inner.strides)
+    )
+
+
+def _generate(
+    node: Node, packs: Mapping[int, str], elements: Mapping[int, str]
+) -> tuple[str, list[float]]:
+    """The source for a node, and the values of its trailing parameters.
+
+    The mappings give the offsets at which inputs are read. An input that is in neither is a scalar.
+    """
     for member in node.members:
         for value in member.outputs:
             cuda_type(value)
     parameters, loads, lines, stores = [], [], [], []
     for i, value in enumerate(node.inputs):
         parameters.append(f"const {cuda_type(value)}* in{i}")
-        if i in dense:
-            loads.append(f"const auto pack{i} = load(in{i} + first, left);")
+        if i in packs:
+            loads.append(f"const auto pack{i} = load<PACK>(in{i} + {packs[i]});")
             element = f"pack{i}.items[lane]"
         else:
-            element = f"in{i}[at[{walked.index(i)}]]" if i in walked else f"*in{i}"
+            element = f"in{i}[{elements.get(i, 0)}]"
         lines.append(f"const {cuda_type(value)} x{i} = {element};")
 
     members, known = node.members, list(node.inputs)
@@ -97,7 +121,7 @@ def _generate(node: Node, dense: Sequence[int], walked: Sequence[int]) -> tuple[
 
     for i, value in enumerate(node.outputs):
         parameters.append(f"{cuda_type(value)}* out{i}")
-        loads.append(f"Pack<{cuda_type(value)}> result{i} = {{}};")
+        loads.append(f"Pack<{cuda_type(value)}, PACK> result{i} = {{}};")
         lines.append(f"result{i}.items[lane] = y{i};")
         stores.append(f"store(out{i} + first, left, result{i});")
     text = Template(read_file("elementwise.cu")).safe_substitute(

@@ -148,7 +148,9 @@ def convert(backend: GpuBackend, node: Node, offered: tuple[Layout, ...]) -> Ker
     (x,), (given,), wanted = node.inputs, offered, node.attrs["layout"]
     require("blocked" not in (given.kind, wanted.kind), "no CUDA kernel takes blocked channels")
     samples, channels, pixels = *x.shape[:2], math.prod(x.shape[2:])
-    if PLAIN in (given, wanted) and given != wanted and min(channels, pixels) >= TILE // 4:
+    if {given.kind, wanted.kind} == {"plain", "channels_last"} and min(
+        channels, pixels
+    ) >= TILE // 4:
         if given == PLAIN:
             pitches = pixels, wanted.stored_shape(x.shape)[-1]
             return _tiled(backend, x, (samples, channels, pixels), pitches, given, wanted)

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
+from neonish.backends.gpu.passes import FUSED_PARAM_GRADS
 from neonish.backends.gpu.reduction import reduction
 from neonish.backends.gpu.source import cuda_type
 from neonish.backends.gpu.table import kernels
-from neonish.backends.gpu.walks import element_strides, strided
-from neonish.compiler.kernel import Kernel
+from neonish.backends.gpu.walks import strided
+from neonish.compiler.kernel import Call, Kernel, Operands
 from neonish.core.graph import Node, Value
-from neonish.core.layout import Layout, Shape
+from neonish.core.layout import PLAIN, Layout, Shape
 
 if TYPE_CHECKING:
     from neonish.backends.gpu.backend import GpuBackend
@@ -22,33 +25,37 @@ def _all_but_channels(x: Value) -> Shape:
 
 @kernels.register("batch_moments")
 def batch_moments(backend: GpuBackend, node: Node, offered: tuple[Layout, ...]) -> Kernel:
-    (x,), layout = node.inputs, strided(offered[0])
-    return reduction(
-        backend,
-        "norm.cu",
-        node.op,
-        x.shape,
-        _all_but_channels(x),
-        [layout],
-        element_strides(x.shape, layout)[1],
-        x.size // x.shape[1],
-        X=cuda_type(x),
-        V=cuda_type(node.output),
-    )
+    (x,), layouts = node.inputs, [strided(offered[0])]
+    types = {"X": cuda_type(x), "V": cuda_type(node.output)}
+    return reduction(backend, "norm.cu", node.op, x, _all_but_channels(x), layouts, **types)
 
 
-@kernels.register("batch_norm_param_grads")
+@kernels.register("batch_norm_param_grads", FUSED_PARAM_GRADS)
 def batch_norm_param_grads(backend: GpuBackend, node: Node, offered: tuple[Layout, ...]) -> Kernel:
-    dy, x = node.inputs[:2]
-    return reduction(
+    sums, *divisions = node.members
+    dy, x = sums.inputs[:2]
+    layout = strided(offered[node.inputs.index(x)])
+    kernel = reduction(
         backend,
         "norm.cu",
-        node.op,
-        x.shape,
+        sums.op,
+        x,
         _all_but_channels(x),
-        [strided(offered[1])] * 2,
-        node.attrs["eps"],
+        [layout if value in (dy, x) else PLAIN for value in node.inputs],
+        sums.attrs["eps"],
         DY=cuda_type(dy),
         X=cuda_type(x),
-        V=cuda_type(node.output),
+        V=cuda_type(sums.output),
     )
+    means = {division.inputs[0]: division.output for division in divisions}
+    inputs = *sums.inputs, divisions[0].inputs[1] if divisions else None
+    outputs = *sums.outputs, *map(means.get, sums.outputs)
+
+    def bind(operands: Operands) -> Sequence[Call]:
+        values, buffers = (*node.inputs, *node.outputs), (*operands.inputs, *operands.outputs)
+        find: Any = dict(zip(values, buffers, strict=True)).get
+        return kernel.bind(
+            operands._replace(inputs=list(map(find, inputs)), outputs=list(map(find, outputs)))
+        )
+
+    return replace(kernel, bind=bind)

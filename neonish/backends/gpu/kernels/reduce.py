@@ -31,12 +31,12 @@ def total(backend: GpuBackend, node: Node, offered: tuple[Layout, ...]) -> Kerne
         backend,
         "reduce.cu",
         "sum",
-        x.shape,
+        x,
         node.attrs["axis"],
         [strided(offered[0])],
         X=cuda_type(x),
         Y=cuda_type(node.output),
-        WIDE="double" if is_float(x.dtype) else "long long",
+        WIDE="float" if is_float(x.dtype) else "long long",
     )
 
 
@@ -47,7 +47,7 @@ def best(backend: GpuBackend, node: Node, offered: tuple[Layout, ...]) -> Kernel
         backend,
         "reduce.cu",
         "best",
-        x.shape,
+        x,
         node.attrs["axis"],
         [strided(offered[0])],
         X=cuda_type(x),
@@ -79,7 +79,7 @@ def all_finite(backend: GpuBackend, node: Node, offered: tuple[Layout, ...]) -> 
                 table = np.zeros((TENSORS_PER_LAUNCH, 2), np.uint64)
                 for row, i in enumerate(chosen):
                     table[row] = operands.inputs[i].address, node.inputs[i].size
-                blocks = min(ceil_div(int(table[:, 1].max()), 8 * THREADS), MOST_BLOCKS_PER_TENSOR)
+                blocks = min(ceil_div(int(table[:, 1].max()), 16 * THREADS), MOST_BLOCKS_PER_TENSOR)
                 calls.append(
                     functions[c_type].launch((blocks, len(chosen)), THREADS, verdict, table)
                 )

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from neonish.backends.gpu.kernels.activation import row_threads
+from neonish.backends.gpu.source import cuda_type
 from neonish.backends.gpu.table import kernels
 from neonish.backends.table import require
 from neonish.compiler.kernel import Call, Kernel, Operands
@@ -21,7 +22,7 @@ _MOST_PARTS = 1024  # several blocks for each multiprocessor, yet little to add 
 
 
 def _rows_and_width(node: Node) -> tuple[int, int]:
-    require(node.output.dtype == np.float32, "it is not float32")
+    require(node.inputs[0].dtype == np.float32, "it is not float32")
     *leading, width = node.output.shape
     return math.prod(leading) if width else 0, width
 
@@ -29,7 +30,7 @@ def _rows_and_width(node: Node) -> tuple[int, int]:
 @kernels.register("layer_norm")
 def layer_norm(backend: GpuBackend, node: Node, offered: Layouts) -> Kernel:
     rows, width = _rows_and_width(node)
-    function = backend.function("row_norm.cu", "layer_norm")
+    function = backend.function("row_norm.cu", "layer_norm", Y=cuda_type(node.output))
 
     def bind(operands: Operands) -> list[Call]:
         arguments = *operands.inputs, *operands.outputs, width, node.attrs["eps"]
