@@ -17,7 +17,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from PIL import Image, ImageChops, ImageFilter
 
@@ -142,7 +142,7 @@ def _opened(picture: Picture) -> Iterator[Any]:
         raise ValueError(f"the image {picture.name} cannot be read: {reason}") from error
 
 
-def _file(picture: Picture) -> io.BufferedIOBase:
+def _file(picture: Picture) -> IO[bytes]:
     return _File(picture.name) if picture.content is None else io.BytesIO(picture.content)
 
 

@@ -144,7 +144,7 @@ def _named_parts(folder: Path, paths: Sequence[Path]) -> dict[str, Path]:
 
 def _parts_among(folder: Path, paths: Sequence[Path]) -> dict[str, Path]:
     """The parts among folders or text files that could also be classes. Empty if they are those."""
-    named, others = [], []
+    named, others = list[Path](), list[Path]()
     for path in paths:
         name = path.name if path.is_dir() else plain_name(path).stem
         is_plain = without_part(name) in ("", "set", "data", "images", "seg")

@@ -146,9 +146,6 @@ def _checked_length(content: bytes) -> int:
     return stream.tell()
 
 
-open_maybe_gzipped = open_bytes
-
-
 def load(source: str | os.PathLike[str] | IO[bytes]) -> Any:
     """The data in a pickle from Python 2 or 3. Anything else in it is refused by name."""
     if isinstance(source, (str, os.PathLike)):

@@ -215,10 +215,13 @@ def test_each_failure_of_the_hub_has_its_message(tmp_path, monkeypatch, status, 
             pass
 
     monkeypatch.setenv("no_proxy", "127.0.0.1")
+    # With telemetry, the client would also make a request of its own to the real hub.
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", status is None)
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as web:
-        local = {"endpoint": f"http://127.0.0.1:{web.server_port}", "cache_dir": tmp_path}
-        download = partial(hub.hf_hub_download, token=False, **local)
+        url = f"http://127.0.0.1:{web.server_port}"
+        assert hub.hf_hub_url("a/b", "config.json", endpoint=url).startswith(url)
+        download = partial(hub.hf_hub_download, token=False, endpoint=url, cache_dir=tmp_path)
         monkeypatch.setattr(hub, "hf_hub_download", download)
         threading.Thread(target=web.serve_forever, args=(0.01,), daemon=True).start()
         try:
