@@ -64,7 +64,8 @@ _noted: ContextVar[list[str] | None] = ContextVar("files_read", default=None)
 @contextmanager
 def files_read() -> Iterator[list[str]]:
     """Collect the absolute paths of the data files that are read in a block."""
-    token = _noted.set(paths := [])
+    paths: list[str] = []
+    token = _noted.set(paths)
     try:
         yield paths
     finally:
@@ -130,8 +131,11 @@ def read_bytes(path: Path, limit: int) -> bytearray:
 
 
 def read_text(path: Path, encoding: str | None = None) -> str:
+    return decode_text(bytes(read_bytes(path, limits.MAX_TEXT_BYTES)), path, encoding)
+
+
+def decode_text(content: bytes, path: object, encoding: str | None = None) -> str:
     """Decoded as its byte order mark says, or else `encoding` or UTF-8. Lines end in `\\n`."""
-    content = bytes(read_bytes(path, limits.MAX_TEXT_BYTES))
     try:
         text, _ = webencodings.decode(content, encoding or "utf-8", errors="strict")
     except LookupError:
