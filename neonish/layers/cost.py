@@ -28,7 +28,6 @@ class CostTerms(NamedTuple):
     total: Tensor  # of the reported cost, over rows: samples, or the real steps of sequences
     rows: Tensor | float  # how many that is
     objective: Tensor  # what `fit` differentiates, after dividing it by the number of samples
-    parts: tuple[Tensor, ...] = ()  # of a `Multicost`: each cost's own total, for as many rows
     costs: tuple[CostTerms, ...] = ()  # of a `Multicost`: each cost's own terms
     weights: tuple[float, ...] = ()  # of those
 
@@ -181,11 +180,10 @@ class Multicost(GeneralizedCost):
         first, *others = each = [cost.terms(output, target) for cost, output, target in jobs]
         with attributed_to(self.label):
             rescaled = (one.total * (first.rows / _at_least_one(one.rows)) for one in others)
-            parts = first.total, *rescaled
             weights = tuple(self.weights)
             objective = _weighted([one.objective for one in each], weights)
-            total = _weighted(parts, weights)
-            return CostTerms(total, first.rows, objective, parts, tuple(each), weights)
+            total = _weighted([first.total, *rescaled], weights)
+            return CostTerms(total, first.rows, objective, tuple(each), weights)
 
     def _targets(self, t: Any) -> list[Any]:
         is_list = type(t) in (list, tuple)

@@ -204,7 +204,8 @@ class Optimizer(Configurable):
         Any object will do whose `get_params()` gives `((param, gradient), states)`, or a list of
         those. As in neon, the optimizer then keeps its state in the list `states`.
         """
-        gradients, lists = {}, {}
+        gradients: dict[Tensor, Any] = {}
+        lists: dict[Tensor, list[Tensor]] = {}
         for layer in layer_list:
             if hasattr(layer, "parameters"):
                 gradients |= {p: p.grad for p in layer.parameters() if not p.frozen}
