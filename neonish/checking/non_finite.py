@@ -9,6 +9,7 @@ import numpy as np
 from neonish.checking.audit import LEAST_WORK, Sampler
 from neonish.checking.blame import backend_error, data_error, model_error
 from neonish.checking.inspection import Inspection
+from neonish.compiler.fuse_horizontally import part_making
 from neonish.compiler.plan import Plan
 from neonish.core.buffer import Buffer
 from neonish.core.graph import Node, Value
@@ -77,7 +78,8 @@ def explain(plan: Plan, stage: int, step: Step) -> NumericalError | None:
         for value, is_bad in zip(node.outputs, made, strict=True):
             sources.pop(plan.buffer(value).address, None)
             if is_bad:
-                sources[plan.buffer(value).address] = source
+                maker = part_making(node, value) if source.node is node else source.node
+                sources[plan.buffer(value).address] = source._replace(node=maker)
     return errors[0] if errors else _blame(plan, culprit, step) if culprit else None
 
 

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from neonish.compiler.choose_kernels import choose_kernels
+from neonish.compiler.fuse_horizontally import layer_label, parts_of
 from neonish.compiler.kernel import Call, Kernel, Operands
 from neonish.compiler.plan_arena import Lifetime, gaps_from, plan_arena
 from neonish.compiler.plan_updates import plan_updates
@@ -192,12 +193,12 @@ class Plan:
     def __str__(self) -> str:
         lines = [f"plan for {self.backend.name}, with an arena of {self.arena_bytes:,} bytes"]
         for one in self.launchers:
-            node = one.node
+            node, *others = parts_of(one.node)
             ops = "+".join(member.op for member in node.members if member.op != "full") or "full"
             made = ", ".join(f"{value} {self.layouts[value]}" for value in node.outputs)
-            lines.append(
-                f"  {node.origin.phase:6} {node.origin.layer}: {ops} [{one.kernel.name}] {made}"
-            )
+            made += f", and {len(others)} more like it" if others else ""
+            place = f"{node.origin.phase:6} {layer_label(one.node)}"
+            lines.append(f"  {place}: {ops} [{one.kernel.name}] {made}")
         return "\n".join(lines)
 
     # Memory
