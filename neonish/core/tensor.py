@@ -33,15 +33,17 @@ def _operator(op: str, reflected: bool = False) -> Callable[..., Tensor]:
 
 
 def _augmented(op: str, sign: str) -> Callable[..., Tensor]:
-    """`x -= y`: an update of a parameter or a gradient, and of other tensors `x = x - y`."""
+    """`x -= y`: in place, as in NumPy, but `x = x - y` where a gradient may need the old `x`."""
 
     def method(self: Tensor, other: Any) -> Tensor:
         result = getattr(neonish.ops, op)(self, other)
-        if context.origin.layers or not (self.grad_mode or self.layer or self._is_gradient):
+        if context.origin.layers or self.source:
             return result
+        is_state = self.grad_mode or self.layer or self._is_gradient
         if not context.recording:
-            return self.set(result)
-        if not self.is_placeholder:
+            fits = (result.shape, result.dtype) == (self.shape, self.dtype)
+            return self.set(result) if fits or is_state else result
+        if is_state and not self.is_placeholder:
             raise RuntimeError(
                 f"`{sign}=` on a parameter or a gradient inside autograd.record(): move an update "
                 f"out of the block, or for a new tensor write y = x {sign} ..."
@@ -62,8 +64,9 @@ class Tensor(Revised):
 
     Ops never return views: the result is a new tensor, or where there is nothing to do (a reshape
     to the same shape, say) the input itself. `set` and item assignment change one in place. So
-    does `w -= step` on a parameter or a gradient, outside a layer; any other `x += y` makes a new
-    tensor. A tensor is pickled without its history, and unpickled onto the current backend.
+    does `x += y`, except inside a layer or `autograd.record`, where it makes a new tensor, as it
+    does for a result of another shape or type. A tensor is pickled without its history, and
+    unpickled onto the current backend.
     """
 
     __array_ufunc__ = None  # so that `array * tensor` comes to us

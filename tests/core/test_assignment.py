@@ -144,6 +144,20 @@ def test_augmented_assignment_updates_parameters_and_gradients(backend, compiled
     np.testing.assert_allclose(model.state_dict()["Linear_0.W"], before - 0.5, 1e-6)
 
 
+@pytest.mark.parametrize("wrap", [lambda step: step, hybridize], ids=["eager", "hybridized"])
+def test_a_loop_updates_the_buffers_of_an_optimizer_written_by_hand(cpu, wrap):
+    velocities = [cpu.ones(1), cpu.zeros(1)]
+
+    @wrap
+    def step():
+        for velocity in velocities:
+            velocity *= 0.5
+            velocity += 1
+
+    step(), step()
+    assert [velocity.item() for velocity in velocities] == [1.75, 1.5]
+
+
 def test_augmented_assignment_changes_nothing_else(cpu):
     class Doubled(Layer):
         def forward(self, x):
@@ -151,7 +165,8 @@ def test_augmented_assignment_changes_nothing_else(cpu):
             return x
 
     x = y = cpu.ones(1)
-    y += 1
+    with autograd.record():
+        y += 1
     w = leaf(cpu, [[1]])
     assert (x.item(), y.item(), Doubled()(w).item(), w.item()) == (1, 2, 2, 1)
     with autograd.record(), pytest.raises(RuntimeError, match="move an update out of the block"):
