@@ -119,7 +119,7 @@ def _read_folder(
         _warn_of_strays(folder, [file for file in files if file not in class_files])
         return read_class_files(class_files, options.encoding)
     if folders and not any(map(is_picture, files)):
-        return _read_folder(folders[0], options, like, is_part)
+        return _read_folder(folders[0], options, like, is_part or folders[0].name == "train")
     raise NoLabels(f"{folder} holds no labelled data: that is {_KINDS}")
 
 
@@ -156,7 +156,7 @@ def _parts_among(folder: Path, paths: Sequence[Path]) -> dict[str, Path]:
             raise ValueError(f"{folder} has no training part, only {some(named)}")
         return {}
     has_folders = train.is_dir() and any(map(Path.is_dir, entries(train)))
-    if len(parts) == 1 and others and not has_folders:
+    if len(parts) == 1 and not has_folders:
         return {}
     rivals = [path.name for path in others if _could_be_a_class(path)]
     if rivals and (len(parts) == 1 or train.is_file()):

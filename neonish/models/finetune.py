@@ -64,6 +64,8 @@ def image_options(name: Source, image_size: int | None = None) -> dict[str, Any]
             "channels": channels,
             "standardize": (recipe["mean"], recipe["std"]),
         }
+    except (TypeError, AttributeError) as error:
+        raise ValueError(f"the config.json of {name} has a malformed entry: {error}") from None
     except KeyError as error:
         raise ValueError(f"the config.json of {name} lacks the entry {error}") from None
 

@@ -60,6 +60,12 @@ def test_unlabelled_images_beside_the_training_part_are_no_class(tmp_path):
         assert load(tmp_path).classes == ["cat", "dog"]
 
 
+def test_a_lone_folder_called_train_does_not_hide_the_list_of_its_images(tmp_path):
+    photos(tmp_path, 2, ["train"])
+    (tmp_path / "labels.csv").write_text("file,label\ntrain/000.png,cat\ntrain/001.png,dog\n")
+    assert load(tmp_path, validation=0).classes == ["cat", "dog"]
+
+
 def test_one_logo_does_not_make_images_of_a_set_of_texts(tmp_path):
     texts(tmp_path, "ham/1.txt", "ham/notice_2.txt", "spam/1.txt", "spam/notice.txt")
     save(tmp_path / "ham/logo.png", pixels(0))
