@@ -54,7 +54,8 @@ def _details(layer: Layer) -> Iterator[str]:
         if isinstance(layer, Convolution):
             geometry = layer.geometry(layer.W.ndim - 2)[2]
             for key in ("padding", "stride", "dilation"):
-                yield f"{','.join(map(str, geometry[key]))} {key}"
+                sizes = geometry[key]
+                yield f"{sizes if isinstance(sizes, str) else ','.join(map(str, sizes))} {key}"
 
 
 def _size(shape: Any) -> str:

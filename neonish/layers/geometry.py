@@ -26,3 +26,28 @@ def spacing(given: Spacing, prefix: str, defaults: Shape) -> Shape:
     if not isinstance(given, Sequence) or len(given) != len(defaults):
         raise ValueError(f"{given!r} is neither an int, a dict, nor {len(defaults)} numbers")
     return tuple(given)
+
+
+def margins(given: Spacing | str, ndim: int) -> Shape | str:
+    """Padding as one number for each axis, or "same" or "causal", which depend on the sizes."""
+    if not isinstance(given, str) or given == "valid":
+        return spacing(None if given == "valid" else given, "pad", (0,) * ndim)  # type: ignore[arg-type]
+    if given != "same" and (given, ndim) != ("causal", 1):
+        raise ValueError(
+            f"padding is numbers, 'valid', 'same', or for sequences 'causal', not {given!r}"
+        )
+    return given
+
+
+def span_of(taps: int, dilation: int) -> int:
+    """How many places a dilated window reaches over."""
+    return dilation * (taps - 1) + 1
+
+
+def same_padding(size: int, span: int, stride: int) -> tuple[int, int]:
+    """The least padding before and after that gives ceil(size / stride) windows.
+
+    An odd one goes after, as in TensorFlow, ONNX's SAME_UPPER and, for stride 1, PyTorch.
+    """
+    total = max(span - 1 - (size - 1) % stride, 0)
+    return total // 2, total - total // 2
