@@ -52,7 +52,7 @@ MODULES = ["neonish"] + [
 #: says "Provisional", and those without one in a base class that has no public name.
 PROVISIONAL = {
     "Configurable": "watch",
-    "Tensor": "alias buffer is_placeholder make_plain move_to optimizer_state",
+    "Tensor": "alias buffer is_placeholder make_plain move_to",
     "RowSparse": "with_rows",
     "Backend": """
         allocate read write copy read_later borrow feed dlpack_device hand_over passes build
