@@ -8,7 +8,7 @@ from typing import Any
 
 from neonish.checking.environment import Environment
 from neonish.checking.fault import Fault
-from neonish.terminal import printable
+from neonish.display import Displayed, Table, as_text
 
 _MOST_LISTED = 5
 
@@ -27,8 +27,8 @@ class StepCosts:
     drift: dict[str, float]
 
 
-@dataclass
-class Report:
+@dataclass(repr=False)
+class Report(Displayed):
     """The costs of each step, and the faults. Printed, it says all of that in words."""
 
     nodes: dict[str, int] = field(default_factory=dict)  # checked in a step, on each backend
@@ -65,7 +65,11 @@ class Report:
         }
 
     def __str__(self) -> str:
-        paragraphs = ["\n".join(map(str, self.environments.values()))] if self.environments else []
+        return as_text(self._display_parts())
+
+    def _display_parts(self) -> list[Table | str]:
+        paragraphs: list[Table | str] = []
+        paragraphs += ["\n".join(map(str, self.environments.values()))] if self.environments else []
         paragraphs += [self._table()] if self.steps else []
         paragraphs += self.notes
         if self.first:
@@ -79,13 +83,12 @@ class Report:
         else:
             checked = ", ".join(f"{count} on {name}" for name, count in self.nodes.items())
             paragraphs.append(f"OK: every kernel agrees with float64 (nodes checked: {checked})")
-        return printable("\n\n".join(paragraphs), keep="\n")
+        return paragraphs
 
-    def _table(self) -> str:
+    def _table(self) -> Table:
         names = list(self.nodes)
-        rows = [["step", "float64", *names, *(f"drift {name}" for name in names)]]
+        titles, rows = ["step", "float64", *names, *(f"drift {name}" for name in names)], []
         for step in self.steps:
             costs = [f"{cost:.7g}" for cost in (step.float64, *map(step.costs.__getitem__, names))]
             rows.append([str(step.step), *costs, *(f"{step.drift[name]:.1e}" for name in names)])
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        return "\n".join("  ".join(map(str.rjust, row, widths)) for row in rows)
+        return Table(titles, rows, ">" * len(titles))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from neonish.core.context import stateless
 from neonish.core.op import count_flops
 from neonish.core.tensor import Tensor
 from neonish.core.trace import Traced, trace
+from neonish.display import Displayed, Table, as_text
 from neonish.layers import Layer
 from neonish.terminal import printable
 
@@ -27,7 +29,7 @@ class Row(NamedTuple):
     flops: int
 
 
-class Summary(str):
+class Summary(Displayed, str):
     """The table as text, which also has its figures as attributes.
 
     FLOPs are those of one sample's forward pass through the products and convolutions, counted
@@ -38,9 +40,10 @@ class Summary(str):
     parameters: int
     trainable: int
     flops: int
+    _shown: list[Table | str]
 
-    def __repr__(self) -> str:
-        return str(self)
+    def _display_parts(self) -> list[Table | str]:
+        return self._shown
 
 
 def trace_sample(model: Model, shape: Any, training: bool = False) -> Traced:
@@ -86,23 +89,33 @@ def summarise(model: Model) -> Summary:
     trainable = sum(tensor.size for tensor in counted if not tensor.frozen)
     body = [("(input)", "", model.in_shape, 0, 0), *rows]
     total = ("Total", "", "", parameters, total_flops)
-    lines = _table(("Layer", "Kind", "Output", "Parameters", "FLOPs"), body, total)
+    titles = "Layer", "Kind", "Output", "Parameters", "FLOPs"
+    shown: list[Table | str] = [Table(titles, list(map(_cells, body)), "<<<>>", _cells(total))]
     if trainable < parameters:
-        lines.append(f"{trainable:,} parameters are trained, and the others are frozen.")
-    summary = Summary("\n".join(lines))
-    summary.rows, summary.flops = rows, total_flops
+        shown.append(f"{trainable:,} parameters are trained, and the others are frozen.")
+    summary = Summary(as_text(shown, "\n"))
+    summary.rows, summary.flops, summary._shown = rows, total_flops, shown
     summary.parameters, summary.trainable = parameters, trainable
     return summary
 
 
-def _table(titles: tuple[str, ...], body: list[Any], total: Any) -> list[str]:
-    def cell(item: Any) -> str:
-        return (f"{item:,}" if item else "") if isinstance(item, int) else str(item or "")
+def overview(model: Model) -> list[Table | str]:
+    """A model's display. Unlike the summary it traces nothing, so it needs no data or backend."""
+    counted: set[Tensor] = set()
+    rows = []
+    for layer in model.walk():
+        own = {t for t in layer.tensors().values() if t.grad_mode} - counted
+        counted |= own
+        if own or not layer.sublayers():
+            rows.append(
+                (layer.label, type(layer).__name__, layer.out_shape, sum(t.size for t in own))
+            )
+    total = "Total", "", "", sum(tensor.size for tensor in counted)
+    titles = "Layer", "Kind", "Output", "Parameters"
+    table = Table(titles, list(map(_cells, rows)), "<<<>", _cells(total) if counted else None)
+    state = f"epochs done: {model.epoch_index}" if model.is_built else "not initialized yet"
+    return [f"{type(model).__name__} {printable(model.label)!r}, {state}", table]
 
-    cells = [[cell(item) for item in line] for line in (titles, *body, total)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    first, *middle, last = (
-        "  ".join(map("{:{}{}}".format, line, "<<<>>", widths)).rstrip() for line in cells
-    )
-    rule = "-" * len(first)
-    return [first, rule, *middle, rule, last]
+
+def _cells(row: Iterable[Any]) -> list[str]:
+    return [f"{item:,}" if item and isinstance(item, int) else str(item or "") for item in row]

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from neonish.terminal import printable
+from neonish.display import Displayed, Table
 
 
-@dataclass(frozen=True)
-class ClassificationReport:
+@dataclass(frozen=True, repr=False)
+class ClassificationReport(Displayed):
     """Print it for a table. A ratio with nothing to count is NaN."""
 
     classes: list[str]
@@ -111,15 +111,19 @@ class ClassificationReport:
         ]
 
     def __str__(self) -> str:
-        width = max(len("Class"), *(len(printable(name)) for name in self.classes))
-        lines = [f"{'Class':{width}}  Samples  Precision   Recall       F1  Mistaken for"]
-        for row in self.rows():
+        return str(self._table())
+
+    def _display_parts(self) -> list[Table | str]:
+        return [self._table(), f"Accuracy {1 - self.error():.2%} on {self.ranks.sum():,} samples"]
+
+    def _table(self) -> Table:
+        def cells(row: dict[str, Any]) -> list[str]:
             shares = (row[key] for key in ("precision", "recall", "f1"))
-            precision, recall, f1 = ("-" if np.isnan(share) else f"{share:.1%}" for share in shares)
-            name, other = printable(row["class"]), printable(row["mistaken_for"] or "")
-            figures = f"{row['samples']:7}  {precision:>9}  {recall:>7}  {f1:>7}"
-            lines.append(f"{name:{width}}  {figures}  {other}".rstrip())
-        return "\n".join(lines)
+            shown = (("-" if np.isnan(share) else f"{share:.1%}").rjust(7) for share in shares)
+            return [row["class"], str(row["samples"]), *shown, row["mistaken_for"] or ""]
+
+        titles = "Class", "Samples", "Precision", "Recall", "F1", "Mistaken for"
+        return Table(titles, list(map(cells, self.rows())), "<>>>><")
 
 
 def _labels(targets: np.ndarray, rows: int, count: int) -> np.ndarray:
