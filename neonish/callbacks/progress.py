@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import shutil
 import sys
+from time import perf_counter
 from typing import TYPE_CHECKING
 
 import h5py
@@ -25,12 +26,13 @@ class _Line(tqdm):
     monitor_interval = 0  # no thread: the loop redraws it, and data workers may be forked
 
 
-class ProgressBarCallback(Callback):
-    """Prints a line for each epoch, and on a terminal redraws it while the epoch runs.
+def in_notebook() -> bool:
+    """Does what is printed go to a Jupyter cell? That redraws a line as a terminal does."""
+    return type(sys.stdout).__module__.startswith("ipykernel.")
 
-    The cost is the mean of the last ten steps. The validation loss and error follow if they were
-    computed, then the speed, and the share of time spent waiting for data if that is notable.
-    """
+
+class LiveLineCallback(Callback):
+    """In a terminal or a notebook, redraws one line while training runs, and then erases it."""
 
     first_rank_only = True
 
@@ -40,21 +42,34 @@ class ProgressBarCallback(Callback):
         super().__init__(epoch_freq, minibatch_freq)
         self.update_thresh_s = update_thresh_s
         self._live: tqdm | None = None
-        self._drawn_at = -math.inf
+        self._next_draw = -math.inf
 
     def on_epoch_begin(self, callback_data: h5py.File, model: Model, epoch: int) -> None:
-        self._drawn_at = -math.inf
-        if self.minibatch_freq and sys.stdout.isatty():
+        if self._live is None and self.minibatch_freq and (in_notebook() or sys.stdout.isatty()):
             self._live = _Line(file=sys.stdout, bar_format="{desc}", leave=False)
+            self._next_draw = -math.inf
 
     def on_progress(self, callback_data: h5py.File, model: Model, epoch: int) -> None:
         now = model.journal.current
-        if self._live is not None and now.costs and now.seconds >= self._drawn_at:
-            self._drawn_at = now.seconds + self.update_thresh_s
+        if self._live is not None and now.costs and perf_counter() >= self._next_draw:
+            self._next_draw = perf_counter() + self.update_thresh_s
             rest = f" [{now.samples_per_second:.0f} samples/s]"
             excess = len(training_part(model, BAR_WIDTH) + rest) - shutil.get_terminal_size()[0]
-            width = max(BAR_WIDTH - max(excess + 1, 0), 1)
+            width = BAR_WIDTH if in_notebook() else max(BAR_WIDTH - max(excess + 1, 0), 1)
             self._live.set_description_str(training_part(model, width) + rest)
+
+    def close(self) -> None:
+        if self._live is not None:
+            self._live.close()
+            self._live = None
+
+
+class ProgressBarCallback(LiveLineCallback):
+    """Prints a line for each epoch, and in a terminal or a notebook redraws it while that runs.
+
+    The cost is the mean of the last ten steps. The validation loss and error follow if they were
+    computed, then the speed, and the share of time spent waiting for data if that is notable.
+    """
 
     def on_epoch_end(self, callback_data: h5py.File, model: Model, epoch: int) -> None:
         self.close()
@@ -71,11 +86,6 @@ class ProgressBarCallback(Callback):
         self.close()
         if model.journal.unfinished and model.journal.current.costs:
             print(training_part(model, BAR_WIDTH), flush=True)
-
-    def close(self) -> None:
-        if self._live is not None:
-            self._live.close()
-            self._live = None
 
 
 def training_part(model: Model, width: int) -> str:
