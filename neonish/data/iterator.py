@@ -14,7 +14,7 @@ from neonish.core import tree
 from neonish.core.context import current_backend, find_backend
 from neonish.core.layout import ceil_div
 from neonish.core.sequences import Sequences
-from neonish.core.tensor import Tensor
+from neonish.core.weighted import Weighted
 from neonish.data.workers import Recycler
 from neonish.ops.sequences import with_lengths, without_padding
 
@@ -191,8 +191,10 @@ class DataIterator:
         """Every pass starts at the beginning, so there is nothing to do."""
 
 
-def _one_hot(x: Any, labels: Any, nclass: int) -> Tensor:
+def _one_hot(x: Any, labels: Any, nclass: int) -> Any:
     """Labels as one-hot rows, whatever those in the padding of sequences are."""
+    if isinstance(labels, Weighted):
+        return labels._replace(targets=_one_hot(x, labels.targets, nclass))
     if isinstance(labels, Sequences):
         padded = with_lengths(labels)
         rows = ops.one_hot(padded, nclass)

@@ -1,0 +1,27 @@
+"""How the weights of samples travel in a batch."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+
+class Weighted(NamedTuple):
+    """`targets` of any form, with a weight for each sample (N,) or for each step (N, T).
+
+    Give one in place of the bare targets. Costs and metrics then multiply each row by its weight.
+    """
+
+    targets: Any
+    weights: Any
+
+
+def unweighted(t: Any) -> tuple[Any, Any]:
+    """The bare targets, and their weights or None."""
+    return t if isinstance(t, Weighted) else (t, None)
+
+
+def weights_moved_in(t: Any) -> Any:
+    """A weighted list of targets as a list of weighted targets."""
+    if isinstance(t, Weighted) and type(t.targets) in (list, tuple):
+        return [weights_moved_in(Weighted(part, t.weights)) for part in t.targets]
+    return t
