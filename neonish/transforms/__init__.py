@@ -20,6 +20,7 @@ from neonish.transforms.cost import (
     MeanSquared,
     SumSquared,
 )
+from neonish.transforms.dataset_metrics import ROCAUC, AveragePrecision, DatasetMetric, RSquared
 from neonish.transforms.gelu import GELU
 from neonish.transforms.metric import (
     Accuracy,
@@ -32,10 +33,13 @@ from neonish.transforms.metric import (
 
 __all__ = [
     "GELU",
+    "ROCAUC",
     "Accuracy",
+    "AveragePrecision",
     "Cost",
     "CrossEntropyBinary",
     "CrossEntropyMulti",
+    "DatasetMetric",
     "Explin",
     "Identity",
     "LogLoss",
@@ -45,6 +49,7 @@ __all__ = [
     "Misclassification",
     "Normalizer",
     "PrecisionRecall",
+    "RSquared",
     "Rectlin",
     "Rectlinclip",
     "SiLU",
