@@ -92,14 +92,39 @@ def _score_name(metric_name: str) -> str:
 
 
 class LossWatcher(Callback):
-    """Acts on each new validation loss."""
+    """Acts on each new validation loss, or on a metric that it is to `monitor` instead.
+
+    A metric's values are negated if higher is better, so the lowest is always the best.
+    """
+
+    monitor: Any = None
+
+    def __init__(self, *args: Any, monitor: Any = None, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.monitor = monitor
+        if monitor is not None and (
+            len(getattr(monitor, "metric_names", ())) != 1
+            or getattr(monitor, "higher_is_better", None) is None
+        ):
+            raise ValueError(
+                "monitor is a metric with one value that says whether higher_is_better, such as "
+                f"ROCAUC(), not {monitor!r}"
+            )
+
+    @property
+    def _score(self) -> str:
+        return "loss" if self.monitor is None else _score_name(self.monitor.metric_names[0])
+
+    def _as_loss(self, score: float) -> float:
+        return -score if self.monitor is not None and self.monitor.higher_is_better else score
 
     def observe(self, model: Model, loss: float) -> None:
         raise NotImplementedError
 
     def on_epoch_end(self, callback_data: h5py.File, model: Model, epoch: int) -> None:
         if found := self._get_cached_epoch_loss(callback_data, model, epoch):
-            self.observe(model, model.journal.current.scores.get("loss", found["cost"]))
+            scores = {"loss": found["cost"]} | model.journal.current.scores
+            self.observe(model, self._as_loss(scores[self._score]))
 
 
 class EarlyStopCallback(LossWatcher):
@@ -108,14 +133,16 @@ class EarlyStopCallback(LossWatcher):
     A resumed run first shows it the earlier losses, to bring the state up to date.
     """
 
-    def __init__(self, stop_func: Callable[[Any, float], tuple[Any, bool]]) -> None:
-        super().__init__()
+    def __init__(
+        self, stop_func: Callable[[Any, float], tuple[Any, bool]], *, monitor: Any = None
+    ) -> None:
+        super().__init__(monitor=monitor)
         self.stop_func = stop_func
         self.stop_state: Any = None
 
     def on_train_begin(self, callback_data: h5py.File, model: Model, epochs: int) -> None:
         self.stop_state, stop = None, False
-        for loss in model.journal.earlier_scores("loss"):
+        for loss in map(self._as_loss, model.journal.earlier_scores(self._score)):
             self.stop_state, stop = self.stop_func(self.stop_state, loss)
         model.finished |= bool(stop)
 
@@ -123,16 +150,21 @@ class EarlyStopCallback(LossWatcher):
         self.stop_state, stop = self.stop_func(self.stop_state, loss)
         if stop:
             model.finished = True
-            logger.info("Stopping early, at a validation loss of %g", loss)
+            logger.info(
+                "Stopping early, at a validation %s of %g", self._score, self._as_loss(loss)
+            )
 
 
 class PatienceCallback(EarlyStopCallback):
-    """Stops once `patience` evaluations in a row have brought no new lowest validation loss."""
+    """Stops once `patience` evaluations in a row have brought no new lowest validation loss.
 
-    def __init__(self, patience: int) -> None:
+    With a metric to `monitor`, such as `ROCAUC()`, it goes by that instead.
+    """
+
+    def __init__(self, patience: int, *, monitor: Any = None) -> None:
         if patience < 1:
             raise ValueError(f"patience is a number of evaluations, at least 1, not {patience}")
-        super().__init__(self._count)
+        super().__init__(self._count, monitor=monitor)
         self.patience = patience
 
     def _count(self, state: tuple[float, int] | None, loss: float) -> tuple[Any, bool]:
