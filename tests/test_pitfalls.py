@@ -95,15 +95,13 @@ def test_state_that_is_rebound_in_forward_is_told_the_remedy(cpu):
 
 
 @pytest.mark.filterwarnings("error")
-def test_an_update_that_would_miss_its_parameter_warns(cpu):
-    w = cpu.array([1.0, 2.0])
+def test_an_update_in_place_reaches_its_parameter_or_is_refused(cpu):
+    w = held = cpu.array([1.0, 2.0])
     w.attach_grad()
-    with autograd.record():
-        total = w
-        total += w
-    assert total.get().tolist() == [2, 4] and w.get().tolist() == [1, 2]
-    with pytest.warns(UserWarning, match=r"`-=` makes a new tensor.*w\.set\(w - "):
-        w -= 1
+    with autograd.record(), pytest.raises(RuntimeError, match=r"inside autograd\.record"):
+        w += w
+    w -= 1
+    assert held.get().tolist() == [0, 1]
 
 
 def test_a_deep_copy_of_a_trained_model_goes_on_by_itself(backend):
