@@ -21,6 +21,7 @@ from neonish.core.optimizer_state import undoing_states
 from neonish.core.tensor import Tensor
 from neonish.data import as_iterator
 from neonish.data.iterator import Batch, DataIterator, check_whole
+from neonish.display import Displayed, Table
 from neonish.layers.base import streaming
 from neonish.log import logger
 from neonish.optimizers.schedules import Progress
@@ -75,6 +76,15 @@ class Timings:
             rate = flops / ms / 1e6 if flops and ms else None
             rows.append(part._asdict() | {"ms": ms, "gflops": rate})
         return rows
+
+
+class StepTimes(Displayed, dict[str, dict[str, float]]):
+    """For each row of a benchmark, the statistics of its milliseconds."""
+
+    def _display_parts(self) -> list[Table | str]:
+        titles = ["Func", *(f"{name.title()} ms" for name in next(iter(self.values()), ()))]
+        rows = [[row, *(f"{ms:.5g}" for ms in of.values())] for row, of in self.items()]
+        return [Table(titles, rows, "<".ljust(len(titles), ">"))]
 
 
 def measure(
@@ -225,7 +235,7 @@ def format_profile(timings: Timings) -> str:
     """A line for each kernel of each layer, and how their sum compares with a whole step."""
     profile = timings.profile()
     total = sum(row["ms"] for row in profile)
-    lines = [("Layer", "Phase", "Ops", "Kernel", "ms", "Share", "GFLOP/s")]
+    titles, lines = ("Layer", "Phase", "Ops", "Kernel", "ms", "Share", "GFLOP/s"), []
     for row in profile:
         ops = (
             row["ops"] if len(row["ops"]) <= _WIDEST_OPS else f"{row['ops'][: _WIDEST_OPS - 3]}..."
@@ -233,10 +243,9 @@ def format_profile(timings: Timings) -> str:
         rate = "" if row["gflops"] is None else f"{row['gflops']:.1f}"
         figures = f"{row['ms']:.3f}", f"{row['ms'] / (total or 1):.1%}", rate
         lines.append((_shorten(row["layer"]), row["phase"], ops, row["kernel"], *figures))
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    text = ["  ".join(map("{:{}{}}".format, line, "<<<<>>>", widths)).rstrip() for line in lines]
+    table = Table(titles, lines, "<<<<>>>")
     step = np.median(timings.steps.get("iteration") or timings.steps["fprop"])
-    return "\n".join([*text, f"The rows add up to {total:.3f} ms; a step takes {step:.3f} ms."])
+    return f"{table}\nThe rows add up to {total:.3f} ms; a step takes {step:.3f} ms."
 
 
 def _shorten(layer: str) -> str:
@@ -265,7 +274,7 @@ def benchmark(
     shown = [format_table(summary), *([format_profile(timings)] if layers else [])]
     for line in "\n".join([*shown, str(timings.environment)]).splitlines():
         logger.display(line)
-    return summary | summarise(timings.by_layer())
+    return StepTimes(summary | summarise(timings.by_layer()))
 
 
 class Benchmark:
@@ -310,4 +319,4 @@ class Benchmark:
         show = logger.display if output is None else getattr(output, "display", output)
         for line in format_table(summary).splitlines():
             show(line)
-        return summary
+        return StepTimes(summary)

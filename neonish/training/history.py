@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from neonish.display import Displayed, Table
+
 
 class MeanCost(float):
     """A float that also answers `get()` with a (1, 1) array, as neon's scripts expect."""
@@ -22,7 +24,7 @@ class Epoch:
     """One pass over the training data, finished or not."""
 
     index: int
-    costs: list[float] = field(default_factory=list)  # of each step, before its update
+    costs: list[float] = field(default_factory=list, repr=False)  # of each step, before its update
     samples: int = 0
     cost_sum: float = 0.0  # over the samples
     seconds: float = 0.0  # of training, without evaluation
@@ -57,8 +59,8 @@ class Epoch:
         }
 
 
-@dataclass
-class History:
+@dataclass(repr=False)
+class History(Displayed):
     """What one call of `fit` did."""
 
     costs: list[float] = field(default_factory=list)  # of each step, before its update
@@ -73,6 +75,17 @@ class History:
     def data_seconds(self) -> float:
         """The time spent waiting for batches."""
         return sum(epoch.data_seconds for epoch in self.epochs)
+
+    def _display_parts(self) -> list[Table | str]:
+        names = list(dict.fromkeys(name for epoch in self.epochs for name in epoch.scores))
+        titles = ["Epoch", "Cost", *(f"Validation {name}" for name in names), "Seconds"]
+
+        def row(epoch: Epoch) -> list[str]:
+            scores = (f"{epoch.scores[n]:.4g}" if n in epoch.scores else "" for n in names)
+            return [str(epoch.index), f"{epoch.cost:.4g}", *scores, f"{epoch.seconds:.2f}"]
+
+        table = Table(titles, list(map(row, self.epochs)), ">" * len(titles))
+        return [table if self.epochs else "No epoch was trained."]
 
 
 class RandomState(NamedTuple):
