@@ -165,6 +165,7 @@ class Callbacks(Hooks):
             self.add_callback(LossCallback(eval_set))
             if metric is not None and not self._first(MetricCallback):
                 self.add_callback(MetricCallback(eval_set, metric))
+        self._add_monitored_metrics()
         rank = world().rank
         self._active = [c for c in self.callbacks if rank == 0 or not c.first_rank_only]
         self._step_watchers = {
@@ -274,6 +275,14 @@ class Callbacks(Hooks):
         elif world().rank == 0:
             self._locks = claim()
 
+    def _add_monitored_metrics(self) -> None:
+        """Have each metric that a callback goes by computed whenever the validation loss is."""
+        monitored = [c.monitor for c in self.callbacks if isinstance(c, LossWatcher) and c.monitor]
+        for metric in monitored if (loss := self._first(LossCallback)) else ():
+            computed = (c.metric_names for c in self.callbacks if isinstance(c, MetricCallback))
+            if not any(metric.metric_names[0] in names for names in computed):
+                self.add_callback(MetricCallback(loss.eval_set, metric, loss.epoch_freq))
+
     def _require_validation(self) -> None:
         watcher, losses = self._first(LossWatcher), self.callback_data.get("cost/loss")
         if watcher and losses is None:
@@ -310,7 +319,7 @@ class Callbacks(Hooks):
                     saver.on_interrupt(self.callback_data, self.model)
             raise
 
-    def _first(self, kind: Any) -> Callback | None:
+    def _first(self, kind: Any) -> Any:
         return next((callback for callback in self.callbacks if isinstance(callback, kind)), None)
 
     def _due(self, epoch: int) -> list[Callback]:

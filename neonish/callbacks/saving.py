@@ -8,7 +8,7 @@ import re
 import shutil
 from collections.abc import Collection
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import h5py
 
@@ -105,14 +105,16 @@ class SerializeModelCallback(Callback):
 
 
 class SaveBestStateCallback(LossWatcher):
-    """Saves a checkpoint at each new lowest validation loss.
+    """Saves a checkpoint at each new lowest validation loss, or best value of `monitor`.
 
     A resumed run, or a further `fit`, has to beat the checkpoint that it has left there earlier.
     A file of another run is an error, unless `overwrite` is set.
     """
 
-    def __init__(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
-        super().__init__()
+    def __init__(
+        self, path: str | os.PathLike[str], *, overwrite: bool = False, monitor: Any = None
+    ) -> None:
+        super().__init__(monitor=monitor)
         self.best_path, self.overwrite = Path(path).expanduser(), overwrite
         self.best_cost = math.inf
 
@@ -123,7 +125,8 @@ class SaveBestStateCallback(LossWatcher):
         plain_metadata(model)
         saved = Checkpoint.read(self.best_path) if self.best_path in self._run_files else None
         scores = saved.journal().current.scores if saved else {}
-        self.best_cost = world().broadcast(min(math.inf, scores.get("loss", math.inf)))
+        earlier = self._as_loss(scores.get(self._score, math.nan))
+        self.best_cost = world().broadcast(min(math.inf, earlier))
 
     def observe(self, model: Model, loss: float) -> None:
         if loss < self.best_cost or self.best_cost == math.inf:  # the first is saved in any case
