@@ -22,6 +22,7 @@ class ArrayIterator(RowIterator):
         lshape: the shape of a flat row: (C, H, W), or for a sequence neon's (F, T).
         lengths: the real steps of each sequence, if they are padded on the right. For several
             inputs a list, with None for those that have none. Labels in the padding are ignored.
+        sample_weight: how much each sample, or each step (N, T), counts in `fit` and `eval`.
         shuffle: take the rows in a new order in every training epoch.
         augment: an `Augmentation` of images in training, or its text: `"pad=4,flip"`.
         workers: background threads; by default one if there is augmentation.
@@ -41,6 +42,7 @@ class ArrayIterator(RowIterator):
         name: str | None = None,
         *,
         lengths: Any = None,
+        sample_weight: Any = None,
         shuffle: bool = False,
         batch_size: int | None = None,
         augment: Augmentation | str | None = None,
@@ -77,6 +79,7 @@ class ArrayIterator(RowIterator):
             targets,
             nclass if labelled else None,
             lengths=lengths,
+            sample_weight=sample_weight,
             shuffle=shuffle,
             workers=workers,
             seed=seed,

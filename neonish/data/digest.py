@@ -42,7 +42,7 @@ def first_batch_digest(data: DataIterator) -> str:
 
 def _sampled_rows(data: RowIterator) -> Iterator[np.ndarray]:
     yield np.array(data.ndata, np.int64)
-    for part in (*data._inputs, data._targets):
+    for part in (*data._inputs, data._targets, data._weights):
         if part is not None:
             affordable = _SAMPLED_VALUES // max(math.prod(part.shape[1:]), 1)
             if type(part) is np.ndarray:

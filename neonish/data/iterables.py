@@ -13,6 +13,7 @@ import numpy as np
 from neonish.core import tree
 from neonish.core.sequences import Sequences
 from neonish.core.tensor import Tensor
+from neonish.core.weighted import Weighted, unweighted
 from neonish.core.workers import world
 from neonish.data.arrays import ArrayIterator
 from neonish.data.iterator import Batch, DataIterator, Shard
@@ -37,8 +38,9 @@ def as_iterator(
     options: dict[str, Any] = {"batch_size": batch_size, "device_id": device_id, "shuffle": shuffle}
     if _is_input(data) or (isinstance(data, list) and data and all(map(_is_input, data))):
         return _from_arrays(_host(data), None, **options)
-    if isinstance(data, tuple) and len(data) == 2 and _is_array(data[1]):
-        return _from_arrays(_host(data[0]), _host(data[1]), **options)
+    if isinstance(data, tuple) and len(data) == 2 and _is_array(unweighted(data[1])[0]):
+        y, weights = unweighted(_host(data[1]))
+        return _from_arrays(_host(data[0]), y, sample_weight=weights, **options)
     if isinstance(data, Iterable) or callable(data):
         return IterableIterator(data, device_id=device_id)
     raise TypeError(f"data must be arrays or an iterable of batches, not {type(data).__name__}")
@@ -186,13 +188,22 @@ def _is_array(item: Any) -> bool:
     return isinstance(item, Tensor) or hasattr(item, "__array__")
 
 
+def _holds_arrays(item: Any) -> bool:
+    """A list of arrays, however nested, as opposed to one array that is written as lists."""
+    is_list = isinstance(item, (tuple, list)) and len(item) > 0
+    return is_list and all(
+        isinstance(x, Sequences) or getattr(x, "shape", ()) or _holds_arrays(x) for x in item
+    )
+
+
 def _host(item: Any, copy: bool = False) -> Any:
     if isinstance(item, Tensor):
         return item.get()
     if isinstance(item, Sequences):
         return Sequences(_host(item.values, copy), _host(item.lengths).astype(np.int32))
-    is_list = isinstance(item, (tuple, list)) and len(item)
-    if is_list and all(isinstance(x, Sequences) or getattr(x, "shape", ()) for x in item):
+    if isinstance(item, Weighted):
+        return Weighted(*(_host(part, copy) for part in item))
+    if _holds_arrays(item):
         return [_host(part, copy) for part in item]
     if hasattr(item, "detach"):  # PyTorch
         item = item.detach().cpu().numpy()

@@ -11,6 +11,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from neonish.core.sequences import Sequences
+from neonish.core.weighted import Weighted
 from neonish.data.augment import DRAWS, Augmentation
 from neonish.data.iterator import Batch, DataIterator, Shard, check_whole, shard_rows
 from neonish.data.transform import Transform
@@ -29,6 +30,19 @@ class Rows(Protocol):
     def __getitem__(self, rows: Any, /) -> np.ndarray: ...
 
 
+def checked_weights(given: Any, count: int) -> np.ndarray:
+    """A weight for each of `count` samples, or for each of their steps, as float64."""
+    weights = np.array(given, np.float64)
+    if weights.ndim not in (1, 2) or len(weights) != count:
+        raise ValueError(f"there are {count} samples, but sample weights of {weights.shape}")
+    if len(wrong := np.argwhere(~((weights >= 0) & (weights < np.inf)))):
+        raise ValueError(
+            f"the sample weight in row {wrong[0][0]} is {weights[tuple(wrong[0])]}; weights are "
+            "finite and at least 0"
+        )
+    return weights
+
+
 class RowIterator(DataIterator):
     """Shuffles, reads and transforms rows. Batches do not depend on the number of workers.
 
@@ -37,6 +51,7 @@ class RowIterator(DataIterator):
         targets: without them, the target is the input.
         lengths: the real steps of each padded sequence; for several inputs a list, with None for
             those that have none.
+        sample_weight: for each row. `fit` and `eval` go by them; `batches` leaves them out.
         rows: the rows to serve; by default all.
         workers: how many batches are made at once in the background. By default none for plain
             arrays, and otherwise as many as the work calls for.
@@ -46,6 +61,7 @@ class RowIterator(DataIterator):
     _origin: Any = None  # from `load` and its like: how to read the same data for another model
     _sources: Sequence[str] = ()  # the files and folders that were named as its data
     _files: Sequence[str] = ()  # all that were read for it, wherever they lie
+    _serves_weights = False  # as `Weighted` targets: see `with_weights`
 
     def __init__(
         self,
@@ -54,6 +70,7 @@ class RowIterator(DataIterator):
         nclass: int | None = None,
         *,
         lengths: Any = None,
+        sample_weight: Any = None,
         rows: np.ndarray | None = None,
         transform: Transform | None = None,
         shuffle: bool = False,
@@ -71,7 +88,9 @@ class RowIterator(DataIterator):
         each = lengths if self._several and lengths is not None else [lengths] * len(self._inputs)
         self._lengths = list(each)
         self._targets, self._rows, self._transform = targets, rows, transform
-        self.ndata = self._inputs[0].shape[0] if rows is None else len(rows)
+        count = self._inputs[0].shape[0]
+        self._weights = None if sample_weight is None else checked_weights(sample_weight, count)
+        self.ndata = count if rows is None else len(rows)
         self.nclass, self.shuffle = nclass, shuffle
         shapes = [part.shape[1:] for part in self._inputs]
         if transform:
@@ -119,12 +138,16 @@ class RowIterator(DataIterator):
     def _plain_batches(self, epoch: int | None, start: int) -> Iterator[Batch]:
         """What `_shards` gives for one array as it is. A small model notices the difference."""
         order, size = self._order(epoch), self.batch_size
-        inputs, targets = self._inputs[0], self._targets
+        inputs = self._inputs[0]
         for first in range(start * size, self.ndata, size):
             span = slice(first, min(first + size, self.ndata))
             rows = span if order is None else order[span]
             x = inputs[rows]
-            yield x, x if targets is None else targets[rows]
+            yield x, self._targets_of(rows, x)
+
+    def _targets_of(self, rows: Any, x: Any = None) -> Any:
+        t = x if self._targets is None else self._targets[rows]
+        return Weighted(t, self._weights[rows]) if self._serves_weights else t  # type: ignore[index]
 
     def source_row(self, epoch: int | None, position: int) -> int:
         """Which row of the arrays or files is served as sample number `position` of an epoch."""
@@ -196,4 +219,4 @@ class RowIterator(DataIterator):
             for part, lengths in zip(arrays, self._lengths, strict=True)
         ]
         x = inputs if self._several else inputs[0]
-        return x, x if self._targets is None else self._targets[rows]
+        return x, self._targets_of(rows, x)

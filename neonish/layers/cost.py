@@ -13,6 +13,7 @@ from neonish.core import tree
 from neonish.core.configurable import Configurable
 from neonish.core.context import attributed_to
 from neonish.core.tensor import Tensor
+from neonish.core.weighted import unweighted, weights_moved_in
 from neonish.layers.base import Layer
 from neonish.layers.containers import SingleOutputTree
 from neonish.ops.operands import as_tensor
@@ -30,12 +31,17 @@ class CostTerms(NamedTuple):
     objective: Tensor  # what `fit` differentiates, after dividing it by the number of samples
     costs: tuple[CostTerms, ...] = ()  # of a `Multicost`: each cost's own terms
     weights: tuple[float, ...] = ()  # of those
+    row_weight: Tensor | None = None  # of all the rows together, if the targets are `Weighted`
 
     def sums(self, weighted: bool = False) -> list[Tensor | float]:
-        """The total and the rows of each cost in turn, since each may count other rows."""
+        """The total and the rows of each cost in turn, since each may count other rows.
+
+        If `weighted`, the ratios of those pairs add up to the weighted mean cost.
+        """
         found: list[Tensor | float] = []
         for one, weight in zip(self.costs or [self], self.weights or [1], strict=True):
-            found += [_times(one.total, weight if weighted else 1), one.rows]
+            rows = one.row_weight if weighted and one.row_weight is not None else one.rows
+            found += [_times(one.total, weight if weighted else 1), rows]
         return found
 
     def means(self, sums: Sequence[Tensor]) -> list[Tensor]:
@@ -81,9 +87,9 @@ class GeneralizedCost(Configurable):
     def terms(self, y: Any, t: Any) -> CostTerms:
         if type(y) is list and all(isinstance(part, Tensor) for part in y):
             raise ValueError(f"the model has {len(y)} outputs, which need a Multicost")
-        if _is_list_of_arrays(t):
+        if _is_list_of_arrays(bare := unweighted(t)[0]):
             raise ValueError(
-                f"the target is a list of {len(t)} arrays: (targets, mask) needs a "
+                f"the target is a list of {len(bare)} arrays: (targets, mask) needs a "
                 "GeneralizedCostMask, and a target for each output a Multicost"
             )
         return self._summed(y, t)
@@ -100,7 +106,8 @@ class GeneralizedCost(Configurable):
                 raise TypeError(f"a cost function returns one tensor, not {1 + len(others)}")
             total = _times(total, weight)
             objective = _times(total, getattr(self.costfunc, "scale", 1))
-            return CostTerms(total, scored.unpadded, objective)
+            row_weight = None if scored.weights is None else scored.weights.sum()
+            return CostTerms(total, scored.unpadded, objective, row_weight=row_weight)
 
     def get_cost(self, y: Any, t: Any) -> np.ndarray:
         """The mean cost as a (1, 1) array, which is also kept in `cost`."""
@@ -144,6 +151,7 @@ class GeneralizedCostMask(GeneralizedCost):
         self.weights = weights
 
     def terms(self, y: Any, t: Any) -> CostTerms:
+        t = weights_moved_in(t)
         if type(t) not in (list, tuple) or len(t) != 2:
             raise ValueError("GeneralizedCostMask: the target is a pair, (targets, mask)")
         return self._summed(y, t[0], t[1], self.weights)
@@ -186,6 +194,7 @@ class Multicost(GeneralizedCost):
             return CostTerms(total, first.rows, objective, tuple(each), weights)
 
     def _targets(self, t: Any) -> list[Any]:
+        t = weights_moved_in(t)
         is_list = type(t) in (list, tuple)
         all_masked = all(isinstance(cost, GeneralizedCostMask) for cost in self.costs)
         if not is_list or (all_masked and type(t[0]) not in (list, tuple)):
@@ -200,6 +209,7 @@ def trunk_with_mask(net: Layer, y: Any, t: Any) -> tuple[Any, Any, Any]:
 
     A pair of targets is (targets, mask), unless `net` is trained on several outputs.
     """
+    t = weights_moved_in(t)
     is_list = type(t) in (list, tuple)
     if isinstance(cost := getattr(net, "cost", None), Multicost):
         t = cost._targets(t)[0]

@@ -29,6 +29,7 @@ class Metric(Configurable):
     """
 
     metric_names: Sequence[str] = ()
+    higher_is_better: bool | None = None  # for callbacks that `monitor` it
 
     def __call__(self, y: Tensor, t: Tensor) -> Tensor | Sequence[Tensor]:
         raise NotImplementedError(f"{type(self).__name__} must define __call__(y, t)")
@@ -61,6 +62,7 @@ class Misclassification(Metric):
     """
 
     metric_names = ["Top1Misclass"]  # noqa: RUF012 (a list, as scripts expect)
+    higher_is_better = False
 
     def __init__(self, steps: int = 1) -> None:
         self.steps = steps
@@ -74,6 +76,7 @@ class Accuracy(Metric):
     """The share of rows whose largest output is the true class."""
 
     metric_names = ["Accuracy"]  # noqa: RUF012
+    higher_is_better = True
 
     def __call__(self, y: Tensor, t: Tensor) -> Tensor:
         return 1 - Misclassification()(y, t)
@@ -83,6 +86,7 @@ class LogLoss(Metric):
     """The cross-entropy, in nats."""
 
     metric_names = ["LogLoss"]  # noqa: RUF012
+    higher_is_better = False
 
     def __call__(self, y: Tensor, t: Tensor) -> Tensor:
         y, t = _by_class("LogLoss", y, t)
@@ -144,9 +148,7 @@ class PrecisionRecall(Metric):
             if self.binarize is None:
                 require_one_class(who, t)
             y = ops.where(_has_nan(y)[..., None], 0, ops.one_hot(y.argmax(-1), self.num_classes))
-        if scored.real is not None:
-            y, t = (ops.where(scored.real[..., None], x, 0) for x in (y, t))
-        return ops.stack([x.sum(range(y.ndim - 1)) for x in (y * t, y, t)])
+        return ops.stack([scored.weighted(x).sum(range(y.ndim - 1)) for x in (y * t, y, t)])
 
     def _ratios(self, counts: Any) -> list[Any]:
         """Of a tensor or an array."""
@@ -159,7 +161,7 @@ class PrecisionRecall(Metric):
 def batch_totals(metric: Callable[..., Any], y: Any, t: Any, mask: Any = None) -> Tensor:
     """A vector that can be added up over batches and workers, and then goes to `pooled`.
 
-    Its last entry is the number of rows: samples, or the real steps of sequences.
+    Its last entry is the number or the weight of the rows: samples, or the real steps of sequences.
     """
     if isinstance(metric, type):
         raise TypeError(f"a metric is an object: write {metric.__name__}()")
@@ -186,7 +188,7 @@ def pooled(measure: Callable[..., Any], totals: np.ndarray) -> np.ndarray:
     """The scores of a whole data set, from the sum of its `batch_totals`."""
     if _pools_counts(measure):
         return np.array(measure._ratios(totals[:-1].reshape(3, -1)))
-    return totals[:-1] / max(totals[-1], 1)
+    return totals[:-1] / (totals[-1] or 1)
 
 
 def _pools_counts(metric: Any) -> TypeGuard[PrecisionRecall]:

@@ -11,6 +11,7 @@ from neonish.core import tree
 from neonish.core.context import scoped
 from neonish.core.sequences import Sequences
 from neonish.core.tensor import Tensor
+from neonish.core.weighted import unweighted
 from neonish.ops.indexing import require_all
 from neonish.ops.operands import Operand, as_tensor, is_float, refuse
 from neonish.ops.sequences import real_steps, with_lengths, without_padding
@@ -68,15 +69,16 @@ class Scored(NamedTuple):
 
     y: Tensor
     t: Tensor
-    real: Tensor | None  # (N,) or (N, T): false for padding, and where a mask is all zero
+    real: Tensor | None  # (N,) or (N, T): false for padding, and where a mask or weight is 0
     unpadded: Tensor | int  # the number of rows that are not padding
     mask: Tensor | None  # with an entry for each row or for each output
     has_labels: bool  # were the targets given as the classes' numbers?
+    weights: Tensor | None  # of each row, if the targets were `Weighted`; 0 for padding
 
     @classmethod
     def of(cls, who: str, y: Operand, t: Any, mask: Operand | None = None) -> Scored:
         """The lengths of sequences are those of the targets, or else those of the outputs."""
-        y = as_tensor(y)
+        y, (t, weights), (mask, _) = as_tensor(y), unweighted(t), unweighted(mask)
         if y.shape[-1:] == (1,) and y.logits and y.logits[0] == "softmax":
             raise refuse(who, "the softmax of a single output is always 1; use Logistic()")
         with y.backend:
@@ -93,6 +95,9 @@ class Scored(NamedTuple):
         unpadded = math.prod(rows) if real is None else real.astype(y.dtype).sum()
         if real is not None and not y.logits:  # so that padding passes for probabilities
             y = ops.where(real[..., None], y, _harmless(y))
+        if weights is not None:
+            weights = _row_weights(who, as_tensor(weights, y.backend).astype(y.dtype), rows, real)
+            real = weights != 0
         if mask is not None:
             if mask.shape[:1] != rows[:1] or mask.size not in (y.size, math.prod(rows)):
                 raise refuse(who, f"a mask of {mask.shape} does not fit outputs {y.shape}")
@@ -100,11 +105,21 @@ class Scored(NamedTuple):
             y, t = _masked(y, mask), ops.where(mask == 0, 0, t)
             unmasked = abs(mask).max(-1) != 0
             real = unmasked if real is None else real & unmasked
-        return cls(y, t, real, unpadded, mask, has_labels)
+        return cls(y, t, real, unpadded, mask, has_labels, weights)
 
     def counted(self) -> Tensor | int:
-        """The number of rows that count."""
-        return self.unpadded if self.real is None else self.real.astype(self.y.dtype).sum()
+        """The number of rows that count, or their weight."""
+        if self.real is None:
+            return self.unpadded
+        return self.weighted(self.real.astype(self.y.dtype)).sum()
+
+    def weighted(self, values: Tensor) -> Tensor:
+        """`values`, whose first axes are the rows: times the weights, and 0 where none count."""
+        if self.real is None:
+            return values
+        shape = self.real.shape + (1,) * (values.ndim - self.real.ndim)
+        values = ops.where(self.real.reshape(shape), values, 0)
+        return values if self.weights is None else values * self.weights.reshape(shape)
 
     def totals(self, who: str, function: Callable[[Tensor, Tensor], Any]) -> list[Tensor]:
         """For each tensor that `function(y, t)` returns, its sum over the rows that count.
@@ -135,8 +150,9 @@ class Scored(NamedTuple):
         if real is None:
             return list(map(total, values))
         if all(value.shape[: real.ndim] == real.shape for value in values):
-            masks = (real.reshape(real.shape + (1,) * (v.ndim - real.ndim)) for v in values)
-            return [ops.where(mask, v, 0).sum() for mask, v in zip(masks, values, strict=True)]
+            return [self.weighted(value).sum() for value in values]
+        if self.weights is not None:
+            raise refuse(who, "for sample weights it must return each row's value, not a mean")
         mixed, blank = (results(*self._blanked(keep)) for keep in (real, real & False))
         share = 1 - self.counted() / rows
         with scoped(recording=False):
@@ -165,6 +181,15 @@ class Scored(NamedTuple):
         if self.y.logits:
             y.logits = self.y.logits[0], blanked(self.y.logits[1], 0)
         return y, blanked(self.t, 0)
+
+
+def _row_weights(who: str, weights: Tensor, rows: tuple[int, ...], real: Tensor | None) -> Tensor:
+    if weights.shape[:1] != rows[:1] or weights.size not in (rows[0], math.prod(rows)):
+        raise refuse(who, f"weights of {weights.shape} do not fit rows of {rows}")
+    weights = ops.broadcast_to(weights.reshape(rows[0], *[-1] * (len(rows) - 1)), rows)
+    weights = weights if real is None else ops.where(real, weights, 0)
+    require_all(who, weights >= 0, "a sample's weight is negative or NaN")
+    return weights
 
 
 def _harmless(y: Tensor) -> float:
