@@ -91,8 +91,7 @@ class Inspection:
                 stored[value] = stored[value]._replace(buffer=copy)
         # Not a method: the cycle through the referee would keep the copies until a collection.
         self.read: Reader = lambda value, region: stored[value].read(region)
-        arithmetic = Arithmetic(backend.precision, kernel.tile, kernel.passes_through)
-        self.referee = Referee(node, self.read, arithmetic)
+        self.referee = Referee(node, self.read, Arithmetic(backend.precision, kernel.tile))
 
     def fault(self, step: Step, sample: Mapping[Value, Region] | None = None) -> Fault | None:
         """What is wrong with the outputs. A `sample` can acquit, but only the whole can convict."""

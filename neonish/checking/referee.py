@@ -113,9 +113,6 @@ class Referee:
             if tally := _without_slack(got, exact, summed, typical):
                 return tally
             got, slack = got.astype(np.float64, order="C"), stage.slack(output, block)
-            if self.arithmetic.passes_through:
-                narrow = rounding.narrowing_slack(exact, self.arithmetic.passes_through)
-                slack = rounding.joined([slack, narrow])
             if not np.isfinite(got + exact).all():
                 # What overflows in the reference too, at the node's own precision, is no fault.
                 theirs = stage.afresh(widen=False).exact(output, block).astype(np.float64)

@@ -79,7 +79,6 @@ class Arithmetic:
 
     precision: str = "fp32"
     tile: int = 1
-    passes_through: str | None = None
 
 
 @dataclass(frozen=True)
@@ -118,13 +117,10 @@ def adds_up(node: Node) -> bool:
 
 
 def storage_slack(exact: Array, dtype: np.dtype) -> Slack:
-    """The slack of a number that is right but for having been rounded to `dtype`."""
-    return narrowing_slack(exact, dtype.name) if is_float(dtype) else None
-
-
-def narrowing_slack(exact: Array, float_type: str) -> Array:
-    """`storage_slack`, by the type's name. Near its largest number, a value may overflow."""
-    unit, flushed, largest = _FORMATS[float_type]
+    """The slack of a number that is rounded to `dtype`. Near the largest, it may overflow."""
+    if not is_float(dtype):
+        return None
+    unit, flushed, largest = _FORMATS[dtype.name]
     size = np.abs(exact)
     return np.where(size * (1 + REACH * unit) < largest, unit * size + flushed * (size > 0), np.nan)
 

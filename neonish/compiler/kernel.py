@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from neonish.core.buffer import Buffer
 from neonish.core.layout import Layout
@@ -58,9 +58,6 @@ class Kernel:
     sources: Sequence[Any] = ()  # to be compiled before `bind`; the backend does many at a time
     tile: int = 1  # a fast algorithm mixes the rounding errors, and NaNs, of so many pixels a side
     slow_because: str | None = None  # a reason for a SlowPathWarning
-    #: A narrower type than its outputs', to which it rounds its results on the way to them. They
-    #: then have that type's rounding error, and may overflow as it does.
-    passes_through: Literal["float16", "bfloat16"] | None = None
 
     def calls(self, operands: Operands) -> list[Call]:
         """Both stages, for a node that runs by itself."""

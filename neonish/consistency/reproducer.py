@@ -38,7 +38,7 @@ from neonish.formats.graph import decode_attribute, encode_attribute
 __all__ = ["replay", "save_reproducer"]
 
 ATTRIBUTE = "neonish_reproducer"
-#: Version 2 adds the kernel's "passes_through", and a step that is a name or null.
+#: Version 2 adds a step that is a name or null, and the layout "filters".
 VERSION = 2
 
 Path = str | os.PathLike[str]
@@ -73,7 +73,6 @@ def save_reproducer(fault: Fault, path: Path) -> None:
         "kernel": {
             "name": kernel.name,
             "tile": kernel.tile,
-            "passes_through": kernel.passes_through,
             "layouts": kernel.input_layouts,
         },
         "values": [[value.shape, value.dtype.name] for value in numbers],
@@ -190,14 +189,12 @@ def _read(path: Path) -> _Case:
             layouts = tuple(map(_layout, kernel["layouts"]))
             if len(layouts) != len(node.inputs):
                 raise ValueError("its layouts do not match its inputs")
-            if (narrow := kernel.get("passes_through")) not in (None, "float16", "bfloat16"):
-                raise ValueError(f"no result passes through {narrow!r}")
             return _Case(
                 node,
                 arrays,
                 layouts,
                 kernel=str(kernel["name"]),
-                arithmetic=Arithmetic(backend["precision"], int(kernel["tile"]), narrow),
+                arithmetic=Arithmetic(backend["precision"], int(kernel["tile"])),
                 backend=backend["name"],
                 options={"precision": backend["precision"], "threads": backend["threads"]},
                 step=told["fault"]["step"],

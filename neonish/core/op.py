@@ -58,7 +58,7 @@ class Op:
     `einsum`: axes with one letter go together, and one that an output lacks is summed. An axis with
     a dot, or beyond the last letter, is needed whole.
 
-    `autocast` is its part in mixed precision. A "product" rounds its `operands` to 16 bits. An op
+    `autocast` is its part in mixed precision. A "product" rounds its two factors to 16 bits. An op
     that "follows" gives a 16-bit result from a 16-bit input, and one that "reads" takes either
     width. Any other gets float32; if it "writes", its result has 16 bits where only products and
     readers use it.
@@ -82,7 +82,6 @@ class Op:
     jumps: tuple[int, ...] = ()  # the inputs in which it is not continuous
     axes: Callable[[Node], str] = lambda node: "->"
     autocast: Literal["product", "follows", "reads", "writes"] | None = None
-    operands: tuple[int, ...] = ()
 
     def expand(self, *inputs: Tensor, **attrs: Any) -> tuple[Tensor, ...]:
         """The outputs, by the decomposition."""

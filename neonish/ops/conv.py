@@ -174,7 +174,6 @@ for _ndim, _name in enumerate(CONVOLUTIONS, start=1):
         flops=_flops,
         rounding="sum",
         autocast="product",
-        operands=(0,),
     )
 for _ndim, _name in enumerate(TRANSPOSED_CONVOLUTIONS, start=2):
     define(
@@ -184,7 +183,6 @@ for _ndim, _name in enumerate(TRANSPOSED_CONVOLUTIONS, start=2):
         flops=_flops,
         rounding="sum",
         autocast="product",
-        operands=(0,),
     )
 # (dy, w)
 define(
@@ -194,7 +192,6 @@ define(
     flops=_flops,
     rounding="sum",
     autocast="product",
-    operands=(0,),
     in_inference=False,
 )
 # (x, dy)
@@ -205,7 +202,6 @@ define(
     flops=_flops,
     rounding="sum",
     autocast="product",
-    operands=(0, 1),
     in_inference=False,
 )
 

@@ -91,7 +91,6 @@ define(
     keeps_steps=_stacked_inputs,
     rounding="sum",
     autocast="product",
-    operands=(0, 1),
     axes=_matmul_axes,
 )
 define(
@@ -102,7 +101,6 @@ define(
     keeps_steps=over_features,
     rounding="sum",
     autocast="product",
-    operands=(0, 1),
     axes=spelled("{rows}K,NK,N->{rows}N"),
 )
 

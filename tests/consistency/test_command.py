@@ -110,18 +110,11 @@ def test_a_reproducer_of_version_1_replays(cpu):
     assert (fault.mismatch.got, fault.mismatch.expected) == (np.float32(0.01), 0)
 
 
-@pytest.mark.parametrize(("declared", "is_ok"), [("float16", True), (None, False)])
-def test_a_declared_type_reaches_the_check_and_the_reproducer(cpu, tmp_path, declared, is_ok):
+def test_a_reproducer_keeps_a_step_that_is_a_name(cpu, tmp_path):
     planting.plant(cpu, "conv_weight_grad", "c1", "bprop", lambda y: y.astype(np.float16))
-    fault, planted = check(*small_problem(), backends=[cpu]).first, cpu.candidates
-    kernel = replace(fault.evidence.kernel, passes_through=declared)
-    fault = replace(fault, step="eval", evidence=fault.evidence._replace(kernel=kernel))
-    save_reproducer(fault, tmp_path / "fault.h5")
-    assert replay(tmp_path / "fault.h5").ok == is_ok
-    cpu.candidates = lambda *node: (
-        replace(k, passes_through=declared) if "planted" in k.name else k for k in planted(*node)
-    )
-    assert check(*small_problem(), backends=[cpu]).ok == is_ok
+    fault = check(*small_problem(), backends=[cpu]).first
+    save_reproducer(replace(fault, step="eval"), tmp_path / "fault.h5")
+    assert replay(tmp_path / "fault.h5").first.step == "eval"
 
 
 @pytest.mark.parametrize(

@@ -215,21 +215,6 @@ def test_tf32_may_truncate_its_operands(cpu):
     assert trial.judge(y * np.float32(0.997), precision="tf32")
 
 
-@pytest.mark.parametrize("narrow", ["float16", "bfloat16"])
-def test_a_result_may_pass_through_the_type_that_its_kernel_declares(cpu, narrow):
-    dtype = np.float16 if narrow == "float16" else pytest.importorskip("ml_dtypes").bfloat16
-    x = np.abs(normal(16, 300))
-    x[0], x[1] = x[0] * 1e4, x[1] * 1e-9  # float16 overflows, and underflows
-    trial = Trial(cpu, ops.linear, x, np.abs(normal(24, 300)))
-    with np.errstate(over="ignore"):
-        y = trial.outputs()[0].astype(dtype).astype(np.float32)
-    assert np.isinf(y[0]).all() == (narrow == "float16")
-    assert trial.judge(y) and trial.judge(y, passes_through=narrow) is None
-    assert trial.judge(y * 1.02, passes_through=narrow)
-    y[2, 3] = np.inf
-    assert trial.judge(y, passes_through=narrow).index == (2, 3)
-
-
 def test_a_near_tie_may_go_either_way_but_no_other_choice(cpu):
     def pooled(x, w):
         return apply("max_pool_index", ops.conv2d(x, w), ceil_mode=False, **POOL)

@@ -1,5 +1,10 @@
-"""Find the kernels that workloads and op cases need, without building or running any."""
+"""Find the kernels that workloads and op cases need, without building or running any.
 
+python -m tests.gpu.survey bf16     prints the launches of each workload's training step
+"""
+
+import itertools
+import sys
 import warnings
 from functools import cache, partial
 from types import SimpleNamespace
@@ -8,8 +13,9 @@ import numpy as np
 
 from neonish import autograd
 from neonish.compiler.choose_kernels import choose_kernels
-from neonish.compiler.plan import optimise
+from neonish.compiler.plan import Plan, optimise
 from neonish.compiler.plan_updates import plan_updates
+from neonish.compiler.workspace import Workspace
 from neonish.core.trace import trace
 from neonish.layers import GeneralizedCost
 from neonish.models.workloads import WORKLOADS
@@ -29,11 +35,13 @@ class _NoDraws:
 
 
 class Surveyor(EmulatedBackend):
-    """A `gpu` backend that chooses kernels, but has no memory."""
+    """A `gpu` backend that makes plans, but has no memory and builds nothing."""
 
     def __init__(self, **options):
         super().__init__(HostDevice(), **options)
-        self.device.allocate = lambda nbytes, pooled: SimpleNamespace(address=0)
+        addresses = itertools.count(0, 1 << 36)
+        self.device.allocate = lambda nbytes, pooled: SimpleNamespace(address=next(addresses))
+        self.device.load = self.device.launcher = self.device.fill = lambda *arguments: None
         self.rng = _NoDraws()
 
     def write(self, *arguments):
@@ -49,17 +57,22 @@ def _choices(backend, graph):
     return choices
 
 
-def kernels_of_workload(name, precision):
-    """Those of a training step and of inference, at the workload's own batch size."""
+@cache
+def plans_of_workload(name, precision):
+    """That of a training step and that of inference, at the workload's own batch size."""
     workload, backend = WORKLOADS[name], Surveyor(precision=precision)
     x, labels = workload.random_data(workload.batch_size)
     with backend:
         model, cost = workload.model(), GeneralizedCost(CrossEntropyMulti())
         step = TrainingStep(model, cost, workload.optimizer(), backend)
-        graphs = [trace(backend, step.compute, x, labels.astype(np.int32), None, None).graph]
+        traces = [trace(backend, step.compute, x, labels.astype(np.int32), None, None)]
         with autograd.predict_mode():
-            graphs.append(trace(backend, model, x).graph)
-    return [kernel for graph in graphs for kernel in _choices(backend, graph).kernels.values()]
+            traces.append(trace(backend, model, x))
+    return [Plan(one.graph, one.captured, Workspace(backend)) for one in traces]
+
+
+def kernels_of_workload(name, precision):
+    return [one.kernel for plan in plans_of_workload(name, precision) for one in plan.launchers]
 
 
 def _nodes_of_case(backend, case):
@@ -93,3 +106,11 @@ def covering(features_of):
 
 def sources_of(kernels):
     return [function.source for kernel in kernels for function in kernel.sources]
+
+
+if __name__ == "__main__":
+    for name in WORKLOADS:
+        launchers = plans_of_workload(name, sys.argv[1])[0].launchers
+        total = sum(len(one.calls) for one in launchers)
+        theirs = sum(one.kernel.name.startswith(("cudnn", "cublas")) for one in launchers)
+        print(f"{name}: {total}, of which {theirs} are products by cuDNN or cuBLASLt")

@@ -3,7 +3,7 @@
 import importlib.util
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import pytest
@@ -57,7 +57,8 @@ def test_the_stream_works_after_a_capture_that_failed(gpu):
 
 
 def test_other_threads_can_pin_allocate_and_free(gpu):
-    held = [gpu.ones(3), gpu.allocate(10, pooled=False)]
+    held = [gpu.ones(3), gpu.allocate(10, pooled=False), gpu.read_later(gpu.ones(3))]
+    held.append(gpu.device.record(gpu.device.stream))
 
     def work():
         held.clear()
@@ -68,6 +69,20 @@ def test_other_threads_can_pin_allocate_and_free(gpu):
     with ThreadPoolExecutor(1) as thread:
         tensor = thread.submit(work).result()
     assert set(tensor.get().tolist()) == {2}
+
+
+def test_a_capture_does_not_swallow_another_threads_work(gpu):
+    x, others = gpu.ones(3), []
+
+    with ThreadPoolExecutor(1) as thread:
+
+        def meanwhile():
+            others.append(thread.submit(gpu.filling(x.buffer)))
+            wait(others, timeout=0.1)  # in vain, since that has to wait for the capture
+
+        gpu.device.capture(meanwhile)
+        others[0].result()
+    assert x.get().tolist() == [0, 0, 0]
 
 
 def test_pycuda_on_the_stand_in_for_the_driver():

@@ -95,6 +95,18 @@ def test_an_array_on_the_card_comes_in_by_dlpack(make_gpu, dtype):
     np.testing.assert_array_equal(tensor.get(), ARRAY, strict=True)
 
 
+def test_the_card_is_current_while_another_library_exports(make_emulated):
+    backend, depths = make_emulated(device_id=1), []
+    source = backend.array(ARRAY)
+
+    def export(**options):
+        depths.append(backend.device.depth)
+        return source.__dlpack__(**options)
+
+    backend.from_dlpack(Offering(__dlpack__=export, __dlpack_device__=source.__dlpack_device__))
+    assert depths == [1]
+
+
 def test_an_array_on_the_card_comes_in_by_the_cuda_array_interface(make_gpu):
     backend, expected = make_gpu(), ARRAY[::-1, 1:].T
     source = backend.array(ARRAY)

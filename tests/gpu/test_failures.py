@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import pytest
 from neonish import BackendUnavailable, ops
 from neonish.backends import gen_backend
 from neonish.backends.gpu import requirements
+from neonish.backends.gpu.device import Device
 from neonish.backends.gpu.nccl import Nccl
 from neonish.compiler.function import CompiledFunction
 from neonish.core.graph import Node, Value
@@ -97,3 +99,26 @@ def test_a_type_that_nccl_lacks_is_named():
     x = backend.array(np.ones(3, np.int16))
     with pytest.raises(TypeError, match="NCCL cannot exchange tensors of int16"):
         backend.library(Nccl).start("ncclAllReduce", x.buffer, x.buffer, x.size, x.dtype)
+
+
+@needs_gxx
+def test_an_asynchronous_error_of_nccl_ends_the_job(capsys):
+    backend = backend_on(0)
+    nccl, polls = backend.library(Nccl), []
+
+    def wait(seconds):
+        polls.append(seconds)
+        backend.device.libraries["nccl"].asynchronous_error = 6 * (len(polls) == 3)
+
+    with pytest.raises(SystemExit):
+        nccl.watch(SimpleNamespace(wait=wait))
+    assert len(polls) == 3 and "NCCL failed during an exchange" in capsys.readouterr().err
+
+
+def test_a_library_that_does_not_load_says_why(monkeypatch):
+    def load(name):
+        raise OSError("libz.so.1: cannot open shared object file")
+
+    monkeypatch.setattr(pytest.importorskip("cuda.pathfinder"), "load_nvidia_dynamic_lib", load)
+    with pytest.raises(BackendUnavailable, match=r"cudnn cannot be loaded \(libz.*pip install"):
+        Device.library(None, "cudnn")

@@ -3,14 +3,18 @@
 `pytest tests/ops --backends gpu-emulated` runs the whole suite on the stand-in.
 """
 
+from unittest import mock
+
 import numpy as np
 import pytest
 
 from neonish import SlowPathWarning, ops
+from neonish.backends.gpu import reduction
 from neonish.backends.gpu.calls import Function
 from neonish.backends.gpu.source import specialise
 from neonish.backends.gpu.walks import CHANNELS_LAST
 from neonish.compiler.function import CompiledFunction
+from neonish.core.dispatch import apply_many
 from neonish.core.layout import PLAIN, Layout
 from tests.gpu import survey
 from tests.gpu.stand_in.device import HostDevice
@@ -21,7 +25,11 @@ LARGE = [
     op("sum", (9000,)),
     op("sum", (600, 3, 37), axis=(0, 2)),
     op("sum", (700, 45), axis=0),
+    op("sum", (1100, 44), axis=0),
+    op("sum", (9001,)),
     op("max", (2, 9000), axis=1),
+    op("argmax", (2, 20000), axis=1),
+    op("argmax", (1100, 44), axis=0),
     op("softmax", (3, 2500)),
     op("transpose", (2, 33, 70), axes=(0, 2, 1)),
     Case(
@@ -57,6 +65,34 @@ def test_op_cases_that_have_every_op_and_kernel_between_them(make_emulated):
 @pytest.mark.parametrize("case", LARGE, ids=repr)
 def test_work_that_spans_blocks(make_gpu, case):
     check(make_gpu(), case, layout=CHANNELS_LAST)
+
+
+def outlier_first(x):
+    x[0, :, 0, 0] = 3000
+    return x
+
+
+@pytest.mark.parametrize(
+    "arrange",
+    [lambda x: 0 * x + np.float32(0.1), lambda x: x / 100 + 1000, outlier_first],
+    ids=["constant", "far from zero", "an outlier first"],
+)
+def test_long_sums_in_float32_stay_accurate(make_gpu, arrange):
+    """With one part, as if the card were full, each thread has all the terms that it ever gets."""
+    backend = make_gpu()
+    x = arrange(np.random.default_rng(0).standard_normal((8, 3, 128, 512), np.float32))
+    x = backend.convert(backend.array(x), CHANNELS_LAST)
+
+    def sums():
+        mean, var = apply_many("batch_moments", x)
+        return mean, var, *apply_many("batch_norm_param_grads", x, x, mean, var, eps=0.0)
+
+    with mock.patch.object(reduction, "BUSY_BLOCKS", 1):
+        mean, var, _, total = (result.get() for result in sums())
+    exact = x.get().astype(np.float64)
+    np.testing.assert_allclose(mean, exact.mean((0, 2, 3)), 1e-6, 1e-6 * exact.std())
+    np.testing.assert_allclose(var, exact.var((0, 2, 3)), 1e-5, 1e-6 * exact.std() * exact.mean())
+    np.testing.assert_allclose(total, exact.sum((0, 2, 3)), 1e-6, 1e-7 * np.abs(exact).sum())
 
 
 @pytest.mark.parametrize("case", PRODUCTS, ids=repr)

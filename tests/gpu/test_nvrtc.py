@@ -1,6 +1,8 @@
 """NVRTC compiles our kernels for real cards. That needs none to be present."""
 
-from importlib import resources
+import re
+import subprocess
+from importlib import metadata, resources
 
 import pytest
 
@@ -70,6 +72,46 @@ def test_no_kernel_of_the_package_is_left_out():
     files = (resources.files("neonish.backends.gpu") / "cu").iterdir()
     written = {name for file in files for name, _ in KERNEL.findall(file.read_text())}
     assert len(written) > 20 and written <= reached
+
+
+def instructions(tmp_path, name, having="", architecture="sm_90"):
+    """The opcodes in the SASS of a kernel of resnet20's bf16 step."""
+    try:
+        files = metadata.files("nvidia-cuda-nvdisasm")
+    except metadata.PackageNotFoundError:
+        pytest.skip("nvidia-cuda-nvdisasm is not installed")
+    sources = survey.sources_of(survey.kernels_of_workload("resnet20", "bf16"))
+    source = next(s for s in sources if s.name == name and having in s.text)
+    (tmp_path / "cubin").write_bytes(nvrtc.cubin(source, architecture))
+    tool = next(file.locate() for file in files if file.name == "nvdisasm")
+    listing = subprocess.check_output([tool, tmp_path / "cubin"], text=True)
+    return re.findall(r"/\*[0-9a-f]{4}\*/\s+(?:@\S+\s+)?([\w.]+)", listing)
+
+
+@pytest.mark.parametrize(
+    ("name", "having"), [("batch_moments", ""), ("batch_norm_param_grads", ""), ("sum", "LANES 4")]
+)
+def test_a_reduction_loads_16_bytes_at_a_time_and_adds_floats(tmp_path, name, having):
+    code = " ".join(instructions(tmp_path, name, having))
+    between_branches = code.split("BRA")
+    assert max(stretch.count("LDG.E.128") for stretch in between_branches) >= 4
+    assert not re.search(r"LDG\.E\.U16|\bD(ADD|MUL|FMA)|\bSTL", code)
+
+
+@pytest.mark.parametrize(
+    ("name", "having"), [("sweep", "(batch_norm("), ("pack_filter_batch", "BFloat T")]
+)
+def test_the_hardware_rounds_to_bf16(tmp_path, name, having):
+    assert "F2FP.BF16.F32.PACK_AB" in instructions(tmp_path, name, having)
+
+
+def test_a_shared_launch_loads_16_bytes_at_a_time_and_keeps_its_job_in_registers(tmp_path):
+    code = instructions(tmp_path, "sweep_batch")
+    assert "LDG.E.128" in code and not {op.split(".")[0] for op in code} & {"LD", "ST", "STL"}
+
+
+def test_a_card_without_bf16_still_converts_it(tmp_path):
+    assert "EXIT" in instructions(tmp_path, "pack_filter_batch", "BFloat T", "sm_75")
 
 
 def test_a_kernel_is_cached_on_disk_and_an_error_shows_the_log(tmp_path, monkeypatch):

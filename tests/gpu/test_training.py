@@ -5,6 +5,7 @@ import pytest
 
 import neonish
 from neonish import SlowPathWarning, ops
+from neonish.backends.gpu.native import LibraryError
 from neonish.compiler.function import CompiledFunction
 from neonish.core.context import context
 from neonish.data import ArrayIterator
@@ -184,12 +185,26 @@ def test_deterministic_runs_give_the_same_bits(make_gpu):
     assert run() == run() == first
 
 
-@pytest.mark.parametrize(("deterministic", "chosen"), [(False, [1, 0, 0]), (True, [1, 1, 1])])
-def test_cudnn_is_held_to_plain_sums_of_products(make_emulated, deterministic, chosen):
-    backend = make_emulated(device=HostDevice(), deterministic=deterministic)
+@pytest.mark.parametrize(
+    ("options", "chosen"),
+    [({}, [1, 0, 0]), ({"deterministic": True}, [1, 1, 1]), ({"precision": "bf16"}, [1, 1, 1])],
+)
+def test_cudnn_is_held_to_plain_float32_sums_of_products(make_emulated, options, chosen):
+    backend = make_emulated(device=HostDevice(), **options)
     models.fit(models.convnet(), models.images(samples=8))
     used = {(call.direction, call.algorithm) for call in backend.device.libraries["cudnn"].calls}
     assert used == set(zip(["Forward", "BackwardData", "BackwardFilter"], chosen, strict=True))
+
+
+def test_an_algorithm_that_cudnn_refuses_at_launch_gives_way_to_the_next(make_emulated):
+    with start_backend("cpu"):
+        expected = models.fit(models.convnet(), models.images(samples=24))
+    cudnn = make_emulated(device=HostDevice()).device.libraries["cudnn"]
+    cudnn.refused_at_launch = {("Forward", 1), ("BackwardFilter", 0)}  # the first needs less room
+    np.testing.assert_allclose(models.fit(models.convnet(), models.images(24)), expected, 2e-5)
+    cudnn.refused_at_launch.add(("Forward", 0))
+    with pytest.raises(LibraryError, match="cudnnConvolutionForward failed for Problem"):
+        models.fit(models.convnet(), models.images(samples=4, batch_size=4))
 
 
 def test_what_the_libraries_refuse_runs_on_our_kernels_with_a_warning(make_emulated):

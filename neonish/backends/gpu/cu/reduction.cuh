@@ -18,6 +18,7 @@
 #include "packs.cuh"
 
 constexpr unsigned REDUCTION_THREADS = 256, RUN = 32, ENTRIES = REDUCTION_THREADS * LANES;
+constexpr int IN_FLIGHT = 4;  // loads of a thread
 
 struct Reduction {
     Walk<AXES, 1> kept, reduced;  // over packs; their offsets add up
@@ -29,7 +30,7 @@ struct Reduction {
     // The output in a column of the grid, or -1 if that is padding.
     __device__ int output(unsigned column) const {
         const unsigned in_row = padded_row.split(column);
-        return column < rows && in_row < row_length ? column * row_length + in_row : -1;
+        return column < rows && in_row < row_length ? int(column * row_length + in_row) : -1;
     }
 };
 
@@ -47,6 +48,7 @@ template <class Self, class Known> struct PlainRuns {
 template <class Reducer, class State>
 __device__ void combine_rows(const Reducer& reducer, State* states, unsigned columns) {
     __syncthreads();
+#pragma unroll 1
     for (unsigned half = ENTRIES / 2; half >= columns; half /= 2) {
 #pragma unroll 1
         for (unsigned i = threadIdx.x; i < half; i += REDUCTION_THREADS)
@@ -93,7 +95,8 @@ __device__ void reduce(const Reducer& reducer, const Reduction& plan, void* scra
             return reducer.fetch(base[0] + offset[0]);
         };
         const unsigned stride = gridDim.y * depth, last_output = plan.rows * plan.row_length - 1;
-        for (unsigned step = blockIdx.y * depth + worker; step < plan.steps;) {
+#pragma unroll 1
+        for (unsigned step = blockIdx.y * depth + worker; step < plan.steps; step += RUN * stride) {
             const unsigned count = min((plan.steps - step + stride - 1) / stride, RUN);
             const auto first = fetch(step);
             typename Reducer::Run runs[LANES];
@@ -101,13 +104,22 @@ __device__ void reduce(const Reducer& reducer, const Reduction& plan, void* scra
             for (int lane = 0; lane < LANES; ++lane)
                 runs[lane] = reducer.open(first.items[lane],
                                           min(unsigned(output + lane * across), last_output));
-#pragma unroll 4
-            for (unsigned i = 0; i < count; ++i, step += stride) {
-                const auto terms = fetch(step);
+            const auto add = [&](decltype(first)& terms, unsigned at) {
 #pragma unroll
                 for (int lane = 0; lane < LANES; ++lane)
-                    reducer.add(runs[lane], terms.items[lane], across ? step : step * LANES + lane);
+                    reducer.add(runs[lane], terms.items[lane], across ? at : at * LANES + lane);
+            };
+            unsigned at = step, left = count;
+#pragma unroll 1
+            for (; left >= IN_FLIGHT; left -= IN_FLIGHT) {
+                decltype(fetch(0)) terms[IN_FLIGHT];
+#pragma unroll
+                for (int i = 0; i < IN_FLIGHT; ++i) terms[i] = fetch(at + i * stride);
+#pragma unroll
+                for (int i = 0; i < IN_FLIGHT; ++i, at += stride) add(terms[i], at);
             }
+#pragma unroll 1
+            for (; left; --left, at += stride) add(fetch(at), at);
 #pragma unroll
             for (int lane = 0; lane < LANES; ++lane)
                 own[lane] = reducer.combine(own[lane], reducer.close(runs[lane], count));
@@ -121,15 +133,22 @@ __device__ void reduce(const Reducer& reducer, const Reduction& plan, void* scra
     if (gridDim.y > 1) {
         const unsigned count = gridDim.y * columns;
         State* parts = static_cast<State*>(scratch) + blockIdx.x * count;
+#pragma unroll 1
         for (unsigned i = t; i < columns; i += REDUCTION_THREADS)
             parts[blockIdx.y * columns + i] = states[i];
         if (!is_last_to_arrive(arrivals + blockIdx.x)) return;
 #pragma unroll 1
         for (unsigned entry = t; entry < ENTRIES; entry += REDUCTION_THREADS) {
             State total = reducer.neutral();
-#pragma unroll 4
-            for (unsigned i = entry; i < count; i += ENTRIES)
-                total = reducer.combine(total, parts[i]);
+#pragma unroll 1
+            for (unsigned first = entry; first < count; first += IN_FLIGHT * ENTRIES) {
+                State some[IN_FLIGHT];
+#pragma unroll
+                for (unsigned i = 0, at = first; i < IN_FLIGHT; ++i, at += ENTRIES)
+                    some[i] = at < count ? parts[at] : reducer.neutral();
+#pragma unroll
+                for (int i = 0; i < IN_FLIGHT; ++i) total = reducer.combine(total, some[i]);
+            }
             states[entry] = total;
         }
         combine_rows(reducer, states, columns);
