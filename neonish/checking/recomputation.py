@@ -12,6 +12,7 @@ from neonish.checking import rounding
 from neonish.checking.parts import Launch, Part, Request, part_for
 from neonish.checking.regions import Region, blocks_of, crop, shrink, size_of
 from neonish.checking.rounding import Application, Arithmetic, Array, Error, Slack
+from neonish.compiler.rows import Rows
 from neonish.core.graph import Node, Value
 from neonish.core.layout import Shape
 from neonish.core.op import count_flops
@@ -20,6 +21,7 @@ from neonish.ops.operands import is_float
 #: Elements that are recomputed at a time. Their slack takes several arrays of that size.
 BLOCK_ELEMENTS = 2**18
 _FLOPS_PER_ELEMENT = 100  # BLAS does about so many while NumPy handles one element
+_DRIFT = 16 * rounding.UNIT  # the most that a running sum of 64 equal terms loses
 _ONE_TERM = (range(1),) * 64
 
 
@@ -178,7 +180,25 @@ class Stage:
             if is_float(op.node.inputs[i].dtype):
                 inherited[i] = rounding.slack_from_float32(derive(np.float32), op.inputs[i])
         errors = rounding.errors_of(op, [*computed.outputs.values()], inherited, self.arithmetic)
+        if op.node.op == "sum" and Rows.of(op.node):
+            errors = [errors[0].plus(self._error_of_row_sum(computed, *inherited))]
         return dict(zip(computed.outputs, errors, strict=True))
+
+    def _error_of_row_sum(self, computed: Computed, inherited: Slack) -> Error:
+        """The errors that do not average out along a row, and that later members may lay bare.
+
+        Equal terms all round the same way, and all terms share the error of their row's statistics.
+        """
+        op, (total,) = computed.op, computed.outputs.values()
+        assert op
+        members = self.members()
+        is_shared = inherited is not None and any(map(Rows.of, members[: members.index(op.node)]))
+        return Error(
+            terms=op.compute([np.broadcast_to(inherited, op.inputs[0].shape)])[0]
+            if is_shared
+            else None,
+            bias=None if op.node is self.last else _DRIFT * total,
+        )
 
     def _errors_of_sum(self, total: Computed) -> dict[Value, Error]:
         errors = dict.fromkeys(total.outputs, Error())

@@ -30,7 +30,7 @@ def fuse_elementwise(graph: Graph, fusible: Callable[[Node], bool]) -> Graph:
     def takes_part(node: Node) -> bool:
         return not node.body and OPS[node.op].elementwise and fusible(node)
 
-    graph, constants = _give_each_user_its_constants(graph, takes_part)
+    graph, constants = give_each_user_its_constants(graph, takes_part)
     own_constants = {constant for of_node in constants.values() for constant in of_node}
     group_of: dict[Value, _Group] = {}
     for node in graph.nodes:
@@ -54,7 +54,7 @@ def fuse_elementwise(graph: Graph, fusible: Callable[[Node], bool]) -> Graph:
     return fuse(graph, ((FUSED_ELEMENTWISE, g.members) for g in groups if len(g.members) > 1))
 
 
-def _give_each_user_its_constants(
+def give_each_user_its_constants(
     graph: Graph, takes_part: Callable[[Node], bool]
 ) -> tuple[Graph, dict[Node, list[Node]]]:
     """Copy scalar constants, so that each can be fused into the node that uses it."""

@@ -7,6 +7,7 @@ import operator
 
 from neonish.core.context import scoped
 from neonish.core.tensor import Tensor
+from neonish.ops.elementwise import broadcast_to
 from neonish.ops.norm import batch_norm, track
 from neonish.ops.operands import Operand, as_tensor, floats, refuse
 from neonish.ops.row_norm import layer_norm
@@ -66,7 +67,10 @@ def _normalised(
         vector = as_tensor(given, x.backend, x.dtype)
         if vector.shape != x.shape[1:2]:
             raise refuse(op, f"the {name} needs the shape {x.shape[1:2]}, not {vector.shape}")
-        return vector.reshape((-1,) + (1,) * (x.ndim - 2))
+        # With a copy for each sample, its gradient begins as a sum along rows, which fuses.
+        ones = (1,) * (x.ndim - 2)
+        vector = vector.reshape(-1, *ones)
+        return broadcast_to(vector, (*x.shape[:2], *ones)) if ones else vector
 
     size = math.prod(x.shape[1:]) // groups
     y = layer_norm(x.reshape(len(x), groups, size), size, eps=eps).reshape(x.shape)

@@ -86,7 +86,7 @@ _RUNTIME_ATTRS = ("value", "scale")  # passed as arguments, so that one build se
 class Statements:
     """C that takes the variables `x0, x1, ...` and `k0, k1, ...` and defines `y0, y1, ...`."""
 
-    lines: tuple[str, ...]
+    lines: tuple[str, ...]  # one for each member, which defines `t0, t1, ...`; then the outputs'
     constants: tuple[tuple[str, float], ...]  # the C type and the value of each `k`
 
 

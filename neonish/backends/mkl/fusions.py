@@ -9,10 +9,13 @@ from typing import TYPE_CHECKING
 from neonish.backends.codegen.expressions import is_supported
 from neonish.backends.mkl import dense_fusions
 from neonish.backends.mkl.conv.problem import GRADIENTS, is_ours, prologue_of, read
+from neonish.backends.mkl.row_sweep import can_be_member
 from neonish.compiler import fuse_elementwise as elementwise
 from neonish.compiler import fuse_row_updates as row_updates
+from neonish.compiler import fuse_rows as rows
 from neonish.compiler import pool_gradients, recompute
 from neonish.compiler.fusion import Matcher, fuse, in_running_order
+from neonish.compiler.rows import Rows
 from neonish.compiler.simplify import drop_dead_nodes
 from neonish.core.graph import Graph, Node, Value
 from neonish.ops.pool import MAX_POOLS
@@ -24,6 +27,7 @@ FUSED_CONV = "fused_conv"  # see `_forward_chain` and `_backward_chain`
 FUSED_NORM = "fused_norm"  # a batch norm, then perhaps an addition, then perhaps a ReLU
 FUSED_POOL = "fused_pool"  # a max pooling and its index
 
+_MAKE_IMAGES = ("conv", "batch_norm", "max_pool", "avg_pool")  # how the ops' names begin
 _PLAIN_2X2 = {
     "kernel_size": (2, 2),
     "stride": (2, 2),
@@ -71,6 +75,16 @@ def passes(backend: MklBackend) -> list[Callable[[Graph], Graph]]:
     def fuse_dense_layers(graph: Graph) -> Graph:
         return dense_fusions.fuse_dense_layers(graph, fusible)
 
+    def fuse_rows(graph: Graph) -> Graph:
+        images = _images(graph)
+
+        def takes_part(node: Node) -> bool:
+            # An optimizer's rule is one sweep already, which `fuse_row_updates` may need whole.
+            is_left = node.output in images or node.origin.phase == "update"
+            return not is_left and can_be_member(node) and fusible(node)
+
+        return rows.fuse_rows(graph, takes_part)
+
     def fuse_elementwise(graph: Graph) -> Graph:
         return elementwise.fuse_elementwise(
             graph, lambda node: is_supported(node) and fusible(node)
@@ -80,8 +94,31 @@ def passes(backend: MklBackend) -> list[Callable[[Graph], Graph]]:
         return row_updates.fuse_row_updates(graph, fusible)
 
     rewrites = shrink_pool_gradients, put_weight_gradients_first, recompute_norms
-    fusions = fuse_convolutions, fuse_norms, fuse_pools, fuse_dense_layers, fuse_elementwise
-    return [*rewrites, *fusions, fuse_row_updates]
+    fusions = fuse_convolutions, fuse_norms, fuse_pools, fuse_dense_layers, fuse_rows
+    return [*rewrites, *fusions, fuse_elementwise, fuse_row_updates]
+
+
+def _images(graph: Graph) -> set[Value]:
+    """The values that are best left in the blocked layout, which has no contiguous rows.
+
+    One that would be converted at once is not, if converting its one blocked source does as well.
+    """
+    images: set[Value] = set()
+    consumers = graph.consumers()
+    for node in graph.nodes:
+        if not any(member.op.startswith(_MAKE_IMAGES) for member in node.members):
+            sources = images.intersection(node.inputs)
+            if not sources or _needs_plain(node):
+                continue
+            readers = (reader for y in node.outputs for reader in consumers[y])
+            if len(sources) == 1 and all(map(_needs_plain, readers)):
+                continue
+        images.update(value for value in node.outputs if value.ndim > 2)
+    return images
+
+
+def _needs_plain(node: Node) -> bool:
+    return node.op in ("reshape", "transpose") or Rows.of(node) is not None
 
 
 def _is_2x2(pool: Node) -> bool:

@@ -1,4 +1,7 @@
-/* Softmax and its logarithm. x and y are [outer][length][inner], and one task is one softmax. */
+/* Softmax and its logarithm along a strided axis; along rows they are generated.
+ *
+ * x and y are [outer][length][inner], and one task is one softmax.
+ */
 #include "exp_sum.h"
 
 typedef struct {
@@ -7,27 +10,19 @@ typedef struct {
     i64 outer, length, inner, logarithm;
 } softmax_args;
 
-INLINE void normalise(const softmax_args *a, const float *x, float *y, i64 stride, float top, float total) {
-    const float shift = nn_log(total), scale = 1 / total;
-    if (a->logarithm)
-#pragma omp simd
-        for (i64 k = 0; k < a->length; k++) y[k * stride] = x[k * stride] - top - shift;
-    else
-#pragma omp simd
-        for (i64 k = 0; k < a->length; k++) y[k * stride] = nn_exp(x[k * stride] - top) * scale;
-}
-
 void softmax(const softmax_args *a) {
-#pragma omp parallel for schedule(static) if (a->outer * a->length * a->inner >= PARALLEL_ELEMENTS / 4)
-    for (i64 i = 0; i < a->outer * a->inner; i++) {
-        const i64 first = i / a->inner * a->length * a->inner + i % a->inner;
-        float top, total;
-        if (a->inner == 1) {
-            total = row_exp_sum(a->x + first, a->length, &top);
-            normalise(a, a->x + first, a->y + first, 1, top, total);
-        } else {
-            total = exp_sum(a->x + first, a->length, a->inner, &top);
-            normalise(a, a->x + first, a->y + first, a->inner, top, total);
-        }
+    const i64 length = a->length, stride = a->inner;
+#pragma omp parallel for schedule(static) if (a->outer * length * stride >= PARALLEL_ELEMENTS / 4)
+    for (i64 i = 0; i < a->outer * stride; i++) {
+        const i64 first = i / stride * length * stride + i % stride;
+        const float *x = a->x + first;
+        float *y = a->y + first, top;
+        const float total = exp_sum(x, length, stride, &top), shift = nn_log(total), scale = 1 / total;
+        if (a->logarithm)
+#pragma omp simd
+            for (i64 k = 0; k < length; k++) y[k * stride] = x[k * stride] - top - shift;
+        else
+#pragma omp simd
+            for (i64 k = 0; k < length; k++) y[k * stride] = nn_exp(x[k * stride] - top) * scale;
     }
 }

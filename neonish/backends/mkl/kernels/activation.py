@@ -8,24 +8,41 @@ from neonish.backends.codegen.expressions import C_TYPES
 from neonish.backends.mkl.backend import MklBackend
 from neonish.backends.mkl.kernels import KERNELS
 from neonish.backends.mkl.kernels.reduce import around
+from neonish.backends.mkl.kernels.rows import from_formula
 from neonish.backends.table import require
 from neonish.compiler.kernel import Call, Kernel, Operands
 from neonish.core.graph import Node
 from neonish.core.layout import Layouts
+from neonish.core.tensor import Tensor
+from neonish.ops.elementwise import exp, log
 
 MOST_CLASSES = 1 << 30  # cross_entropy.c counts them in ints
 
 
 @KERNELS.register("softmax", "log_softmax")
 def softmax(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
-    (x,), source = node.inputs, backend.source("softmax.c")
+    (x,), logarithm = node.inputs, node.op == "log_softmax"
+    arguments = around(x, node.attrs["axis"]) | {"logarithm": logarithm}
+    if arguments["inner"] == 1:
+        formula = _log_softmax if logarithm else _softmax
+        return from_formula(backend, node, arguments["length"], formula)
     require(x.dtype == np.float32, "it is not float32")
-    arguments = around(x, node.attrs["axis"]) | {"logarithm": node.op == "log_softmax"}
+    source = backend.source("softmax.c")
 
     def bind(o: Operands) -> list[Call]:
         return [backend.call(source, "softmax", x=o.inputs[0], y=o.outputs[0], **arguments)]
 
     return Kernel("softmax", bind, sources=[source])
+
+
+def _softmax(x: Tensor, axis: int) -> Tensor:
+    weights = exp(x - x.max(1, keepdims=True))
+    return weights * (1 / weights.sum(1, keepdims=True))
+
+
+def _log_softmax(x: Tensor, axis: int) -> Tensor:
+    gaps = x - x.max(1, keepdims=True)
+    return gaps - log(exp(gaps).sum(1, keepdims=True))
 
 
 @KERNELS.register("cross_entropy", "cross_entropy_grad")
