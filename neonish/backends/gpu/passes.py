@@ -13,19 +13,15 @@ from neonish.backends.gpu.filters import FUSED_CONVERSION, pack_filters
 from neonish.backends.gpu.source import CUDA_TYPES
 from neonish.compiler.fuse_elementwise import fuse_elementwise
 from neonish.compiler.fuse_horizontally import fuse_horizontally
-from neonish.compiler.fusion import Matcher, fuse
+from neonish.compiler.fuse_norms_and_pools import fuse_norms, fuse_pools
+from neonish.compiler.fusion import Matcher, Test, fuse
 from neonish.compiler.lower_precision import lower_precision
 from neonish.compiler.pool_gradients import shrink_pool_gradients
 from neonish.core.dtypes import half_type
 from neonish.core.graph import Graph, Node, Value
 from neonish.ops.conv import CONVOLUTIONS, TRANSPOSED_CONVOLUTIONS
-from neonish.ops.pool import MAX_POOLS
 
-FUSED_BATCH_NORM = "fused_batch_norm"
-FUSED_MAX_POOL = "fused_max_pool"
 FUSED_PARAM_GRADS = "fused_param_grads"
-
-Predicate = Callable[[Node], bool]
 
 
 def in_order(backend: Backend) -> list[Callable[[Graph], Graph]]:
@@ -50,15 +46,15 @@ def in_order(backend: Backend) -> list[Callable[[Graph], Graph]]:
         named(shrink_pool_gradients, rewritable=is_ours),
         *([] if dtype is None else [named(lower_precision, dtype=dtype, is_ours=is_ours)]),
         named(pack_filters, is_ours=is_ours),
-        named(fuse_max_pools, is_ours=is_ours),
-        named(fuse_batch_norms, is_ours=is_ours),
+        named(fuse_pools, fusible=is_ours),
+        named(fuse_norms, fusible=is_ours),
         named(fuse_param_grads, is_ours=is_ours),
         named(fuse_elementwise, fusible=fusible),
         named(fuse_horizontally, fusible=shares_a_launch),
     ]
 
 
-def split_biases(graph: Graph, is_ours: Predicate) -> Graph:
+def split_biases(graph: Graph, is_ours: Test) -> Graph:
     """Make a product's bias an `add`, which is then fused with the activation.
 
     The libraries' own fused ReLUs are not used, because they need not keep a NaN.
@@ -80,32 +76,7 @@ def split_biases(graph: Graph, is_ours: Predicate) -> Graph:
     return graph.rewritten(nodes)
 
 
-def fuse_max_pools(graph: Graph, is_ours: Predicate) -> Graph:
-    """Note where each maximum is while finding it, so that the input need not be kept."""
-    matcher = Matcher(graph, is_ours)
-
-    def with_index(pool: Node) -> list[Node]:
-        index = matcher.reader(pool.inputs[0], "max_pool_index", lambda n: n.attrs == pool.attrs)
-        return [pool, *index]
-
-    groups = (with_index(node) for node in graph.nodes if node.op in MAX_POOLS and is_ours(node))
-    return fuse(graph, [(FUSED_MAX_POOL, group) for group in groups if len(group) > 1])
-
-
-def fuse_batch_norms(graph: Graph, is_ours: Predicate) -> Graph:
-    """Normalise, add a residual and rectify in one sweep."""
-    matcher = Matcher(graph, is_ours)
-
-    def with_followers(norm: Node) -> list[Node]:
-        shape = norm.output.shape
-        chain = [norm, *matcher.follower(norm, "add", lambda n: n.output.shape == shape)]
-        return chain + matcher.follower(chain[-1], "relu")
-
-    groups = (with_followers(n) for n in graph.nodes if n.op == "batch_norm" and is_ours(n))
-    return fuse(graph, [(FUSED_BATCH_NORM, group) for group in groups if len(group) > 1])
-
-
-def fuse_param_grads(graph: Graph, is_ours: Predicate) -> Graph:
+def fuse_param_grads(graph: Graph, is_ours: Test) -> Graph:
     """Let the reduction of batch norm's gradient also divide its two sums by their terms."""
     matcher = Matcher(graph, is_ours)
 

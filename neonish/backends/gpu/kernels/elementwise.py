@@ -13,11 +13,11 @@ from typing import TYPE_CHECKING, Any
 from neonish.backends.codegen.expressions import EXPRESSIONS, statements
 from neonish.backends.codegen.loops import Loop, broadcast_strides, collapse
 from neonish.backends.gpu.calls import FlatKernel, Function
-from neonish.backends.gpu.passes import FUSED_BATCH_NORM
 from neonish.backends.gpu.source import CUDA_TYPES, cuda_type, read_file, specialise
 from neonish.backends.gpu.table import kernels
 from neonish.backends.gpu.walks import in_stored_order, pack_size, walk, walk_axes
 from neonish.compiler.fuse_elementwise import FUSED_ELEMENTWISE
+from neonish.compiler.fuse_norms_and_pools import FUSED_NORM
 from neonish.compiler.kernel import Call, Kernel, Operands
 from neonish.core.graph import Node, Value
 from neonish.core.layout import PLAIN, Layout, ceil_div
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 _SWEEPS = {"batch_norm": 1, "batch_norm_input_grad": 2}
 
 
-@kernels.register(*EXPRESSIONS, *_SWEEPS, FUSED_ELEMENTWISE, FUSED_BATCH_NORM)
+@kernels.register(*EXPRESSIONS, *_SWEEPS, FUSED_ELEMENTWISE, FUSED_NORM)
 def sweep(backend: GpuBackend, node: Node, offered: tuple[Layout, ...]) -> Kernel:
     shape = node.output.shape
     head = node.members[0]

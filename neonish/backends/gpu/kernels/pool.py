@@ -9,10 +9,10 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING, Any
 
-from neonish.backends.gpu.passes import FUSED_MAX_POOL
 from neonish.backends.gpu.source import cuda_type
 from neonish.backends.gpu.table import kernels
 from neonish.backends.gpu.walks import CHANNELS_LAST, image, strided, window
+from neonish.compiler.fuse_norms_and_pools import FUSED_POOL
 from neonish.compiler.kernel import Call, Kernel, Operands
 from neonish.core.graph import Node, Value
 from neonish.core.layout import Layout
@@ -35,7 +35,7 @@ def _stored_count(value: Value, layout: Layout) -> int:
     return math.prod(layout.stored_shape(value.shape))
 
 
-@kernels.register(*MAX_POOLS, "max_pool_index", FUSED_MAX_POOL)
+@kernels.register(*MAX_POOLS, "max_pool_index", FUSED_POOL)
 def max_pool(backend: GpuBackend, node: Node, offered: tuple[Layout, ...]) -> Kernel:
     (x,), layout = node.inputs, strided(offered[0])
     index = next((m.output for m in node.members if m.op == "max_pool_index"), None)
