@@ -17,6 +17,7 @@ from neonish.core.context import context
 from neonish.core.locks import fork_safe_lock
 from neonish.core.sequences import Sequences
 from neonish.core.tensor import Tensor
+from neonish.core.weighted import unweighted
 from neonish.core.workers import world
 from neonish.data.iterator import Batch
 from neonish.distributed.batches import Share, SharedFunction, counted, is_idle
@@ -25,7 +26,9 @@ from neonish.errors import NumericalError
 from neonish.layers import GeneralizedCost, Layer
 from neonish.layers.base import tapped
 from neonish.layers.cost import trunk_with_mask
+from neonish.transforms.dataset_metrics import DatasetMetric
 from neonish.transforms.metric import batch_totals, pooled
+from neonish.transforms.targets import Scored, labels_of
 
 MAX_BATCHES_AHEAD = 8
 _AS_IT_IS = nullcontext()
@@ -54,6 +57,7 @@ class Inference:
         self._logits = CheckedFunction(self._step_logits, backend, "generate")
         checked = partial(CheckedFunction, backend=backend, name="eval")
         self._sums = SharedFunction(self._batch_sums, net, checked)
+        self._rows = SharedFunction(self._batch_rows, net, checked)
         self._turn = fork_safe_lock()  # layers may hold state, and the plans share their arenas
 
     def outputs(self, inputs: Iterable[Any], layer: str | None = None) -> Any:
@@ -75,7 +79,7 @@ class Inference:
         """For each batch, the outputs and targets that a metric sees: the trunk's, unpadded."""
         for x, targets in batches:
             y, lengths = self._run(self._trunk, x)
-            _, t, mask = trunk_with_mask(self.net, y, targets)
+            _, t, mask = trunk_with_mask(self.net, y, unweighted(targets)[0])
             t, lengths = t if isinstance(t, Sequences) else (t, lengths)
             real = None if mask is None else np.reshape(mask, (*y.shape[:-1], -1)).any(-1)
             if lengths is not None and y.ndim == 3 and t.shape[:2] == y.shape[:2]:
@@ -91,6 +95,8 @@ class Inference:
 
     def scores(self, batches: Iterable[Batch], measure: Callable[..., Any]) -> Scores:
         """The means of a metric, or of a cost layer, over all rows. Workers share the rows."""
+        if isinstance(measure, DatasetMetric):
+            return measure(*self._all_rows(batches)).astype(self.backend.dtype).view(Scores)
         pending, checks, compiled = [], [], self._sums.compiled
         rows = 0  # before the batch that is being looked at
 
@@ -123,10 +129,32 @@ class Inference:
         own = np.array([sums.get() for sums in pending], np.float64).sum(axis=0)
         totals = np.sum(world().all_gather(own, "eval"), axis=0)
         if isinstance(measure, GeneralizedCost):
-            means = np.sum(totals[::2] / np.maximum(totals[1::2], 1), keepdims=True)
+            means = np.sum(totals[::2] / np.where(totals[1::2], totals[1::2], 1), keepdims=True)
         else:
             means = pooled(measure, totals)
         return means.astype(self.backend.dtype).view(Scores)
+
+    def _all_rows(self, batches: Iterable[Batch]) -> list[np.ndarray]:
+        """The outputs, targets and any weights of the rows that count, in order, on all workers."""
+        own, compiled, done = [], self._rows.compiled, 0
+        try:
+            for batch in compared(batches):
+                with self._turn, autograd.predict_mode():
+                    program, arrays = self._rows.prepare(batch)
+                    compiled.launch(program, arrays)
+                    compiled.enforce(program)
+                    counts, *found = program.result(Tensor.get)
+                own.append([array[counts > 0] for array in found])
+                done += len(arrays[0])
+        except NumericalError as error:
+            if world().size == 1:
+                _name_the_sample(error, done)
+            raise
+        shares = [s for batch in zip(*world().all_gather(own, "eval"), strict=True) for s in batch]
+        if not any(len(share[0]) for share in shares):
+            raise ValueError("there are no rows to evaluate")
+        y, t, *weights = (np.concatenate(column) for column in zip(*shares, strict=True))
+        return [y, t, *(w[:, 0] if (w == w[:, :1]).all() else w for w in weights)]
 
     def _run(self, function: CheckedFunction, *args: Any) -> Any:
         with self._turn, autograd.predict_mode() if context.training else _AS_IT_IS:
@@ -153,6 +181,16 @@ class Inference:
             raise ValueError(f"there is no layer {layer!r}; the layers are {', '.join(by_layer)}")
         chosen = y if layer is None else by_layer[layer]
         return tree.map_leaves(lambda out: ops.flatten(out) if out.ndim > 3 else out, chosen)
+
+    def _batch_rows(self, x: Any, t: Any, share: Share | None) -> list[Tensor]:
+        """How much each row counts, the outputs, the targets, and the weights if they can vary."""
+        scored = Scored.of("the metric", *trunk_with_mask(self.net, self.net(x), t))
+        y, mask = scored.y, scored.mask
+        counts = counted(scored.weighted(ops.full(y.shape[:-1], 1, y.dtype)))
+        found = [counts, counted(y), labels_of(scored.t) if scored.has_labels else scored.t]
+        if mask is not None and mask.shape[-1] > 1:  # one for each output
+            return [*found, ops.where(mask == 0, 0, counts[..., None])]
+        return found if scored.weights is None else [*found, counts[..., None]]
 
     def _batch_sums(
         self, x: Any, t: Any, measure: Callable[..., Any], share: Share | None
