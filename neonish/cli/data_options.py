@@ -10,6 +10,7 @@ from typing import Any
 from neonish.cli.options import names, path, spare_data, whole_number
 from neonish.data import LoadedData, load
 from neonish.data.catalog import CATALOG
+from neonish.data.dates import ORDERS
 from neonish.data.decode import CROP_MODES, INTERPOLATIONS
 from neonish.data.options import Options
 from neonish.data.transform import STANDARDIZATIONS
@@ -83,6 +84,16 @@ def add_data_options(parser: argparse.ArgumentParser, default: str | None = "dig
     )
     add("--features", type=names, action="extend", metavar="COLUMNS", help="the only ones to use")
     add(
+        "--categorical",
+        type=names,
+        action="extend",
+        metavar="COLUMNS",
+        help="columns whose numbers are codes, such as postcodes",
+    )
+    add("--time", metavar="COLUMN", help="forecast a series: its column of dates or step numbers")
+    add("--window", type=whole_number(1), metavar="STEPS", help="of the past that a forecast sees")
+    add("--horizon", type=whole_number(1), metavar="STEPS", help="to forecast (default: 1)")
+    add(
         "--regression",
         action=argparse.BooleanOptionalAction,
         help="the labels are real values, or else classes, if unclear",
@@ -98,6 +109,7 @@ def add_table_options(add: Any) -> None:
     add("--encoding", metavar="NAME", help="of text files, such as cp1252 (default: UTF-8)")
     add("--header", action=argparse.BooleanOptionalAction, help="the first row names the columns")
     add("--decimal", choices=(".", ","), metavar="MARK", help="of a table's numbers, if unclear")
+    add("--date-order", choices=ORDERS, help="of dates such as 01/02/2024, if unclear")
     add("--text-column", metavar="COLUMN", help="of a table of texts, if unclear")
 
 
@@ -110,7 +122,12 @@ def add_source_options(add: Any) -> None:
         metavar="FOLDER",
         help="where named sets are, or are downloaded to (default: $NEONISH_DATA, then a cache)",
     )
-    add("--label", metavar="COLUMN", help="a table's column of labels, by name or number from 1")
+    add(
+        "--label",
+        action="append",
+        metavar="COLUMN",
+        help="a table's column of labels, by name or number from 1; repeat it for several targets",
+    )
     add(
         "--group",
         metavar="COLUMN_OR_REGEX",
@@ -136,18 +153,22 @@ def add_source_options(add: Any) -> None:
     )
     add("--interpolation", choices=INTERPOLATIONS, help="for resizing (default: bilinear)")
     add("--channels", type=int, choices=(1, 3), help="make the images grey, or colour")
+    add_boxes_option(add)
+    add(
+        "--data-workers",
+        type=whole_number(0),
+        metavar="N",
+        help="batches that are made at once in the background",
+    )
+
+
+def add_boxes_option(add: Any) -> None:
     add(
         "--no-boxes",
         dest="boxes",
         action="store_false",
         default=None,
         help="do not cut images to the boxes in their list",
-    )
-    add(
-        "--data-workers",
-        type=whole_number(0),
-        metavar="N",
-        help="batches that are made at once in the background",
     )
 
 

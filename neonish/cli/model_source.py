@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from neonish import autograd
-from neonish.cli import data_options, recipes
+from neonish.cli import data_options
 from neonish.core.trace import trace
 from neonish.data import ArrayIterator
 from neonish.layers import GeneralizedCost, Layer, LookupTable
-from neonish.models import Model
+from neonish.models import Model, recipes
 from neonish.models.workloads import WORKLOADS
 from neonish.optimizers import GradientDescentMomentum, Optimizer
 from neonish.transforms import CrossEntropyMulti, SumSquared

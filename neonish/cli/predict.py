@@ -13,16 +13,16 @@ import io
 import sys
 from collections.abc import Iterator
 from contextlib import redirect_stdout
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from neonish.cli import data_options, options
-from neonish.data import read_inputs
-from neonish.data.preprocessing import Preprocessing
 from neonish.formats.atomic import replacing
 from neonish.formats.spreadsheet import csv_line
-from neonish.models import Model
+from neonish.models import Model, Prediction
+from neonish.models.prediction import Predictor
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -33,6 +33,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--top", type=options.whole_number(1), default=1, metavar="K", help="the K likeliest")
     add("--all", action="store_true", help="add the probability of every class")
     data_options.add_table_options(add)
+    data_options.add_boxes_option(add)
     options.add_overwrite_option(parser)
     options.add_json_option(parser)
     options.add_backend_options(parser)
@@ -43,27 +44,13 @@ def run(args: argparse.Namespace) -> int:
     options.claim_outputs(args, {"-o": args.output}, read)
     options.start_backend(args)
     model = Model(args.checkpoint, weights_only=True)
-    if model.metadata.get("preprocessing", {}).get("kind") == "character":
-        raise ValueError(f"{args.checkpoint} is a language model: see neonish.models.generate")
-    inputs = read_inputs(
-        model.metadata.get("preprocessing") or _no_preprocessing(model, args.checkpoint),
-        args.files,
-        decimal=args.decimal,
-        text_column=args.text_column,
-        encoding=args.encoding,
-        header=args.header,
-    )
+    predictor = Predictor(model, f"the model in {args.checkpoint}")
+    inputs = predictor.inputs(model, list(map(Path, args.files)), data_options.given_options(args))
     options.spare_data(args, inputs)
-    outputs = model.get_outputs(inputs)
-    if not isinstance(outputs, np.ndarray):
-        raise ValueError(f"the model in {args.checkpoint} has several outputs; use it from Python")
-    outputs = outputs.reshape(len(outputs), -1)
-    if len(broken := np.flatnonzero(~np.isfinite(outputs).all(1))):
-        raise ValueError(f"the model's output for {inputs.names[broken[0]]} is not finite")
-    classes = _classes(model, outputs)
-    if classes is None and (args.top > 1 or args.all):
+    found = predictor.prediction(model, inputs)
+    if found.classes is None and (args.top > 1 or args.all):
         raise ValueError(f"--top and --all are for classes, and {args.checkpoint} gives values")
-    records = list(_records(inputs.names, outputs, classes, args.top, args.all))
+    records = list(_class_records(found, args.top, args.all) if found.classes else _records(found))
 
     with redirect_stdout(io.StringIO()) as text:
         if as_json := args.json or (args.output or "").lower().endswith(".json"):
@@ -80,33 +67,24 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _no_preprocessing(model: Model, path: str) -> dict[str, Any]:
-    """A model that was trained on plain arrays has none, and takes its inputs as they are."""
-    if not isinstance(shape := model.in_shape, tuple):
-        raise ValueError(f"the model in {path} is untrained, or has several inputs")
-    return Preprocessing({1: "vector", 2: "sequence"}.get(len(shape), "volume"), shape).to_json()
+def _records(found: Prediction) -> Iterator[dict[str, Any]]:
+    """One for each sample, or for each step of a forecast."""
+    rows = found.values.reshape(len(found) if found.times is None else found.times.size, -1)
+    keys = [f"output{_nth(i)}" for i in range(rows.shape[1])]
+    if found.targets and len(keys) > 1 and {"file", "time"}.isdisjoint(found.targets):
+        keys = found.targets
+    for number, row in enumerate(rows):
+        record: dict[str, Any] = {"file": found.names[number * len(found) // len(rows)]}
+        if found.times is not None:
+            time = found.times.flat[number]
+            record["time"] = str(time) if isinstance(time, np.datetime64) else float(time)
+        yield record | dict(zip(keys, map(_short, row), strict=True))
 
 
-def _classes(model: Model, outputs: np.ndarray) -> list[str] | None:
-    """Their names, their numbers if the outputs are evidently probabilities, or else None."""
-    count = outputs.shape[1]
-    if "classes" not in model.metadata:
-        is_distribution = count > 1 and outputs.min() >= 0 and np.allclose(outputs.sum(1), 1, 1e-3)
-        return [str(number) for number in range(count)] if is_distribution else None
-    names = model.metadata["classes"]
-    if names and len(names) != count:
-        raise ValueError(f"the checkpoint names {len(names)} classes for its {count} outputs")
-    return [str(name) for name in names] if names else None
-
-
-def _records(
-    names: list[str], outputs: np.ndarray, classes: list[str] | None, top: int, everything: bool
-) -> Iterator[dict[str, Any]]:
-    for name, row in zip(names, outputs, strict=True):
+def _class_records(found: Prediction, top: int, everything: bool) -> Iterator[dict[str, Any]]:
+    classes = found.classes or []
+    for name, row in zip(found.names, found.probabilities, strict=True):
         record: dict[str, Any] = {"file": name}
-        if classes is None:
-            yield record | {f"output{_nth(i)}": _short(value) for i, value in enumerate(row)}
-            continue
         for rank, best in enumerate(np.argsort(-row, kind="stable")[:top]):
             record[f"label{_nth(rank)}"] = classes[best]
             record[f"probability{_nth(rank)}"] = _short(row[best])

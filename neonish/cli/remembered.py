@@ -8,8 +8,8 @@ from dataclasses import fields
 from typing import Any
 
 from neonish.cli import model_source
-from neonish.cli.recipes import Recipe
 from neonish.data.catalog import CATALOG
+from neonish.models.recipes import Recipe
 from neonish.outputs import is_same_file, real
 
 RECIPE_FLAGS = tuple(field.name for field in fields(Recipe))

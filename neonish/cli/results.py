@@ -7,9 +7,12 @@ from typing import Any
 import numpy as np
 
 from neonish.data import LoadedData
+from neonish.data.matching import for_inference
 from neonish.models import Model
+from neonish.terminal import printable
 
 TOP_K = (1, 3, 5)
+MOST_LISTED = 32  # more unnamed targets than this, such as pixels, are reported together
 
 
 def evaluate(model: Model, loaded: LoadedData, per_class: bool) -> dict[str, Any]:
@@ -18,13 +21,8 @@ def evaluate(model: Model, loaded: LoadedData, per_class: bool) -> dict[str, Any
     part = "training" if data is loaded.train else data.name
     results: dict[str, Any] = {"part": part, "samples": data.ndata}
     if not loaded.classes:
-        targets = np.concatenate([t for _, t in data.batches()]).astype(np.float64)
-        errors = model.get_outputs(data).ravel() - targets.ravel()
-        results |= {"rmse": np.sqrt(np.mean(errors**2)), "mae": np.mean(np.abs(errors))}
         print(f"On the {data.ndata:,} {part} samples:")
-        print(f"Root mean squared error {results['rmse']:.5g}")
-        print(f"Mean absolute error {results['mae']:.5g}")
-        return results
+        return results | _errors(model, data)
     report = model.classification_report(data)
     if per_class:
         print(f"\n{report}\n")
@@ -33,3 +31,27 @@ def evaluate(model: Model, loaded: LoadedData, per_class: bool) -> dict[str, Any
         print(f"Top-{k} error {report.error(k):.2%}")
     results |= {"accuracy": 1 - report.error()} | {f"top{k}_error": report.error(k) for k in TOP_K}
     return results | {"classes": report.rows()}
+
+
+def _errors(model: Model, data: Any) -> dict[str, Any]:
+    """Print and return each target's errors in its own units. A forecast's are over its horizon."""
+    stored = model.metadata.get("preprocessing") or {}
+    data = for_inference(model, data)
+    targets = np.concatenate([t for _, t in data.batches()]).astype(np.float64)
+    count = targets[0].size if targets[0].size <= MOST_LISTED else 1
+    names = stored.get("labels") or [f"target {number + 1}" for number in range(count)]
+    errors = (model.get_outputs(data).ravel() - targets.ravel()).reshape(-1, len(names))
+    rmse, mae = np.sqrt(np.mean(errors**2, axis=0)), np.mean(np.abs(errors), axis=0)
+    rows = [{"name": n, "rmse": r, "mae": m} for n, r, m in zip(names, rmse, mae, strict=True)]
+    if stored.get("series"):
+        last = np.concatenate([x[:, -1:, : len(names)] for x, _ in data.batches()])
+        last = last * stored["std"][: len(names)] + stored["mean"][: len(names)]
+        naive = np.sqrt(np.mean((targets.reshape(len(last), -1, len(names)) - last) ** 2, (0, 1)))
+        rows = [row | {"naive_rmse": error} for row, error in zip(rows, naive, strict=True)]
+    for row in rows:
+        of = f" of {printable(row['name'])}" * (len(rows) > 1)
+        print(f"Root mean squared error{of} {row['rmse']:.5g}")
+        if "naive_rmse" in row:
+            print(f"Repeating the last value gives {row['naive_rmse']:.5g}")
+        print(f"Mean absolute error{of} {row['mae']:.5g}")
+    return {"rmse": np.sqrt(np.mean(errors**2)), "mae": np.mean(np.abs(errors)), "targets": rows}

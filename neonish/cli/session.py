@@ -9,16 +9,16 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from neonish.backends import Backend
-from neonish.cli import data_options, model_source, options, recipes, remembered, run_files
+from neonish.cli import data_options, model_source, options, remembered, run_files
 from neonish.cli.characters import load_characters
-from neonish.cli.recipes import Recipe
 from neonish.cli.remembered import RECIPE_FLAGS
 from neonish.core.workers import world
 from neonish.data import LoadedData, as_iterator, load
 from neonish.distributed import sync_batch_norm
 from neonish.formats.checkpoint import stored_graph
 from neonish.layers import GeneralizedCost
-from neonish.models import Model, finetune, freeze, pretrained
+from neonish.models import Model, finetune, freeze, pretrained, recipes
+from neonish.models.recipes import Recipe
 from neonish.models.workloads import WORKLOADS, find_workload
 from neonish.optimizers import Optimizer
 from neonish.training.position import identify, is_other_data
@@ -107,6 +107,8 @@ def prepare(args: argparse.Namespace) -> Session:
         optimizer = recipe.make_optimizer(steps)
         vars(args).update(asdict(recipe))
         _recount_steps(model, optimizer, data, args.accumulate)
+    if recipes.is_tabular(data) and data.validation and not (source or "epochs" in asked):
+        _stop_early(args)
     if source and 0 < args.epochs <= model.epoch_index:
         _require_nothing_asked(args, model, is_other, bool(asked), source)
 
@@ -133,6 +135,12 @@ def load_data(
     )
     options.spare_data(args, data.train)
     return data
+
+
+def _stop_early(args: argparse.Namespace) -> None:
+    """Unless the user has chosen the epochs, the checkpoints to keep, or not to validate."""
+    if args.eval_freq != 0 and args.history == 1:
+        args.keep_best, args.patience = True, args.patience or recipes.PATIENCE
 
 
 def _starts_anew(

@@ -28,12 +28,12 @@ from typing import Any
 from neonish import callbacks as stock
 from neonish.callbacks import files
 from neonish.cli import data_options, model_source, options, run_files
-from neonish.cli.recipes import OPTIMIZERS, SCHEDULES
 from neonish.cli.results import evaluate
 from neonish.cli.session import Session, prepare
 from neonish.core.workers import world
 from neonish.distributed import launch
 from neonish.models import Model
+from neonish.models.recipes import OPTIMIZERS, SCHEDULES
 from neonish.models.workloads import WORKLOADS
 from neonish.outputs import claim_together
 from neonish.training.position import identify
@@ -176,6 +176,10 @@ def _announce(args: argparse.Namespace, session: Session) -> None:
         size += f", of which {summary.trainable:,} train"
     recipe = session.recipe.flags(session.steps) if session.recipe else session.optimizer
     extras = f" -z {args.batch_size} -r {args.rng_seed}"
+    if args.patience:
+        extras += f" --patience {args.patience}"
+    if args.keep_best:
+        extras += " --keep-best"
     if args.accumulate > 1:
         extras += f" --accumulate {args.accumulate}"
     if augment := model.metadata["run"]["data_options"].get("augment"):

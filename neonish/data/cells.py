@@ -3,10 +3,16 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
 
 from neonish.data.decode import SUFFIXES as IMAGE_SUFFIXES
 
-_MISSING = frozenset(("", "-", "?", "na", "n/a", "nan", "null", "#n/a"))
+_MISSING = frozenset(("", "-", "?", "na", "n/a", "nan", "null", "#n/a", "<na>"))
+#: The spellings of false and true.
+BOOLEANS = (("false", "true"), ("no", "yes"), ("f", "t"), ("n", "y"))
 _NUMBERLIKE = re.compile(r"[-+\u2212]?(?=[.,]?\d)[\d.,' \u2019]+([eE][-+]?\d+)?")
 #: For each decimal mark, a whole number with it. The other mark may group thousands.
 _NUMBERS = {
@@ -18,6 +24,28 @@ _NUMBERS = {
 }
 _CURRENCY = r"[A-Z]{0,2}[$£¥\u20a0-\u20bf]|USD|EUR|GBP|CHF|JPY|CNY|INR|CAD|AUD|zł|Kč|kr\.?"
 _AMOUNT = re.compile(rf"([-+\u2212]?)(?:({_CURRENCY}) ?(.+)|(.{{1,40}}?) ?(%|{_CURRENCY}))")
+
+
+class Numbers(Sequence[str]):
+    """A frame's column of numbers. It is spelled out only for what asks for its cells."""
+
+    def __init__(self, values: np.ndarray) -> None:
+        self.values = values
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def __getitem__(self, rows: Any) -> Any:
+        found = self.values[rows]
+        return Numbers(found) if found.ndim else number_cell(found.item())
+
+    def __iter__(self) -> Iterator[str]:
+        return map(number_cell, self.values.tolist())
+
+
+def number_cell(value: float) -> str:
+    """7.0 is `7`, as the class or category that it was before a NaN made its column floats."""
+    return repr(value).removesuffix(".0") if value == value else ""
 
 
 def is_missing(cell: str) -> bool:

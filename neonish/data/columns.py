@@ -1,4 +1,4 @@
-"""What a table's columns mean: features, a text, or image files, and their label."""
+"""What a table's columns mean: features, a text, image files or a series, and their labels."""
 
 from __future__ import annotations
 
@@ -12,13 +12,20 @@ from typing import Any
 
 import numpy as np
 
-from neonish.data.features import choose_inputs, is_prose, text_column
+from neonish.data.features import (
+    choose_covariates,
+    choose_inputs,
+    is_prose,
+    named_like_ids,
+    text_column,
+)
 from neonish.data.files import warn
 from neonish.data.labels import MANY_CLASSES
 from neonish.data.layout import LABEL_NAMES
 from neonish.data.options import Options
 from neonish.data.pictures import PictureFiles
-from neonish.data.source import Heading, NoLabels, Part, Source, only
+from neonish.data.series import step_in_words, training_windows
+from neonish.data.source import Heading, NoLabels, Part, Source, Windowing, only
 from neonish.data.tables import Table, read_table
 
 _BOX_NAMES = [
@@ -36,20 +43,26 @@ SIGN_DEFAULTS = {"fallback_size": 48, "standardize": "image"}
 
 
 def read_columns(
-    path: Path, options: Options, images: Path | None = None, like: Heading | None = None
+    given: Path | Table, options: Options, images: Path | None = None, like: Heading | None = None
 ) -> Source:
     """A table as a data set. `images` is where its files are, if not beside it.
 
     With `like`, the heading of the training table, the columns keep the roles that they had there.
     """
-    table = read_table(path, options, like)
-    like = like or Heading()
+    if isinstance(given, Table):
+        table = given.read_with(options, like)
+    else:
+        table = read_table(given, options, like)
+    path, like = table.path, like or Heading()
+    table.categorical |= {table.find(name) for name in options.categorical if not like.inputs}
     skipped = {table.find(name) for name in options.ignore if not like.names or _has(table, name)}
     if table.has_header and not table.names[0] and 0 not in skipped:
         if not like.names:
             warn(f"{path}: the first column has no name, so it was left out as row numbers")
         skipped.add(0)
     named = [table.find(name) for name in options.features] if not like.inputs else []
+    if windowing := _windowing(table, options, like):
+        return _read_series(table, options, like, windowing, skipped, named)
     files = None if named or like.inputs or options.text_column else picture_column(table)
     groups = None
     if options.group and (_has(table, options.group) or not (files is not None or like.names)):
@@ -58,27 +71,31 @@ def read_columns(
     text = table.find(options.text_column) if options.text_column else None
     taken = {*skipped, *named, *(box_columns(table) if files is not None else ()), files, text}
     free = [i for i in range(len(table.names)) if i not in taken]
-    label = _label_column(table, free, options.label, like)
-    free = [i for i in free if i != label]
-    labels = _labels(table, label, bool(options.regression))
+    chosen = _label_columns(table, free, options, like)
+    free = [i for i in free if i not in chosen]
+    regression = _has_real_targets(table, chosen, options, like)
+    values = {i: table.numbers(i) if regression else _classes(table, i) for i in chosen}
+    labels = np.stack(list(values.values()), 1) if regression else values[chosen[0]]
     features: list[int] = []
     if like.features and text is None:
         features = [table.require(name) for name in like.features]
     elif like.text and text is None:
         text = trained_text_column(table, free, like)
     elif files is None and text is None:
-        text, features = choose_inputs(table, named or free, label, labels, screen=not named)
-    if label in (*features, text):
-        raise ValueError(f"{path}: column {table.names[label]!r} cannot be both input and label")
+        text, features = choose_inputs(table, named or free, values, screen=not named)
+        table.categorical |= named_like_ids(table, features)
+    if both := [table.names[i] for i in chosen if i in (*features, text)]:
+        raise ValueError(f"{path}: column {both[0]!r} cannot be both input and label")
     heading = Heading(
         table.names,
-        table.names[label],
+        [table.names[i] for i in chosen],
         [table.names[i] for i in features],
         None if text is None else table.names[text],
         table.has_header,
         table.decimal_mark if files is None and text is None else options.decimal,
+        regression,
     )
-    source = Source({}, note=f"labels from column {heading.label!r}", heading=heading)
+    source = Source({}, note=f"labels from {_listed(heading.labels)}", heading=heading)
     inputs: Any
     if text is not None:
         inputs, source.note = table.texts(text), f"text from column {heading.text!r}, {source.note}"
@@ -92,6 +109,62 @@ def read_columns(
         raise ValueError(f"{path} has no column of features beside its labels")
     source.parts["train"] = Part(inputs, labels, groups)
     return source
+
+
+def _listed(names: Sequence[str]) -> str:
+    return f"column{'s' * (len(names) > 1)} {', '.join(map(repr, names))}"
+
+
+def _windowing(table: Table, options: Options, like: Heading) -> Windowing | None:
+    if trained := like.windowing:
+        for name in ("window", "horizon"):
+            if getattr(options, name) not in (None, size := getattr(trained, name)):
+                raise ValueError(f"the model has a {name} of {size}, which cannot be changed")
+        return trained
+    if not (options.time or options.window or options.horizon):
+        return None
+    if like.inputs:
+        raise ValueError("time, window and horizon are for series, and the model has none")
+    if not (options.time and options.window):
+        raise ValueError("a series needs its column of times, --time, and a --window of steps")
+    time = table.names[table.find(options.time)]
+    group = options.group and table.names[table.find(options.group)]
+    return Windowing(time, int(options.window), int(options.horizon or 1), group)
+
+
+def _read_series(
+    table: Table,
+    options: Options,
+    like: Heading,
+    windowing: Windowing,
+    skipped: set[int],
+    named: list[int],
+) -> Source:
+    """The features of a step are the labels, the other columns, and the calendar of its time."""
+    if options.regression is False or options.text_column:
+        raise ValueError("a series is forecast from numbers: it has no classes and no text")
+    if like.windowing:
+        labels, features = like.labels, [table.require(name) for name in like.features]
+    else:
+        time = table.require(windowing.time)
+        taken = {*skipped, time, windowing.group and table.require(windowing.group)}
+        free = [i for i in range(len(table.names)) if i not in taken]
+        chosen = _label_columns(table, [i for i in free if i not in named], options, like)
+        if taken.intersection(chosen):
+            raise ValueError(f"{table.path}: a column of labels is the time, the group or ignored")
+        others = [i for i in named or free if i not in (*chosen, time)]
+        others = others if named else choose_covariates(table, others)
+        table.categorical |= named_like_ids(table, others)
+        labels, features = [table.names[i] for i in chosen], [*chosen, *others, time]
+    series, targets = training_windows(replace(table, features=features), len(labels), windowing)
+    if series.windowing.unit == "number" and not like.windowing:
+        series.table.features = features = features[:-1]
+    inputs = [table.names[i] for i in features]
+    heading = Heading(
+        table.names, labels, inputs, None, table.has_header, table.decimal_mark, True
+    )._replace(windowing=series.windowing)
+    note = f"{_listed(labels)}, {windowing.horizon} x {step_in_words(series.windowing)} ahead"
+    return Source({"train": Part(series, targets)}, note=note, heading=heading)
 
 
 def trained_text_column(table: Table, free: Sequence[int], like: Heading) -> int:
@@ -112,18 +185,27 @@ def _has(table: Table, name: str | int) -> bool:
     return table.lookup(str(name)) is not None or str(name).isdecimal()
 
 
+def _label_columns(table: Table, free: list[int], options: Options, like: Heading) -> list[int]:
+    if len(several := like.labels or options.labels) < 2:
+        return [_label_column(table, free, next(iter(options.labels), None), like)]
+    if like.labels and (lost := [name for name in several if table.lookup(name) is None]):
+        raise NoLabels(f"{table.path} has no column {lost[0]!r}; name its labels with --label")
+    return list(dict.fromkeys(map(table.find, several)))
+
+
 def _label_column(table: Table, free: list[int], name: str | None, like: Heading) -> int:
     """The training table's, or one that replaces it. Never another of that table's columns."""
-    if like.label is None:
+    if not like.labels:
         return _own_label_column(table, free, name)
     is_narrower = len(table.names) < len(like.names)
-    if (found := table.lookup(like.label)) is not None and (table.has_header or not is_narrower):
+    found = table.lookup(like.labels[0])
+    if found is not None and (table.has_header or not is_narrower):
         return found
     if table.named(LABEL_NAMES) is not None or not is_narrower:
         found = _own_label_column(table, free, name if name and _has(table, name) else None)
         if table.names[found].casefold() not in map(str.casefold, like.names):
             return found
-    raise NoLabels(f"{table.path} has no column {like.label!r}; name its labels with --label")
+    raise NoLabels(f"{table.path} has no column {like.labels[0]!r}; name its labels with --label")
 
 
 def _own_label_column(table: Table, free: list[int], name: str | None) -> int:
@@ -139,11 +221,22 @@ def _own_label_column(table: Table, free: list[int], name: str | None) -> int:
     return last
 
 
-def _labels(table: Table, column: int, regression: bool) -> Any:
-    if regression:
-        return table.numbers(column)
+def _has_real_targets(table: Table, labels: list[int], options: Options, like: Heading) -> bool:
+    """Several labels are, and so is a column of fractions that the user has named."""
+    if len(labels) > 1 and options.regression is False:
+        raise ValueError(f"{table.path}: several columns of labels must be real-valued targets")
+    if options.regression is not None or like.inputs:
+        return bool(options.regression or like.regression)
+    if len(labels) > 1 or not options.labels or table.kind(labels[0]) != "number":
+        return len(labels) > 1
+    if table.unit(labels[0]) and table.distinct(labels[0]) <= MANY_CLASSES:
+        return False
+    return bool(np.any(table.numbers(labels[0]) % 1))
+
+
+def _classes(table: Table, column: int) -> list[str]:
     cells = table.texts(column)
-    if not table.is_numeric(column) or all(cell.isdecimal() for cell in set(cells)):
+    if table.kind(column) != "number" or all(cell.isdecimal() for cell in set(cells)):
         return cells
     if table.unit(column) and len(set(cells)) <= MANY_CLASSES:  # such as rates of 7% and 19%
         return cells

@@ -1,27 +1,24 @@
-"""Which columns of a table are a model's input, and how they become numbers."""
+"""Which columns of a table are a model's input."""
 
 from __future__ import annotations
 
 import itertools
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
 
-from neonish.data import limits
-from neonish.data.array_files import MappedRows
 from neonish.data.delimited import SAMPLE_ROWS
-from neonish.data.files import some, warn, warn_of_lookalikes
+from neonish.data.files import some, warn
 from neonish.data.layout import TEXT_NAMES
-from neonish.data.rows import Rows
 from neonish.data.source import only, words
 from neonish.data.tables import Table
 
-MAX_CATEGORIES = 100
+FEW_CATEGORIES = 100  # more different cells in a column that is named like a text are a text
 PROSE_WORDS = 4  # a column with at least so many in a cell, on average, is a text
-OTHER = ""  # the category that stands for the rare ones; no cell is empty
 LEAST_EVIDENCE = 20  # in fewer rows, a column can follow the labels by chance
 
 _ID = re.compile(r"(.*[\W_])?(?i:id|uuid|guid)|.*[a-z\d]I[dD]|(?i:id)[\W_].*|(?i:(row|user)id)")
@@ -33,14 +30,15 @@ _ROW_NUMBER = re.compile(
 
 
 def choose_inputs(
-    table: Table, free: list[int], label: int, labels: Any, screen: bool = True
+    table: Table, free: list[int], labels: dict[int, Any], screen: bool = True
 ) -> tuple[int | None, list[int]]:
     """Of the `free` columns, the one that holds a text, or else None and the features.
 
     Args:
+        labels: the values in each column of labels.
         screen: leave out the columns that would give the labels away.
     """
-    leaks = _leaks(table, free, label, labels) if screen else {}
+    leaks = _left_out(table, free, labels) if screen else {}
     kept = [column for column in free if column not in leaks]
     text = text_column(table, kept)
     others = [column for column in kept if column != text]
@@ -56,44 +54,76 @@ def choose_inputs(
             )
     if text is not None:
         leaks |= dict.fromkeys(others, "neither numbers nor categories that vary")
-    if leaks:
-        found = some([f"{table.names[i]!r} ({why})" for i, why in sorted(leaks.items())], 20)
-        warn(f"{table.path}: left out {found}; --features names the columns to use")
+    _warn_of(table, leaks)
     return text, kept if text is None else []
 
 
+def choose_covariates(table: Table, free: list[int]) -> list[int]:
+    """For a series. A window holds only the past, so no column can give its targets away."""
+    _warn_of(table, unusable := _left_out(table, free, {}))
+    return [column for column in free if column not in unusable]
+
+
+def named_like_ids(table: Table, features: Sequence[int]) -> set[int]:
+    """Those whose values recur, as the numbers of shops do. They name things and measure none."""
+    named = (column for column in features if _ID.fullmatch(table.names[column]))
+    return {column for column in named if 2 * table.distinct(column) <= len(table)}
+
+
+def _warn_of(table: Table, left_out: dict[int, str]) -> None:
+    if left_out:
+        found = some([f"{table.names[i]!r} ({why})" for i, why in sorted(left_out.items())], 20)
+        warn(f"{table.path}: left out {found}; --features names the columns to use")
+
+
+def _left_out(table: Table, free: list[int], labels: dict[int, Any]) -> dict[int, str]:
+    """The columns that say nothing about a row, or only its label, each with the reason."""
+    rows = cache(lambda: len(set(zip(*table.columns, strict=True))))  # copies share their id
+    found = {column: "ids" for column in free if _is_id(table, column, rows)}
+    found |= {column: "no values" for column in free if table.is_empty(column)}
+    others = [column for column in free if column not in found]
+    for label, values in labels.items() if len(table) >= LEAST_EVIDENCE else ():
+        leaks = _leaks(table, others, label, values)
+        # With nothing else to learn from, only a name can show that a column is not meant as input.
+        found |= leaks if len(leaks) < len(others) else {}
+    return found
+
+
 def _leaks(table: Table, free: list[int], label: int, labels: Any) -> dict[int, str]:
-    """The columns that tell a row's label without describing the row, each with the reason."""
     values = labels.tolist() if isinstance(labels, np.ndarray) else labels
     kinds = len(set(values))
     changes = sum(a != b for a, b in itertools.pairwise(values))
     is_sorted = changes < 2 * kinds <= len(values) // 2 or values == sorted(values)
-    rows = len(set(zip(*table.columns, strict=True)))  # copies of a row share its id
     found = {}
     for column in free:
-        name, cells = table.names[column], table.columns[column]
-        if _is_id(name, cells, rows):
-            found[column] = "ids"
-        elif len(cells) < LEAST_EVIDENCE:
-            continue
-        elif _counts_rows(cells) and is_sorted:
+        if _counts_rows(table.columns[column]) and is_sorted:
             found[column] = "row numbers"
         elif _restates(table, column, label, labels, kinds):
             found[column] = f"the labels of {table.names[label]!r} under another name"
-    # With nothing else to learn from, only a name can show that a column is not meant as input.
-    return found if len(found) < len(free) else {i: s for i, s in found.items() if s == "ids"}
+        elif _ID.fullmatch(table.names[column]) and _settles(table, column, values):
+            found[column] = "ids with one label each"
+    return found
 
 
-def _is_id(name: str, cells: Sequence[str], rows: int) -> bool:
-    is_called_id = _ID.fullmatch(name)
-    if not (is_called_id or _ROW_NUMBER.fullmatch(name)):
+def _settles(table: Table, column: int, labels: list[Any]) -> bool:
+    """Such as patients with several visits: a model would learn them by heart."""
+    count = table.distinct(column)
+    return (
+        count > LEAST_EVIDENCE
+        and len(set(zip(table.columns[column], labels, strict=True))) == count
+    )
+
+
+def _is_id(table: Table, column: int, rows: Callable[[], int]) -> bool:
+    is_called_id = _ID.fullmatch(name := table.names[column])
+    if not (is_called_id or _ROW_NUMBER.fullmatch(name)) or column in table.categorical:
         return False
-    distinct = set(cells)
-    if is_called_id:  # a few ids, of shops say, are categories
-        return len(distinct) > min(MAX_CATEGORIES, rows // 2)
+    if is_called_id:  # ids that recur, of shops say, are categories
+        return table.distinct(column) > rows() // 2
+    distinct = set(table.columns[column])
     is_measured = any(re.fullmatch(r"-?\d*[.,]\d*[1-9]\d*", cell[:40]) for cell in distinct)
     is_worded = any(" " in cell for cell in distinct)
-    return 10 * len(distinct) > 9 * rows and not is_measured and not is_worded
+    return 10 * len(distinct) > 9 * rows() and not is_measured and not is_worded
 
 
 def _counts_rows(cells: Sequence[str]) -> bool:
@@ -106,23 +136,26 @@ def _restates(table: Table, column: int, label: int, labels: Any, kinds: int) ->
     """Classes: one value for each. Real targets: the same, or scaled under a similar name."""
     cells = table.columns[column]
     if not isinstance(labels, np.ndarray):
-        is_as_varied = 2 * kinds <= len(cells) and len(set(cells)) == kinds
+        is_as_varied = 2 * kinds <= len(cells) and table.distinct(column) == kinds
         return is_as_varied and len(set(zip(cells, labels, strict=True))) == kinds
-    if cells == table.columns[label]:
+    if all(a == b for a, b in zip(cells, table.columns[label], strict=True)):
         return True
     is_related = set(words(table.names[column])) & set(words(table.names[label]))
-    if not is_related or not table.is_numeric(column) or min(kinds, len(set(cells))) < 2:
+    if not is_related or table.kind(column) != "number":
         return False
-    return bool(abs(np.corrcoef(table.numbers(column), labels)[0, 1]) > 1 - 1e-6)
+    values = table.numbers(column, gaps=True)
+    pairs = np.stack([values, labels])[:, ~np.isnan(values)]
+    varies = pairs.shape[1] >= LEAST_EVIDENCE and np.ptp(pairs, axis=1).all()
+    return bool(varies and abs(np.corrcoef(pairs)[0, 1]) > 1 - 1e-6)
 
 
 def _is_feature(table: Table, column: int) -> bool:
-    varies = len(set(table.columns[column])) > 1
-    return varies and (table.is_numeric(column) or _has_categories(table, column))
+    varies = table.distinct(column) > 1
+    return varies and (table.kind(column) != "category" or _has_categories(table, column))
 
 
 def _has_categories(table: Table, column: int) -> bool:
-    return len(set(table.columns[column])) <= max(2, min(MAX_CATEGORIES, len(table) // 2))
+    return table.distinct(column) <= max(2, min(FEW_CATEGORIES, len(table) // 2))
 
 
 def is_prose(table: Table, column: int) -> bool:
@@ -130,82 +163,16 @@ def is_prose(table: Table, column: int) -> bool:
     cells = table.columns[column][:SAMPLE_ROWS]
     counts = Counter(cells)
     is_varied = 2 * len(counts) > len(cells) or 2 * list(counts.values()).count(1) > len(counts)
-    return is_varied and sum(len(cell.split()) for cell in counts) >= PROSE_WORDS * len(counts)
+    is_long = sum(len(cell.split()) for cell in counts) >= PROSE_WORDS * len(counts)
+    return is_varied and is_long and table.kind(column) != "date"
 
 
 def text_column(table: Table, free: Sequence[int]) -> int | None:
     """The one that is named like a text, or else that holds sentences."""
+    free = [i for i in free if i not in table.categorical]
     named = [i for i in free if "_".join(words(table.names[i])) in TEXT_NAMES]
     found = [i for i in named if not table.is_numeric(i)]
     if not found or all(_has_categories(table, i) for i in found):
         found = [i for i in free if is_prose(table, i)] or found
     name = only([table.names[i] for i in found], f"{table.path}: choose one with --text-column")
     return None if name is None else table.require(name)
-
-
-def find_categories(table: Table) -> list[list[str] | None]:
-    """For each feature None if it holds numbers, and otherwise the words that it holds.
-
-    A word of one row teaches nothing, and may be a name or a card number: those become `OTHER`.
-    """
-    found: list[list[str] | None] = []
-    rows = None
-    for column in table.features:
-        kinds = None if table.is_numeric(column) else sorted(set(table.texts(column)))
-        where = f"{table.path}, column {table.names[column]!r}"
-        if kinds and not _has_categories(table, column):
-            raise ValueError(
-                f"{where} holds neither numbers nor a few categories, but {some(kinds)}; give it "
-                "to --label, --text-column or --ignore"
-            )
-        warn_of_lookalikes(where, kinds or (), "categories")
-        if kinds:
-            rows, cells = rows or _observations(table), table.texts(column)
-            counts = Counter(cells[row] for row in rows)
-            common = [kind for kind in kinds if counts[kind] > 1]
-            kinds = kinds if common == kinds else [*common, OTHER]
-        found.append(kinds)
-    return found
-
-
-def _observations(table: Table) -> Sequence[int]:
-    """The rows. Where most are different, those that are equal are copies and count once."""
-    different = {cells: row for row, cells in enumerate(zip(*table.columns, strict=True))}
-    return list(different.values()) if 2 * len(different) > len(table) else range(len(table))
-
-
-def encode_features(
-    table: Table, categories: Sequence[Sequence[str] | None], units: Sequence[str] | None
-) -> Rows:
-    """(rows, features) from the table's features. A column of categories becomes one for each."""
-    codes = np.empty((len(table), len(categories)))
-    for position, (column, kinds) in enumerate(zip(table.features, categories, strict=True)):
-        if kinds is None:
-            codes[:, position] = table.numbers(column, units[position] if units else "")
-        else:
-            codes[:, position] = _category_numbers(table, column, kinds)
-    if not any(categories):
-        return codes
-    widths = np.array([len(kinds or "1") for kinds in categories])
-    starts, is_category = np.cumsum(widths) - widths, np.array([bool(c) for c in categories])
-
-    def one_hot(rows: np.ndarray) -> np.ndarray:
-        wide = np.zeros((len(rows), widths.sum()))
-        wide[:, starts[~is_category]] = rows[:, ~is_category]
-        np.put_along_axis(wide, starts[is_category] + rows[:, is_category].astype(int), 1, axis=1)
-        return wide
-
-    is_small = len(codes) * widths.sum() * codes.itemsize <= limits.CACHED_BYTES
-    return one_hot(codes) if is_small else MappedRows(codes, one_hot)
-
-
-def _category_numbers(table: Table, column: int, kinds: Sequence[str]) -> list[int]:
-    cells, numbers = table.texts(column), {kind: number for number, kind in enumerate(kinds)}
-    found = [numbers.get(cell, numbers.get(OTHER, -1)) for cell in cells]
-    if -1 in found:
-        row = found.index(-1)
-        raise ValueError(
-            f"{table.place(row, column)}: {cells[row]!r} is none of the categories of the "
-            f"training data, {some(kinds, 8)}"
-        )
-    return found

@@ -2,31 +2,51 @@
 
 from __future__ import annotations
 
+import io
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from neonish.data import columns, records
 from neonish.data.array_files import as_samples, is_array_file, read_arrays
-from neonish.data.files import entries, files_under, some, warn
+from neonish.data.decode import Picture
+from neonish.data.files import decode_text, entries, files_under, some, tidy, warn
 from neonish.data.folders import is_picture, is_table, is_text, read_document, read_lines
+from neonish.data.frames import frame_table, is_frame, is_named_row
 from neonish.data.iterator import Batch, DataIterator
 from neonish.data.layout import LABEL_NAMES
 from neonish.data.options import Options
 from neonish.data.origin import Origin
-from neonish.data.pictures import PictureFiles
+from neonish.data.pictures import PictureFiles, Pictures
 from neonish.data.preprocessing import Preprocessing
 from neonish.data.rows import RowIterator, Rows
-from neonish.data.tables import Table, frame_table, is_frame, read_table
+from neonish.data.series import Series, latest_windows
+from neonish.data.tables import Table, read_table
 
 LIST_LEVELS = 3  # how many folders above an image a list with its box is looked for
 
 _Piece = tuple[Any, list[str]]  # inputs, and a name for each sample
+_NO_OPTIONS = Options()
+_BYTES = (bytes, bytearray, memoryview)
+_UPLOAD = Path("the table")
+_PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA")
+
+
+@dataclass
+class _InMemory(Pictures):
+    pictures: list[Picture]
+
+    def __len__(self) -> int:
+        return len(self.pictures)
+
+    def encoded(self, rows: np.ndarray) -> list[Picture]:
+        return [self.pictures[row] for row in rows.tolist()]
 
 
 class Inputs(DataIterator):
@@ -34,6 +54,7 @@ class Inputs(DataIterator):
 
     _origin: Origin
     _files: Sequence[str] = ()  # the images among the samples
+    _times: np.ndarray | None = None  # of series: those that each sample forecasts
 
     def __init__(self, pieces: Sequence[RowIterator], names: list[str]) -> None:
         super().__init__("inputs", pieces[0].batch_size)
@@ -60,35 +81,53 @@ def read_inputs(
     text_column: str | None = None,
     encoding: str | None = None,
     header: bool | None = None,
+    date_order: str | None = None,
+    boxes: bool = True,
 ) -> Inputs:
     """An iterator for `get_outputs`, whose `names` name its samples.
 
     Args:
         preprocessing: of the data that the model was trained on.
         paths: one or more images, folders, lists of images, tables, array files, or text files
-            with a text on each line. Or one array of raw samples, or one DataFrame.
-        decimal, text_column, encoding, header: by default as in the training data.
+            with a text on each line. Or samples in memory, as `Model.predict` takes them.
+        decimal, text_column, encoding, header, date_order: by default as in the training data.
+        boxes: false if the images are already cut to their subjects.
     """
-    plan = Preprocessing.from_json(preprocessing)
     given: dict[str, Any] = {"decimal": decimal, "text_column": text_column, "header": header}
-    options = Options(encoding=encoding or plan.encoding, **given)
+    given |= {"encoding": encoding, "date_order": date_order, "boxes": boxes}
     serving: dict[str, Any] = {"workers": workers, "batch_size": batch_size}
-    files: list[str] = []
-    if is_frame(paths) or (isinstance(paths, np.ndarray) and paths.dtype.kind in "biuf"):
-        samples, how = prepare_in_memory(plan, paths, options)
-        iterators = [RowIterator(samples, **how, **serving)]
-        names = list(map(str, range(samples.shape[0])))
-    else:
-        paths = [paths] if isinstance(paths, (str, os.PathLike)) else list(paths)
-        pieces = _read_paths(paths, plan, options)
-        prepared = [_prepare(plan, inputs, names[0], workers) for inputs, names in pieces]
-        iterators = [RowIterator(samples, **how, **serving) for samples, how in prepared]
-        names = [name for _, names in pieces for name in names]
-        files = [path for x, _ in pieces if isinstance(x, PictureFiles) for path in x.paths]
-    inputs = Inputs(iterators, names)
-    inputs._files = files
-    again = partial(_inputs_like, paths, given | serving | {"encoding": encoding})
+    plan = Preprocessing.from_json(preprocessing)
+    inputs = inputs_for(plan, paths, Options(**given), strings_are_paths=True, **serving)
+    again = partial(_inputs_like, paths, given | serving)
     inputs._origin = Origin({"preprocessing": preprocessing}, again)
+    return inputs
+
+
+def inputs_for(
+    plan: Preprocessing,
+    raw: Any,
+    options: Options = _NO_OPTIONS,
+    strings_are_paths: bool = False,
+    workers: int | None = None,
+    batch_size: int | None = None,
+) -> Inputs:
+    """Whatever `raw` is, as the model's input.
+
+    Args:
+        strings_are_paths: also for a model of texts. Otherwise a user's text never opens a file.
+    """
+    if plan.encoding and not options.encoding:
+        options = replace(options, encoding=plan.encoding)
+    pieces = _pieces(plan, raw, options, strings_are_paths or plan.kind != "text")
+    iterators = []
+    for given, names in pieces:
+        where = "the array" if isinstance(given, np.ndarray) and names[0] == "0" else names[0]
+        samples, how = _prepare(plan, given, where, workers)
+        iterators.append(RowIterator(samples, **how, workers=workers, batch_size=batch_size))
+    inputs = Inputs(iterators, [name for _, names in pieces for name in names])
+    inputs._files = [path for x, _ in pieces if isinstance(x, PictureFiles) for path in x.paths]
+    if times := [x.horizon_times() for x, _ in pieces if isinstance(x, Series)]:
+        inputs._times = np.concatenate(times)
     return inputs
 
 
@@ -96,21 +135,122 @@ def _inputs_like(paths: Any, options: dict[str, Any], known: dict[str, Any]) -> 
     return read_inputs(known["preprocessing"], paths, **options)
 
 
-def prepare_in_memory(
-    plan: Preprocessing, raw: Any, options: Options | None = None
-) -> tuple[Rows, dict[str, Any]]:
+def prepare_in_memory(plan: Preprocessing, raw: Any) -> tuple[Rows, dict[str, Any]]:
     """The samples of a frame or an array, and the keywords with which to serve them."""
-    if not is_frame(raw):
-        return _prepare(plan, as_samples("the samples", raw), "the array")
-    inputs, _ = _from_table(frame_table(raw, plan.heading), plan, options or Options())
-    return _prepare(plan, inputs, "the frame")
+    ((inputs, _),) = _pieces(plan, raw, _NO_OPTIONS, strings_are_paths=False)
+    return _prepare(plan, inputs, "the frame" if is_frame(raw) else "the array")
 
 
 def _prepare(
     plan: Preprocessing, inputs: Any, where: str, workers: int | None = None
 ) -> tuple[Rows, dict[str, Any]]:
-    samples, lengths = plan.rows(inputs, workers, where)
+    samples, lengths = plan.rows(inputs, workers, where, is_new=True)
     return samples, {"lengths": lengths, "transform": plan.transform(inputs, where=where)}
+
+
+def _pieces(
+    plan: Preprocessing, raw: Any, options: Options, strings_are_paths: bool
+) -> list[_Piece]:
+    if plan.columns and is_named_row(raw):
+        raw = raw.to_dict()
+    if is_frame(raw):
+        return [_from_frame(raw, plan, options)]
+    is_array = hasattr(raw, "__array__") and not isinstance(raw, Image.Image)
+    if (
+        is_array
+        and (array := np.asarray(raw)).size
+        and (array.dtype.kind in "biuf" or array.ndim > 1)
+    ):
+        return [_from_array(array, plan, options)]
+    is_one = isinstance(raw, (str, os.PathLike, *_BYTES, Image.Image)) or hasattr(raw, "read")
+    if not is_one and not hasattr(raw, "__iter__"):
+        raise TypeError(f"a sample is an image, a file, a text, a row or an array, not {raw!r:.60}")
+    items = [item.read() if hasattr(item, "read") else item for item in ([raw] if is_one else raw)]
+    if not items:
+        raise ValueError("there are no files or samples to read")
+    if is_frame(items):
+        return [_from_frame(items, plan, options)]
+    paths = (os.PathLike, str) if strings_are_paths else os.PathLike
+    if all(isinstance(item, paths) for item in items):
+        return _read_paths(items, plan, options)
+    names = list(map(str, range(len(items))))
+    if plan.kind == "text":
+        return [([_text(*pair, options) for pair in enumerate(items)], names)]
+    if plan.kind == "image" and any(isinstance(x, (*_BYTES, Image.Image)) for x in items):
+        _require_no_boxes(plan, options, ["images in memory"])
+        return [(_InMemory([_picture(*pair) for pair in enumerate(items)]), names)]
+    if all(isinstance(item, _BYTES) for item in items):
+        texts = (decode_text(bytes(item), _UPLOAD, options.encoding) for item in items)
+        tables = (read_table(_UPLOAD, options, plan.heading, text) for text in texts)
+        return [_from_table(table, plan, options) for table in tables]
+    if plan.kind == "image" and len({np.shape(item) for item in items}) > 1:
+        return [
+            (_from_array(np.asarray(x), plan, options)[0], [str(n)]) for n, x in enumerate(items)
+        ]
+    return [_from_array(np.array(items, object if plan.columns else None), plan, options)]
+
+
+def _text(number: int, item: Any, options: Options) -> str:
+    if isinstance(item, _BYTES):
+        item = decode_text(bytes(item), f"text {number}", options.encoding)
+    if not isinstance(item, str):
+        raise TypeError(f"the model takes texts, and sample {number} is {item!r:.60}")
+    return tidy(item)
+
+
+def _picture(number: int, item: Any) -> Picture:
+    """As a file, so that it is decoded, turned and resized by the code that training used."""
+    if isinstance(item, (str, os.PathLike)):
+        return Picture(os.path.expanduser(item))
+    if isinstance(item, Image.Image):
+        item = _as_file(item)
+    if not isinstance(item, _BYTES):
+        raise TypeError(f"the model takes images, and sample {number} is {item!r:.60}")
+    return Picture(f"number {number}", bytes(item))
+
+
+def _as_file(image: Any) -> bytes:
+    """What is not decoded yet is its own file: training reads a JPEG at a reduced size."""
+    if getattr(image, "tile", None) and image.fp and not image.tell():
+        if hasattr(image.fp, "getvalue"):
+            return image.fp.getvalue()
+        if image.filename:
+            return Path(os.fsdecode(image.filename)).read_bytes()
+    file, image = io.BytesIO(), image.copy()  # saving leaves notes on the object
+    if image.mode in _PNG_MODES:
+        image.save(file, "PNG", compress_level=0, exif=image.info.get("exif"))
+    else:
+        image.save(file, "TIFF", compression="raw", exif=image.getexif())
+    return file.getvalue()
+
+
+def _from_array(x: np.ndarray, plan: Preprocessing, options: Options) -> _Piece:
+    """One sample or several. For a table, rows may have its columns and not only its features."""
+    if plan.columns:
+        x = x[None] if x.ndim == 1 and len(x) == len(plan.columns) else x
+        is_features = x.dtype.kind in "biuf" and x.shape[1:] == plan.shape and np.isfinite(x).all()
+        is_one_to_one = all(column.kind == "number" for column in plan.schema.columns)
+        if x.ndim == 2 and not (is_features and (is_one_to_one or len(plan.columns) != x.shape[1])):
+            return _from_frame(x, plan, options)
+    elif x.shape == plan.shape or (plan.kind == "image" and _is_one_image(x, plan)):
+        x = x[None]
+    samples = as_samples("the samples", x)
+    return samples, list(map(str, range(samples.shape[0])))
+
+
+def _is_one_image(x: np.ndarray, plan: Preprocessing) -> bool:
+    """(H, W), (H, W, C) or (C, H, W). Two axes may also be flat rows, and three grey images."""
+    if x.ndim == 2:
+        return x.shape[1] != np.prod(plan.shape)
+    is_grey_batch = plan.shape[0] == 1 and x.shape[1:] == plan.shape[1:]
+    return x.ndim == 3 and not is_grey_batch and (x.shape[2] in (1, 3) or len(x) == plan.shape[0])
+
+
+def _from_frame(frame: Any, plan: Preprocessing, options: Options) -> _Piece:
+    like = plan.heading
+    table = frame_table(frame, like, like.windowing and like.windowing.time)
+    inputs, names = _from_table(table.read_with(options, like), plan, options)
+    return inputs, [name.removeprefix(f"{table.path}:") for name in names]
 
 
 def _read_paths(paths: Sequence[Any], plan: Preprocessing, options: Options) -> list[_Piece]:
@@ -134,8 +274,6 @@ def _read_paths(paths: Sequence[Any], plan: Preprocessing, options: Options) -> 
         else:
             add(_read_file(path, plan, options))
     add([])
-    if not pieces:
-        raise ValueError("there are no files to read")
     return pieces
 
 
@@ -170,10 +308,12 @@ def _read_file(path: Path, plan: Preprocessing, options: Options) -> list[_Piece
 def _from_table(table: Table, plan: Preprocessing, options: Options) -> _Piece:
     names = [f"{table.path}:{line}" for line in table.lines]
     if plan.columns:
-        # Version 1 calls the columns of a table without a header by their numbers.
-        find = table.find if plan.version == 1 else table.require
-        return replace(table, features=list(map(find, plan.columns))), names
-    label = table.lookup(plan.label) if plan.label else table.named(LABEL_NAMES)
+        table = _with_features(table, plan)
+        if windowing := plan.heading.windowing:
+            series = latest_windows(table, len(plan.labels), windowing)
+            return series, series.names if windowing.group else [str(table.path)]
+        return table, names
+    label = table.lookup(plan.labels[0]) if plan.labels else table.named(LABEL_NAMES)
     free = [i for i in range(len(table.names)) if i != label]
     if plan.kind == "text":
         if options.text_column:
@@ -182,13 +322,38 @@ def _from_table(table: Table, plan: Preprocessing, options: Options) -> _Piece:
     if plan.kind == "image" and (files := columns.picture_column(table)) is not None:
         pictures = columns.listed_pictures(table, files)
         listed = list(pictures.paths)
-        return _with_boxes(listed, plan, options) if pictures.boxes is None else pictures, listed
+        return _with_boxes(
+            listed, plan, options
+        ) if pictures.boxes is None or not options.boxes else pictures, listed
     return replace(table, features=free), names
+
+
+def _with_features(table: Table, plan: Preprocessing) -> Table:
+    """Every input column must be there. Those that the training table did not have are named."""
+    # Version 1 calls the columns of a table without a header by their numbers.
+    find = table.find if plan.version == 1 else table.require
+    like, known = plan.heading, {name.casefold() for name in plan.heading.names}
+    extra = [repr(name) for name in table.names if known and name and name.casefold() not in known]
+    if known and (lost := [repr(name) for name in like.inputs if table.lookup(name) is None]):
+        instead = f"; it has {some(extra, 12)}, which the model does not know" if extra else ""
+        raise ValueError(f"{table.path} has no column {some(lost, 12)}{instead}")
+    if extra:
+        warn(f"{table.path}: the model does not know the column {some(extra, 12)}, and ignores it")
+    return replace(table, features=list(map(find, like.features)))
+
+
+def _require_no_boxes(plan: Preprocessing, options: Options, images: Sequence[str]) -> None:
+    if images and plan.crop_to_box and options.boxes:
+        raise ValueError(
+            f"the model was trained on images cut to a box, and no list nearby has one for "
+            f"{some(images)}; if they are already cut to their subject, give --no-boxes "
+            "(boxes=False)"
+        )
 
 
 def _with_boxes(paths: list[str], plan: Preprocessing, options: Options) -> PictureFiles:
     """A model that saw only what is inside boxes needs them: take them from the lists nearby."""
-    if not plan.crop_to_box:
+    if not (plan.crop_to_box and options.boxes):
         return PictureFiles(paths)
     listed = cache(partial(_boxes_listed_in, options))
     boxes = np.full((len(paths), 4), np.nan)
@@ -197,11 +362,7 @@ def _with_boxes(paths: list[str], plan: Preprocessing, options: Options) -> Pict
             if path in listed(folder):
                 boxes[row] = listed(folder)[path]
                 break
-    if missing := [paths[row] for row in np.flatnonzero(np.isnan(boxes[:, 0]))]:
-        warn(
-            f"the model was trained on images cut to a box, and no list nearby has one for "
-            f"{some(missing)}; the whole image is used"
-        )
+    _require_no_boxes(plan, options, [paths[row] for row in np.flatnonzero(np.isnan(boxes[:, 0]))])
     return PictureFiles(paths, boxes)
 
 

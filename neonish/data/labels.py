@@ -71,7 +71,11 @@ def _distinct(name: str, y: np.ndarray, classes: list[str] | None) -> tuple[list
     """The labels that occur, as text, and for each sample its position among them."""
     if y.dtype.kind not in "biufOSU":
         raise ValueError(f"{name}: labels must be numbers or text, not {y.dtype}")
-    values, codes = np.unique(y, return_inverse=True)
+    if y.dtype.kind == "O":  # sorting a million objects takes seconds
+        positions = {value: number for number, value in enumerate(sorted(set(y)))}
+        values, codes = np.array(list(positions), object), np.array([positions[v] for v in y])
+    else:
+        values, codes = np.unique(y, return_inverse=True)
     if len(values) > limits.MAX_CLASSES:
         raise ValueError(
             f"{name} has {len(values):,} classes; the limit is {limits.MAX_CLASSES:,}, and amounts "
@@ -99,7 +103,7 @@ def _refuse_amounts(name: str, source: Source, y: np.ndarray, found: set[str]) -
     numbers = sorted(map(int, found))
     recur = len(y) >= 2 * len(found)
     is_counted = numbers[0] in (0, 1) and 10 * len(found) >= 9 * numbers[-1]
-    column = source.heading.label if source.heading else None
+    column = source.heading.labels[0] if source.heading else None
     is_called_so = "_".join(words(column or "")) in set(LABEL_NAMES) - {"target"}
     if (is_counted and (recur or is_called_so or not column)) or (is_called_so and recur):
         return

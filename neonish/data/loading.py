@@ -1,4 +1,4 @@
-"""`load`: from a name or a path to iterators that are ready for `fit`."""
+"""`load`: from a name, a path or a DataFrame to iterators that are ready for `fit`."""
 
 from __future__ import annotations
 
@@ -12,17 +12,21 @@ from typing import Any
 import numpy as np
 
 from neonish.data.catalog import CATALOG
+from neonish.data.columns import read_columns
 from neonish.data.download import data_folder
 from neonish.data.files import files_read, note_read, warn
 from neonish.data.folders import read_class_files, read_path
+from neonish.data.frames import frame_table, is_frame
 from neonish.data.labels import encode_labels
 from neonish.data.options import Options
 from neonish.data.origin import Origin
 from neonish.data.pictures import DecodedRows, PictureFiles
-from neonish.data.preprocessing import Preprocessing, fit_scale, fit_shape
+from neonish.data.preprocessing import Preprocessing, fit_scale, fit_shape, fit_targets, id_counts
 from neonish.data.rows import RowIterator
+from neonish.data.series import Series
 from neonish.data.source import PARTS, Heading, Source
 from neonish.data.splitting import Sides, Split, copies_of_training, hold_out
+from neonish.data.tables import Table
 
 PathLike = str | os.PathLike[str]
 #: Sets whose rows never change. They are split by position, as in the published results.
@@ -64,6 +68,11 @@ class LoadedData:
         return len(self.preprocessing["vocabulary"] or ()) or None
 
     @property
+    def id_counts(self) -> list[int]:
+        """For each embedded column, how many ids it has. They are a row's last features."""
+        return id_counts(self.preprocessing)
+
+    @property
     def held_out(self) -> RowIterator | None:
         """The part to report results on."""
         return self.test or self.validation
@@ -82,7 +91,7 @@ class LoadedData:
 
 
 def load(
-    data: PathLike | Sequence[PathLike] = "digits",
+    data: Any = "digits",
     data_dir: PathLike | None = None,
     *,
     batch_size: int | None = None,
@@ -101,7 +110,8 @@ def load(
         (1348, 449, (1, 8, 8))
 
     Args:
-        data: the name of a known set, a path, or a list of text files with one for each class.
+        data: the name of a known set, a path, a list of text files with one for each class, a
+            DataFrame of pandas or polars, a dict of columns, or a list of rows as dicts.
         data_dir: where known sets are looked for, and downloaded to. By default `$NEONISH_DATA`,
             and then the user's cache.
         workers: how many batches are made at once in the background. It never changes them.
@@ -117,17 +127,25 @@ def load(
     chosen = Options.of(options)
     heading = None
     if trained:
-        heading = trained.heading._replace(label=None) if chosen.label else trained.heading
+        heading = (
+            trained.heading._replace(labels=())
+            if chosen.labels and not trained.series
+            else trained.heading
+        )
         trained, chosen = trained.resized(chosen), _with_trained(chosen, trained, known)
+    if is_frame(data):  # a copy, which the user's later changes leave alone
+        time = heading.windowing.time if heading and heading.windowing else chosen.time
+        data = frame_table(data, heading, time)
     name, source = read_source(data, data_dir, chosen, heading)
     chosen = chosen.or_else(source.defaults)
-    names, targets = encode_labels(name, source, known.get("classes"), chosen.regression)
+    regression = bool(source.heading and source.heading.regression) or chosen.regression
+    names, targets = encode_labels(name, source, known.get("classes"), regression)
     selection = {part: (part, np.arange(len(y))) for part, y in targets.items()}
     if name not in CATALOG:
         _leave_out_copies(name, source, selection)
     sides = _hold_out(name, source, targets["train"], chosen, known)
     if sides and sides.is_held.any():
-        selection["train"] = "train", np.flatnonzero(~sides.is_held)
+        selection["train"] = "train", np.flatnonzero(~(sides.is_held | sides.is_unused))
         selection["validation"] = "train", np.flatnonzero(sides.is_held)
     plan = trained or fit_shape(source, selection["train"][1], chosen)
     prepared = {}
@@ -136,6 +154,8 @@ def load(
         prepared[part] = samples.cached() if isinstance(samples, DecodedRows) else samples, lengths
     if not trained:
         plan = fit_scale(plan, prepared["train"][0], selection["train"][1], chosen.standardize)
+        if names is None:
+            plan = fit_targets(plan, targets["train"][selection["train"][1]])
 
     def iterator(role: str) -> Any:
         if role not in selection:
@@ -172,7 +192,8 @@ def load(
         served = getattr(loaded, role)
         record = loaded.metadata if part == "train" else loaded.metadata | {"split": None}
         served._origin = Origin(record, partial(again, role, part), known.get("split"))
-        served._sources = [] if name in CATALOG else np.ravel(anchored).tolist()
+        is_path = name not in CATALOG and not isinstance(data, Table)
+        served._sources = np.ravel(anchored).tolist() if is_path else []
         served._files = source.files
     return loaded
 
@@ -191,8 +212,8 @@ def _with_trained(options: Options, plan: Preprocessing, known: Mapping[str, Any
 
 
 def _anchored(data: Any) -> Any:
-    """A name, or paths that hold from any working directory."""
-    if isinstance(data, str) and data in CATALOG:
+    """A name, a table, or paths that hold from any working directory."""
+    if isinstance(data, Table) or (isinstance(data, str) and data in CATALOG):
         return data
     if isinstance(data, (str, os.PathLike)):
         return os.path.abspath(Path(data).expanduser())
@@ -204,13 +225,16 @@ def _part_like(
 ) -> RowIterator:
     """One role of a `load` again, for a model with the metadata `known`."""
     known = known if part == "train" else known | {"split": None}
-    if (served := getattr(load(data, folder, like=known, **options), role)) is None:
-        raise ValueError(f"the model was trained on all of {data}, so none of it is {role} data")
+    loaded = load(data, folder, like=known, **options)
+    if (served := getattr(loaded, role)) is None:
+        raise ValueError(
+            f"the model was trained on all of {loaded.name}, so none of it is {role} data"
+        )
     return served
 
 
 def read_source(
-    data: PathLike | Sequence[PathLike],
+    data: PathLike | Sequence[PathLike] | Table,
     data_dir: PathLike | None,
     options: Options,
     like: Heading | None = None,
@@ -228,6 +252,8 @@ def _read_named(
 ) -> tuple[str, Source]:
     if isinstance(data, str) and data in CATALOG:
         return data, CATALOG[data](data_folder(data_dir), options)
+    if isinstance(data, Table):
+        return str(data.path), read_columns(data, options, like=like)
     if not isinstance(data, (str, os.PathLike)):
         paths = [Path(path).expanduser() for path in data]
         if len(paths) < 2:
@@ -253,7 +279,7 @@ def _hold_out(
         if share := options.validation:
             warn(f"{name} has its own validation data, so validation={share} is not used")
         return None
-    if options.group and part.groups is None:
+    if options.group and part.groups is None and not isinstance(part.inputs, Series):
         raise ValueError(f"{name} has no column or file names to take the group from")
     earlier = Split.from_json(known["split"]) if known.get("split") else None
     # A model with version 1 of the preprocessing was split by position, and has no record of it.

@@ -16,11 +16,11 @@ import numpy as np
 
 from neonish.data.arrays import ArrayIterator, checked_labels
 from neonish.data.files import some
+from neonish.data.frames import is_frame
 from neonish.data.inputs import Inputs, prepare_in_memory
 from neonish.data.preprocessing import Preprocessing
 from neonish.data.ranges import pixel_range
 from neonish.data.rows import RowIterator
-from neonish.data.tables import is_frame
 
 #: Paths of the machine that trained the model, and checksums of its samples.
 _PRIVATE = ("run", "split")
@@ -41,7 +41,7 @@ def exportable(metadata: Mapping[str, Any]) -> dict[str, Any]:
 
 def for_training(model: Trained, data: Any) -> Any:
     """`data` as `model` must get it. The model takes the record of data that `load` has read."""
-    known = _record(model)
+    known = record_of(model)
     if (origin := getattr(data, "_origin", None)) is None:
         if known:
             return _from_memory(known, data, training=True)
@@ -73,7 +73,7 @@ def _has_new_classes(model: Trained, record: dict[str, Any]) -> bool:
 
 def for_inference(model: Trained, data: Any) -> Any:
     """`data` as `model` must get it, or an error if it evidently is not and cannot be made so."""
-    if not (known := _record(model)):
+    if not (known := record_of(model)):
         if trained := model.metadata.get("pixel_range"):
             _check_pixels(trained, data)
         return data
@@ -107,7 +107,7 @@ def _samples(data: Any) -> Any:
     return x if is_frame(x) else None
 
 
-def _record(model: Trained) -> dict[str, Any] | None:
+def record_of(model: Trained) -> dict[str, Any] | None:
     """A language model's, or a user's own notes under that key, have no version."""
     stored = model.metadata.get("preprocessing")
     return model.metadata if isinstance(stored, dict) and "version" in stored else None
@@ -129,6 +129,8 @@ def _from_memory(known: dict[str, Any], data: Any, training: bool) -> Any:
                 "are prepared, a list of batches [(x, t)]"
             )
         return data
+    if plan.series and y is not None:
+        raise ValueError("a series holds its own targets: pass load(frame, like=model.metadata)")
     samples, options = prepare_in_memory(plan, x)
     classes = known.get("classes")
     targets = None if y is None else _targets(np.asarray(y), classes, samples.shape[0])

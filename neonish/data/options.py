@@ -10,6 +10,7 @@ from typing import Any
 
 from neonish.data import limits
 from neonish.data.augment import Augmentation
+from neonish.data.dates import ORDERS
 from neonish.data.decode import CROP_MODES, INTERPOLATIONS
 from neonish.data.iterator import check_whole
 
@@ -24,11 +25,17 @@ class Options:
     encoding: str | None = None
     # Tables
     header: bool | None = None
-    label: str | None = None
+    label: str | Sequence[str] | None = None
     features: Sequence[str] = ()
     ignore: Sequence[str] = ()
+    categorical: Sequence[str] = ()
     decimal: str | None = None
+    date_order: str | None = None
     regression: bool | None = None
+    # Series
+    time: str | None = None
+    window: int | None = None
+    horizon: int | None = None
     # Images
     image_size: Any = None
     fallback_size: Any = None
@@ -52,19 +59,24 @@ class Options:
         for name, least in (("split_seed", 0), ("max_length", 1), ("vocabulary_size", 3)):
             check_whole(name, getattr(self, name), least)
         choices = {"decimal": (".", ","), "channels": (1, 3), "interpolation": INTERPOLATIONS}
-        for name, allowed in (choices | {"crop_mode": CROP_MODES}).items():
+        for name, allowed in (choices | {"crop_mode": CROP_MODES, "date_order": ORDERS}).items():
             if getattr(self, name) not in (None, *allowed):
                 listed = " or ".join(map(repr, allowed))
                 raise ValueError(f"{name} is {listed}, not {getattr(self, name)!r}")
         for name in ("image_size", "fallback_size"):
             object.__setattr__(self, name, parse_size(getattr(self, name), name))
-        check_whole("frames", self.frames, 1)
-        check_whole("resize", self.resize, 1)
+        for name in ("frames", "resize", "window", "horizon"):
+            check_whole(name, getattr(self, name), 1)
         parse_size(self.resize, "resize")
-        for name in ("features", "ignore"):
+        for name in ("features", "ignore", "categorical"):
             if isinstance(columns := getattr(self, name), str):
                 object.__setattr__(self, name, tuple(columns.split(",")))
         Augmentation.parse(self.augment)
+
+    @property
+    def labels(self) -> list[str]:
+        given = self.label if isinstance(self.label, (list, tuple)) else [self.label]
+        return [str(name) for name in given if name is not None]
 
     @classmethod
     def of(cls, keywords: dict[str, Any]) -> Options:

@@ -5,7 +5,9 @@ from __future__ import annotations
 import copy
 import itertools
 import math
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, replace
+from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -14,12 +16,14 @@ from neonish.data import limits, ranges
 from neonish.data.array_files import MappedRows
 from neonish.data.augment import Augmentation
 from neonish.data.decode import Geometry, peak, probe
-from neonish.data.features import encode_features, find_categories
 from neonish.data.files import warn
 from neonish.data.options import Options
 from neonish.data.pictures import DecodedRows, Pictures, ResizedRows
 from neonish.data.rows import Rows
-from neonish.data.source import Heading, Source
+from neonish.data.schema import UNKNOWN, Column, Schema, fit_schema
+from neonish.data.series import Series
+from neonish.data.source import Heading, Source, Windowing
+from neonish.data.splitting import observations
 from neonish.data.tables import Table
 from neonish.data.transform import IMAGENET, Transform, fit_standardization
 from neonish.data.vocabulary import TokenRows, Vocabulary
@@ -30,6 +34,7 @@ USUAL_SIDE = 64
 LONGEST_USUAL_TEXT = 400  # or four times the mean; a batch with a longer one is made wider
 PROBED_IMAGES = 256
 SAMPLED_VALUES = 1 << 22  # for the mean and deviation
+MOST_TARGETS = 10_000  # more than this, such as the pixels of an image, share one scale
 
 
 @dataclass(frozen=True)
@@ -46,14 +51,17 @@ class Preprocessing:
     crop_to_box: bool = False
     # Tables and text
     columns: list[str] | None = None
-    categories: list[list[str] | None] | None = None
+    categories: list[list[str] | None] | None = None  # in version 1, in place of `holds`
     vocabulary: list[str] | None = None
     # Since version 2. Version 1 also tokenises in its own way, and always cuts texts.
-    units: list[str] | None = None  # of each of `columns`: "%", a currency, or ""
+    holds: list[dict[str, Any]] | None = None  # for each of `columns`, the fields of its `Column`
     cut: bool = False  # texts longer than `shape`
     names: list[str] | None = None  # of all columns of the training table
     has_header: bool = True
-    label: str | None = None
+    labels: list[str] = field(default_factory=list)
+    target_mean: list[float] | None = None  # of real-valued targets
+    target_std: list[float] | None = None
+    series: dict[str, Any] | None = None  # the fields of its `Windowing`
     text_column: str | None = None
     decimal: str | None = None
     encoding: str | None = None
@@ -64,9 +72,9 @@ class Preprocessing:
     version: int = VERSION
 
     def to_json(self) -> dict[str, Any]:
-        stored = vars(self) | {"shape": list(self.shape)}
+        stored = {f.name: getattr(self, f.name) for f in fields(self)} | {"shape": list(self.shape)}
         if self.version == 1:
-            stored = dict(itertools.takewhile(lambda item: item[0] != "units", stored.items()))
+            stored = dict(itertools.takewhile(lambda item: item[0] != "holds", stored.items()))
         return copy.deepcopy({"version": self.version, **stored})
 
     @classmethod
@@ -81,18 +89,35 @@ class Preprocessing:
                 limits.check_declared("the stored preprocessing", (1, *shape), 1)
             if min(result.shape, default=0) < 1:
                 raise TypeError(f"its shape is {result.shape}")
-        except TypeError as error:
+            if result.heading.features and result.schema.width != result.shape[-1]:
+                raise TypeError(f"its columns do not give {result.shape[-1]} features")
+        except (TypeError, KeyError) as error:
             raise ValueError(f"the stored preprocessing is damaged: {error}") from None
         return result
 
-    @property
+    @cached_property
+    def schema(self) -> Schema:
+        names = self.columns or []
+        if (holds := self.holds) is None:
+            kinds = self.categories or [None] * len(names)
+            category = {"kind": "category", "fill": UNKNOWN}
+            holds = [category | {"categories": words} if words else {} for words in kinds]
+        return Schema([Column(n, **h) for n, h in zip(names, holds, strict=True)])
+
+    @cached_property
+    def known_tokens(self) -> Vocabulary:
+        return Vocabulary(self.vocabulary or ())
+
+    @cached_property
     def heading(self) -> Heading:
         """How to read a table for this model."""
         names, features = self.names or (), self.columns or ()
         has_header = self.has_header
         if self.version == 1 and features:  # it calls the columns "1", "2", ... if there was none
             has_header = "0" in features or not all(map(str.isdecimal, features))
-        return Heading(names, self.label, features, self.text_column, has_header, self.decimal)
+        roles = names, self.labels, features, self.text_column
+        windowing = Windowing(**self.series) if self.series else None
+        return Heading(*roles, has_header, self.decimal, bool(self.target_mean), windowing)
 
     def resized(self, options: Options) -> Preprocessing:
         """With the size of images or texts that the user now asks for, if any."""
@@ -112,11 +137,15 @@ class Preprocessing:
         return Geometry(channels, *sides, keep_aspect, self.interpolation, *decoding)
 
     def rows(
-        self, inputs: Any, workers: int | None = None, where: str = "the data"
+        self, inputs: Any, workers: int | None = None, where: str = "the data", is_new: bool = False
     ) -> tuple[Rows, np.ndarray | None]:
-        """The samples as numbers of one shape, and for texts their lengths."""
+        """The samples as numbers of one shape, and for texts their lengths.
+
+        Args:
+            is_new: warn of values that the training data did not prepare the model for.
+        """
         if self.vocabulary is not None and isinstance(inputs, list):
-            known, is_old = Vocabulary(self.vocabulary), self.version == 1
+            known, is_old = self.known_tokens, self.version == 1
             numbers = known._numbers_v1 if is_old else known._numbers
             tokens = TokenRows(inputs, numbers, self.shape[0], self.cut or is_old)
             return tokens.cached(), tokens.lengths
@@ -127,9 +156,12 @@ class Preprocessing:
                     "so it takes arrays like those, and no image files"
                 )
             return DecodedRows(inputs, self.geometry, self.crop_to_box, workers), None
+        if isinstance(inputs, Series):
+            return inputs.rows(self.schema, is_new), None
         if isinstance(inputs, Table) and self.kind != "text":
-            categories = self.categories or [None] * len(inputs.features)
-            inputs = encode_features(inputs, categories, self.units)
+            numbers = (Column(inputs.names[column]) for column in inputs.features)
+            schema = self.schema if self.columns else Schema(list(numbers))
+            inputs = schema.rows(inputs, is_new)
         if self.kind == "text" or not hasattr(inputs, "shape"):
             raise ValueError(
                 f"{where} is not of the kind that the model was trained on: {self.kind}"
@@ -190,13 +222,27 @@ class Preprocessing:
         return x if fits else x[:0]
 
 
+def id_counts(stored: Mapping[str, Any]) -> list[int]:
+    """For each embedded column of a stored preprocessing, how many ids it has."""
+    return Preprocessing.from_json(stored).schema.id_counts if stored.get("holds") else []
+
+
 def fit_shape(source: Source, rows: np.ndarray, options: Options) -> Preprocessing:
     """All but the standardising, from the given rows of the training part."""
     plan = replace(_fit_inputs(source, rows, options), encoding=options.encoding)
     if options.max_length and plan.kind != "text":
         raise ValueError("max_length is for texts, and this data has none")
     if (heading := source.heading) is None:
-        for name in ("label", "features", "ignore", "text_column"):
+        for name in (
+            "label",
+            "features",
+            "ignore",
+            "text_column",
+            "categorical",
+            "time",
+            "window",
+            "horizon",
+        ):
             if getattr(options, name):
                 raise ValueError(f"{name} names a column, and this data is not read from a table")
         return plan
@@ -204,7 +250,8 @@ def fit_shape(source: Source, rows: np.ndarray, options: Options) -> Preprocessi
         plan,
         names=list(heading.names),
         has_header=heading.has_header,
-        label=heading.label,
+        labels=list(heading.labels),
+        series=heading.windowing._asdict() if heading.windowing else None,
         text_column=heading.text,
         decimal=heading.decimal,
     )
@@ -219,14 +266,14 @@ def _fit_inputs(source: Source, rows: np.ndarray, options: Options) -> Preproces
             raise ValueError(f"{name} is for images, and this data has none")
     if isinstance(inputs, list):
         return _fit_texts(inputs, rows, options)
-    if isinstance(inputs, Table):
-        categories = find_categories(inputs)
-        width = sum(len(kinds or "1") for kinds in categories)
-        names = [inputs.names[column] for column in inputs.features]
-        units = [
-            "" if c else inputs.unit(i) for i, c in zip(inputs.features, categories, strict=True)
-        ]
-        return Preprocessing("vector", (width,), columns=names, categories=categories, units=units)
+    if isinstance(inputs, (Table, Series)):
+        if isinstance(inputs, Table):
+            distinct = cache(partial(observations, source.parts["train"], rows))
+            kind, steps, schema = "vector", [], fit_schema(inputs, rows, distinct)
+        else:
+            kind, steps, schema = "sequence", [inputs.windowing.window], inputs.fit_schema(rows)
+        names = [column.name for column in schema.columns]
+        return Preprocessing(kind, (*steps, schema.width), columns=names, holds=schema.to_json())
     kind = {2: "vector", 3: "sequence"}.get(len(inputs.shape), "volume")
     return Preprocessing(kind, tuple(inputs.shape[1:]))
 
@@ -315,7 +362,18 @@ def fit_scale(plan: Preprocessing, samples: Rows, rows: np.ndarray, how: Any) ->
     how = "dataset" if how is None else how
     count = max(SAMPLED_VALUES // math.prod(samples.shape[1:]), 64) if how == "dataset" else 1
     fitted = fit_standardization(how, samples[_spread(rows, count)], plan.white)
+    if plan.columns:
+        fitted |= plan.schema.scales(fitted["mean"], fitted["std"], is_fitted=how == "dataset")
     return replace(plan, **fitted)
+
+
+def fit_targets(plan: Preprocessing, targets: np.ndarray) -> Preprocessing:
+    """`plan` with the mean and deviation of each real-valued target."""
+    width = math.prod(targets.shape[1:])
+    fitted = fit_standardization(
+        "dataset", targets.reshape(-1, width if width <= MOST_TARGETS else 1), None
+    )
+    return replace(plan, target_mean=fitted["mean"], target_std=fitted["std"])
 
 
 def _spread(rows: np.ndarray, most: int) -> np.ndarray:

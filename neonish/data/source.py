@@ -19,24 +19,43 @@ _PART_WORDS = {
 class Part:
     """Samples with their labels. Those of one group stay together when the part is split."""
 
-    inputs: Any  # `Rows` of numbers, `Pictures`, a `Table` of features, or a list of texts
+    inputs: (
+        Any  # `Rows` of numbers, `Pictures`, a `Table` of features, `Series`, or a list of texts
+    )
     labels: Any  # an array of numbers or a list of texts; None if there are none
     groups: Any = None
     checksums: Any = None  # of the samples, once they have been computed
+
+
+class Windowing(NamedTuple):
+    """How a table is cut into the windows of a time series."""
+
+    time: str
+    window: int
+    horizon: int
+    group: str | None = None  # the column that tells several series apart
+    unit: str | None = None  # "second", "weekday", "month" or "number"; None until it is known
+    step: float = 1  # in that unit
+    date_order: str | None = None
 
 
 class Heading(NamedTuple):
     """How a table was read, so that held-out and new tables can be read in the same way."""
 
     names: Sequence[str] = ()  # of all its columns; none if they are not known
-    label: str | None = None
+    labels: Sequence[str] = ()
     features: Sequence[str] = ()
     text: str | None = None
     has_header: bool = True
     decimal: str | None = None
+    regression: bool = False
+    windowing: Windowing | None = None
 
     @property
     def inputs(self) -> Sequence[str]:
+        if self.windowing:
+            time, group = self.windowing.time, self.windowing.group
+            return list(dict.fromkeys(filter(None, (time, group, *self.features))))
         return self.features if self.text is None else [self.text]
 
 

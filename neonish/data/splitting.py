@@ -17,10 +17,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from neonish.data.cells import is_missing
 from neonish.data.decode import Picture
 from neonish.data.labels import split
 from neonish.data.options import Options
 from neonish.data.pictures import Pictures
+from neonish.data.series import Series
 from neonish.data.source import Part
 from neonish.data.tables import Table
 
@@ -39,6 +41,7 @@ class Split:
     repeats_by_chance: bool  # equal samples are separate observations
     exceptions: list[int]  # keys on the other side than `share` would put them
     witnesses: list[int]  # checksums of a few samples, by which the data is recognised
+    start: float | None = None  # of a series: the first time that is held out
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -48,7 +51,8 @@ class Split:
         try:
             result = cls(**stored)
             np.array([result.seed, *result.exceptions, *result.witnesses], np.uint64)
-            return replace(result, share=float(result.share))
+            start = None if result.start is None else float(result.start)
+            return replace(result, share=float(result.share), start=start)
         except (TypeError, ValueError, OverflowError) as error:
             raise ValueError(f"the stored split is damaged: {error}") from None
 
@@ -57,6 +61,7 @@ class Sides(NamedTuple):
     is_held: np.ndarray  # for each row
     split: Split
     seen_before: bool  # these are the samples of the earlier split, or some of them
+    is_unused: np.ndarray | bool = False  # windows whose horizon lies on both sides
 
 
 def hold_out(
@@ -84,7 +89,9 @@ def hold_out(
     if earlier and seen:
         _check_same_split(name, earlier, options)
         chosen = replace(earlier, witnesses=chosen.witnesses)
-    else:
+    if isinstance(part.inputs, Series):
+        return _in_time_order(name, part.inputs, chosen, seen)
+    if not seen:
         chosen = replace(chosen, repeats_by_chance=repeat_by_chance(part.inputs, samples))
     if chosen.repeats_by_chance:
         samples = _told_apart(samples, targets)
@@ -105,8 +112,36 @@ def hold_out(
     return Sides(is_held, replace(chosen, exceptions=exceptions), seen)
 
 
+def _in_time_order(name: str, series: Series, chosen: Split, seen: bool) -> Sides:
+    """The latest times are held out: no training window has an input or a target among them.
+
+    A series that has grown moves that boundary on, and nothing moves it back.
+    """
+    first, last = (series.times[series.ends + step] for step in (1, series.windowing.horizon))
+    start = float(np.sort(first)[-max(round(chosen.share * len(first)), 1)])
+    start = start if chosen.start is None else max(start, chosen.start)
+    if not (last < start).any():
+        raise ValueError(
+            f"{name} is too short to hold out its end; give a shorter --window or --horizon, or "
+            "--validation 0"
+        )
+    is_unused = (first < start) & (last >= start)
+    return Sides(first >= start, replace(chosen, start=start), seen, is_unused)
+
+
+def observations(part: Part, rows: np.ndarray) -> np.ndarray:
+    """Where most of the rows are different, those that are equal are copies and count once."""
+    labels = (group_checksums if isinstance(part.labels, list) else checksums)(part.labels)
+    different = rows[np.unique((_checksums_of(part) + labels)[rows], return_index=True)[1]]
+    return different if 2 * len(different) > len(rows) else rows
+
+
 def copies_of_training(train: Part, other: Part) -> np.ndarray:
     """For each sample of `other`: is it a copy of one in `train`?"""
+    if isinstance(train.inputs, Series):  # whatever is not later may have been seen
+        held, seen = other.inputs, train.inputs
+        is_same = not set(held.names).isdisjoint(seen.names)
+        return is_same & (held.times[held.ends + 1] <= seen.times.max())
     trained = _checksums_of(train)
     found = np.isin(_checksums_of(other), trained)
     collisions = len(found) * len(trained) / 2**32
@@ -142,6 +177,8 @@ def checksums(inputs: Any) -> np.ndarray:
         found = inputs.checksums
     elif isinstance(inputs, Pictures):
         found = [_file_checksum(*inputs.encoded(row)) for row in np.arange(len(inputs))[:, None]]
+    elif isinstance(inputs, Series):
+        return checksums(inputs.table)[inputs.ends]
     elif isinstance(inputs, list):
         found = [_text_checksum(" ".join(text.casefold().split())) for text in inputs]
     else:
@@ -182,11 +219,18 @@ def _by_value(table: Table) -> np.ndarray:
     columns = sorted(table.features, key=lambda column: table.names[column].casefold())
     values = np.empty((len(table), len(columns)))
     for position, column in enumerate(columns):
+        readers = {"number": partial(table.numbers, gaps=True), "date": table.times}
         try:
-            found = table.numbers(column) if table.is_numeric(column) else None
+            read = (readers | {"boolean": table.booleans}).get(table.kind(column))
+            found = read(column) if read else None  # type: ignore[operator]
         except ValueError:  # they are categories, or encoding them names the cell
             found = None
-        values[:, position] = group_checksums(table.columns[column]) if found is None else found
+        if found is None:
+            # Mixed, since the CRC of a CRC is linear, and similar rows would collide.
+            found = _mixed(
+                table.mapped(column, lambda c: 0 if is_missing(c) else _text_checksum(c))
+            )
+        values[:, position] = np.where(np.isnan(found), np.inf, found)  # NaN has several spellings
     return values
 
 
@@ -207,7 +251,7 @@ def repeat_by_chance(inputs: Any, samples: np.ndarray) -> bool:
     if distinct == 1 or distinct > most:
         return distinct == 1
     if isinstance(inputs, Table):
-        counts = [len(set(inputs.columns[column])) for column in inputs.features]
+        counts = list(map(inputs.distinct, inputs.features))
     elif isinstance(inputs, np.ndarray) and inputs.ndim == 2:
         counts = [len(np.unique(column)) for column in inputs.T]
     else:  # texts of one word are categories

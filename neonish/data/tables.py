@@ -1,18 +1,27 @@
-"""A table: named columns of cells, and the numbers in them."""
+"""A table: named columns of cells, and the numbers, dates and booleans in them."""
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections import Counter
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from neonish.data.cells import is_missing, is_number, is_picture, readings, without_unit
+from neonish.data import dates
+from neonish.data.cells import (
+    BOOLEANS,
+    Numbers,
+    is_missing,
+    is_number,
+    is_picture,
+    readings,
+    without_unit,
+)
 from neonish.data.delimited import SAMPLE_ROWS, split_rows
 from neonish.data.files import read_text, some, tidy
 from neonish.data.layout import find_body, is_summary
@@ -23,6 +32,8 @@ SUFFIXES = (".csv", ".tsv", ".tab")
 
 _PLAIN = re.compile(r"[-+.0-9eE]*")  # what `float` reads as we do, if the decimal mark is a dot
 _ENOUGH_VOTES = 20  # of one column, for the decimal mark
+_LARGEST = float(np.finfo(np.float32).max)
+_TRUTH = {word: truth for pair in (*BOOLEANS, "01") for truth, word in enumerate(pair)}
 
 
 @dataclass
@@ -31,17 +42,32 @@ class Table:
     names: list[str]  # "1", "2", ... if there is no header
     has_header: bool
     columns: list[Sequence[str]]
-    lines: list[int]
+    lines: Sequence[int]
     delimiter: str
+    counted: str = "line"  # what `lines` are numbers of
+    date_order: str | None = None  # as the user gave it
     decimal: str | None = None  # as the user gave it
     trained_decimal: str | None = None  # the training table's, for where the cells leave it open
     features: Sequence[int] = ()  # the columns that are a model's input
+    categorical: set[int] = field(default_factory=set)  # those that are, whatever they look like
+    _parsed: dict[tuple[int, str], np.ndarray] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.lines)
 
     def place(self, row: int, column: int) -> str:
-        return f"{self.path}, line {self.lines[row]}, column {self.names[column]!r}"
+        return f"{self.path}, {self.counted} {self.lines[row]}, column {self.names[column]!r}"
+
+    def with_rows(self, rows: np.ndarray) -> Table:
+        """Those rows, and an empty one for each -1."""
+
+        def taken(cells: Sequence[str]) -> Sequence[str]:
+            if isinstance(cells, Numbers) and cells.values.dtype.kind == "f":
+                return Numbers(np.append(cells.values, np.nan)[rows])
+            return np.array([*cells, ""], object)[rows].tolist()
+
+        columns, lines = list(map(taken, self.columns)), np.take(self.lines, rows).tolist()
+        return replace(self, columns=columns, lines=lines, _parsed={})
 
     def named(self, names: Collection[str]) -> int | None:
         """The column whose name, in lower case and joined by `_`, is among `names`."""
@@ -83,10 +109,84 @@ class Table:
             raise ValueError(f"{self.place(row, column)}: the cell is empty{hint}")
         return cells
 
+    def _filled(self, column: int) -> list[str]:
+        """The first cells that are not missing."""
+        filled = itertools.filterfalse(is_missing, self.columns[column])
+        return list(itertools.islice(filled, SAMPLE_ROWS))
+
     def is_numeric(self, column: int) -> bool:
         """Whether most cells that are filled in are numbers. `numbers` names the others."""
-        filled = [cell for cell in self.columns[column][:SAMPLE_ROWS] if not is_missing(cell)]
+        if isinstance(self.columns[column], Numbers):
+            return True
+        filled = self._filled(column)
         return 2 * sum(map(is_number, filled)) >= len(filled)
+
+    def kind(self, column: int) -> str:
+        """What most cells are: "number", "date", "boolean", or else "category"."""
+        if column in self.categorical:
+            return "category"
+        if isinstance(self.columns[column], Numbers):
+            return "number"
+        filled = self._filled(column)
+        if 2 * sum(map(dates.is_date, filled)) > len(filled):
+            return "date"
+        if self.is_numeric(column):
+            return "number"
+        found = {cell.lower() for cell in set(self.columns[column]) if not is_missing(cell)}
+        is_spelled_out = found <= {*BOOLEANS[0], *BOOLEANS[1], "0", "1"}
+        return "boolean" if is_spelled_out or found in map(set, BOOLEANS) else "category"
+
+    def is_empty(self, column: int) -> bool:
+        return all(map(is_missing, self.columns[column]))
+
+    def distinct(self, column: int) -> int:
+        """How many different cells there are."""
+        cells = self.columns[column]
+        return len(np.unique(cells.values) if isinstance(cells, Numbers) else set(cells))
+
+    def mapped(self, column: int, value_of: Callable[[str], float]) -> np.ndarray:
+        """A number for each cell. Equal cells are looked at once."""
+        cells = list(self.columns[column])
+        values = {cell: value_of(cell) for cell in set(cells)}
+        return np.fromiter(map(values.__getitem__, cells), float, len(cells))
+
+    def booleans(self, column: int) -> np.ndarray:
+        """1, 0, and NaN where the value is missing."""
+        values = self.mapped(column, lambda cell: _TRUTH.get(cell.lower(), np.nan))
+        return self._checked(column, values, lambda cell: f"{cell!r} is neither true nor false")
+
+    def order_of_dates(self, column: int, trained: str | None = None) -> str | None:
+        """The one that was given, or the training table's, or the one that the cells show."""
+        return self.date_order or trained or dates.shown_order(self.columns[column])
+
+    def times(self, column: int, trained_order: str | None = None) -> np.ndarray:
+        """Seconds since 1970, and NaN where the value is missing."""
+        order = self.order_of_dates(column, trained_order)
+
+        def complaint(cell: str) -> str:
+            if order is None and dates.is_ambiguous(cell):
+                return f"{cell!r} may begin with the day or the month; say which with --date-order"
+            return f"{cell!r} is not a date{f' in the order {order}' if order else ''}"
+
+        if (key := (column, f"date {order}")) not in self._parsed:
+            values = dates.iso_seconds(list(self.columns[column]))
+            if values is None:
+                values = self.mapped(column, lambda cell: dates.seconds(cell, order))
+            self._parsed[key] = self._checked(column, values, complaint)
+        return self._parsed[key]
+
+    def _checked(
+        self, column: int, values: np.ndarray, complaint: Callable[[str], str], gaps: bool = True
+    ) -> np.ndarray:
+        """`values`, if all are usable or, with `gaps`, come from cells that are missing."""
+        if np.abs(values).max() <= _LARGEST:
+            return values
+        for row in np.flatnonzero(~(np.abs(values) <= _LARGEST)).tolist():
+            if not (is_missing(cell := self.columns[column][row]) and gaps):
+                if not cell:
+                    self.texts(column)  # which says so
+                raise ValueError(f"{self.place(row, column)}: {complaint(cell)}")
+        return values
 
     def holds_pictures(self, column: int) -> bool:
         cells = self.columns[column][:SAMPLE_ROWS]
@@ -95,32 +195,39 @@ class Table:
     def unit(self, column: int) -> str:
         """`%`, a currency, or "": the first that the column's cells carry."""
         cells = self.columns[column]
-        if _PLAIN.fullmatch("".join(cells)):
+        if isinstance(cells, Numbers) or _PLAIN.fullmatch("".join(cells)):
             return ""
-        return next((unit for cell in cells if (unit := without_unit(cell)[1])), "")
+        others = itertools.filterfalse(_PLAIN.fullmatch, cells)
+        return next((unit for cell in others if (unit := without_unit(cell)[1])), "")
 
-    def numbers(self, column: int, unit: str | None = None) -> np.ndarray:
-        """The column's values, which must be in `unit`. By default that is its own."""
-        cells = self.texts(column)
+    def numbers(self, column: int, unit: str | None = None, gaps: bool = False) -> np.ndarray:
+        """The column's values, which must be in `unit`. By default that is its own.
+
+        With `gaps`, a missing value is NaN and no error.
+        """
         unit = self.unit(column) if unit is None else unit
-        result = self._plain_numbers(cells) if unit != "%" else None
-        if result is None:
-            values = {cell: self._number(cell, unit) for cell in set(cells)}
-            result = np.array([values[cell] for cell in cells])
-        if len(wrong := np.flatnonzero(~(np.abs(result) <= np.finfo(np.float32).max))):
-            row = int(wrong[0])
-            raise ValueError(f"{self.place(row, column)}: {self._complaint(cells[row], unit)}")
-        return result
+        if (values := self._parsed.get((column, unit))) is None:
+            values = self._plain_numbers(self.columns[column]) if unit != "%" else None
+        if values is None:
+            values = self.mapped(column, lambda cell: self._number(cell, unit))
+        self._parsed[column, unit] = values
+        return self._checked(column, values, lambda cell: self._complaint(cell, unit), gaps)
 
-    def _plain_numbers(self, cells: list[str]) -> np.ndarray | None:
+    def _plain_numbers(self, cells: Sequence[str]) -> np.ndarray | None:
         """The fast path, for cells without units and separators."""
-        joined = "".join(cells)
+        if isinstance(cells, Numbers):
+            return cells.values.astype(float, copy=False)
+        is_filled = [not is_missing(cell) for cell in cells]
+        filled = list(itertools.compress(cells, is_filled))
+        joined = "".join(filled)
         if not _PLAIN.fullmatch(joined) or ("." in joined and self._marks != "."):
             return None
+        values = np.full(len(cells), np.nan)
         try:
-            return np.fromiter(map(float, cells), float, len(cells))
+            values[is_filled] = np.fromiter(map(float, filled), float, len(filled))
         except ValueError:
             return None
+        return values
 
     def _number(self, cell: str, unit: str) -> float:
         """NaN if it is none, if it could be two, or if it is in another unit."""
@@ -138,7 +245,10 @@ class Table:
             return f"{cell!r} does not go with the decimal mark {self._marks!r} of this table"
         if values and own != unit and (own or unit == "%"):
             return f"{cell!r} is in another unit than the column, which has {unit or 'none'}"
-        return f"{cell!r} is not a number that can be used; fix it, or --ignore the column"
+        return (
+            f"{cell!r} is not a number that can be used; fix it, or give the column to "
+            "--categorical or --ignore"
+        )
 
     @cached_property
     def decimal_mark(self) -> str | None:
@@ -155,23 +265,37 @@ class Table:
     @cached_property
     def _marks(self) -> str:
         """The decimal mark, or both if nothing settles it."""
+        if not self.decimal and self.trained_decimal != "," and self.delimiter != ";":
+            written = (cells for cells in self.columns if not isinstance(cells, Numbers))
+            if not any("," in "".join(cells) for cells in written):  # so none needs a closer look
+                return "."
         if self.decimal_mark:
             return self.decimal_mark
         has_commas = any("," in "".join(cells) for cells in self._numeric_columns())
         return ".," if has_commas or self.delimiter == ";" else "."
 
     def _numeric_columns(self) -> list[Sequence[str]]:
-        return [cells for i, cells in enumerate(self.columns) if self.is_numeric(i)]
+        written = (i for i, cells in enumerate(self.columns) if not isinstance(cells, Numbers))
+        return [self.columns[i] for i in written if self.is_numeric(i)]
+
+    def read_with(self, options: Options, like: Heading | None) -> Table:
+        """With what the user says about its cells, and with the training table's names."""
+        table = replace(self, decimal=options.decimal, date_order=options.date_order, _parsed={})
+        table.categorical, table.trained_decimal = set(self.categorical), like and like.decimal
+        return _named_like(table, like) if like and like.inputs else table
 
 
-def read_table(path: Path, options: Options | None = None, like: Heading | None = None) -> Table:
+def read_table(
+    path: Path, options: Options | None = None, like: Heading | None = None, text: str | None = None
+) -> Table:
     """The delimiter, the header and the rows around the data are found from the contents.
 
     Args:
         like: the heading of the training table, for one that must be read in the same way.
+        text: the file's contents, if they are at hand.
     """
     options = options or Options()
-    text = read_text(path, options.encoding)
+    text = read_text(path, options.encoding) if text is None else text
     rows, delimiter = split_rows(path, text, bool(like and _is_only_input(text, like)))
     header, body = find_body(path, rows, delimiter, options.header, like)
     names = header or [str(number + 1) for number in range(len(body[0][1]))]
@@ -182,8 +306,7 @@ def read_table(path: Path, options: Options | None = None, like: Heading | None 
         raise ValueError(f"{path} has two columns called {repeated[0]!r}")
     lines = [line for line, _ in body]
     table = Table(path, names, bool(header), [columns[i] for i in kept], lines, delimiter)
-    table.decimal, table.trained_decimal = options.decimal, like.decimal if like else None
-    return _named_like(table, like) if like and like.inputs else table
+    return table.read_with(options, like)
 
 
 def _is_only_input(text: str, like: Heading) -> bool:
@@ -199,7 +322,7 @@ def _named_like(table: Table, like: Heading) -> Table:
     """Where either table has no header, columns are matched by position."""
     if table.has_header and like.has_header:
         return table
-    unlabelled = [name for name in like.names if name != like.label]
+    unlabelled = [name for name in like.names if name not in like.labels]
     for names in (like.names, unlabelled, like.inputs):
         if len(names) == len(table.names):
             return replace(table, names=list(names))
@@ -209,27 +332,3 @@ def _named_like(table: Table, like: Heading) -> Table:
             f"{len(like.names)}; without a header in both, they cannot be matched"
         )
     return table
-
-
-def is_frame(data: Any) -> bool:
-    """A DataFrame of pandas or polars, or a dict of columns."""
-    return isinstance(data, dict) or (hasattr(data, "columns") and hasattr(data, "__getitem__"))
-
-
-def frame_table(frame: Any, like: Heading) -> Table:
-    """A frame as if it had been saved like the training table. Lines count its rows from 1."""
-    mark = like.decimal or "."
-
-    def cell(value: Any) -> str:
-        if isinstance(value, (float, np.floating)):
-            return repr(float(value)).removesuffix(".0").replace(".", mark)
-        return "" if value is None else tidy(str(value))
-
-    keys = list(frame if isinstance(frame, dict) else frame.columns)
-    columns: list[Sequence[str]] = [list(map(cell, frame[key])) for key in keys]
-    if len(counts := set(map(len, columns))) != 1 or not columns[0]:
-        raise ValueError(f"the columns of a frame need one number of rows, not {sorted(counts)}")
-    names, lines = [tidy(str(key)) for key in keys], list(range(1, len(columns[0]) + 1))
-    is_numbered = keys == list(range(len(keys))) and not set(like.inputs) <= set(names)
-    table = Table(Path("the frame"), names, not is_numbered, columns, lines, ",", mark)
-    return _named_like(table, like)

@@ -23,6 +23,7 @@ from neonish.layers.recurrent import GRU, LSTM, BiLSTM, BiRNN, DeepBiLSTM, DeepB
 from neonish.layers.sample_norm import GroupNorm, InstanceNorm, RMSNorm
 from neonish.layers.seq2seq import Seq2Seq
 from neonish.layers.simple import Activation, DataTransform, Dropout, Reshape
+from neonish.layers.tabular import ColumnEmbedding, Forecast, Rescale
 from neonish.layers.transformer import (
     GPT,
     LayerNorm,
@@ -44,6 +45,7 @@ __all__ = [
     "BiSum",
     "Bias",
     "BranchNode",
+    "ColumnEmbedding",
     "Conv",
     "Convolution",
     "Convolution_bias",
@@ -53,6 +55,7 @@ __all__ = [
     "DeepBiLSTM",
     "DeepBiRNN",
     "Dropout",
+    "Forecast",
     "GeneralizedCost",
     "GeneralizedCostMask",
     "GroupNorm",
@@ -73,6 +76,7 @@ __all__ = [
     "RecurrentLast",
     "RecurrentMean",
     "RecurrentSum",
+    "Rescale",
     "Reshape",
     "Seq2Seq",
     "Sequential",

@@ -5,6 +5,8 @@ from neonish.models.finetune import freeze, image_options
 from neonish.models.hub import pretrained
 from neonish.models.language import generate
 from neonish.models.model import Model
+from neonish.models.prediction import Prediction
+from neonish.models.recipes import default_model, train
 from neonish.models.summary import Summary
 from neonish.training.classification import ClassificationReport
 from neonish.training.history import History
@@ -14,12 +16,15 @@ __all__ = [
     "ClassificationReport",
     "History",
     "Model",
+    "Prediction",
     "Scores",
     "Summary",
+    "default_model",
     "freeze",
     "generate",
     "image_options",
     "pretrained",
+    "train",
 ]
 
 __getattr__ = neon_names(__name__)

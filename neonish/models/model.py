@@ -30,8 +30,9 @@ from neonish.layers import GeneralizedCost, Layer, Sequential
 from neonish.layers.base import name_layers, streaming
 from neonish.layers.describe import describe
 from neonish.layers.initial_values import without_initial_values
-from neonish.models import state
+from neonish.models import adapters, state
 from neonish.models.files import NeonModel, open_saved
+from neonish.models.prediction import Prediction, Predictor
 from neonish.models.summary import Summary, summarise, trace_sample
 from neonish.optimizers import Optimizer
 from neonish.training.classification import ClassificationReport
@@ -98,6 +99,7 @@ class Model(Layer):
         self._inference: Inference | None = None
         self._loop: Loop | None = None
         self._recorded: Any = None
+        self._predictor: Predictor | None = None
 
         classes = tuple(classes)
         saved = open_saved(layers) if isinstance(layers, (str, os.PathLike, Mapping)) else None
@@ -114,7 +116,8 @@ class Model(Layer):
             if dataset is not None:
                 self.initialize(dataset)
             if saved:
-                saved.restore(self, not weights_only, is_new=True)
+                with adapters.adapted_to_file(self, saved):
+                    saved.restore(self, not weights_only, is_new=True)
 
     # As a layer
 
@@ -156,8 +159,10 @@ class Model(Layer):
         """Make the parameters for some data, or for one sample's shape. Later calls do nothing.
 
         The shape of a sequence is (T, F). For several inputs, give a list of shapes.
+        For data from `load`, a new model gets a `ColumnEmbedding` and a `Rescale` if it needs them.
         """
         self.cost = cost or self.cost
+        adapters.adapt_to_data(self, dataset)
         if self.is_built and self.out_shape is not None:
             return
         shape = dataset if _is_shape(dataset) else self._iterator(dataset).shape
@@ -187,7 +192,9 @@ class Model(Layer):
 
     def __getstate__(self) -> dict[str, Any]:
         """For copies and pickles: with the optimizer state, and without the backend's plans."""
-        kept = vars(self) | dict.fromkeys(("_backend", "_step", "_inference", "_loop", "_recorded"))
+        kept = vars(self) | dict.fromkeys(
+            ("_backend", "_step", "_inference", "_loop", "_recorded", "_predictor")
+        )
         if type(self).__init__ is Model.__init__:
             kept["_arguments"] = (self.layers,), {}  # and not the data that it was made for
         return kept | {"_entries": [(p, entry_of(p)) for p in self.parameters().existing()]}
@@ -279,6 +286,7 @@ class Model(Layer):
         if not isinstance(optimizer, Optimizer):
             raise TypeError(f"the optimizer is an object such as Adam(), not {optimizer!r}")
         step = self._step
+        cost = adapters.scaled_cost(self, cost, step and step.cost)
         if step is None or step.cost is not cost or step.optimizer is not optimizer:
             step = self._step = TrainingStep(self, cost, optimizer, self.be)
         return step
@@ -338,6 +346,21 @@ class Model(Layer):
             return self.inference().outputs([dataset], layer)
         with self._reading(dataset) as batches:
             return self.inference().outputs((x for x, _ in batches), layer)
+
+    def predict(self, raw: Any, **options: Any) -> Prediction:
+        """Classes or values for raw samples, which are prepared as the training data was.
+
+        Any number of threads may call it at once.
+
+        Args:
+            raw: one or a list of PIL images, bytes, paths, texts, dicts or arrays; or a DataFrame.
+                For a model of texts a `str` is a text, and only a `Path` is a file.
+            options: `encoding`, `decimal`, `date_order`, `header`, `text_column` and `boxes`.
+        """
+        predictor = self._predictor
+        if predictor is None or not predictor.suits(self):
+            predictor = self._predictor = Predictor(self)
+        return predictor.predict(self, raw, options)
 
     def classification_report(
         self, dataset: Any, classes: Sequence[str] | None = None
@@ -404,7 +427,8 @@ class Model(Layer):
 
     def _restore(self, saved: Checkpoint | NeonModel, load_states: bool) -> None:
         position = self.epoch_index, self.step_index, self.journal
-        saved.restore(self, load_states)
+        with adapters.adapted_to_file(self, saved):
+            saved.restore(self, load_states)
         if self._loop:  # a callback takes back earlier weights, and the run goes on
             self.epoch_index, self.step_index, self.journal = position
             optimizer = self._loop.step.optimizer

@@ -178,4 +178,17 @@ class MeanSquared(Cost):
         return ((y - t) ** 2).mean(-1) / 2
 
 
+class Standardized(Cost):
+    """`costfunc` of the errors divided by each target's `std`, so that all count alike."""
+
+    def __init__(self, costfunc: Cost, std: Iterable[float]) -> None:
+        super().__init__(costfunc.name)
+        self.costfunc, self.std, self.scale = costfunc, tuple(std), costfunc.scale
+
+    def __call__(self, y: Tensor, t: Tensor) -> Tensor:
+        y, t = aligned(type(self.costfunc).__name__, y, t)
+        errors = (y - t) * (1 / np.array(self.std)).astype(y.dtype)
+        return self.costfunc(errors, ops.zeros_like(errors))
+
+
 __getattr__ = neon_names(__name__)

@@ -138,13 +138,16 @@ def test_gtsrb_is_cut_to_its_boxes_and_split_by_track(tmp_path):
     assert t.tolist() == [1] and load(tmp_path / "GTSRB").shape == (3, 48, 48)
 
 
-def test_new_images_get_their_boxes_from_a_list_nearby_or_a_warning(tmp_path):
+def test_new_images_get_their_boxes_from_a_list_nearby_or_an_error(tmp_path):
     data = load("gtsrb", write_signs(tmp_path), validation=0)
     first = tmp_path / "GTSRB/Final_Training/Images/00000/00000_00000.ppm"
     x = everything(read_inputs(data.preprocessing, first))[0]
     assert_array_equal(x[0], everything(data.train)[0][0])
-    with pytest.warns(DataWarning, match="no list nearby has one for .*alone.ppm"):
-        read_inputs(data.preprocessing, shutil.copy(first, tmp_path / "alone.ppm"))
+    alone = shutil.copy(first, tmp_path / "alone.ppm")
+    for raw in (alone, alone.read_bytes()):
+        with pytest.raises(ValueError, match=r"no list nearby has one for.*--no-boxes"):
+            read_inputs(data.preprocessing, raw)
+        assert read_inputs(data.preprocessing, raw, boxes=False).ndata == 1
 
 
 def test_a_list_without_a_header_and_with_windows_paths(tmp_path):

@@ -81,10 +81,9 @@ def test_what_is_left_out_is_named(tmp_path, content, message):
 @pytest.mark.parametrize(
     "content, message",
     [
-        (CLEAN.replace("30", ""), "line 3, column 'mass': the cell is empty"),
         (CLEAN.replace("30,red", "30"), "line 3, column 'kind': the cell is empty"),
         ("1,,\n2,3,a\n4,5,b\n", "line 1, column '3': the cell is empty"),
-        (CLEAN.replace("30", "n/a"), "line 3, column 'mass': 'n/a' is not a number"),
+        (CLEAN.replace("30", "lots"), "line 3, column 'mass': 'lots' is not a number"),
         (CLEAN.replace("30", "1e99"), "'1e99' is not a number that can be used"),
         (CLEAN.replace("4.5", "4,5"), "line 4: 4 cells where the table has 3"),
         (CLEAN.replace("4.5", '"4,5"'), "line 4.*does not go with the decimal mark"),
@@ -113,7 +112,7 @@ def test_what_cannot_be_read_is_named(tmp_path, content, message):
 @pytest.mark.parametrize("row, what", [("Up,x", "categories"), ("up,xy.", "classes")])
 def test_names_that_look_alike_are_pointed_out(tmp_path, row, what):
     with pytest.warns(DataWarning, match=f"look alike, but are separate {what}"):
-        load(table(tmp_path, f"a,label\nup,x\nup,xy\n{row}"), **PLAIN)
+        load(table(tmp_path, f"a,label\nup,x\nup,xy\nup,x\n{row}"), **PLAIN)
 
 
 @pytest.mark.parametrize(
@@ -255,11 +254,10 @@ def test_numbers_as_labels_are_in_their_own_order(tmp_path):
 def test_new_rows_are_matched_by_column_name_and_category(tmp_path):
     rows = "time,sex,label\n1700000001,f,a\n1700000003,m,b\n1700000001,m,a\n1700000003,f,b\n"
     stored = load(table(tmp_path, rows), validation=0).preprocessing
-    inputs = read_inputs(stored, table(tmp_path, "extra;Sex;time\n7;m;1700000004\n", "new.csv"))
+    with pytest.warns(DataWarning, match="does not know the column 'extra'"):
+        inputs = read_inputs(stored, table(tmp_path, "extra;Sex;time\n7;m;1700000004\n", "new.csv"))
     assert_allclose(everything(inputs)[0], [[2, -1, 1]])
     assert inputs.names == [f"{tmp_path}/new.csv:2"]
-    with pytest.raises(ValueError, match="line 2, column 'sex': 'x' is none of the categories"):
-        read_inputs(stored, table(tmp_path, "time,sex\n1,x\n"))
 
 
 def test_a_file_that_unpacks_beyond_the_limit_is_refused(tmp_path, monkeypatch):

@@ -5,10 +5,10 @@ import json
 import numpy as np
 import pytest
 
-from neonish.cli import recipes, session
+from neonish.cli import session
 from neonish.data import load
 from neonish.layers import Affine, Layer
-from neonish.models import Model
+from neonish.models import Model, recipes
 from neonish.terminal import printable
 from neonish.training.classification import ClassificationReport
 from neonish.transforms import Softmax
@@ -60,7 +60,7 @@ def test_the_report_of_many_classes_needs_no_square_matrix():
     assert len(str(report).splitlines()) == 100_001
 
 
-@pytest.mark.parametrize("flag", ["--label", "--data", "--group", "--text-column"])
+@pytest.mark.parametrize("flag", ["--time", "--data", "--group", "--text-column"])
 def test_a_repeated_data_flag_is_not_dropped(flag):
     status, _, err = neonish("train", flag, "a", flag, "b")
     assert status == 2 and f"{flag}: takes one value" in err
@@ -151,7 +151,7 @@ def test_a_resumed_run_keeps_float64():
 
 
 def test_other_data_starts_a_new_run_from_the_weights():
-    old = train("--data", table("old.csv"), "-e", 6, "-r", 0, "-s", "old.h5")
+    old = train("--data", table("old.csv"), "-e", 6, "--lr", 0.05, "-r", 0, "-s", "old.h5")
     new = train("old.h5", "--data", table("new.csv", seed=1), "-e", 2, "-s", "new.h5")
     assert [epoch["epoch"] for epoch in new["epochs"]] == [0, 1]
     assert new["costs"][0] < old["costs"][0] / 2

@@ -1,20 +1,34 @@
-"""Which network `neonish train` picks for some data, and how it trains each one by default."""
+"""Which network suits some data, and how each one is trained by default."""
 
 from __future__ import annotations
 
+import copy
 import math
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from neonish import ops
+from neonish.callbacks import Callback, Callbacks
+from neonish.callbacks.evaluation import PatienceCallback
 from neonish.data import LoadedData
 from neonish.data.catalog import CATALOG
-from neonish.layers import Activation, Bias, GeneralizedCost, LookupTable
+from neonish.initializers import Constant, Gaussian
+from neonish.layers import (
+    Activation,
+    Forecast,
+    GeneralizedCost,
+    Layer,
+    Linear,
+    LookupTable,
+    MergeSum,
+    Rescale,
+)
 from neonish.layers.members import flattened
-from neonish.models import Model
+from neonish.models.model import Model
 from neonish.models.workloads import find_workload
 from neonish.optimizers import (
     Adadelta,
@@ -28,7 +42,7 @@ from neonish.optimizers import (
     Schedule,
     WarmupSchedule,
 )
-from neonish.transforms import CrossEntropyMulti, MeanSquared, Normalizer
+from neonish.transforms import CrossEntropyMulti, MeanSquared
 
 MOMENTUM = 0.9
 #: A small data set gets more epochs than its recipe says, until it has had so many steps.
@@ -112,13 +126,20 @@ RECIPES = {
     "gru": Recipe("adam", 0.001, "constant", epochs=2),
 }
 #: A table is small more often than not, and then a decay by the epoch ends too soon.
-TABLE_RECIPE = Recipe("adam", 0.005, epochs=20)
+TABLE_RECIPE = Recipe("adamw", 0.003, weight_decay=0.1, epochs=60)
+#: Tables and series overfit at any time, so they stop after so many epochs without a new best.
+PATIENCE = 10
+_EVALUATED_ROWS = 1024
+
+
+def is_tabular(data: LoadedData) -> bool:
+    return data.kind == "vector" or bool(data.preprocessing.get("series"))
 
 
 def choose_model(data: LoadedData) -> str:
     """A network that suits the kind and size of the samples."""
     if data.kind != "image":
-        return "gru" if data.kind in ("text", "sequence") else "mlp"
+        return "mlp" if is_tabular(data) or data.kind == "volume" else "gru"
     channels, shortest, longest = data.shape[0], min(data.shape[1:]), max(data.shape[1:])
     if shortest < 4:
         return "mlp"
@@ -132,7 +153,7 @@ def choose_model(data: LoadedData) -> str:
 
 
 def recipe_for(name: str | None, data: LoadedData) -> Recipe:
-    return TABLE_RECIPE if data.kind == "vector" else RECIPES.get(name or "", Recipe())
+    return TABLE_RECIPE if is_tabular(data) else RECIPES.get(name or "", Recipe())
 
 
 def augmentation_for(name: str, data: LoadedData) -> str | None:
@@ -169,17 +190,19 @@ def build_model(name: str, data: LoadedData) -> Model:
             f"{name} is not for {data.kind} samples, which {data.name} has; "
             f"try --model {choose_model(data)}"
         )
-    targets = None if data.classes else np.concatenate([t for _, t in data.train.batches()])
-    outputs = len(data.classes or ()) if targets is None else targets[0].size
+    outputs = len(data.classes or ()) or next(data.train.batches())[1][0].size
     layers = list(flattened(workload.layers(outputs)))
     if isinstance(table := layers[0], LookupTable):
         table.vocab_size = data.vocabulary_size or 0
         layers = layers if data.kind == "text" else layers[1:]
     if data.kind == "sequence" and name == "mlp":
         layers.insert(0, Activation(ops.flatten, name="flatten"))
-    if targets is not None:  # in place of the softmax: outputs that start out like the targets
-        spread = Activation(Normalizer(divisor=1 / (float(targets.std()) or 1)), name="spread")
-        layers[-1:] = [spread, Bias(targets.reshape(len(targets), -1).mean(0), name="centre")]
+    if is_tabular(data):  # a few hundred rows are too few to unlearn a random function
+        next(layer for layer in layers[::-1] if isinstance(layer, Linear)).init = Gaussian(0, 0.01)
+    if not data.classes:
+        del layers[-1]  # the softmax; the model adds a `Rescale`
+    if data.preprocessing.get("series"):
+        layers = _forecaster(layers, data)
     try:
         return Model(layers, data.train)
     except ValueError as error:
@@ -187,3 +210,81 @@ def build_model(name: str, data: LoadedData) -> Model:
             raise
         side = workload.in_shape[-1]
         raise ValueError(f"{error}; {name} is made for --image-size {side}") from error
+
+
+def _forecaster(layers: list[Layer], data: LoadedData) -> list[Layer]:
+    """`layers`, beside a linear autoregression. Untrained, it about repeats the last value."""
+    stored, count = data.preprocessing, len(data.preprocessing["labels"])
+    mean, std = (np.array(stored[key][:count]) for key in ("mean", "std"))
+    squares = sum(
+        np.square((t.reshape(len(t), -1, count) - mean) / std - x[:, -1:, :count]).sum((0, 1))
+        for x, t in data.train.batches()
+    )
+    horizon = stored["series"]["horizon"]
+    spread = np.sqrt(squares / (data.train.ndata * horizon))
+    linear = [Activation(ops.flatten, name="flat"), Linear(horizon * count, Constant(0), name="ar")]
+    body = MergeSum([layers, linear], name="sum")
+    return [
+        Forecast(body, np.where(spread > 0, spread, 1).tolist(), name="forecast"),
+        Rescale(np.tile(mean, horizon).tolist(), np.tile(std, horizon).tolist(), name="rescale"),
+    ]
+
+
+def default_model(data: LoadedData) -> Model:
+    """The untrained network that `neonish train` picks for this data."""
+    return build_model(choose_model(data), data)
+
+
+def train(
+    data: LoadedData,
+    model: Model | None = None,
+    *,
+    cost: GeneralizedCost | None = None,
+    batch_size: int | None = None,
+    patience: int | None = None,
+    callbacks: Sequence[Callback] = (),
+    **recipe: Any,
+) -> Model:
+    """Train with the default recipe, and return the model of the lowest validation loss.
+
+        >>> model = train(load("customers.csv", label="churned"))
+
+    Args:
+        model: by default `default_model(data)`.
+        cost: by default cross-entropy, or for real targets the mean squared standardised error.
+        batch_size: by default that of `load` or the backend, or else one that suits the data.
+        patience: stop after so many epochs without a new low. By default 10 for tables and series.
+        recipe: `optimizer`, `lr`, `schedule`, `weight_decay`, `warmup` and `epochs`, as the flags.
+    """
+    name = choose_model(data)
+    model, batches = model or build_model(name, data), copy.copy(data.train)
+    given = batch_size or batches._batch_size or model.be.bsz
+    batches.batch_size = given or batch_size_for(find_workload(name).batch_size, data)
+    chosen = recipe_for(name, data).for_steps(batches.nbatches).overridden(**recipe)
+    if held_out := copy.copy(data.validation):
+        held_out.batch_size = _EVALUATED_ROWS if is_tabular(data) else batches.batch_size
+    hooks = Callbacks(model, progress_bar=False, eval_set=held_out)
+    if held_out:
+        hooks.add_callback(_KeepBest(patience or (PATIENCE if is_tabular(data) else sys.maxsize)))
+    for callback in callbacks:
+        hooks.add_callback(callback)
+    optimizer = chosen.make_optimizer(batches.nbatches)
+    model.fit(batches, cost or model.cost or cost_for(data), optimizer, chosen.epochs, hooks)
+    return model
+
+
+class _KeepBest(PatienceCallback):
+    """Ends training with the weights of the lowest validation loss, which it keeps in memory."""
+
+    def __init__(self, patience: int) -> None:
+        super().__init__(patience)
+        self.lowest, self.weights = math.inf, dict[str, np.ndarray]()
+
+    def observe(self, model: Model, loss: float) -> None:
+        super().observe(model, loss)
+        if loss < self.lowest:
+            self.lowest, self.weights = loss, model.state_dict()
+
+    def on_train_end(self, callback_data: Any, model: Model) -> None:
+        if self.weights:
+            model.load_state_dict(self.weights)

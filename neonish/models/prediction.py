@@ -1,0 +1,140 @@
+"""`Model.predict`: from raw samples to the names of classes, or to values in their own units."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from neonish.data.inputs import Inputs, inputs_for
+from neonish.data.matching import for_inference, record_of
+from neonish.data.options import Options
+from neonish.data.preprocessing import Preprocessing
+from neonish.models.adapters import ends_linearly
+
+if TYPE_CHECKING:
+    from neonish.models.model import Model
+
+_OPTIONS = ("encoding", "decimal", "date_order", "header", "text_column", "boxes")
+
+
+class Prediction:
+    """What a model makes of some samples. One sample gives one row.
+
+    Attributes:
+        names: of the samples: files, `file:line`, series, or positions.
+        classes: their names in the order of `probabilities`, or None for real values.
+        targets: the names of the columns that `values` are for, if a table was trained on.
+        times: of a forecast, (series, horizon).
+    """
+
+    def __init__(
+        self,
+        outputs: np.ndarray,
+        names: list[str],
+        classes: list[str] | None = None,
+        targets: list[str] | None = None,
+        times: np.ndarray | None = None,
+    ) -> None:
+        self._outputs = outputs
+        self.names, self.classes, self.targets, self.times = names, classes, targets, times
+
+    @property
+    def probabilities(self) -> np.ndarray:
+        """(N, classes)."""
+        if self.classes is None:
+            raise AttributeError("the model gives real values and no classes: use .values")
+        return self._outputs
+
+    @property
+    def labels(self) -> np.ndarray:
+        """(N,): the name of the likeliest class."""
+        best = self.probabilities.argmax(axis=-1)
+        return np.array(self.classes, object)[best]
+
+    @property
+    def values(self) -> np.ndarray:
+        """(N, targets), in their units. A forecast is (series, horizon), by labels if several."""
+        if self.classes is not None:
+            raise AttributeError("the model gives classes: use .labels or .probabilities")
+        return self._outputs
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def __repr__(self) -> str:
+        name, shown = ("labels", self.labels) if self.classes else ("values", self.values)
+        return f"Prediction({name}={np.array2string(shown, separator=', ', threshold=20)})"
+
+
+class Predictor:
+    """A model's record of its training data, parsed once. No call changes it."""
+
+    def __init__(self, model: Model, who: str = "the model") -> None:
+        self._who, self._shape = who, model.in_shape
+        self._stored = copy.deepcopy(model.metadata.get("preprocessing"))
+        if isinstance(self._stored, dict) and self._stored.get("kind") == "character":
+            raise ValueError(f"{who} is a language model: see neonish.models.generate")
+        if record_of(model):
+            self._plan = Preprocessing.from_json(self._stored)
+        elif isinstance(shape := model.in_shape, tuple):  # it takes its inputs as they are
+            self._plan = Preprocessing(
+                {1: "vector", 2: "sequence"}.get(len(shape), "volume"), shape
+            )
+        else:
+            raise ValueError(f"{who} is untrained, or has several inputs")
+
+    def suits(self, model: Model) -> bool:
+        return (model.metadata.get("preprocessing"), model.in_shape) == (self._stored, self._shape)
+
+    def predict(self, model: Model, raw: Any, options: Mapping[str, Any]) -> Prediction:
+        return self.prediction(model, self.inputs(model, raw, options))
+
+    def inputs(self, model: Model, raw: Any, options: Mapping[str, Any]) -> Inputs:
+        if unknown := [name for name in options if name not in _OPTIONS]:
+            raise TypeError(f"predict has no option {unknown[0]!r}, only {', '.join(_OPTIONS)}")
+        with model.be:
+            if not options:
+                return inputs_for(self._plan, raw)
+            return inputs_for(self._plan, raw, Options(**options))
+
+    def prediction(self, model: Model, inputs: Inputs) -> Prediction:
+        plan = self._plan
+        if not record_of(model):
+            for_inference(model, inputs)  # which checks the range of pixels
+        with model.be:
+            outputs = model.inference().outputs(x for x, _ in inputs.batches())
+        if not isinstance(outputs, np.ndarray):
+            raise ValueError(f"{self._who} has several outputs; use get_outputs")
+        outputs = outputs.reshape(len(outputs), -1)
+        if not np.isfinite(outputs).all():
+            broken = inputs.names[np.isfinite(outputs).all(1).argmin()]
+            raise ValueError(f"the output of {self._who} for sample {broken} is not finite")
+        if classes := self._classes(model, outputs):
+            return Prediction(_probabilities(model, outputs), inputs.names, classes)
+        if inputs._times is not None and len(plan.labels) > 1:
+            outputs = outputs.reshape(len(outputs), -1, len(plan.labels))
+        return Prediction(outputs, inputs.names, None, list(plan.labels) or None, inputs._times)
+
+    def _classes(self, model: Model, outputs: np.ndarray) -> list[str] | None:
+        """Their names, their numbers if the outputs are evidently probabilities, or else None."""
+        count = outputs.shape[1]
+        if "classes" not in model.metadata:
+            is_distribution = outputs.min() >= 0 and np.allclose(outputs.sum(1), 1, 1e-3)
+            return list(map(str, range(count))) if count > 1 and is_distribution else None
+        names = model.metadata["classes"]
+        if names and len(names) != max(count, 2):
+            raise ValueError(f"{self._who} names {len(names)} classes for its {count} outputs")
+        return list(map(str, names)) if names else None
+
+
+def _probabilities(model: Model, outputs: np.ndarray) -> np.ndarray:
+    """Outputs with no activation are logits. A lone output is that of the second class."""
+    is_lone = outputs.shape[1] == 1
+    if not ends_linearly(model):
+        return np.hstack([1 - outputs, outputs]) if is_lone else outputs
+    logits = np.hstack([np.zeros_like(outputs), outputs]) if is_lone else outputs
+    weights = np.exp(logits - logits.max(axis=1, keepdims=True))
+    return weights / weights.sum(axis=1, keepdims=True)
