@@ -11,21 +11,19 @@ from neonish.backends.mkl import dense_fusions
 from neonish.backends.mkl.conv.problem import GRADIENTS, is_ours, prologue_of, read
 from neonish.backends.mkl.row_sweep import can_be_member
 from neonish.compiler import fuse_elementwise as elementwise
+from neonish.compiler import fuse_norms_and_pools, pool_gradients, recompute
 from neonish.compiler import fuse_row_updates as row_updates
 from neonish.compiler import fuse_rows as rows
-from neonish.compiler import pool_gradients, recompute
+from neonish.compiler.fuse_norms_and_pools import index_of, with_residual
 from neonish.compiler.fusion import Matcher, fuse, in_running_order
 from neonish.compiler.rows import Rows
 from neonish.compiler.simplify import drop_dead_nodes
 from neonish.core.graph import Graph, Node, Value
-from neonish.ops.pool import MAX_POOLS
 
 if TYPE_CHECKING:
     from neonish.backends.mkl.backend import MklBackend
 
 FUSED_CONV = "fused_conv"  # see `_forward_chain` and `_backward_chain`
-FUSED_NORM = "fused_norm"  # a batch norm, then perhaps an addition, then perhaps a ReLU
-FUSED_POOL = "fused_pool"  # a max pooling and its index
 
 _MAKE_IMAGES = ("conv", "batch_norm", "max_pool", "avg_pool")  # how the ops' names begin
 _PLAIN_2X2 = {
@@ -62,15 +60,10 @@ def passes(backend: MklBackend) -> list[Callable[[Graph], Graph]]:
         )
 
     def fuse_norms(graph: Graph) -> Graph:
-        match = Matcher(graph, fusible)
-        chains = (_with_residual(match, [norm], "relu") for norm in match.all("batch_norm"))
-        return fuse(graph, [(FUSED_NORM, chain) for chain in chains if len(chain) > 1])
+        return fuse_norms_and_pools.fuse_norms(graph, fusible)
 
     def fuse_pools(graph: Graph) -> Graph:
-        match = Matcher(graph, fusible)
-        pools = (node for node in graph.nodes if node.op in MAX_POOLS and fusible(node))
-        pairs = ([pool, *_index_of(match, pool)] for pool in pools)
-        return fuse(graph, [(FUSED_POOL, pair) for pair in pairs if len(pair) > 1])
+        return fuse_norms_and_pools.fuse_pools(graph, fusible)
 
     def fuse_dense_layers(graph: Graph) -> Graph:
         return dense_fusions.fuse_dense_layers(graph, fusible)
@@ -125,30 +118,12 @@ def _is_2x2(pool: Node) -> bool:
     return _PLAIN_2X2.items() <= pool.attrs.items()
 
 
-def _index_of(match: Matcher, pool: Node) -> list[Node]:
-    return match.reader(pool.inputs[0], "max_pool_index", lambda index: index.attrs == pool.attrs)
-
-
-def _with_residual(match: Matcher, chain: list[Node], last: str) -> list[Node]:
-    """`chain`, followed by an addition of another image if there is one, and then by `last`."""
-
-    def joins_images(node: Node) -> bool:
-        shapes = {value.shape for value in node.inputs}
-        return len(set(node.inputs)) == len(node.inputs) and len(shapes) == 1
-
-    chain = chain + match.follower(chain[-1], "add", joins_images)
-    made = chain[-1].output
-    return chain + match.follower(
-        chain[-1], last, lambda n: n.inputs[0] is made and joins_images(n)
-    )
-
-
 def _forward_chain(match: Matcher, conv: Node) -> list[Node]:
     """A convolution with its batch statistics, or else with those of these that follow it:
     batch norm with known statistics, a residual, ReLU, 2x2 max pooling with its index, ReLU."""
     if moments := match.reader(conv.output, "batch_moments"):
         return [conv, *moments]
-    chain = _with_residual(match, [conv, *match.follower(conv, "batch_norm")], "relu")
+    chain = with_residual(match, [conv, *match.follower(conv, "batch_norm")], "relu")
     image = chain[-1].output
     can_pool = conv.op == "conv2d" and all(node.op != "add" for node in chain)
     if not (can_pool and match.is_read_only_by(image, "max_pool2d", "max_pool_index")):
@@ -156,7 +131,7 @@ def _forward_chain(match: Matcher, conv: Node) -> list[Node]:
     if not (pool := match.reader(image, "max_pool2d", _is_2x2)):
         return chain
     rectified = [] if chain[-1].op == "relu" else match.follower(pool[0], "relu")
-    return [*chain, *pool, *_index_of(match, pool[0]), *rectified]
+    return [*chain, *pool, *index_of(match, pool[0]), *rectified]
 
 
 def _backward_chain(match: Matcher, gradient: Node) -> list[Node]:
@@ -166,7 +141,7 @@ def _backward_chain(match: Matcher, gradient: Node) -> list[Node]:
     unpool = match.private_source(dy, "max_pool_grad", _is_2x2)
     if gradient.op == "conv_weight_grad":
         return [*unpool, gradient]
-    chain = _with_residual(match, [*unpool, gradient], "relu_grad")
+    chain = with_residual(match, [*unpool, gradient], "relu_grad")
     dx = chain[-1].output
     sums = match.reader(
         dx, "batch_norm_param_grads", lambda n: n.inputs[0] is dx and n.inputs[1] is not dx
@@ -182,7 +157,7 @@ def _with_prologues(graph: Graph, match: Matcher, chains: list[list[Node]]) -> l
     consumers, prologues = graph.consumers(), {}
     position = {node: i for i, node in enumerate(graph.nodes)}
     for norm in match.all("batch_norm", lambda node: node.attrs["training"]):
-        members = _with_residual(match, [norm], "relu")
+        members = with_residual(match, [norm], "relu")
         prologues["conv2d", members[-1].output] = members
     for gradient in match.all("batch_norm_input_grad"):
         prologues["conv_weight_grad", gradient.output] = [gradient]

@@ -14,9 +14,9 @@ from neonish.backends.mkl import dnnl
 from neonish.backends.mkl.backend import MklBackend
 from neonish.backends.mkl.dnnl import Arg
 from neonish.backends.mkl.dnnl_kernel import dnnl_kernel
-from neonish.backends.mkl.fusions import FUSED_NORM
 from neonish.backends.mkl.kernels import KERNELS
 from neonish.backends.table import require
+from neonish.compiler.fuse_norms_and_pools import FUSED_NORM
 from neonish.compiler.kernel import Call, Kernel, Operands
 from neonish.core.graph import Node, Value
 from neonish.core.layout import PLAIN, Layout, Layouts, ceil_div

@@ -10,10 +10,10 @@ from neonish.backends.mkl import dnnl
 from neonish.backends.mkl.backend import MklBackend
 from neonish.backends.mkl.dnnl import Arg, dims
 from neonish.backends.mkl.dnnl_kernel import dnnl_kernel
-from neonish.backends.mkl.fusions import FUSED_POOL
 from neonish.backends.mkl.kernels import KERNELS
 from neonish.backends.mkl.long_sums import LONGEST_LIBRARY_CHAIN
 from neonish.backends.table import require
+from neonish.compiler.fuse_norms_and_pools import FUSED_POOL
 from neonish.compiler.kernel import Call, Kernel, Operands
 from neonish.core.graph import Node, Value
 from neonish.core.layout import Layouts, Shape, ceil_div
