@@ -249,7 +249,7 @@ def principal(members: tuple[Node, ...]) -> Node:
     """The member that does most of the work of a stage."""
 
     def weight(member: Node) -> tuple[int, bool, bool]:
-        computes = member.op not in ("where", "full", "copy", "cast")
-        return count_flops(member), not OPS[member.op].elementwise, computes
+        computes = member.op not in ("where", "full", "copy", "cast", "reshape")
+        return count_flops(member), computes and not OPS[member.op].elementwise, computes
 
     return max(reversed(members), key=weight)
