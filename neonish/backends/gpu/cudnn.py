@@ -227,7 +227,7 @@ class Convolution:
                 yield _Choice(entry.algo, nbytes.value)
 
     def enqueue(
-        self, first: int, second: int, output: int, scratch: int, allocate: Callable[[int], Buffer]
+        self, allocate: Callable[[int], Buffer], first: int, second: int, output: int, scratch: int
     ) -> None:
         """The addresses are in the order of `Descriptors.in_order`.
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import gc
 import socket
-import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -18,6 +17,7 @@ import numpy as np
 from neonish.backends.gpu import nvrtc, requirements
 from neonish.backends.gpu.requirements import INSTALL, unavailable
 from neonish.backends.gpu.source import Source
+from neonish.core.locks import fork_safe_lock
 from neonish.core.workers import world
 
 Dim3 = tuple[int, int, int]
@@ -114,7 +114,7 @@ class Device:
                     index, self.name, *self.capability, *LEAST_CAPABILITY
                 )
             )
-        self._lock = threading.RLock()
+        self._lock = fork_safe_lock()
         self._context = card.retain_primary_context()
         # Never freed: PyCUDA 2026.1 would detach it at exit, while other libraries still use it.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._context))

@@ -21,9 +21,9 @@ STATE_BYTES = 16  # no reducer's state is larger
 BUSY_BLOCKS = 512  # enough to fill a large card
 MOST_PARTS = 256  # unless accuracy needs more: a single block combines them
 LEAST_STEPS, MOST_STEPS = 8, 1024  # of a thread: 32 runs of 32 keep the rounding error small
-#: Of `GpuBackend.arrivals`. A column of the grid that is split has over 1,024 steps of at least
-#: half its threads, so a tensor has no more columns than this.
-COUNTERS = 2**31 // (MOST_STEPS * THREADS // 4)
+#: The length of `GpuBackend.arrivals`. In a grid wider than BUSY_BLOCKS, a column is split only if
+#: half of its threads or more would exceed MOST_STEPS, and a tensor has room for so many such.
+COUNTERS = 2**31 // (MOST_STEPS * THREADS // 2)
 
 
 def _power_of_two_from(count: int) -> int:

@@ -92,7 +92,7 @@ def with_cudnn(backend: GpuBackend, node: Node, offered: tuple[Layout, ...]) -> 
     def bind(operands: Operands) -> list[Call]:
         inputs = operands.inputs[1::-1] if direction == "BackwardData" else operands.inputs[:2]
         addresses = (buffer.address for buffer in (*inputs, *operands.outputs, operands.scratch))
-        call = DeviceCall(backend.device, partial(plan.enqueue, *addresses, backend.allocate))
+        call = DeviceCall(backend.device, partial(plan.enqueue, backend.allocate, *addresses))
         return [call, *add_bias(adder, operands)]
 
     return Kernel(

@@ -49,7 +49,8 @@ def sweep(backend: GpuBackend, node: Node, offered: tuple[Layout, ...]) -> Kerne
 
     pack = pack_size([*(node.inputs[i] for i in dense), *node.outputs])
     in_rows = bool(walked) and _stays_in_rows(loops, pack)
-    packs, elements = dict.fromkeys(dense, "first"), {}
+    packs = dict.fromkeys(dense, "first")
+    elements: dict[int, str] = {}
     for k, i in enumerate(walked):
         (packs if in_rows and loops[-1].strides[k] else elements)[i] = f"at[{k}]"
     text, constants = _generate(node, packs, elements)
