@@ -34,6 +34,7 @@ def require_distinct(outputs: Sequence[Output], inputs: Iterable[Input]) -> None
     """Refuse to write over an input, or to write two outputs into one file."""
     inputs = [(role, path) for role, path in inputs if path]
     named: dict[Path, Output] = {}
+    existing: dict[tuple[int, int], tuple[Output, str]] = {}
     for output in outputs:
         refusal, target = (
             f"{output.role} would overwrite {output.path}, which is",
@@ -41,14 +42,15 @@ def require_distinct(outputs: Sequence[Output], inputs: Iterable[Input]) -> None
         )
         if (first := named.setdefault(target, output)) is not output:
             raise ValueError(f"{refusal} also {first.role}")
-        if (written := _status(target)) is None:
+        if written := _status(target):
+            existing[written.st_dev, written.st_ino] = output, refusal
+    for role, path in inputs if existing else ():  # perhaps a million, so one system call for each
+        if (read := _status(path)) is None:
             continue
-        for role, path in inputs:  # perhaps a million images, so one system call for each
-            if (read := _status(path)) is None:
-                continue
-            if os.path.samestat(read, written):
-                raise ValueError(f"{refusal} also {role}")
-            if stat.S_ISDIR(read.st_mode) and not output.is_known and _holds(real(path), target):
+        if same := existing.get((read.st_dev, read.st_ino)):
+            raise ValueError(f"{same[1]} also {role}")
+        for output, refusal in existing.values() if stat.S_ISDIR(read.st_mode) else ():
+            if not output.is_known and _holds(real(path), real(output.path)):
                 raise ValueError(f"{refusal} in the folder of {role}")
 
 

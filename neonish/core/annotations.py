@@ -19,6 +19,8 @@ from neonish.core.graph import Node
 from neonish.core.op import OPS
 from neonish.core.tensor import Tensor
 
+PIXELWISE_SOFTMAX = "pixelwise softmax"  # in `logits`: one over the channels of images
+
 
 def propagate(node: Node, inputs: Sequence[Tensor], y: Tensor) -> None:
     """Annotate `y`, the first result of `node`."""
@@ -28,6 +30,8 @@ def propagate(node: Node, inputs: Sequence[Tensor], y: Tensor) -> None:
             break
     if node.op == "sigmoid" or (node.op == "softmax" and node.attrs["axis"] == y.ndim - 1):
         y.logits = node.op, inputs[0]
+    elif node.op == "softmax" and node.attrs["axis"] == 1 and y.ndim > 3:
+        y.logits = PIXELWISE_SOFTMAX, inputs[0]
 
 
 def inherit_lengths(y: Tensor, *sources: Tensor) -> Tensor:

@@ -74,10 +74,15 @@ class Augmentation:
     def __bool__(self) -> bool:
         return any(getattr(self, field.name) for field in fields(self))
 
-    def move(self, images: np.ndarray, size: tuple[int, int], draws: np.ndarray) -> np.ndarray:
-        """The changes of geometry. They end in a window of `size`, in the images' own type."""
+    def move(
+        self, images: np.ndarray, size: tuple[int, int], draws: np.ndarray, masks: bool = False
+    ) -> np.ndarray:
+        """The changes of geometry. They end in a window of `size`, in the images' own type.
+
+        With `masks`, an image of whole numbers is sampled by nearest neighbour.
+        """
         if self.rotate or self.crop:
-            images = self._warp(images, draws)
+            images = self._warp(images, draws, masks)
         if border := int(self.pad or self.shift):
             widths = ((0, 0), (0, 0), (border, border), (border, border))
             images = np.pad(images, widths, "edge") if self.shift else np.pad(images, widths)
@@ -106,7 +111,7 @@ class Augmentation:
         if white is not None:
             np.clip(images, np.minimum(low, 0), np.maximum(high, white), out=images)
 
-    def _warp(self, images: np.ndarray, draws: np.ndarray) -> np.ndarray:
+    def _warp(self, images: np.ndarray, draws: np.ndarray, masks: bool) -> np.ndarray:
         height, width = images.shape[2:]
         images = images if images.dtype == np.uint8 else images.astype(np.float32)
         warped = np.empty(images.shape, images.dtype)
@@ -121,8 +126,10 @@ class Augmentation:
                 *(cos, sin, x - (cos * width + sin * height) / 2),
                 *(-sin, cos, y - (cos * height - sin * width) / 2),
             )
+            is_mask = masks and (image == image.round()).all()
+            method = Image.Resampling.NEAREST if is_mask else Image.Resampling.BILINEAR
             for channel, plane in enumerate(image):
                 result[channel] = Image.fromarray(plane).transform(
-                    (width, height), Image.Transform.AFFINE, matrix, Image.Resampling.BILINEAR
+                    (width, height), Image.Transform.AFFINE, matrix, method
                 )
         return warped

@@ -169,6 +169,14 @@ def peak(picture: Picture, frames: int | None) -> float | None:
         return max(least, *map(float, peaks))
 
 
+def stored_pixels(picture: Picture) -> tuple[Image.Image, bool]:
+    """The upright image in its own mode, and whether it is a JPEG, whose values are inexact."""
+    with _opened(picture) as image:
+        image.load()
+        turn = _TO_UPRIGHT.get(_orientation(image))
+        return image.copy() if turn is None else image.transpose(turn), image.format == "JPEG"
+
+
 def decode(picture: Picture, geometry: Geometry) -> bytes:
     """The pixels as (channels, height, width)."""
     mode = "L" if geometry.channels == (geometry.frames or 1) else "RGB"

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -41,15 +42,46 @@ class Transform:
             raise ValueError(f"augment needs images, (C, H, W), but the samples are {shape}")
         return (shape[0], *self.size) if self.size else shape
 
+    def moves_targets(self, images: tuple[int, ...], targets: tuple[int, ...]) -> bool:
+        """Whether targets of this shape lie over the images' pixels, and so must move with them."""
+        is_varied = bool(replace(self.augmentation, jitter=0) or (self.size and self.roams))
+        if not (is_varied or self.size):
+            return False
+        if len(targets) in (2, 3) and targets[-2:] == images[1:]:
+            return True
+        is_flat_image = targets in ((math.prod(images),), (math.prod(images[1:]),))
+        if is_varied and (is_flat_image or sum(size > 1 for size in targets) > 1):
+            raise ValueError(
+                f"images of {images} would be moved, and their targets of {targets} cannot move "
+                f"with them: give those the shape {images[1:]}, with or without channels in front"
+            )
+        return False
+
+    def follow(self, t: np.ndarray, draws: np.ndarray | None, are_labels: bool) -> np.ndarray:
+        """Targets, moved as `apply` moves their images. Where none are left, labels become -1."""
+        if not len(t):
+            return np.empty((*t.shape[:-2], *(self.size or t.shape[-2:])), t.dtype)
+        planes = t.reshape(len(t), -1, *t.shape[-2:])
+        moved = (
+            self._moved(planes + 1, draws, True) - 1
+            if are_labels
+            else self._moved(planes, draws, True)
+        )
+        return np.ascontiguousarray(moved, t.dtype).reshape(*t.shape[:-2], *moved.shape[2:])
+
+    def _moved(self, x: np.ndarray, draws: np.ndarray | None, masks: bool = False) -> np.ndarray:
+        if draws is not None:
+            return self.augmentation.move(x, self.size or (x.shape[2], x.shape[3]), draws, masks)
+        if not self.size:
+            return x
+        top, left = (x.shape[2] - self.size[0]) // 2, (x.shape[3] - self.size[1]) // 2
+        return x[:, :, top : top + self.size[0], left : left + self.size[1]]
+
     def apply(self, x: np.ndarray, draws: np.ndarray | None, out: np.ndarray) -> np.ndarray:
         """Fill `out`. Without `draws`, nothing is left to chance."""
         if not len(x):
             return out
-        if draws is not None:
-            x = self.augmentation.move(x, (out.shape[2], out.shape[3]), draws)
-        elif self.size:
-            top, left = (x.shape[2] - self.size[0]) // 2, (x.shape[3] - self.size[1]) // 2
-            x = x[:, :, top : top + self.size[0], left : left + self.size[1]]
+        x = self._moved(x, draws)
         if draws is not None and self.augmentation.jitter:
             out[...] = x
             self.augmentation.recolour(x := out, draws, self.white)

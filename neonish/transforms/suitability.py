@@ -7,6 +7,7 @@ guard that finds its cause.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -41,7 +42,7 @@ def require_distributions(who: str, y: Tensor, t: Tensor) -> None:
     if t.labels is None:
         require_all(who, ~(t < 0), "a target is negative")
     require_probabilities(who, y, "Softmax()")
-    if not made_by:  # a row may hold several distributions, such as one for each pixel
+    if not made_by:  # a row may hold several distributions
         too_much = y.sum(-1) > ops.maximum(t.sum(-1), 1) * _ONE
         require_all(who, ~too_much, "end the model with Softmax(): outputs add up to more than 1")
 
@@ -59,16 +60,29 @@ def require_one_class(who: str, t: Tensor) -> None:
         require_all(who, ~((t.min(-1) < 0) | (t.sum(-1) > _ONE)), problem)
 
 
-def refuse_misplaced_logits(costfunc: Callable[..., Any], y: Tensor) -> None:
-    """`ops.cross_entropy` takes logits, with the classes along axis 1."""
+def for_rows(costfunc: Callable[..., Any], y: Tensor) -> Callable[..., Any]:
+    """`costfunc` for aligned rows. `ops.cross_entropy` takes logits, with classes along axis 1."""
     if getattr(costfunc, "func", costfunc) is not ops.cross_entropy:
-        return
+        return costfunc
     if y.logits:
         problem = f"takes logits, but the model ends in a {y.logits[0]}; use CrossEntropyMulti()"
         raise refuse("the cost", f"ops.cross_entropy {problem}")
-    if y.ndim > 2:
+    if y.ndim == 3 or (y.ndim > 3 and y.shape[1] == 1):
         raise refuse(
             "the cost",
             f"ops.cross_entropy would not find the classes of outputs {y.shape}; end the model "
             "with a softmax over them, and use CrossEntropyMulti()",
         )
+    if math.prod(y.shape[2:]) == 1:
+        return costfunc
+
+    def of_pixels(y: Tensor, t: Tensor) -> Tensor:
+        return costfunc(y.transpose(0, 2, 1), t.transpose(0, 2, 1), reduction="none")
+
+    of_pixels._by_pixel = True  # type: ignore[attr-defined]
+    return of_pixels
+
+
+def refuse_misplaced_logits(costfunc: Callable[..., Any], y: Tensor) -> None:
+    if for_rows(costfunc, y) is not costfunc:
+        raise refuse("the cost", "ops.cross_entropy would not find the classes of an image")
