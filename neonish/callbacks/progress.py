@@ -78,6 +78,8 @@ class ProgressBarCallback(LiveLineCallback):
             parts.append(f"[{loss['costnm']} {_visible(loss['cost'])}, {loss['time']:.2f}s]")
         if "Top1Misclass" in now.scores:
             parts.append(f"[{now.scores['Top1Misclass']:.2%} error]")
+        if "MeanIoU" in now.scores:
+            parts.append(f"[mean IoU {now.scores['MeanIoU']:.3f}]")
         waited = now.data_seconds / now.seconds if now.seconds else 0
         remark = f", {waited:.0%} waiting for data" if waited >= NOTABLE_WAIT else ""
         print(*parts, f"[{now.samples_per_second:.0f} samples/s{remark}]", flush=True)

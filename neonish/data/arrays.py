@@ -18,13 +18,14 @@ class ArrayIterator(RowIterator):
     Args:
         X: (samples, ...). Three axes are (N, T, F). uint8 is converted without scaling.
         y: labels in [0, nclass), or with `make_onehot=False` the targets themselves. Without
-            it, the target is the input.
+            it, the target is the input. In a map of labels, (N, H, W), -1 marks ignored pixels.
         lshape: the shape of a flat row: (C, H, W), or for a sequence neon's (F, T).
         lengths: the real steps of each sequence, if they are padded on the right. For several
             inputs a list, with None for those that have none. Labels in the padding are ignored.
         sample_weight: how much each sample, or each step (N, T), counts in `fit` and `eval`.
         shuffle: take the rows in a new order in every training epoch.
         augment: an `Augmentation` of images in training, or its text: `"pad=4,flip"`.
+            Targets with the images' height and width move with them.
         workers: background threads; by default one if there is augmentation.
         seed: for shuffling and augmentation; by default the backend's.
         device_id: the card that pins the batches' memory on `gpu`.
@@ -72,7 +73,7 @@ class ArrayIterator(RowIterator):
             lengths = _checked_lengths(lengths, inputs[0])
         targets, labelled = self.ydev, self.ydev is not None and make_onehot
         if targets is not None and labelled:
-            padding = _padding(targets, inputs, lengths)
+            padding = _padding(targets, inputs, lengths) | (targets.ndim > 2 and targets < 0)
             targets = checked_labels("ArrayIterator", targets, nclass, padding)
         super().__init__(
             inputs if several else inputs[0],

@@ -75,6 +75,7 @@ class DataIterator:
     name: str | None = None
     device_id: int | None = None
     _batch_size: int | None = None
+    _usual_batch_size = DEFAULT_BATCH_SIZE
     _nbatches: int | None = None
     _backend: Backend | None = None
     _passes = 0
@@ -102,7 +103,7 @@ class DataIterator:
     def batch_size(self) -> int:
         """Its own, or else that of the backend under which it was made, or else 128."""
         backend = self._backend or find_backend()
-        return self._batch_size or (backend and backend.bsz) or DEFAULT_BATCH_SIZE
+        return self._batch_size or (backend and backend.bsz) or self._usual_batch_size
 
     @batch_size.setter
     def batch_size(self, size: int) -> None:
@@ -200,6 +201,8 @@ def _one_hot(x: Any, labels: Any, nclass: int) -> Any:
         rows = ops.one_hot(padded, nclass)
         rows.lengths = padded.lengths
         return rows
+    if labels.ndim > 2 and getattr(x, "ndim", 0) > 3:  # a map, where some may be ignored
+        return labels
     for part in x if isinstance(x, list) else [x]:
         if isinstance(part, Sequences) and part.values.shape[:2] == labels.shape[:2]:
             labels = ops.where(labels < 0, without_padding(labels, part.lengths), labels)

@@ -108,6 +108,7 @@ class RowIterator(DataIterator):
             transform = replace(self._transform or unscaled, augmentation=augmentation)
             transform = replace(transform, roams=transform.roams and spec != "none")
             transform.out_shape(first.shape[1:])
+            self._moves_targets(transform)  # which refuses those that cannot follow
             self._transform = transform
 
     def _served_like(self, other: RowIterator) -> RowIterator:
@@ -145,8 +146,15 @@ class RowIterator(DataIterator):
             x = inputs[rows]
             yield x, self._targets_of(rows, x)
 
-    def _targets_of(self, rows: Any, x: Any = None) -> Any:
+    def _moves_targets(self, transform: Transform | None) -> bool:
+        if not transform or self._targets is None:
+            return False
+        return transform.moves_targets(self._inputs[0].shape[1:], self._targets.shape[1:])
+
+    def _targets_of(self, rows: Any, x: Any = None, draws: np.ndarray | None = None) -> Any:
         t = x if self._targets is None else self._targets[rows]
+        if self._transform and self._moves_targets(self._transform):
+            t = self._transform.follow(t, draws, are_labels=self.nclass is not None)
         return Weighted(t, self._weights[rows]) if self._serves_weights else t  # type: ignore[index]
 
     def source_row(self, epoch: int | None, position: int) -> int:
@@ -219,4 +227,4 @@ class RowIterator(DataIterator):
             for part, lengths in zip(arrays, self._lengths, strict=True)
         ]
         x = inputs if self._several else inputs[0]
-        return x, self._targets_of(rows, x)
+        return x, self._targets_of(rows, x, draws)

@@ -45,14 +45,15 @@ def with_weights(data: DataIterator, sample_weight: Any = None) -> DataIterator:
 
 def class_totals(data: DataIterator, out_shape: tuple[int, ...]) -> np.ndarray:
     """How often each class of a model's outputs is the target, by weight and without padding."""
-    count = max(out_shape[-1], 2)
+    axis = 0 if len(out_shape) > 2 else -1  # an image's classes are its channels
+    count = max(out_shape[axis], 2)
     totals, is_shard = np.zeros(count), False
     for batch in _labelled(data):
         (x, t), is_shard = batch, isinstance(batch, Shard)
         t, weights = unweighted(t)
         t, lengths = t if isinstance(t, Sequences) else (t, getattr(x, "lengths", None))
-        if t.ndim == len(out_shape) + 1 and t.shape[-1] == out_shape[-1] > 1:  # one-hot
-            t = t.argmax(-1)
+        if t.ndim == len(out_shape) + 1 and t.shape[1:][axis] == out_shape[axis] > 1:  # one-hot
+            t = t.argmax(-1 if axis else 1)
         t = t.reshape(len(t), int(np.prod(t.shape[1:])))
         weights = np.ones(t.shape) * (1 if weights is None else weights.reshape(len(t), -1))
         if lengths is not None and t.shape[1] > 1:

@@ -17,7 +17,7 @@ from neonish.core.weighted import unweighted, weights_moved_in
 from neonish.layers.base import Layer
 from neonish.layers.containers import SingleOutputTree
 from neonish.ops.operands import as_tensor
-from neonish.transforms.suitability import refuse_misplaced_logits
+from neonish.transforms.suitability import for_rows
 from neonish.transforms.targets import Scored
 
 CostFunction = Callable[[Tensor, Tensor], Tensor]
@@ -99,13 +99,13 @@ class GeneralizedCost(Configurable):
         if isinstance(self.costfunc, Configurable):
             self.costfunc.watch()
         with attributed_to(self.label):
-            refuse_misplaced_logits(self.costfunc, y := as_tensor(y))
-            scored = Scored.of("the cost", y, t, mask)
-            total, *others = scored.totals("the cost", self.costfunc)
+            function = for_rows(self.costfunc, y := as_tensor(y))
+            scored = Scored.of("the cost", y, t, mask, getattr(function, "_by_pixel", False))
+            total, *others = scored.totals("the cost", function)
             if others:
                 raise TypeError(f"a cost function returns one tensor, not {1 + len(others)}")
             total = _times(total, weight)
-            objective = _times(total, getattr(self.costfunc, "scale", 1))
+            objective = _times(total, getattr(self.costfunc, "scale", 1) / scored.pixels)
             row_weight = None if scored.weights is None else scored.weights.sum()
             return CostTerms(total, scored.unpadded, objective, row_weight=row_weight)
 

@@ -30,6 +30,7 @@ from neonish.transforms.metric import (
     PrecisionRecall,
     TopKMisclassification,
 )
+from neonish.transforms.segmentation import DiceLoss, DiceScore, MeanIoU, PixelwiseSoftmax
 
 __all__ = [
     "GELU",
@@ -40,14 +41,18 @@ __all__ = [
     "CrossEntropyBinary",
     "CrossEntropyMulti",
     "DatasetMetric",
+    "DiceLoss",
+    "DiceScore",
     "Explin",
     "Identity",
     "LogLoss",
     "Logistic",
+    "MeanIoU",
     "MeanSquared",
     "Metric",
     "Misclassification",
     "Normalizer",
+    "PixelwiseSoftmax",
     "PrecisionRecall",
     "RSquared",
     "Rectlin",

@@ -113,7 +113,34 @@ class TopKMisclassification(Metric):
         return [cross_entropy(y, t), *(ops.where(_has_nan(y), 1, 1 - won) for won in credits)]
 
 
-class PrecisionRecall(Metric):
+class PooledMetric(Metric):
+    """Ratios of counts that are added up over the whole data set. Provisional."""
+
+    _by_pixel = False
+
+    def __call__(self, y: Tensor, t: Tensor) -> list[Tensor]:
+        scored = Scored.of(type(self).__name__, y, t, by_pixel=self._by_pixel)
+        return self._ratios(self._counts(scored))
+
+    def _counts(self, scored: Scored) -> Tensor:
+        """(3, classes): the hits, the predictions and the true cases."""
+        raise NotImplementedError
+
+    def _ratios(self, counts: Any) -> list[Any]:
+        """Of a tensor or an array."""
+        raise NotImplementedError
+
+    @staticmethod
+    def _likeliest(y: Tensor) -> Tensor:
+        return ops.where(_has_nan(y)[..., None], 0, ops.one_hot(y.argmax(-1), y.shape[-1]))
+
+    @staticmethod
+    def _tally(scored: Scored, y: Tensor) -> Tensor:
+        t = scored.t
+        return ops.stack([scored.weighted(x).sum(range(y.ndim - 1)) for x in (y * t, y, t)])
+
+
+class PrecisionRecall(PooledMetric):
     """Precision and recall over all rows, averaged over the classes that occur or are predicted.
 
     The prediction is the largest output. But a single output, and `Logistic` outputs whose targets
@@ -128,11 +155,7 @@ class PrecisionRecall(Metric):
     ) -> None:
         self.num_classes, self.binarize, self.epsilon = num_classes, binarize, epsilon
 
-    def __call__(self, y: Tensor, t: Tensor) -> list[Tensor]:
-        return self._ratios(self._counts(Scored.of("PrecisionRecall", y, t)))
-
     def _counts(self, scored: Scored) -> Tensor:
-        """(3, classes): the hits, the predictions and the true cases."""
         who, y, t = "PrecisionRecall", scored.y, scored.t
         if y.shape[-1] != self.num_classes:
             raise ValueError(
@@ -147,11 +170,10 @@ class PrecisionRecall(Metric):
         else:
             if self.binarize is None:
                 require_one_class(who, t)
-            y = ops.where(_has_nan(y)[..., None], 0, ops.one_hot(y.argmax(-1), self.num_classes))
-        return ops.stack([scored.weighted(x).sum(range(y.ndim - 1)) for x in (y * t, y, t)])
+            y = self._likeliest(y)
+        return self._tally(scored, y)
 
     def _ratios(self, counts: Any) -> list[Any]:
-        """Of a tensor or an array."""
         hits, predicted, true = counts
         classes = (predicted + true > 0).astype(counts.dtype).sum()
         ratios = ((hits / (total + self.epsilon)).sum() for total in (predicted, true))
@@ -177,7 +199,7 @@ def batch_totals(metric: Callable[..., Any], y: Any, t: Any, mask: Any = None) -
         ]
 
     with attributed_to("metric"):
-        scored = Scored.of("the metric", y, t, mask)
+        scored = Scored.of("the metric", y, t, mask, getattr(metric, "_by_pixel", False))
         if _pools_counts(metric):
             count = as_tensor(scored.counted(), dtype=scored.y.dtype)
             return ops.concatenate([metric._counts(scored).reshape(-1), count.reshape(1)])
@@ -191,5 +213,5 @@ def pooled(measure: Callable[..., Any], totals: np.ndarray) -> np.ndarray:
     return totals[:-1] / (totals[-1] or 1)
 
 
-def _pools_counts(metric: Any) -> TypeGuard[PrecisionRecall]:
-    return type(metric).__call__ is PrecisionRecall.__call__
+def _pools_counts(metric: Any) -> TypeGuard[PooledMetric]:
+    return type(metric).__call__ is PooledMetric.__call__

@@ -15,6 +15,7 @@ from neonish.core.weighted import unweighted
 from neonish.ops.indexing import require_all
 from neonish.ops.operands import Operand, as_tensor, is_float, refuse
 from neonish.ops.sequences import real_steps, with_lengths, without_padding
+from neonish.transforms.pixels import channels_last, has_pixel_classes, pixel_rows
 
 _LOGIT_OF_ZERO = -1e4
 _ADDITIVE_WITHIN = 1e-3  # far above float32's rounding in a sum
@@ -28,11 +29,15 @@ _NOT_ADDITIVE = (
 def aligned(who: str, y: Operand, t: Operand) -> tuple[Tensor, Tensor]:
     """Outputs and targets of one shape: (N, features), or (N, T, features) for sequences.
 
-    Images are flattened. Integer targets with one entry for each row are labels, and become
-    one-hot rows that remember them.
+    Images are flattened, but with a class for each pixel they are (N, pixels, classes). Integer
+    targets with one entry for each row are labels, and become one-hot rows that remember them.
     """
     y = as_tensor(y)
     t = as_tensor(t, y.backend)
+    if has_pixel_classes(y, t):
+        y, t, real = pixel_rows(who, y, t)
+        require_all(who, real, "only GeneralizedCost and Model.eval can leave out an ignored pixel")
+        return y, t
     _refuse_other_axes(who, y, t)
     if y.ndim > 3 or y.ndim == 1:
         y = _flattened(y)
@@ -55,12 +60,13 @@ def _refuse_other_axes(who: str, y: Tensor, t: Tensor) -> None:
     y_axes, t_axes = ([size for size in x.shape[1:] if size != 1] for x in (y, t))
     if min(len(y_axes), len(t_axes)) > 1 and y.size == t.size and y_axes != t_axes:
         raise refuse(who, f"the outputs are {y.shape}, but the targets are {t.shape}")
-    has_pixels = t.ndim > 3 and t.shape[1] > 1 and len(t_axes) > 1
+    has_channels = t.ndim > 3 and t.shape[1] > 1
+    has_pixels = len(t_axes) > 1 and (has_channels or not (is_float(t.dtype) or t.size == y.size))
     if has_pixels and y.ndim == 2 and y.logits and y.logits[0] == "softmax":
         raise refuse(
             who,
-            f"the targets {t.shape} have channels for each pixel, but Softmax() spans the whole "
-            "image; for one at each pixel, end the model with ops.softmax(x, axis=1)",
+            f"the targets {t.shape} have classes for each pixel, but Softmax() spans the whole "
+            "image; for one at each pixel, end the model with PixelwiseSoftmax()",
         )
 
 
@@ -74,10 +80,16 @@ class Scored(NamedTuple):
     mask: Tensor | None  # with an entry for each row or for each output
     has_labels: bool  # were the targets given as the classes' numbers?
     weights: Tensor | None  # of each row, if the targets were `Weighted`; 0 for padding
+    pixels: int  # of an image, if they are the rows, where an ignored one is padding; or else 1
 
     @classmethod
-    def of(cls, who: str, y: Operand, t: Any, mask: Operand | None = None) -> Scored:
-        """The lengths of sequences are those of the targets, or else those of the outputs."""
+    def of(
+        cls, who: str, y: Operand, t: Any, mask: Operand | None = None, by_pixel: bool = False
+    ) -> Scored:
+        """The lengths of sequences are those of the targets, or else those of the outputs.
+
+        With `by_pixel`, images have a class for each pixel whatever the targets look like.
+        """
         y, (t, weights), (mask, _) = as_tensor(y), unweighted(t), unweighted(mask)
         if y.shape[-1:] == (1,) and y.logits and y.logits[0] == "softmax":
             raise refuse(who, "the softmax of a single output is always 1; use Logistic()")
@@ -90,6 +102,11 @@ class Scored(NamedTuple):
         if lengths is not None and y.ndim == 3 and t.shape[:2] == y.shape[:2]:
             t = without_padding(t if t.labels is None else t.labels, lengths)
             real = real_steps(lengths, y.shape[1])
+        pixels = 1
+        if has_pixel_classes(y, t) or (by_pixel and y.ndim > 3):
+            mask = channels_last(mask) if mask is not None and mask.shape == y.shape else mask
+            y, t, real = pixel_rows(who, y, t)
+            pixels = y.shape[1]
         y, t = aligned(who, y, t)
         rows, has_labels = y.shape[:-1], t.labels is not None
         unpadded = math.prod(rows) if real is None else real.astype(y.dtype).sum()
@@ -105,7 +122,7 @@ class Scored(NamedTuple):
             y, t = _masked(y, mask), ops.where(mask == 0, 0, t)
             unmasked = abs(mask).max(-1) != 0
             real = unmasked if real is None else real & unmasked
-        return cls(y, t, real, unpadded, mask, has_labels, weights)
+        return cls(y, t, real, unpadded, mask, has_labels, weights, pixels)
 
     def counted(self) -> Tensor | int:
         """The number of rows that count, or their weight."""
