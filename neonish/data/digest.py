@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import math
+import secrets
 from collections.abc import Iterable, Iterator
 
 import numpy as np
@@ -30,14 +31,13 @@ def digest(data: DataIterator) -> str:
 
 
 def first_batch_digest(data: DataIterator) -> str:
-    """A hash for data that has no `digest`. Shuffling can give the same data another one."""
+    """A hash for data that has no `digest`. Shuffling can give the same data another one.
+
+    A user's own iterator gets a new one each time: reading a batch could advance its cursor.
+    """
     if isinstance(data, IterableIterator):
         return _hashed(tree.flatten(data._first)[0])
-    batches = iter(data.batches())
-    try:
-        return _hashed(tree.flatten(tuple(next(batches, ())))[0])
-    finally:
-        getattr(batches, "close", lambda: None)()
+    return secrets.token_hex(8)
 
 
 def _sampled_rows(data: RowIterator) -> Iterator[np.ndarray]:
