@@ -382,6 +382,10 @@ class Backend(NeonFunctions, Revised, ABC):
         self.eager_audit.launch(node, kernel, operands)
         return outputs
 
+    def execute_fused(self, graph: Graph, inputs: Sequence[Tensor]) -> tuple[Tensor, ...] | None:
+        """Provisional. Run a composite's graph now, or return None to have it run op by op."""
+        return None
+
 
 _NOTHING = Buffer(0, 0, None)
 
