@@ -21,7 +21,7 @@ def with_weights(data: DataIterator, sample_weight: Any = None) -> DataIterator:
     They are scaled to a mean of 1. So their unit does not matter, and a step can divide by its
     number of samples, however those are spread over workers and accumulated batches.
     """
-    if sample_weight is None and getattr(data, "_weights", None) is None:
+    if sample_weight is None and served_weights(data) is None:
         return data
     if not isinstance(data, RowIterator):
         raise TypeError(
@@ -41,6 +41,13 @@ def with_weights(data: DataIterator, sample_weight: Any = None) -> DataIterator:
     twin = copy.copy(data)
     twin._weights, twin._serves_weights = weights / mean, True
     return twin
+
+
+def served_weights(data: DataIterator) -> np.ndarray | None:
+    """The data's own weights, in the order of its samples, if it has any."""
+    if not isinstance(data, RowIterator) or data._weights is None:
+        return None
+    return data._weights if data._rows is None else data._weights[data._rows]
 
 
 def class_totals(data: DataIterator, out_shape: tuple[int, ...]) -> np.ndarray:
