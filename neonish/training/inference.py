@@ -81,6 +81,11 @@ class Inference:
             y, lengths = self._run(self._trunk, x)
             _, t, mask = trunk_with_mask(self.net, y, unweighted(targets)[0])
             t, lengths = t if isinstance(t, Sequences) else (t, lengths)
+            if y.ndim > 3 and y.size > t.size == y[:, 0].size > len(y):  # a label for each pixel
+                y, t = y.reshape(*y.shape[:2], -1).swapaxes(1, 2), t.reshape(len(t), -1)
+                mask = (t >= 0) & (True if mask is None else np.reshape(mask, t.shape) != 0)
+            elif y.ndim > 3:
+                y = y.reshape(len(y), -1)
             real = None if mask is None else np.reshape(mask, (*y.shape[:-1], -1)).any(-1)
             if lengths is not None and y.ndim == 3 and t.shape[:2] == y.shape[:2]:
                 within = np.arange(y.shape[1]) < np.asarray(lengths)[:, None]
@@ -162,7 +167,7 @@ class Inference:
 
     def _batch_trunk(self, x: Any) -> tuple[Tensor, Tensor | None]:
         y, _, _ = trunk_with_mask(self.net, self.net(x), None)
-        return ops.flatten(y) if y.ndim > 3 else y, y.lengths
+        return y, y.lengths
 
     def _step_logits(self, ids: Tensor, step: Tensor) -> Tensor:
         y, _, _ = trunk_with_mask(self.net, self.net(ids), None)
