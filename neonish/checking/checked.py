@@ -26,11 +26,14 @@ from neonish.core.tensor import Tensor
 from neonish.core.trace import Trace, trace
 from neonish.errors import NumericalError, Phase
 from neonish.ops.operands import is_float
+from neonish.ops.sequences import without_padding
 
 if TYPE_CHECKING:
     from neonish.backends.base import Backend
 
 UNCHANGED = "This call has changed no weight."
+_COMMITTED = "The call's assignments have taken effect."
+_IF_MEANT = "If a NaN is a result that you want, call this under neonish.unchecked()."
 
 _checking = ContextVar("checking", default=True)
 is_checking = _checking.get
@@ -57,10 +60,20 @@ class Verdict(NamedTuple):
 
 
 def new_state(trace: Trace, phases: Collection[Phase]) -> list[Tensor]:
-    """The next values that `phases` of the open trace have given to tensors of floats."""
+    """What has to be finite, of the values that `phases` of the open trace have assigned.
+
+    A tensor that is neither a layer's nor a gradient, such as a mask or a table of the best losses,
+    may hold infinities, and keep the NaNs that it has.
+    """
     made_in = {value: node.origin.phase for node in trace.nodes for value in node.outputs}
-    floats = (new for new in trace.assigned_values() if is_float(new.dtype))
-    return [new for new in floats if made_in.get(new.value) in phases]
+    found = []
+    for target, new in trace.assigned_values().items():
+        if is_float(new.dtype) and (phase := made_in.get(new.value)) in phases:
+            if phase == "fprop" and target.layer is None:
+                old = Tensor(trace.backend, trace.captured[target])
+                new = ops.where(ops.isnan(new) & ~ops.isnan(old), new, 0)
+            found.append(new)
+    return found
 
 
 def all_finite(tensors: Sequence[Any]) -> Tensor:
@@ -76,11 +89,12 @@ def verdict_on(results: Sequence[Any]) -> Verdict:
         trains = context.training or replay.current().ran_backward
         if opened.gate is None and trains and (state := new_state(opened, ("fprop", "bprop"))):
             opened.gate = all_finite(state)
+        finite = all_finite([without_padding(x, getattr(x, "lengths", None)) for x in results])
         if opened.gate is None:
-            return Verdict(ops.full((), True, bool), all_finite(results))
+            return Verdict(ops.full((), True, bool), finite)
         if (indices_are_valid := opened.indices_are_valid()) is not None:
             opened.gate = opened.gate & indices_are_valid
-        return Verdict(opened.gate, opened.gate & all_finite(results))
+        return Verdict(opened.gate, opened.gate & finite)
 
 
 class Checks:
@@ -140,7 +154,9 @@ class Checks:
         if committed and not has_nan and not (error and error.blame == "backend"):
             self._makes_infinities = True
             return
-        notes = [] if committed else [UNCHANGED]
+        notes = [UNCHANGED] if not committed else [_COMMITTED] if plan.state else []
+        if committed and error and error.blame == "model":
+            notes.append(_IF_MEANT)
         if is_joint:  # only the worker on which it arose can say where
             told = agree(Diagnosis(completed(error, plan, *notes)) if error else None)
             if told:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -65,6 +66,7 @@ class Trace:
         self.captured: dict[Tensor, Value] = {}
         self.index_checks: list[IndexCheck] = []
         self.before_replay: list[Callable[[], None]] = []  # host work, such as setting a rate
+        self.steps_taken: Counter[Hashable] = Counter()  # by each optimizer, so far
         self.state_before = Dependencies(backend)  # each part as it was when first met
         #: A boolean scalar. Where it turns out false, no assignment of the trace takes effect.
         self.gate: Tensor | None = None
@@ -149,9 +151,9 @@ class Trace:
                 self.captured[self.backend.duplicate(target)] = self.captured[target]
                 self.captured[target] = self.placeholder(Value(target.shape, target.dtype)).value
 
-    def assigned_values(self) -> list[Tensor]:
-        """The next values noted so far."""
-        return [Tensor(self.backend, noted.value) for noted in self._assigned.values()]
+    def assigned_values(self) -> dict[Tensor, Tensor]:
+        """The next values noted so far, by the tensor that gets each."""
+        return {x: Tensor(self.backend, noted.value) for x, noted in self._assigned.items()}
 
     def indices_are_valid(self) -> Tensor | None:
         """A boolean scalar that sums up the index checks, if there are any."""

@@ -65,7 +65,7 @@ class Optimizer(Configurable):
         self.gradient_clip_value = gradient_clip_value
         self.param_clip_value = param_clip_value
         self._progress = Progress()
-        self._rates: dict[Any, tuple[float, Tensor]] = {}  # by backend
+        self._rates: dict[Any, tuple[float, Tensor]] = {}  # by backend, and step of a trace
 
     def rule(self, param: Tensor, gradient: Tensor, rate: Tensor, shrink: Tensor | None) -> Tensor:
         """The new weights. `shrink` is the factor that clipping by norm asks for, if it is on."""
@@ -266,19 +266,24 @@ class Optimizer(Configurable):
 
     def _rate_tensor(self, backend: Any) -> Tensor:
         """The rate as a tensor, so that a plan need not be traced again when it changes."""
+        key = backend, 0
+        while (
+            context.trace and key in self._rates and self._rates[key][1] in context.trace.captured
+        ):
+            key = backend, key[1] + 1  # each of several steps in one plan has its own
 
         def refresh() -> None:
-            rate, (stored, tensor) = self.current_rate, self._rates[backend]
+            rate, (stored, tensor) = self.current_rate, self._rates[key]
             if rate != stored:
-                self._rates[backend] = rate, tensor.set(rate)
+                self._rates[key] = rate, tensor.set(rate)
 
-        if backend not in self._rates:
-            self._rates[backend] = self.current_rate, backend.array(float(self.current_rate))
+        if key not in self._rates:
+            self._rates[key] = self.current_rate, backend.array(float(self.current_rate))
         if context.trace:
             context.trace.before_replay.append(refresh)
         else:
             refresh()
-        return self._rates[backend][1]
+        return self._rates[key][1]
 
     def _shrink_factor(self, params: Sequence[Tensor], gradients: Sequence[Any]) -> Tensor | None:
         if not self.gradient_clip_norm:

@@ -188,7 +188,8 @@ class Loop:
         """The guard knows the row of the batch, and the user needs the row of the data."""
         if source_row := getattr(self.data, "source_row", None):
             found = source_row(epoch.index, len(epoch.costs) * self.model.journal.batch_size + row)
-            error.args = (f"{error} The sample is row {found} of the data, counting from 0.",)
+            where = f"The sample is row {found} of the data, counting from 0."
+            error.args = (f"{error.args[0]} {where}",)
 
     def _take_steps(self, epoch: Epoch, batches: Iterable[Batch | Group]) -> None:
         model, guard, hooks, signals = self.model, self.guard, self.hooks, self._signals

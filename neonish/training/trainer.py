@@ -17,6 +17,7 @@ from neonish.core import replay
 from neonish.core.context import attributed_to, context, scoped
 from neonish.core.graph import Value
 from neonish.core.tensor import Tensor
+from neonish.core.trace import IndexCheck
 from neonish.core.workers import world
 from neonish.distributed.exchange import Gradient
 from neonish.distributed.replicas import (
@@ -36,6 +37,8 @@ from neonish.optimizers import Optimizer
 from neonish.optimizers.schedules import Progress
 from neonish.training.groups import Group, make_groups
 from neonish.training.update import Exchange, Gradients, Update
+
+_BAD_DIVISOR = "step divides the gradients by n, which cannot be"
 
 
 class Trainer:
@@ -79,6 +82,7 @@ class Trainer:
         self._compiled_step = Hybridized(self._step, "Trainer.step")
         self._first_param: Tensor | None = None  # whose backend is the one to step on
         self._check_tables()
+        self._resume_noise()
 
     @property
     def update_on_kvstore(self) -> bool:
@@ -90,7 +94,7 @@ class Trainer:
     def learning_rate(self) -> float:
         """The rate of `optimizer` at the next step."""
         self._adopt()
-        self._advance()
+        self._advance({self.optimizer: 0})
         return self.optimizer.current_rate
 
     @property
@@ -133,16 +137,19 @@ class Trainer:
         """
         may_be_zero = self.kvstore.num_workers > 1
         if not isinstance(n, Tensor) and not (0 < n < math.inf or (n == 0 and may_be_zero)):
-            raise ValueError(f"step divides the gradients by n, which cannot be {n}")
+            raise ValueError(f"{_BAD_DIVISOR} {n}")
         if context.trace:
-            self._step(n)
+            self._step(n, isinstance(n, Tensor))
             return
         if self._first_param is None:
             self._first_param = self._existing()[0]
         backend = self._first_param.backend
         try:
             with backend, scoped(recording=False, training=False):
-                self._compiled_step(n if isinstance(n, Tensor) else np.array(n, np.float64))
+                if isinstance(n, Tensor):
+                    self._compiled_step(n, True)
+                else:
+                    self._compiled_step(np.array(n, np.float64))
         except NumericalError as error:
             if error.blame != "backend":
                 error = backend.eager_audit.finding or self._explain(error)
@@ -169,14 +176,16 @@ class Trainer:
                 )
         return refusal
 
-    def _step(self, n: float | Tensor) -> None:
+    def _step(self, n: float | Tensor, checks_n: bool = False) -> None:
         """A step is always traced, so that the whole update is one plan."""
         trace = context.trace
         assert trace
         self._check_tables()
         for watched in (*self._layers(), *self._existing()):
             trace.watch(watched)
-        trace.before_replay.append(self._advance)
+        ahead = {optimizer: trace.steps_taken[optimizer] for optimizer in self._optimizers()}
+        trace.steps_taken.update(ahead.keys())
+        trace.before_replay.append(partial(self._advance, ahead))
         replay.after_replay(self._count_step)
         owners = {param: group for param, group in self._owners().items() if not param.frozen}
         gradients = {
@@ -190,6 +199,8 @@ class Trainer:
                 with routed(self.kvstore.route):
                     self._update_together(gradients, owners, ops.cast(n, trace.backend.dtype))
             else:
+                if checks_n:
+                    _require_positive(ops.cast(n, trace.backend.dtype))
                 Update(_required(gradients, owners)).commit(partial(_apply, owners), n)
             for param, gradient in gradients.items():
                 if param.grad_mode == "add":
@@ -222,6 +233,7 @@ class Trainer:
             statistics=list(changed),
             weights=statistic_weights(self._layers()),
         )
+        _require_positive(ops.cast(update.samples, n.dtype))
         update.commit(partial(_apply, owners), update.samples)
         for statistic in changed:
             self._mark_seen(statistic, statistic)
@@ -261,9 +273,17 @@ class Trainer:
         for param, group in self._owners().items():
             group.optimizer.adopt([param])
 
-    def _advance(self) -> None:
-        for optimizer in self._optimizers():
-            optimizer.advance_to(Progress(self.epoch, optimizer.steps))
+    def _resume_noise(self) -> None:
+        """Go on with the noise of `ops.randn` and its kin where a loaded model's run left off."""
+        for model in reversed(self._layers()):  # the first has the last word
+            if (journal := getattr(model, "journal", None)) and journal.random:
+                model.be.random_state.set(journal.random.dropout)
+                journal.random = None
+
+    def _advance(self, ahead: Mapping[Optimizer, int]) -> None:
+        """To the step that comes after as many as each optimizer takes earlier in the same plan."""
+        for optimizer, steps in ahead.items():
+            optimizer.advance_to(Progress(self.epoch, optimizer.steps + steps))
 
     def _count_step(self) -> None:
         # Groups that differ only in their settings share one count.
@@ -316,6 +336,13 @@ def _apply(owners: Mapping[Tensor, Group], gradients: Gradients) -> None:
     for optimizer, share in shares.items():
         optimizer.refuse_own_optimize("Trainer")
         optimizer.update(list(share), list(share.values()))
+
+
+def _require_positive(n: Tensor) -> None:
+    """Cancel the step, and raise after it, unless the divisor is a positive number."""
+    position = ops.where(ops.all((n > 0) & ops.isfinite(n)), -1, 0)
+    problem = f"{_BAD_DIVISOR} 0, negative or not finite. {UNCHANGED}"
+    IndexCheck(ops.stack([position, position]), lambda *_: problem).enforce()
 
 
 def _required(
