@@ -191,14 +191,10 @@ class Stage:
         """
         op, (total,) = computed.op, computed.outputs.values()
         assert op
-        members = self.members()
-        is_shared = inherited is not None and any(map(Rows.of, members[: members.index(op.node)]))
-        return Error(
-            terms=op.compute([np.broadcast_to(inherited, op.inputs[0].shape)])[0]
-            if is_shared
-            else None,
-            bias=None if op.node is self.last else _DRIFT * total,
-        )
+        members, shared = self.members(), None
+        if inherited is not None and any(map(Rows.of, members[: members.index(op.node)])):
+            (shared,) = op.compute([np.broadcast_to(inherited, op.inputs[0].shape)])
+        return Error(terms=shared, bias=None if op.node is self.last else _DRIFT * total)
 
     def _errors_of_sum(self, total: Computed) -> dict[Value, Error]:
         errors = dict.fromkeys(total.outputs, Error())

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,6 +15,11 @@ from neonish.core.tensor import Tensor
 
 if TYPE_CHECKING:
     from neonish.backends.base import Backend
+
+Results = Sequence[Tensor | None]
+
+_MOST_GRAPHS = 1024
+_graphs: dict[Hashable, tuple[Graph, list[bool]]] = {}
 
 
 class _Recorder:
@@ -45,11 +51,50 @@ def decomposed(
     op: Op, inputs: Sequence[Value], attrs: Mapping[str, Any], origin: Origin | None = None
 ) -> Graph:
     """The graph of `op.decompose` on these inputs."""
+    return _recorded(partial(op.expand, **attrs), inputs, origin or Origin())[0]
+
+
+def _recorded(
+    function: Callable[..., Results], inputs: Sequence[Value], origin: Origin
+) -> tuple[Graph, list[bool]]:
+    """The graph of `function`, and which of its results are there, rather than None."""
     floats = (value.dtype for value in inputs if value.dtype.kind not in "biu")
     recorder = _Recorder(next(floats, np.dtype(np.float32)))
-    with recorder, scoped(trace=recorder, recording=False, origin=origin or Origin()):
-        outputs = op.expand(*(Tensor(recorder.backend, value) for value in inputs), **attrs)
-    return Graph(tuple(inputs), tuple(recorder.nodes), tuple(y.value for y in outputs))
+    with recorder, scoped(trace=recorder, recording=False, origin=origin):
+        results = function(*(Tensor(recorder.backend, value) for value in inputs))
+    outputs = tuple(y.value for y in results if y is not None)
+    return Graph(tuple(inputs), tuple(recorder.nodes), outputs), [y is not None for y in results]
+
+
+def _recorded_once(
+    key: Hashable, function: Callable[..., Results], inputs: Sequence[Value | Tensor]
+) -> tuple[Graph, list[bool]]:
+    key = key, context.origin, *((x.shape, x.dtype) for x in inputs)
+    if (recorded := _graphs.get(key)) is None:
+        if len(_graphs) >= _MOST_GRAPHS:
+            _graphs.clear()
+        values = [Value(x.shape, x.dtype) for x in inputs]
+        recorded = _graphs[key] = _recorded(function, values, context.origin)
+    return recorded
+
+
+def results_of(op: Op, inputs: Sequence[Value], attrs: Mapping[str, Any]) -> tuple[Value, ...]:
+    """The shape rule that follows from `op.decompose`."""
+    graph, _ = _recorded_once((op, repr(attrs)), partial(op.expand, **attrs), inputs)
+    return tuple(Value(y.shape, y.dtype) for y in graph.outputs)
+
+
+def run_fused(
+    key: Hashable, function: Callable[..., Results], inputs: Sequence[Tensor]
+) -> list[Any] | None:
+    """Eagerly compute `function`, which `key` identifies, if the backend can fuse its ops."""
+    if not inputs:
+        return None
+    graph, are_there = _recorded_once(key, function, inputs)
+    if (outputs := inputs[0].backend.execute_fused(graph, inputs)) is None:
+        return None
+    remaining = iter(outputs)
+    return [next(remaining) if is_there else None for is_there in are_there]
 
 
 def runs_whole(backend: Backend, node: Node) -> bool:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 from neonish.core.annotations import propagate
 from neonish.core.context import context, current_backend
-from neonish.core.decomposition import runs_whole
+from neonish.core.decomposition import run_fused, runs_whole
 from neonish.core.graph import Node
 from neonish.core.op import OPS
 from neonish.core.tape import Record, is_recorded
@@ -36,14 +37,19 @@ def apply_many(name: str, *inputs: Tensor, **attrs: Any) -> tuple[Tensor, ...]:
     results = inferred if isinstance(inferred, tuple) else (inferred,)
     node = Node(name, values, results, attrs, origin)
 
-    if op.composite and not trace and not runs_whole(backend, node):
-        with backend:
-            outputs = op.expand(*inputs, **attrs)
+    # In a recorded backward pass, an op without a gradient must raise, not stop it.
+    needs_record = op.gradient or op.decompose or origin.phase == "bprop"
+    if trace:
+        outputs = trace.add(node)
+    elif not op.composite or runs_whole(backend, node):
+        outputs = backend.execute(node, inputs)
+    elif fused := run_fused((op, repr(attrs)), partial(op.expand, **attrs), inputs):
+        outputs = tuple(fused)
     else:
-        outputs = trace.add(node) if trace else backend.execute(node, inputs)
-        # In a recorded backward pass, an op without a gradient must raise, not stop it.
-        if (op.gradient or op.decompose or origin.phase == "bprop") and is_recorded(inputs):
-            Record(op, inputs, outputs, attrs)
+        with backend:
+            outputs, needs_record = op.expand(*inputs, **attrs), False  # its parts have records
+    if needs_record and is_recorded(inputs):
+        Record(op, inputs, outputs, attrs)
     if outputs:
         propagate(node, inputs, outputs[0])
     return outputs

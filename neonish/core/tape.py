@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 from neonish.core.context import context, scoped
+from neonish.core.decomposition import run_fused
 from neonish.core.graph import Origin
 from neonish.core.op import Op, Saved, tape_only
 from neonish.core.tensor import Tensor
@@ -76,7 +77,8 @@ class Record:
             raise RuntimeError(f"a tensor of {where} was overwritten between forward and backward")
         gradients: Sequence[Any]
         if op.decompose and (create_graph or not op.gradient):
-            gradients = self._through_decomposition(saved, heads, create_graph)
+            fused = None if create_graph else self._fused_gradients(saved, heads)
+            gradients = fused or self._through_decomposition(saved, heads, create_graph)
         elif op.gradient is None:
             raise NotImplementedError(f"there is no second derivative through {where}")
         elif create_graph and op.differentiable_once:
@@ -109,6 +111,19 @@ class Record:
         seeds = [(y, dy) for y, dy in zip(outputs, heads, strict=True) if dy is not None]
         found = differentiate(seeds, [x for x in inputs if x.source], create_graph, create_graph)
         return [found.get(x) for x in inputs]
+
+    def _fused_gradients(self, saved: Saved, heads: Sequence[Any]) -> list[Any] | None:
+        """`_through_decomposition` for a composite in eager mode, if the backend can fuse that."""
+        if context.trace or not self.op.composite or not all(isinstance(h, Tensor) for h in heads):
+            return None
+        count = len(saved.inputs)
+
+        def gradients(*tensors: Tensor) -> list[Any]:
+            inputs, heads = tensors[:count], tensors[count:]  # which also stand in for the outputs
+            return self._through_decomposition(Saved(inputs, heads, saved.attrs), heads, False)
+
+        key = self.op, repr(saved.attrs), tuple(edge is None for edge in self.edges)
+        return run_fused(key, gradients, (*saved.inputs, *heads))
 
     def _as_dead_ends(self, saved: Saved, heads: Sequence[Any]) -> list[Any]:
         """Gradients that are right, but raise if somebody differentiates them."""

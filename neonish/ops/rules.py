@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from neonish.core.decomposition import decomposed
+from neonish.core.decomposition import results_of
 from neonish.core.graph import Node, Value
 from neonish.core.layout import Shape
 from neonish.core.op import OPS, define
@@ -80,7 +80,7 @@ def composite(name: str, **traits: Any) -> Callable[[F], F]:
 
     def add(function: F) -> F:
         def infer(*values: Value, **attrs: Any) -> tuple[Value, ...]:
-            return decomposed(OPS[name], values, attrs).outputs
+            return results_of(OPS[name], values, attrs)
 
         define(name, infer, decompose=function, composite=True, rounding="general", **traits)
         return function

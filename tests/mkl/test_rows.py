@@ -202,3 +202,38 @@ def test_groups_never_make_a_cycle(mkl):
         for node in fuse_rows(graph, lambda node: True).nodes:
             assert known.issuperset(node.inputs)
             known.update(node.outputs)
+
+
+def launches(backend, monkeypatch):
+    """The nodes and kernels of the eager calls from now on."""
+    seen, launch = [], backend.eager_audit.launch
+
+    def watched(node, kernel, operands):
+        seen.append((node, kernel))
+        launch(node, kernel, operands)
+
+    monkeypatch.setattr(backend.eager_audit, "launch", watched)
+    return seen
+
+
+def test_an_eager_composite_is_fused_too_unless_its_kernel_is_banned(mkl, monkeypatch):
+    def call():
+        inputs = map(mkl.array, (normal(5, 40) + 1, normal(5, 40), normal(40)))
+        return [y.get() for y in with_gradients(rms_norm)(*inputs)]
+
+    seen = launches(mkl, monkeypatch)
+    fused = call()
+    computing = [(node, kernel) for node, kernel in seen if node.op not in ("reshape", "full")]
+    assert [kernel.name for _, kernel in computing] == ["rows", "rows"]
+    for node, kernel in computing:
+        mkl.ban(node, kernel)
+    seen.clear()
+    for got, expected in zip(call(), fused, strict=True):
+        np.testing.assert_allclose(got, expected, atol=1e-5)
+    assert all(kernel.name != "rows" for _, kernel in seen)
+
+
+def test_the_results_of_two_eager_calls_are_told_apart(mkl):
+    w = mkl.array(normal(40))
+    a, b = (rms_norm(mkl.array(normal(5, 40) + shift), w) for shift in (0, 1))
+    np.testing.assert_array_equal((a - b).get(), a.get() - b.get())

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -26,9 +27,11 @@ from neonish.backends.mkl.toolchain import (
     source,
 )
 from neonish.compiler.kernel import Call, Kernel, Unsupported
+from neonish.compiler.plan import optimise
 from neonish.core.buffer import Buffer
 from neonish.core.graph import Graph, Node, Value
 from neonish.core.layout import Layout
+from neonish.core.tensor import Tensor
 from neonish.errors import BackendUnavailable, SlowPathWarning
 
 T = TypeVar("T")
@@ -85,6 +88,7 @@ class MklBackend(HostBackend):
         self.lanes = self.isa.lanes
         #: The layout of images between layers: one vector holds `lanes` channels of one pixel.
         self.blocked = Layout("blocked", self.lanes)
+        self._optimised: WeakKeyDictionary[Graph, Graph] = WeakKeyDictionary()
         self.missing: dict[str, str] = {}
         limit = self.isa.name if os.environ.get("NEONISH_ISA") else None
         self._mkl = self._optional("oneMKL", lambda: libraries.load_mkl(limit))
@@ -182,6 +186,23 @@ class MklBackend(HostBackend):
 
     def passes(self) -> Sequence[Callable[[Graph], Graph]]:
         return fusions.passes(self) if self._toolchain else ()
+
+    def execute_fused(self, graph: Graph, inputs: Sequence[Tensor]) -> tuple[Tensor, ...] | None:
+        if not self._toolchain or self.overrides or self.disabled_passes:
+            return None
+        if graph not in self._optimised:
+            self._optimised[graph] = optimise(graph, self)
+        graph = self._optimised[graph]
+        known = dict(zip(graph.inputs, inputs, strict=True))
+        try:
+            for node in graph.nodes:
+                outputs = self.execute(node, [known[x] for x in node.inputs])
+                known.update(zip(node.outputs, outputs, strict=True))
+        except Unsupported:  # a fused node's kernel is banned
+            return None
+        # Each call's results need values of their own, by which a later node tells them apart.
+        results = (known[y] for y in graph.outputs)
+        return tuple(Tensor(self, Value(y.shape, y.dtype), y.buffer, y.layout) for y in results)
 
     def candidates(self, node: Node, offered: tuple[Layout, ...]) -> Iterator[Kernel]:
         remaining = super().candidates(node, offered)

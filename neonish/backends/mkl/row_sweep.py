@@ -34,7 +34,8 @@ _SCALAR_ONLY = ("power", "sin", "cos", "erf", "fmod")
 _NO_PRODUCT = ("add", "subtract", "negative", "copy", "broadcast_to")
 #: The types of which a vector has as many as of floats.
 _COMPUTED_AS = {"float32": "float", "int32": "int", "uint32": "unsigned int", "bool": "int"}
-_TILE_ELEMENTS, _MOST_TILE_ROWS = 1024, 16  # a few such tiles stay in L1
+_TILE_ELEMENTS = 1024  # a few such tiles stay in L1
+_MOST_TILE_ROWS = 16  # as in row_sweep.c
 
 
 def can_be_member(node: Node) -> bool:
@@ -68,8 +69,11 @@ def row_kernel(
     pitch = round_up(rows.width, 16)
     tile_rows = min(max(_TILE_ELEMENTS // pitch, 1), _MOST_TILE_ROWS)
     arguments = {
+        "rows": rows.count,
+        "width": rows.width,
+        "pitch": pitch,
+        "parts": parts,
         "tile_rows": tile_rows,
-        **{"rows": rows.count, "width": rows.width, "pitch": pitch, "parts": parts},
         "length": [length for length, _ in loops],
         "stride": [stride for _, stride in loops],
         **constant_fields(code.elementwise),
