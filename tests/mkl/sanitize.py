@@ -63,16 +63,16 @@ class Block:
         _libc.free(self.start)
 
 
-class ScatteredArena:
+class ScatteredArena(Buffer):
+    """Each part is a block of its own. A plan's constants are also made so, and used whole."""
+
     def part(self, offset, nbytes):
         return allocate(None, nbytes)
 
 
 def allocate(backend, nbytes, pooled=True):
-    if not pooled:  # only a plan asks for that
-        return ScatteredArena()
     block = Block(nbytes)
-    return Buffer(block.start.value, nbytes, block)
+    return (Buffer if pooled else ScatteredArena)(block.start.value, nbytes, block)
 
 
 def overwritten_slack():
