@@ -33,7 +33,7 @@ def fuse_rows(graph: Graph, fusible: Test) -> Graph:
 
     def rows_of(node: Node) -> Rows | None:
         rows = Rows.of(node)
-        if rows and takes_part(node) and (rows.width <= _LONG_ROW or rows.count >= _FEW_ROWS):
+        if rows and takes_part(node) and (rows.width <= _LONG_ROW or rows.height >= _FEW_ROWS):
             return rows
         return None
 

@@ -25,9 +25,9 @@ class Access(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """`count` rows of `width` elements. A value has a number for each element, or for each row."""
+    """`height` rows of `width` elements. A value has a number for each element, or for each row."""
 
-    count: int
+    height: int
     width: int
 
     @classmethod
@@ -41,10 +41,10 @@ class Rows(NamedTuple):
 
     def is_wide(self, value: Value) -> bool:
         """Does `value` have a number for each element, rather than for each row?"""
-        return value.size == self.count * self.width != self.count
+        return value.size == self.height * self.width != self.height
 
     def are_reduced_by(self, node: Node) -> bool:
-        return node.op in REDUCTIONS and self._are_turned_into((self.count, 1), node)
+        return node.op in REDUCTIONS and self._are_turned_into((self.height, 1), node)
 
     def are_added_by(self, node: Node) -> bool:
         """Does `node` sum each column? Its result is complete only after the last row."""
@@ -57,7 +57,7 @@ class Rows(NamedTuple):
     def own_access(self, value: Value) -> Access:
         """The access in which each row reads just its own part of `value`."""
         step = int(self.is_wide(value))
-        return Access(((self.count, self.width**step),) if self.count > 1 else (), step)
+        return Access(((self.height, self.width**step),) if self.height > 1 else (), step)
 
     def accesses(self, node: Node) -> list[Access] | None:
         """How `node` reads each of its inputs, or None if it cannot run on these rows."""
@@ -65,7 +65,7 @@ class Rows(NamedTuple):
             fits = self.are_reduced_by(node) or self.are_added_by(node)
             return [self.own_access(node.inputs[0])] if fits else None
         y = node.output
-        if not self.is_wide(y) and y.size != self.count:
+        if not self.is_wide(y) and y.size != self.height:
             return None
         if node.op == "reshape":
             return [self.own_access(y)]
@@ -74,7 +74,7 @@ class Rows(NamedTuple):
 
     def _broadcast(self, x: Value, y: Value) -> Access | None:
         *outer, (length, step) = _runs(x.shape, y.shape) or [(1, 0)]
-        width = y.size // self.count
+        width = y.size // self.height
         if length % width:  # it is repeated along only a part of a row
             return None
         if length > width:

@@ -64,12 +64,12 @@ def row_kernel(
         BEFORE_PART=" ".join(declare_constants(code.elementwise)),
         TILE=" ".join(code.lines),
     )
-    is_large = rows.count * rows.width >= _PARALLEL_ELEMENTS
-    parts = min(backend.threads, rows.count) if is_large else 1
+    is_large = rows.height * rows.width >= _PARALLEL_ELEMENTS
+    parts = min(backend.threads, rows.height) if is_large else 1
     pitch = round_up(rows.width, 16)
     tile_rows = min(max(_TILE_ELEMENTS // pitch, 1), _MOST_TILE_ROWS)
     arguments = {
-        "rows": rows.count,
+        "rows": rows.height,
         "width": rows.width,
         "pitch": pitch,
         "parts": parts,
@@ -113,7 +113,8 @@ class _Pass:
     def __str__(self) -> str:
         element = " ".join([*self.lines.values(), *(line for _, line in self.sinks)])
         vector = [*filter(None, self.before), f"EACH_LANE({element})", *self.after]
-        spread = 4 if len(self.lines) <= 2 else 2  # a longer body hides more of the latency itself
+        # A longer body hides more of the latency itself, and takes longer to compile.
+        spread = 4 if self.start and len(self.lines) <= 3 else 2
         return f"PASS({spread}, {', '.join(map(' '.join, (self.start, vector, self.finish)))})"
 
 
