@@ -23,7 +23,8 @@ command -v "$python" >/dev/null || fail "there is no $python; set PYTHON to a Py
 [ "$(uname -sm)" = "Linux x86_64" ] ||
     fail "these libraries are built for Linux x86_64, not $(uname -sm); -b mkl runs without them"
 
-"$python" -m pip install --quiet numpy h5py pillow tqdm threadpoolctl \
+"$python" -m pip install --quiet numpy h5py pillow tqdm threadpoolctl ml_dtypes narwhals \
+    webencodings pooch requests platformdirs ConfigArgParse \
     "mkl==$MKL" "mkl-service==$MKL_SERVICE" "onednn-cpu-gomp==$ONEDNN" ||
     fail "pip could not install the libraries; is a virtual environment active?"
 
