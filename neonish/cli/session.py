@@ -50,6 +50,7 @@ def prepare(args: argparse.Namespace) -> Session:
     has_function = _is_function(args.model)  # as named now, and not by a checkpoint
     if has_function and args.pretrained is not None:
         raise ValueError(f"--pretrained would replace the model of {args.model}; give only one")
+    watches_loss = args.keep_best or args.patience  # as asked now, and not by a checkpoint
     if run:
         wanted = remembered.inherit(args, wanted, run, str(source))
     args.datatype = args.datatype or "f32"
@@ -107,8 +108,10 @@ def prepare(args: argparse.Namespace) -> Session:
         optimizer = recipe.make_optimizer(steps)
         vars(args).update(asdict(recipe))
         _recount_steps(model, optimizer, data, args.accumulate)
-    if recipes.is_tabular(data) and data.validation and not (source or "epochs" in asked):
-        _stop_early(args)
+    if not watches_loss and (args.eval_freq == 0 or not data.validation):
+        args.keep_best = args.patience = None
+    elif recipes.is_tabular(data) and not (source or "epochs" in asked or args.history > 1):
+        args.keep_best, args.patience = True, args.patience or recipes.PATIENCE
     if source and 0 < args.epochs <= model.epoch_index:
         _require_nothing_asked(args, model, is_other, bool(asked), source)
 
@@ -135,12 +138,6 @@ def load_data(
     )
     options.spare_data(args, data.train)
     return data
-
-
-def _stop_early(args: argparse.Namespace) -> None:
-    """Unless the user has chosen the epochs, the checkpoints to keep, or not to validate."""
-    if args.eval_freq != 0 and args.history == 1:
-        args.keep_best, args.patience = True, args.patience or recipes.PATIENCE
 
 
 def _starts_anew(

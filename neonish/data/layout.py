@@ -189,7 +189,8 @@ def _holds_units(body: list[Row]) -> bool:
         return False
     columns = list(zip(*_below(body, 0), strict=True))
     pairs = [(c, column) for c, column in zip(cells, columns, strict=True) if not is_missing(c)]
-    above_numbers = [cell for cell, column in pairs if all(map(is_number, column))]
+    filled = [(cell, [c for c in column if not is_missing(c)]) for cell, column in pairs]
+    above_numbers = [cell for cell, column in filled if column and all(map(is_number, column))]
     # One word among numbers, beside a text and a label, is a mistake in a sample.
     is_alone = len(above_numbers) > 1 or len(pairs) < len(cells)
     return bool(above_numbers) and is_alone and not any(cell in column for cell, column in pairs)

@@ -208,7 +208,9 @@ def _with_trained(options: Options, plan: Preprocessing, known: Mapping[str, Any
         )
     has_real_targets = known.get("classes", ()) is None
     regression = options.regression if options.regression is not None else has_real_targets or None
-    return replace(options, encoding=options.encoding or plan.encoding, regression=regression)
+    group = options.group or (plan.series or {}).get("group")
+    encoding = options.encoding or plan.encoding
+    return replace(options, encoding=encoding, regression=regression, group=group)
 
 
 def _anchored(data: Any) -> Any:

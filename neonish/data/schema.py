@@ -18,6 +18,7 @@ from neonish.data import dates, limits
 from neonish.data.array_files import MappedRows
 from neonish.data.cells import is_missing
 from neonish.data.files import some, warn, warn_of_lookalikes
+from neonish.data.layout import is_summary
 from neonish.data.rows import Rows
 from neonish.data.tables import Table
 
@@ -62,7 +63,13 @@ class Column:
         if self.kind == "date":
             return table.times(column, self.date_order)
         known = self._positions
-        return table.mapped(column, lambda c: known.get(c, np.nan if is_missing(c) else UNKNOWN))
+
+        def code(cell: str) -> float:
+            if cell in known:
+                return known[cell]
+            return np.nan if is_missing(cell) else known.get(_category(cell), UNKNOWN)
+
+        return table.mapped(column, code)
 
     def features(self, codes: np.ndarray) -> np.ndarray:
         """(rows, width) from codes of which none is missing."""
@@ -196,15 +203,26 @@ def _fit_column(
 def _recurring(table: Table, index: int, rows: np.ndarray) -> list[str]:
     """A word of one row teaches nothing, and may be a name or a card number."""
     cells, where = table.columns[index], f"{table.path}, column {table.names[index]!r}"
-    counts = Counter(map(cells.__getitem__, rows.tolist()))
+    counts: Counter[str] = Counter()
+    for cell, count in Counter(np.array(list(cells), object)[rows].tolist()).items():
+        counts[_category(cell)] += count
     kinds = sorted(kind for kind in counts if not is_missing(kind))
     if len(kinds) > max(2, 0.9 * len(rows)) and index not in table.categorical:
         raise ValueError(
             f"{where} holds neither numbers nor categories that recur, but {some(kinds)}; give it "
             "to --label, --text-column or --ignore"
         )
+    for total in (kind for kind in kinds if "total" in kind.lower() and is_summary([kind])):
+        found = [row for row, cell in enumerate(cells) if cell == total]
+        if all(not all(other[row] for other in table.columns) for row in found):
+            raise ValueError(f"{table.place(found[0], index)}: delete this row of totals")
     warn_of_lookalikes(where, kinds, "categories")
     return [kind for kind in kinds if counts[kind] > 1]
+
+
+def _category(cell: str) -> str:
+    """pandas writes the code 7 as `7.0` if its column has a gap."""
+    return cell[:-2] if cell.endswith(".0") and cell[:-2].isdecimal() else cell
 
 
 def _varying_parts(times: np.ndarray) -> list[str]:

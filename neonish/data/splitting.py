@@ -216,15 +216,18 @@ def _file_checksum(picture: Picture) -> int:
 
 def _by_value(table: Table) -> np.ndarray:
     """The features, so that neither the order of columns nor the format of numbers counts."""
+    table = replace(table, categorical=set())  # which only the first reading of a table is told
     columns = sorted(table.features, key=lambda column: table.names[column].casefold())
     values = np.empty((len(table), len(columns)))
     for position, column in enumerate(columns):
-        readers = {"number": partial(table.numbers, gaps=True), "date": table.times}
+        kind, found = table.kind(column), None
         try:
-            read = (readers | {"boolean": table.booleans}).get(table.kind(column))
-            found = read(column) if read else None  # type: ignore[operator]
+            if kind in ("number", "boolean"):
+                found = (
+                    table.numbers(column, gaps=True) if kind == "number" else table.booleans(column)
+                )
         except ValueError:  # they are categories, or encoding them names the cell
-            found = None
+            pass
         if found is None:
             # Mixed, since the CRC of a CRC is linear, and similar rows would collide.
             found = _mixed(

@@ -54,6 +54,15 @@ def test_a_column_without_values_is_left_out(tmp_path):
         assert load(table(tmp_path, "a,b,label\n1,,u\n2,NA,v\n"), **PLAIN).shape == (1,)
 
 
+def test_rows_of_units_and_subtotals_are_no_samples_with_gaps(tmp_path):
+    rows = "shop,size,sales\n,m2,\nx,,1.5\nx,2,2.5\nx,3,5\n"
+    with pytest.warns(DataWarning, match="line 2: left out a row of units"):
+        assert load(table(tmp_path, rows), label="sales", **PLAIN).train.ndata == 3
+    rows = "shop,size,sales\nx,1,1.5\nx,2,2.5\nSubtotal,,4\ny,3,5\n"
+    with pytest.raises(ValueError, match="line 4, column 'shop': delete this row of totals"):
+        load(table(tmp_path, rows), label="sales", **PLAIN)
+
+
 def test_words_below_many_gaps_are_categories():
     assert features([None] * 300 + ["x", "x"]).shape == (302, 2)
 
@@ -138,6 +147,20 @@ def test_codes_are_categories_by_type_name_or_option():
         load(pd.DataFrame({"zip": pd.Categorical(codes), "label": labels}), **PLAIN),
     ):
         assert everything(data.train)[0].tolist() == [[1, 0], [0, 1]] * 2
+
+
+def test_a_code_that_pandas_wrote_as_a_float_is_the_same_category(tmp_path):
+    rows = "shop_id,label\n" + "7.0,u\n7.0,v\n8.0,u\n8.0,v\n,u\n" * 2
+    stored = load(table(tmp_path, rows), categorical="shop_id", **PLAIN).preprocessing
+    assert everything(read_inputs(stored, {"shop_id": 8}))[0].tolist() == [[0, 1, 0]]
+
+
+def test_a_model_keeps_its_split_without_the_options_that_read_its_table():
+    days = [f"{i % 12 + 1}/{i % 7 + 1}/2024" for i in range(80)]
+    frame = {"zip": np.arange(80) % 5, "day": days, "label": np.arange(80) % 2}
+    data = load(frame, categorical="zip", date_order="mdy")
+    again = load(frame, like=data.metadata)
+    assert_array_equal(everything(again.validation)[0], everything(data.validation)[0])
 
 
 def test_ids_that_settle_the_label_are_left_out():

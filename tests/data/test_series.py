@@ -99,6 +99,7 @@ def test_no_window_spans_two_series_and_all_split_at_one_time():
     x, t = everything(data.train)
     assert (np.diff(np.hstack([x[..., 0], t])) == 1).all()
     assert (t % 100).max() + 1 == (everything(data.validation)[1] % 100).min()
+    assert load(frame, like=data.metadata).validation.ndata == data.validation.ndata
     latest = read_inputs(data.preprocessing, frame)
     assert latest.names == ["a", "b"] and everything(latest)[0][:, -1, 0].tolist() == [39, 139]
 

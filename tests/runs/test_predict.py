@@ -16,7 +16,7 @@ from PIL import Image
 from neonish.cli import main
 from neonish.data import DataWarning, load, read_inputs
 from neonish.layers import Affine, GeneralizedCost, LookupTable, RecurrentMean
-from neonish.models import Model, train
+from neonish.models import Model, recipes, train
 from neonish.optimizers import Adam, GradientDescentMomentum
 from neonish.transforms import CrossEntropyMulti, Logistic, MeanSquared, Rectlin, Softmax
 from tests.data.samples import everything, photos
@@ -209,6 +209,31 @@ def test_the_commands_report_each_target_in_its_own_units(tmp_path, capsys):
         assert row["name"] == name and 0.001 < row["rmse"] / HOUSES[name].std() < 0.25
     rows = command(capsys, "predict", path, data)
     assert r2(np.array([[row[name] for name in TARGETS] for row in rows])).min() > 0.95
+
+
+def test_a_run_that_stopped_early_can_go_on_with_all_its_rows(tmp_path, capsys):
+    HOUSES[["area", "rate"]][:50].to_csv(data := tmp_path / "t.csv", index=False)
+    command(capsys, "train", "--data", data, "--regression", "-s", path := tmp_path / "run.h5")
+    run = command(capsys, "train", "-s", path, "--resume", "--validation", 0, "-e", 101)
+    assert len(run["epochs"]) == Model(path).epoch_index == 101
+
+
+@pytest.mark.parametrize("name", ["mlp", "gru"])
+def test_several_series_with_categories_forecast_several_labels(backend, name, tmp_path):
+    frame = HOUSES.assign(step=np.arange(1500) // 2, side=["a", "b"] * 750)
+    data = load(frame, time="step", group="side", label=TARGETS, window=4, horizon=3)
+    model = train(data, recipes.build_model(name, data), epochs=1)
+    model.save_params(tmp_path / "run.h5")
+    found = Model(tmp_path / "run.h5").predict(frame)
+    assert data.id_counts and (found.names, found.times.tolist()) == (
+        ["a", "b"],
+        [[750, 751, 752]] * 2,
+    )
+    assert (
+        found.values.shape == (2, 3, 2)
+        and abs(found.values[..., 1]).max() < 1 < found.values[..., 0].min()
+    )
+    assert_array_equal(found.values, model.predict(frame[-8:]).values)
 
 
 def test_a_forecast_follows_a_trend_beyond_its_training(tmp_path, capsys):
