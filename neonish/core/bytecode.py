@@ -42,6 +42,7 @@ class Access(NamedTuple):
     use: Use
     file: str
     line: int
+    decides: bool = False  # can its value reach a branch, or what the function returns?
 
     def __str__(self) -> str:
         return self.name + "".join(map(str, self.steps))
@@ -100,8 +101,28 @@ def _instructions(code: CodeType) -> Iterator[_Instruction]:
     yield from [_Instruction("END")] * 4  # so that a pattern can look ahead
 
 
+def _deciding(program: list[_Instruction]) -> set[int]:
+    """The offsets in the statements that branch or return, or assign a variable that those use."""
+    offsets, variables, known = set(), set[str](), -1
+    while known != len(variables):  # in a loop, a value reaches the statements above it
+        known, decides = len(variables), False
+        for one in reversed(program):
+            if one.name == "RETURN_VALUE" or "_IF_" in one.name or one.name == "FOR_ITER":
+                decides = True
+            elif one.name in ("STORE_FAST", "STORE_DEREF"):
+                decides = one.argument in variables
+            elif one.name == "POP_TOP" or one.name.startswith("STORE_"):
+                decides = False
+            if decides:
+                offsets.add(one.offset)
+                if one.name in ("LOAD_FAST", "LOAD_DEREF"):
+                    variables.add(one.argument)
+    return offsets
+
+
 def _scan(code: CodeType, scopes: Mapping[str, Scope], file: str) -> Iterator[Access]:
     program = list(_instructions(code))
+    deciding = _deciding(program)
     branch_ends: list[int] = []
     stored: dict[tuple[Any, ...], float] = {}  # up to which offset a path is certain to be assigned
     callee, at = "", 0  # the callee is what the path just before this one named
@@ -130,7 +151,7 @@ def _scan(code: CodeType, scopes: Mapping[str, Scope], file: str) -> Iterator[Ac
             access = access._replace(scope="unknown", steps=access.steps[1:])
         if access.name == "super" and (own := [v for v in scopes if scopes[v] == "self"]):
             access = access._replace(scope="self", name=own[0])  # any of its methods may be meant
-        yield access
+        yield access._replace(decides=first.offset in deciding)
 
 
 def _scope_of(instruction: _Instruction, scopes: Mapping[str, Scope]) -> Scope | None:

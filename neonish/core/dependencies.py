@@ -19,12 +19,14 @@ from __future__ import annotations
 import builtins
 import gc
 import sys
+import time
 import weakref
 from argparse import Namespace
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import suppress
 from contextvars import ContextVar
+from datetime import date
 from functools import cached_property, partial
 from io import IOBase
 from operator import attrgetter
@@ -91,6 +93,7 @@ class Dependencies:
         self.watched: dict[int, Revised] = {}
         #: Calls that may give something new each time: clocks, other libraries, new tensors.
         self.opaque_calls: list[Access] = []
+        self.clocks: list[Access] = []  # those of them that read the time, and act on it
         self.large: list[Source] = []  # what is slow to compare
         self.has_user_code = False
         self._packages: set[str] = set()  # installed ones whose code counts as the user's
@@ -266,6 +269,8 @@ class Dependencies:
         self._lose_sight(access, steps[done:])
 
     def _use(self, value: Any, access: Access) -> None:
+        if access.decides and _is_clock(value):
+            self.clocks.append(access)
         if access.use == "len" and isinstance(value, (*COLLECTIONS, *BUFFERS)):
             self._guard(value, "len", partial(len, value), access)
         elif access.use != "write":
@@ -501,6 +506,15 @@ def _can_look_up(container: Any, key: Any) -> bool:
 def _is_plain_collection(value: Any) -> bool:
     """A subclass may give its methods any meaning."""
     return isinstance(value, COLLECTIONS) and origin_of(module_of(value)) == "standard"
+
+
+def _is_clock(value: Any) -> bool:
+    if not isinstance(value, BuiltinMethodType):
+        return False
+    owner, name = value.__self__, value.__name__
+    if isinstance(owner, type) and issubclass(owner, date):
+        return name in ("now", "utcnow", "today")
+    return owner is time and name != "sleep"
 
 
 def _getter(descriptor: Any) -> Any:

@@ -101,6 +101,7 @@ def _equivalent(old: Any, new: Any, depth: int = 4) -> bool:
 def refuse_different_graphs(first: Trace, second: Trace) -> None:
     numbers: dict[Hashable, int] = {}
     if _meaning(first, second, numbers) == _meaning(second, first, numbers):
+        _refuse_clocks(second)
         return
     if once := [old.source for old, _ in changes(first) if isinstance(old.value, SCALARS)]:
         raise RuntimeError(
@@ -113,6 +114,16 @@ def refuse_different_graphs(first: Trace, second: Trace) -> None:
         f"{_REPLAYED} it would stand still. {_FOR_NOISE}; for a clock or the like, {_FOR_VALUES} "
         "outside the function."
     )
+
+
+def _refuse_clocks(trace: Trace) -> None:
+    """Two traces in a row take the same branch at `if time.time() > deadline`."""
+    for clock in trace.state_after.clocks:
+        raise RuntimeError(
+            f"what is computed depends on the clock {located(clock)}, {_REPLAYED} the time would "
+            "stand still. Read it outside the function, and keep the outcome in an attribute or "
+            "a tensor."
+        )
 
 
 def _meaning(trace: Trace, other: Trace, numbers: dict[Hashable, int]) -> Hashable:

@@ -7,6 +7,7 @@ import os
 import random
 import sys
 import time
+from datetime import datetime
 
 import numpy as np
 import pytest
@@ -56,6 +57,32 @@ def test_host_noise_names_its_line_and_the_remedy(cpu, name):
     line = NOISE[name].__code__.co_firstlineno
     with pytest.raises(RuntimeError, match=rf"`{name}.*side_effects\.py:{line}: .*ops\.randn"):
         fit(layer_of(NOISE[name]))
+
+
+DEADLINE = time.time() + 1e6
+
+
+def past_the_deadline(self, x):
+    if time.time() > DEADLINE:
+        return -x
+    return x
+
+
+def logged_and_then_compared(self, x):
+    print(time.monotonic())
+    now = time.monotonic()
+    hours = now // 3600
+    return x * (hours >= 0)
+
+
+def by_the_calendar(self, x):
+    return x * datetime.now().year
+
+
+@pytest.mark.parametrize("forward", [past_the_deadline, logged_and_then_compared, by_the_calendar])
+def test_a_clock_is_refused_although_two_traces_agree(cpu, forward):
+    with pytest.raises(RuntimeError, match=r"depends on the clock .*side_effects\.py:\d+"):
+        fit(layer_of(forward))
 
 
 def test_every_path_refuses_it(cpu):
