@@ -31,6 +31,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
         action=argparse.BooleanOptionalAction,
         help="take the lengths of padded sequences as well (default: if it was trained on texts)",
     )
+    parser.add_argument(
+        "--state",
+        action=argparse.BooleanOptionalAction,
+        help="take and return the state of recurrent layers (default: if reset_cells=False)",
+    )
     options.add_overwrite_option(parser)
     options.add_json_option(parser)
 
@@ -39,7 +44,7 @@ def run(args: argparse.Namespace) -> int:
     options.claim_outputs(args, {"export": args.output}, [("the checkpoint", args.checkpoint)])
     with create_backend("cpu"):
         graph = export_onnx(
-            Model(args.checkpoint), args.output, args.input_shape, args.lengths
+            Model(args.checkpoint), args.output, args.input_shape, args.lengths, args.state
         ).graph
     inputs, outputs = _shapes(graph.input), _shapes(graph.output)
     nbytes = os.path.getsize(args.output)

@@ -11,7 +11,7 @@ import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 
@@ -25,6 +25,7 @@ from neonish.core.sequences import Sequences
 from neonish.core.tensor import Tensor
 from neonish.core.trace import Traced, trace
 from neonish.formats.graph import ARANGE, PerBatch, PortableGraph, Step
+from neonish.layers.recurrent import Recurrent, recurrent_states
 from neonish.ops.operands import INT32, INT64, is_float
 
 if TYPE_CHECKING:
@@ -67,11 +68,34 @@ class _Inputs(NamedTuple):
         return [group[0] for group in groups] + [groups[i][1] for i in self.padded]
 
 
-def capture(model: Model, shape: Any = None, lengths: bool | None = None) -> PortableGraph:
-    """The inference graph of a built model. Carried state starts from zeros in every batch.
+class _WithStates:
+    """A model as a function from its input and its layers' states to its output and next states."""
+
+    def __init__(self, model: Model, layers: Sequence[Recurrent]) -> None:
+        self.model, self.layers = model, layers
+        self.be, self.named_tensors = model.be, model.named_tensors
+
+    def __call__(self, inputs: list[Any]) -> list[Any]:
+        x, *starts = inputs
+        with recurrent_states(dict(zip(self.layers, starts, strict=True))) as states:
+            y = self.model(x)
+        for layer, start in zip(self.layers, starts, strict=True):
+            if states[layer] is start:
+                raise ValueError(
+                    f"the state of layer '{layer.label}' cannot be exported, since the model does "
+                    "not run it or sets it itself; give --no-state (in Python, state=False)"
+                )
+        return [y, *(states[layer] for layer in self.layers)]
+
+
+def capture(
+    model: Model, shape: Any = None, lengths: bool | None = None, carrying: Sequence[Recurrent] = ()
+) -> PortableGraph:
+    """The inference graph of a built model.
 
     `shape` is that of one sample (a list for several inputs), by default the model's own. With
     `lengths`, the inputs that are sequences come with theirs; by default, if the model takes them.
+    The states of the layers in `carrying` are further inputs and outputs; others start from zeros.
     """
     if not model.is_built:
         raise ValueError("the model has no weights yet: fit it, or call initialize(shape), first")
@@ -80,6 +104,12 @@ def capture(model: Model, shape: Any = None, lengths: bool | None = None) -> Por
     padded = inputs._replace(padded=tuple(i for i, found in enumerate(is_sequence) if found))
     if lengths and not padded.padded:
         raise ValueError(f"lengths go with sequences, but the samples are of {inputs.shape}")
+    if carrying:
+        with model.be:
+            states = [Value(layer.state_from(1).shape[1:], model.be.dtype) for layer in carrying]
+        inputs = _Inputs([inputs.shape, *(v.shape for v in states)], (*inputs.samples, *states))
+        padded = inputs._replace(padded=padded.padded)
+        model = cast("Model", _WithStates(model, carrying))
     if lengths is None and padded.padded:
         with suppress(ValueError, TypeError):
             return _generalize(model, padded)

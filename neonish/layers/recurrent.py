@@ -61,6 +61,7 @@ class Recurrent(Layer):
     directions: tuple[str, ...] = ("",)  # what the names of each direction's parameters end in
     gate_activation: Function | None = None
     split_inputs = False
+    _carries_by_default = False
 
     def __init__(
         self,
@@ -200,6 +201,13 @@ class Recurrent(Layer):
         ]
         beyond_neon = {name: arrays[name][:, None] for name in arrays.keys() & {"b_recur"}}
         return {"W": np.concatenate(parts, axis=None).reshape(-1, len(parts[0])), **beyond_neon}
+
+
+def note_carrying_by_default(root: Layer) -> None:
+    """For layers from a file in which `reset_cells=False` need not have been asked for."""
+    for layer in root.walk():
+        if isinstance(layer, Recurrent):
+            layer._carries_by_default = True
 
 
 def _checked(activation: Function | None) -> Function | None:

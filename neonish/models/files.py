@@ -11,6 +11,7 @@ from neonish.formats import neon_pickle, sealed
 from neonish.formats.checkpoint import Checkpoint
 from neonish.formats.damage import reported_as
 from neonish.layers import Layer
+from neonish.layers.recurrent import note_carrying_by_default
 from neonish.training.history import Journal
 
 if TYPE_CHECKING:
@@ -27,7 +28,9 @@ class NeonModel:
 
     def build(self, classes: Iterable[Any], has_own_forward: bool) -> tuple[Layer, None, None]:
         with reported_as(f"{self.source} cannot be loaded"):
-            return neon_pickle.build_layers(self.description, classes), None, None
+            layers = neon_pickle.build_layers(self.description, classes)
+        note_carrying_by_default(layers)
+        return layers, None, None
 
     def restore(self, model: Model, load_states: bool, is_new: bool = False) -> None:
         with reported_as(f"{self.source} cannot be loaded"):

@@ -28,6 +28,7 @@ from neonish.formats.graph import GraphLayer, PortableGraph
 from neonish.formats.structure import Decoder, NeedsCode
 from neonish.layers import Layer, Sequential
 from neonish.layers.initial_values import parameters_within
+from neonish.layers.recurrent import note_carrying_by_default
 from neonish.training.history import Journal
 
 if TYPE_CHECKING:
@@ -99,6 +100,8 @@ class Checkpoint:
             else:
                 if not isinstance(layers, Layer):
                     raise TypeError("it describes no layers")
+                if any(entry["path"] is None for entry in manifest["tensors"]):  # version 1
+                    note_carrying_by_default(layers)
                 return layers, if_known("cost"), if_known("optimizer")
             if "graph" in manifest:
                 return Sequential([StoredGraph(self, lacking)]), None, None
@@ -123,6 +126,8 @@ class Checkpoint:
             if load_states and manifest.get("states"):
                 read_states(manifest["states"], self.arrays, journal)
             caffe = [bool(flag) for flag in manifest["caffe"]]
+        if is_new and journal.is_resuming:
+            journal.optimizer = model.optimizer
         is_new |= not model.is_built
         if (in_shape := self.in_shape) is not None and not model.is_built:
             take_caffe_flags(model, caffe)

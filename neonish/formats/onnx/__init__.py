@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import json
 import os
+import warnings
 from typing import TYPE_CHECKING, Any
 
 from neonish.data.matching import exportable
 from neonish.extras import require_extra
 from neonish.formats.atomic import replacing
 from neonish.formats.graph_capture import capture
+from neonish.layers.recurrent import Recurrent
 
 if TYPE_CHECKING:
     from neonish.models.model import Model
@@ -18,23 +20,47 @@ __all__ = ["export_onnx"]
 
 
 def export_onnx(
-    model: Model, path: str | os.PathLike[str], input_shape: Any = None, lengths: bool | None = None
+    model: Model,
+    path: str | os.PathLike[str],
+    input_shape: Any = None,
+    lengths: bool | None = None,
+    state: bool | None = None,
 ) -> Any:
     """Write what a model computes in inference mode, for any batch size. Returns the ModelProto.
 
     `input_shape` is that of one sample, by default the one that the model was built for. With
     `lengths`, padded sequences come with a second input that holds their lengths. That is the
-    default for a model that was trained on texts, whose metadata says so.
+    default for a model that was trained on texts, whose metadata says so. With `state`, recurrent
+    layers take their state as an input and return the next. By default those with
+    `reset_cells=False` do.
     """
     onnx = require_extra("onnx", "onnx", "exporting to ONNX")
     from neonish.formats.onnx.convert import to_onnx
 
     if lengths is None:
         lengths = (model.metadata.get("preprocessing") or {}).get("kind") == "text"
-    proto = to_onnx(capture(model, input_shape, lengths), model.label)
+    carrying = _carrying(model, state)
+    proto = to_onnx(capture(model, input_shape, lengths, carrying), model.label, len(carrying))
     metadata = {key: json.dumps(value) for key, value in exportable(model.metadata).items()}
     onnx.helper.set_model_props(proto, metadata)
     onnx.checker.check_model(proto)
     with replacing(path) as temporary:
         temporary.write_bytes(proto.SerializeToString())
     return proto
+
+
+def _carrying(model: Model, state: bool | None) -> list[Recurrent]:
+    """The layers whose state is exported."""
+    layers = list(dict.fromkeys(layer for layer in model.walk() if isinstance(layer, Recurrent)))
+    if state and not layers:
+        raise ValueError("the model has no recurrent layer whose state could be exported")
+    if state is not None:
+        return layers if state else []
+    always = [layer for layer in layers if layer._always_carries]
+    if unasked := [layer.label for layer in always if layer._carries_by_default]:
+        warnings.warn(
+            f"in the export, {', '.join(unasked)} start each batch from zeros, as suits separate "
+            "samples. If batches continue each other, give --state (in Python, state=True)",
+            stacklevel=3,
+        )
+    return [layer for layer in always if not layer._carries_by_default]

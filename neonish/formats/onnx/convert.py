@@ -22,7 +22,8 @@ MOST_BYTES = 2**31 - 2**24  # protobuf's limit on a message, less room for the n
 _BATCH_SIZES = 64, 65, 97
 
 
-def to_onnx(graph: PortableGraph, name: str) -> Any:
+def to_onnx(graph: PortableGraph, name: str, states: int = 0) -> Any:
+    """The last `states` of the graph's samples and of its outputs are recurrent state."""
     nbytes = sum(array.size * array.dtype.itemsize for array in graph.arrays.values())
     if nbytes > MOST_BYTES:
         raise ValueError(f"the weights take {nbytes / 2**30:.1f} GiB, and an ONNX file holds 2 GiB")
@@ -36,8 +37,9 @@ def to_onnx(graph: PortableGraph, name: str) -> Any:
         wires.extend(Wire(name, *kinds[len(wires)]) for name in names)
 
     results = graph.output_numbers()
-    output_names = _numbered("output", len(results))
-    define(*_numbered("input", len(graph.samples)), *_numbered("lengths", len(graph.padded)))
+    output_names = _numbered("output", len(results) - states) + _numbered("next_state", states)
+    define(*_numbered("input", len(graph.samples) - states), *_numbered("state", states))
+    define(*_numbered("lengths", len(graph.padded)))
     inputs = list(wires)
     builder = Builder(inputs, output_names)
     define(*(builder.constant(array, key) for key, array in graph.arrays.items()))
