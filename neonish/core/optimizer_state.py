@@ -71,6 +71,8 @@ class State:
     serial: int = field(default_factory=_serial_numbers.__next__)
     #: Has another optimizer of this kind updated the parameter since this one began?
     has_rival: bool = False
+    #: Has its optimizer come back in a `fit`? Then `serial` rises with each turn.
+    takes_turns: bool = False
     #: Of a loaded state: the optimizers that have taken another one of the same file.
     not_for: list[Record] = field(default_factory=list)
 
@@ -91,6 +93,13 @@ class Entry:
                 other.has_rival |= other.record.kind == state.record.kind
             self.used = [other for other in self.used if other.record.kind != state.record.kind]
         self.used = sorted([*self.used, state], key=lambda one: one.serial)
+
+    def give_turn(self, state: State | None) -> None:
+        """Begin a `fit`. A new optimizer, which has no state yet, replaces all the others."""
+        others = [other for other in self.used if other is not state]
+        self.used = [*others, state] if state else []
+        if state:
+            state.serial, state.takes_turns = next(_serial_numbers), True
 
     def take(self, kinds: Iterable[str | None], taker: Record) -> State | None:
         """Give away the first loaded state of the first of `kinds` that there is."""
@@ -116,8 +125,9 @@ def entry_of(param: Tensor) -> Entry:
 
 def states_of(param: Tensor) -> list[State]:
     """What a checkpoint keeps for `param`."""
-    entry = _index.get(param)
-    return entry.used + entry.loaded if entry else []
+    entry = _index.get(param) or Entry()
+    by_turns = any(state.takes_turns for state in entry.used)  # those that wait are next
+    return entry.loaded + entry.used if by_turns else entry.used + entry.loaded
 
 
 def state_of(param: Tensor) -> dict[str, Tensor]:

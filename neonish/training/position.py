@@ -80,12 +80,13 @@ class Position:
         latest = None if self._is_other else next(reversed(requests.values()), None)
         self._goes_on = has_begun and requests.get(self._identity, latest) == num_epochs
         model.finished = bool(model.finished) and self._goes_on and journal.optimizer is optimizer
+        had_last_turn = self._goes_on or journal.optimizer is optimizer
         self.is_idle = model.epoch_index >= self.num_epochs
         if not self.is_idle:
             self._find_batch(data.batch_size * accumulate)
             self._take_random_state()
         if not self.is_idle or (model.epoch_index == num_epochs and not journal.unfinished):
-            self._hand_over_state()
+            self._hand_over_state(had_last_turn)
 
     def begin(self) -> None:
         """Record the call, or say why it trains nothing. Callbacks may have had a part in that."""
@@ -164,9 +165,16 @@ class Position:
             backend.rng.set_state(saved.generator)
             backend.random_state.set(saved.dropout)
 
-    def _hand_over_state(self) -> None:
-        """Before any callback can change the rate. What other optimizers kept is left to them."""
+    def _hand_over_state(self, had_last_turn: bool) -> None:
+        """Before any callback can change the rate. What other optimizers kept is left to them.
+
+        Of a file's alternating optimizers, this is the one whose turn is next, or else the last.
+        """
         trained = [param for param in self.model.parameters().existing() if not param.frozen]
-        for param in () if self.is_idle else trained:
-            entry_of(param).used.clear()
-        self.optimizer.adopt(trained)
+        for param in trained:
+            entry, optimizer = entry_of(param), self.optimizer._optimizer_for(param)
+            if had_last_turn and entry.loaded and not optimizer._states.get(param):
+                entry.loaded.insert(0, entry.loaded.pop())
+            optimizer.adopt([param])
+            if not self.is_idle:
+                entry.give_turn(optimizer._states.get(param))
