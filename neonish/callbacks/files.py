@@ -6,6 +6,7 @@ A checkpoint or a log records the costs of training, and those identify the run 
 from __future__ import annotations
 
 import csv
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -52,6 +53,8 @@ EVENTS = Kind(lambda path: [0], lambda done: [0] * any(epoch.costs for epoch in 
 
 #: The model that has last claimed each file in this process, or has been loaded from it.
 _owners: WeakValueDictionary[tuple[Path, Kind], Model] = WeakValueDictionary()
+#: The files that a notebook or a prompt has made. A cell that is run again may replace them.
+_made_interactively: set[tuple[Path, Kind]] = set()
 
 
 class RunFile(NamedTuple):
@@ -100,8 +103,11 @@ def claim_run_files(
         }
     keys = {file: (real(file.path), file.kind) for file in files}
     free = {f for f in files if f.overwrite or f in own or _owners.get(keys[f]) is model}
+    free |= {file for file in found if keys[file] in _made_interactively}
     locks = claim([Output(f.role, f.path, f in free, f in found) for f in files], inputs)
     _owners.update(dict.fromkeys(keys.values(), model))
+    if hasattr(sys, "ps1"):  # which IPython sets too
+        _made_interactively.update(keys[file] for file in files if not file.path.exists())
     return locks, {file.path for file in own}
 
 
