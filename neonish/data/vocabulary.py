@@ -17,6 +17,7 @@ from neonish.data.files import tidy, warn
 from neonish.data.rows import Rows
 
 PADDING, UNKNOWN = 0, 1
+_UNKNOWN_CHARACTER = "<unk-char>"  # in place of <unk>, it marks a vocabulary of characters
 STOCK_PHRASE = 10  # a text that comes so often is no one writer's, and counts as several
 _IDEOGRAPHS = "\u3040-\u30ff\u3400-\u9fff"  # written without blanks, so each is a token
 _UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff]")  # Thai, Lao, Burmese, Khmer
@@ -43,6 +44,30 @@ def tokenize(text: str) -> list[str]:
     return _patterns()[0].findall(_plain(text))
 
 
+def _characters(joined: str) -> list[str]:
+    """Of tokens that are joined by blanks, which count too."""
+    return _patterns()[1].findall(joined)
+
+
+def _words_and_spellings(joined: str) -> list[str]:
+    tokens = joined.split(" ")
+    return tokens if joined.isascii() else tokens + [c for t in tokens for c in _spelled(t)]
+
+
+def _by_frequency(
+    texts: Counter[str], split: Callable[[str], list[str]], min_texts: int
+) -> list[str]:
+    """The tokens that are in so many different texts, the most frequent first."""
+    counts: Counter[str] = Counter()
+    spread: Counter[str] = Counter()
+    for text, copies in texts.items():
+        tokens = split(text)
+        counts.update(tokens * copies)
+        spread.update(list(set(tokens)) * (min_texts if copies >= STOCK_PHRASE else 1))
+    common = (token for token in counts if spread[token] >= min_texts)
+    return sorted(common, key=lambda token: (-counts[token], token))
+
+
 def _plain(text: str) -> str:
     return tidy(text).lower().translate(_PLAIN_QUOTES)
 
@@ -64,19 +89,20 @@ class Vocabulary:
         """The most frequent tokens of `texts`: `size` at most, with the two special ones.
 
         Args:
-            min_texts: leave out the tokens that are in fewer different texts.
+            min_texts: leave out the tokens that are in fewer different texts. If most texts are
+                then left without any, as names and codes are, characters are the tokens.
         """
-        counts: Counter[str] = Counter()
-        spread: Counter[str] = Counter()
-        for joined, copies in Counter(" ".join(tokenize(text)) for text in texts).items():
-            tokens = joined.split(" ") if joined else []
-            if not joined.isascii():
-                tokens += [letter for token in tokens for letter in _spelled(token)]
-            counts.update(tokens * copies)
-            spread.update(list(set(tokens)) * (min_texts if copies >= STOCK_PHRASE else 1))
-        common = [token for token in counts if spread[token] >= min_texts]
-        common.sort(key=lambda token: (-counts[token], token))
-        return cls(["<pad>", "<unk>", *common[: size - 2]])
+        joined = Counter(" ".join(tokenize(text)) for text in texts)
+        del joined[""]
+        words = _by_frequency(joined, _words_and_spellings, min_texts)
+        known = set(words)
+        unread = sum(
+            n for text, n in joined.items() if known.isdisjoint(_words_and_spellings(text))
+        )
+        if 2 * unread <= joined.total():
+            return cls(["<pad>", "<unk>", *words[: size - 2]])
+        characters = _by_frequency(joined, _characters, min_texts)
+        return cls(["<pad>", _UNKNOWN_CHARACTER, *characters[: size - 2]])
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -88,6 +114,8 @@ class Vocabulary:
         return rows[np.arange(len(texts))], rows.lengths
 
     def _numbers(self, text: str) -> list[int]:
+        if _UNKNOWN_CHARACTER in self._ids:
+            return [self._ids.get(c, UNKNOWN) for c in _characters(" ".join(tokenize(text)))]
         numbers = []
         for token in tokenize(text):
             if token in self._ids or not (letters := _spelled(token)):
