@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image
 
 from neonish.data import limits
-from neonish.data.decode import LUMA, Geometry, Picture, decode, resized
+from neonish.data.decode import LUMA, Geometry, Picture, decode, peak, probe, resized
 from neonish.data.decoders import decode_elsewhere
 from neonish.data.rows import Rows
 from neonish.data.workers import Recycler, default_workers, in_order
@@ -58,6 +58,29 @@ class PictureFiles(Pictures):
             return cls(paths)
         boxes = [np.full((len(f), 4), np.nan) if f.boxes is None else f.boxes for f in sets]
         return cls(paths, np.concatenate(boxes))
+
+
+def with_rare_kinds(
+    pictures: Pictures, sample: np.ndarray, rows: np.ndarray, frames: int | None
+) -> np.ndarray:
+    """`sample`, and one of `rows` in colour and one of over 8 bits, if it has none and they do.
+
+    Otherwise those would be turned grey, or cut to 8 bits.
+    """
+
+    def is_colour(picture: Picture) -> bool:
+        return probe(picture)[0] > 1
+
+    def is_deep(picture: Picture) -> bool:
+        is_jpeg = picture.name.lower().endswith((".jpg", ".jpeg"))  # spares opening most photos
+        return not is_jpeg and peak(picture, frames) is not None
+
+    candidates = np.concatenate([sample, np.setdiff1d(rows, sample)])[:, None]
+    firsts = (
+        next((row for row in candidates if is_rare(*pictures.encoded(row))), sample)
+        for is_rare in (is_colour, is_deep)
+    )
+    return np.unique(np.concatenate([sample, *firsts]))
 
 
 class DecodedRows:
