@@ -42,6 +42,8 @@ class Accumulator:
     """The sums of a group's gradients. Of a row-sparse one it also notes which rows there were."""
 
     def __init__(self) -> None:
+        #: The parameters that the current group has had a gradient for. Each group brings its own.
+        self.reached: set[Tensor] = set()
         self._sums: dict[Tensor, Tensor] = {}
         self._row_counts: dict[Tensor, Tensor] = {}
 
@@ -58,6 +60,10 @@ class Accumulator:
         known = len(self._sums)
         replay.assume(lambda: len(self._sums) == known)
 
+        assert context.trace
+        own_params = frozenset(gradients)
+        context.trace.before_replay.append(lambda: self.reached.update(own_params))
+
         totals: dict[Tensor, Gradient] = {}
         for param, held in self._sums.items():
             with attributed_to(param.layer, "update"):
@@ -68,9 +74,13 @@ class Accumulator:
                     counts = _carry(counts, _count_rows(own, counts), part, skipped)
                     ids = ops.where(counts[:, 0] > 0, param.backend.array(range(len(param))), -1)
                     totals[param] = merge_rows(ids, total, param.shape)
-        return {
-            param: total for param, total in totals.items() if part.is_last and not param.frozen
-        }
+        if not part.is_last:
+            return {}
+        # A parameter that the whole group has skipped is left alone, momentum and decay included.
+        absent = self._sums.keys() - own_params
+        unused = absent - self.reached
+        replay.assume(lambda: absent - self.reached == unused)
+        return {p: total for p, total in totals.items() if p not in unused and not p.frozen}
 
 
 def _carry(held: Tensor, term: Tensor | None, part: Part, skipped: Tensor | None) -> Tensor:

@@ -20,6 +20,7 @@ from neonish.checking.fault import Fault
 from neonish.checking.inspection import Snapshot
 from neonish.compiler.function import Program
 from neonish.core import tree
+from neonish.core.tensor import Tensor
 from neonish.core.workers import world
 from neonish.data.iterator import Batch
 from neonish.distributed.batches import first_row
@@ -57,6 +58,7 @@ class _Work(NamedTuple):
     batch: Batch
     progress: Progress
     part: Part | None = None
+    reached: set[Tensor] | None = None
 
 
 #: A run that is under way, its report, and the cost limit that it was started with.
@@ -264,7 +266,8 @@ def _runs_of(batch: Batch | Group, progress: Progress) -> list[_Work]:
         return [_Work(batch, progress)]
     samples, last = sum(map(global_samples, batch)), len(batch) - 1
     parts = (Part(i == 0, i == last, samples) if last else None for i in range(len(batch)))
-    return [_Work(one, progress, part) for one, part in zip(batch, parts, strict=True)]
+    reached: set[Tensor] = set()
+    return [_Work(one, progress, part, reached) for one, part in zip(batch, parts, strict=True)]
 
 
 def _mean(outcomes: Sequence[Outcome]) -> Outcome:

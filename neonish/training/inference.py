@@ -23,7 +23,7 @@ from neonish.data.iterator import Batch
 from neonish.distributed.batches import Share, SharedFunction, counted, is_idle
 from neonish.distributed.replicas import compared
 from neonish.errors import NumericalError
-from neonish.layers import GeneralizedCost, Layer
+from neonish.layers import GeneralizedCost, GeneralizedCostMask, Layer
 from neonish.layers.base import tapped
 from neonish.layers.cost import trunk_with_mask
 from neonish.transforms.dataset_metrics import DatasetMetric
@@ -209,6 +209,9 @@ class Inference:
             sums = ops.stack(measure.terms(y, t).sums(weighted=True))
         else:
             sums = batch_totals(measure, *trunk_with_mask(self.net, y, t))
+        if isinstance(measure, GeneralizedCostMask) or not isinstance(measure, GeneralizedCost):
+            trunk, t, mask = trunk_with_mask(self.net, y, t)
+            y = y if mask is None else Scored.of("eval", trunk, t, mask).y  # 0 where it is masked
         return counted(sums), None if is_idle() else y
 
 

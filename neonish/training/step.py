@@ -79,13 +79,20 @@ class TrainingStep:
         return batches if accumulate == 1 else in_groups(batches, accumulate)
 
     def prepare(
-        self, batch: Batch, progress: Progress, part: Part | None = None
+        self,
+        batch: Batch,
+        progress: Progress,
+        part: Part | None = None,
+        reached: set[Tensor] | None = None,
     ) -> tuple[Program, list[Any]]:
         """The program for a global batch, and the arrays to run it on. No step is taken yet.
 
         A batch that is a `part` of a group adds to its gradients, and only the last one updates.
+        The batches of a group share the set `reached`, in which they note what has a gradient.
         """
         self.optimizer.advance_to(progress)
+        if reached is not None:
+            self._accumulator.reached = reached
         prepared = self._compiled.prepare(batch, part)
         if world().size > 1:
             if self._replicas is None:

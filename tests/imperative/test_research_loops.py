@@ -6,7 +6,7 @@ import pytest
 from neonish import NumericalError, Sequences, Trainer, autograd, hybridize, ops
 from neonish.data import ArrayIterator
 from neonish.initializers import Constant
-from neonish.layers import Affine, GeneralizedCost, Layer, Linear
+from neonish.layers import Affine, GeneralizedCost, GeneralizedCostMask, Layer, Linear
 from neonish.models import Model
 from neonish.optimizers import Adam, CosineSchedule, GradientDescentMomentum
 from neonish.transforms import CrossEntropyMulti, Misclassification, Softmax
@@ -146,3 +146,13 @@ def test_a_nan_in_the_padding_of_the_outputs_is_no_alarm(backend):
     np.testing.assert_allclose(outputs.reshape(4, 2)[:3], real, rtol=1e-5)
     with pytest.raises(NumericalError, match="unchecked"):
         model(Sequences(x * 0, lengths))
+
+
+@pytest.mark.parametrize("measure", [Misclassification(), GeneralizedCostMask(CrossEntropyMulti())])
+def test_a_nan_in_a_masked_row_is_no_alarm(backend, measure):
+    model, targets = Model([Affine(2, activation=Softmax())]), np.array([0, 1, 1, 0])
+    spoilt, mask = X * np.float32([[1], [np.nan], [1], [1]]), np.float32([1, 0, 1, 1])
+    clean = model.eval([(X, (targets, mask))], measure)
+    assert model.eval([(spoilt, (targets, mask))], measure) == clean
+    with pytest.raises(NumericalError, match="row 1"):
+        model.eval([(spoilt, (targets, 1 - mask))], measure)

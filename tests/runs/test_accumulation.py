@@ -10,7 +10,7 @@ from neonish.backends import gen_backend
 from neonish.data import ArrayIterator
 from neonish.distributed import alone, world
 from neonish.initializers import Constant
-from neonish.layers import Affine, GeneralizedCost, Linear, LookupTable, RecurrentSum
+from neonish.layers import Affine, GeneralizedCost, Layer, Linear, LookupTable, RecurrentSum
 from neonish.models import Model
 from neonish.optimizers import Adam, CosineSchedule, GradientDescentMomentum
 from neonish.training.loss_scale import LossScale
@@ -57,6 +57,28 @@ def test_a_bad_sample_in_a_later_batch_of_a_group_is_named(cpu):
     with pytest.raises(NumericalError, match="row 21 of the data") as caught:
         train(dense, 4, 3, x)
     assert caught.value.step == 1
+
+
+class Detour(Layer):
+    """Adds a linear map to batches of at least `least` rows."""
+
+    def __init__(self):
+        super().__init__()
+        self.map, self.least = Linear(5), 0
+
+    def forward(self, x):
+        return x + self.map(x) if len(x) >= self.least else x
+
+
+@pytest.mark.parametrize(("least", "moves"), [(3, True), (4, False)])
+def test_only_parameters_that_a_group_has_used_are_updated(cpu, least, moves):
+    detour, optimizer = Detour(), GradientDescentMomentum(0.01, 0.9)
+    model, cost = Model([detour, Linear(5)]), GeneralizedCost(SumSquared())
+    batches = [(ROWS[:3], ROWS[:3]), (ROWS[3:5], ROWS[3:5])]
+    model.fit(batches, cost, optimizer, 1, accumulate=2)
+    before, detour.least = detour.map.W.get(), least
+    model.fit(batches, cost, optimizer, 2, accumulate=2)
+    assert (detour.map.W.get() != before).any() == moves
 
 
 def test_a_batch_that_overflows_in_fp16_adds_nothing_to_its_group(cpu):
