@@ -16,17 +16,17 @@ def zeros(*shape):
 
 
 @pytest.mark.parametrize(
-    ("op", "arrays", "options"),
+    ("op", "arrays", "kernel"),
     [
-        ("matmul", (zeros(2, 2, BEYOND), zeros(2, BEYOND, 2)), {}),
-        ("conv1d", (zeros(1, 2, BEYOND), zeros(2, 2, 3)), {}),
-        ("cross_entropy", (zeros(1, BEYOND), np.zeros(1, np.int64)), {}),
+        ("matmul", (zeros(2, 2, BEYOND), zeros(2, BEYOND, 2)), "blocked_product"),
+        ("conv1d", (zeros(1, 2, BEYOND), zeros(2, 2, 3)), "reference"),
+        ("cross_entropy", (zeros(1, BEYOND), np.zeros(1, np.int64)), "reference"),
     ],
 )
-def test_what_would_count_in_32_bits_is_left_to_numpy(mkl, op, arrays, options):
-    graph = trace(mkl, lambda *x: getattr(ops, op)(*x, **options), *arrays).graph
+def test_no_kernel_that_counts_in_32_bits_takes_more(mkl, op, arrays, kernel):
+    graph = trace(mkl, getattr(ops, op), *arrays).graph
     (node,) = (node for node in graph.nodes if node.op == op)
-    assert next(mkl.candidates(node, (PLAIN, PLAIN))).name == "reference"
+    assert next(mkl.candidates(node, (PLAIN, PLAIN))).name == kernel
 
 
 def test_our_kernels_reach_elements_past_2_to_the_31(mkl):
