@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from neonish.backends.gpu.source import divisor
 from neonish.backends.gpu.transfers import BATCHES_AHEAD, SMALL_BYTES, is_pinned, pinned_pool
+from neonish.core.graph import Value
 from neonish.data import ArrayIterator
 from tests.gpu import models
 from tests.gpu.stand_in.device import HostDevice
@@ -90,3 +91,13 @@ def test_a_divisor_divides(length, number):
     for n in (number, 2**31 - 1, length - 1, length, number // length * length):
         high = n * multiplier >> 32
         assert multiplier < 2**32 > high + n and (high + n) >> shift == n // length
+
+
+def test_batches_of_many_sizes_keep_few_slots(make_emulated):
+    backend = make_emulated(device=HostDevice())
+    target = backend.zeros(1 << 16)
+    for size in range(1 << 16, 0, -256):
+        array = np.full(size, size, np.float32)
+        backend.feed(target.buffer, Value(array.shape, array.dtype), array)
+    np.testing.assert_array_equal(target.get()[::256], np.arange(256, 1 + (1 << 16), 256))
+    assert backend.device.used_bytes < 4 * target.value.nbytes()  # all slots would take 25 times

@@ -64,7 +64,7 @@ class GpuBackend(Backend):
                 "choose the precision fp32 or fp16"
             )
         self.cudnn, self.cublaslt = self.library(Cudnn), self.library(CublasLt)
-        self._transfers = Transfers(self.device, lambda nbytes: self.allocate(nbytes, pooled=False))
+        self._transfers = Transfers(self.device, self.allocate)
         self._route: str | None = None
 
     def open_device(self, index: int | None) -> Device:

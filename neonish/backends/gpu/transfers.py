@@ -16,6 +16,7 @@ from neonish.core.layout import round_up
 
 SMALL_BYTES = 1 << 16  # so little is quicker to copy into pinned memory than to wait for
 BATCHES_AHEAD = 4  # arrays of one size that may wait on the card for their step
+MOST_SIZES = 16  # that keep their slots; those of others go back to the pool
 
 
 def _size_class(nbytes: int) -> int:
@@ -105,7 +106,7 @@ class Transfers:
     def __init__(self, device: Device, allocate: Callable[[int], Buffer]) -> None:
         self._device, self._allocate = device, allocate
         self._pinned = pinned_pool(device)
-        self._slots: defaultdict[int, deque[_Slot]] = defaultdict(deque)
+        self._slots: dict[int, deque[_Slot]] = {}  # by size, the least recently used first
         self._in_flight = _in_flight(device)
 
     def write(self, target: Buffer, array: np.ndarray, dtype: np.dtype) -> None:
@@ -123,12 +124,16 @@ class Transfers:
         as_stored = array.dtype == dtype and array.flags.c_contiguous
         if not as_stored or (nbytes <= SMALL_BYTES and not is_pinned(array)):
             array = self._pinned_copy(array, dtype)
-        slots = self._slots[_size_class(nbytes)]
-        if len(slots) < BATCHES_AHEAD:
-            buffer = self._allocate(_size_class(nbytes))
-        else:
-            buffer, emptied = slots.popleft()
-            device.wait(device.copy_stream, emptied)
+        size = _size_class(nbytes)
+        with device:
+            slots = self._slots[size] = self._slots.pop(size, deque())
+            if len(self._slots) > MOST_SIZES:
+                del self._slots[next(iter(self._slots))]
+            if len(slots) < BATCHES_AHEAD:  # kernels in flight may still use the pool's memory
+                buffer, emptied = self._allocate(size), device.record(device.stream)
+            else:
+                buffer, emptied = slots.popleft()
+        device.wait(device.copy_stream, emptied)
         arrived = self._upload(buffer, array, device.copy_stream, wait=not is_pinned(array))
         device.wait(device.stream, arrived)
         device.copy(target.address, buffer.address, nbytes)
