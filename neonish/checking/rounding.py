@@ -168,6 +168,8 @@ def errors_of(
         independent.append(
             [np.full(y.shape, _flushed_terms(op, y) * (y.dtype.kind == "f")) for y in outputs]
         )
+        if name == "layer_norm_grad":
+            independent.append([_cancelled_in_layer_norm(*op.inputs, **op.attrs), None, None])
     else:  # a function that libraries approximate
         inherited = _perturbed(op.inputs, inherited, UNIT)
         independent.append([4 * UNIT * np.abs(y) for y in outputs])
@@ -251,6 +253,15 @@ def _rounding_of_operands(op: Application, arithmetic: Arithmetic) -> Error:
     truncated = _TRUNCATED.get(precision)
     bias = 2 * truncated * op.compute(op.inputs[:2])[0] if truncated else None
     return Error(bias=bias, variance=unit**2 * squares)
+
+
+def _cancelled_in_layer_norm(dy: Array, x: Array, weight: Array, eps: float) -> Array:
+    """The rounding of the terms of dx, of which next to nothing is left in a row of two features.
+
+    Trials would not show it, since other inputs cancel just as well.
+    """
+    terms = np.abs(dy * weight).mean(-1, keepdims=True) / np.sqrt(x.var(-1, keepdims=True) + eps)
+    return np.broadcast_to(4 * UNIT * terms, x.shape)
 
 
 def _rounding_of_attention(op: Application, precision: str) -> list[Slack]:
