@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from neonish.data import records
 from neonish.data.decode import Geometry
-from neonish.data.files import WrongEncoding
+from neonish.data.files import WrongEncoding, warn
 from neonish.data.labels import encode_labels
 from neonish.data.loading import PathLike, load, read_source
 from neonish.data.options import Options
@@ -23,7 +23,8 @@ from neonish.data.origin import Origin
 from neonish.data.pictures import CHUNK_IMAGES, DecodedRows, Pictures
 from neonish.data.preprocessing import Preprocessing, fit_scale, fit_shape
 from neonish.data.rows import RowIterator, Rows
-from neonish.data.splitting import group_checksums
+from neonish.data.source import Source
+from neonish.data.splitting import copies_of_training, group_checksums
 from neonish.data.workers import default_workers, in_order
 from neonish.formats.atomic import replacing
 
@@ -191,11 +192,13 @@ class ImageRecordIter(RowIterator):
         else:
             plan = Preprocessing.from_json(preprocessing)
         inputs = source.parts[part].inputs
+        kept = None if part == "train" else _without_copies(str(path), source, part)
         self.classes, self.preprocessing = classes, plan.to_json()
         super().__init__(
             plan.rows(inputs, workers)[0],
             labels[part],
             len(classes or ()),
+            rows=kept,
             transform=plan.transform(inputs, chosen.augment, roams=part == "train"),
             shuffle=shuffle,
             workers=workers,
@@ -207,6 +210,17 @@ class ImageRecordIter(RowIterator):
         self._sources = [os.path.abspath(Path(path).expanduser())]
         record = {"preprocessing": self.preprocessing, "classes": classes, "split": None}
         self._origin = Origin(record, partial(_records_like, self._sources[0], part, options))
+
+
+def _without_copies(path: str, source: Source, part: str) -> np.ndarray:
+    """The rows of a part that are not also in the training part."""
+    is_copy = copies_of_training(source.parts["train"], source.parts[part])
+    if is_copy.all():
+        raise ValueError(f"all {part} samples of {path} are also in train")
+    if is_copy.any():
+        counts = f"{is_copy.sum():,} of {len(is_copy):,}"
+        warn(f"{path}: left out {counts} {part} samples, which are also in train")
+    return np.flatnonzero(~is_copy)
 
 
 def _records_like(path: str, part: str, options: dict[str, Any], known: dict[str, Any]) -> Any:
