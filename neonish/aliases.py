@@ -44,7 +44,6 @@ _UNSUPPORTED = {
     },
     "transforms": {
         "Sign": "a function of ops such as x + ops.detach(ops.sign(x) - x)",
-        "PixelwiseSoftmax": "a function that calls ops.softmax(x, axis=1)",
         "SmoothL1Loss SquareHingeLoss GANCost": _CUSTOM_COST,
         "BLEUScore ObjectDetection MultiMetric": "your own scoring of Model.get_outputs",
     },

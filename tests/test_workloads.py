@@ -18,7 +18,12 @@ from neonish.models.workloads import WORKLOADS
 from neonish.transforms import CrossEntropyMulti
 
 BATCH_SIZE, STEPS, SEED = 4, 5, 0
-SMALLER_INPUTS = {"resnet18": (3, 64, 64), "resnet50": (3, 64, 64), "gpt-mini": (16,)}
+SMALLER_INPUTS = {
+    "resnet18": (3, 64, 64),
+    "resnet50": (3, 64, 64),
+    "gpt-mini": (16,),
+    "unet": (3, 24, 20),
+}
 #: How far a few rerouted elements move a whole gradient, relative to its norm. That of `resnet50`
 #: on `cpu` is itself 2% from the one in float64. `tests/ops` has the tight bounds.
 REROUTED = {None: 2e-2, "resnet50": 0.15}

@@ -23,6 +23,7 @@ from neonish.data.files import (
     warn,
     without_packed_twins,
 )
+from neonish.data.mask_folders import paired_folders, read_masked
 from neonish.data.options import Options
 from neonish.data.pictures import PictureFiles
 from neonish.data.source import (
@@ -37,8 +38,8 @@ from neonish.data.source import (
 )
 
 _KINDS = (
-    "a folder for each class, a text file for each class, a CSV or TSV table, .npz, HDF5, IDX, or "
-    "an archive of one of these"
+    "a folder for each class, folders of images and masks, a text file for each class, a CSV or "
+    "TSV table, .npz, HDF5, IDX, or an archive of one of these"
 )
 _LEGAL_NOTES = ("LICENSE", "LICENCE", "NOTICE", "COPYING")
 #: Beside `train`, a name such as `test1` or `seg_pred` is no class, though it is no part either.
@@ -99,6 +100,9 @@ def _read_folder(
     found = entries(folder)
     folders = [entry for entry in found if entry.is_dir()]
     files = [entry for entry in found if not entry.is_dir() and not _is_paperwork(entry)]
+    if pairs := paired_folders(folders):
+        _warn_of_strays(folder, [e for e in folders + files if e not in sum(pairs.values(), ())])
+        return read_masked(pairs, options.group)
     data_files = [f for f in files if is_table(f) or is_array_file(f) or is_archive(f)]
     data_files = [f for f in data_files if is_table(f) or not _holds_labels(f)]
     data_files = without_packed_twins(data_files)

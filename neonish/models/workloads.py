@@ -23,10 +23,11 @@ from neonish.layers import (
     RecurrentLast,
     SkipNode,
 )
+from neonish.layers.unet import UNet
 from neonish.models.model import Model
 from neonish.models.resnet import resnet_trunk
 from neonish.optimizers import Adam, AdamW, GradientDescentMomentum, Optimizer
-from neonish.transforms import Rectlin, Softmax
+from neonish.transforms import PixelwiseSoftmax, Rectlin, Softmax
 
 Layers = list[Any]
 
@@ -128,6 +129,10 @@ def resnet50(classes: int) -> Layers:
     return [resnet_trunk("resnet50"), _classifier(classes)]
 
 
+def unet(classes: int) -> Layers:
+    return [UNet(classes, name="unet"), Activation(PixelwiseSoftmax(), name="out")]
+
+
 def gru(classes: int, vocabulary: int = 30000) -> Layers:
     return [
         LookupTable(vocabulary, 125, name="embed"),
@@ -153,6 +158,7 @@ class Workload:
     optimizer: Callable[[], Optimizer] = lambda: GradientDescentMomentum(0.01, 0.9)
     vocabulary: int | None = None  # set if the inputs are token ids
     label_per_step: bool = False
+    label_per_pixel: bool = False
 
     def model(self, classes: int | None = None) -> Model:
         return Model(self.layers(classes or self.classes))
@@ -161,7 +167,10 @@ class Workload:
         """Inputs and labels of the right shapes and types."""
         rng = np.random.RandomState(seed)
         shape = (samples, *self.in_shape)
-        labels = rng.randint(self.classes, size=shape if self.label_per_step else samples)
+        places = self.in_shape[1:] if self.label_per_pixel else ()
+        labels = rng.randint(
+            self.classes, size=shape if self.label_per_step else (samples, *places)
+        )
         if self.vocabulary:
             return rng.randint(self.vocabulary, size=shape).astype(np.int32), labels
         return rng.standard_normal(shape).astype(np.float32), labels
@@ -177,6 +186,7 @@ WORKLOADS = {
     "resnet20": Workload(resnet20, (3, 32, 32), 10, 128),
     "resnet50": Workload(resnet50, (3, 224, 224), 1000, 8),
     "resnet18": Workload(resnet18, (3, 224, 224), 1000, 32),
+    "unet": Workload(unet, (3, 128, 128), 2, 8, Adam, label_per_pixel=True),
     "gru": Workload(gru, (150,), 2, 64, Adam, vocabulary=30000),
     "gpt-mini": Workload(
         gpt_mini, (128,), 65, 16, lambda: AdamW(0.001), vocabulary=65, label_per_step=True

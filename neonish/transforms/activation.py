@@ -125,12 +125,14 @@ class Logistic(Transform):
 class Softmax(Transform):
     """Probabilities over a sample's features, or each step's in a sequence. Images are flattened.
 
-    `axis` and `epsilon` are neon's, where axis 0 held the features.
+    For a class at each pixel there is `PixelwiseSoftmax`. `axis` and `epsilon` are neon's, where
+    axis 0 held the features.
     """
 
     def __init__(self, axis: int = 0, name: str | None = None, epsilon: float = 2**-23) -> None:
         if axis not in (0, -1):
-            raise ValueError(f"Softmax works on the features, not on axis {axis}; see ops.softmax")
+            problem = f"Softmax works on the features, not on axis {axis}"
+            raise ValueError(f"{problem}; see PixelwiseSoftmax and ops.softmax")
         super().__init__(name)
         self.axis, self.epsilon = axis, epsilon
 

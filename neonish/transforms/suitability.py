@@ -81,8 +81,3 @@ def for_rows(costfunc: Callable[..., Any], y: Tensor) -> Callable[..., Any]:
 
     of_pixels._by_pixel = True  # type: ignore[attr-defined]
     return of_pixels
-
-
-def refuse_misplaced_logits(costfunc: Callable[..., Any], y: Tensor) -> None:
-    if for_rows(costfunc, y) is not costfunc:
-        raise refuse("the cost", "ops.cross_entropy would not find the classes of an image")

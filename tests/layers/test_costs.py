@@ -54,7 +54,7 @@ MEANINGLESS = {
     "broadcast": ([Identity()], (1,), LABELS, lambda y, t: (y - t[:, 0]) ** 2, "broadcast"),
     "channels last": ([Identity()], (2, 3, 3), normal(6, 3, 3, 2), SumSquared(), "targets are"),
     "pixels": ([Softmax()], (2, 3, 3), PIXELS, CrossEntropyMulti(), "whole image"),
-    "pixel logits": ([Identity()], (2, 3, 3), PIXELS, ops.cross_entropy, "find the classes"),
+    "pixel logits": ([Identity()], (1, 3, 3), PIXELS[:, :1], ops.cross_entropy, "find the classes"),
     "a mask": ([Identity()], (2,), [LABELS, LABELS], SumSquared(), "GeneralizedCostMask"),
 }
 
@@ -93,8 +93,10 @@ def test_probabilities_need_not_come_from_a_softmax_of_their_own(cpu):
     x = normal(6, 2, 3, 3)
     per_pixel = np.exp(x) / np.exp(x).sum(1, keepdims=True)
     cost = GeneralizedCost(CrossEntropyMulti())
+    total = -(PIXELS * np.log(per_pixel)).sum()
+    assert_close(ending(Identity()).eval((per_pixel, PIXELS), cost), [total / 6])
     got = ending(lambda x: ops.softmax(x, axis=1)).eval((x, PIXELS), cost)
-    assert_close(got, [-(PIXELS * np.log(per_pixel)).sum() / 6])
+    assert_close(got, [total / (6 * 3 * 3)])  # only this is known to have a class for each pixel
 
 
 def test_class_weights_may_be_a_dict(cpu):
