@@ -210,6 +210,12 @@ def note_carrying_by_default(root: Layer) -> None:
             layer._carries_by_default = True
 
 
+def asked_to_carry(root: Layer) -> list[Recurrent]:
+    """The layers that were given `reset_cells=False`."""
+    layers = dict.fromkeys(layer for layer in root.walk() if isinstance(layer, Recurrent))
+    return [layer for layer in layers if layer._always_carries and not layer._carries_by_default]
+
+
 def _checked(activation: Function | None) -> Function | None:
     if activation is not None and (isinstance(activation, type) or not callable(activation)):
         raise TypeError(f"an activation is an object such as Tanh(), not {activation!r}")

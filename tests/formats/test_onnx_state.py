@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from neonish.formats.onnx import export_onnx
-from neonish.layers import GRU, LSTM, Affine, LookupTable
+from neonish.layers import GRU, LSTM, Affine, Layer, LookupTable
 from neonish.models import Model
 
 onnxruntime = pytest.importorskip("onnxruntime")
@@ -50,3 +50,22 @@ def test_a_checkpoint_of_version_1_exports_its_state_when_asked(tmp_path):
     with pytest.warns(UserWarning, match="give --state"):
         assert exported(model, tmp_path)[1] == ["input"]
     assert exported(model, tmp_path, state=True)[1] == ["input", "state"]
+
+
+def test_padding_leaves_the_state_alone(tmp_path):
+    session, names = exported(reader(False), tmp_path, lengths=True)
+    start = [np.ones((3, 10), np.float32), np.ones((3, 4), np.float32)]
+    feed = dict(zip(names, [IDS[:, :4], *start, np.int32([4, 0, 2])], strict=True))
+    (state,) = session.run(["next_state_0"], feed)
+    assert (state == 1).all(axis=1).tolist() == [False, True, False]
+
+
+def test_the_stored_graph_does_not_stand_in_for_a_model_with_state(tmp_path):
+    class Twice(Layer):
+        def forward(self, x):
+            return 2 * x
+
+    with pytest.warns(UserWarning, match="only with its classes.*carries state"):
+        Model([GRU(4, reset_cells=False), Twice()], (3, 2)).save_params(tmp_path / "run.h5")
+    with pytest.raises(ValueError, match=r"classes=\[Twice\]"):
+        Model(tmp_path / "run.h5")

@@ -21,6 +21,7 @@ from neonish.formats.graph_capture import BatchDependence, capture
 from neonish.formats.sealed import VERSION
 from neonish.formats.structure import Encoder
 from neonish.layers import Dropout, Layer, Pooling
+from neonish.layers.recurrent import asked_to_carry
 from neonish.training.history import all_costs
 
 if TYPE_CHECKING:
@@ -139,6 +140,8 @@ class Snapshot:
 
     def _graph(self) -> dict[str, Any]:
         try:
+            if carrying := asked_to_carry(self.model):
+                raise BatchDependence(f"layer '{carrying[0].label}' carries state between batches")
             graph = capture(self.model)
         except BatchDependence as error:
             warnings.warn(f"the checkpoint will load only with its classes: {error}", stacklevel=5)

@@ -11,7 +11,7 @@ from neonish.data.matching import exportable
 from neonish.extras import require_extra
 from neonish.formats.atomic import replacing
 from neonish.formats.graph_capture import capture
-from neonish.layers.recurrent import Recurrent
+from neonish.layers.recurrent import Recurrent, asked_to_carry
 
 if TYPE_CHECKING:
     from neonish.models.model import Model
@@ -56,11 +56,11 @@ def _carrying(model: Model, state: bool | None) -> list[Recurrent]:
         raise ValueError("the model has no recurrent layer whose state could be exported")
     if state is not None:
         return layers if state else []
-    always = [layer for layer in layers if layer._always_carries]
-    if unasked := [layer.label for layer in always if layer._carries_by_default]:
+    asked = asked_to_carry(model)
+    if unasked := [one.label for one in layers if one._always_carries and one not in asked]:
         warnings.warn(
             f"in the export, {', '.join(unasked)} start each batch from zeros, as suits separate "
             "samples. If batches continue each other, give --state (in Python, state=True)",
             stacklevel=3,
         )
-    return [layer for layer in always if not layer._carries_by_default]
+    return asked
