@@ -108,7 +108,7 @@ def test_every_workload(mkl, tmp_path, name):
     x, _ = workload.random_data(2)
     wanted = model.get_outputs(x)
     assert np.median(wanted.max(-1)) < 0.999
-    assert_matches(exported(model, tmp_path)(x)[0], wanted)
+    assert_matches(exported(model, tmp_path)(x)[0].reshape(wanted.shape), wanted)
 
 
 @pytest.mark.parametrize("case", sorted(file.stem for file in GOLDEN.glob("*.npz")))
