@@ -37,6 +37,7 @@ def tables() -> dict[str, tuple[Any, str, bool]]:
     fair = statsmodels.fair.load_pandas().data
     return {
         "breast cancer": (datasets.load_breast_cancer(as_frame=True).frame, "target", False),
+        "digits": (datasets.load_digits(as_frame=True).frame, "target", False),
         "fair": (fair.assign(affairs=(fair.affairs > 0).astype(int)), "affairs", False),
         "diabetes": (datasets.load_diabetes(as_frame=True, scaled=False).frame, "target", True),
         "randhie": (statsmodels.randhie.load_pandas().data, "mdvis", True),

@@ -131,10 +131,10 @@ class Preprocessing:
     @property
     def geometry(self) -> Geometry:
         channels, height, width = self.shape
-        sides = (self.resize or height, self.resize or width)
+        height, width = self.resize or height, self.resize or width
         keep_aspect = bool(self.resize) and self.crop_mode != "squash"
         decoding = tuple(self.border), self.frames, self.full_scale, self.version
-        return Geometry(channels, *sides, keep_aspect, self.interpolation, *decoding)
+        return Geometry(channels, height, width, keep_aspect, self.interpolation, *decoding)
 
     def rows(
         self, inputs: Any, workers: int | None = None, where: str = "the data", is_new: bool = False
@@ -159,8 +159,8 @@ class Preprocessing:
         if isinstance(inputs, Series):
             return inputs.rows(self.schema, is_new), None
         if isinstance(inputs, Table) and self.kind != "text":
-            numbers = (Column(inputs.names[column]) for column in inputs.features)
-            schema = self.schema if self.columns else Schema(list(numbers))
+            names = (inputs.names[column] for column in inputs.features)
+            schema = self.schema if self.columns else Schema(list(map(Column, names)))
             inputs = schema.rows(inputs, is_new)
         if self.kind == "text" or not hasattr(inputs, "shape"):
             raise ValueError(

@@ -102,7 +102,8 @@ def data(monkeypatch):
     pack(photos(Path("my_photos")), "photos.h5", workers=0)
     shutil.copytree("my_photos/cat", "new")
     dataset = [(torch.zeros(3, 64, 64), label) for label in (0, 1)]
-    return _training(Pooling(16)) | {"torch": torch, "dataset": dataset}
+    model = Model([Pooling(16), Affine(2, activation=Softmax())])
+    return _training() | {"torch": torch, "dataset": dataset, "model": model}
 
 
 @scene("from-neon", stand_in="Layer for neon's ParameterLayer")
