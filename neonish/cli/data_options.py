@@ -90,6 +90,7 @@ def add_data_options(parser: argparse.ArgumentParser, default: str | None = "dig
         metavar="COLUMNS",
         help="columns whose numbers are codes, such as postcodes",
     )
+    add_weight_option(add)
     add("--time", metavar="COLUMN", help="forecast a series: its column of dates or step numbers")
     add("--window", type=whole_number(1), metavar="STEPS", help="of the past that a forecast sees")
     add("--horizon", type=whole_number(1), metavar="STEPS", help="to forecast (default: 1)")
@@ -160,6 +161,10 @@ def add_source_options(add: Any) -> None:
         metavar="N",
         help="batches that are made at once in the background",
     )
+
+
+def add_weight_option(add: Any) -> None:
+    add("--sample-weight", metavar="COLUMN", help="a table's column of how much each row counts")
 
 
 def add_boxes_option(add: Any) -> None:

@@ -15,7 +15,7 @@ from neonish.outputs import is_same_file, real
 RECIPE_FLAGS = tuple(field.name for field in fields(Recipe))
 _KEPT_FLAGS = (
     *("model", "batch_size", "accumulate", "rng_seed", *RECIPE_FLAGS),
-    *("eval_freq", "keep_best", "patience", "pretrained", "sync_batch_norm"),
+    *("eval_freq", "keep_best", "patience", "pretrained", "sync_batch_norm", "class_weight"),
 )
 #: Data options that a trained model fixes.
 _PREPARATION = ("image_size", "resize", "channels", "standardize", "max_length", "vocabulary_size")

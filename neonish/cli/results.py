@@ -8,8 +8,10 @@ import numpy as np
 
 from neonish.data import LoadedData
 from neonish.data.matching import for_inference
+from neonish.data.weights import served_weights
 from neonish.models import Model
 from neonish.terminal import printable
+from neonish.transforms import Accuracy, RSquared
 
 TOP_K = (1, 3, 5)
 MOST_LISTED = 32  # more unnamed targets than this, such as pixels, are reported together
@@ -30,6 +32,9 @@ def evaluate(model: Model, loaded: LoadedData, per_class: bool) -> dict[str, Any
     for k in TOP_K:
         print(f"Top-{k} error {report.error(k):.2%}")
     results |= {"accuracy": 1 - report.error()} | {f"top{k}_error": report.error(k) for k in TOP_K}
+    if served_weights(data) is not None:
+        results["weighted_accuracy"] = float(model.eval(data, Accuracy()))
+        print(f"Weighted accuracy {results['weighted_accuracy']:.2%}")
     return results | {"classes": report.rows()}
 
 
@@ -40,18 +45,26 @@ def _errors(model: Model, data: Any) -> dict[str, Any]:
     targets = np.concatenate([t for _, t in data.batches()]).astype(np.float64)
     count = targets[0].size if targets[0].size <= MOST_LISTED else 1
     names = stored.get("labels") or [f"target {number + 1}" for number in range(count)]
-    errors = (model.get_outputs(data).ravel() - targets.ravel()).reshape(-1, len(names))
-    rmse, mae = np.sqrt(np.mean(errors**2, axis=0)), np.mean(np.abs(errors), axis=0)
-    rows = [{"name": n, "rmse": r, "mae": m} for n, r, m in zip(names, rmse, mae, strict=True)]
+    y, t = (array.reshape(-1, len(names)) for array in (model.get_outputs(data), targets))
+    weights = served_weights(data)
+    mse, mae = (np.average(errors, 0, weights) for errors in ((y - t) ** 2, abs(y - t)))
+    r2 = [RSquared()(y[:, i], t[:, i], weights)[0] for i in range(len(names))]
+    rows = [
+        {"name": name, "rmse": np.sqrt(mse[i]), "mae": mae[i], "r2": r2[i]}
+        for i, name in enumerate(names)
+    ]
     if stored.get("series"):
         last = np.concatenate([x[:, -1:, : len(names)] for x, _ in data.batches()])
         last = last * stored["std"][: len(names)] + stored["mean"][: len(names)]
         naive = np.sqrt(np.mean((targets.reshape(len(last), -1, len(names)) - last) ** 2, (0, 1)))
         rows = [row | {"naive_rmse": error} for row, error in zip(rows, naive, strict=True)]
     for row in rows:
-        of = f" of {printable(row['name'])}" * (len(rows) > 1)
+        of = f" of {printable(row['name'])}" * (len(rows) > 1) + ", weighted," * (
+            weights is not None
+        )
         print(f"Root mean squared error{of} {row['rmse']:.5g}")
         if "naive_rmse" in row:
             print(f"Repeating the last value gives {row['naive_rmse']:.5g}")
         print(f"Mean absolute error{of} {row['mae']:.5g}")
-    return {"rmse": np.sqrt(np.mean(errors**2)), "mae": np.mean(np.abs(errors)), "targets": rows}
+        print(f"R squared{of} {row['r2']:.4f}")
+    return {"rmse": np.sqrt(mse.mean()), "mae": mae.mean(), "r2": np.mean(r2), "targets": rows}

@@ -69,6 +69,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     add("--warmup", type=count, metavar="STEPS", help="raise the rate from 0 over so many steps")
     add("--accumulate", type=positive, metavar="N", help="batches whose gradients make one step")
+    add("--class-weight", choices=["balanced"], help="let each class count alike, however rare")
     add("--weight-decay", "--weight_decay", type=options.non_negative, metavar="RATE")
 
     add = parser.add_argument_group("checkpoints").add_argument
@@ -132,6 +133,8 @@ def run(args: argparse.Namespace) -> int:
         elif args.json:
             stack.enter_context(redirect_stdout(sys.stderr))
         session = prepare(args)
+        if args.class_weight and not session.data.classes:
+            raise ValueError(f"--class-weight is for classes, and {session.data.name} has none")
         best_path = args.save_path
         if args.keep_best and not best_path:
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="neonish-"))
@@ -180,6 +183,8 @@ def _announce(args: argparse.Namespace, session: Session) -> None:
         extras += f" --patience {args.patience}"
     if args.keep_best:
         extras += " --keep-best"
+    if args.class_weight:
+        extras += f" --class-weight {args.class_weight}"
     if args.accumulate > 1:
         extras += f" --accumulate {args.accumulate}"
     if augment := model.metadata["run"]["data_options"].get("augment"):
@@ -303,6 +308,7 @@ def _train(
         audit=not args.no_audit,
         on_fault=args.on_fault,
         accumulate=args.accumulate,
+        class_weight=args.class_weight,
     )
     seconds = time.perf_counter() - started
     if history.epochs:

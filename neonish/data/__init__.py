@@ -2,6 +2,7 @@
 
 from neonish.aliases import neon_names
 from neonish.core.sequences import Sequences
+from neonish.core.weighted import Weighted
 from neonish.data.arrays import ArrayIterator
 from neonish.data.augment import Augmentation
 from neonish.data.datasets import Dataset
@@ -36,6 +37,7 @@ __all__ = [
     "Shakespeare",
     "Text",
     "Vocabulary",
+    "Weighted",
     "as_iterator",
     "load",
     "pack",

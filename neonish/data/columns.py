@@ -68,6 +68,11 @@ def read_columns(
     if options.group and (_has(table, options.group) or not (files is not None or like.names)):
         skipped.add(group := table.find(options.group))
         groups = table.texts(group)
+    weights = None
+    if options.sample_weight and (_has(table, options.sample_weight) or not like.names):
+        skipped.add(weighing := table.find(options.sample_weight))
+        if (weights := table.numbers(weighing)).min() < 0:
+            raise ValueError(f"{table.place(int(weights.argmin()), weighing)}: a negative weight")
     text = table.find(options.text_column) if options.text_column else None
     taken = {*skipped, *named, *(box_columns(table) if files is not None else ()), files, text}
     free = [i for i in range(len(table.names)) if i not in taken]
@@ -107,7 +112,7 @@ def read_columns(
         inputs = replace(table, features=features)
     else:
         raise ValueError(f"{path} has no column of features beside its labels")
-    source.parts["train"] = Part(inputs, labels, groups)
+    source.parts["train"] = Part(inputs, labels, groups, weights=weights)
     return source
 
 

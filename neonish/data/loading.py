@@ -137,6 +137,8 @@ def load(
         time = heading.windowing.time if heading and heading.windowing else chosen.time
         data = frame_table(data, heading, time)
     name, source = read_source(data, data_dir, chosen, heading)
+    if chosen.sample_weight and source.parts["train"].weights is None:
+        raise ValueError(f"{name} has no column {chosen.sample_weight!r} that weighs each sample")
     chosen = chosen.or_else(source.defaults)
     regression = bool(source.heading and source.heading.regression) or chosen.regression
     names, targets = encode_labels(name, source, known.get("classes"), regression)
@@ -167,6 +169,7 @@ def load(
             targets[part],
             len(names) if names else None,
             lengths=prepared[part][1],
+            sample_weight=source.parts[part].weights,
             rows=rows,
             transform=plan.transform(
                 source.parts[part].inputs,

@@ -14,6 +14,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from neonish.core.weighted import unweighted
 from neonish.data.arrays import ArrayIterator, checked_labels
 from neonish.data.files import some
 from neonish.data.frames import is_frame
@@ -117,7 +118,8 @@ def _from_memory(known: dict[str, Any], data: Any, training: bool) -> Any:
     """Frames and arrays of integers are raw. Floats are the model's input, unless they look raw."""
     if (x := _samples(data)) is None:
         return data
-    is_array, y = isinstance(x, np.ndarray), data[1] if isinstance(data, tuple) else None
+    is_array = isinstance(x, np.ndarray)
+    y, weights = unweighted(data[1] if isinstance(data, tuple) else None)
     plan = Preprocessing.from_json(known["preprocessing"])
     if is_array and plan.kind == "text":
         return data
@@ -135,7 +137,7 @@ def _from_memory(known: dict[str, Any], data: Any, training: bool) -> Any:
     classes = known.get("classes")
     targets = None if y is None else _targets(np.asarray(y), classes, samples.shape[0])
     nclass = len(classes) if classes and targets is not None and targets.ndim == 1 else None
-    return RowIterator(samples, targets, nclass, shuffle=training, **options)
+    return RowIterator(samples, targets, nclass, sample_weight=weights, shuffle=training, **options)
 
 
 def _targets(y: np.ndarray, classes: list[str] | None, count: int) -> np.ndarray:

@@ -29,6 +29,7 @@ class Options:
     features: Sequence[str] = ()
     ignore: Sequence[str] = ()
     categorical: Sequence[str] = ()
+    sample_weight: str | None = None
     decimal: str | None = None
     date_order: str | None = None
     regression: bool | None = None
@@ -71,6 +72,8 @@ class Options:
         for name in ("features", "ignore", "categorical"):
             if isinstance(columns := getattr(self, name), str):
                 object.__setattr__(self, name, tuple(columns.split(",")))
+        if not isinstance(self.sample_weight, (str, int, type(None))):
+            raise TypeError("sample_weight is the name of a column; give an array to fit instead")
         Augmentation.parse(self.augment)
 
     @property

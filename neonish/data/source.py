@@ -25,6 +25,7 @@ class Part:
     labels: Any  # an array of numbers or a list of texts; None if there are none
     groups: Any = None
     checksums: Any = None  # of the samples, once they have been computed
+    weights: Any = None
 
 
 class Windowing(NamedTuple):

@@ -15,6 +15,7 @@ from neonish.aliases import neon_names
 from neonish.backends.base import Backend
 from neonish.benchmark import benchmark
 from neonish.callbacks import Callback, Callbacks
+from neonish.callbacks.progress import LiveLineCallback, in_notebook
 from neonish.core import tree
 from neonish.core.context import context, current_backend
 from neonish.core.optimizer_state import entry_of, state_of
@@ -23,6 +24,8 @@ from neonish.core.workers import world
 from neonish.data import DataIterator, as_iterator
 from neonish.data.iterator import DEFAULT_BATCH_SIZE, Batch
 from neonish.data.matching import for_inference, for_training
+from neonish.data.weights import with_weights
+from neonish.display import Displayed, Table
 from neonish.distributed.shards import any_sharded
 from neonish.formats.checkpoint import Checkpoint, stored_graph
 from neonish.formats.neon_pickle import description_of
@@ -33,8 +36,9 @@ from neonish.layers.initial_values import without_initial_values
 from neonish.models import adapters, state
 from neonish.models.files import NeonModel, open_saved
 from neonish.models.prediction import Prediction, Predictor
-from neonish.models.summary import Summary, summarise, trace_sample
+from neonish.models.summary import Summary, overview, summarise, trace_sample
 from neonish.optimizers import Optimizer
+from neonish.training.class_weights import with_class_weights
 from neonish.training.classification import ClassificationReport
 from neonish.training.guard import Guard
 from neonish.training.history import History, Journal, MeanCost
@@ -53,7 +57,7 @@ def _unsupported(name: str, alternative: str) -> Any:
     return refuse
 
 
-class Model(Layer):
+class Model(Displayed, Layer):
     """A network. Its parameters are made when it first sees data, on the backend current then.
 
     Args:
@@ -207,6 +211,9 @@ class Model(Layer):
     def __str__(self) -> str:
         return describe(self)
 
+    def _display_parts(self) -> list[Table | str]:
+        return overview(self)
+
     def summary(self) -> Summary:
         """A table, to be printed, of each layer's output shape, parameters and FLOPs."""
         return summarise(self)
@@ -224,6 +231,8 @@ class Model(Layer):
         audit: bool | float = True,
         on_fault: str = "raise",
         accumulate: int = 1,
+        sample_weight: Any = None,
+        class_weight: Any = None,
     ) -> History:
         """Train until `num_epochs` are done in all, counting those of earlier calls.
 
@@ -238,6 +247,8 @@ class Model(Layer):
             on_fault: "fallback" replaces a kernel that is found to be wrong, and goes on.
             accumulate: the batches whose gradients make one update. A step, its cost and the
                 minibatch hooks are then those of the group.
+            sample_weight: how much each sample counts, beside the others, in the data's order.
+            class_weight: "balanced", for each class to count alike, or a dict or list of weights.
         """
         if not isinstance(accumulate, (int, np.integer)) or accumulate < 1:
             raise ValueError(f"fit: accumulate is a number of batches, not {accumulate!r}")
@@ -246,15 +257,16 @@ class Model(Layer):
         hooks = self._hooks(callbacks)
         with self.be:
             given = for_training(self, dataset)
-            data, journal = self._training_iterator(given), self.journal
+            data, journal = self._training_iterator(given, sample_weight), self.journal
             self.initialize(data)
-            step = self.training_step(cost or self.cost, optimizer or self.optimizer)
+            cost = with_class_weights(cost or self.cost, class_weight, self, data)
+            step = self.training_step(cost, optimizer or self.optimizer)
             guard = Guard(step, audit, on_fault)
             self.cost, self.optimizer = step.cost, step.optimizer
             hooks.prepare(self, data)
             if self.journal is not journal:  # a checkpoint has come, with its record of the data
                 again = for_training(self, dataset)
-                data = data if again is given else self._training_iterator(again)
+                data = data if again is given else self._training_iterator(again, sample_weight)
             if self.journal.shuffled is None and not isinstance(given, DataIterator):
                 self.journal.shuffled = False  # format version 1 took plain arrays in their order
             self._loop = Loop(self, data, step, guard, hooks, int(accumulate))
@@ -263,10 +275,10 @@ class Model(Layer):
             finally:
                 self._loop = None
 
-    def _training_iterator(self, dataset: Any) -> DataIterator:
+    def _training_iterator(self, dataset: Any, sample_weight: Any) -> DataIterator:
         """Plain arrays are shuffled, unless each row continues that of the batch before."""
         carries = any(getattr(layer, "reset_cells", None) is False for layer in self.walk())
-        return as_iterator(dataset, shuffle=not carries)
+        return with_weights(as_iterator(dataset, shuffle=not carries), sample_weight)
 
     def start_new_run(self) -> None:
         """Keep the weights, and count epochs, steps and loaded schedules from 0. Provisional."""
@@ -331,9 +343,15 @@ class Model(Layer):
             self._inference = Inference(self, self.be)
         return self._inference
 
-    def eval(self, dataset: Any, metric: Callable[..., Any]) -> Scores:
-        """The means over a data set of a metric, one for each of its names, or of a cost layer."""
-        with self._reading(self._prepared(dataset)) as batches:
+    def eval(
+        self, dataset: Any, metric: Callable[..., Any], *, sample_weight: Any = None
+    ) -> Scores:
+        """A metric over a data set, with a value for each of its names, or a cost layer's mean.
+
+        A sample of weight 2 counts as if it were there twice.
+        """
+        data = with_weights(self._iterator(self._prepared(dataset)), sample_weight)
+        with self._reading(data) as batches:
             return self.inference().scores(batches, metric)
 
     def get_outputs(self, dataset: Any, layer: str | None = None) -> Any:
@@ -466,6 +484,8 @@ class Model(Layer):
             return as_iterator(dataset)
 
     def _hooks(self, callbacks: Any) -> Hooks:
+        if callbacks is None and in_notebook():
+            callbacks = [LiveLineCallback()]
         if callbacks is None or isinstance(callbacks, Hooks):
             return callbacks or Hooks()
         hooks = Callbacks(self, progress_bar=False)

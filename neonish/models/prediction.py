@@ -78,11 +78,9 @@ class Predictor:
         if isinstance(self._stored, dict) and self._stored.get("kind") == "character":
             raise ValueError(f"{who} is a language model: see neonish.models.generate")
         if record_of(model):
-            self._plan = Preprocessing.from_json(self._stored)
+            self.plan = Preprocessing.from_json(self._stored)
         elif isinstance(shape := model.in_shape, tuple):  # it takes its inputs as they are
-            self._plan = Preprocessing(
-                {1: "vector", 2: "sequence"}.get(len(shape), "volume"), shape
-            )
+            self.plan = Preprocessing({1: "vector", 2: "sequence"}.get(len(shape), "volume"), shape)
         else:
             raise ValueError(f"{who} is untrained, or has several inputs")
 
@@ -97,11 +95,11 @@ class Predictor:
             raise TypeError(f"predict has no option {unknown[0]!r}, only {', '.join(_OPTIONS)}")
         with model.be:
             if not options:
-                return inputs_for(self._plan, raw)
-            return inputs_for(self._plan, raw, Options(**options))
+                return inputs_for(self.plan, raw)
+            return inputs_for(self.plan, raw, Options(**options))
 
     def prediction(self, model: Model, inputs: Inputs) -> Prediction:
-        plan = self._plan
+        plan = self.plan
         if not record_of(model):
             for_inference(model, inputs)  # which checks the range of pixels
         with model.be:
@@ -113,7 +111,7 @@ class Predictor:
             broken = inputs.names[np.isfinite(outputs).all(1).argmin()]
             raise ValueError(f"the output of {self._who} for sample {broken} is not finite")
         if classes := self._classes(model, outputs):
-            return Prediction(_probabilities(model, outputs), inputs.names, classes)
+            return Prediction(probabilities(model, outputs), inputs.names, classes)
         if inputs._times is not None and len(plan.labels) > 1:
             outputs = outputs.reshape(len(outputs), -1, len(plan.labels))
         return Prediction(outputs, inputs.names, None, list(plan.labels) or None, inputs._times)
@@ -130,7 +128,7 @@ class Predictor:
         return list(map(str, names)) if names else None
 
 
-def _probabilities(model: Model, outputs: np.ndarray) -> np.ndarray:
+def probabilities(model: Model, outputs: np.ndarray) -> np.ndarray:
     """Outputs with no activation are logits. A lone output is that of the second class."""
     is_lone = outputs.shape[1] == 1
     if not ends_linearly(model):

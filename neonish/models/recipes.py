@@ -242,6 +242,8 @@ def train(
     cost: GeneralizedCost | None = None,
     batch_size: int | None = None,
     patience: int | None = None,
+    class_weight: Any = None,
+    audit: bool | float = True,
     callbacks: Sequence[Callback] = (),
     **recipe: Any,
 ) -> Model:
@@ -254,6 +256,7 @@ def train(
         cost: by default cross-entropy, or for real targets the mean squared standardised error.
         batch_size: by default that of `load` or the backend, or else one that suits the data.
         patience: stop after so many epochs without a new low. By default 10 for tables and series.
+        class_weight, audit: as for `fit`.
         recipe: `optimizer`, `lr`, `schedule`, `weight_decay`, `warmup` and `epochs`, as the flags.
     """
     name = choose_model(data)
@@ -269,7 +272,10 @@ def train(
     for callback in callbacks:
         hooks.add_callback(callback)
     optimizer = chosen.make_optimizer(batches.nbatches)
-    model.fit(batches, cost or model.cost or cost_for(data), optimizer, chosen.epochs, hooks)
+    cost = cost or model.cost or cost_for(data)
+    model.fit(
+        batches, cost, optimizer, chosen.epochs, hooks, audit=audit, class_weight=class_weight
+    )
     return model
 
 

@@ -113,18 +113,21 @@ class CrossEntropyMulti(Cost):
             t = t * (1 - self.label_smoothing) + self.label_smoothing / classes
         if self.class_weights is None:
             return t
-        weights = _checked_weights(self.class_weights)
-        if isinstance(weights, dict):
-            if (last := max(weights, default=0)) >= classes:
-                problem = f"class_weights has the class {last}, but there are {classes}, from 0"
-                raise refuse("CrossEntropyMulti", problem)
-            weights = [weights.get(label, 1.0) for label in range(classes)]
-        if len(weights) != classes:
-            problem = f"{classes} classes need as many class_weights, not {len(weights)}"
-            raise refuse("CrossEntropyMulti", problem)
-        if not any(weights):
-            raise refuse("CrossEntropyMulti", "with class_weights of 0 alone, there is no cost")
-        return t * np.array(weights)
+        return t * np.array(_listed_weights("CrossEntropyMulti", self.class_weights, classes))
+
+
+def _listed_weights(who: str, given: Any, classes: int) -> list[float]:
+    weights = _checked_weights(given)
+    if isinstance(weights, dict):
+        if (last := max(weights, default=0)) >= classes:
+            problem = f"class_weights has the class {last}, but there are {classes}, from 0"
+            raise refuse(who, problem)
+        weights = [weights.get(label, 1.0) for label in range(classes)]
+    if len(weights) != classes:
+        raise refuse(who, f"{classes} classes need as many class_weights, not {len(weights)}")
+    if not any(weights):
+        raise refuse(who, "with class_weights of 0 alone, there is no cost")
+    return weights
 
 
 def _checked_weights(given: Any) -> list[float] | dict[int, float]:
@@ -142,24 +145,41 @@ def _checked_weights(given: Any) -> list[float] | dict[int, float]:
 
 
 class CrossEntropyBinary(Cost):
-    """-sum(t * log(y) + (1 - t) * log(1 - y))."""
+    """-sum(t * log(y) + (1 - t) * log(1 - y)).
 
-    def __init__(self, scale: float = 1) -> None:
+    `class_weights`, of the classes 0 and 1 of a single output, multiply 1 - t and t.
+    """
+
+    def __init__(
+        self, scale: float = 1, class_weights: Iterable[float] | Mapping[int, float] | None = None
+    ) -> None:
         super().__init__()
         self.scale = scale
+        self.class_weights = None if class_weights is None else _checked_weights(class_weights)
 
     def __call__(self, y: Tensor, t: Tensor) -> Tensor:
         y, t = aligned("CrossEntropyBinary", y, t)
         require_probabilities("CrossEntropyBinary", y, "Logistic()")
         require_binary_targets("CrossEntropyBinary", t)
+        no, yes = self._targets(t)
         if y.logits and y.logits[0] == "sigmoid":
             logits = y.logits[1]
-            return (t * ops.softplus(-logits) + (1 - t) * ops.softplus(logits)).sum(-1)
-        return -(_weighted_log(t, y) + _weighted_log(1 - t, 1 - y)).sum(-1)
+            return (yes * ops.softplus(-logits) + no * ops.softplus(logits)).sum(-1)
+        return -(_weighted_log(yes, y) + _weighted_log(no, 1 - y)).sum(-1)
 
     def bprop(self, y: Tensor, t: Tensor) -> Tensor:
         y, t = aligned("CrossEntropyBinary", y, t)
-        return (y - t) * self.scale
+        no, yes = self._targets(t)
+        return (y - t if self.class_weights is None else y * (no + yes) - yes) * self.scale
+
+    def _targets(self, t: Tensor) -> tuple[Tensor, Tensor]:
+        if self.class_weights is None:
+            return 1 - t, t
+        if t.shape[-1] > 1:
+            problem = f"class_weights are for a single output, and there are {t.shape[-1]}"
+            raise refuse("CrossEntropyBinary", problem)
+        no, yes = _listed_weights("CrossEntropyBinary", self.class_weights, 2)
+        return (1 - t) * no, t * yes
 
 
 class SumSquared(Cost):
