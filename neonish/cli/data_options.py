@@ -75,6 +75,19 @@ def add_data_options(parser: argparse.ArgumentParser, default: str | None = "dig
         choices=STANDARDIZATIONS,
         help="by the training data's mean and deviation (default), each image's, or ImageNet's",
     )
+    add("--masks", type=path, metavar="FOLDER", help="with a mask for each image of --data")
+    add("--ignore-value", metavar="VALUE", help="of pixels without a class: 255, '#e0e0c0' or none")
+    add(
+        "--mask-threshold",
+        type=whole_number(1),
+        metavar="LEVEL",
+        help="masks have two classes: below this grey level, and from it on",
+    )
+    add(
+        "--mask-colors",
+        action=argparse.BooleanOptionalAction,
+        help="the classes are the masks' colours, or else their palettes' indices, if unclear",
+    )
     add(
         "--ignore",
         type=names,

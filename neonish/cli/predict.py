@@ -2,6 +2,7 @@
 
     neonish predict run.h5 photo.jpg more_photos/
     neonish predict run.h5 new_rows.csv --top 3 -o predictions.csv
+    neonish predict unet.h5 photos/ -o masks/     a model that segments writes a mask for each
 
 The files are of the kind that the model was trained on, and are prepared in the same way.
 """
@@ -10,6 +11,8 @@ from __future__ import annotations
 
 import argparse
 import io
+import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import redirect_stdout
@@ -23,13 +26,20 @@ from neonish.formats.atomic import replacing
 from neonish.formats.spreadsheet import csv_line
 from neonish.models import Model, Prediction
 from neonish.models.prediction import Predictor
+from neonish.models.segmentation import mask_outputs
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("checkpoint", type=options.path, help="a checkpoint, or neon's .prm")
     add("files", nargs="+", type=options.path, help="images, folders, tables, texts or arrays")
-    add("-o", "--output", type=options.path, metavar="FILE", help="write here; .json gives JSON")
+    add(
+        "-o",
+        "--output",
+        type=options.path,
+        metavar="FILE",
+        help="write here; .json gives JSON; for masks, a folder",
+    )
     add("--top", type=options.whole_number(1), default=1, metavar="K", help="the K likeliest")
     add("--all", action="store_true", help="add the probability of every class")
     data_options.add_table_options(add)
@@ -41,10 +51,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     read = [("the checkpoint", args.checkpoint), *(("an input", file) for file in args.files)]
-    options.claim_outputs(args, {"-o": args.output}, read)
     options.start_backend(args)
     model = Model(args.checkpoint, weights_only=True)
     predictor = Predictor(model, f"the model in {args.checkpoint}")
+    if predictor.legend:
+        return _write_masks(args, model, predictor)
+    options.claim_outputs(args, {"-o": args.output}, read)
     inputs = predictor.inputs(model, list(map(Path, args.files)), data_options.given_options(args))
     options.spare_data(args, inputs)
     found = predictor.prediction(model, inputs)
@@ -64,6 +76,24 @@ def run(args: argparse.Namespace) -> int:
         print(f"Wrote {len(records):,} predictions to {args.output}", file=sys.stderr)
     else:
         sys.stdout.write(text.getvalue())
+    return 0
+
+
+def _write_masks(args: argparse.Namespace, model: Model, predictor: Predictor) -> int:
+    if args.top > 1 or args.all:
+        raise ValueError(f"--top and --all are for classes, and {args.checkpoint} gives masks")
+    if not args.output or re.search(r"(?i)\.(png|jpe?g|tiff?|csv|json)$", args.output):
+        raise ValueError(f"{args.checkpoint} gives a mask for each image: give -o FOLDER for them")
+    inputs = predictor.inputs(model, list(map(Path, args.files)), data_options.given_options(args))
+    files = [*filter(os.path.isfile, args.files), *inputs._files]
+    read = [("the checkpoint", args.checkpoint), *(("an input", file) for file in files)]
+    outputs, done = mask_outputs(args.output, inputs.names, read, args.overwrite), 0
+    for found in predictor.segmentations(model, inputs):
+        found._write(outputs[done : (done := done + len(found))])
+    if args.json:
+        pairs = zip(inputs.names, outputs, strict=True)
+        options.print_json([{"file": name, "mask": str(output.path)} for name, output in pairs])
+    print(f"Wrote {done:,} masks to {args.output}", file=sys.stderr)
     return 0
 
 

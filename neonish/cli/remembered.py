@@ -32,6 +32,8 @@ def record(args: argparse.Namespace, data_options: dict[str, Any]) -> dict[str, 
     elif args.data and args.data not in CATALOG:
         path = _stored_path(args.data, args.save_path)
         run["data"] = os.path.join(os.curdir, path) if path in CATALOG else path
+    if masks := data_options.get("masks"):
+        data_options = data_options | {"masks": _stored_path(masks, args.save_path)}
     return run | {"data_options": data_options}
 
 
@@ -53,8 +55,17 @@ def inherit(
             setattr(args, name, run.get(name))
     if run.get("datatype") == "f64":  # alone of the backend's flags, or the weights get rounded
         args.datatype = args.datatype or "f64"
+    kept = data_options_of(run, source, args.data)
     inherit_data(args, run, source)
-    return run["data_options"] | wanted
+    return kept | wanted
+
+
+def data_options_of(run: dict[str, Any], source: str, data: str | None = None) -> dict[str, Any]:
+    """Those of the checkpoint `source`. Its folder of masks goes only with its own `data`."""
+    options = dict(run.get("data_options", {}))
+    if (masks := options.pop("masks", None)) and (not data or is_trained_on(data, run, source)):
+        options["masks"] = _found_path(masks, source)
+    return options
 
 
 def inherit_data(args: argparse.Namespace, run: dict[str, Any], source: str) -> None:

@@ -11,7 +11,7 @@ from neonish.data.matching import for_inference
 from neonish.data.weights import served_weights
 from neonish.models import Model
 from neonish.terminal import printable
-from neonish.transforms import Accuracy, RSquared
+from neonish.transforms import Accuracy, MeanIoU, RSquared
 
 TOP_K = (1, 3, 5)
 MOST_LISTED = 32  # more unnamed targets than this, such as pixels, are reported together
@@ -25,6 +25,9 @@ def evaluate(model: Model, loaded: LoadedData, per_class: bool) -> dict[str, Any
     if not loaded.classes:
         print(f"On the {data.ndata:,} {part} samples:")
         return results | _errors(model, data)
+    if loaded.has_masks:
+        print(f"On the {data.ndata:,} {part} images, at {data.shape[1]}x{data.shape[2]} pixels:")
+        return results | _overlaps(model, data, loaded.classes, per_class)
     report = model.classification_report(data)
     if per_class:
         print(f"\n{report}\n")
@@ -36,6 +39,18 @@ def evaluate(model: Model, loaded: LoadedData, per_class: bool) -> dict[str, Any
         results["weighted_accuracy"] = float(model.eval(data, Accuracy()))
         print(f"Weighted accuracy {results['weighted_accuracy']:.2%}")
     return results | {"classes": report.rows()}
+
+
+def _overlaps(model: Model, data: Any, classes: list[str], per_class: bool) -> dict[str, Any]:
+    """Print and return the IoU and the Dice score, which follows from it class by class."""
+    mean, *each = model.eval(data, MeanIoU(classes)).tolist()
+    pairs = zip(classes, each, strict=True)
+    rows = [{"class": name, "iou": iou, "dice": 2 * iou / (1 + iou)} for name, iou in pairs]
+    for row in rows if per_class else ():
+        print(f"Class {printable(row['class'])}: IoU {row['iou']:.4f}, Dice {row['dice']:.4f}")
+    dice = np.nanmean([row["dice"] for row in rows])
+    print(f"Mean IoU {mean:.4f}\nMean Dice {dice:.4f}")
+    return {"mean_iou": mean, "mean_dice": dice, "classes": rows}
 
 
 def _errors(model: Model, data: Any) -> dict[str, Any]:

@@ -250,8 +250,10 @@ def _fine_tuning(
         raise ValueError(f"a pretrained model takes square images: --image-size N, not {size}")
     wanted = finetune.image_options(name, size and int(size)) | {"augment": "none"} | wanted
     data = load_data(args, wanted, {})
-    if not data.classes:
-        raise ValueError(f"--pretrained gives a classifier, and {data.name} has no classes")
+    if not data.classes or data.has_masks:
+        raise ValueError(
+            f"--pretrained gives a classifier, and {data.name} has no classes of images"
+        )
     model = pretrained(name, classes=len(data.classes), input_shape=data.shape)
     args.model = args.model or name
     args.batch_size = args.batch_size or recipes.batch_size_for(32, data)

@@ -37,7 +37,7 @@ from neonish.models.recipes import OPTIMIZERS, SCHEDULES
 from neonish.models.workloads import WORKLOADS
 from neonish.outputs import claim_together
 from neonish.training.position import identify
-from neonish.transforms import Misclassification
+from neonish.transforms import MeanIoU, Misclassification
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -249,7 +249,7 @@ def _callbacks(
         eval_freq=eval_freq,
         progress_bar=not args.no_progress_bar,
         eval_set=eval_set,
-        metric=Misclassification() if data.classes else None,
+        metric=MeanIoU() if data.has_masks else Misclassification() if data.classes else None,
         overwrite=args.overwrite,
     )
     callbacks._inputs += run_files.inputs(args)

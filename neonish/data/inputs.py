@@ -15,7 +15,7 @@ from PIL import Image
 
 from neonish.data import columns, records
 from neonish.data.array_files import as_samples, is_array_file, read_arrays
-from neonish.data.decode import Picture
+from neonish.data.decode import Picture, probe
 from neonish.data.files import decode_text, entries, files_under, some, tidy, warn
 from neonish.data.folders import is_picture, is_table, is_text, read_document, read_lines
 from neonish.data.frames import frame_table, is_frame, is_named_row
@@ -55,12 +55,24 @@ class Inputs(DataIterator):
     _origin: Origin
     _files: Sequence[str] = ()  # the images among the samples
     _times: np.ndarray | None = None  # of series: those that each sample forecasts
+    _given: Sequence[Any] = ()  # each piece's samples as they came
 
     def __init__(self, pieces: Sequence[RowIterator], names: list[str]) -> None:
         super().__init__("inputs", pieces[0].batch_size)
         self.names, self.ndata, self.shape = names, len(names), pieces[0].shape
         self.nbatches = sum(piece.nbatches for piece in pieces)
         self._pieces = pieces
+
+    def _sizes(self) -> list[tuple[int, ...]]:
+        """The own height and width of each image."""
+        sizes: list[tuple[int, ...]] = []
+        for given, piece in zip(self._given, self._pieces, strict=True):
+            if isinstance(given, Pictures):
+                sizes += [probe(one)[1:] for one in given.encoded(np.arange(len(given)))]
+            else:
+                shape = getattr(given, "shape", ())
+                sizes += [(shape if len(shape) > 2 else self.shape)[-2:]] * piece.ndata
+        return sizes
 
     def _served_like(self, other: Inputs) -> Inputs:
         return self
@@ -125,6 +137,7 @@ def inputs_for(
         samples, how = _prepare(plan, given, where, workers)
         iterators.append(RowIterator(samples, **how, workers=workers, batch_size=batch_size))
     inputs = Inputs(iterators, [name for _, names in pieces for name in names])
+    inputs._given = [given for given, _ in pieces]
     inputs._files = [path for x, _ in pieces if isinstance(x, PictureFiles) for path in x.paths]
     if times := [x.horizon_times() for x, _ in pieces if isinstance(x, Series)]:
         inputs._times = np.concatenate(times)

@@ -14,10 +14,13 @@ import numpy as np
 from neonish.data.catalog import CATALOG
 from neonish.data.columns import read_columns
 from neonish.data.download import data_folder
-from neonish.data.files import files_read, note_read, warn
+from neonish.data.files import files_read, note_read, some, warn
 from neonish.data.folders import read_class_files, read_path
 from neonish.data.frames import frame_table, is_frame
 from neonish.data.labels import encode_labels
+from neonish.data.mask_folders import read_masked
+from neonish.data.mask_values import Legend, legend_of, with_masks
+from neonish.data.masks import BATCH_SIZE, MaskRows
 from neonish.data.options import Options
 from neonish.data.origin import Origin
 from neonish.data.pictures import DecodedRows, PictureFiles
@@ -71,6 +74,11 @@ class LoadedData:
     def id_counts(self) -> list[int]:
         """For each embedded column, how many ids it has. They are a row's last features."""
         return id_counts(self.preprocessing)
+
+    @property
+    def has_masks(self) -> bool:
+        """Whether the targets are a class for each pixel."""
+        return bool(self.preprocessing.get("masks"))
 
     @property
     def held_out(self) -> RowIterator | None:
@@ -141,7 +149,12 @@ def load(
         raise ValueError(f"{name} has no column {chosen.sample_weight!r} that weighs each sample")
     chosen = chosen.or_else(source.defaults)
     regression = bool(source.heading and source.heading.regression) or chosen.regression
-    names, targets = encode_labels(name, source, known.get("classes"), regression)
+    if legend := _legend(name, source, chosen, trained, workers):
+        # Until the images' size is known. The split has no one class of a sample to go by.
+        targets = {part: np.zeros(len(each.labels), int) for part, each in source.parts.items()}
+        names = list(known.get("classes") or legend.classes) if trained else legend.classes
+    else:
+        names, targets = encode_labels(name, source, known.get("classes"), regression)
     selection = {part: (part, np.arange(len(y))) for part, y in targets.items()}
     if name not in CATALOG:
         _leave_out_copies(name, source, selection)
@@ -154,7 +167,10 @@ def load(
     for part, content in source.parts.items():
         samples, lengths = plan.rows(content.inputs, workers, f"the {part} part of {name}")
         prepared[part] = samples.cached() if isinstance(samples, DecodedRows) else samples, lengths
+        if legend:
+            targets[part] = MaskRows(content.labels, legend.labels, plan.shape[1:]).cached()
     if not trained:
+        plan = replace(plan, masks=legend.to_json() if legend else None)
         plan = fit_scale(plan, prepared["train"][0], selection["train"][1], chosen.standardize)
         if names is None:
             plan = fit_targets(plan, targets["train"][selection["train"][1]])
@@ -190,7 +206,8 @@ def load(
     if sides:
         loaded._split, loaded._seen_before = sides.split.to_json(), sides.seen_before
     anchored, folder = _anchored(data), data_dir and _anchored(Path(data_dir))
-    again = partial(_part_like, anchored, folder, options | {"workers": workers})
+    masks = chosen.masks and _anchored(Path(chosen.masks))
+    again = partial(_part_like, anchored, folder, options | {"workers": workers, "masks": masks})
     for role, (part, _) in selection.items():
         served = getattr(loaded, role)
         record = loaded.metadata if part == "train" else loaded.metadata | {"split": None}
@@ -198,7 +215,36 @@ def load(
         is_path = name not in CATALOG and not isinstance(data, Table)
         served._sources = np.ravel(anchored).tolist() if is_path else []
         served._files = source.files
+        if legend:
+            served._usual_batch_size = BATCH_SIZE
     return loaded
+
+
+def _legend(
+    name: str, source: Source, options: Options, trained: Preprocessing | None, workers: int | None
+) -> Legend | None:
+    """What the values in the masks mean, if the data has masks. Its `note` then says so."""
+    is_masked = with_masks(source, options.regression)
+    if trained and is_masked != bool(trained.masks):
+        wanted = "each pixel" if trained.masks else "a whole sample"
+        raise ValueError(f"the model was trained on a label for {wanted}, which {name} lacks")
+    if not is_masked:
+        for option in ("ignore_value", "mask_threshold", "mask_colors"):
+            if getattr(options, option) is not None:
+                raise ValueError(f"{option} is for masks, and {name} has none")
+        return None
+    if options.regression:
+        raise ValueError(f"the masks of {name} hold classes, so regression does not suit them")
+    if options.resize:
+        raise ValueError(
+            "the window of resize would leave a part of each image without a predicted mask; give "
+            "--image-size, and for random windows --augment crop"
+        )
+    legend = legend_of(name, source, options, trained.legend if trained else None, workers)
+    source.note = f"masks with the values {some(legend.classes, 12)}"
+    if legend.ignored is not None:
+        source.note += f", where {legend.name(legend.ignored)} is ignored"
+    return legend
 
 
 def _with_trained(options: Options, plan: Preprocessing, known: Mapping[str, Any]) -> Options:
@@ -255,6 +301,8 @@ def read_source(
 def _read_named(
     data: Any, data_dir: PathLike | None, options: Options, like: Heading | None
 ) -> tuple[str, Source]:
+    if options.masks and not (isinstance(data, (str, os.PathLike)) and data not in CATALOG):
+        raise ValueError("masks goes with a folder of images")
     if isinstance(data, str) and data in CATALOG:
         return data, CATALOG[data](data_folder(data_dir), options)
     if isinstance(data, Table):
@@ -269,7 +317,10 @@ def _read_named(
             f"there is no file or folder {os.fspath(data)!r}, and the data sets that have names "
             f"are {', '.join(CATALOG)}"
         )
-    source = read_path(path, options, like)
+    if options.masks:
+        source = read_masked({None: (path, Path(options.masks).expanduser())}, options.group)
+    else:
+        source = read_path(path, options, like)
     if "train" not in source.parts:
         raise ValueError(f"{path} has no training part, only {' and '.join(source.parts)}")
     return str(path) if str(path) not in CATALOG else f"./{path}", source

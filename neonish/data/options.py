@@ -48,6 +48,11 @@ class Options:
     boxes: bool = True
     augment: Augmentation | str | None = None
     standardize: Any = None
+    # Masks
+    masks: Any = None
+    ignore_value: int | str | None = None
+    mask_threshold: int | None = None
+    mask_colors: bool | None = None
     # Text
     text_column: str | None = None
     max_length: int | None = None
@@ -66,7 +71,7 @@ class Options:
                 raise ValueError(f"{name} is {listed}, not {getattr(self, name)!r}")
         for name in ("image_size", "fallback_size"):
             object.__setattr__(self, name, parse_size(getattr(self, name), name))
-        for name in ("frames", "resize", "window", "horizon"):
+        for name in ("frames", "resize", "window", "horizon", "mask_threshold"):
             check_whole(name, getattr(self, name), 1)
         parse_size(self.resize, "resize")
         for name in ("features", "ignore", "categorical"):
@@ -75,6 +80,7 @@ class Options:
         if not isinstance(self.sample_weight, (str, int, type(None))):
             raise TypeError("sample_weight is the name of a column; give an array to fit instead")
         Augmentation.parse(self.augment)
+        parse_mask_value(self.ignore_value)
 
     @property
     def labels(self) -> list[str]:
@@ -96,6 +102,15 @@ class Options:
             size = chosen["image_size"] = self.image_size or window
             chosen["resize"] = round(chosen["resize"] * max(size) / max(window))
         return replace(self, **chosen)
+
+
+def parse_mask_value(value: Any) -> int | None:
+    """From `255`, `"#e0e0c0"` or `"none"`."""
+    if re.fullmatch("#[0-9a-f]{6}", text := str(value).lower()):
+        return int(text[1:], 16)
+    if not re.fullmatch("none|-?[0-9]{1,10}", text):
+        raise ValueError(f"ignore_value is a whole number, '#rrggbb' or 'none', not {value!r}")
+    return None if text == "none" else int(text)
 
 
 def parse_size(size: Any, name: str = "image_size") -> tuple[int, int] | None:

@@ -17,6 +17,8 @@ from neonish.data.array_files import MappedRows
 from neonish.data.augment import Augmentation
 from neonish.data.decode import Geometry, peak, probe
 from neonish.data.files import warn
+from neonish.data.mask_values import Legend
+from neonish.data.masks import Masks
 from neonish.data.options import Options
 from neonish.data.pictures import DecodedRows, Pictures, ResizedRows
 from neonish.data.rows import Rows
@@ -31,6 +33,7 @@ from neonish.data.vocabulary import TokenRows, Vocabulary
 VERSION = 2
 LARGEST_KEPT_SIDE = 128  # image files of one size keep it, up to this
 USUAL_SIDE = 64
+LARGEST_MASKED_SIDE = 256  # images with masks keep their usual size, or shrink to this
 LONGEST_USUAL_TEXT = 400  # or four times the mean; a batch with a longer one is made wider
 PROBED_IMAGES = 256
 SAMPLED_VALUES = 1 << 22  # for the mean and deviation
@@ -69,6 +72,7 @@ class Preprocessing:
     border: list[int] = field(default_factory=list)  # this and the next two: see `Geometry`
     frames: int | None = None
     full_scale: float | None = None
+    masks: dict[str, Any] | None = None  # the fields of their `Legend`
     version: int = VERSION
 
     def to_json(self) -> dict[str, Any]:
@@ -89,6 +93,8 @@ class Preprocessing:
                 limits.check_declared("the stored preprocessing", (1, *shape), 1)
             if min(result.shape, default=0) < 1:
                 raise TypeError(f"its shape is {result.shape}")
+            if result.legend and (result.kind != "image" or len(result.legend.classes) < 2):
+                raise TypeError("its masks need images, and two classes")
             if result.heading.features and result.schema.width != result.shape[-1]:
                 raise TypeError(f"its columns do not give {result.shape[-1]} features")
         except (TypeError, KeyError) as error:
@@ -103,6 +109,10 @@ class Preprocessing:
             category = {"kind": "category", "fill": UNKNOWN}
             holds = [category | {"categories": words} if words else {} for words in kinds]
         return Schema([Column(n, **h) for n, h in zip(names, holds, strict=True)])
+
+    @cached_property
+    def legend(self) -> Legend | None:
+        return Legend(**self.masks) if self.masks else None
 
     @cached_property
     def known_tokens(self) -> Vocabulary:
@@ -293,6 +303,10 @@ def _fit_texts(texts: list[str], rows: np.ndarray, options: Options) -> Preproce
 def _fit_images(source: Source, rows: np.ndarray, options: Options) -> Preprocessing:
     inputs = source.parts["train"].inputs
     size, white, boxed = options.image_size, source.white, source.cropped
+    if isinstance(masks := source.parts["train"].labels, Masks) and isinstance(inputs, Pictures):
+        usual = np.median(masks.sizes, axis=0)
+        usual = np.ceil(usual * min(LARGEST_MASKED_SIDE / usual.max(), 1) - 1e-6)
+        size = size or (int(usual[0]), int(usual[1]))
     if options.resize and not size:
         size = (max(options.resize * 7 // 8, 1),) * 2
     if options.crop_mode and not options.resize:

@@ -31,6 +31,7 @@ from neonish.layers.transformer import (
     PositionEmbedding,
     TransformerBlock,
 )
+from neonish.layers.unet import UNet
 
 __all__ = [
     "GPT",
@@ -84,6 +85,7 @@ __all__ = [
     "SkipNode",
     "TransformerBlock",
     "Tree",
+    "UNet",
 ]
 
 __getattr__ = neon_names(__name__)

@@ -7,6 +7,7 @@ from neonish.models.language import generate
 from neonish.models.model import Model
 from neonish.models.prediction import Prediction
 from neonish.models.recipes import default_model, train
+from neonish.models.segmentation import Segmentation
 from neonish.models.summary import Summary
 from neonish.training.classification import ClassificationReport
 from neonish.training.history import History
@@ -18,6 +19,7 @@ __all__ = [
     "Model",
     "Prediction",
     "Scores",
+    "Segmentation",
     "Summary",
     "default_model",
     "freeze",

@@ -368,7 +368,8 @@ class Model(Displayed, Layer):
     def predict(self, raw: Any, **options: Any) -> Prediction:
         """Classes or values for raw samples, which are prepared as the training data was.
 
-        Any number of threads may call it at once.
+        A model with a class for each pixel gives a `Segmentation`. Any number of threads may call
+        it at once.
 
         Args:
             raw: one or a list of PIL images, bytes, paths, texts, dicts or arrays; or a DataFrame.

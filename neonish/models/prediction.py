@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from neonish.data.inputs import Inputs, inputs_for
+from neonish.data.mask_values import Legend
+from neonish.data.masks import BATCH_SIZE
 from neonish.data.matching import for_inference, record_of
 from neonish.data.options import Options
 from neonish.data.preprocessing import Preprocessing
 from neonish.models.adapters import ends_linearly
+from neonish.models.segmentation import Segmentation, legend_of_model, pixel_probabilities
 
 if TYPE_CHECKING:
     from neonish.models.model import Model
@@ -83,33 +86,55 @@ class Predictor:
             self.plan = Preprocessing({1: "vector", 2: "sequence"}.get(len(shape), "volume"), shape)
         else:
             raise ValueError(f"{who} is untrained, or has several inputs")
+        self.legend: Legend | None = self.plan.legend or legend_of_model(model)
 
     def suits(self, model: Model) -> bool:
         return (model.metadata.get("preprocessing"), model.in_shape) == (self._stored, self._shape)
 
-    def predict(self, model: Model, raw: Any, options: Mapping[str, Any]) -> Prediction:
-        return self.prediction(model, self.inputs(model, raw, options))
+    def predict(self, model: Model, raw: Any, options: Mapping[str, Any]) -> Any:
+        inputs = self.inputs(model, raw, options)
+        if self.legend:
+            return Segmentation._joined(list(self.segmentations(model, inputs)), inputs._files)
+        return self.prediction(model, inputs)
 
     def inputs(self, model: Model, raw: Any, options: Mapping[str, Any]) -> Inputs:
         if unknown := [name for name in options if name not in _OPTIONS]:
             raise TypeError(f"predict has no option {unknown[0]!r}, only {', '.join(_OPTIONS)}")
         with model.be:
-            if not options:
-                return inputs_for(self.plan, raw)
-            return inputs_for(self.plan, raw, Options(**options))
+            given = [Options(**options)] if options else []
+            return inputs_for(
+                self.plan, raw, *given, batch_size=BATCH_SIZE if self.legend else None
+            )
+
+    def segmentations(self, model: Model, inputs: Inputs) -> Iterator[Segmentation]:
+        """One for each batch, so that any number of images can be written."""
+        assert self.legend
+        classes = list(map(str, model.metadata.get("classes") or self.legend.classes))
+        if not record_of(model):
+            for_inference(model, inputs)
+        sizes, done = inputs._sizes(), 0
+        for x, _ in inputs.batches():
+            own = slice(done, done := done + len(x))
+            outputs = self._outputs(model, [x], inputs.names[own])
+            found = pixel_probabilities(self._who, outputs, len(classes), self.plan.shape[1:])
+            yield Segmentation(found, inputs.names[own], classes, sizes[own], self.legend)
+
+    def _outputs(self, model: Model, batches: Iterable[Any], names: list[str]) -> np.ndarray:
+        with model.be:
+            outputs = model.inference().outputs(batches)
+        if not isinstance(outputs, np.ndarray):
+            raise ValueError(f"{self._who} has several outputs; use get_outputs")
+        outputs = outputs.reshape(len(outputs), -1)
+        if not np.isfinite(outputs).all():
+            broken = names[np.isfinite(outputs).all(1).argmin()]
+            raise ValueError(f"the output of {self._who} for sample {broken} is not finite")
+        return outputs
 
     def prediction(self, model: Model, inputs: Inputs) -> Prediction:
         plan = self.plan
         if not record_of(model):
             for_inference(model, inputs)  # which checks the range of pixels
-        with model.be:
-            outputs = model.inference().outputs(x for x, _ in inputs.batches())
-        if not isinstance(outputs, np.ndarray):
-            raise ValueError(f"{self._who} has several outputs; use get_outputs")
-        outputs = outputs.reshape(len(outputs), -1)
-        if not np.isfinite(outputs).all():
-            broken = inputs.names[np.isfinite(outputs).all(1).argmin()]
-            raise ValueError(f"the output of {self._who} for sample {broken} is not finite")
+        outputs = self._outputs(model, (x for x, _ in inputs.batches()), inputs.names)
         if classes := self._classes(model, outputs):
             return Prediction(probabilities(model, outputs), inputs.names, classes)
         if inputs._times is not None and len(plan.labels) > 1:

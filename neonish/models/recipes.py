@@ -42,7 +42,7 @@ from neonish.optimizers import (
     Schedule,
     WarmupSchedule,
 )
-from neonish.transforms import CrossEntropyMulti, MeanSquared
+from neonish.transforms import CrossEntropyMulti, DiceLoss, MeanSquared
 
 MOMENTUM = 0.9
 #: A small data set gets more epochs than its recipe says, until it has had so many steps.
@@ -122,6 +122,7 @@ RECIPES = {
     "idsia": Recipe("adam", 0.001, epochs=24),
     "resnet20": Recipe("sgd", 0.1, weight_decay=5e-4, epochs=30),
     "resnet50": Recipe("sgd", 0.01, weight_decay=1e-4, epochs=30),
+    "unet": Recipe("adamw", 0.003, weight_decay=0.01, epochs=30),
     "gpt-mini": Recipe("adamw", 0.001, weight_decay=0.1, epochs=3),
     "gru": Recipe("adam", 0.001, "constant", epochs=2),
 }
@@ -138,6 +139,8 @@ def is_tabular(data: LoadedData) -> bool:
 
 def choose_model(data: LoadedData) -> str:
     """A network that suits the kind and size of the samples."""
+    if data.has_masks:
+        return "unet"
     if data.kind != "image":
         return "mlp" if is_tabular(data) or data.kind == "volume" else "gru"
     channels, shortest, longest = data.shape[0], min(data.shape[1:]), max(data.shape[1:])
@@ -177,6 +180,8 @@ def batch_size_for(size: int, data: LoadedData) -> int:
 
 
 def cost_for(data: LoadedData) -> GeneralizedCost:
+    if data.has_masks:  # cross-entropy alone would neglect a class with few pixels
+        return GeneralizedCost(DiceLoss(cross_entropy=1))
     return GeneralizedCost(CrossEntropyMulti() if data.classes else MeanSquared())
 
 
@@ -189,6 +194,11 @@ def build_model(name: str, data: LoadedData) -> Model:
         raise ValueError(
             f"{name} is not for {data.kind} samples, which {data.name} has; "
             f"try --model {choose_model(data)}"
+        )
+    if workload.label_per_pixel != data.has_masks:
+        raise ValueError(
+            f"{name} gives a label for {'each pixel' if workload.label_per_pixel else 'an image'}, "
+            f"which {data.name} does not have; try --model {choose_model(data)}"
         )
     outputs = len(data.classes or ()) or next(data.train.batches())[1][0].size
     layers = list(flattened(workload.layers(outputs)))

@@ -31,6 +31,7 @@ from neonish.models import Model, hub
 from neonish.optimizers import Adam
 from neonish.transforms import CrossEntropyMulti, Rectlin, Softmax
 from tests.data.samples import photos
+from tests.data.test_masks import write as write_masked
 from tests.docs import public
 from tests.neon.helpers import GOLDEN
 
@@ -104,6 +105,12 @@ def data(monkeypatch):
     dataset = [(torch.zeros(3, 64, 64), label) for label in (0, 1)]
     model = Model([Pooling(16), Affine(2, activation=Softmax())])
     return _training() | {"torch": torch, "dataset": dataset, "model": model}
+
+
+@scene("segmentation")
+def segmentation(monkeypatch):
+    shutil.copytree(write_masked(Path("streets")) / "images", "new")
+    return _imports()
 
 
 @scene("from-neon", stand_in="Layer for neon's ParameterLayer")
