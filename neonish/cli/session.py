@@ -143,9 +143,12 @@ def load_data(
 def _starts_anew(
     args: argparse.Namespace, data: LoadedData, is_other: bool, saved: dict[str, Any], source: str
 ) -> bool:
-    """Is this another run's model on other data, and not on the same data moved or grown?"""
-    if run_files.is_in_place(args, source) or data._seen_before:
+    """Is this another run's model on other data, and not on the same data moved, or grown?"""
+    if run_files.is_in_place(args, source):
         return False
+    if data._seen_before:  # such as a part of its samples, under another path
+        run = saved.get("run")
+        return bool(is_other and run and not remembered.is_trained_on(args.data, run, source))
     if "run" in saved and "split" not in saved:  # the path is all that is known of its samples
         return not remembered.is_trained_on(args.data, saved["run"], source)
     return is_other

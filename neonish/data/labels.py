@@ -156,20 +156,25 @@ def split(
     group_of = group_of.reshape(count)
     _, first_rows, sizes = np.unique(group_of, return_index=True, return_counts=True)
     strata = np.zeros(len(sizes), int) if labels is None else labels[first_rows]
+    by_keys = isinstance(seed, np.ndarray)  # a split by position must stay as models know it
     if isinstance(seed, np.ndarray):
         order = np.argsort(seed[first_rows], kind="stable")
     else:
         order = np.random.RandomState(seed).permutation(len(sizes))
     order = order[np.argsort(strata[order], kind="stable")]
+    if by_keys and labels is not None:  # a class for which no group counts keeps one that it is in
+        rows = np.flatnonzero(~np.isin(labels, strata))
+        kept = group_of[rows[np.unique(labels[rows], return_index=True)[1]]]
+        order = order[~np.isin(order, kept)]
     is_held = np.zeros(len(sizes), bool)
     owed = 0.0  # what rounding left over is passed on to the next class
     for members in np.split(order, np.flatnonzero(np.diff(strata[order])) + 1):
         taken = np.concatenate([[0], np.cumsum(sizes[members])])
         wanted = share * taken[-1] + min(max(owed, -1), share * taken[-1] + 1)
-        number = np.abs(taken[:-1] - wanted).argmin()
+        number = np.abs(taken[:-1] - wanted).argmin() if len(members) else 0
         is_held[members[:number]] = True
         owed += share * taken[-1] - taken[number]
     if not is_held.any():  # groups too large for the share: one is better than none
         spare = order[np.bincount(strata)[strata[order]] > 1]
-        is_held[spare[:1]] = True
+        is_held[spare[np.argsort(sizes[spare], kind="stable")[:1]] if by_keys else spare[:1]] = True
     return np.flatnonzero(~is_held[group_of]), np.flatnonzero(is_held[group_of])

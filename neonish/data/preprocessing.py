@@ -16,11 +16,10 @@ from neonish.data import limits, ranges
 from neonish.data.array_files import MappedRows
 from neonish.data.augment import Augmentation
 from neonish.data.decode import Geometry, peak, probe
-from neonish.data.files import warn
 from neonish.data.mask_values import Legend
 from neonish.data.masks import Masks
 from neonish.data.options import Options
-from neonish.data.pictures import DecodedRows, Pictures, ResizedRows
+from neonish.data.pictures import DecodedRows, Pictures, ResizedRows, with_rare_kinds
 from neonish.data.rows import Rows
 from neonish.data.schema import UNKNOWN, Column, Schema, fit_schema
 from neonish.data.series import Series
@@ -292,7 +291,7 @@ def _fit_texts(texts: list[str], rows: np.ndarray, options: Options) -> Preproce
     # A token of one text teaches nothing, and may be a name, a key or a card number.
     known = Vocabulary.build((texts[row] for row in rows), options.vocabulary_size, min_texts=2)
     if len(known) == len(Vocabulary.build(())):
-        warn("no token is in two different training texts, so the model sees only their lengths")
+        raise ValueError("no two training texts share a character, so nothing can be learned")
     if options.max_length:
         return Preprocessing("text", (options.max_length,), vocabulary=known.tokens, cut=True)
     lengths = [len(known._numbers(text)) for text in texts]
@@ -314,7 +313,8 @@ def _fit_images(source: Source, rows: np.ndarray, options: Options) -> Preproces
     peaks: list[float | None] = []
     if isinstance(inputs, Pictures):
         shapes = set()
-        for row in _spread(rows, PROBED_IMAGES)[:, None]:
+        probed = with_rare_kinds(inputs, _spread(rows, PROBED_IMAGES), rows, options.frames)
+        for row in probed[:, None]:
             (picture,) = inputs.encoded(row)
             shapes.add(probe(picture))
             peaks.append(peak(picture, options.frames))

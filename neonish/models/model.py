@@ -469,11 +469,17 @@ class Model(Displayed, Layer):
         """Write the `state_dict` to a safetensors file."""
         state.save_safetensors(self, path)
 
-    def export_onnx(self, path: Path, input_shape: Any = None, lengths: bool | None = None) -> Any:
+    def export_onnx(
+        self,
+        path: Path,
+        input_shape: Any = None,
+        lengths: bool | None = None,
+        state: bool | None = None,
+    ) -> Any:
         """Write the inference graph as ONNX, for any batch size. Returns ONNX's model."""
         from neonish.formats.onnx import export_onnx
 
-        return export_onnx(self, path, input_shape, lengths)
+        return export_onnx(self, path, input_shape, lengths, state)
 
     get_outputs_beam = _unsupported("get_outputs_beam", "use get_outputs, which decodes greedily")
     load_weights = _unsupported("load_weights", "use load_params")
