@@ -97,13 +97,14 @@ class _HybridFunction(CheckedFunction):
         self._paused = PausedCalls(self)
         self._joint_traces: Counter[Hashable] = Counter()  # by mode
 
-    def call(self, structure: Hashable, leaves: Sequence[Any]) -> Any:
-        # A parameter is not copied in: the function may want its gradient, or update it.
-        call, arguments = _Call.of(structure, leaves, _is_parameter)
+    def call(
+        self, structure: Hashable, leaves: Sequence[Any], is_live: Callable[[Tensor], bool]
+    ) -> Any:
+        call, arguments = _Call.of(structure, leaves, is_live)
         program, _ = self.prepare(call, *arguments)
         shared = program.about.shared
         if shared and any(type(x) is Tensor and x in shared for x in arguments):
-            call, arguments = _Call.of(structure, leaves, lambda x: x in shared or _is_parameter(x))
+            call, arguments = _Call.of(structure, leaves, lambda x: x in shared or is_live(x))
             program, _ = self.prepare(call, *arguments)
 
         if isinstance(program, TwoPartProgram):
@@ -176,13 +177,22 @@ def _mode() -> Hashable:
 
 
 class Hybridized:
-    """What `hybridize` returns. Errors call it `name`."""
+    """What `hybridize` returns. Errors call it `name`.
 
-    def __init__(self, function: Callable[..., Any], name: str | None = None) -> None:
+    Arguments for which `is_live` holds are used in place. By default those are the parameters,
+    since the function may want their gradients, or update them.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        name: str | None = None,
+        is_live: Callable[[Tensor], bool] | None = None,
+    ) -> None:
         if not callable(function):
             raise TypeError(f"hybridize takes a function or a layer, not {function!r}")
         functools.update_wrapper(self, function, updated=())
-        self.function = function
+        self.function, self._is_live = function, is_live or _is_parameter
         self._name = name or f"hybridized {getattr(function, '__name__', type(function).__name__)}"
         self._by_backend: dict[Backend, _HybridFunction] = {}
 
@@ -199,7 +209,7 @@ class Hybridized:
             backend, _HybridFunction(self.function, backend, self._name)
         )
         with compiled.lock:
-            return compiled.call(structure, leaves)
+            return compiled.call(structure, leaves, self._is_live)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)

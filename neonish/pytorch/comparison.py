@@ -1,0 +1,217 @@
+"""Compare a graph's first call with PyTorch's own: outputs, changed inputs and gradients.
+
+Two float32 programs can be right and yet far apart, since a deep network amplifies rounding and a
+ReLU's gradient jumps. So a difference beyond the tolerance is held against how far PyTorch's own
+results move when the inputs are nudged. If that does not explain it, each step is translated alone,
+in float64, to name the one that is wrong.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from neonish.backends import Backend, create_backend
+from neonish.checking.checked import unchecked
+from neonish.checking.environment import Environment
+from neonish.core.context import scoped
+from neonish.core.tape import differentiate
+from neonish.errors import NumericalError, Phase
+from neonish.pytorch.capture import functional_twin, with_defaults
+from neonish.pytorch.execution import Executable, draw_states
+from neonish.pytorch.graph import Graph, Ref, Step, Values, each, mapped
+from neonish.pytorch.table import RANDOM
+
+Function = Callable[[Sequence[torch.Tensor]], Any]
+Results = dict[str, torch.Tensor | None]
+
+#: Relative to a tensor's norm: the difference that needs no explanation, and the size of a nudge.
+_FULL_PRECISION, _LOW_PRECISION = (1e-3, 1e-5), (3e-2, 4e-3)
+_MARGIN = 10  # over what a nudge does
+_STEP_TOLERANCE = 1e-4
+
+
+class OurNoise(TorchDispatchMode):
+    """Has PyTorch's random ops draw what their translations would."""
+
+    def __init__(self, backend: Backend) -> None:
+        super().__init__()
+        self._backend = backend
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        twin = functional_twin(op) if op._schema.is_mutable else op
+        if op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
+            with self:  # under inference_mode, dropout and attention arrive whole
+                return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+        if twin not in RANDOM or kwargs.get("generator") is not None:
+            return op(*args, **kwargs)
+        with torch.random.fork_rng(devices=[]):
+            y = op(*args, **kwargs)
+        step = Step(
+            twin, *mapped(torch.Tensor, _as_constant, (with_defaults(op, args), kwargs)), False
+        )
+        step.outputs = [Ref(tuple(y.shape), torch.float32, ())]
+        with self._backend, scoped(recording=False):
+            (values := Values()).run([step], self._backend.array(draw_states(1)))
+        return y.copy_(torch.from_numpy(values[step.outputs[0]].get()))
+
+
+def _as_constant(x: torch.Tensor) -> Ref:
+    return Ref(tuple(x.shape), torch.float32, (), constant=x.detach().float())
+
+
+def compare(
+    ours: Executable,
+    theirs: Function,
+    inputs: Sequence[torch.Tensor],
+    names: Sequence[str],
+    backend: Backend,
+    who: str,
+) -> None:
+    """Raise a `NumericalError` if the two differ. No input changes, nor does the generator."""
+    graph = ours.graph
+    tolerance, nudge = _FULL_PRECISION if backend.precision == "fp32" else _LOW_PRECISION
+
+    def run(function: Function, nudge: float = 0) -> Results:
+        noise = OurNoise(backend) if any(step.draws for step in graph.steps) else nullcontext()
+        with torch.random.fork_rng(devices=[]), noise:
+            return _results(function, graph, _nudged(inputs, nudge), names)
+
+    expected = run(theirs)
+    is_finite = not any(y.isnan().any() for y in expected.values() if y is not None)
+    with nullcontext() if is_finite else unchecked():  # else the real call is the guard's
+        found = run(ours)
+    errors = {name: _distance(found.get(name), y) for name, y in expected.items()}
+    allowed = {name: tolerance * _size(y) for name, y in expected.items()}
+    del found
+    for sign in (1, -1):  # one of which crosses any kink that rounding can
+        if all(errors[name] <= allowed[name] for name in errors):
+            return
+        moved = run(theirs, sign * nudge)
+        for name, y in expected.items():
+            allowed[name] += _MARGIN * min(_distance(moved.get(name), y), _size(y) or math.inf)
+    for name, error in errors.items():
+        if not error <= allowed[name]:
+            share = error / (_size(expected[name]) or 1)
+            problem = f"{who}: {name} differs from PyTorch's, by {share:.2g} of its norm."
+            raise _blamed(problem, graph, inputs, backend)
+
+
+def _nudged(inputs: Sequence[torch.Tensor], nudge: float) -> list[torch.Tensor]:
+    """New leaves, so that no hook runs. Whole numbers may be masks, and are not moved."""
+    leaves = []
+    for i, x in enumerate(inputs):
+        leaf = x.detach()
+        if nudge and x.is_floating_point():
+            moved = leaf * (1 + nudge * _noise(x, i))
+            leaf = torch.empty_like(leaf).copy_(leaf.where(leaf == leaf.round(), moved))
+        leaves.append(leaf.requires_grad_() if x.requires_grad else leaf)
+    return leaves
+
+
+def _noise(like: torch.Tensor, seed: int) -> torch.Tensor:
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randn(like.shape, generator=generator, device="cpu").to(like.dtype)
+
+
+def _results(
+    function: Function, graph: Graph, leaves: Sequence[torch.Tensor], names: Sequence[str]
+) -> Results:
+    with torch.set_grad_enabled(torch.is_grad_enabled()):  # which restores it
+        inputs = [x.clone() if i in graph.writes else x for i, x in enumerate(leaves)]
+        outputs = each(torch.Tensor, function(inputs))
+    found = {f"output {i}": y for i, y in enumerate(outputs)}
+    found |= {f"the new value of {names[i]}": inputs[i] for i in graph.writes}
+    results: Results = {name: y.detach() for name, y in found.items()}
+    wanted = {
+        f"the gradient of {n}": x for n, x in zip(names, leaves, strict=True) if x.requires_grad
+    }
+    live = {i: y for i, y in enumerate(found.values()) if y.requires_grad}
+    if live and wanted:
+        heads = [_noise(y, i) for i, y in live.items()]
+        gradients = torch.autograd.grad(
+            [*live.values()], [*wanted.values()], heads, allow_unused=True
+        )
+        results |= zip(wanted, (g if g is None else g.to_dense() for g in gradients), strict=True)
+    return results
+
+
+def _size(y: torch.Tensor | None) -> float:
+    return 0.0 if y is None else _distance(None, y.nan_to_num(0, 0, 0))
+
+
+def _distance(a: torch.Tensor | None, b: torch.Tensor | None) -> float:
+    """The norm of the difference, in which None is zero, and a NaN equals a NaN."""
+    if a is None or b is None:
+        other = b if a is None else a
+        return 0.0 if other is None else _distance(torch.zeros_like(other), other)
+    if a.shape != b.shape or a.dtype != b.dtype:
+        return math.inf
+    if not (a.is_floating_point() or a.is_complex()):
+        a, b = a.double(), b.double()
+    norm = torch.linalg.vector_norm(a - b).item()
+    if not math.isfinite(norm):
+        alike = (a == b) | (a.isnan() & b.isnan())
+        norm = torch.linalg.vector_norm((a - b).where(~alike, 0).abs().double()).item()
+    return math.inf if math.isnan(norm) else norm
+
+
+def _blamed(
+    problem: str, graph: Graph, inputs: Sequence[torch.Tensor], backend: Backend
+) -> NumericalError:
+    values = {ref: x.detach() for ref, x in zip(graph.inputs, inputs, strict=True)}
+    exact = create_backend("cpu", datatype="float64")
+    layer = phase = None
+    cause = "Each op alone is translated rightly, so the fault lies in how they were put together."
+
+    def tensor_of(ref: Ref) -> torch.Tensor:
+        return values[ref] if ref.constant is None else ref.constant
+
+    with torch.random.fork_rng(devices=[]), unchecked():
+        for step in graph.steps:
+            if not step.lacking and (phase := _wrong_phase(step, tensor_of, exact)):
+                what = "result" if phase == "fprop" else "gradient"
+                cause = f"The translation of {step.describe()} gives a wrong {what}."
+                layer = step.module or None
+                break
+            values.update(zip(step.outputs, step.in_pytorch(tensor_of), strict=True))
+    message = f"{problem} {cause} This call has changed nothing."
+    return NumericalError(message, None, layer, phase, "backend", Environment.of(backend))
+
+
+def _wrong_phase(step: Step, tensor_of: Callable[[Ref], Any], exact: Backend) -> Phase | None:
+    theirs, ours = {}, Values()
+    for ref in step.inputs:
+        x = tensor_of(ref).detach()
+        theirs[ref] = x.double().requires_grad_(ref.is_tracked) if x.is_floating_point() else x
+        ours[ref] = exact.array(x.numpy())
+        ours[ref].grad_mode = "write" if ref.is_tracked else None
+    state = torch.get_rng_state()
+    with OurNoise(exact) if step.draws else nullcontext():
+        expected = step.in_pytorch(theirs.__getitem__)
+    torch.set_rng_state(state)
+    with exact, scoped(recording=True):
+        ours.run([step], exact.array(draw_states(1)))
+
+    def differs(found: Any, y: torch.Tensor | None) -> bool:
+        found = found if found is None else torch.from_numpy(found.get()).double()
+        y = y if y is None else y.detach().double()
+        return not _distance(found, y) <= _STEP_TOLERANCE * _size(y) + 1e-9
+
+    pairs = [(ours[ref], y) for ref, y in zip(step.outputs, expected, strict=True) if ref in ours]
+    if any(differs(*pair) for pair in pairs):
+        return "fprop"
+    live = [(found, y, _noise(y, 0)) for found, y in pairs if y.requires_grad]
+    if not live:
+        return None
+    torch.autograd.backward([y for _, y, _ in live], [head for *_, head in live])
+    with exact:
+        gradients = differentiate([(y, exact.array(head.numpy())) for y, _, head in live])
+    is_wrong = any(differs(gradients.get(ours[ref]), x.grad) for ref, x in theirs.items())
+    return "bprop" if is_wrong else None

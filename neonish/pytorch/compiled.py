@@ -1,0 +1,232 @@
+"""What `torch.compile` gets back for each of its graphs.
+
+Dynamo's graph may have symbolic sizes, and plans do not. So it is captured, compiled and compared
+with PyTorch when it is called, once for each signature of its arguments.
+"""
+
+from __future__ import annotations
+
+import re
+import warnings
+from collections import OrderedDict
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+
+from neonish.backends import Backend, create_backend
+from neonish.checking.checked import is_checking
+from neonish.compiler.kernel import Unsupported
+from neonish.core.locks import fork_safe_lock
+from neonish.errors import SlowPathWarning
+from neonish.pytorch.capture import Recorder, refuse_exotic
+from neonish.pytorch.comparison import compare
+from neonish.pytorch.execution import Executable, Plans
+from neonish.pytorch.graph import Graph, Ref, refuse_fallbacks
+
+NAME = "the compiled module"
+MOST_SIGNATURES = 256
+
+#: The calls in Dynamo's graphs that give no value, and have no effect that capturing misses.
+_HARMLESS = {"_set_grad_enabled", "_enter_autocast", "_exit_autocast", "setitem", "_assert_async"}
+_HARMLESS |= {"_assert", "_assert_scalar", "_check", "_log_api_usage_once", "_check_with"}
+#: And those that give one, but act on autograd, above the recorder.
+_OF_AUTOGRAD = re.compile(r"requires_grad_|retain_grad|.*hook|grad|backward|.*_dual.*|.*_nesting")
+
+
+@dataclass(frozen=True)
+class Options:
+    backend: Backend
+    strict: bool
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any]) -> Options:
+        if unknown := given.keys() - {"backend", "precision", "strict"}:
+            raise ValueError(f"the options are backend, precision and strict, not {min(unknown)!r}")
+        backend, strict = given.get("backend", "mkl"), given.get("strict", False)
+        if not isinstance(strict, bool):
+            raise TypeError(f"the option strict is True or False, not {strict!r}")
+        if not isinstance(backend, Backend):
+            backend = _backend(backend, given.get("precision", "fp32"), torch.get_num_threads())
+        if given.get("precision", backend.precision) != backend.precision:
+            raise ValueError(f"the backend's precision is {backend.precision}, not that asked for")
+        if backend.dtype != "float32":
+            raise ValueError(f"the backend's datatype must be float32, not {backend.dtype}")
+        return cls(backend, strict)
+
+
+@cache
+def _backend(name: str, precision: str, threads: int) -> Backend:
+    return create_backend(name, precision=precision, threads=threads if name == "mkl" else None)
+
+
+class _Interpreter(torch.fx.Interpreter):
+    """Runs Dynamo's graph for a recorder, and tells it which module each call belongs to."""
+
+    def __init__(self, module: torch.fx.GraphModule, recorder: Recorder) -> None:
+        super().__init__(module)
+        self.extra_traceback, self._recorder = False, recorder
+        for node in module.graph.nodes:
+            name = getattr(node.target, "__name__", str(node.target))
+            if node.op in ("call_function", "call_method") and name not in _HARMLESS:
+                is_effect = node.meta.get("example_value") is None and not node.users
+                if is_effect or _OF_AUTOGRAD.fullmatch(name) or "inference_mode" in name:
+                    raise Unsupported(f"it calls {name}")
+
+    def run_node(self, node: torch.fx.Node) -> Any:
+        stack = list(node.meta.get("nn_module_stack", {}).values())
+        self._recorder.module = _readable(stack[-1][0]) if stack else ""
+        return super().run_node(node)
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        if isinstance(target, torch._ops.HigherOrderOperator) or target is checkpoint:
+            return self._recorder.opaque(target, *args, **kwargs)
+        return super().call_function(target, args, kwargs)
+
+
+def checkpoint(function: torch.fx.GraphModule, *args: Any) -> Any:
+    """Dynamo's own op for this draws other dropout masks when it computes again."""
+    return torch.utils.checkpoint.checkpoint(function, *args, use_reentrant=False)
+
+
+def _repair_checkpoints(root: torch.fx.GraphModule) -> None:
+    for module in (one for one in root.modules() if isinstance(one, torch.fx.GraphModule)):
+        for node in module.graph.nodes:
+            if node.target is torch.ops.higher_order.tag_activation_checkpoint:
+                node.target, node.kwargs = checkpoint, {}
+                module.recompile()
+
+
+def _readable(source: str) -> str:
+    """Such as "fc.bias", for `L['self']._modules['fc']._parameters['bias']`."""
+    words = re.findall(r"\w+", source)
+    noise = {"L", "G", "self", "_modules", "_parameters", "_buffers", "getattr"}
+    return ".".join(word for word in words if word not in noise)
+
+
+class CompiledGraph:
+    def __init__(self, module: torch.fx.GraphModule, options: Options) -> None:
+        _repair_checkpoints(module)
+        self._module, self._options = module, options
+        self._plans = Plans(options.backend, NAME)
+        self._known: OrderedDict[Hashable, Executable | None] = OrderedDict()  # None: in PyTorch
+        self._warned: set[str] = set()
+        self._lock = fork_safe_lock()
+        placeholders = module.graph.find_nodes(op="placeholder")
+        sources = (getattr(node, "_dynamo_source", None) for node in placeholders)
+        self._names = [
+            _readable(str(source.name)) if source else node.name
+            for node, source in zip(placeholders, sources, strict=True)
+        ]
+        # Dynamo passes a Python float that it has seen change as a tensor.
+        self._numbers = {
+            i
+            for i, node in enumerate(placeholders)
+            if getattr(node.meta.get("example_value"), "dtype", None) == torch.float64
+            and any(user.target == "item" for user in node.users)
+        }
+
+    def __call__(self, *args: Any) -> Any:
+        positions = [
+            i for i, x in enumerate(args) if isinstance(x, torch.Tensor) and i not in self._numbers
+        ]
+        inputs = [args[i] for i in positions]
+        key = tuple([self._signature(i, x) for i, x in enumerate(args)]), torch.is_grad_enabled()
+        with self._lock:
+            if is_new := key not in self._known:
+                self._known[key] = self._compile(args, positions)
+                if len(self._known) > MOST_SIGNATURES:
+                    self._known.popitem(last=False)
+                    self._warn(
+                        "cache",
+                        f"{NAME} is compiled again and again. Pad the inputs to fewer different "
+                        "shapes, and pass a number that changes as a tensor",
+                    )
+            self._known.move_to_end(key)
+            executable = self._known[key]
+        if executable is None or self._has_aliases(executable.graph, inputs):
+            return self._module(*args)
+        results = executable(inputs)
+        if is_new:
+            self._report_fallbacks(executable)
+        return results
+
+    def _signature(self, position: int, x: Any) -> Hashable:
+        if not isinstance(x, torch.Tensor):
+            return x if isinstance(x, Hashable) else id(x)
+        if position in self._numbers:
+            return repr(x.item())
+        is_dense = x.layout == torch.strided and not x.is_nested
+        return (type(x), x.shape, x.stride(), x.dtype, x.requires_grad) if is_dense else None
+
+    def _compile(self, args: Sequence[Any], positions: Sequence[int]) -> Executable | None:
+        inputs = [args[i] for i in positions]
+
+        def all_arguments(tensors: Sequence[torch.Tensor]) -> list[Any]:
+            given = dict(zip(positions, tensors, strict=True))
+            return [given.get(i, x) for i, x in enumerate(args)]
+
+        try:
+            if torch.is_autocast_enabled("cpu"):
+                raise Unsupported("it is under torch.autocast; see the option 'precision'")
+            for x in inputs:
+                if type(x) not in (torch.Tensor, torch.nn.Parameter):
+                    raise Unsupported(f"it takes a {type(x).__name__}")
+                refuse_exotic(x)
+            recorder = Recorder(self._options.backend)
+            interpreter = _Interpreter(self._module, recorder)
+            refs = [Ref(tuple(x.shape), x.dtype, x.stride(), 0, x.requires_grad) for x in inputs]
+            graph = recorder.capture(lambda *fakes: interpreter.run(*all_arguments(fakes)), refs)
+        except Exception as error:  # if the code itself is at fault, PyTorch will say so
+            self._leave_to_pytorch(str(error) if isinstance(error, Unsupported) else repr(error))
+            return None
+        if self._options.strict:
+            refuse_fallbacks(graph, f"{NAME} is strict")
+        parameters = [i for i, x in enumerate(inputs) if isinstance(x, torch.nn.Parameter)]
+        executable = Executable(graph, self._plans, parameters)
+        if is_checking():
+            compare(
+                executable,
+                lambda tensors: self._module(*all_arguments(tensors)),
+                inputs,
+                [self._names[i] for i in positions],
+                self._options.backend,
+                NAME,
+            )
+        return executable
+
+    def _has_aliases(self, graph: Graph, inputs: Sequence[torch.Tensor]) -> bool:
+        """Does it write to an input that shares its memory with another? The graph cannot know."""
+        if not graph.writes:
+            return False
+        memory = [x.untyped_storage().data_ptr() for x in inputs]
+        if len(set(memory)) < len(memory):
+            for i in graph.writes:
+                if memory[i] and memory.count(memory[i]) > 1:
+                    self._leave_to_pytorch("it changes an input that shares memory with another")
+                    return True
+        return False
+
+    def _leave_to_pytorch(self, reason: str) -> None:
+        if self._options.strict:
+            raise NotImplementedError(f"{NAME} is strict, and a graph cannot be compiled: {reason}")
+        self._warn(reason, f"a graph of {NAME} runs in PyTorch, for 100% of its time: {reason}")
+
+    def _report_fallbacks(self, executable: Executable) -> None:
+        seconds = executable.seconds
+        for step in executable.graph.steps:
+            if step.lacking:
+                share = seconds[step.name] / seconds.total()
+                self._warn(
+                    step.name,
+                    f"{step.describe()} runs in PyTorch, and takes {share:.0%} of the time of its "
+                    f"graph's forward pass: {step.lacking}",
+                )
+
+    def _warn(self, subject: str, message: str) -> None:
+        if subject not in self._warned:
+            self._warned.add(subject)
+            warnings.warn(message, SlowPathWarning, stacklevel=2)
