@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import functools
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from types import MethodType
 from typing import TYPE_CHECKING, Any
+from weakref import WeakValueDictionary
 
 from neonish.checking.checked import CheckedFunction, verdict_on
 from neonish.compiler.function import Program
@@ -17,6 +19,7 @@ from neonish.core.context import context, current_backend, scoped
 from neonish.core.tensor import Tensor
 from neonish.core.trace import trace
 from neonish.core.workers import world
+from neonish.errors import NumericalError
 from neonish.imperative.two_part import BackwardPart, PausedCalls, TwoPartProgram, trace_backward
 
 if TYPE_CHECKING:
@@ -96,6 +99,7 @@ class _HybridFunction(CheckedFunction):
         super().__init__(function, backend, name)
         self._paused = PausedCalls(self)
         self._joint_traces: Counter[Hashable] = Counter()  # by mode
+        self._counted: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
 
     def call(
         self, structure: Hashable, leaves: Sequence[Any], is_live: Callable[[Tensor], bool]
@@ -108,10 +112,21 @@ class _HybridFunction(CheckedFunction):
             program, _ = self.prepare(call, *arguments)
 
         if isinstance(program, TwoPartProgram):
-            results = self._paused.start(program, arguments)
-        else:
-            self.launch(program, arguments)
+            return self._finish(program, arguments, self._paused.start(program, arguments))
+        self.launch(program, arguments)
+        try:
             self.enforce(program)
+        except NumericalError:
+            if program.results[-2]:  # only a result is bad: the step was taken, and must count
+                self._finish(program, arguments)
+            raise
+        return self._finish(program, arguments)
+
+    def _finish(
+        self, program: Program, arguments: Sequence[Any], results: list[Tensor] | None = None
+    ) -> Any:
+        """Do the host's part of a run that has committed, and give what the function returns."""
+        if results is None:
             results = [self.backend.duplicate(result) for result in program.results[:-2]]
         for effect in program.notes.effects:
             effect()
@@ -150,7 +165,7 @@ class _HybridFunction(CheckedFunction):
             opened.enter(args, kwargs)
             with scoped(recording=call.recording):
                 results, returned = _flatten(self.function(*args, **kwargs))
-            _refuse_hidden_history(opened.captured, placeholders, notes)
+            _refuse_hidden_history(opened.captured, compress(placeholders, call.tracked), notes)
             overwritten = [i for i, x in enumerate(placeholders) if x.value is not before[i]]
             outputs = [*results, *(placeholders[i] for i in overwritten)]
             outputs += verdict_on(outputs)
@@ -169,7 +184,15 @@ class _HybridFunction(CheckedFunction):
             else Program(traced, notes, self._workspace)
         )
         program.about = _Returned(returned, overwritten, shared)
+        program.nbytes += self._bytes_kept_alive(args[0])
         return program
+
+    def _bytes_kept_alive(self, call: _Call) -> int:
+        """Of live arguments that no layer owns and no earlier plan has, with their gradients."""
+        live = (x.tensor for x in call.leaves if isinstance(x, _Live) and x.tensor.layer is None)
+        new = {id(tensor): tensor for tensor in live if id(tensor) not in self._counted}
+        self._counted.update(new)
+        return 2 * sum(tensor.buffer.nbytes for tensor in new.values())
 
 
 def _mode() -> Hashable:
@@ -239,7 +262,7 @@ def _is_parameter(leaf: Tensor) -> bool:
 
 
 def _refuse_hidden_history(
-    captured: dict[Tensor, Any], placeholders: Sequence[Tensor], notes: replay.Notes
+    captured: dict[Tensor, Any], tracked: Iterable[Tensor], notes: replay.Notes
 ) -> None:
     records = (tensor.source[0] for tensor in captured if tensor.source)
     if any(record.saved and not record.is_traced for record in records):
@@ -247,7 +270,7 @@ def _refuse_hidden_history(
             "hybridize: the function uses a tensor that was recorded outside it; pass that as an "
             "argument, or detach it"
         )
-    if notes.ran_backward and any(x._grad is not None for x in placeholders):
+    if notes.ran_backward and any(x._grad is not None for x in tracked):
         raise ValueError(
             "hybridize: backward inside the function reaches an argument that was recorded "
             "outside it; call backward outside as well, or detach the argument"
