@@ -190,6 +190,7 @@ class _HybridFunction(CheckedFunction):
     def _bytes_kept_alive(self, call: _Call) -> int:
         """Of live arguments that no layer owns and no earlier plan has, with their gradients."""
         live = (x.tensor for x in call.leaves if isinstance(x, _Live) and x.tensor.layer is None)
+        live = (tensor for tensor in live if tensor.buffer.owner is not None)  # or it is borrowed
         new = {id(tensor): tensor for tensor in live if id(tensor) not in self._counted}
         self._counted.update(new)
         return 2 * sum(tensor.buffer.nbytes for tensor in new.values())

@@ -52,6 +52,17 @@ _IRREGULAR_TWINS = dict(
 )
 
 
+def is_composite(op: Any) -> bool:
+    """Is it made of other ops in eager PyTorch? The formulae meant for compilers do not count."""
+    return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), _COMPOSITE)
+
+
+def expand(mode: TorchDispatchMode, op: Any, args: Any, kwargs: Any) -> Any:
+    """Call a composite op so that `mode` sees its parts."""
+    with mode:
+        return op._op_dk(_COMPOSITE, *args, **kwargs)
+
+
 @cache
 def functional_twin(op: Any) -> Any:
     """The op that returns what the in-place `op` leaves in its first argument, if there is one."""
@@ -145,9 +156,8 @@ class Recorder(TorchDispatchMode):
             op = aten.lift_fresh_copy.default
 
         step = self._step(op, args, kwargs)
-        is_composite = op.has_kernel_for_dispatch_key(_COMPOSITE)
-        if is_composite and (op not in TABLE or op.is_view):
-            return self._expand(op, args, kwargs)
+        if is_composite(op) and (op not in TABLE or op.is_view):
+            return expand(self, op, args, kwargs)
         if _is_constant(step) and not any("Tensor" in str(r.type) for r in op._schema.returns):
             return _evaluate(step)
         made = op(*args, **kwargs)
@@ -156,8 +166,8 @@ class Recorder(TorchDispatchMode):
         if op.is_view:
             return self._take_view(step, self._variable(args[0]), made)
         self._translate(step, made)
-        if step.lacking and is_composite:
-            return self._expand(op, args, kwargs)
+        if step.lacking and is_composite(op):
+            return expand(self, op, args, kwargs)
         if step.lacking and op in DECOMPOSED:
             start = len(self._steps)
             with self:
@@ -175,12 +185,6 @@ class Recorder(TorchDispatchMode):
     def _step(self, op: Any, args: Any, kwargs: Any) -> Step:
         args, kwargs = mapped(torch.Tensor, lambda x: self._read(self._variable(x)), (args, kwargs))
         return Step(op, args, kwargs, torch.is_grad_enabled(), self.module)
-
-    def _expand(self, op: Any, args: Any, kwargs: Any) -> Any:
-        with self:  # as eager PyTorch does; `decompose` would prefer a formula meant for compilers
-            if torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), _COMPOSITE):
-                return op._op_dk(_COMPOSITE, *args, **kwargs)
-            return op.decompose(*args, **kwargs)
 
     def _translate(self, step: Step, made: Any) -> None:
         """Give `step` outputs like `made`, and find out how they are to be computed."""
@@ -326,8 +330,8 @@ class Recorder(TorchDispatchMode):
 
     def _mutate(self, op: Any, args: Any, kwargs: Any) -> Any:
         twin = functional_twin(op)
-        if twin is None and op.has_kernel_for_dispatch_key(_COMPOSITE):
-            return self._expand(op, args, kwargs)
+        if twin is None and is_composite(op):
+            return expand(self, op, args, kwargs)
         if twin is None or not isinstance(args[0], torch.Tensor):
             raise Unsupported(f"{op} changes its arguments")
         target = self._variable(args[0])

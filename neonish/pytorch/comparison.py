@@ -22,7 +22,7 @@ from neonish.checking.environment import Environment
 from neonish.core.context import scoped
 from neonish.core.tape import differentiate
 from neonish.errors import NumericalError, Phase
-from neonish.pytorch.capture import functional_twin, with_defaults
+from neonish.pytorch.capture import expand, functional_twin, is_composite, with_defaults
 from neonish.pytorch.execution import Executable, draw_states
 from neonish.pytorch.graph import Graph, Ref, Step, Values, each, mapped
 from neonish.pytorch.table import RANDOM
@@ -46,9 +46,8 @@ class OurNoise(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         twin = functional_twin(op) if op._schema.is_mutable else op
-        if op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
-            with self:  # under inference_mode, dropout and attention arrive whole
-                return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+        if torch.Tag.nondeterministic_seeded in op.tags and is_composite(op):
+            return expand(self, op, args, kwargs)  # under inference_mode, dropout arrives whole
         if twin not in RANDOM or kwargs.get("generator") is not None:
             return op(*args, **kwargs)
         with torch.random.fork_rng(devices=[]):

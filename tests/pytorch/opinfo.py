@@ -4,6 +4,7 @@
 all) of each OpInfo that has any that translate, and lists the entries of the table that none met.
 """
 
+import faulthandler
 import sys
 import warnings
 from collections import Counter
@@ -91,6 +92,7 @@ def run(info, backend, most, met):
 
 
 def main(most=10**6, *names):
+    faulthandler.enable()
     warnings.simplefilter("ignore")
     backend, met, totals = create_backend("cpu"), set(), Counter()
     for info in invocations.op_db:
