@@ -19,7 +19,7 @@ import numpy as np
 
 from neonish.benchmark import measure
 from neonish.cli import data_options, model_source, options
-from neonish.cli.remembered import inherit_data, is_trained_on
+from neonish.cli.remembered import data_options_of, inherit_data, is_trained_on
 from neonish.cli.session import load_data, require_known_split
 from neonish.formats import sealed
 from neonish.formats.checkpoint import Checkpoint, stored_graph
@@ -103,7 +103,7 @@ def _confusion(args: argparse.Namespace, files: dict[str, str]) -> Any:
     if not args.data:
         raise ValueError(f"{file} does not say what data it was trained on: give --data")
     require_distinct([Output("-o", args.output)], data_options.inputs_of(args))
-    wanted = trained.get("data_options", {})
+    wanted = data_options_of(trained, file, given)
     if given and not is_trained_on(given, trained, file):  # none of it needs to be held out
         wanted = {name: value for name, value in wanted.items() if name not in _SPLIT_OPTIONS}
         wanted |= {"validation": 0}

@@ -32,7 +32,7 @@ def paired_folders(folders: Sequence[Path]) -> FolderPairs:
         masks = [f for f in own if without_part(f.name) in _MASKS] if images else []
         if masks := [f for f in masks if any(is_image(str(file)) for file in files_under(f))]:
             advice = "name the images with --data and the masks with --masks"
-            pairs[part] = tuple(  # type: ignore[assignment]
+            pairs[part] = tuple(
                 only(found, f"there are several such folders; {advice}")
                 for found in (images, masks)
             )

@@ -18,6 +18,7 @@ from neonish.data.decode import Geometry
 from neonish.data.files import WrongEncoding, warn
 from neonish.data.labels import encode_labels
 from neonish.data.loading import PathLike, load, read_source
+from neonish.data.mask_values import with_masks
 from neonish.data.options import Options
 from neonish.data.origin import Origin
 from neonish.data.pictures import CHUNK_IMAGES, DecodedRows, Pictures
@@ -64,6 +65,8 @@ def pack(
     if any(os.path.samefile(file, path) for file in read):
         raise ValueError(f"pack would overwrite its own input, {path}")
     chosen = chosen.or_else(source.defaults)
+    if with_masks(source, regression=None):
+        raise ValueError(f"pack is for images with one class each, and {name} has masks")
     classes, labels = encode_labels(name, source, regression=False)
     plan = fit_shape(source, np.arange(len(labels["train"])), chosen)
     if plan.kind != "image" or classes is None:

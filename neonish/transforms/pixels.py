@@ -16,7 +16,7 @@ def has_pixel_classes(y: Tensor, t: Tensor) -> bool:
     if y.ndim < 4 or math.prod(y.shape[2:]) == 1:
         return False
     if t.shape == y.shape:
-        return bool(y.logits) and y.logits[0] == PIXELWISE_SOFTMAX
+        return y.logits is not None and y.logits[0] == PIXELWISE_SOFTMAX
     return y.shape[1] > 1 and not is_float(t.dtype) and _is_map(y, t)
 
 
