@@ -13,6 +13,7 @@ from neonish.errors import BackendUnavailable, NumericalError, SlowPathWarning
 from neonish.imperative.hybrid import hybridize
 from neonish.log import logger
 from neonish.ops.sparse import RowSparse
+from neonish.pytorch import from_torch
 from neonish.training.trainer import Trainer
 
 __all__ = [
@@ -27,6 +28,7 @@ __all__ = [
     "autograd",
     "check",
     "distributed",
+    "from_torch",
     "hybridize",
     "kvstore",
     "logger",

@@ -43,9 +43,10 @@ def test_the_wheel_is_whole_and_agrees_with_the_scripts(tmp_path):
     assert {"py.typed", "data/digits/digits.csv.gz", "backends/mkl/c/replay.c"} <= shipped
 
     distribution = PathDistribution(*installed.glob("*.dist-info"))
-    assert [(e.name, e.value) for e in distribution.entry_points] == [
-        ("neonish", "neonish.cli:main")
-    ]
+    assert {e.group: (e.name, e.value) for e in distribution.entry_points} == {
+        "console_scripts": ("neonish", "neonish.cli:main"),
+        "torch_dynamo_backends": ("neonish", "neonish.pytorch:compile_graph"),
+    }
     for extra, packages in EXTRAS.items():
         wanted = requirements(distribution, extra)
         assert set(packages) <= set(wanted)
