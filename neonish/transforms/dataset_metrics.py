@@ -122,7 +122,7 @@ def _r_squared(y: np.ndarray, t: np.ndarray, sample_weight: Any = None) -> float
     if t.size != y.size:
         raise ValueError(f"RSquared needs a real target for each of the outputs {y.shape}")
     t = t.reshape(y.shape).astype(np.float64)
-    offset = t - t[weights.argmax(0), np.arange(t.shape[1])]  # exactly 0 for a constant target
+    offset = t - t[weights.argmax(0), np.arange(y.shape[1])]  # exactly 0 for a constant target
     spread = (weights * (offset - np.average(offset, 0, weights)) ** 2).sum(0)
     error = (weights * (y - t) ** 2).sum(0)
     return float(np.mean(1 - np.divide(error, spread, out=np.sign(error), where=spread > 0)))
