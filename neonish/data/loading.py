@@ -149,6 +149,8 @@ def load(
         raise ValueError(f"{name} has no column {chosen.sample_weight!r} that weighs each sample")
     chosen = chosen.or_else(source.defaults)
     regression = bool(source.heading and source.heading.regression) or chosen.regression
+    names: list[str] | None
+    targets: dict[str, Any]
     if legend := _legend(name, source, chosen, trained, workers):
         # Until the images' size is known. The split has no one class of a sample to go by.
         targets = {part: np.zeros(len(each.labels), int) for part, each in source.parts.items()}

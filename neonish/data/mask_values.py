@@ -145,9 +145,10 @@ def legend_of(
             trained.labels(contents.mask)
         return trained
     legend = _reading(name, [contents.mask for contents in everything], options)
-    counts, solid = Counter[int](), set[int]()
+    counts, solid, mixed = Counter[int](), set[int](), set[int]()
     for mask, amounts, is_solid in everything:
         values = legend.values_of(mask)
+        mixed.update(values if len(set(values) - {0}) > 1 else ())
         solid.update(np.compress(is_solid, values).tolist())
         for value, amount in zip(values, amounts.tolist(), strict=True):
             counts[value] += amount
@@ -158,7 +159,7 @@ def legend_of(
             f"{name}: the masks have {len(counts):,} values, of which {len(thin):,} fill no area, "
             f"as if edges were smoothed; {_IF_SMOOTHED}"
         )
-    legend = _with_classes(name, legend, sorted(counts), options.ignore_value)
+    legend = _with_classes(name, legend, sorted(counts), mixed, options.ignore_value)
     trained_on = {value for mask, _, _ in found["train"] for value in legend.values_of(mask)}
     if unseen := [legend.name(value) for value in legend.values if value not in trained_on]:
         warn(f"{name}: no training mask has the value {some(unseen)}")
@@ -177,6 +178,8 @@ def _require_same_options(trained: Legend, options: Options) -> None:
 def _reading(name: str, masks: Sequence[Mask], options: Options) -> Legend:
     """Programs that shrink PNG files give each its own palette, and then only the colours hold."""
     if options.mask_threshold is not None:
+        if parse_mask_value(options.ignore_value) is not None:
+            raise ValueError("--mask-threshold gives every pixel a class, so none can be ignored")
         return Legend("grey", [], threshold=options.mask_threshold)
     if lossy := [mask.name for mask in masks if mask.is_lossy]:
         raise ValueError(f"JPEG has blurred the values of the mask {some(lossy)}; {_IF_SMOOTHED}")
@@ -188,7 +191,7 @@ def _reading(name: str, masks: Sequence[Mask], options: Options) -> Legend:
     }
     colour_of = dict(looks.keys())
     palette = [0] * 256
-    for position, colour in enumerate(max((mask.palette for mask in masks), key=len)):
+    for position, colour in enumerate(max([list(mask.palette) for mask in masks], key=len)):
         palette[position] = colour_of.get(position, colour)
     has_palette = any(mask.kind == "palette" for mask in masks)
     if options.mask_colors is False:
@@ -211,17 +214,28 @@ def _reading(name: str, masks: Sequence[Mask], options: Options) -> Legend:
     return Legend("colour" if any(colour % GREY for _, colour in looks) else "grey", [])
 
 
-def _with_classes(name: str, legend: Legend, found: list[int], given: Any) -> Legend:
-    """255 is ignored beside classes that are numbered, and is a class beside 0 alone."""
+def _with_classes(
+    name: str, legend: Legend, found: list[int], mixed: set[int], given: Any
+) -> Legend:
+    """255 is ignored beside classes that are numbered, and is a class beside 0 alone.
+
+    Args:
+        mixed: the values that share a mask with another besides 0. If 255 does not, it may be
+            what other masks call 1.
+    """
     ignored = parse_mask_value(given)
+    if ignored is not None and str(given).startswith("#") != (legend.reading == "colour"):
+        shown = some(list(map(legend.name, found)), 12)
+        raise ValueError(f"{name}: --ignore-value {given} is not like the masks' values, {shown}")
     marks = [value for value in found if value in _USUALLY_IGNORED and legend.reading != "colour"]
     if given is None and marks and not (len(found) == 2 and found[0] == 0):
         others = [value for value in found if value != marks[0]] or [0]
-        if not (legend.palette or marks[0] < 0 or 1 < len(others) >= others[-1] / 2):
+        is_usual = legend.palette or 1 < len(others) >= others[-1] / 2
+        if marks[0] > 0 and not (is_usual and (marks[0] in mixed or len(others) > 2)):
             raise ValueError(
                 f"{name}: the masks have the values {some(found, 12)}. Give --ignore-value "
-                f"{marks[0]} if that marks pixels without a class, or --ignore-value none if all "
-                "are classes"
+                f"{marks[0]} if that marks pixels without a class, --ignore-value none if all "
+                "are classes, or --mask-threshold 1 if all but 0 are one class"
             )
         ignored = marks[0]
     legend = replace(legend, values=[v for v in found if v != ignored], ignored=ignored)

@@ -101,10 +101,10 @@ class Predictor:
         if unknown := [name for name in options if name not in _OPTIONS]:
             raise TypeError(f"predict has no option {unknown[0]!r}, only {', '.join(_OPTIONS)}")
         with model.be:
-            given = [Options(**options)] if options else []
-            return inputs_for(
-                self.plan, raw, *given, batch_size=BATCH_SIZE if self.legend else None
-            )
+            batch_size = BATCH_SIZE if self.legend else None
+            if not options:
+                return inputs_for(self.plan, raw, batch_size=batch_size)
+            return inputs_for(self.plan, raw, Options(**options), batch_size=batch_size)
 
     def segmentations(self, model: Model, inputs: Inputs) -> Iterator[Segmentation]:
         """One for each batch, so that any number of images can be written."""

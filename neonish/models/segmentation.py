@@ -120,7 +120,9 @@ def _likeliest(probabilities: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
     best = np.full(size, -np.inf, np.float32)
     labels = np.zeros(size, np.min_scalar_type(len(probabilities) - 1))
     for label, plane in enumerate(probabilities.astype(np.float32, copy=False)):
-        resized = np.asarray(Image.fromarray(plane).resize(size[::-1], Image.Resampling.BILINEAR))
+        resized = np.asarray(
+            Image.fromarray(plane).resize(list(size[::-1]), Image.Resampling.BILINEAR)
+        )
         labels[resized > best] = label
         np.maximum(best, resized, out=best)
     return labels

@@ -112,6 +112,13 @@ def test_masks_whose_meaning_is_unclear_are_refused(tmp_path, how, message):
         load(write(tmp_path, **how))
 
 
+def test_255_is_not_ignored_where_it_may_be_what_other_masks_call_1(tmp_path):
+    write(write(tmp_path, grey(0, 1, 1, 0)), grey(0, 255, 255, 0), seeds=[7])
+    with pytest.raises(ValueError, match="--mask-threshold 1"):
+        load(tmp_path)
+    assert targets(load(tmp_path, mask_threshold=1, validation=0).train).any((1, 2)).all()
+
+
 def test_a_file_without_its_partner_is_named(tmp_path):
     write(tmp_path)
     (tmp_path / "images/2.png").unlink()
@@ -154,6 +161,8 @@ def test_what_does_not_suit_masks_is_refused(tmp_path):
         load(write(tmp_path / "new", grey(0, 1, 7, 0)), like=data.metadata)
     with pytest.raises(ValueError, match="colours of its own"):
         load(write(tmp_path / "other", own_palette), like=data.metadata)
+    with pytest.raises(ValueError, match="not like the masks' values, 0, 1, 2, 255"):
+        load(tmp_path / "old", ignore_value="#e0e0c0")
     with pytest.raises(ValueError, match="give --image-size"):
         load(tmp_path / "old", resize=32)
     with pytest.raises(ValueError, match="has masks"):
