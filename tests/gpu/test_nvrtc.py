@@ -74,44 +74,56 @@ def test_no_kernel_of_the_package_is_left_out():
     assert len(written) > 20 and written <= reached
 
 
-def instructions(tmp_path, name, having="", architecture="sm_90"):
-    """The opcodes in the SASS of a kernel of resnet20's bf16 step."""
+#: Kernels of resnet20's bf16 step, by name, and what tells the variant from the others
+DISASSEMBLED = {
+    "batch_moments": "",
+    "batch_norm_param_grads": "",
+    "sum": "LANES 4",
+    "sweep": "(batch_norm(",
+    "sweep_batch": "",
+    "pack_filter_batch": "BFloat T",
+}
+
+
+def variant(name):
+    sources = survey.sources_of(survey.kernels_of_workload("resnet20", "bf16"))
+    return next(s for s in sources if s.name == name and DISASSEMBLED[name] in s.text)
+
+
+@pytest.fixture(scope="module")
+def sass(tmp_path_factory):
+    """The opcodes of each for sm_90, as one string."""
     try:
         files = metadata.files("nvidia-cuda-nvdisasm")
     except metadata.PackageNotFoundError:
         pytest.skip("nvidia-cuda-nvdisasm is not installed")
-    sources = survey.sources_of(survey.kernels_of_workload("resnet20", "bf16"))
-    source = next(s for s in sources if s.name == name and having in s.text)
-    (tmp_path / "cubin").write_bytes(nvrtc.cubin(source, architecture))
+    sources, path = list(map(variant, DISASSEMBLED)), tmp_path_factory.mktemp("sass") / "cubin"
+    path.write_bytes(nvrtc.cubin(Source("kernels", joined(sources), (), True), "sm_90"))
     tool = next(file.locate() for file in files if file.name == "nvdisasm")
-    listing = subprocess.check_output([tool, tmp_path / "cubin"], text=True)
-    return re.findall(r"/\*[0-9a-f]{4}\*/\s+(?:@\S+\s+)?([\w.]+)", listing)
+    listing = subprocess.check_output([tool, "--print-code", path], text=True)
+    sections = re.findall(r"(?ms)^\.text\.(\w+)_[0-9a-f]{16}:(.*?)(?=^\.text|\Z)", listing)
+    opcode = re.compile(r"/\*[0-9a-f]{4}\*/\s+(?:@\S+\s+)?([\w.]+)")
+    return {name: " ".join(opcode.findall(code)) for name, code in sections}
 
 
-@pytest.mark.parametrize(
-    ("name", "having"), [("batch_moments", ""), ("batch_norm_param_grads", ""), ("sum", "LANES 4")]
-)
-def test_a_reduction_loads_16_bytes_at_a_time_and_adds_floats(tmp_path, name, having):
-    code = " ".join(instructions(tmp_path, name, having))
-    between_branches = code.split("BRA")
-    assert max(stretch.count("LDG.E.128") for stretch in between_branches) >= 4
-    assert not re.search(r"LDG\.E\.U16|\bD(ADD|MUL|FMA)|\bSTL", code)
+@pytest.mark.parametrize("name", ["batch_moments", "batch_norm_param_grads", "sum"])
+def test_a_reduction_has_four_loads_of_16_bytes_in_flight_and_adds_floats(sass, name):
+    assert max(stretch.count("LDG.E.128") for stretch in sass[name].split("BRA")) >= 4
+    assert not re.search(r"LDG\.E\.U16|\bD(ADD|MUL|FMA)|\bSTL", sass[name])
 
 
-@pytest.mark.parametrize(
-    ("name", "having"), [("sweep", "(batch_norm("), ("pack_filter_batch", "BFloat T")]
-)
-def test_the_hardware_rounds_to_bf16(tmp_path, name, having):
-    assert "F2FP.BF16.F32.PACK_AB" in instructions(tmp_path, name, having)
+@pytest.mark.parametrize("name", ["sweep", "pack_filter_batch"])
+def test_the_hardware_rounds_to_bf16(sass, name):
+    assert "F2FP.BF16.F32.PACK_AB" in sass[name]
 
 
-def test_a_shared_launch_loads_16_bytes_at_a_time_and_keeps_its_job_in_registers(tmp_path):
-    code = instructions(tmp_path, "sweep_batch")
-    assert "LDG.E.128" in code and not {op.split(".")[0] for op in code} & {"LD", "ST", "STL"}
+def test_a_shared_launch_loads_16_bytes_at_a_time_and_keeps_its_job_in_registers(sass):
+    assert "LDG.E.128" in sass["sweep_batch"]
+    assert not re.search(r"\b(LD|ST|STL)\b", sass["sweep_batch"])
 
 
-def test_a_card_without_bf16_still_converts_it(tmp_path):
-    assert "EXIT" in instructions(tmp_path, "pack_filter_batch", "BFloat T", "sm_75")
+def test_a_card_without_bf16_still_converts_it():
+    assert b".text.pack_filter_batch" in nvrtc.cubin(variant("pack_filter_batch"), "sm_75")
 
 
 def test_a_kernel_is_cached_on_disk_and_an_error_shows_the_log(tmp_path, monkeypatch):

@@ -3,10 +3,14 @@
 import numpy as np
 import pytest
 
-from neonish import NumericalError
+from neonish import NumericalError, check
 from neonish.checking.audit import run_audited
 from neonish.compiler.function import CompiledFunction
 from neonish.core.dispatch import apply
+from neonish.layers import GPT, Activation
+from neonish.models import Model
+from neonish.transforms import Softmax
+from tests.gpu import models, survey
 from tests.gpu.stand_in import libraries
 from tests.gpu.stand_in.device import HostDevice
 
@@ -49,3 +53,14 @@ def test_a_float32_residual_is_not_rounded(make_gpu):
     backend, x = make_gpu(precision="bf16"), np.full((2, 8), 1 + 2.0**-12, np.float32)
     w = backend.zeros((8, 8))
     np.testing.assert_array_equal(CompiledFunction(lambda x: x + x @ w, backend)(x).get(), x)
+
+
+def test_the_checker_passes_a_transformer_whose_norms_and_attention_write_bf16(make_gpu):
+    backend, ids = make_gpu(precision="bf16"), np.arange(8, dtype=np.int32).reshape(2, 4) % 5
+    model = Model([GPT(5, width=8, heads=2, depth=1, max_length=4), Activation(Softmax())])
+    launched, build = [], backend.build
+    backend.build = lambda kernels: (launched.extend(kernels), build(kernels))
+    report = check(model, [(ids, ids[::-1])], backends=[backend], steps=1, **models.training())
+    assert report.ok, str(report)
+    narrow = {s.name for s in survey.sources_of(launched) if "typedef BFloat" in s.text}
+    assert {"layer_norm", "attention"} <= narrow
