@@ -19,8 +19,7 @@ import numpy as np
 
 from neonish.benchmark import measure
 from neonish.cli import data_options, model_source, options
-from neonish.cli.remembered import data_options_of, inherit_data, is_trained_on
-from neonish.cli.session import load_data, require_known_split
+from neonish.cli.eval import data_to_score
 from neonish.formats import sealed
 from neonish.formats.checkpoint import Checkpoint, stored_graph
 from neonish.models import Model
@@ -28,7 +27,6 @@ from neonish.outputs import Output, require_distinct
 from neonish.visualizations import figures
 from neonish.visualizations.data import read_curves
 
-_SPLIT_OPTIONS = ("validation", "split_seed", "group")
 _MOST_CLASSES = 1000  # beyond that, the cells of a whole matrix are smaller than a pixel
 
 
@@ -97,18 +95,8 @@ def _confusion(args: argparse.Namespace, files: dict[str, str]) -> Any:
     ((label, file),) = files.items()
     options.start_backend(args, args.backend[0])
     model = Model(file, weights_only=True)
-    trained = model.metadata.get("run", {})
-    given = args.data
-    inherit_data(args, trained, file)
-    if not args.data:
-        raise ValueError(f"{file} does not say what data it was trained on: give --data")
+    data = data_to_score(args, model, file)
     require_distinct([Output("-o", args.output)], data_options.inputs_of(args))
-    wanted = data_options_of(trained, file, given)
-    if given and not is_trained_on(given, trained, file):  # none of it needs to be held out
-        wanted = {name: value for name, value in wanted.items() if name not in _SPLIT_OPTIONS}
-        wanted |= {"validation": 0}
-    data = load_data(args, wanted | data_options.given_options(args), model.metadata)
-    require_known_split(model, data, file)
     if not data.classes:
         raise ValueError(f"a confusion matrix needs classes, and {data.name} has none")
     part = data.held_out or data.train
