@@ -150,7 +150,6 @@ def load(
     chosen = chosen.or_else(source.defaults)
     regression = bool(source.heading and source.heading.regression) or chosen.regression
     names: list[str] | None
-    targets: dict[str, Any]
     if legend := _legend(name, source, chosen, trained, workers):
         # Until the images' size is known. The split has no one class of a sample to go by.
         targets = {part: np.zeros(len(each.labels), int) for part, each in source.parts.items()}
@@ -170,7 +169,8 @@ def load(
         samples, lengths = plan.rows(content.inputs, workers, f"the {part} part of {name}")
         prepared[part] = samples.cached() if isinstance(samples, DecodedRows) else samples, lengths
         if legend:
-            targets[part] = MaskRows(content.labels, legend.labels, plan.shape[1:]).cached()
+            maps: Any = MaskRows(content.labels, legend.labels, plan.shape[1:]).cached()
+            targets[part] = maps
     if not trained:
         plan = replace(plan, masks=legend.to_json() if legend else None)
         plan = fit_scale(plan, prepared["train"][0], selection["train"][1], chosen.standardize)

@@ -191,7 +191,8 @@ def _reading(name: str, masks: Sequence[Mask], options: Options) -> Legend:
     }
     colour_of = dict(looks.keys())
     palette = [0] * 256
-    for position, colour in enumerate(max([list(mask.palette) for mask in masks], key=len)):
+    fullest = max(masks, key=lambda mask: len(mask.palette))
+    for position, colour in enumerate(fullest.palette):
         palette[position] = colour_of.get(position, colour)
     has_palette = any(mask.kind == "palette" for mask in masks)
     if options.mask_colors is False:
