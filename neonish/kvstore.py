@@ -20,7 +20,6 @@ import numpy as np
 from neonish import ops
 from neonish.core.context import context, find_backend, scoped
 from neonish.core.tensor import Tensor
-from neonish.core.workers import World, world
 from neonish.distributed.exchange import Gradient, sum_rows
 from neonish.distributed.replicas import copy_from_first_rank
 from neonish.errors import BackendUnavailable
@@ -30,8 +29,9 @@ from neonish.ops.indexing import as_indices, require_in_range
 from neonish.ops.operands import as_tensor
 from neonish.ops.sparse import RowSparse, merge_rows, no_rows, row_sparse, take_rows, write_rows
 from neonish.optimizers import Optimizer
+from neonish.optimizers.guarded_update import Update
 from neonish.optimizers.schedules import Progress
-from neonish.training.update import Update
+from neonish.workers import World, world
 
 __all__ = ["KVStore", "create"]
 

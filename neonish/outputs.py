@@ -11,8 +11,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from neonish.core.workers import world
 from neonish.data.files import files_under
+from neonish.workers import world
 
 PathLike = str | os.PathLike[str]
 #: What messages call a file or folder that is read, and its path if there is one.

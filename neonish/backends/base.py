@@ -29,8 +29,8 @@ from neonish.core.layout import PLAIN, Layout
 from neonish.core.op import OPS, count_flops
 from neonish.core.revision import Revised
 from neonish.core.tensor import Tensor
-from neonish.core.workers import world
 from neonish.errors import SlowPathWarning
+from neonish.workers import world
 
 if TYPE_CHECKING:
     from neonish.checking.eager import EagerAudit

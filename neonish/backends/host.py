@@ -90,6 +90,8 @@ def view(buffer: Buffer, value: Value, layout: Layout = PLAIN) -> np.ndarray:
     viewed = buffer.viewed
     if viewed is None or viewed[1] is not value or viewed[2] is not layout:
         array = np.asarray(_View(buffer, layout.stored_shape(value.shape), value.dtype))
+        if array.dtype != value.dtype:  # the array interface has no name for bfloat16
+            array = array.view(value.dtype)
         viewed = buffer.viewed = array, value, layout
     return viewed[0]
 

@@ -31,11 +31,11 @@ from neonish.callbacks.recording import (
     steps_done,
 )
 from neonish.callbacks.saving import SaveBestStateCallback, SerializeModelCallback
-from neonish.core.workers import world
 from neonish.distributed.shards import any_sharded
 from neonish.outputs import Input, claim_together, real
 from neonish.training.history import Epoch
 from neonish.training.loop import PROGRESS_SECONDS, Hooks
+from neonish.workers import world
 
 if TYPE_CHECKING:
     from neonish.models.model import Model

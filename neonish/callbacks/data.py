@@ -15,7 +15,7 @@ import h5py
 import numpy as np
 
 from neonish.callbacks.base import Callback, Frequency
-from neonish.formats.atomic import replacing
+from neonish.files.atomic import replacing
 
 
 def _whole(key: Any) -> Any:

@@ -18,8 +18,8 @@ from neonish.callbacks.base import Callback, Frequency
 from neonish.callbacks.files import CSV_LOG, EVENTS, RunFile
 from neonish.callbacks.recording import steps_done
 from neonish.extras import require_extra
-from neonish.formats.atomic import replacing
-from neonish.formats.spreadsheet import csv_line
+from neonish.files.atomic import replacing
+from neonish.files.spreadsheet import csv_line
 from neonish.log import logger
 
 if TYPE_CHECKING:

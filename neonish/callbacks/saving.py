@@ -15,12 +15,12 @@ import h5py
 from neonish.callbacks.base import Callback, Frequency
 from neonish.callbacks.evaluation import LossWatcher
 from neonish.callbacks.files import CHECKPOINT, RunFile, adopt, is_earlier_state, recorded_costs
-from neonish.core.workers import world
 from neonish.distributed.replicas import gather_carried_state
-from neonish.formats.atomic import replacing
+from neonish.files.atomic import replacing
 from neonish.formats.checkpoint import Checkpoint
 from neonish.formats.checkpoint.saving import plain_metadata
 from neonish.outputs import real
+from neonish.workers import world
 
 if TYPE_CHECKING:
     from neonish.models.model import Model

@@ -16,9 +16,10 @@ from neonish.checking.inspection import Snapshot
 from neonish.checking.referee import principal
 from neonish.compiler.function import Program
 from neonish.compiler.plan import Plan
+from neonish.core.dtypes import is_float
 from neonish.core.graph import Node
-from neonish.core.workers import world
 from neonish.errors import NumericalError, Step, describe_step
+from neonish.workers import world
 
 _OUTLIER = 1e6  # times the largest magnitude in a typical row
 _SAME_COST = 1e-3
@@ -154,7 +155,7 @@ def data_error(
 ) -> NumericalError | None:
     """For the first row that has a NaN, an infinity or an absurd value, in arrays named by role."""
     for role, array in batch:
-        if array.dtype.kind != "f" or not array.ndim or not array.size:
+        if not is_float(array.dtype) or not array.ndim or not array.size:
             continue
         sizes = np.abs(array).reshape(len(array), -1).max(1).astype(np.float64)
         finite = np.isfinite(sizes)
@@ -204,7 +205,7 @@ def model_error(what: str, node: Node | None, step: Step) -> NumericalError:
 
 def _examine_tamed(program: Program, arrays: Sequence[Any], step: int) -> Findings:
     """Examine the step with its state brought down to the size that new weights have."""
-    state = [tensor for tensor in program.plan.state if tensor.dtype.kind == "f" and tensor.size]
+    state = [tensor for tensor in program.plan.state if is_float(tensor.dtype) and tensor.size]
     before, rng = Snapshot(state), np.random.default_rng(0)
     try:
         for tensor in (tensor for tensor in state if tensor.ndim):

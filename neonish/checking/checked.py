@@ -21,11 +21,11 @@ from neonish.compiler.function import CompiledFunction, Leaves, Program
 from neonish.compiler.plan import Plan
 from neonish.core import replay, tree
 from neonish.core.context import attributed_to, context, scoped
+from neonish.core.dtypes import is_float
 from neonish.core.op import communicates
 from neonish.core.tensor import Tensor
 from neonish.core.trace import Trace, trace
 from neonish.errors import NumericalError, Phase
-from neonish.ops.operands import is_float
 from neonish.ops.sequences import without_padding
 
 if TYPE_CHECKING:

@@ -28,10 +28,10 @@ from neonish.compiler.function import Program
 from neonish.compiler.fuse_horizontally import part_making
 from neonish.compiler.plan import Launcher
 from neonish.compiler.simplify import drop_dead_nodes, merge_repeats
+from neonish.core.dtypes import is_float
 from neonish.core.graph import Node, Value
 from neonish.core.op import communicates
 from neonish.errors import Step
-from neonish.ops.operands import is_float
 
 
 @dataclass

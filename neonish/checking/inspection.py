@@ -16,12 +16,12 @@ from neonish.compiler.kernel import Call
 from neonish.compiler.plan import Launcher
 from neonish.compiler.plan_arena import ALIGNMENT_BYTES
 from neonish.core.buffer import Buffer
+from neonish.core.dtypes import is_float
 from neonish.core.graph import Value
 from neonish.core.layout import round_up
 from neonish.core.op import communicates
 from neonish.core.tensor import Tensor
 from neonish.errors import Step
-from neonish.ops.operands import is_float
 
 if TYPE_CHECKING:
     from neonish.backends.base import Backend

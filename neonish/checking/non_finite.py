@@ -12,12 +12,12 @@ from neonish.checking.inspection import Inspection
 from neonish.compiler.fuse_horizontally import part_making
 from neonish.compiler.plan import Plan
 from neonish.core.buffer import Buffer
+from neonish.core.dtypes import is_float
 from neonish.core.graph import Node, Value
 from neonish.core.layout import PLAIN, Layout
 from neonish.core.op import communicates
 from neonish.core.tensor import Tensor
 from neonish.errors import NumericalError, Step, describe_step
-from neonish.ops.operands import is_float
 
 if TYPE_CHECKING:
     from neonish.backends.base import Backend

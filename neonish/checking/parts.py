@@ -19,6 +19,7 @@ import numpy as np
 
 from neonish.backends import reference
 from neonish.checking.regions import Reader, Region, flat_index, shape_of, shifted, size_of, whole
+from neonish.core.dtypes import is_float
 from neonish.core.graph import Node, Value
 from neonish.core.layout import Shape, ceil_div
 from neonish.core.op import OPS
@@ -376,7 +377,7 @@ def _gradient_at(node: Node, rows: range, boundary: int, launch: Launch, dtype: 
             region = rows, range(*sorted(ends))
             part = _recurrence(Request(node, node.output, region, None, launch))
             inputs = [
-                array.astype(dtype) if array.dtype.kind == "f" else array
+                array.astype(dtype) if is_float(array.dtype) else array
                 for array in map(launch.read, node.inputs, part.needs)
             ]
             for i, derive in part.derived.items():

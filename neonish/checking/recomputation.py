@@ -13,10 +13,10 @@ from neonish.checking.parts import Launch, Part, Request, part_for
 from neonish.checking.regions import Region, blocks_of, crop, shrink, size_of
 from neonish.checking.rounding import Application, Arithmetic, Array, Error, Slack
 from neonish.compiler.rows import Rows
+from neonish.core.dtypes import is_float
 from neonish.core.graph import Node, Value
 from neonish.core.layout import Shape
 from neonish.core.op import count_flops
-from neonish.ops.operands import is_float
 
 #: Elements that are recomputed at a time. Their slack takes several arrays of that size.
 BLOCK_ELEMENTS = 2**18

@@ -24,10 +24,10 @@ from neonish.checking.recomputation import Stage
 from neonish.checking.regions import Reader, Region, blocks_of, crop, shape_of, shrink, whole
 from neonish.checking.rounding import REACH, UNIT, Arithmetic, Array, Slack
 from neonish.compiler.fuse_horizontally import part_making
+from neonish.core.dtypes import is_float
 from neonish.core.graph import Node, Value
 from neonish.core.layout import Shape
 from neonish.core.op import OPS, count_flops
-from neonish.ops.operands import is_float
 
 #: The relative L2 error that any sum may have. Only cancellation raises a bound above this.
 RELATIVE_BOUND = 1e-5

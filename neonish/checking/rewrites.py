@@ -16,9 +16,9 @@ import numpy as np
 from neonish.backends import reference
 from neonish.checking.referee import Mismatch, compare
 from neonish.checking.rounding import adds_up
+from neonish.core.dtypes import is_float
 from neonish.core.graph import Graph, Node, Value
 from neonish.core.op import communicates
-from neonish.ops.operands import is_float
 
 Arrays = Mapping[Value, np.ndarray]
 
@@ -130,7 +130,7 @@ class Translation:
 
 
 def _largest(x: np.ndarray) -> float:
-    return float(np.abs(x).max(initial=1, where=np.isfinite(x))) if x.dtype.kind == "f" else 1
+    return float(np.abs(x).max(initial=1, where=np.isfinite(x))) if is_float(x.dtype) else 1
 
 
 def _difference(got: np.ndarray, expected: np.ndarray, largest_term: float) -> Mismatch | None:

@@ -20,10 +20,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from neonish.backends.reference.kernels import attention
+from neonish.core.dtypes import is_float
 from neonish.core.graph import Node, Value
 from neonish.core.op import OPS, count_flops
 from neonish.ops.attention import ATTENTION, ATTENTION_GRAD
-from neonish.ops.operands import is_float
 
 Array = np.ndarray
 Slack = Array | None
@@ -153,7 +153,7 @@ def errors_of(
     name, precision = op.node.op, arithmetic.precision
     errors = [Error()] * len(outputs)
     independent: list[Sequence[Slack]] = []
-    if OPS[name].rounding in ("exact", "rounded") or all(y.dtype.kind != "f" for y in outputs):
+    if OPS[name].rounding in ("exact", "rounded") or all(not is_float(y.dtype) for y in outputs):
         pass
     elif name in (ATTENTION, ATTENTION_GRAD):
         independent.append(_rounding_of_attention(op, precision))
@@ -166,7 +166,7 @@ def errors_of(
         inherited = _perturbed(op.inputs, inherited, max(4 * UNIT, _OPERAND_UNITS[precision]))
         independent.append(_error_of_float32_reference(op, outputs, _TRUNCATED.get(precision, 0)))
         independent.append(
-            [np.full(y.shape, _flushed_terms(op, y) * (y.dtype.kind == "f")) for y in outputs]
+            [np.full(y.shape, _flushed_terms(op, y) * (is_float(y.dtype))) for y in outputs]
         )
         if name == "layer_norm_grad":
             independent.append([_cancelled_in_layer_norm(*op.inputs, **op.attrs), None, None])
@@ -202,7 +202,7 @@ def joined(slacks: Iterable[Slack]) -> Slack:
 def _perturbed(inputs: Sequence[Array], slacks: Sequence[Slack], unit: float) -> list[Slack]:
     return [
         joined([slack, unit * np.abs(np.nan_to_num(x, posinf=0, neginf=0))])
-        if x.dtype.kind == "f"
+        if is_float(x.dtype)
         else slack
         for x, slack in zip(inputs, slacks, strict=True)
     ]
@@ -222,7 +222,7 @@ def _rounding_of_terms(op: Application, outputs: Sequence[Array]) -> list[Array]
         sizes = _TERM_SIZES[name](op.inputs, outputs, **op.attrs)
     else:
         sizes = op.compute(
-            x if x.dtype.kind != "f" else -np.abs(x) if i in OPS[name].subtracts else np.abs(x)
+            x if not is_float(x.dtype) else -np.abs(x) if i in OPS[name].subtracts else np.abs(x)
             for i, x in enumerate(op.inputs)
         )
     unit = (2 if OPS[name].flops else 4) * UNIT
@@ -337,7 +337,7 @@ def _by_extremes(op: Application, outputs: Sequence[Array], slacks: Sequence[Sla
     for i, (x, slack) in enumerate(zip(op.inputs, slacks, strict=True)):
         if slack is None:
             continue
-        if x.dtype.kind == "f":
+        if is_float(x.dtype):
             extremes = [x + REACH * slack, x - REACH * slack]
             if (is_flushed := (np.abs(x) <= np.minimum(slack, _FLUSHED)) & (x != 0)).any():
                 extremes.append(np.where(is_flushed, 0, x))
@@ -349,9 +349,9 @@ def _by_extremes(op: Application, outputs: Sequence[Array], slacks: Sequence[Sla
         for extreme in extremes:
             (moved,) = op.compute([*op.inputs[:i], extreme, *op.inputs[i + 1 :]])
             move = np.maximum(move, np.abs(np.subtract(moved, y, dtype=np.float64)))
-        if op.node.op in ("equal", "not_equal") and x.dtype.kind == "f":
+        if op.node.op in ("equal", "not_equal") and is_float(x.dtype):
             move = move + ((np.abs(op.inputs[0] - op.inputs[1]) <= REACH * slack) & (slack > 0))
-        jumps = x.dtype.kind != "f" or y.dtype.kind != "f" or i in OPS[op.node.op].jumps
+        jumps = not is_float(x.dtype) or not is_float(y.dtype) or i in OPS[op.node.op].jumps
         if jumps and OPS[op.node.op].elementwise:
             move = move + 0 * slack  # what is unknown stays so
         moves.append(move if jumps else move / REACH)
@@ -365,7 +365,7 @@ def _by_trials(op: Application, outputs: Sequence[Array], slacks: Sequence[Slack
     for _ in range(_TRIALS):
         moved = op.compute(
             x
-            if slack is None or x.dtype.kind != "f"
+            if slack is None or not is_float(x.dtype)
             else x + slack * rng.standard_normal(x.shape, np.float32)
             for x, slack in zip(op.inputs, slacks, strict=True)
         )
@@ -378,10 +378,10 @@ def _error_of_float32_reference(
     op: Application, outputs: Sequence[Array], truncated: float
 ) -> list[Slack]:
     rounded = op.compute(
-        (x * (1 - truncated)).astype(np.float32) if x.dtype.kind == "f" else x for x in op.inputs
+        (x * (1 - truncated)).astype(np.float32) if is_float(x.dtype) else x for x in op.inputs
     )
     return [
-        slack_from_float32(low, y) if y.dtype.kind == "f" else None
+        slack_from_float32(low, y) if is_float(y.dtype) else None
         for low, y in zip(rounded, outputs, strict=True)
     ]
 
@@ -389,4 +389,4 @@ def _error_of_float32_reference(
 def _evened(squares: Array, y: Array) -> Array:
     """A few trials can miss an element's error by luck, so each also gets the tensor's mean."""
     known = squares[np.isfinite(squares)]
-    return np.sqrt((squares + known.mean()) / 2 if known.size and y.dtype.kind == "f" else squares)
+    return np.sqrt((squares + known.mean()) / 2 if known.size and is_float(y.dtype) else squares)

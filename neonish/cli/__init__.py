@@ -19,9 +19,9 @@ from types import ModuleType
 from typing import Any, NoReturn
 
 import neonish
-from neonish.core.workers import WorkerError
 from neonish.errors import BackendUnavailable, NumericalError
 from neonish.terminal import PrintableStream
+from neonish.workers import WorkerError
 
 __all__ = ["main"]
 

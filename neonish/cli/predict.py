@@ -22,8 +22,8 @@ from typing import Any
 import numpy as np
 
 from neonish.cli import data_options, options
-from neonish.formats.atomic import replacing
-from neonish.formats.spreadsheet import csv_line
+from neonish.files.atomic import replacing
+from neonish.files.spreadsheet import csv_line
 from neonish.models import Model, Prediction
 from neonish.models.prediction import Predictor
 from neonish.models.segmentation import mask_outputs

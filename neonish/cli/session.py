@@ -12,7 +12,6 @@ from neonish.backends import Backend
 from neonish.cli import data_options, model_source, options, remembered, run_files
 from neonish.cli.characters import load_characters
 from neonish.cli.remembered import RECIPE_FLAGS
-from neonish.core.workers import world
 from neonish.data import LoadedData, as_iterator, load
 from neonish.distributed import sync_batch_norm
 from neonish.formats.checkpoint import stored_graph
@@ -22,6 +21,7 @@ from neonish.models.recipes import Recipe
 from neonish.models.workloads import WORKLOADS, find_workload
 from neonish.optimizers import Optimizer
 from neonish.training.position import identify, is_other_data
+from neonish.workers import world
 
 
 @dataclass

@@ -30,7 +30,6 @@ from neonish.callbacks import files
 from neonish.cli import data_options, model_source, options, run_files
 from neonish.cli.results import evaluate
 from neonish.cli.session import Session, prepare
-from neonish.core.workers import world
 from neonish.distributed import launch
 from neonish.models import Model
 from neonish.models.recipes import OPTIMIZERS, SCHEDULES
@@ -38,6 +37,7 @@ from neonish.models.workloads import WORKLOADS
 from neonish.outputs import claim_together
 from neonish.training.position import identify
 from neonish.transforms import MeanIoU, Misclassification
+from neonish.workers import world
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

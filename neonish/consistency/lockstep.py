@@ -19,7 +19,6 @@ from neonish.consistency.report import Report, StepCosts
 from neonish.core import tree
 from neonish.core.optimizer_state import state_of
 from neonish.core.tensor import Tensor
-from neonish.core.workers import alone
 from neonish.data import DataIterator, as_iterator
 from neonish.data.iterator import Batch
 from neonish.layers import GeneralizedCost, Layer
@@ -27,6 +26,7 @@ from neonish.layers.base import streaming
 from neonish.layers.random_streams import streams_given_back
 from neonish.optimizers import GradientDescentMomentum, Optimizer
 from neonish.optimizers.schedules import Progress
+from neonish.workers import alone
 
 _HOLDERS_OF_PLANS = ("neonish.compiler.", "neonish.imperative.", "neonish.training.")
 _BAR = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}<{remaining}"

@@ -28,11 +28,12 @@ from neonish.checking.rounding import Arithmetic
 from neonish.compiler.kernel import Kernel, Operands
 from neonish.compiler.plan import Launcher
 from neonish.consistency.report import Report
+from neonish.core.dtypes import as_dtype, storable
 from neonish.core.graph import Node, Origin, Value
 from neonish.core.layout import Layout
 from neonish.core.op import OPS
 from neonish.errors import BackendUnavailable, Step
-from neonish.formats.atomic import replacing
+from neonish.files.atomic import replacing
 from neonish.formats.graph import decode_attribute, encode_attribute
 
 __all__ = ["replay", "save_reproducer"]
@@ -82,10 +83,8 @@ def save_reproducer(fault: Fault, path: Path) -> None:
     with replacing(path) as temporary, h5py.File(temporary, "w") as file:
         file.attrs[ATTRIBUTE] = json.dumps(description)
         for group, arrays in (("inputs", inputs), ("outputs", outputs)):
-            for i, array in enumerate(arrays):  # HDF5 has no bfloat16, and float32 holds it exactly
-                file[f"{group}/{i}"] = (
-                    array.astype(np.float32) if array.dtype.kind == "V" else array
-                )
+            for i, array in enumerate(arrays):
+                file[f"{group}/{i}"] = storable(array)
 
 
 def is_reproducer(path: Path) -> bool:
@@ -177,7 +176,7 @@ def _read(path: Path) -> _Case:
                     f"its version is {told['version']!r}, and this one reads 1 to {VERSION}"
                 )
             values = [
-                Value(decode_attribute(shape), np.dtype(dtype)) for shape, dtype in told["values"]
+                Value(decode_attribute(shape), as_dtype(dtype)) for shape, dtype in told["values"]
             ]
             node = _node(told["node"], values)
             arrays = {

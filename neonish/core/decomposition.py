@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from neonish.core.context import context, scoped
+from neonish.core.dtypes import is_float
 from neonish.core.graph import Graph, Node, Origin, Value
 from neonish.core.op import OPS, Op
 from neonish.core.tensor import Tensor
@@ -37,7 +38,7 @@ class _Recorder:
         context.backends.pop()
 
     def dtype_for(self, dtype: np.dtype) -> np.dtype:
-        return self.dtype if dtype.kind == "f" else dtype
+        return self.dtype if is_float(dtype) else dtype
 
     def value_of(self, tensor: Tensor) -> Value:
         return tensor.value
@@ -58,7 +59,7 @@ def _recorded(
     function: Callable[..., Results], inputs: Sequence[Value], origin: Origin
 ) -> tuple[Graph, list[bool]]:
     """The graph of `function`, and which of its results are there, rather than None."""
-    floats = (value.dtype for value in inputs if value.dtype.kind not in "biu")
+    floats = (value.dtype for value in inputs if is_float(value.dtype))
     recorder = _Recorder(next(floats, np.dtype(np.float32)))
     with recorder, scoped(trace=recorder, recording=False, origin=origin):
         results = function(*(Tensor(recorder.backend, value) for value in inputs))

@@ -9,6 +9,7 @@ import numpy as np
 
 from neonish.core.buffer import Buffer
 from neonish.core.context import context
+from neonish.core.dtypes import is_bfloat16
 from neonish.core.layout import Shape
 
 if TYPE_CHECKING:
@@ -100,7 +101,7 @@ def export(
 
     # NumPy makes the capsule, for the sake of its deleter, and never looks at the data. What it
     # cannot say is put right afterwards.
-    is_bfloat = tensor.dtype.name == "bfloat16"
+    is_bfloat = is_bfloat16(tensor.dtype)
     loan = _Loan(tensor.buffer, tensor.shape, "<u2" if is_bfloat else tensor.dtype.str)
     capsule = np.asarray(loan).__dlpack__(**options)
     described = contents(capsule)

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from neonish.core.context import context
-from neonish.core.workers import world
+from neonish.workers import world
 
 T = TypeVar("T")
 

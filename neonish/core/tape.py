@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from neonish.core.context import context, scoped
 from neonish.core.decomposition import run_fused
+from neonish.core.dtypes import is_float
 from neonish.core.graph import Origin
 from neonish.core.op import Op, Saved, tape_only
 from neonish.core.tensor import Tensor
@@ -58,7 +59,7 @@ class Record:
 
     def _adopt(self, outputs: Sequence[Tensor]) -> None:
         for position, output in enumerate(outputs):
-            if output.dtype.kind not in "biu":
+            if is_float(output.dtype):
                 output.source = self, position
 
     def _current_versions(self) -> list[int]:

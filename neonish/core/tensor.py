@@ -12,6 +12,7 @@ import numpy as np
 import neonish  # operators are ops, and ops are built on tensors: they are looked up when called
 from neonish.core import dlpack
 from neonish.core.context import context, current_backend
+from neonish.core.dtypes import is_float
 from neonish.core.layout import PLAIN, Layout, Shape
 from neonish.core.remembered import Remembered
 from neonish.core.revision import Revised
@@ -288,7 +289,7 @@ class Tensor(Revised):
         """Have `backward` overwrite `grad`, or with "add" add to it."""
         if mode not in ("write", "add"):
             raise ValueError(f"attach_grad: the mode is 'write' or 'add', not {mode!r}")
-        if self.dtype.kind in "biu":
+        if not is_float(self.dtype):
             raise TypeError(f"attach_grad: a tensor of {self.dtype} has no gradient")
         self.grad_mode, self.source, self._grad = mode, None, None
         self.revise()

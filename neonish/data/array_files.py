@@ -21,7 +21,7 @@ from neonish.data import limits
 from neonish.data.files import open_bytes, plain_name, read_up_to, reading, some
 from neonish.data.rows import Rows
 from neonish.data.source import PARTS, Part, Source, only, part_named, without_part
-from neonish.formats.hdf5 import NotInFile, find_within
+from neonish.files.hdf5 import NotInFile, find_within
 
 HDF5_SUFFIXES = (".h5", ".hdf5", ".hdf")
 HDF5_DAMAGE = (KeyError, RuntimeError, TypeError, OverflowError)  # h5py's, beside OSError

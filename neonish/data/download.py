@@ -14,7 +14,7 @@ from typing import IO, Any
 from tqdm import tqdm
 
 from neonish.backends.codegen.cache import user_cache
-from neonish.formats.atomic import replacing
+from neonish.files.atomic import replacing
 from neonish.log import logger
 
 TIMEOUT_S = 30

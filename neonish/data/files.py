@@ -22,8 +22,8 @@ from typing import IO
 import webencodings
 
 from neonish.data import limits
-from neonish.formats import compressed
-from neonish.formats.compressed import COMPRESSIONS
+from neonish.files import compressed
+from neonish.files.compressed import COMPRESSIONS
 from neonish.terminal import printable
 
 _CLUTTER = re.compile(

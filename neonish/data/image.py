@@ -17,7 +17,7 @@ from neonish.data.files import reading
 from neonish.data.iterator import DataIterator, check_whole
 from neonish.data.options import Options
 from neonish.data.source import Source
-from neonish.formats import pickles
+from neonish.files import pickles
 
 __all__ = ["CIFAR10", "MNIST"]
 

@@ -14,9 +14,9 @@ from neonish.core import tree
 from neonish.core.sequences import Sequences
 from neonish.core.tensor import Tensor
 from neonish.core.weighted import Weighted, unweighted
-from neonish.core.workers import world
 from neonish.data.arrays import ArrayIterator
 from neonish.data.iterator import Batch, DataIterator, Shard
+from neonish.workers import world
 
 
 def as_iterator(

@@ -27,7 +27,7 @@ from neonish.data.rows import RowIterator, Rows
 from neonish.data.source import Source
 from neonish.data.splitting import copies_of_training, group_checksums
 from neonish.data.workers import default_workers, in_order
-from neonish.formats.atomic import replacing
+from neonish.files.atomic import replacing
 
 ENCODINGS = ("original", "raw", "png", "jpeg")
 JPEG_QUALITY = 95

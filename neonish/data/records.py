@@ -21,7 +21,7 @@ from neonish.data.options import Options
 from neonish.data.pictures import Pictures
 from neonish.data.source import PARTS, Part, Source
 from neonish.data.transform import STANDARDIZATIONS
-from neonish.formats.damage import reported_as
+from neonish.files.damage import reported_as
 
 FORMAT, VERSION = "neonish-records", 1
 CHUNK_BYTES = 1 << 20

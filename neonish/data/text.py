@@ -18,7 +18,7 @@ from neonish.data.download import Published
 from neonish.data.files import read_text, some
 from neonish.data.iterator import Batch, DataIterator, check_whole
 from neonish.data.text_preprocessing import pad_data
-from neonish.formats.atomic import replacing
+from neonish.files.atomic import replacing
 from neonish.log import logger
 
 __all__ = ["IMDB", "PTB", "Shakespeare", "Text"]

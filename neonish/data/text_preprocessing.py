@@ -15,7 +15,7 @@ from neonish.aliases import neon_names
 from neonish.core.context import find_backend
 from neonish.data import limits
 from neonish.data.files import open_bytes, reading
-from neonish.formats import pickles
+from neonish.files import pickles
 
 __all__ = ["clean_string", "get_google_word2vec_W", "get_paddedXY", "pad_data", "pad_sentences"]
 

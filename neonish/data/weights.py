@@ -10,9 +10,9 @@ import numpy as np
 
 from neonish.core.sequences import Sequences
 from neonish.core.weighted import unweighted
-from neonish.core.workers import world
 from neonish.data.iterator import Batch, DataIterator, Shard
 from neonish.data.rows import RowIterator, checked_weights
+from neonish.workers import world
 
 
 def with_weights(data: DataIterator, sample_weight: Any = None) -> DataIterator:

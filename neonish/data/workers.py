@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from neonish.core.cpus import allowed_cpus
+from neonish.workers.cpus import allowed_cpus
 
 T = TypeVar("T")
 

@@ -1,11 +1,11 @@
 """Data-parallel training. Under `mpiexec`, `fit`, `eval` and `Trainer` use every rank."""
 
-from neonish.core.workers import WorkerError, World, alone, world
 from neonish.distributed.batches import shard
 from neonish.distributed.launch import launch
 from neonish.distributed.norm import sync_batch_norm
 from neonish.distributed.replicas import check_replicas
 from neonish.distributed.shards import whole
+from neonish.workers import WorkerError, World, alone, world
 
 __all__ = [
     "WorkerError",

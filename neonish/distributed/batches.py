@@ -16,9 +16,9 @@ from neonish.core import replay, tree
 from neonish.core.context import context
 from neonish.core.tensor import Tensor
 from neonish.core.trace import IndexCheck, Trace
-from neonish.core.workers import world
 from neonish.data.iterator import Batch, Shard, shard_rows
 from neonish.ops.operands import backend_of
+from neonish.workers import world
 
 if TYPE_CHECKING:
     from neonish.layers import Layer

@@ -13,9 +13,9 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from neonish.core.cpus import allowed_cpus
-from neonish.core.workers import MEMBER_VARIABLE
 from neonish.distributed import die_with_parent
+from neonish.workers import MEMBER_VARIABLE
+from neonish.workers.cpus import allowed_cpus
 
 #: Open MPI 4 and 5 would bind each of two ranks to a single core, and leave the others idle.
 _UNBOUND = {

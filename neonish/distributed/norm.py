@@ -10,10 +10,10 @@ from neonish.core.context import scoped
 from neonish.core.dispatch import apply, apply_many
 from neonish.core.op import Gradient, Saved
 from neonish.core.tensor import Tensor
-from neonish.core.workers import world
 from neonish.distributed.batches import counted, is_idle
 from neonish.ops.collective import all_gather, all_reduce
 from neonish.ops.custom import record_call
+from neonish.workers import world
 
 if TYPE_CHECKING:
     from neonish.layers import Layer

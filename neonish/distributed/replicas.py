@@ -13,11 +13,11 @@ import numpy as np
 from neonish.core import tree
 from neonish.core.optimizer_state import ByTensor, state_of
 from neonish.core.tensor import Tensor
-from neonish.core.workers import WorkerError, team, world
 from neonish.data.digest import digest
 from neonish.data.iterator import Batch, DataIterator, Shard
 from neonish.data.rows import RowIterator
 from neonish.distributed.shards import with_state
+from neonish.workers import WorkerError, team, world
 
 if TYPE_CHECKING:
     from neonish.layers import Layer

@@ -12,11 +12,11 @@ from neonish import ops
 from neonish.core.context import attributed_to
 from neonish.core.graph import Value
 from neonish.core.tensor import Tensor
-from neonish.core.workers import world
 from neonish.distributed.exchange import Gradient, buckets, padded, sum_over_ranks
 from neonish.distributed.shards import block_shape, own_rows
 from neonish.ops.collective import all_gather, all_reduce, reduce_scatter
 from neonish.ops.sparse import Rows, RowSparse, StandIn, take_rows, write_rows
+from neonish.workers import world
 
 Update = Callable[[Mapping[Tensor, Gradient]], None]
 

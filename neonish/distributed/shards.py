@@ -16,9 +16,9 @@ from neonish.core.context import scoped
 from neonish.core.layout import Shape, ceil_div
 from neonish.core.optimizer_state import state_of
 from neonish.core.tensor import Tensor
-from neonish.core.workers import team, world
 from neonish.ops.collective import all_reduce
 from neonish.ops.sparse import RowSparse, stored_values
+from neonish.workers import team, world
 
 
 def block_shape(shape: Shape) -> Shape:

@@ -12,12 +12,12 @@ from neonish.core import replay
 from neonish.core.context import scoped
 from neonish.core.layout import Shape
 from neonish.core.tensor import Tensor
-from neonish.core.workers import world
 from neonish.distributed.exchange import gather_ids
 from neonish.distributed.shards import block_shape, own_rows
 from neonish.ops.collective import reduce_scatter
 from neonish.ops.indexing import as_indices, require_in_range
 from neonish.ops.sparse import record_lookup, sparse_embedding, take_rows
+from neonish.workers import world
 
 if TYPE_CHECKING:
     from neonish.backends.base import Backend

@@ -17,16 +17,16 @@ import numpy as np
 from neonish.core import tree
 from neonish.core.context import context, scoped
 from neonish.core.dispatch import apply_many
+from neonish.core.dtypes import INT32, INT64, is_float
 from neonish.core.graph import Origin, Value
 from neonish.core.layout import Shape
 from neonish.core.op import OPS
 from neonish.core.tensor import Tensor
-from neonish.formats.damage import reported_as
+from neonish.files.damage import reported_as
 from neonish.layers.base import Layer
 from neonish.layers.embedding import whole_ids
 from neonish.ops.elementwise import full
 from neonish.ops.indexing import require_in_range
-from neonish.ops.operands import INT32, INT64, is_float
 from neonish.ops.random import draw
 
 VERSION = 1

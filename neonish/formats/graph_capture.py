@@ -20,13 +20,13 @@ from neonish.compiler.simplify import drop_dead_nodes
 from neonish.core import tree
 from neonish.core.context import stateless
 from neonish.core.decomposition import expand_composites
+from neonish.core.dtypes import INT32, INT64, is_float
 from neonish.core.graph import Node, Value
 from neonish.core.sequences import Sequences
 from neonish.core.tensor import Tensor
 from neonish.core.trace import Traced, trace
 from neonish.formats.graph import ARANGE, PerBatch, PortableGraph, Step
 from neonish.layers.recurrent import Recurrent, recurrent_states
-from neonish.ops.operands import INT32, INT64, is_float
 
 if TYPE_CHECKING:
     from neonish.models.model import Model

@@ -18,9 +18,9 @@ from typing import Any
 import neonish
 from neonish import initializers, layers, transforms
 from neonish.aliases import unsupported
-from neonish.formats import pickles
-from neonish.formats.compressed import open_bytes
-from neonish.formats.damage import most_values
+from neonish.files import pickles
+from neonish.files.compressed import open_bytes
+from neonish.files.damage import most_values
 from neonish.layers import Dropout, Layer, LookupTable, Pooling, Sequential, neon_weights
 from neonish.layers.initial_values import parameters_within
 

@@ -18,9 +18,10 @@ from typing import Any, BinaryIO
 import h5py
 import numpy as np
 
+from neonish.core.dtypes import is_numeric, storable
 from neonish.core.tensor import Tensor
-from neonish.formats.atomic import replacing
-from neonish.formats.hdf5 import NotInFile, find_within
+from neonish.files.atomic import replacing
+from neonish.files.hdf5 import NotInFile, find_within
 
 VERSION = 2
 SEAL_BYTES = 512
@@ -87,8 +88,8 @@ class _Output(io.FileIO):
 
 def _on_the_host(array: Any) -> np.ndarray:
     if isinstance(array, Tensor):
-        return array.backend.borrow(array.buffer, array.value, array.layout)
-    return np.asarray(array)
+        array = array.backend.borrow(array.buffer, array.value, array.layout)
+    return storable(np.asarray(array))
 
 
 def seal_for(body: bytes) -> bytes:
@@ -198,6 +199,6 @@ def _dataset(file: h5py.File, name: str, most_bytes: int) -> h5py.Dataset:
         item = find_within(file, name)
     except NotInFile as error:
         raise ValueError(f"the array {name} {error}") from None
-    if item.chunks or item.dtype.kind not in "biuf" or item.nbytes > most_bytes:
+    if item.chunks or not is_numeric(item.dtype) or item.nbytes > most_bytes:
         raise ValueError(f"{name} is not a plain array of numbers within the file")
     return item

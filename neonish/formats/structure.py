@@ -19,6 +19,7 @@ import numpy as np
 
 from neonish import initializers, layers, ops, optimizers, transforms
 from neonish.core.configurable import Configurable
+from neonish.core.dtypes import is_numeric
 from neonish.core.tensor import Tensor
 from neonish.initializers import Constant, Initializer
 from neonish.layers import Layer, Sequential
@@ -69,7 +70,7 @@ class Encoder:
             return {"tuple": self.encode(list(item))}
         if isinstance(item, Mapping):
             return {"dict": [self.encode(list(pair)) for pair in item.items()]}
-        if isinstance(item, (np.ndarray, Tensor)) and item.dtype.kind in "biuf":
+        if isinstance(item, (np.ndarray, Tensor)) and is_numeric(item.dtype):
             name = f"arguments/{len(self.arrays)}"
             self.arrays[name] = item
             return {"array": name}

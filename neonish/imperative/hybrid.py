@@ -18,9 +18,9 @@ from neonish.core.annotations import pack, unpack
 from neonish.core.context import context, current_backend, scoped
 from neonish.core.tensor import Tensor
 from neonish.core.trace import trace
-from neonish.core.workers import world
 from neonish.errors import NumericalError
 from neonish.imperative.two_part import BackwardPart, PausedCalls, TwoPartProgram, trace_backward
+from neonish.workers import world
 
 if TYPE_CHECKING:
     from neonish.backends.base import Backend

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from neonish.core.configurable import Configurable
+from neonish.core.dtypes import is_float
 from neonish.core.layout import Shape
 from neonish.core.tensor import Tensor
 
@@ -91,7 +92,7 @@ class Constant(Initializer):
     def _matrix(self, shape: Matrix) -> np.ndarray:
         """A view of the values, where that is possible."""
         values = np.asarray(self.val)
-        values = values if values.dtype.kind == "f" else values.astype(np.float64)
+        values = values if is_float(values.dtype) else values.astype(np.float64)
         if values.size == 1:
             return np.broadcast_to(values.item(), shape)
         if values.size != math.prod(shape) or (

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from neonish import ops
+from neonish.core.dtypes import INT32, is_float
 from neonish.core.layout import Shape
 from neonish.core.tensor import Tensor
 from neonish.distributed import tables
@@ -15,7 +16,6 @@ from neonish.initializers import Uniform
 from neonish.layers.base import Layer
 from neonish.layers.initial_values import write_blocks
 from neonish.ops.indexing import require_all
-from neonish.ops.operands import INT32, is_float
 
 
 class LookupTable(Layer):

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 
 from neonish.core.configurable import Configurable
+from neonish.core.dtypes import is_float
 from neonish.core.optimizer_state import STATE_NAMES, Record, State, offer, state_of
 from neonish.core.tensor import Tensor
 
@@ -45,7 +46,7 @@ def _weights(layer: Layer) -> dict[str, Tensor]:
     return {
         name: tensor
         for name, tensor in layer.tensors().items()
-        if tensor.dtype.kind == "f" and name not in layer.per_row_state | layer.run_state
+        if is_float(tensor.dtype) and name not in layer.per_row_state | layer.run_state
     }
 
 
@@ -83,7 +84,7 @@ def entry_of(layer: Layer, keep_states: bool) -> dict[str, Any]:
     if keep_states and kept:
         first = next(iter(kept.values()))
         shared = [name for name in first if all(name in state for state in kept.values())]
-        names = [name for name in shared if first[name].dtype.kind == "f"]
+        names = [name for name in shared if is_float(first[name].dtype)]
         matrices = [
             layer.neon_matrices({k: s[name].get() for k, s in kept.items()}) for name in names
         ]

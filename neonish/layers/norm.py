@@ -9,12 +9,12 @@ from neonish.core.context import context, scoped
 from neonish.core.dispatch import apply, apply_many
 from neonish.core.layout import Shape
 from neonish.core.tensor import Tensor
-from neonish.core.workers import world
 from neonish.distributed import norm as across_ranks
 from neonish.distributed.batches import counted, is_idle
 from neonish.layers.base import Layer
 from neonish.ops.operands import floats
 from neonish.ops.sequences import without_padding
+from neonish.workers import world
 
 
 def channel_count(in_shape: Shape) -> int:

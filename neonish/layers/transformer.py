@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from neonish import autograd, ops
+from neonish.core.dtypes import BOOL, is_float
 from neonish.core.layout import Shape
 from neonish.core.tensor import Tensor
 from neonish.initializers import Gaussian
@@ -19,7 +20,7 @@ from neonish.layers.embedding import whole_ids
 from neonish.layers.norm import channel_count
 from neonish.layers.random_streams import new_random_state
 from neonish.ops.attention import additive_mask, attend
-from neonish.ops.operands import BOOL, Operand, as_tensor, is_float
+from neonish.ops.operands import Operand, as_tensor
 from neonish.ops.random import drop
 from neonish.ops.sequences import real_steps
 from neonish.transforms.gelu import GELU

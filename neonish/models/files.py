@@ -7,9 +7,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from neonish.files.damage import reported_as
 from neonish.formats import neon_pickle, sealed
 from neonish.formats.checkpoint import Checkpoint
-from neonish.formats.damage import reported_as
 from neonish.layers import Layer
 from neonish.layers.recurrent import note_carrying_by_default
 from neonish.training.history import Journal

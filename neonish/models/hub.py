@@ -17,7 +17,7 @@ import numpy as np
 
 from neonish.core.layout import Shape
 from neonish.extras import require_extra
-from neonish.formats.safetensors import read_safetensors
+from neonish.files.safetensors import read_safetensors
 from neonish.initializers import Constant, Gaussian
 from neonish.layers import Activation, Affine, Dropout
 from neonish.layers.transformer import GPT

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from neonish.checking.environment import Environment
+from neonish.core.dtypes import is_integer
 from neonish.errors import NumericalError
 from neonish.layers.transformer import GPT
 from neonish.models.model import Model
@@ -32,7 +33,7 @@ def generate(
     if gpt is None or not gpt.is_built:
         raise ValueError("generate: the model has no GPT layer with weights")
     given = np.asarray(list(prompt))
-    if given.ndim != 1 or given.dtype.kind not in "iu":
+    if given.ndim != 1 or not is_integer(given.dtype):
         raise ValueError(
             "generate: the prompt is a row of at least one token id, not "
             f"{given.dtype} of the shape {given.shape}"

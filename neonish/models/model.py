@@ -18,9 +18,9 @@ from neonish.callbacks import Callback, Callbacks
 from neonish.callbacks.progress import LiveLineCallback, in_notebook
 from neonish.core import tree
 from neonish.core.context import context, current_backend
+from neonish.core.dtypes import is_numeric
 from neonish.core.optimizer_state import entry_of, state_of
 from neonish.core.tensor import Tensor
-from neonish.core.workers import world
 from neonish.data import DataIterator, as_iterator
 from neonish.data.iterator import DEFAULT_BATCH_SIZE, Batch
 from neonish.data.matching import for_inference, for_training
@@ -46,6 +46,7 @@ from neonish.training.inference import Inference, Scores
 from neonish.training.loop import Hooks, Loop
 from neonish.training.position import start_new_run
 from neonish.training.step import TrainingStep
+from neonish.workers import world
 
 Path = str | os.PathLike[str]
 
@@ -502,7 +503,7 @@ class Model(Displayed, Layer):
 
 
 def _is_one_batch(data: Any, backend: Backend) -> bool:
-    is_rows = type(data) is np.ndarray and data.ndim > 1 and data.dtype.kind in "biuf"
+    is_rows = type(data) is np.ndarray and data.ndim > 1 and is_numeric(data.dtype)
     return is_rows and 0 < len(data) <= (backend.bsz or DEFAULT_BATCH_SIZE)
 
 

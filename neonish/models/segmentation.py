@@ -15,7 +15,7 @@ from PIL import Image
 
 from neonish.core.layout import Shape
 from neonish.data.mask_values import Legend
-from neonish.formats.atomic import replacing
+from neonish.files.atomic import replacing
 from neonish.layers import Layer
 from neonish.outputs import Input, Output, PathLike, claim, require_distinct
 from neonish.transforms import PixelwiseSoftmax

@@ -11,8 +11,8 @@ import numpy as np
 from neonish.core.layout import Shape
 from neonish.core.tensor import Tensor
 from neonish.distributed.shards import own_part, whole
+from neonish.files.safetensors import read_safetensors, write_safetensors
 from neonish.formats.checkpoint.saving import is_weight
-from neonish.formats.safetensors import read_safetensors, write_safetensors
 
 if TYPE_CHECKING:
     from neonish.models.model import Model

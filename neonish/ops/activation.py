@@ -7,13 +7,14 @@ import math
 import numpy as np
 
 from neonish.core.dispatch import apply
+from neonish.core.dtypes import is_float
 from neonish.core.graph import Value
 from neonish.core.op import define
 from neonish.core.tensor import Tensor
 from neonish.ops.axes import spelled, whole_along_axis
 from neonish.ops.elementwise import define_elementwise, erf, exp, expm1, where
 from neonish.ops.indexing import as_indices, require_in_range, take
-from neonish.ops.operands import Operand, as_tensor, floats, is_float, one_axis, refuse
+from neonish.ops.operands import Operand, as_tensor, floats, one_axis, refuse
 from neonish.ops.rules import (
     first_input,
     over_features,

@@ -9,20 +9,12 @@ import numpy as np
 
 from neonish.core.annotations import inherit_lengths
 from neonish.core.dispatch import apply
+from neonish.core.dtypes import INT64, is_float
 from neonish.core.tensor import Tensor
 from neonish.ops.elementwise import broadcast_to, full, where
 from neonish.ops.indexing import from_the_front, take_rows
 from neonish.ops.movement import concatenate
-from neonish.ops.operands import (
-    INT64,
-    Operand,
-    as_tensor,
-    backend_of,
-    is_float,
-    one_axis,
-    promote,
-    refuse,
-)
+from neonish.ops.operands import Operand, as_tensor, backend_of, one_axis, promote, refuse
 
 
 def _flat_positions(x: Tensor, indices: Tensor, axis: int) -> Tensor:

@@ -23,6 +23,7 @@ import numpy as np
 from neonish.core.annotations import inherit_lengths
 from neonish.core.context import context
 from neonish.core.dispatch import apply, apply_many
+from neonish.core.dtypes import BOOL, is_float
 from neonish.core.graph import Node, Value
 from neonish.core.layout import Shape
 from neonish.core.op import Gradient, Saved, define
@@ -31,7 +32,7 @@ from neonish.ops.activation import softmax
 from neonish.ops.arrange import repeat
 from neonish.ops.elementwise import broadcast_to, broadcasts, where
 from neonish.ops.indexing import as_indices, require_in_range
-from neonish.ops.operands import BOOL, Operand, as_tensor, floats, is_float, refuse
+from neonish.ops.operands import Operand, as_tensor, floats, refuse
 from neonish.ops.random import drawn_shape
 from neonish.ops.rules import require, require_floats
 

@@ -15,7 +15,7 @@ from neonish.core.graph import Value
 from neonish.core.layout import Shape
 from neonish.core.op import define
 from neonish.core.tensor import Tensor
-from neonish.core.workers import world
+from neonish.workers import world
 
 if TYPE_CHECKING:
     from neonish.backends.base import Backend

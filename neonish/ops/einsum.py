@@ -13,9 +13,10 @@ import numpy as np
 
 from neonish.core.annotations import inherit_lengths
 from neonish.core.dispatch import apply
+from neonish.core.dtypes import is_float
 from neonish.core.tensor import Tensor
 from neonish.ops.linalg import matmul
-from neonish.ops.operands import Operand, is_float, promote, refuse
+from neonish.ops.operands import Operand, promote, refuse
 
 _SUBSCRIPTS = re.compile(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*")
 _FIRST_SPARE = 0x3B1  # the axes of an ellipsis get Greek letters

@@ -12,19 +12,17 @@ import numpy as np
 from neonish.core.annotations import inherit_lengths
 from neonish.core.context import context, current_backend, scoped
 from neonish.core.dispatch import apply
+from neonish.core.dtypes import BOOL, INT64, as_dtype, is_float
 from neonish.core.graph import Node, Value
 from neonish.core.layout import Shape
 from neonish.core.op import Gradient, Saved, define
 from neonish.core.tensor import Tensor
 from neonish.ops.axes import broadcasting
 from neonish.ops.operands import (
-    BOOL,
-    INT64,
     Operand,
     as_tensor,
     backend_of,
     floats,
-    is_float,
     promote,
     refuse,
     whole_sizes,
@@ -209,7 +207,7 @@ define_elementwise("copy", "any", lambda dy, y, x: dy, rounding="exact")
 
 define(
     "cast",
-    lambda x, dtype: Value(x.shape, np.dtype(dtype)),
+    lambda x, dtype: Value(x.shape, as_dtype(dtype)),
     lambda saved, dy: [cast(dy, saved.inputs[0].dtype)],
     **_ELEMENTWISE,
     rounding="rounded",
@@ -218,7 +216,7 @@ define(
 
 def _infer_full(shape: Shape, value: float, dtype: str) -> Value:
     require(isinstance(value, (int, float)), f"the value is a number, not {value!r}")
-    return Value(require_sizes("the shape", shape), np.dtype(dtype))
+    return Value(require_sizes("the shape", shape), as_dtype(dtype))
 
 
 define("full", _infer_full, elementwise=True, rounding="exact", axes=broadcasting)
@@ -303,7 +301,7 @@ def clip(x: Operand, low: Operand | None = None, high: Operand | None = None) ->
 
 def cast(x: Operand, dtype: Any) -> Tensor:
     """`x` as another type. Floats become integers by truncation."""
-    return as_tensor(x, dtype=np.dtype(dtype))
+    return as_tensor(x, dtype=as_dtype(dtype))
 
 
 def detach(x: Operand) -> Tensor:
@@ -322,7 +320,7 @@ def copy(x: Operand) -> Tensor:
 
 def full(shape: int | Sequence[int], value: float, dtype: Any = None) -> Tensor:
     """A tensor of one repeated number, by default of the current backend's float type."""
-    dtype = current_backend().dtype if dtype is None else np.dtype(dtype)
+    dtype = current_backend().dtype if dtype is None else as_dtype(dtype)
     number = np.asarray(value, dtype).item()
     return apply("full", shape=as_shape("full", shape), value=number, dtype=dtype.name)
 

@@ -16,6 +16,7 @@ import numpy as np
 
 from neonish.core.context import context
 from neonish.core.dispatch import apply
+from neonish.core.dtypes import INT32, INT64, is_float
 from neonish.core.graph import Node, Value
 from neonish.core.layout import Shape
 from neonish.core.op import Gradient, Saved, define
@@ -23,15 +24,7 @@ from neonish.core.tensor import Tensor
 from neonish.core.trace import IndexCheck
 from neonish.ops.axes import spelled
 from neonish.ops.elementwise import clip, where
-from neonish.ops.operands import (
-    INT32,
-    INT64,
-    Operand,
-    as_tensor,
-    is_float,
-    one_axis,
-    refuse,
-)
+from neonish.ops.operands import Operand, as_tensor, one_axis, refuse
 from neonish.ops.rules import (
     along_later_axes,
     first_input,

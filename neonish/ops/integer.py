@@ -6,9 +6,10 @@ from collections.abc import Callable
 
 from neonish.core.context import context
 from neonish.core.dispatch import apply
+from neonish.core.dtypes import BOOL, is_float
 from neonish.core.tensor import Tensor
 from neonish.ops.elementwise import define_elementwise, detach, rint, where
-from neonish.ops.operands import BOOL, Operand, is_float, promote
+from neonish.ops.operands import Operand, promote
 
 for _name in ("bitwise_and", "bitwise_or", "bitwise_xor", "left_shift", "right_shift"):
     define_elementwise(_name, "int int", rounding="exact")

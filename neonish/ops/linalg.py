@@ -7,12 +7,13 @@ from collections.abc import Sequence
 
 from neonish.core.annotations import inherit_lengths
 from neonish.core.dispatch import apply
+from neonish.core.dtypes import is_float
 from neonish.core.graph import Node, Value
 from neonish.core.op import Gradient, Saved, define
 from neonish.core.tensor import Tensor
 from neonish.ops.axes import letters, spelled
 from neonish.ops.elementwise import broadcast_shape, broadcast_to
-from neonish.ops.operands import Operand, floats, is_float, promote, refuse
+from neonish.ops.operands import Operand, floats, promote, refuse
 from neonish.ops.rules import over_features, require, require_floats
 
 

@@ -11,6 +11,7 @@ from functools import partial
 import numpy as np
 
 from neonish.core.dispatch import apply
+from neonish.core.dtypes import INT64
 from neonish.core.graph import Node, Value
 from neonish.core.layout import Shape
 from neonish.core.op import Gradient, Saved, define
@@ -18,7 +19,6 @@ from neonish.core.tape import Part
 from neonish.core.tensor import Tensor
 from neonish.ops.axes import reshaped, spelled, transposed
 from neonish.ops.operands import (
-    INT64,
     Axes,
     Operand,
     as_tensor,

@@ -9,12 +9,13 @@ import numpy as np
 
 from neonish.core.context import context, scoped
 from neonish.core.dispatch import apply
+from neonish.core.dtypes import BOOL, INT64, is_float
 from neonish.core.tape import Expiry
 from neonish.core.tensor import Tensor
 from neonish.ops.elementwise import broadcast_to, broadcasts, full, where
 from neonish.ops.indexing import index, one_entry_per_axis, take_rows
 from neonish.ops.movement import concatenate
-from neonish.ops.operands import BOOL, INT64, Operand, as_tensor, is_float, refuse
+from neonish.ops.operands import Operand, as_tensor, refuse
 from neonish.ops.sparse import gated_ids
 
 

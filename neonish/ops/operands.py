@@ -10,6 +10,7 @@ import numpy as np
 
 from neonish.core.context import context, current_backend
 from neonish.core.dispatch import apply
+from neonish.core.dtypes import BOOL, INT64, is_float, is_integer
 from neonish.core.tensor import Tensor
 
 if TYPE_CHECKING:
@@ -18,12 +19,7 @@ if TYPE_CHECKING:
 Operand = Tensor | np.ndarray | float | Sequence[Any]
 Axes = int | Sequence[int] | None
 
-BOOL, INT32, INT64 = np.dtype(bool), np.dtype(np.int32), np.dtype(np.int64)
 _NUMBERS = (int, float, np.bool_, np.number)
-
-
-def is_float(dtype: np.dtype) -> bool:
-    return dtype.kind not in "biu"
 
 
 def refuse(op: str, problem: str) -> ValueError:
@@ -104,6 +100,6 @@ def sorted_axes(op: str, axes: Axes, ndim: int) -> tuple[int, ...]:
 def per_axis(op: str, name: str, value: Any, ndim: int, least: int) -> tuple[int, ...]:
     """An int or a sequence, as one int for each of `ndim` spatial axes."""
     values = np.atleast_1d(value)
-    if values.dtype.kind not in "iu" or values.shape not in ((1,), (ndim,)) or values.min() < least:
+    if not is_integer(values.dtype) or values.shape not in ((1,), (ndim,)) or values.min() < least:
         raise refuse(op, f"{name} takes 1 or {ndim} integers of at least {least}, not {value!r}")
     return tuple(np.broadcast_to(values, ndim).tolist())

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from neonish.core.dispatch import apply
+from neonish.core.dtypes import INT32
 from neonish.core.graph import Value
 from neonish.core.layout import Shape, ceil_div
 from neonish.core.op import Gradient, Saved, define
@@ -16,7 +17,7 @@ from neonish.core.tensor import Tensor
 from neonish.ops.along_axis import pick_along
 from neonish.ops.conv import Ints
 from neonish.ops.indexing import take_rows
-from neonish.ops.operands import INT32, Operand, floats, per_axis, refuse
+from neonish.ops.operands import Operand, floats, per_axis, refuse
 from neonish.ops.rules import require, require_floats, require_sizes
 
 MAX_POOLS = ("max_pool2d", "max_pool3d")

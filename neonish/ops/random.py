@@ -20,6 +20,7 @@ import numpy as np
 
 from neonish.core.context import current_backend
 from neonish.core.dispatch import apply
+from neonish.core.dtypes import BOOL, INT64
 from neonish.core.graph import Value
 from neonish.core.layout import Shape
 from neonish.core.op import define
@@ -27,7 +28,7 @@ from neonish.core.random_states import tracked
 from neonish.core.tensor import Tensor
 from neonish.ops.elementwise import as_shape, cos, define_elementwise, log, sqrt
 from neonish.ops.indexing import require_all
-from neonish.ops.operands import BOOL, INT64, Operand, as_tensor, floats, refuse
+from neonish.ops.operands import Operand, as_tensor, floats, refuse
 from neonish.ops.rules import require, require_sizes
 
 UINT32 = np.dtype(np.uint32)

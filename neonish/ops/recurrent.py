@@ -25,12 +25,13 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from neonish.core.dispatch import apply, apply_many
+from neonish.core.dtypes import INT32
 from neonish.core.graph import Node, Value
 from neonish.core.op import Gradient, Saved, define
 from neonish.core.tensor import Tensor
 from neonish.ops.elementwise import full
 from neonish.ops.movement import concatenate
-from neonish.ops.operands import INT32, Operand, as_tensor, floats
+from neonish.ops.operands import Operand, as_tensor, floats
 from neonish.ops.rules import first_input, require, require_floats
 
 

@@ -9,24 +9,14 @@ from typing import Any
 import numpy as np
 
 from neonish.core.dispatch import apply
+from neonish.core.dtypes import BOOL, INT64, is_float
 from neonish.core.graph import Value
 from neonish.core.layout import Shape
 from neonish.core.op import Gradient, Saved, define
 from neonish.core.tensor import Tensor
 from neonish.ops.axes import summed_along_axis, whole_along_axis
 from neonish.ops.elementwise import broadcast_to, detach, exp, isfinite, log, sqrt, where
-from neonish.ops.operands import (
-    BOOL,
-    INT64,
-    Axes,
-    Operand,
-    as_tensor,
-    floats,
-    is_float,
-    promote,
-    refuse,
-    sorted_axes,
-)
+from neonish.ops.operands import Axes, Operand, as_tensor, floats, promote, refuse, sorted_axes
 from neonish.ops.rules import along_later_axes, require, require_axes, require_sizes
 
 

@@ -9,10 +9,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from neonish.core.decomposition import results_of
+from neonish.core.dtypes import INT32, INT64, is_float
 from neonish.core.graph import Node, Value
 from neonish.core.layout import Shape
 from neonish.core.op import OPS, define
-from neonish.ops.operands import INT32, INT64, is_float
 
 F = TypeVar("F", bound=Callable[..., Any])
 

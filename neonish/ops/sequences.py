@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
+from neonish.core.dtypes import INT32, is_float
 from neonish.core.sequences import Sequences
 from neonish.core.tensor import Tensor
 from neonish.ops.elementwise import where
 from neonish.ops.indexing import require_in_range
-from neonish.ops.operands import INT32, as_tensor, is_float, refuse
+from neonish.ops.operands import as_tensor, refuse
 
 
 def real_steps(lengths: Tensor, steps: int, ndim: int = 2) -> Tensor:

@@ -7,13 +7,14 @@ from collections.abc import Callable
 
 from neonish.core.annotations import inherit_lengths
 from neonish.core.dispatch import apply
+from neonish.core.dtypes import INT64, is_float
 from neonish.core.graph import Value
 from neonish.core.op import define
 from neonish.core.tensor import Tensor
 from neonish.ops.along_axis import pick_along
 from neonish.ops.axes import spelled
 from neonish.ops.movement import flip, narrow, swapaxes
-from neonish.ops.operands import INT64, Operand, as_tensor, is_float, one_axis, refuse
+from neonish.ops.operands import Operand, as_tensor, one_axis, refuse
 from neonish.ops.rules import first_input, over_features, require
 
 

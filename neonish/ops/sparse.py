@@ -15,6 +15,7 @@ import numpy as np
 
 from neonish.core.context import context, scoped
 from neonish.core.dispatch import apply, apply_many
+from neonish.core.dtypes import INT64
 from neonish.core.graph import Value
 from neonish.core.layout import Shape
 from neonish.core.op import Gradient, Saved, define
@@ -24,7 +25,7 @@ from neonish.ops.custom import record_call
 from neonish.ops.elementwise import where, zeros_like
 from neonish.ops.indexing import as_indices, embedding, require_in_range, take_rows
 from neonish.ops.movement import concatenate
-from neonish.ops.operands import INT64, Operand, as_tensor, backend_of, floats, refuse
+from neonish.ops.operands import Operand, as_tensor, backend_of, floats, refuse
 from neonish.ops.rules import require_one_type
 
 if TYPE_CHECKING:

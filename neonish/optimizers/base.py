@@ -10,6 +10,7 @@ from weakref import WeakSet
 from neonish import ops
 from neonish.core.configurable import Configurable
 from neonish.core.context import attributed_to, context, scoped
+from neonish.core.dtypes import is_float
 from neonish.core.optimizer_state import STATE_NAMES, ByTensor, Record, State, entry_of
 from neonish.core.tensor import Tensor
 from neonish.distributed.shards import arranged_like, squared_norm
@@ -237,7 +238,7 @@ class Optimizer(Configurable):
     def _share_states(self, param: Tensor, states: list[Tensor]) -> None:
         """Take the tensors of one of neon's lists as the state for `param`, or else fill it."""
         kept, kinds = self._state_for(param).tensors, (kind.__name__ for kind in type(self).__mro__)
-        usual = [name for name, tensor in kept.items() if tensor.dtype.kind == "f"]
+        usual = [name for name, tensor in kept.items() if is_float(tensor.dtype)]
         names = next((STATE_NAMES[kind] for kind in kinds if kind in STATE_NAMES), usual)
         if not states:
             states.extend(kept[name] for name in names if name in kept)

@@ -13,7 +13,7 @@ from neonish.core.tensor import Tensor
 from neonish.data.iterator import Batch
 from neonish.distributed.exchange import Gradient
 from neonish.ops.sparse import RowSparse, merge_rows
-from neonish.training.update import Gradients
+from neonish.optimizers.guarded_update import Gradients
 
 
 class Group(list[Batch]):

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from neonish.core.dtypes import is_integer
 from neonish.display import Displayed, Table
 
 
@@ -28,7 +29,7 @@ class ClassificationReport(Displayed):
         for outputs, targets in batches:
             if outputs.shape[-1] == 1:  # the probability of class 1, of two
                 outputs = np.concatenate([1 - outputs, outputs], axis=-1)
-                targets = targets if targets.dtype.kind in "iu" else (targets > 0.5).astype(int)
+                targets = targets if is_integer(targets.dtype) else (targets > 0.5).astype(int)
             count = outputs.shape[-1]
             rows = outputs.reshape(-1, count)
             truth = _labels(targets, *rows.shape)
@@ -130,7 +131,7 @@ def _labels(targets: np.ndarray, rows: int, count: int) -> np.ndarray:
     if targets.size == rows * count:
         return targets.reshape(rows, count).argmax(1)
     labels = targets.ravel()
-    if labels.size != rows or labels.dtype.kind not in "iu":
+    if labels.size != rows or not is_integer(labels.dtype):
         raise ValueError(
             f"targets of {targets.dtype} {targets.shape} are neither labels nor one-hot rows for "
             f"{rows} outputs of {count} classes"

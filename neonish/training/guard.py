@@ -21,13 +21,13 @@ from neonish.checking.inspection import Snapshot
 from neonish.compiler.function import Program
 from neonish.core import tree
 from neonish.core.tensor import Tensor
-from neonish.core.workers import world
 from neonish.data.iterator import Batch
 from neonish.distributed.batches import first_row
 from neonish.errors import NumericalError
 from neonish.optimizers.schedules import Progress
 from neonish.training.accumulation import Group, Part
 from neonish.training.step import TrainingStep, global_samples
+from neonish.workers import world
 
 ON_FAULT = ("raise", "fallback")
 MAX_STEPS_AHEAD = 8

@@ -18,7 +18,6 @@ from neonish.core.locks import fork_safe_lock
 from neonish.core.sequences import Sequences
 from neonish.core.tensor import Tensor
 from neonish.core.weighted import unweighted
-from neonish.core.workers import world
 from neonish.data.iterator import Batch
 from neonish.distributed.batches import Share, SharedFunction, counted, is_idle
 from neonish.distributed.replicas import compared
@@ -29,6 +28,7 @@ from neonish.layers.cost import trunk_with_mask
 from neonish.transforms.dataset_metrics import DatasetMetric
 from neonish.transforms.metric import batch_totals, pooled
 from neonish.transforms.targets import Scored, labels_of
+from neonish.workers import world
 
 MAX_BATCHES_AHEAD = 8
 _AS_IT_IS = nullcontext()
@@ -102,7 +102,8 @@ class Inference:
         """The means of a metric, or of a cost layer, over all rows. Workers share the rows."""
         if isinstance(measure, DatasetMetric):
             return measure(*self._all_rows(batches)).astype(self.backend.dtype).view(Scores)
-        pending, checks, compiled = [], [], self._sums.compiled
+        pending, compiled = [], self._sums.compiled
+        checks: list[tuple[Callable[[], None], int]] = []
         rows = 0  # before the batch that is being looked at
 
         def check_oldest() -> None:

@@ -13,7 +13,6 @@ from contextlib import suppress
 from time import perf_counter
 from typing import TYPE_CHECKING
 
-from neonish.core.workers import world
 from neonish.data.iterator import Batch, DataIterator
 from neonish.distributed.replicas import gather_carried_state
 from neonish.errors import NumericalError
@@ -25,6 +24,7 @@ from neonish.training.history import Epoch, History, MeanCost
 from neonish.training.position import Position, note_size
 from neonish.training.signals import TERMINATING, DeferredSignals
 from neonish.training.step import TrainingStep
+from neonish.workers import world
 
 if TYPE_CHECKING:
     from neonish.models.model import Model

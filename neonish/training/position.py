@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING
 
 from neonish.core.layout import ceil_div
 from neonish.core.optimizer_state import entry_of
-from neonish.core.workers import world
 from neonish.data.digest import digest, first_batch_digest
 from neonish.data.iterator import DataIterator
 from neonish.optimizers import Optimizer
 from neonish.optimizers.schedules import Progress
 from neonish.training.history import Journal
+from neonish.workers import world
 
 if TYPE_CHECKING:
     from neonish.models.model import Model

@@ -15,9 +15,9 @@ from neonish.checking.audit import Audit
 from neonish.compiler.function import CompiledFunction, Program
 from neonish.core import tree
 from neonish.core.context import attributed_to, context
+from neonish.core.dtypes import is_float
 from neonish.core.tensor import Tensor
 from neonish.core.trace import Trace
-from neonish.core.workers import world
 from neonish.data.iterator import Batch, DataIterator, Shard
 from neonish.distributed.batches import Share, SharedFunction, is_idle
 from neonish.distributed.replicas import Replicas, own_batches, shared_tensors, statistic_weights
@@ -25,10 +25,11 @@ from neonish.layers import GeneralizedCost, Layer
 from neonish.layers.base import refuse_strays
 from neonish.ops.operands import promote
 from neonish.optimizers import MultiOptimizer, Optimizer
+from neonish.optimizers.guarded_update import Gradients, Update
 from neonish.optimizers.schedules import Progress
 from neonish.training.accumulation import Accumulator, Group, Part, in_groups
 from neonish.training.loss_scale import LossScale
-from neonish.training.update import Gradients, Update
+from neonish.workers import world
 
 
 def sample_count(x: Any) -> int:
@@ -159,7 +160,7 @@ class TrainingStep:
 
     def _statistics(self, trace: Trace) -> list[Tensor]:
         """The running statistics that the forward pass has changed."""
-        state = (t for t in shared_tensors(self.net) if t.grad_mode is None and t.dtype.kind == "f")
+        state = (t for t in shared_tensors(self.net) if t.grad_mode is None and is_float(t.dtype))
         return [
             t for t in state if t in trace.captured and trace.value_of(t) is not trace.captured[t]
         ]

@@ -15,10 +15,10 @@ from neonish.checking.checked import UNCHANGED
 from neonish.checking.non_finite import severity_of
 from neonish.core import replay
 from neonish.core.context import attributed_to, context, scoped
+from neonish.core.dtypes import is_float
 from neonish.core.graph import Value
 from neonish.core.tensor import Tensor
 from neonish.core.trace import IndexCheck
-from neonish.core.workers import world
 from neonish.distributed.exchange import Gradient
 from neonish.distributed.replicas import (
     Replicas,
@@ -34,9 +34,10 @@ from neonish.ops.collective import routed
 from neonish.ops.gradient_store import held_gradient
 from neonish.ops.sparse import RowSparse, StandIn, no_rows, stored_values
 from neonish.optimizers import Optimizer
+from neonish.optimizers.guarded_update import Exchange, Gradients, Update
 from neonish.optimizers.schedules import Progress
 from neonish.training.groups import Group, make_groups
-from neonish.training.update import Exchange, Gradients, Update
+from neonish.workers import world
 
 _BAD_DIVISOR = "step divides the gradients by n, which cannot be"
 
@@ -214,7 +215,7 @@ class Trainer:
         tensors = dict.fromkeys([*self.parameters(), *(t for s in tops for t in shared_tensors(s))])
         self._replicas.adopt(tensors)
         self._carrying = [one for one in self._layers() if getattr(one, "reset_cells", 1) is False]
-        state = [t for t in tensors if t.grad_mode is None and t.dtype.kind == "f"]
+        state = [t for t in tensors if t.grad_mode is None and is_float(t.dtype)]
         changed = _anywhere("which statistics are new", state, lambda t: self._is_new(t, t))
         sparse = _anywhere("which gradients are sparse", owners, lambda p: _is_sparse(own.get(p)))
         dense = _anywhere("which are dense", owners, lambda p: isinstance(own.get(p), Tensor))

@@ -6,8 +6,9 @@ import math
 
 from neonish import ops
 from neonish.core.annotations import PIXELWISE_SOFTMAX
+from neonish.core.dtypes import is_float
 from neonish.core.tensor import Tensor
-from neonish.ops.operands import is_float, refuse
+from neonish.ops.operands import refuse
 from neonish.transforms.suitability import require_binary_targets, require_probabilities
 
 

@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 from neonish import ops
 from neonish.core import tree
 from neonish.core.context import scoped
+from neonish.core.dtypes import is_float
 from neonish.core.sequences import Sequences
 from neonish.core.tensor import Tensor
 from neonish.core.weighted import unweighted
 from neonish.ops.indexing import require_all
-from neonish.ops.operands import Operand, as_tensor, is_float, refuse
+from neonish.ops.operands import Operand, as_tensor, refuse
 from neonish.ops.sequences import real_steps, with_lengths, without_padding
 from neonish.transforms.pixels import channels_last, has_pixel_classes, pixel_rows
 

@@ -16,11 +16,11 @@ import configargparse
 import neonish
 from neonish.backends import create_backend, gen_backend
 from neonish.cli.options import DATATYPES, path, whole_number
-from neonish.core.workers import world
 from neonish.data.files import read_text
 from neonish.errors import BackendUnavailable
 from neonish.log import logger
 from neonish.outputs import Output, require_distinct
+from neonish.workers import world
 
 __all__ = ["NeonArgparser", "extract_valid_args"]
 

@@ -7,7 +7,7 @@ import pickle
 import queue
 from io import StringIO
 
-from neonish.formats.pickles import load as pickle_load
+from neonish.files.pickles import load as pickle_load
 
 __all__ = ["PY3", "StringIO", "pickle", "pickle_load", "queue", "range", "xrange"]
 

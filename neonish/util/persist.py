@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import IO, Any
 
-from neonish.formats import pickles
-from neonish.formats.atomic import replacing
+from neonish.files import pickles
+from neonish.files.atomic import replacing
 
 __all__ = [
     "ensure_dirs_exist",

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from neonish.extras import require_extra
-from neonish.formats.atomic import replacing
+from neonish.files.atomic import replacing
 from neonish.training.history import running_mean
 from neonish.visualizations.data import Curve
 

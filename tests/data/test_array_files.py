@@ -10,7 +10,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from neonish.data import DataWarning, cifar, limits, load, read_inputs
-from neonish.formats import pickles
+from neonish.files import pickles
 from tests.data.samples import PLAIN, allocating_under, as_bytes, everything, idx, pixels, save
 
 IMAGES = np.array([pixels(seed) for seed in range(6)])

@@ -8,7 +8,7 @@ import ctypes
 import numpy as np
 
 from neonish.backends.gpu.nccl import ENUMS, Nccl
-from neonish.core.workers import world
+from neonish.workers import world
 from tests.gpu.emulation import emulated_backend
 from tests.gpu.stand_in.device import HostDevice, Stream
 from tests.gpu.stand_in.libraries import HostLibrary, put, strided_view

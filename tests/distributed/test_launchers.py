@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from neonish.core import workers
+from neonish import workers
 from neonish.distributed.launch import find_mpiexec
 
-WHO = "from neonish.core.workers import world; print(world(), end='')"
+WHO = "from neonish.workers import world; print(world(), end='')"
 
 
 @pytest.fixture

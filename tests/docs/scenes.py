@@ -17,7 +17,7 @@ import pytest
 import neonish
 from neonish.backends import current_backend, gen_backend
 from neonish.data import ArrayIterator, pack
-from neonish.formats.safetensors import write_safetensors
+from neonish.files.safetensors import write_safetensors
 from neonish.layers import (
     Affine,
     Convolution,

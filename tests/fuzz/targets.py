@@ -25,7 +25,8 @@ import numpy as np
 from neonish.backends import create_backend
 from neonish.core import tree
 from neonish.data import cifar, load, pack
-from neonish.formats import pickles, sealed
+from neonish.files import pickles
+from neonish.formats import sealed
 from neonish.models import Model
 from tests.data import test_array_files as arrays
 from tests.data import test_tables as tables

@@ -7,10 +7,10 @@ import sys
 import numpy as np
 import pytest
 
-from neonish import ops
+from neonish import ops, workers
 from neonish.backends.mkl import machine
-from neonish.core import cpus, workers
 from neonish.core.graph import Value
+from neonish.workers import cpus
 from tests.mkl.support import start
 
 SCRIPT = """
@@ -38,7 +38,7 @@ def a_third():
 
 for step in sys.argv[1:]:
     globals()[step]()
-from neonish.core.cpus import loaded_paths
+from neonish.workers.cpus import loaded_paths
 assert len(loaded_paths("libgomp.so") + loaded_paths("libiomp")) == 1, loaded_paths("omp")
 
 if not (child := os.fork()):

@@ -69,7 +69,7 @@ def test_binding_by_openmp_does_not_hide_the_other_cores():
     script = """
 import ctypes
 from neonish.backends.mkl.machine import default_threads
-from neonish.core.cpus import allowed_cpus
+from neonish.workers.cpus import allowed_cpus
 before = default_threads(), allowed_cpus()
 ctypes.CDLL("libgomp.so.1")  # as `import torch` does
 assert (default_threads(), allowed_cpus()) == before

@@ -8,7 +8,8 @@ import pytest
 
 from neonish import layers
 from neonish.core.optimizer_state import state_of
-from neonish.formats import neon_pickle, pickles
+from neonish.files import pickles
+from neonish.formats import neon_pickle
 from neonish.initializers import Constant, Orthonormal
 from neonish.layers import Affine, Conv, GeneralizedCost, Layer, Pooling
 from neonish.models import Model

@@ -5,7 +5,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from neonish.formats.safetensors import read_safetensors
+from neonish.files.safetensors import read_safetensors
 from neonish.layers import Linear
 from neonish.models import Model
 

@@ -15,7 +15,7 @@ from neonish.backends import cleanup_backend, create_backend
 from neonish.cli import main
 from neonish.cli.characters import load_characters
 from neonish.data import load
-from neonish.formats.spreadsheet import csv_line
+from neonish.files.spreadsheet import csv_line
 from neonish.models import Model, recipes
 from neonish.transforms import Misclassification
 from tests.conftest import ROOT, start_backend

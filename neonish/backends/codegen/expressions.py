@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from neonish.core.dtypes import is_integer
 from neonish.core.graph import Node, Value
 
 C_TYPES = {
@@ -116,7 +117,7 @@ def statements(
             if name in attrs:
                 constants.append((c_type, attrs[name]))
                 attrs[name] = f"k{len(constants) - 1}"
-        table = _OF_INTEGERS if result.dtype.kind in "iu" else EXPRESSIONS
+        table = _OF_INTEGERS if is_integer(result.dtype) else EXPRESSIONS
         expression = table[node.op].format(*(names[v] for v in node.inputs), T=c_type, **attrs)
         if node.op == "cast" and result.dtype == np.dtype(bool):
             expression += " != 0"

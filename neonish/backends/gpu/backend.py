@@ -30,8 +30,8 @@ from neonish.core.graph import Graph, Node, Value
 from neonish.core.layout import PLAIN, Layout
 from neonish.core.op import communicates
 from neonish.core.tensor import Tensor
-from neonish.core.workers import world
 from neonish.errors import SlowPathWarning
+from neonish.workers import world
 
 L = TypeVar("L", bound=Library)
 

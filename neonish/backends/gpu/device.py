@@ -18,7 +18,7 @@ from neonish.backends.gpu import nvrtc, requirements
 from neonish.backends.gpu.requirements import INSTALL, unavailable
 from neonish.backends.gpu.source import Source
 from neonish.core.locks import fork_safe_lock
-from neonish.core.workers import world
+from neonish.workers import world
 
 Dim3 = tuple[int, int, int]
 

@@ -11,7 +11,7 @@ from neonish.backends.gpu.kernels.movement import StridedCopy
 from neonish.backends.gpu.source import MAX_ELEMENTS
 from neonish.core import dlpack
 from neonish.core.buffer import Buffer
-from neonish.core.dtypes import bfloat16, is_bfloat16
+from neonish.core.dtypes import as_dtype, bfloat16, is_bfloat16
 from neonish.core.graph import Node, Value
 from neonish.core.layout import Shape
 from neonish.core.tensor import Tensor
@@ -49,7 +49,7 @@ def _by_dlpack(backend: GpuBackend, data: Any) -> _Foreign:
     dtype = bfloat16() if found.code == dlpack.BFLOAT else found.dtype_name
     # The capsule is never marked as used, so it releases the array itself when it is dropped.
     memory = Buffer((found.data or 0) + found.byte_offset, 0, capsule)
-    return _Foreign(memory, Value(shape, np.dtype(dtype)), strides)
+    return _Foreign(memory, Value(shape, as_dtype(dtype)), strides)
 
 
 def _by_interface(backend: GpuBackend, data: Any) -> _Foreign:
@@ -86,7 +86,7 @@ def copy_of(backend: GpuBackend, data: Any, dtype: Any) -> Tensor:
     copy = StridedCopy(backend, value, value.shape, dense_strides(value.shape), strides)
     backend.launch([copy.bind(tensor.buffer, memory)])
     backend.synchronize()  # from here on, the other library may reuse its memory
-    result = Value(value.shape, usual if dtype is None else np.dtype(dtype))
+    result = Value(value.shape, usual if dtype is None else as_dtype(dtype))
     if result.dtype == value.dtype:
         return tensor
     cast = Node("cast", (tensor.value,), (result,), {"dtype": result.dtype.name})

@@ -13,7 +13,7 @@ import numpy as np
 from neonish.backends.gpu.device import Device
 from neonish.backends.gpu.native import Library
 from neonish.core.buffer import Buffer
-from neonish.core.workers import world
+from neonish.workers import world
 
 POLL_SECONDS = 1.0
 ENUMS = {

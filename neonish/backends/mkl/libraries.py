@@ -13,8 +13,8 @@ from functools import cache
 from typing import Any
 
 from neonish.backends.mkl.toolchain import compiler_is_clang
-from neonish.core.cpus import loaded_paths
 from neonish.errors import BackendUnavailable
+from neonish.workers.cpus import loaded_paths
 
 REMEDY = "install neonish again with its dependencies, or run its prepare_mkl.sh"
 OLDEST_MKL = 2024

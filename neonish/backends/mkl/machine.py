@@ -8,8 +8,8 @@ import re
 from functools import cache
 from typing import NamedTuple
 
-from neonish.core.cpus import read_system_file
-from neonish.core.workers import cores_of_this_rank
+from neonish.workers import cores_of_this_rank
+from neonish.workers.cpus import read_system_file
 
 
 class Isa(NamedTuple):

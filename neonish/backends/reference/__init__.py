@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from neonish.core.decomposition import decomposed
+from neonish.core.dtypes import is_float
 from neonish.core.graph import Node, Value
 from neonish.core.op import OPS, Op
 
@@ -70,9 +71,8 @@ def interpret(
     """Every value of a run of `nodes`."""
 
     def typed(value: Value, array: Any) -> np.ndarray:
-        is_float = value.dtype.kind not in "biu"
         return np.asarray(array).astype(
-            np.float64 if widen and is_float else value.dtype, copy=False
+            np.float64 if widen and is_float(value.dtype) else value.dtype, copy=False
         )
 
     with np.errstate(all="ignore"):

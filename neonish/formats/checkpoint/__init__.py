@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from neonish.files.damage import most_values, reported_as
 from neonish.formats import sealed
 from neonish.formats.checkpoint.loading import (
     SavedLayer,
@@ -23,7 +24,6 @@ from neonish.formats.checkpoint.migration import migrated
 from neonish.formats.checkpoint.pairing import pair_layers, require_same_ties, tie_as_saved
 from neonish.formats.checkpoint.recovery import unlisted_weights
 from neonish.formats.checkpoint.saving import Snapshot, plain_metadata
-from neonish.formats.damage import most_values, reported_as
 from neonish.formats.graph import GraphLayer, PortableGraph
 from neonish.formats.structure import Decoder, NeedsCode
 from neonish.layers import Layer, Sequential

@@ -10,7 +10,6 @@ import numpy as np
 from neonish.core.layout import PLAIN
 from neonish.core.optimizer_state import Record, State, offer
 from neonish.core.tensor import Tensor
-from neonish.core.workers import world
 from neonish.data.iterator import shard_rows
 from neonish.distributed.shards import block_shape, own_part
 from neonish.formats.checkpoint.pairing import findable
@@ -19,6 +18,7 @@ from neonish.formats.sealed import StoredArray
 from neonish.layers import Layer
 from neonish.layers.initial_values import write_blocks
 from neonish.training.history import Epoch, Journal, RandomState
+from neonish.workers import world
 
 if TYPE_CHECKING:
     from neonish.models.model import Model

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from neonish.data.matching import exportable
 from neonish.extras import require_extra
-from neonish.formats.atomic import replacing
+from neonish.files.atomic import replacing
 from neonish.formats.graph_capture import capture
 from neonish.layers.recurrent import Recurrent, asked_to_carry
 

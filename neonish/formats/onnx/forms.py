@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from neonish.core.dtypes import is_float
 from neonish.formats.graph import ARANGE, PerBatch
 from neonish.formats.onnx.builder import Builder, Form, NoForm, Wire, affine, form
-from neonish.ops.operands import is_float
 
 Sizes = tuple[Any, ...]
 
@@ -34,7 +34,7 @@ _LOGIC = {"logical_and": "And", "logical_or": "Or", "logical_not": "Not"}
 
 def _is_wide(x: Wire) -> bool:
     """Runtimes leave out many kernels for booleans and narrow integers."""
-    return x.dtype.kind == "f" or x.dtype in (np.int32, np.int64)
+    return is_float(x.dtype) or x.dtype in (np.int32, np.int64)
 
 
 def _widened(b: Builder, x: Wire) -> Any:
@@ -295,7 +295,7 @@ def quotient(b: Builder, x: Wire, y: Wire) -> str:
 @form()
 def fmod(b: Builder, x: Wire, y: Wire) -> str:
     """ONNX Runtime's Mod takes integers through floats, which rounds the large ones."""
-    if x.dtype.kind == "f":
+    if is_float(x.dtype):
         return b("Mod", x, y, fmod=1)
     top, bottom = b.cast(x, np.int64), b.cast(y, np.int64)
     rest = b("Sub", top, b("Mul", b.cast(quotient(b, x, y), np.int64), bottom))

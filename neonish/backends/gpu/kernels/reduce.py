@@ -13,9 +13,9 @@ from neonish.backends.gpu.source import cuda_type
 from neonish.backends.gpu.table import kernels
 from neonish.backends.gpu.walks import strided
 from neonish.compiler.kernel import Call, Kernel, Operands
+from neonish.core.dtypes import is_float
 from neonish.core.graph import Node
 from neonish.core.layout import Layout, ceil_div
-from neonish.ops.operands import is_float
 
 if TYPE_CHECKING:
     from neonish.backends.gpu.backend import GpuBackend

@@ -15,6 +15,7 @@ from neonish.backends.mkl.long_sums import LONGEST_LIBRARY_CHAIN
 from neonish.backends.table import require
 from neonish.compiler.fuse_norms_and_pools import FUSED_POOL
 from neonish.compiler.kernel import Call, Kernel, Operands
+from neonish.core.dtypes import is_float
 from neonish.core.graph import Node, Value
 from neonish.core.layout import Layouts, Shape, ceil_div
 from neonish.ops.pool import AVG_POOLS, MAX_POOLS
@@ -55,7 +56,7 @@ def blocked_pool(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
     def bind(o: Operands) -> list[Call]:
         values = (*node.inputs, *node.outputs)
         buffers = {
-            "image" if value is image else "pooled" if value.dtype.kind == "f" else "index": buffer
+            "image" if value is image else "pooled" if is_float(value.dtype) else "index": buffer
             for value, buffer in zip(values, (*o.inputs, *o.outputs), strict=True)
         }
         return [backend.call(source, entry, **buffers, **arguments)]

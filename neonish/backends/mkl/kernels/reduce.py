@@ -15,6 +15,7 @@ from neonish.backends.mkl.sweep import zero_sweep
 from neonish.backends.mkl.toolchain import Source
 from neonish.backends.table import require
 from neonish.compiler.kernel import Call, Kernel, Operands
+from neonish.core.dtypes import is_float
 from neonish.core.graph import Node, Value
 from neonish.core.layout import PLAIN, Layouts, ceil_div
 
@@ -25,7 +26,7 @@ TILE = 1024
 def _source(backend: MklBackend, dtype: np.dtype, maximum: bool = False) -> Source:
     require(dtype.name in C_TYPES, f"there is no kernel for {dtype}")
     c_type = C_TYPES[dtype.name]
-    total = "double" if dtype.kind == "f" and not maximum else c_type
+    total = "double" if is_float(dtype) and not maximum else c_type
     return backend.source("reduce.c", T=c_type, TOTAL=total, MAXIMUM=maximum)
 
 

@@ -16,7 +16,7 @@ from neonish.compiler.kernel import Call, Kernel, Operands
 from neonish.core.buffer import Buffer
 from neonish.core.graph import Node, Value
 from neonish.core.layout import Layout
-from neonish.core.workers import team
+from neonish.workers import team
 
 #: By the address of a bucket: its all-reduce, if that is under way, and the array that it sums.
 _started: dict[int, tuple[Future[None] | None, np.ndarray]] = {}

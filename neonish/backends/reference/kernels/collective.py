@@ -9,7 +9,7 @@ import numpy as np
 
 from neonish.backends.reference import reference
 from neonish.core.layout import Shape
-from neonish.core.workers import world
+from neonish.workers import world
 
 
 @reference()

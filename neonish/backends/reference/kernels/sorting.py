@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from neonish.backends.reference import reference
+from neonish.core.dtypes import is_float
 
 
 @reference()
@@ -14,4 +15,4 @@ def argsort(x: np.ndarray) -> np.ndarray:
 
 @reference()
 def cumsum(x: np.ndarray) -> np.ndarray:
-    return x.cumsum(-1, np.float64 if x.dtype.kind == "f" else x.dtype)
+    return x.cumsum(-1, np.float64 if is_float(x.dtype) else x.dtype)

@@ -20,7 +20,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from neonish.formats.compressed import open_bytes
+from neonish.files.compressed import open_bytes
 
 _PLAIN_TYPE = re.compile(r"[biufcSUO]\d{1,9}")
 #: Opcodes that declare no size: numbers, appends, and Python 2's quoted strings.

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from neonish.extras import require_extra
-from neonish.formats.atomic import replacing
+from neonish.files.atomic import replacing
 
 _TYPES = {
     "BOOL": "?",

@@ -13,11 +13,11 @@ from neonish import ops
 from neonish.checking.checked import all_finite, new_state
 from neonish.core.context import attributed_to, context
 from neonish.core.tensor import Tensor
-from neonish.core.workers import world
 from neonish.distributed.batches import counted, is_idle
 from neonish.distributed.exchange import Gradient, sum_over_ranks
 from neonish.distributed.sharded_update import update_in_shards
 from neonish.ops.sparse import stored_values
+from neonish.workers import world
 
 Gradients = Mapping[Tensor, Gradient]
 #: How the workers meet: not at all, each updating everything, or each updating its own shard.
