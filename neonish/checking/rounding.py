@@ -169,7 +169,7 @@ def errors_of(
             [np.full(y.shape, _flushed_terms(op, y) * (is_float(y.dtype))) for y in outputs]
         )
         if name == "layer_norm_grad":
-            independent.append([_cancelled_in_layer_norm(*op.inputs, **op.attrs), None, None])
+            independent.append([_cancelled_in_layer_norm(op), None, None])
     else:  # a function that libraries approximate
         inherited = _perturbed(op.inputs, inherited, UNIT)
         independent.append([4 * UNIT * np.abs(y) for y in outputs])
@@ -255,11 +255,12 @@ def _rounding_of_operands(op: Application, arithmetic: Arithmetic) -> Error:
     return Error(bias=bias, variance=unit**2 * squares)
 
 
-def _cancelled_in_layer_norm(dy: Array, x: Array, weight: Array, eps: float) -> Array:
+def _cancelled_in_layer_norm(op: Application) -> Array:
     """The rounding of the terms of dx, of which next to nothing is left in a row of two features.
 
     Trials would not show it, since other inputs cancel just as well.
     """
+    (dy, x, weight), eps = op.inputs, op.attrs["eps"]
     terms = np.abs(dy * weight).mean(-1, keepdims=True) / np.sqrt(x.var(-1, keepdims=True) + eps)
     return np.broadcast_to(4 * UNIT * terms, x.shape)
 

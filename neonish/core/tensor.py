@@ -140,9 +140,9 @@ class Tensor(Revised):
 
     fill = copy_from = set  # neon's names
 
-    def copy(self, source: Any = None) -> Tensor:
-        """A new tensor with the same values. With a `source` it is `set`, as in neon."""
-        return neonish.ops.copy(self) if source is None else self.set(source)
+    def copy(self, values: Any = None) -> Tensor:
+        """A new tensor with the same values. With `values` it is `set`, as in neon."""
+        return neonish.ops.copy(self) if values is None else self.set(values)
 
     def tolist(self) -> Any:
         """The elements, as nested Python lists."""

@@ -28,6 +28,7 @@ MODULES = ["neonish"] + [
         "consistency",
         "consistency.reproducer",
         "testing",
+        "sklearn",
         "distributed",
         "kvstore",
         "formats.onnx",
