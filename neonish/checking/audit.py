@@ -60,6 +60,7 @@ class Audit:
         self.share, self._quick = share, quick
         self._rotations: WeakKeyDictionary[Graph, dict[int, _Rotation]] = WeakKeyDictionary()
         self._passed: WeakValueDictionary[Hashable, Kernel] = WeakValueDictionary()
+        self._latest: Graph | None = None  # of a plan that has had its first pass
         self._sampler = Sampler()
         self._runs_to_second_pass = math.inf
         self._is_first = True
@@ -73,8 +74,11 @@ class Audit:
 
     def is_due(self, plan: Plan, stage: int = 0) -> bool:
         """Should the coming run be audited?"""
-        is_new = stage not in self._rotations.get(plan.graph, ())
-        return is_new or self._debt <= 0 or self._runs_to_second_pass <= 0
+        if plan.graph is not self._latest or stage:  # a weak lookup shows in a small model's step
+            if stage not in self._rotations.get(plan.graph, ()):
+                return True
+            self._latest = plan.graph
+        return self._debt <= 0 or self._runs_to_second_pass <= 0
 
     def run(
         self,

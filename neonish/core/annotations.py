@@ -57,8 +57,9 @@ def pack(leaf: Any) -> Any:
     """An annotated tensor as a tuple, in which `tree.flatten` finds its annotations too."""
     if not isinstance(leaf, Tensor):
         return leaf
-    packed = _Packed(leaf, leaf.logits, leaf.labels, leaf.lengths)
-    return leaf if all(part is None for part in packed[1:]) else packed
+    logits, labels, lengths = leaf.logits, leaf.labels, leaf.lengths
+    is_bare = logits is None and labels is None and lengths is None
+    return leaf if is_bare else _Packed(leaf, logits, labels, lengths)
 
 
 def unpack(packed: Any) -> Any:

@@ -93,6 +93,10 @@ class Optimizer(Configurable):
     def steps(self, count: int) -> None:
         self._record.steps = count
 
+    def count_step(self) -> None:
+        """`steps += 1`, without the cost of `__setattr__`. Provisional."""
+        self._record.steps += 1
+
     def advance_to(self, progress: Progress) -> None:
         """Say where the next update stands, for the schedule. A step may be taken again."""
         if progress.origin:
@@ -139,7 +143,8 @@ class Optimizer(Configurable):
 
         def again() -> None:  # another optimizer may have taken steps since the last replay
             for entry, state in states:
-                entry.use(state)
+                if state not in entry.used:
+                    entry.use(state)
 
         if context.trace:
             context.trace.before_replay.append(again)

@@ -66,15 +66,16 @@ class Update:
         self,
         apply: Callable[[Gradients], None],
         divisor: Tensor | float = 1,
-        condition: Tensor | None = None,
+        gate: Tensor | None = None,
     ) -> None:
-        """Have `apply` take the gradients over `divisor`, if all is well and `condition` holds."""
+        """Have `apply` take the gradients over `divisor`, if they are `sound` and `finite`.
+
+        A `gate` takes the place of that condition, and must imply it.
+        """
         trace = self._trace
         with attributed_to("guard", "update"):
-            gate = self.sound & self.finite
-            for further in (condition, trace.gate):
-                gate = gate if further is None else gate & further
-            trace.gate = gate
+            gate = self.sound & self.finite if gate is None else gate
+            trace.gate = gate if trace.gate is None else gate & trace.gate
 
         def divided(gradients: Gradients) -> None:
             if isinstance(divisor, Tensor) or divisor != 1:

@@ -219,7 +219,7 @@ class Loop:
 
     def _record(self, epoch: Epoch, outcomes: list[Outcome]) -> None:
         for outcome in outcomes:
-            self.step.optimizer.steps += 1
+            self.step.optimizer.count_step()
             epoch.add(outcome.cost, outcome.samples)
             if outcome.parts:
                 self.model.journal.parts.append(outcome.parts)

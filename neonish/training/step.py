@@ -129,10 +129,10 @@ class TrainingStep:
             else:
                 update = Update(gradients, sums=sums)
             cost, *parts = terms.means(update.sums)
-            is_ordinary = (cost <= self.cost_limit) & ~self.halted
-            sound, skipped = update.sound & is_ordinary, None
+            sound = update.sound & (cost <= self.cost_limit) & ~self.halted
+            gate, skipped = sound & update.finite, None
             scale = self.loss_scale.scale.alias() if self.loss_scale else 1  # before it adapts
-            halted = ~(sound & update.finite)
+            halted = ~gate
             if self.loss_scale:
                 skipped = self.loss_scale.excuses(trace, sound & halted, active=sound)
                 halted = halted & ~skipped
@@ -144,7 +144,7 @@ class TrainingStep:
                 gradients = self._accumulator.add(gradients, part, skipped)
             self.optimizer.update(list(gradients), list(gradients.values()))
 
-        update.commit(apply, scale, is_ordinary)
+        update.commit(apply, scale, gate)
         return report
 
     def _gradients(self, objective: Tensor, samples: int) -> Gradients:

@@ -289,7 +289,8 @@ class Trainer:
     def _count_step(self) -> None:
         # Groups that differ only in their settings share one count.
         for optimizer, steps in [(one, one.steps) for one in self._optimizers()]:
-            optimizer.steps = steps + 1
+            if optimizer.steps == steps:
+                optimizer.count_step()
         if self.kvstore.num_workers > 1:
             self._replicas.check_if_due(self.optimizer.steps)
             if self._carrying:  # now, since rank 0 may save without the others

@@ -178,5 +178,7 @@ def reference(monkeypatch):
     names |= _vectors()
     names["model"].cost, names["model"].optimizer = names["cost"], names["optimizer"]
     train, ids = names["train"], np.array([[1, 2, 0]])
+    rows = (f"{i % 7},{i * i % 11},{'yes' if i % 7 > 3 else 'no'}\n" for i in range(40))
+    Path("customers.csv").write_text("visits,spent,churned\n" + "".join(rows), encoding="utf-8")
     sequences = {"x": np.ones((1, 3, 8), np.float32), "ids": ids}
     return names | sequences | {"data": train, "test": train, "epochs": 100, "__doc__": "A script."}

@@ -100,8 +100,7 @@ def pack_arguments(source: Source, entry: str, given: Mapping[str, Any]) -> ctyp
     struct, required = signature_of(source, entry)
     for name, length in required.items():
         value: Any = given.get(name)
-        pointers = (value or ()) if length else (value,)
-        if len(pointers) < length or any(map(is_null, pointers)):
+        if (len(value or ()) < length or any(map(is_null, value))) if length else is_null(value):
             raise MissingOperand(f"{entry} of {source.file}", name)
     packed = struct()
     for name, value in given.items():
