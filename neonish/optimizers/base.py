@@ -94,8 +94,8 @@ class Optimizer(Configurable):
         self._record.steps = count
 
     def count_step(self) -> None:
-        """`steps += 1`, without the cost of `__setattr__`. Provisional."""
-        self._record.steps += 1
+        """`steps += 1`, without the cost of watching a setting. Provisional."""
+        object.__setattr__(self, "steps", self.steps + 1)
 
     def advance_to(self, progress: Progress) -> None:
         """Say where the next update stands, for the schedule. A step may be taken again."""
