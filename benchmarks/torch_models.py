@@ -3,6 +3,8 @@
 They need timm, torchvision and transformers. Nothing is downloaded.
 """
 
+import contextlib
+import itertools
 import random
 from typing import Any, NamedTuple
 
@@ -45,6 +47,7 @@ _TINY |= {"num_key_value_heads": 2, "embedding_size": 64, "rotary_dim": 8}
 _TINY |= {"decoder_attention_heads": 4, "encoder_ffn_dim": 128, "decoder_ffn_dim": 128}
 #: What marks the small member of a family in timm, the surest first
 _SMALL = "atto femto pico nano xxs _xs tiny _ti _t_ b0 _s0 _s1 small 18 26"
+MOST_PARAMETERS = 30_000_000  # of a model that is drawn
 _DEPTHS = "num_hidden_layers", "num_decoder_layers", "decoder_layers"
 
 
@@ -187,4 +190,18 @@ def drawn(count: int, seed: int) -> list[str]:
     for pool in pools:
         generator.shuffle(pool)
     turns = (pool[i] for i in range(max(map(len, pools))) for pool in pools if i < len(pool))
-    return list(turns)[:count]
+    return list(itertools.islice(filter(_is_small, turns), count))
+
+
+def _is_small(name: str) -> bool:
+    import timm
+    import torch
+    import torchvision
+
+    library, _, own = name.partition("/")
+    if library == "transformers":
+        return True
+    create = timm.create_model if library == "timm" else torchvision.models.get_model
+    with torch.device("meta"), contextlib.suppress(NotImplementedError, RuntimeError):
+        return sum(p.numel() for p in create(own).parameters()) <= MOST_PARAMETERS
+    return False  # its constructor needs data

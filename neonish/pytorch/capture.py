@@ -146,6 +146,8 @@ class Recorder(TorchDispatchMode):
         kwargs = kwargs or {}
         if op.namespace in ("prim", "profiler"):
             return op(*args, **kwargs)
+        if kwargs.get("generator") is not None:
+            raise Unsupported(f"{op} draws from a generator of its own")
         if op._schema.is_mutable:
             return self._mutate(op, args, kwargs)
         if op is aten.batch_norm.default and args[5] and all(x is not None for x in args[3:5]):
@@ -407,7 +409,7 @@ def _constant(tensor: torch.Tensor) -> Ref:
 
 
 def _is_constant(step: Step) -> bool:
-    if getattr(step.op, "namespace", None) != "aten":
+    if getattr(step.op, "namespace", None) != "aten" or step.op is aten._print.default:
         return False
     is_noise = torch.Tag.nondeterministic_seeded in step.op.tags
     return step.op in _LIKE or not (is_noise or any(ref.constant is None for ref in step.inputs))

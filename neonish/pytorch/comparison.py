@@ -80,9 +80,14 @@ def compare(
     def run(function: Function, nudge: float = 0) -> Results:
         noise = OurNoise(backend) if any(step.draws for step in graph.steps) else nullcontext()
         with torch.random.fork_rng(devices=[]), noise:
-            return _results(function, graph, _nudged(inputs, nudge), names)
+            return _results(function, graph, _nudged(inputs, nudge), names, has_backward)
 
-    expected = run(theirs)
+    has_backward = True
+    try:
+        expected = run(theirs)
+    except RuntimeError:  # PyTorch cannot differentiate some output, which the user may never ask
+        has_backward = False
+        expected = run(theirs)
     is_finite = not any(y.isnan().any() for y in expected.values() if y is not None)
     with nullcontext() if is_finite else unchecked():  # else the real call is the guard's
         found = run(ours)
@@ -120,7 +125,7 @@ def _noise(like: torch.Tensor, seed: int) -> torch.Tensor:
 
 
 def _results(
-    function: Function, graph: Graph, leaves: Sequence[torch.Tensor], names: Sequence[str]
+    function: Function, graph: Graph, leaves: Sequence[torch.Tensor], names: Sequence[str], has_backward: bool
 ) -> Results:
     with torch.set_grad_enabled(torch.is_grad_enabled()):  # which restores it
         inputs = [x.clone() if i in graph.writes else x for i, x in enumerate(leaves)]
@@ -132,7 +137,7 @@ def _results(
         f"the gradient of {n}": x for n, x in zip(names, leaves, strict=True) if x.requires_grad
     }
     live = {i: y for i, y in enumerate(found.values()) if y.requires_grad}
-    if live and wanted:
+    if live and wanted and has_backward:
         heads = [_noise(y, i) for i, y in live.items()]
         gradients = torch.autograd.grad(
             [*live.values()], [*wanted.values()], heads, allow_unused=True

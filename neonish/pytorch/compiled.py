@@ -21,6 +21,7 @@ from neonish.backends import Backend, create_backend
 from neonish.checking.checked import is_checking
 from neonish.compiler.kernel import Unsupported
 from neonish.core.locks import fork_safe_lock
+from neonish.core.validity import RETRACES_TO_WARN
 from neonish.errors import SlowPathWarning
 from neonish.pytorch.capture import Recorder, refuse_exotic
 from neonish.pytorch.comparison import compare
@@ -114,6 +115,8 @@ class CompiledGraph:
         self._plans = Plans(options.backend, NAME)
         self._known: OrderedDict[Hashable, Executable | None] = OrderedDict()  # None: in PyTorch
         self._warned: set[str] = set()
+        self._latest_shapes: Hashable = None
+        self._repeats = 0  # of compiling for those shapes
         self._lock = fork_safe_lock()
         placeholders = module.graph.find_nodes(op="placeholder")
         sources = (getattr(node, "_dynamo_source", None) for node in placeholders)
@@ -138,13 +141,7 @@ class CompiledGraph:
         with self._lock:
             if is_new := key not in self._known:
                 self._known[key] = self._compile(args, positions)
-                if len(self._known) > MOST_SIGNATURES:
-                    self._known.popitem(last=False)
-                    self._warn(
-                        "cache",
-                        f"{NAME} is compiled again and again. Pad the inputs to fewer different "
-                        "shapes, and pass a number that changes as a tensor",
-                    )
+                self._limit_cache(inputs)
             self._known.move_to_end(key)
             executable = self._known[key]
         if executable is None or self._has_aliases(executable.graph, inputs):
@@ -153,6 +150,20 @@ class CompiledGraph:
         if is_new:
             self._report_fallbacks(executable)
         return results
+
+    def _limit_cache(self, inputs: Sequence[torch.Tensor]) -> None:
+        shapes = tuple(x.shape for x in inputs if not x.is_nested)
+        self._repeats = self._repeats + 1 if shapes == self._latest_shapes else 0
+        self._latest_shapes = shapes
+        if len(self._known) > MOST_SIGNATURES:
+            self._known.popitem(last=False)
+        elif self._repeats < RETRACES_TO_WARN:
+            return
+        self._warn(
+            "cache",
+            f"{NAME} is compiled again and again. Pad the inputs to fewer different shapes, and "
+            "pass a number that changes as a tensor",
+        )
 
     def _signature(self, position: int, x: Any) -> Hashable:
         if not isinstance(x, torch.Tensor):

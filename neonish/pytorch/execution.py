@@ -79,10 +79,10 @@ class _Segment:
 
     def run(self, inputs: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
         with torch.set_grad_enabled(self.grad_enabled):
-            return _Call.apply(self, *inputs)
+            return NeonishCall.apply(self, *inputs)
 
 
-class _Call(torch.autograd.Function):
+class NeonishCall(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, segment: _Segment, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
         plans, backend = segment.plans, segment.plans.backend

@@ -62,6 +62,8 @@ def version_of(x: torch.Tensor) -> int:
 
 def to_feed(x: torch.Tensor, backend: Backend) -> Tensor:
     """`x` as an argument of a plan, which copies it. No kernel may read it directly."""
+    # Autograd may give a sparse gradient, or zeros that have no memory.
+    x = torch.zeros(x.shape, dtype=x.dtype, device="cpu") if x._is_zerotensor() else x.to_dense()
     if not isinstance(backend, HostBackend):
         return backend.array(x.numpy(force=True))
     x = x.resolve_neg().contiguous()

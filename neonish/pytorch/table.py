@@ -117,6 +117,24 @@ def _elu(x: Tensor, alpha: float, scale: float, input_scale: float) -> Tensor:
     return ops.where(x > 0, _times(x, scale), _times(below, alpha * scale))
 
 
+def _hardtanh(x: Tensor, low: float | None, high: float | None) -> Tensor:
+    x = x if low is None else ops.where(x <= low, low, x)
+    return x if high is None else ops.where(x >= high, high, x)
+
+
+def _clamp(x: Tensor, low: Any, high: Any) -> Tensor:
+    """At a bound, `x` gets all of the gradient until PyTorch 2.13, and from 2.14 half or none."""
+    bounds = [bound for bound in (low, high) if bound is not None]
+    require(all(isinstance(b, Tensor) or not math.isnan(b) for b in bounds), "a bound of NaN")
+    if not isinstance(bounds[0], Tensor):
+        return (ops.clip if torch.__version__ < "2.14" else _hardtanh)(x, low, high)
+    y = x if low is None else ops.maximum(x, low)
+    y = y if high is None else ops.minimum(y, high)
+    if torch.__version__ < "2.14":
+        return ops.where(ops.isnan(y), y, ops.clip(x, low, high))
+    return y if len(bounds) == 1 else ops.where(low == high, ops.clip(x, low, high), y)
+
+
 def _prelu(x: Tensor, weight: Tensor) -> Tensor:
     return ops.where(x > 0, x, x * weight)
 
@@ -190,12 +208,12 @@ _add_all(
             if x.requires_grad  # which is then zero, and not none
             else ops.broadcast_to(_filled(x, source), x.shape)
         ),
-        "clamp clamp.Tensor": ops.clip,
-        "clamp_min clamp_min.Tensor": lambda x, low: ops.clip(x, low, None),
-        "clamp_max clamp_max.Tensor": lambda x, high: ops.clip(x, None, high),
+        "clamp clamp.Tensor": _clamp,
+        "clamp_min clamp_min.Tensor": lambda x, low: _clamp(x, low, None),
+        "clamp_max clamp_max.Tensor": lambda x, high: _clamp(x, None, high),
         "nan_to_num": _nan_to_num,
         "relu": lambda x: ops.relu(x) if is_float(x.dtype) else ops.maximum(x, 0),
-        "hardtanh": lambda x, low, high: ops.where(x <= low, low, ops.where(x >= high, high, x)),
+        "hardtanh": _hardtanh,
         "threshold": lambda x, threshold, value: ops.where(x <= threshold, _filled(x, value), x),
         "elu": _elu,
         "_prelu_kernel": _prelu,
@@ -269,8 +287,9 @@ def _along(function: Translation) -> Translation:
 
 @translates("sort.stable")
 def _sort(x: Tensor, stable: bool | None, dim: int, descending: bool) -> list[Tensor]:
+    require(stable, "stable=False, whose order of ties is PyTorch's own")
     rows = x.reshape(x.shape or 1)
-    order = ops.argsort(rows, dim, descending=descending)  # which is always stable
+    order = ops.argsort(rows, dim, descending=descending)
     return [y.reshape(x.shape) for y in (pick_along(rows, order, dim), order)]
 
 
@@ -300,7 +319,6 @@ _add_all(
         "softmax.int": _along(ops.softmax),
         "log_softmax.int": _along(ops.log_softmax),
         "cumsum": _along(ops.cumsum),
-        "sort": lambda x, dim, descending: _sort(x, True, dim, descending),
     }
 )
 

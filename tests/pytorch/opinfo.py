@@ -42,6 +42,17 @@ def outcome(function, tensors, backend):
     ]
 
 
+def _narrow(y):
+    return y.float() if y.is_floating_point() else y
+
+
+def require_close(found, expected):
+    for ours, theirs in zip(found, expected, strict=True):
+        finite = (y.detach().nan_to_num(0, 0, 0) for y in theirs if y.is_floating_point())
+        scale = max([1, *(y.abs().max().item() for y in finite if y.numel())])
+        torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-5 * scale, equal_nan=True)
+
+
 def check(info, sample, backend, met):
     """Raises if the translation is wrong. Returns whether there is one."""
     given = sample.input, sample.args, sample.kwargs
@@ -62,12 +73,12 @@ def check(info, sample, backend, met):
     expected = outcome(function, tensors, backend)
     with unchecked():
         found = outcome(Executable(graph, Plans(backend, info.name), ()), tensors, backend)
-    for ours, theirs in zip(found, expected, strict=True):
-        finite = (y.detach().nan_to_num(0, 0, 0) for y in theirs if y.is_floating_point())
-        scale = max((y.abs().max().item() for y in finite if y.numel()), default=0)
-        torch.testing.assert_close(
-            ours, theirs, rtol=1e-4, atol=1e-5 * max(scale, 1), equal_nan=True
-        )
+    try:
+        require_close(found, expected)
+    except AssertionError:  # it may be PyTorch's rounding that is off
+        wide = [x.double() if x.is_floating_point() else x for x in tensors]
+        exact = outcome(function, wide, backend)
+        require_close(found, mapped(torch.Tensor, _narrow, exact))
     met.update(step.op for step in graph.steps)
     return True
 

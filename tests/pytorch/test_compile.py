@@ -254,6 +254,29 @@ def test_a_number_that_changes_is_not_baked_in():
     function, x = compiled(lambda x, scale, n: x * scale + n), torch.randn(3)
     for scale, n in ((0.5, 1), (0.25, 2), (0.125, 3), (0.25, 3)):
         close(function(x, scale, n), x * scale + n)
+    with pytest.warns(SlowPathWarning, match="again and again"):
+        for n in range(4, 9):
+            function(x, 0.25, n)
+
+
+def test_gradients_that_have_no_dense_memory():
+    def use(function, module):
+        function(torch.randn(3, 4)).sgn().sum().backward()
+        F.embedding(torch.tensor([1]), function(torch.randn(3, 4)), sparse=True).sum().backward()
+
+    agree(Lambda(lambda m, x: m.a(x)), use)
+
+
+def test_an_output_that_pytorch_cannot_differentiate_does_no_harm():
+    module = Lambda(lambda m, x: (m.a(x), m.b(x).sigmoid().mul_(2)))
+    agree(module, lambda function, _: function(torch.randn(3, 4))[0].sum().backward())
+
+
+def test_pytorch_finds_the_backend_by_its_name():
+    module, x = nn.Linear(4, 2), torch.randn(3, 4)
+    y = torch.compile(module, backend="neonish", options={"backend": "cpu"})(x)
+    close(y, module(x))
+    assert y.grad_fn.name() == "NeonishCallBackward"
 
 
 def test_noise_follows_manual_seed_and_backward_has_the_same_mask(backend_name):
@@ -400,3 +423,24 @@ def test_an_unknown_option_is_refused():
 def test_importing_neonish_does_not_import_pytorch():
     code = "import sys, neonish.pytorch; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_gradients_at_kinks_and_ties_are_pytorchs():
+    def kinks(x):
+
+        tied = (x - x.detach() % 4).view(1, 1, 4, 4)
+        return (
+            *(F.relu(x), F.relu6(x), F.hardtanh(x), F.hardswish(x), F.hardsigmoid(x), x.abs()),
+            *(F.leaky_relu(x), F.elu(x, 2.0), F.threshold(x, 1, 5), x.maximum(-x), x**2, x**0),
+            *(x.clamp(-1, 2), x.clamp(min=0), x.clamp_max(0), x.clamp(-x.abs(), x * 0 + 1)),
+            *(tied.amax(3), tied.max(3).values, tied.max(), tied.std(3), (tied * 0).norm(dim=3)),
+            *(F.max_pool2d(tied, 2), F.adaptive_max_pool2d(tied, 1), tied.sort(stable=True).values),
+        )
+
+    x = torch.arange(-8.0, 8.0, requires_grad=True)
+    with unchecked():
+        outcomes = [
+            {i: torch.autograd.grad(y.sum(), x, retain_graph=True) for i, y in enumerate(f(x))}
+            for f in (compiled(kinks), kinks)
+        ]
+    close(*outcomes)
