@@ -1,6 +1,6 @@
 """Fine-tune two pretrained models by their libraries' usual scripts, as they are and with one line.
 
-timm's ResNet-18 learns the bundled digits in a loop of its own. MiniLM learns, through transformers'
+timm's ResNet-18 learns the bundled digits in a plain loop. MiniLM learns, through transformers'
 `Trainer`, to tell the lines of two text files apart. Both are downloaded. It needs neonish
 installed, with timm, transformers and accelerate.
 """
@@ -8,29 +8,29 @@ installed, with timm, transformers and accelerate.
 import argparse
 import random
 import tempfile
+from importlib import resources
 from pathlib import Path
 
+import numpy as np
 import timm
 import torch
 import transformers
 from torch.nn import functional
 
-from neonish.data import load_digits
-
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 def with_timm(backend):
-    (x, y), (held_x, held_y), _ = load_digits()
-    x, held_x = (
-        functional.interpolate(torch.tensor(a).float().view(-1, 1, 8, 8) / a.max(), 32)
-        for a in (x, held_x)
-    )
+    table = np.loadtxt(resources.files("neonish.data") / "digits/digits.csv.gz", delimiter=",")
+    pixels = torch.tensor(table[:, :64] / 16).float().view(-1, 1, 8, 8)
+    x, held_x = functional.interpolate(pixels, 32).split(1300)
+    y, held_y = torch.tensor(table[:, 64]).long().split(1300)
     torch.manual_seed(0)
     model = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=10, in_chans=1)
-    model = torch.compile(model, backend=backend) if backend else model  # the one line
+    if backend:
+        model = torch.compile(model, backend=backend)  # the one line
     optimizer = torch.optim.AdamW(model.parameters(), 1e-3, fused=True)
-    pairs = torch.utils.data.TensorDataset(x, torch.tensor(y).long().flatten())
+    pairs = torch.utils.data.TensorDataset(x, y)
     batches = torch.utils.data.DataLoader(pairs, 32, shuffle=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 2e-3, 3 * len(batches))
     for _ in range(3):
@@ -40,7 +40,7 @@ def with_timm(backend):
             optimizer.step()
             schedule.step()
     with torch.no_grad():
-        return (model.eval()(held_x).argmax(1).numpy() == held_y.ravel()).mean()
+        return (model.eval()(held_x).argmax(1) == held_y).float().mean().item()
 
 
 def with_trainer(backend, files):
@@ -56,6 +56,8 @@ def with_trainer(backend, files):
     ]
     transformers.set_seed(0)
     model = transformers.AutoModelForSequenceClassification.from_pretrained(ENCODER)
+    if backend:
+        model.compile(backend=backend)  # the one line
     with tempfile.TemporaryDirectory() as folder:
         settings = transformers.TrainingArguments(
             folder,
@@ -64,7 +66,6 @@ def with_trainer(backend, files):
             per_device_train_batch_size=16,
             use_cpu=True,
             disable_tqdm=True,
-            torch_compile_backend=backend,  # the one line
         )
         trainer = transformers.Trainer(model, settings, train_dataset=rows[500:])
         trainer.train()

@@ -326,9 +326,8 @@ class Recorder(TorchDispatchMode):
             return reshaped(new, old.shape) if count else old
         part = reshaped(new, (*shape[:axis], count, *shape[axis + 1 :]))
         (spread,) = self._emit(aten.index_select.default, part, axis, taken)
-        return reshaped(
-            *self._emit(aten.where.self, written, spread, reshaped(old, shape)), old.shape
-        )
+        (merged,) = self._emit(aten.where.self, written, spread, reshaped(old, shape))
+        return reshaped(merged, old.shape)
 
     def _mutate(self, op: Any, args: Any, kwargs: Any) -> Any:
         twin = functional_twin(op)

@@ -52,9 +52,8 @@ class OurNoise(TorchDispatchMode):
             return op(*args, **kwargs)
         with torch.random.fork_rng(devices=[]):
             y = op(*args, **kwargs)
-        step = Step(
-            twin, *mapped(torch.Tensor, _as_constant, (with_defaults(op, args), kwargs)), False
-        )
+        args, kwargs = mapped(torch.Tensor, _as_constant, (with_defaults(op, args), kwargs))
+        step = Step(twin, args, kwargs, grad_enabled=False)
         step.outputs = [Ref(tuple(y.shape), torch.float32, ())]
         with self._backend, scoped(recording=False):
             (values := Values()).run([step], self._backend.array(draw_states(1)))
@@ -125,7 +124,11 @@ def _noise(like: torch.Tensor, seed: int) -> torch.Tensor:
 
 
 def _results(
-    function: Function, graph: Graph, leaves: Sequence[torch.Tensor], names: Sequence[str], has_backward: bool
+    function: Function,
+    graph: Graph,
+    leaves: Sequence[torch.Tensor],
+    names: Sequence[str],
+    has_backward: bool,
 ) -> Results:
     with torch.set_grad_enabled(torch.is_grad_enabled()):  # which restores it
         inputs = [x.clone() if i in graph.writes else x for i, x in enumerate(leaves)]

@@ -230,7 +230,7 @@ class CompiledGraph:
         seconds = executable.seconds
         for step in executable.graph.steps:
             if step.lacking:
-                share = seconds[step.name] / seconds.total()
+                share = seconds[step.name] / sum(seconds.values())
                 self._warn(
                     step.name,
                     f"{step.describe()} runs in PyTorch, and takes {share:.0%} of the time of its "

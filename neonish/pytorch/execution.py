@@ -7,7 +7,7 @@ graph. Its backward pass is ours, and lies in the same plan. The steps between r
 from __future__ import annotations
 
 import itertools
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from time import perf_counter
 from typing import Any
@@ -144,20 +144,23 @@ class Executable:
 
     def __init__(self, graph: Graph, plans: Plans, parameters: Sequence[int]) -> None:
         self.graph = graph
-        self.seconds: Counter[str | None] = Counter()  # of the last run, by the op in PyTorch
+        #: Of the last run, by the name of the op that PyTorch ran, or None for ours.
+        self.seconds: dict[str | None, float] = {}
         self._has_fallbacks = any(step.lacking for step in graph.steps)
         borrowed = {graph.inputs[i]: i for i in parameters if i not in graph.writes}
         runs = [list(run) for _, run in itertools.groupby(graph.steps, lambda s: not s.lacking)]
         needed = set(graph.results())
         self._parts: list[tuple[_Segment | Step, list[Ref]]] = []  # with what each is last to read
         for run in reversed(runs):
-            parts = run if run[0].lacking else [_Segment(plans, run, needed, borrowed)]
-            for part in reversed(parts):
+            parts: Sequence[Any] = (
+                run if run[0].lacking else [_Segment(plans, run, needed, borrowed)]
+            )
+            for part in parts[::-1]:
                 self._parts.insert(0, (part, list(set(part.inputs) - needed)))
                 needed.update(part.inputs)
 
     def __call__(self, inputs: Sequence[torch.Tensor]) -> Any:
-        graph, self.seconds = self.graph, Counter()
+        graph, self.seconds = self.graph, defaultdict(float)
         values = dict(zip(graph.inputs, inputs, strict=True))
         for position in graph.writes if self._has_fallbacks else ():
             values[graph.inputs[position]] = inputs[position].clone()  # PyTorch may save or view it

@@ -22,11 +22,12 @@ from neonish import ops
 from neonish.compiler.kernel import Unsupported
 from neonish.core.context import current_backend, scoped
 from neonish.core.dispatch import apply, apply_many
+from neonish.core.dtypes import BOOL, is_float
 from neonish.core.tensor import Tensor
 from neonish.ops.along_axis import pick_along
 from neonish.ops.indexing import require_all, require_in_range, take_known
 from neonish.ops.movement import narrow
-from neonish.ops.operands import BOOL, is_float, promote
+from neonish.ops.operands import promote
 from neonish.ops.random import draw
 
 Translation = Callable[..., Any]
@@ -153,6 +154,12 @@ def _filled(x: Tensor, value: Any) -> Tensor:
     return value.astype(x.dtype) if isinstance(value, Tensor) else ops.full((), value, x.dtype)
 
 
+def _replaced(x: Tensor, value: Any) -> Tensor:
+    """`value`, in the shape and type of `x`, whose gradient is then zero and not none."""
+    new = _filled(x, value)
+    return ops.where(True, new, x) if x.requires_grad else ops.broadcast_to(new, x.shape)
+
+
 def _to_copy(
     x: Tensor, dtype: Any, layout: Any, device: Any, pinned: Any, non_blocking: bool, order: Any
 ) -> Tensor:
@@ -201,13 +208,9 @@ _add_all(
         "masked_fill.Scalar masked_fill.Tensor": (
             lambda x, mask, value: ops.where(mask, _filled(x, value), x)
         ),
-        "fill.Scalar fill.Tensor": lambda x, value: ops.where(True, _filled(x, value), x),
-        "zero": lambda x: ops.where(True, _filled(x, 0), x),
-        "copy": lambda x, source, non_blocking: (
-            ops.where(True, _filled(x, source), x)
-            if x.requires_grad  # which is then zero, and not none
-            else ops.broadcast_to(_filled(x, source), x.shape)
-        ),
+        "fill.Scalar fill.Tensor": _replaced,
+        "zero": lambda x: _replaced(x, 0),
+        "copy": lambda x, source, non_blocking: _replaced(x, source),
         "clamp clamp.Tensor": _clamp,
         "clamp_min clamp_min.Tensor": lambda x, low: _clamp(x, low, None),
         "clamp_max clamp_max.Tensor": lambda x, high: _clamp(x, None, high),
@@ -419,6 +422,12 @@ def _embedding(table: Tensor, ids: Tensor, padding: int, by_frequency: bool, spa
     return ops.embedding(ids, table, None if padding < 0 else padding)
 
 
+@translates("one_hot")
+def _one_hot(labels: Tensor, classes: int) -> Tensor:
+    require(classes > 0, "counting the classes")
+    return ops.one_hot(labels, classes)
+
+
 def _triangle(function: Translation) -> Translation:
     return lambda x, diagonal: function(x, max(-(2**30), min(diagonal, 2**30)))
 
@@ -449,16 +458,13 @@ _add_all(
         "constant_pad_nd": partial(_pad, "constant"),
         "reflection_pad1d reflection_pad2d reflection_pad3d": partial(_pad, "reflect"),
         "replication_pad1d replication_pad2d replication_pad3d": partial(_pad, "edge"),
-        "index.Tensor _unsafe_index.Tensor": lambda x, indices: x[_key(indices)],
+        "index.Tensor": lambda x, indices: x[_key(indices)],
         "take": ops.take,
         "index_select": lambda x, dim, index: ops.take(
             x, _positions("index_select", x, dim, index).ravel(), dim
         ),
         "scatter_add": lambda x, dim, index, source: ops.scatter_add(
             x, dim, _positions("scatter_add", x, dim, index), source
-        ),
-        "one_hot": lambda labels, classes: (
-            require(classes > 0, "counting the classes") or ops.one_hot(labels, classes)
         ),
     }
 )
@@ -470,7 +476,7 @@ _add_all(
 def _add_product(x: Tensor, a: Tensor, b: Tensor, beta: float, alpha: float) -> Tensor:
     require(is_float(x.dtype), "integers")
     product = _times(a @ b, alpha)
-    return product + (_times(x, beta) if beta else ops.where(True, 0, x))
+    return product + (_times(x, beta) if beta else _replaced(x, 0))
 
 
 @translates("convolution")
@@ -544,10 +550,8 @@ def _max_pool(ndim: int, x: Tensor, size: Ints, stride: Ints, *window: Any) -> T
 def _max_pool1d(
     x: Tensor, size: Ints, stride: Ints, padding: Ints, dilation: Ints, ceil_mode: bool
 ) -> Tensor:
-    window = [(a, *np.atleast_1d(b)) for a, b in [(1, size), (1, stride or size), (0, padding)]]
-    return ops.max_pool2d(x[..., None, :], *window, (1, *np.atleast_1d(dilation)), ceil_mode)[
-        ..., 0, :
-    ]
+    window = (1, *size), (1, *(stride or size)), (0, *padding), (1, *dilation)
+    return ops.max_pool2d(x[..., None, :], *window, ceil_mode)[..., 0, :]
 
 
 def _avg_pool(ndim: int, x: Tensor, size: Ints, stride: Ints, *window: Any) -> Tensor:
@@ -624,15 +628,20 @@ def _bernoulli(x: Tensor, p: float, generator: Any) -> Tensor:
     return draw("random_mask", x.backend.random_state, x.shape, threshold=round(p * 2**32))
 
 
+def _bernoulli_of_each(p: Tensor, generator: Any) -> Tensor:
+    require(generator is None, "a generator of its own")
+    return _replaced(p, ops.bernoulli(p))
+
+
 def _noise(function: Translation, x: Tensor, scale: float, shift: float, generator: Any) -> Tensor:
     require(generator is None, "a generator of its own")
-    return function(x.shape) * scale + shift
+    return _replaced(x, function(x.shape) * scale + shift)
 
 
 _RANDOM: dict[str, Translation] = {
     "dropout": _dropout,
     "bernoulli.p": _bernoulli,
-    "bernoulli": lambda p, generator: _noise(ops.rand, p, 1, 0, generator) < p,
+    "bernoulli": _bernoulli_of_each,
     "uniform": lambda x, low, high, generator: _noise(ops.rand, x, high - low, low, generator),
     "normal_functional": lambda x, mean, std, generator: _noise(ops.randn, x, std, mean, generator),
     "rand": lambda shape, dtype, layout, device, pinned: ops.rand(shape),

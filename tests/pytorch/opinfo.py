@@ -4,7 +4,7 @@
 all) of each OpInfo that has any that translate, and lists the entries of the table that none met.
 """
 
-import faulthandler
+import random
 import sys
 import warnings
 from collections import Counter
@@ -92,18 +92,17 @@ def run(info, backend, most, met):
         torch.manual_seed(0)
         tracks = dtype.is_floating_point and info.supports_autograd
         samples = list(info.sample_inputs("cpu", dtype, requires_grad=tracks))
-        for sample in samples[:: -(-len(samples) // most) or 1]:
+        for sample in random.Random(0).sample(samples, min(most, len(samples))):
             try:
                 counts["passed" if check(info, sample, backend, met) else "in PyTorch"] += 1
             except Exception as error:
                 failures.append(f"{info.full_name}, {dtype}, {sample.summary()}: {error!r}")
-            if not counts["passed"] and not failures and counts["in PyTorch"] >= 4:
+            if not counts["passed"] and not failures and counts["in PyTorch"] >= 12:
                 return Counter(), []
     return counts if counts["passed"] else Counter(), failures
 
 
 def main(most=10**6, *names):
-    faulthandler.enable()
     warnings.simplefilter("ignore")
     backend, met, totals = create_backend("cpu"), set(), Counter()
     for info in invocations.op_db:

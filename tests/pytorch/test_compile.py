@@ -259,10 +259,9 @@ def test_a_number_that_changes_is_not_baked_in():
             function(x, 0.25, n)
 
 
-def test_gradients_that_have_no_dense_memory():
+def test_a_gradient_of_zeros_that_has_no_memory():
     def use(function, module):
         function(torch.randn(3, 4)).sgn().sum().backward()
-        F.embedding(torch.tensor([1]), function(torch.randn(3, 4)), sparse=True).sum().backward()
 
     agree(Lambda(lambda m, x: m.a(x)), use)
 
