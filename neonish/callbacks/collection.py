@@ -185,12 +185,12 @@ class Callbacks(Hooks):
         self.callback_data.require_group("config").attrs.update(
             total_epochs=epochs, total_minibatches=done + left
         )
-        markers = self.callback_data.create_dataset("time_markers/minibatch", (epochs,))
+        self._epoch_ends = self.callback_data.create_dataset("time_markers/minibatch", (epochs,))
         counts = np.zeros(model.epoch_index)
         for epoch in model.journal.epochs:
             if epoch.is_complete:
                 counts[epoch.index] = len(epoch.costs)
-        markers[: len(counts)] = np.cumsum(counts)
+        self._epoch_ends[: len(counts)] = np.cumsum(counts)
         self._markers = self.callback_data["time_markers"].attrs
         self._markers.update(epochs_complete=model.epoch_index, minibatches_complete=0)
         self._caught_up_to = 0
@@ -226,7 +226,7 @@ class Callbacks(Hooks):
         self._catch_up()
         with self._saving_on_failure():
             self._call("on_epoch_end", self._due(epoch), epoch)
-        self.callback_data["time_markers/minibatch"][epoch] = steps_done(self.model)
+        self._epoch_ends[epoch] = steps_done(self.model)
         self._markers.modify("epochs_complete", epoch + 1)
         with self._saving_on_failure():
             self._write_output_file()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import csv
+import logging
 import os
 import sys
 import time
@@ -44,6 +45,8 @@ class TrainLoggerCallback(Callback):
         logger.info("Epoch %d Minibatch %d complete. Train cost: %f", epoch, minibatch, cost)
 
     def on_epoch_end(self, callback_data: h5py.File, model: Model, epoch: int) -> None:
+        if not logger.isEnabledFor(logging.INFO):
+            return
         text = f"Epoch {epoch} complete. Train Cost {model.total_cost:f}."
         if loss := self._get_cached_epoch_loss(callback_data, model, epoch):
             text += f" Eval Cost {loss['cost']:f}."

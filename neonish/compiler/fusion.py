@@ -21,6 +21,8 @@ def fuse(graph: Graph, groups: Iterable[tuple[str, Sequence[Node]]]) -> Graph:
     A fused node's outputs are its members' values that are used outside it. No path may leave a
     group and come back, and no node may be in two groups.
     """
+    if not (groups := list(groups)):
+        return graph
     consumers, results = graph.consumers(), set(graph.results)
     position = {node: i for i, node in enumerate(graph.nodes)}
     replacement: dict[Node, Node] = {}

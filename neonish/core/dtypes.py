@@ -33,8 +33,14 @@ def half_type(precision: str) -> np.dtype | None:
     return as_dtype(_HALF_TYPES[precision]) if precision in _HALF_TYPES else None
 
 
+@cache
+def name_of(dtype: np.dtype) -> str:
+    """`dtype.name`, which NumPy works out in Python at every access."""
+    return dtype.name
+
+
 def is_bfloat16(dtype: np.dtype) -> bool:
-    return dtype.kind == "V" and dtype.name == "bfloat16"
+    return dtype.kind == "V" and name_of(dtype) == "bfloat16"
 
 
 def is_float(dtype: np.dtype) -> bool:

@@ -78,7 +78,7 @@ class Node:
 
     def substitute(self, renamed: Mapping[Value, Value]) -> Node:
         """This node, reading `renamed[v]` wherever it read `v`."""
-        if not any(value in renamed for value in self.inputs):
+        if renamed.keys().isdisjoint(self.inputs):
             return self
         return replace(
             self,
@@ -91,7 +91,7 @@ class Node:
         numbers: dict[Value, int] = {}
 
         def number(values: Iterable[Value]) -> Hashable:
-            return tuple((numbers.setdefault(v, len(numbers)), v.shape, v.dtype) for v in values)
+            return tuple([(numbers.setdefault(v, len(numbers)), v.shape, v.dtype) for v in values])
 
         return tuple(
             (node.op, repr(sorted(node.attrs.items())), number(node.inputs), number(node.outputs))
@@ -130,7 +130,7 @@ class Graph:
         renamed = renamed or {}
         return Graph(
             self.inputs,
-            tuple(node.substitute(renamed) for node in nodes),
+            tuple((node.substitute(renamed) for node in nodes) if renamed else nodes),
             tuple(renamed.get(value, value) for value in self.outputs),
             {old: renamed.get(new, new) for old, new in self.updates.items()},
         )

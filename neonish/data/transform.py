@@ -44,6 +44,8 @@ class Transform:
 
     def moves_targets(self, images: tuple[int, ...], targets: tuple[int, ...]) -> bool:
         """Whether targets of this shape lie over the images' pixels, and so must move with them."""
+        if not (self.augmentation or self.size):
+            return False
         is_varied = bool(replace(self.augmentation, jitter=0) or (self.size and self.roams))
         if not (is_varied or self.size):
             return False

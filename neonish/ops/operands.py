@@ -10,7 +10,7 @@ import numpy as np
 
 from neonish.core.context import context, current_backend
 from neonish.core.dispatch import apply
-from neonish.core.dtypes import BOOL, INT64, is_float, is_integer
+from neonish.core.dtypes import BOOL, INT64, is_float, is_integer, name_of
 from neonish.core.tensor import Tensor
 
 if TYPE_CHECKING:
@@ -33,14 +33,14 @@ def backend_of(operands: Iterable[Any]) -> Backend:
 
 def as_tensor(x: Operand, backend: Backend | None = None, dtype: np.dtype | None = None) -> Tensor:
     if isinstance(x, Tensor):
-        return x if dtype is None or x.dtype == dtype else apply("cast", x, dtype=dtype.name)
+        return x if dtype is None or x.dtype == dtype else apply("cast", x, dtype=name_of(dtype))
     backend = backend or current_backend()
     if not isinstance(x, _NUMBERS):
         return backend.array(x, dtype)
     number = np.asarray(x, dtype)
     dtype = dtype or backend.dtype_for(number.dtype)
     if context.trace:
-        return apply("full", shape=(), value=number.item(), dtype=dtype.name)
+        return apply("full", shape=(), value=number.item(), dtype=name_of(dtype))
     return backend.array(number, dtype)
 
 

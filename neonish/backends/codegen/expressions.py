@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from neonish.core.dtypes import is_integer
+from neonish.core.dtypes import is_integer, name_of
 from neonish.core.graph import Node, Value
 
 C_TYPES = {
@@ -94,7 +94,7 @@ class Statements:
 def is_supported(node: Node, c_types: dict[str, str] = C_TYPES) -> bool:
     return all(
         member.op in EXPRESSIONS
-        and all(value.dtype.name in c_types for value in (*member.inputs, *member.outputs))
+        and all(name_of(value.dtype) in c_types for value in (*member.inputs, *member.outputs))
         for member in node.members
     )
 
@@ -111,7 +111,7 @@ def statements(
     constants: list[tuple[str, float]] = []
     for node in members:
         result = node.output
-        c_type = c_types[result.dtype.name]
+        c_type = c_types[name_of(result.dtype)]
         attrs = dict(node.attrs)
         for name in _RUNTIME_ATTRS:
             if name in attrs:
@@ -124,5 +124,5 @@ def statements(
         names[result] = f"t{len(lines)}"
         lines.append(f"const {c_type} {names[result]} = ({c_type})({expression});")
     for i, value in enumerate(outputs):
-        lines.append(f"const {c_types[value.dtype.name]} y{i} = {names[value]};")
+        lines.append(f"const {c_types[name_of(value.dtype)]} y{i} = {names[value]};")
     return Statements(tuple(lines), tuple(constants))

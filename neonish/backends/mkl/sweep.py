@@ -12,6 +12,7 @@ from neonish.backends.codegen.expressions import C_TYPES, Statements, statements
 from neonish.backends.codegen.loops import Loop, collapse
 from neonish.backends.mkl.calls import NativeCall
 from neonish.backends.table import require
+from neonish.core.dtypes import name_of
 from neonish.core.graph import Node, Value
 from neonish.core.layout import Shape, ceil_div, round_up
 
@@ -59,7 +60,7 @@ class Sweep:
         loads: list[str] = []
         before_row, stores = [], []
         for j, (value, stride) in enumerate(zip((*inputs, *outputs), columns.strides, strict=True)):
-            c_type = C_TYPES[value.dtype.name]
+            c_type = C_TYPES[name_of(value.dtype)]
             element = f"p{j}[{ {0: '0', 1: 'i'}.get(stride, f'i * column_stride[{j}]') }]"
             before_row.append(f"{c_type} *p{j} = ROW({c_type}, {j});")
             if j >= len(inputs):
@@ -125,13 +126,13 @@ def copy_sweep(
     backend: MklBackend, dtype: np.dtype, shape: Shape, source: Shape, target: Shape
 ) -> Sweep:
     """Copy between two strided views."""
-    require(dtype.name in C_TYPES, f"there is no kernel for {dtype}")
+    require(name_of(dtype) in C_TYPES, f"there is no kernel for {dtype}")
     x, y = Value(shape, dtype), Value(shape, dtype)
     return Sweep(backend, [Node("copy", (x,), (y,))], [x], [y], shape, [source, target])
 
 
 def zero_sweep(backend: MklBackend, dtype: np.dtype, shape: Shape, strides: Shape) -> Sweep:
     """Fill a strided view with zeros."""
-    require(dtype.name in C_TYPES, f"there is no kernel for {dtype}")
+    require(name_of(dtype) in C_TYPES, f"there is no kernel for {dtype}")
     y = Value(shape, dtype)
     return Sweep(backend, [Node("full", (), (y,), {"value": 0})], [], [y], shape, [strides])
