@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import copy
+import math
 import pickle
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -15,6 +18,7 @@ from neonish.data import LoadedData, load
 from neonish.data.cells import Numbers
 from neonish.data.frames import frame_table
 from neonish.data.iterator import check_whole
+from neonish.data.limits import MAX_ARRAY_BYTES
 from neonish.data.rows import checked_weights
 from neonish.errors import BackendUnavailable
 from neonish.extras import require_extra
@@ -30,6 +34,8 @@ from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin  # noqa:
 from sklearn.utils import check_random_state, multiclass, validation  # noqa: E402
 
 __all__ = ["Classifier", "Regressor"]
+
+_ADVICE = re.compile(r"[;:] [a-z ,]+ --[a-z][^;]*$")
 
 
 class _Network(BaseEstimator):
@@ -58,7 +64,7 @@ class _Network(BaseEstimator):
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = True
+        tags.input_tags.allow_nan = tags.input_tags.sparse = True
         return tags
 
     def __sklearn_is_fitted__(self) -> bool:
@@ -79,6 +85,7 @@ class _Network(BaseEstimator):
         """A frame with the columns' names as it is, and anything else as an array."""
         is_frame = hasattr(type(X), "columns")
         if not is_frame:
+            X = _dense(X) if hasattr(X, "toarray") else X
             X = validation.check_array(X, dtype=None, ensure_all_finite=False, estimator=self)
         validation.validate_data(self, X, y, reset=reset, skip_check_array=True)
         if is_frame and (reset or (hasattr(self, "feature_names_in_") and _has_names(X))):
@@ -96,7 +103,8 @@ class _Network(BaseEstimator):
             check_whole(name, getattr(self, name), 1)
         seed = int(check_random_state(self.random_state).randint(2**31))
         with self._training_backend(seed) as backend:
-            data = self._load(X, targets, sample_weight, classes, seed)
+            with _without_flags():
+                data = self._load(X, targets, sample_weight, classes, seed)
             trained = recipes.train(
                 data,
                 self._network(data),
@@ -172,7 +180,8 @@ class _Network(BaseEstimator):
         validation.check_is_fitted(self)
         if isinstance(X := self._checked(X, reset=False), np.ndarray):
             X = dict(zip(self.model_.metadata["preprocessing"]["names"], X.T, strict=False))
-        return self.model_.predict(X)
+        with _without_flags():
+            return self.model_.predict(X)
 
 
 class Classifier(ClassifierMixin, _Network):
@@ -282,6 +291,27 @@ class Regressor(RegressorMixin, _Network):
 
 def _float64_backend() -> Backend:
     return create_backend("cpu", datatype=np.float64, rng_seed=0)
+
+
+@contextmanager
+def _without_flags() -> Iterator[None]:
+    """`load` ends a refusal with the flags that settle it, which an estimator does not have."""
+    try:
+        yield
+    except ValueError as error:
+        if advice := _ADVICE.search(message := str(error)):
+            instead = ", or list it in `categorical`" if "--categorical" in advice[0] else ""
+            error.args = (f"{message[: advice.start()]}; convert or drop the column{instead}",)
+        raise
+
+
+def _dense(X: Any) -> np.ndarray:
+    if math.prod(X.shape) * 8 > MAX_ARRAY_BYTES:
+        raise ValueError(
+            f"X is sparse, and as a dense array of {X.shape} would take over "
+            f"{MAX_ARRAY_BYTES >> 30} GiB; reduce its columns, as with TruncatedSVD"
+        )
+    return X.toarray()
 
 
 def _has_names(X: Any) -> bool:

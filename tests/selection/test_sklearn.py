@@ -9,10 +9,12 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
+from scipy import sparse
 from sklearn.datasets import load_iris
 from sklearn.decomposition import PCA
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from neonish.backends import cleanup_backend
@@ -22,7 +24,10 @@ from tests.conftest import ROOT
 
 QUICK = {"epochs": 3, "learning_rate": 0.03, "backend": "cpu", "audit": False, "random_state": 0}
 #: Repeated rows make other batches, and so other steps.
-REPEATS = {"check_sample_weight_equivalence_on_dense_data": "training is stochastic"}
+REPEATS = {
+    f"check_sample_weight_equivalence_on_{form}_data": "training is stochastic"
+    for form in ("dense", "sparse")
+}
 
 
 @pytest.mark.filterwarnings("ignore::neonish.data.DataWarning")
@@ -116,6 +121,31 @@ def test_a_search_over_a_pipeline_in_two_processes(tmp_path, cpu):
     for twin in (joblib.load(tmp_path / "search.joblib"), pickle.loads(pickle.dumps(search))):
         np.testing.assert_array_equal(twin.predict_proba(X), search.predict_proba(X))
     assert find_backend() is None
+
+
+def test_a_pipeline_may_encode_categories_as_a_sparse_matrix():
+    plans = customers()[0][["plan"]]
+    pipeline = make_pipeline(OneHotEncoder(), Classifier(**QUICK))
+    assert pipeline.fit(plans, plans.plan == "gold").score(plans, plans.plan == "gold") == 1
+    with pytest.raises(ValueError, match=r"X is sparse.*8 GiB"):
+        Classifier().fit(sparse.csr_array((100_000, 100_000)), np.arange(100_000) % 2)
+
+
+@pytest.mark.parametrize(
+    ("cells", "cause"),
+    [
+        ([f"n{n}x" for n in range(40)], "nor categories that recur"),
+        ([f"this is sentence number {n} of many" for n in range(40)], "has a text in column"),
+        (["01/02/2020", "02/03/2020"] * 20, "the day or the month"),
+        (["1,200", "2,300"] * 20, "decimals or thousands"),
+        (["x", *map(str, range(39))], "'x' is not a number.*`categorical`"),
+    ],
+)
+def test_a_refusal_names_no_flag(cells, cause):
+    with pytest.raises(ValueError, match=cause) as caught:
+        Classifier(**QUICK).fit(pd.DataFrame({"a": cells, "b": np.arange(40) % 7}), [0, 1] * 20)
+    assert "--" not in str(caught.value)
+    assert "convert or drop the column" in str(caught.value)
 
 
 def test_nothing_else_imports_scikit_learn():
