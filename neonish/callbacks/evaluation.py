@@ -15,6 +15,7 @@ from neonish.callbacks.base import Callback, Frequency, slot_of
 from neonish.callbacks.data import create_epoch_series
 from neonish.compiler.function import CompiledFunction
 from neonish.data import as_iterator
+from neonish.data.frames import is_frame
 from neonish.data.matching import for_inference
 from neonish.layers import BatchNorm
 from neonish.log import logger
@@ -29,18 +30,21 @@ class _Evaluation(Callback):
 
     def __init__(self, eval_set: Any, epoch_freq: Frequency = 1) -> None:
         super().__init__(epoch_freq)
-        self.eval_set = as_iterator(eval_set)
+        samples = eval_set[0] if isinstance(eval_set, tuple) and eval_set else eval_set
+        # A frame is raw, and only the model knows how to prepare it.
+        self.eval_set = eval_set if is_frame(samples) else as_iterator(eval_set)
+        self._series: dict[str, h5py.Dataset] = {}  # by path, which h5py is slow to look up
 
     def _create(self, data: h5py.File, model: Model, epochs: int, path: str, score: str) -> None:
-        series = create_epoch_series(data, path, epochs, self.epoch_freq)
+        series = self._series[path] = create_epoch_series(data, path, epochs, self.epoch_freq)
         for earlier in model.journal.epochs:
             slot = slot_of(earlier.index, self.epoch_freq)
             if slot is not None and slot < len(series):
                 series[slot] = earlier.scores.get(score, math.nan)
 
-    def _store(self, data: h5py.File, model: Model, path: str, score: str, value: float) -> None:
+    def _store(self, model: Model, path: str, score: str, value: float) -> None:
         model.journal.current.scores[score] = value
-        data[path][slot_of(model.journal.current.index, self.epoch_freq)] = value
+        self._series[path][slot_of(model.journal.current.index, self.epoch_freq)] = value
 
 
 class LossCallback(_Evaluation):
@@ -48,14 +52,14 @@ class LossCallback(_Evaluation):
 
     def on_train_begin(self, callback_data: h5py.File, model: Model, epochs: int) -> None:
         self._create(callback_data, model, epochs, "cost/loss", "loss")
-        callback_data.create_dataset("time/loss", callback_data["cost/loss"].shape)
+        self._times = callback_data.create_dataset("time/loss", callback_data["cost/loss"].shape)
 
     def on_epoch_end(self, callback_data: h5py.File, model: Model, epoch: int) -> None:
         assert model.cost
         started = time.perf_counter()
         loss = float(model.eval(self.eval_set, model.cost)[0])
-        self._store(callback_data, model, "cost/loss", "loss", loss)
-        callback_data["time/loss"][slot_of(epoch, self.epoch_freq)] = time.perf_counter() - started
+        self._store(model, "cost/loss", "loss", loss)
+        self._times[slot_of(epoch, self.epoch_freq)] = time.perf_counter() - started
 
 
 class MetricCallback(_Evaluation):
@@ -82,7 +86,7 @@ class MetricCallback(_Evaluation):
                 f"{self.metric_names}"
             )
         for name, value in zip(self.metric_names, values, strict=True):
-            self._store(callback_data, model, f"metrics/{name}", _score_name(name), value)
+            self._store(model, f"metrics/{name}", _score_name(name), value)
             logger.info("%s: %s", name, value)
 
 
@@ -122,8 +126,12 @@ class LossWatcher(Callback):
         raise NotImplementedError
 
     def on_epoch_end(self, callback_data: h5py.File, model: Model, epoch: int) -> None:
-        if found := self._get_cached_epoch_loss(callback_data, model, epoch):
-            scores = {"loss": found["cost"]} | model.journal.current.scores
+        scores = model.journal.current.scores
+        if "loss" not in scores and (
+            found := self._get_cached_epoch_loss(callback_data, model, epoch)
+        ):
+            scores = {"loss": found["cost"]} | scores  # a callback of the user's has written it
+        if "loss" in scores:
             self.observe(model, self._as_loss(scores[self._score]))
 
 

@@ -32,7 +32,7 @@ def evaluate(model: Model, loaded: LoadedData, per_class: bool) -> dict[str, Any
     if per_class:
         print(f"\n{report}\n")
     print(f"On the {data.ndata:,} {part} samples the accuracy is {1 - report.error():.2%}.")
-    for k in TOP_K:
+    for k in (k for k in TOP_K if k < len(report.classes)):
         print(f"Top-{k} error {report.error(k):.2%}")
     results |= {"accuracy": 1 - report.error()} | {f"top{k}_error": report.error(k) for k in TOP_K}
     if served_weights(data) is not None:

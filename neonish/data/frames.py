@@ -28,9 +28,21 @@ def is_frame(data: Any) -> bool:
     return isinstance(data, Mapping) or hasattr(type(data), "columns")
 
 
-def is_named_row(data: Any) -> bool:
-    """A pandas Series such as `frame.iloc[0]`, whose order must not count."""
-    return hasattr(data, "iloc") and data.ndim == 1 and all(isinstance(k, str) for k in data.index)
+def row_by_name(data: Any) -> Any:
+    """A named tuple or a pandas row, `frame.iloc[0]`, as a dict, whose order does not count.
+
+    Anything else is returned as it is.
+    """
+    if hasattr(type(data), "_asdict"):
+        return data._asdict()
+    is_series = hasattr(type(data), "iloc") and data.ndim == 1
+    return data.to_dict() if is_series and all(isinstance(k, str) for k in data.index) else data
+
+
+def column_as_frame(data: Any) -> Any:
+    """A pandas Series over times as a frame of one column. Anything else is returned as it is."""
+    is_timed = hasattr(type(data), "iloc") and data.ndim == 1 and hasattr(data.index, "quarter")
+    return data.to_frame("value" if data.name is None else data.name) if is_timed else data
 
 
 def frame_table(frame: Any, like: Heading | None = None, time: str | None = None) -> Table:

@@ -18,7 +18,7 @@ from neonish.data.array_files import as_samples, is_array_file, read_arrays
 from neonish.data.decode import Picture, probe
 from neonish.data.files import decode_text, entries, files_under, some, tidy, warn
 from neonish.data.folders import is_picture, is_table, is_text, read_document, read_lines
-from neonish.data.frames import frame_table, is_frame, is_named_row
+from neonish.data.frames import column_as_frame, frame_table, is_frame, row_by_name
 from neonish.data.iterator import Batch, DataIterator
 from neonish.data.layout import LABEL_NAMES
 from neonish.data.options import Options
@@ -164,8 +164,8 @@ def _prepare(
 def _pieces(
     plan: Preprocessing, raw: Any, options: Options, strings_are_paths: bool
 ) -> list[_Piece]:
-    if plan.columns and is_named_row(raw):
-        raw = raw.to_dict()
+    if plan.columns:
+        raw = column_as_frame(row_by_name(raw))
     if is_frame(raw):
         return [_from_frame(raw, plan, options)]
     is_array = hasattr(raw, "__array__") and not isinstance(raw, Image.Image)
@@ -181,14 +181,16 @@ def _pieces(
     items = [item.read() if hasattr(item, "read") else item for item in ([raw] if is_one else raw)]
     if not items:
         raise ValueError("there are no files or samples to read")
-    if is_frame(items):
-        return [_from_frame(items, plan, options)]
+    if is_frame(rows := list(map(row_by_name, items))):
+        return [_from_frame(rows, plan, options)]
     paths = (os.PathLike, str) if strings_are_paths else os.PathLike
     if all(isinstance(item, paths) for item in items):
         return _read_paths(items, plan, options)
     names = list(map(str, range(len(items))))
     if plan.kind == "text":
         return [([_text(*pair, options) for pair in enumerate(items)], names)]
+    if plan.kind == "image" and len({isinstance(x, np.ndarray) for x in items}) > 1:
+        return [(_pieces(plan, x, options, True)[0][0], [str(n)]) for n, x in enumerate(items)]
     if plan.kind == "image" and any(isinstance(x, (*_BYTES, Image.Image)) for x in items):
         _require_no_boxes(plan, options, ["images in memory"])
         return [(_InMemory([_picture(*pair) for pair in enumerate(items)]), names)]

@@ -16,7 +16,7 @@ from neonish.data.columns import read_columns
 from neonish.data.download import data_folder
 from neonish.data.files import files_read, note_read, some, warn
 from neonish.data.folders import read_class_files, read_path
-from neonish.data.frames import frame_table, is_frame
+from neonish.data.frames import column_as_frame, frame_table, is_frame
 from neonish.data.labels import encode_labels
 from neonish.data.mask_folders import read_masked
 from neonish.data.mask_values import Legend, legend_of, with_masks
@@ -141,6 +141,7 @@ def load(
             else trained.heading
         )
         trained, chosen = trained.resized(chosen), _with_trained(chosen, trained, known)
+    data = column_as_frame(data)
     if is_frame(data):  # a copy, which the user's later changes leave alone
         time = heading.windowing.time if heading and heading.windowing else chosen.time
         data = frame_table(data, heading, time)

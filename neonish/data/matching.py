@@ -14,11 +14,12 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from neonish.core.weighted import unweighted
+from neonish.core.weighted import Weighted, unweighted
 from neonish.data.arrays import ArrayIterator, checked_labels
 from neonish.data.files import some
-from neonish.data.frames import is_frame
+from neonish.data.frames import frame_table, is_frame
 from neonish.data.inputs import Inputs, prepare_in_memory
+from neonish.data.loading import load
 from neonish.data.preprocessing import Preprocessing
 from neonish.data.ranges import pixel_range
 from neonish.data.rows import RowIterator
@@ -45,7 +46,7 @@ def for_training(model: Trained, data: Any) -> Any:
     known = record_of(model)
     if (origin := getattr(data, "_origin", None)) is None:
         if known:
-            return _from_memory(known, data, training=True)
+            return _from_memory(known, data, training=True, labelled=True)
         model.metadata.pop("pixel_range", None)
         if isinstance(x := _samples(data), np.ndarray) and (white := pixel_range(x)):
             model.metadata["pixel_range"] = white
@@ -72,15 +73,19 @@ def _has_new_classes(model: Trained, record: dict[str, Any]) -> bool:
     return isinstance(shape, tuple) and max(math.prod(shape), 2) == len(new)
 
 
-def for_inference(model: Trained, data: Any) -> Any:
-    """`data` as `model` must get it, or an error if it evidently is not and cannot be made so."""
+def for_inference(model: Trained, data: Any, labelled: bool = False) -> Any:
+    """`data` as `model` must get it, or an error if it evidently is not and cannot be made so.
+
+    Args:
+        labelled: its targets are needed, so a frame by itself must have their columns.
+    """
     if not (known := record_of(model)):
         if trained := model.metadata.get("pixel_range"):
             _check_pixels(trained, data)
         return data
     if (origin := getattr(data, "_origin", None)) is not None:
         return origin.like(data, known)
-    return _from_memory(known, data, training=False)
+    return _from_memory(known, data, training=False, labelled=labelled)
 
 
 def _check_pixels(trained: int, data: Any) -> None:
@@ -114,13 +119,18 @@ def record_of(model: Trained) -> dict[str, Any] | None:
     return model.metadata if isinstance(stored, dict) and "version" in stored else None
 
 
-def _from_memory(known: dict[str, Any], data: Any, training: bool) -> Any:
+def _from_memory(known: dict[str, Any], data: Any, training: bool, labelled: bool) -> Any:
     """Frames and arrays of integers are raw. Floats are the model's input, unless they look raw."""
     if (x := _samples(data)) is None:
         return data
     is_array = isinstance(x, np.ndarray)
-    y, weights = unweighted(data[1] if isinstance(data, tuple) else None)
     plan = Preprocessing.from_json(known["preprocessing"])
+    if labelled and is_frame(data) and plan.labels:
+        return load(data, like=known, validation=0).train
+    y, weights = unweighted(data[1] if isinstance(data, tuple) else None)
+    if is_frame(y) and len(plan.labels) > 1:
+        y = _in_order(y, plan.labels)
+        data = x, y if weights is None else Weighted(y, weights)
     if is_array and plan.kind == "text":
         return data
     if is_array and (x.dtype.kind == "f" or isinstance(data, ArrayIterator)):
@@ -138,6 +148,14 @@ def _from_memory(known: dict[str, Any], data: Any, training: bool) -> Any:
     targets = None if y is None else _targets(np.asarray(y), classes, samples.shape[0])
     nclass = len(classes) if classes and targets is not None and targets.ndim == 1 else None
     return RowIterator(samples, targets, nclass, sample_weight=weights, shuffle=training, **options)
+
+
+def _in_order(frame: Any, labels: list[str]) -> np.ndarray:
+    """Targets that have names are matched by them, as the inputs are."""
+    table = frame_table(frame)
+    is_named = any(name in table.names for name in labels) and table.has_header
+    columns = map(table.require, labels) if is_named else range(len(table.names))
+    return np.stack([table.numbers(column) for column in columns], axis=1)
 
 
 def _targets(y: np.ndarray, classes: list[str] | None, count: int) -> np.ndarray:

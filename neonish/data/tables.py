@@ -50,6 +50,7 @@ class Table:
     trained_decimal: str | None = None  # the training table's, for where the cells leave it open
     features: Sequence[int] = ()  # the columns that are a model's input
     categorical: set[int] = field(default_factory=set)  # those that are, whatever they look like
+    has_model: bool = False  # is it read for a trained one, which has settled what each column is?
     _parsed: dict[tuple[int, str], np.ndarray] = field(default_factory=dict)
 
     def __len__(self) -> int:
@@ -245,10 +246,8 @@ class Table:
             return f"{cell!r} does not go with the decimal mark {self._marks!r} of this table"
         if values and own != unit and (own or unit == "%"):
             return f"{cell!r} is in another unit than the column, which has {unit or 'none'}"
-        return (
-            f"{cell!r} is not a number that can be used; fix it, or give the column to "
-            "--categorical or --ignore"
-        )
+        advice = "; fix it, or give the column to --categorical or --ignore"
+        return f"{cell!r} is not a number that can be used{'' if self.has_model else advice}"
 
     @cached_property
     def decimal_mark(self) -> str | None:
@@ -282,6 +281,7 @@ class Table:
         """With what the user says about its cells, and with the training table's names."""
         table = replace(self, decimal=options.decimal, date_order=options.date_order, _parsed={})
         table.categorical, table.trained_decimal = set(self.categorical), like and like.decimal
+        table.has_model = bool(like and like.inputs)
         return _named_like(table, like) if like and like.inputs else table
 
 

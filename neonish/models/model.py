@@ -333,7 +333,7 @@ class Model(Displayed, Layer):
         layers: bool = False,
     ) -> dict[str, dict[str, float]]:
         """Show and return neon's table of step times. `layers` adds a row for each layer."""
-        dataset = self._prepared(dataset)
+        dataset = self._prepared(dataset, labelled=not inference)
         return benchmark(self, dataset, inference, cost, optimizer, niterations, nskip, layers)
 
     # Inference
@@ -351,7 +351,7 @@ class Model(Displayed, Layer):
 
         A sample of weight 2 counts as if it were there twice.
         """
-        data = with_weights(self._iterator(self._prepared(dataset)), sample_weight)
+        data = with_weights(self._iterator(self._prepared(dataset, labelled=True)), sample_weight)
         with self._reading(data) as batches:
             return self.inference().scores(batches, metric)
 
@@ -390,15 +390,15 @@ class Model(Displayed, Layer):
         The classes' names are by default `metadata["classes"]`, or else their numbers.
         """
         names = self.metadata.get("classes") if classes is None else classes
-        with self._reading(self._prepared(dataset)) as batches:
+        with self._reading(self._prepared(dataset, labelled=True)) as batches:
             return ClassificationReport.of(self.inference().scored_rows(batches), names)
 
-    def _prepared(self, dataset: Any) -> Any:
+    def _prepared(self, dataset: Any, labelled: bool = False) -> Any:
         """`dataset`, read and scaled as the training data was."""
         if not self.metadata:
             return dataset
         with self.be:
-            return for_inference(self, dataset)
+            return for_inference(self, dataset, labelled)
 
     @contextmanager
     def _reading(self, dataset: Any) -> Iterator[Iterable[Batch]]:

@@ -14,6 +14,7 @@ import numpy as np
 from neonish import ops
 from neonish.callbacks import Callback, Callbacks
 from neonish.callbacks.evaluation import PatienceCallback
+from neonish.callbacks.progress import LiveLineCallback, in_notebook
 from neonish.data import LoadedData
 from neonish.data.catalog import CATALOG
 from neonish.initializers import Constant, Gaussian
@@ -259,6 +260,7 @@ def train(
 ) -> Model:
     """Train with the default recipe, and return the model of the lowest validation loss.
 
+        >>> from neonish.models import train
         >>> model = train(load("customers.csv", label="churned"))
 
     Args:
@@ -279,6 +281,8 @@ def train(
     hooks = Callbacks(model, progress_bar=False, eval_set=held_out)
     if held_out:
         hooks.add_callback(_KeepBest(patience or (PATIENCE if is_tabular(data) else sys.maxsize)))
+    if in_notebook() and not any(isinstance(given, LiveLineCallback) for given in callbacks):
+        hooks.add_callback(LiveLineCallback())
     for callback in callbacks:
         hooks.add_callback(callback)
     optimizer = chosen.make_optimizer(batches.nbatches)

@@ -131,7 +131,7 @@ def _labels(targets: np.ndarray, rows: int, count: int) -> np.ndarray:
     if targets.size == rows * count:
         return targets.reshape(rows, count).argmax(1)
     labels = targets.ravel()
-    if labels.size != rows or not is_integer(labels.dtype):
+    if labels.size != rows or (labels % 1 != 0).any():
         raise ValueError(
             f"targets of {targets.dtype} {targets.shape} are neither labels nor one-hot rows for "
             f"{rows} outputs of {count} classes"

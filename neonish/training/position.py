@@ -91,6 +91,8 @@ class Position:
     def begin(self) -> None:
         """Record the call, or say why it trains nothing. Callbacks may have had a part in that."""
         model, steps = self.model, self.optimizer.steps
+        if not self.num_epochs:  # asked for, as to score a model as it is
+            return
         if self.is_idle:
             reason = f"num_epochs is a total, and {model.epoch_index} are done"
         elif model.finished:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from neonish import ops
 from neonish.core import tree
 from neonish.core.context import scoped
-from neonish.core.dtypes import is_float
+from neonish.core.dtypes import INT32, is_float
 from neonish.core.sequences import Sequences
 from neonish.core.tensor import Tensor
 from neonish.core.weighted import unweighted
@@ -32,6 +32,7 @@ def aligned(who: str, y: Operand, t: Operand) -> tuple[Tensor, Tensor]:
 
     Images are flattened, but with a class for each pixel they are (N, pixels, classes). Integer
     targets with one entry for each row are labels, and become one-hot rows that remember them.
+    So are whole numbers as floats, if the outputs are those of a softmax.
     """
     y = as_tensor(y)
     t = as_tensor(t, y.backend)
@@ -44,6 +45,10 @@ def aligned(who: str, y: Operand, t: Operand) -> tuple[Tensor, Tensor]:
         y = _flattened(y)
     rows = y.shape[:-1]
     one_per_row = t.shape[:1] == rows[:1] and t.size == math.prod(rows)
+    if _are_float_labels(y, t):
+        labels = t.astype(INT32)
+        require_all(who, labels == t, "a class label is not a whole number")
+        t = labels
     if not is_float(t.dtype) and y.shape[-1] > 1 and one_per_row:
         return y, ops.one_hot(t.reshape(rows), y.shape[-1])
     if (
@@ -54,6 +59,13 @@ def aligned(who: str, y: Operand, t: Operand) -> tuple[Tensor, Tensor]:
         hint = "; class labels must be integers" if t.size == math.prod(rows) else ""
         raise refuse(who, f"the outputs are {y.shape}, but the targets are {t.shape}{hint}")
     return y, t.reshape(y.shape).astype(y.dtype)
+
+
+def _are_float_labels(y: Tensor, t: Tensor) -> bool:
+    """One real number for each row of class probabilities can only be the class."""
+    is_softmax = y.ndim in (2, 3) and y.shape[-1] > 1 and y.logits and y.logits[0] == "softmax"
+    rows = y.shape[:-1]
+    return bool(is_softmax) and is_float(t.dtype) and t.shape in (rows, (*rows, 1))
 
 
 def _refuse_other_axes(who: str, y: Tensor, t: Tensor) -> None:
@@ -98,7 +110,8 @@ class Scored(NamedTuple):
             t = with_lengths(t) if isinstance(t, Sequences) else as_tensor(t)
             mask = None if mask is None else as_tensor(mask)
         lengths, real = y.lengths if t.lengths is None else t.lengths, None
-        if mask is not None and not is_float(t.dtype) and t.size == mask.size:
+        may_be_labels = not is_float(t.dtype) or _are_float_labels(y, t)
+        if mask is not None and may_be_labels and t.size == mask.size:
             t = ops.where(mask.reshape(t.shape) == 0, 0, t)  # a masked label may be anything
         if lengths is not None and y.ndim == 3 and t.shape[:2] == y.shape[:2]:
             t = without_padding(t if t.labels is None else t.labels, lengths)

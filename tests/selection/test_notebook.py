@@ -15,8 +15,9 @@ SETUP = f"""
 import numpy as np, neonish
 from neonish.backends import gen_backend
 from neonish.callbacks import Callback, Callbacks
+from neonish.data import load
 from neonish.layers import Affine, GeneralizedCost
-from neonish.models import Model
+from neonish.models import Model, train
 from neonish.optimizers import Adam
 from neonish.transforms import CrossEntropyMulti, DatasetMetric, Softmax
 
@@ -38,6 +39,7 @@ CELLS = {
     "classes": f"model.classification_report(data, [{NAME!r}, *range(31)])",
     "benchmark": "model.benchmark(data, niterations=1, nskip=0, layers=True)",
     "check": "neonish.check(model, data, backends=['cpu'], steps=1)",
+    "recipe": "train(load({'x': data[0][:, 0], 'y': data[1] % 2}), epochs=1)",
 }
 
 
@@ -92,6 +94,12 @@ def test_a_long_table_keeps_its_start_and_its_end(outputs):
 def test_a_bar_is_drawn_during_an_epoch_and_then_erased(outputs):
     text, left = printed(outputs["fit"])
     assert re.search(r"\rEpoch 0 +\[Train \|██ {18}\| +1/8 +batches", text)
+    assert left == [""]
+
+
+def test_the_default_recipe_draws_it_too(outputs):
+    text, left = printed(outputs["recipe"])
+    assert re.search(r"\rEpoch 0 +\[Train ", text)
     assert left == [""]
 
 
