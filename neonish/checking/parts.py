@@ -12,7 +12,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -75,14 +75,16 @@ def part_for(request: Request) -> Part:
 # Ops that treat each position of some axes alone
 
 
+@lru_cache(maxsize=128)  # sizing a sample asks about the same few nodes again and again
+def _letters(node: Node) -> list[list[str]]:
+    """The letters that name the axes of each input, and of each output."""
+    sides = zip(OPS[node.op].axes(node).split("->"), (node.inputs, node.outputs), strict=True)
+    return [(side.split(",") + [""] * len(values))[: len(values)] for side, values in sides]
+
+
 def _by_letters(request: Request) -> Part:
     node, output, region = request[:3]
-    inputs, outputs = (
-        (side.split(",") + [""] * len(values))[: len(values)]
-        for side, values in zip(
-            OPS[node.op].axes(node).split("->"), (node.inputs, node.outputs), strict=True
-        )
-    )
+    inputs, outputs = _letters(node)
     spans = dict(zip(outputs[node.outputs.index(output)], region, strict=False))
     summed = {
         letter: size

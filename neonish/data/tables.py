@@ -190,6 +190,8 @@ class Table:
         return values
 
     def holds_pictures(self, column: int) -> bool:
+        if isinstance(self.columns[column], Numbers):
+            return False
         cells = self.columns[column][:SAMPLE_ROWS]
         return 2 * sum(map(is_picture, cells)) > len(cells)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -87,20 +88,25 @@ class Transform:
         if draws is not None and self.augmentation.jitter:
             out[...] = x
             self.augmentation.recolour(x := out, draws, self.white)
-        unit = self.white or 1
         if self.per_image:
             out[...] = x
             flat = out.reshape(len(out), -1)
             flat -= flat.mean(axis=1, keepdims=True)
             spread = np.sqrt(np.square(flat).mean(axis=1, keepdims=True))
-            flat /= np.maximum(spread, np.float32(unit / 255))  # a blank image stays blank
+            least = np.float32((self.white or 1) / 255)  # so a blank image stays blank
+            flat /= np.maximum(spread, least)
             return out
         per_entry = (-1, 1, 1) if out.ndim == 4 else (-1,)
-        mean, std = (np.reshape(v, per_entry) * unit for v in (self.mean, self.std))
+        mean, scale = (values.reshape(per_entry) for values in self._mean_and_scale)
         # In the wider type, since float32 would lose a small spread about a large mean.
         np.subtract(x, mean.astype(np.result_type(x, out)), out=out)
-        out *= (1 / std).astype(out.dtype)
+        out *= scale.astype(out.dtype)
         return out
+
+    @cached_property
+    def _mean_and_scale(self) -> tuple[np.ndarray, np.ndarray]:
+        mean, std = (np.asarray(values) * (self.white or 1) for values in (self.mean, self.std))
+        return mean, 1 / std
 
 
 def fit_standardization(how: Any, sample: np.ndarray, white: float | None) -> dict[str, Any]:
