@@ -35,14 +35,17 @@ def row_by_name(data: Any) -> Any:
     """
     if hasattr(type(data), "_asdict"):
         return data._asdict()
-    is_series = hasattr(type(data), "iloc") and data.ndim == 1
-    return data.to_dict() if is_series and all(isinstance(k, str) for k in data.index) else data
+    is_row = _is_series(data) and all(isinstance(key, str) for key in data.index)
+    return data.to_dict() if is_row else data
 
 
 def column_as_frame(data: Any) -> Any:
-    """A pandas Series over times as a frame of one column. Anything else is returned as it is."""
-    is_timed = hasattr(type(data), "iloc") and data.ndim == 1 and hasattr(data.index, "quarter")
-    return data.to_frame("value" if data.name is None else data.name) if is_timed else data
+    """A pandas Series as a frame of one column. Anything else is returned as it is."""
+    return data.to_frame(data.name or "value") if _is_series(data) else data
+
+
+def _is_series(data: Any) -> bool:
+    return hasattr(type(data), "iloc") and data.ndim == 1
 
 
 def frame_table(frame: Any, like: Heading | None = None, time: str | None = None) -> Table:

@@ -165,7 +165,7 @@ def _pieces(
     plan: Preprocessing, raw: Any, options: Options, strings_are_paths: bool
 ) -> list[_Piece]:
     if plan.columns:
-        raw = column_as_frame(row_by_name(raw))
+        raw = column_as_frame(raw) if plan.series else row_by_name(raw)
     if is_frame(raw):
         return [_from_frame(raw, plan, options)]
     is_array = hasattr(raw, "__array__") and not isinstance(raw, Image.Image)

@@ -90,6 +90,8 @@ def test_a_pandas_series_is_forecast_like_its_frame(cpu):
     found = model.predict(units)
     assert found.times.tolist() == [[pd.Timestamp("2024-03-01").date()]]
     np.testing.assert_array_equal(found.values, model.predict(units.to_frame()).values)
+    with pytest.raises(ValueError, match="no column 'day'"):
+        load(units.reset_index(drop=True), time="day", window=5)
 
 
 def test_images_and_arrays_may_be_mixed(cpu, tmp_path):
