@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from neonish.backends.reference.kernels import attention
-from neonish.core.dtypes import is_float
+from neonish.core.dtypes import is_float, name_of
 from neonish.core.graph import Node, Value
 from neonish.core.op import OPS, count_flops
 from neonish.ops.attention import ATTENTION, ATTENTION_GRAD
@@ -120,7 +120,7 @@ def storage_slack(exact: Array, dtype: np.dtype) -> Slack:
     """The slack of a number that is rounded to `dtype`. Near the largest, it may overflow."""
     if not is_float(dtype):
         return None
-    unit, flushed, largest = _FORMATS[dtype.name]
+    unit, flushed, largest = _FORMATS[name_of(dtype)]
     size = np.abs(exact)
     return np.where(size * (1 + REACH * unit) < largest, unit * size + flushed * (size > 0), np.nan)
 
@@ -129,7 +129,7 @@ def flushing_slack(x: Array, dtype: np.dtype) -> Slack:
     """The slack of an exact input, if it is so small that a kernel may flush some of it to zero."""
     if not is_float(dtype) or dtype == np.float16:  # which is widened before any arithmetic
         return None
-    unit, flushed, _ = _FORMATS[dtype.name]
+    unit, flushed, _ = _FORMATS[name_of(dtype)]
     is_tiny = (np.abs(x) < flushed / unit) & (x != 0)
     return flushed * is_tiny if is_tiny.any() else None
 

@@ -2,13 +2,14 @@
 
 Layers see plain integers for shapes, so a trace holds for one batch size only. Three traces show
 which numbers follow it: two give a line through each, and the third has to lie on that line.
+The result is then held against the model at the sizes that code most often treats apart.
 """
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
@@ -16,6 +17,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 import numpy as np
 
 from neonish import autograd
+from neonish.backends import reference
 from neonish.compiler.simplify import drop_dead_nodes
 from neonish.core import tree
 from neonish.core.context import stateless
@@ -25,7 +27,7 @@ from neonish.core.graph import Node, Value
 from neonish.core.sequences import Sequences
 from neonish.core.tensor import Tensor
 from neonish.core.trace import Traced, trace
-from neonish.formats.graph import ARANGE, PerBatch, PortableGraph, Step
+from neonish.formats.graph import ARANGE, GraphLayer, PerBatch, PortableGraph, Step
 from neonish.layers.recurrent import Recurrent, recurrent_states
 
 if TYPE_CHECKING:
@@ -34,6 +36,7 @@ if TYPE_CHECKING:
 # An op that happens to change nothing is left out of a trace, so a batch size that equals another
 # size of the model can give another graph. The second set is for that case.
 _BATCH_SIZES = (19, 34, 47), (53, 74, 89)
+_SMALL_BATCHES = 1, 2
 _MOST_MIXTURES = 64  # of float and integer inputs, to be tried
 
 
@@ -119,10 +122,48 @@ def capture(
 def _generalize(model: Model, inputs: _Inputs) -> PortableGraph:
     for sizes in _BATCH_SIZES:
         try:
-            return _Fit(model, inputs, sizes).graph()
+            graph = _Fit(model, inputs, sizes).graph()
+            for rows in _SMALL_BATCHES:
+                _compare(model, inputs, graph, rows)
+            return graph
         except BatchDependence as error:
             failure = error
     raise BatchDependence(f"the model cannot be given a free batch size: {failure}")
+
+
+def _compare(model: Model, inputs: _Inputs, graph: PortableGraph, rows: int) -> None:
+    """Raise if the model takes a batch of `rows`, and computes something else than `graph`."""
+    try:
+        graph.values(rows)
+        own = _trace(model, inputs, rows)
+    except (ValueError, IndexError):  # one of the two refuses such a batch, and says so
+        return
+    expected = [(step.op, step.attrs_at(rows)) for step in graph.steps]
+    if _work_of((node.op, node.attrs) for node in own.graph.nodes) == _work_of(expected):
+        return
+    with model.be:
+        layer = GraphLayer(graph)
+        layer.build_for(inputs.shape)
+    rng = np.random.default_rng(0)
+    batch = [rng.random((rows, *x.shape)).astype(x.dtype) for x in inputs.samples]
+    batch += [np.full(rows, inputs.samples[i].shape[0], INT32) for i in inputs.padded]
+
+    def results(traced: Traced) -> list[np.ndarray]:
+        known = dict(zip(inputs.arguments(traced), batch, strict=True))
+        known |= {value: tensor.get() for value, tensor in traced.captured.items()}
+        known = reference.interpret(traced.graph.nodes, known, widen=True)
+        return [known[value] for value in traced.graph.outputs[: len(traced.results)]]
+
+    wanted, found = results(own), results(_trace(model, inputs, rows, layer))
+    if [y.shape for y in wanted] != [y.shape for y in found] or not all(
+        np.allclose(a, b, equal_nan=True) for a, b in zip(wanted, found, strict=True)
+    ):
+        raise BatchDependence(f"for a batch of {rows} it computes something else than for others")
+
+
+def _work_of(steps: Iterable[tuple[str, Mapping[str, Any]]]) -> str:
+    """The ops and their attributes, but for those that a batch of one row can make needless."""
+    return repr([(op, dict(attrs)) for op, attrs in steps if op not in ("reshape", "broadcast_to")])
 
 
 def fit_line(items: Sequence[Any], sizes: Sequence[int]) -> Any:
@@ -142,9 +183,9 @@ def fit_line(items: Sequence[Any], sizes: Sequence[int]) -> Any:
     raise BatchDependence(f"{list(items)} do not follow the batch sizes {list(sizes)} in a line")
 
 
-def _trace(model: Model, inputs: _Inputs, rows: int) -> Traced:
+def _trace(model: Model, inputs: _Inputs, rows: int, stored: GraphLayer | None = None) -> Traced:
     with autograd.predict_mode(), stateless():
-        traced = trace(model.be, model, inputs.batch(rows))
+        traced = trace(model.be, stored or model, inputs.batch(rows))
     traced.graph = drop_dead_nodes(expand_composites(replace(traced.graph, updates={})))
     return traced
 

@@ -64,6 +64,14 @@ def test_every_batch_size(cpu, tmp_path, function):
         np.testing.assert_allclose(run(ROWS[:rows])[0], model(ROWS[:rows]).get(), 1e-5, 1e-5)
 
 
+@pytest.mark.parametrize(
+    "function", [lambda x: x * (2 if len(x) == 1 else 3), lambda x: x if len(x) > 2 else -x]
+)
+def test_a_model_that_treats_small_batches_apart_is_refused(cpu, tmp_path, function):
+    with pytest.raises(ValueError, match="for a batch of 1 it computes something else"):
+        both(function, tmp_path)
+
+
 def test_a_batch_that_is_too_small_for_the_graph_fails(cpu, tmp_path):
     _, run = both(lambda x: x[-5:].mean(0), tmp_path)
     np.testing.assert_allclose(run(ROWS)[0], ROWS[-5:].mean(0))
