@@ -103,8 +103,8 @@ def _repair_checkpoints(root: torch.fx.GraphModule) -> None:
 
 def _readable(source: str) -> str:
     """Such as "fc.bias", for `L['self']._modules['fc']._parameters['bias']`."""
-    words = re.findall(r"\w+", source)
-    noise = {"L", "G", "self", "_modules", "_parameters", "_buffers", "getattr"}
+    words = re.findall(r"\w+", re.sub(r"\b[LG]\[", "", source))
+    noise = {"self", "_modules", "_parameters", "_buffers", "getattr"}
     return ".".join(word for word in words if word not in noise)
 
 
