@@ -97,6 +97,12 @@ def imperative(monkeypatch):
     return _training(table, RecurrentMean()) | {"table": table, "train": train}
 
 
+@scene("pytorch")
+def pytorch(monkeypatch):
+    pytest.importorskip("torch", reason='pip install ".[torch]"')
+    return {}
+
+
 @scene("data")
 def data(monkeypatch):
     torch = pytest.importorskip("torch", reason="the page feeds a model from PyTorch's DataLoader")
