@@ -79,7 +79,7 @@ def compare(
     def run(function: Function, nudge: float = 0) -> Results:
         noise = OurNoise(backend) if any(step.draws for step in graph.steps) else nullcontext()
         with torch.random.fork_rng(devices=[]), noise:
-            return _results(function, graph, _nudged(inputs, nudge), names, has_backward)
+            return _results(function, graph, inputs, nudge, names, has_backward)
 
     has_backward = True
     try:
@@ -126,10 +126,12 @@ def _noise(like: torch.Tensor, seed: int) -> torch.Tensor:
 def _results(
     function: Function,
     graph: Graph,
-    leaves: Sequence[torch.Tensor],
+    given: Sequence[torch.Tensor],
+    nudge: float,
     names: Sequence[str],
     has_backward: bool,
 ) -> Results:
+    leaves = _nudged(given, nudge)
     with torch.set_grad_enabled(torch.is_grad_enabled()):  # which restores it
         inputs = [x.clone() if i in graph.writes else x for i, x in enumerate(leaves)]
         outputs = each(torch.Tensor, function(inputs))
@@ -141,7 +143,8 @@ def _results(
     }
     live = {i: y for i, y in enumerate(found.values()) if y.requires_grad}
     if live and wanted and has_backward:
-        heads = [_noise(y, i) for i, y in live.items()]
+        # Nudged too: a gradient that cancels to zero may depend on nothing else.
+        heads = _nudged([_noise(y, i) for i, y in live.items()], nudge)
         gradients = torch.autograd.grad(
             [*live.values()], [*wanted.values()], heads, allow_unused=True
         )

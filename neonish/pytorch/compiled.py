@@ -16,6 +16,8 @@ from typing import Any
 
 import torch
 import torch.utils.checkpoint
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._guards import TracingContext
 
 from neonish.backends import Backend, create_backend
 from neonish.checking.checked import is_checking
@@ -101,6 +103,14 @@ def _repair_checkpoints(root: torch.fx.GraphModule) -> None:
                 module.recompile()
 
 
+def _guard_hooks() -> None:
+    """Have Dynamo trace again once a module gets its first hook, which by default it ignores."""
+    if context := TracingContext.try_get():
+        for guard in list(context.guards_context.dynamo_guards):
+            if guard.inner_create_fn() is GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT:
+                install_guard(guard.originating_source.make_guard(GuardBuilder.SEQUENCE_LENGTH))
+
+
 def _readable(source: str) -> str:
     """Such as "fc.bias", for `L['self']._modules['fc']._parameters['bias']`."""
     words = re.findall(r"\w+", re.sub(r"\b[LG]\[", "", source))
@@ -111,6 +121,7 @@ def _readable(source: str) -> str:
 class CompiledGraph:
     def __init__(self, module: torch.fx.GraphModule, options: Options) -> None:
         _repair_checkpoints(module)
+        _guard_hooks()
         self._module, self._options = module, options
         self._plans = Plans(options.backend, NAME)
         self._known: OrderedDict[Hashable, Executable | None] = OrderedDict()  # None: in PyTorch

@@ -2,13 +2,17 @@
 
 Each stretch of translated steps is one hybridized function, and one node of PyTorch's autograd
 graph. Its backward pass is ours, and lies in the same plan. The steps between run in PyTorch.
+A stretch also ends where it would read a result that it returns, so that autograd sees all of that
+result's gradient.
 """
 
 from __future__ import annotations
 
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
+from functools import reduce
+from operator import or_
 from time import perf_counter
 from typing import Any
 from weakref import WeakValueDictionary
@@ -69,12 +73,14 @@ class _Segment:
         self.roles = [parameters.get(ref) for ref in self.inputs]
         self.draws = sum(step.draws for step in steps)
         self.grad_enabled = any(step.grad_enabled for step in steps)
-        # For each value, a bit for each input that its gradient can reach.
-        reach = Counter({ref: 1 << i for i, ref in enumerate(self.inputs)})
+        # For each value, a bit for each input that it depends on, and that its gradient can reach.
+        sources = Counter({ref: 1 << i for i, ref in enumerate(self.inputs)})
+        reach = sources.copy()
         for step in steps:
-            for ref in step.inputs if step.passes_gradients else ():
-                for output in step.outputs:
-                    reach[output] |= reach[ref] if output.is_tracked else 0
+            for ref, output in itertools.product(step.inputs, step.outputs):
+                sources[output] |= sources[ref]
+                reach[output] |= reach[ref] if step.passes_gradients and output.is_tracked else 0
+        self.sources = [sources[ref] for ref in self.outputs]
         self.reach = [reach[ref] for ref in self.outputs]
 
     def run(self, inputs: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
@@ -94,11 +100,11 @@ class NeonishCall(torch.autograd.Function):
                     leaf = to_feed(x, backend)
                     leaf.grad_mode = "write" if x.requires_grad else None
                 else:
-                    ctx.borrowed.append((leaf.buffer, x.detach()))
+                    ctx.borrowed.append((len(leaves), leaf.buffer, x.detach()))
                 leaves.append(leaf)
             states = draw_states(segment.draws) if segment.draws else None
             results = plans.function(segment.number, states, *leaves)
-        ctx.segment, ctx.tape = segment, (leaves, results)
+        ctx.segment, ctx.tape, ctx.spent = segment, (leaves, results), 0
         outputs = tuple(map(to_torch, results))
         pairs = zip(outputs, results, strict=True)
         ctx.mark_non_differentiable(*(output for output, y in pairs if not y.requires_grad))
@@ -119,18 +125,25 @@ class NeonishCall(torch.autograd.Function):
                 f"backward has already been through {name} and freed what it needs; pass "
                 "retain_graph=True the first time"
             )
-        for buffer, x in ctx.borrowed:
+        read = reduce(or_, itertools.compress(segment.sources, (h is not None for h in heads)), 0)
+        for i, buffer, x in ctx.borrowed:
             if x.data_ptr() != buffer.address:
                 raise RuntimeError(f"a parameter of {name} has moved between forward and backward")
-            buffer.version = version_of(x)
+            if read >> i & 1:  # the optimizer of another output may have changed the rest
+                buffer.version = version_of(x)
         leaves, results = ctx.tape
-        retains = torch._C._autograd._get_current_graph_task_keep_graph()
         seeds, reached = [], 0
         with backend:
             for y, head, reach in zip(results, heads, segment.reach, strict=True):
                 if head is not None and y.requires_grad:
                     seeds.append((y, to_feed(head, backend)))
                     reached |= reach
+            # An output that shares no history with these may yet have a backward pass of its own.
+            ctx.spent |= reached & sum(x.requires_grad << i for i, x in enumerate(leaves))
+            retains = torch._C._autograd._get_current_graph_task_keep_graph() or any(
+                y.requires_grad and not reach & ctx.spent
+                for y, reach in zip(results, segment.reach, strict=True)
+            )
             found = differentiate(seeds, retain=retains)
         if not retains:
             ctx.tape, ctx.borrowed = None, []  # which frees the arena for the next call
@@ -148,10 +161,12 @@ class Executable:
         self.seconds: dict[str | None, float] = {}
         self._has_fallbacks = any(step.lacking for step in graph.steps)
         borrowed = {graph.inputs[i]: i for i in parameters if i not in graph.writes}
-        runs = [list(run) for _, run in itertools.groupby(graph.steps, lambda s: not s.lacking)]
+        self._returned = {
+            one.ref: one.strides for one in graph.bases() if one.base is None and one.ref.is_tracked
+        }
         needed = set(graph.results())
         self._parts: list[tuple[_Segment | Step, list[Ref]]] = []  # with what each is last to read
-        for run in reversed(runs):
+        for run in reversed(_runs(graph.steps, self._returned)):
             parts: Sequence[Any] = (
                 run if run[0].lacking else [_Segment(plans, run, needed, borrowed)]
             )
@@ -174,7 +189,9 @@ class Executable:
                 made: Sequence[torch.Tensor] = part.in_pytorch(tensor_of)
             else:
                 made = part.run([values[ref] for ref in part.inputs])
-            values.update(zip(part.outputs, made, strict=True))
+            with torch.enable_grad():  # later parts read the very tensor that is returned
+                for ref, y in zip(part.outputs, made, strict=True):
+                    values[ref] = _with_strides(y, self._returned.get(ref, y.stride()))
             for ref in spent:
                 values.pop(ref, None)
             self.seconds[part.name if isinstance(part, Step) else None] += perf_counter() - start
@@ -201,6 +218,20 @@ class Executable:
         return results
 
 
+def _runs(steps: Sequence[Step], returned: Container[Ref]) -> list[list[Step]]:
+    """Steps in a row that are all translated, or all PyTorch's."""
+    runs: list[list[Step]] = []
+    exposed: set[Ref] = set()  # what the last run makes and the graph returns
+    for step in steps:
+        reads_result = step.passes_gradients and not exposed.isdisjoint(step.inputs)
+        if not runs or reads_result or bool(step.lacking) != bool(runs[-1][0].lacking):
+            runs.append([])
+            exposed.clear()
+        runs[-1].append(step)
+        exposed.update(ref for ref in step.outputs if ref in returned)
+    return runs
+
+
 def _view(base: torch.Tensor, view: Step, index: int) -> torch.Tensor:
     with torch.set_grad_enabled(view.grad_enabled):
         made = view.op(base, *view.args[1:], **view.kwargs)
@@ -214,4 +245,6 @@ def _with_strides(y: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
     laid_out = torch.empty_like(torch.empty_strided(y.shape, strides, device="meta"))
     if laid_out.is_contiguous():
         return y.contiguous()
+    if y.stride() == laid_out.stride():
+        return y
     return y.new_empty_strided(y.shape, laid_out.stride()).copy_(y)

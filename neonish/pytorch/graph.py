@@ -132,14 +132,17 @@ class Graph:
     writes: dict[int, Ref]  # by position: what an input holds afterwards
     leaves_grad_enabled: bool
 
-    def results(self) -> list[Ref]:
-        """The values that outlive a run."""
-        found = list(self.writes.values())
+    def bases(self) -> Iterator[Output]:
+        """Each output, or the one that it is a view of."""
         for output in each(Output, self.outputs):
             while isinstance(output.base, Output):
                 output = output.base
-            found += [output.ref] if output.base is None else []
-        return list(dict.fromkeys(found))
+            yield output
+
+    def results(self) -> list[Ref]:
+        """The values that outlive a run."""
+        returned = (output.ref for output in self.bases() if output.base is None)
+        return list(dict.fromkeys((*self.writes.values(), *returned)))
 
 
 class Values(dict[Ref, Tensor]):

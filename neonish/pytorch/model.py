@@ -64,11 +64,18 @@ class _Source:
         self, tensors: Sequence[torch.Tensor], training: bool, recorder: Recorder | None = None
     ) -> Any:
         """The module's results, for its weights and then its inputs."""
+        module = self._copy(training)
+        if recorder:
+            _announce_modules(module, recorder)
+        return self._call(module, tensors)
+
+    def _copy(self, training: bool) -> torch.nn.Module:
         module = _sharing_tensors(self.module)
         if not (training and module.training):  # in which some parts may be meant to stay in eval
             module.train(training)
-        if recorder:
-            _announce_modules(module, recorder)
+        return module
+
+    def _call(self, module: torch.nn.Module, tensors: Sequence[torch.Tensor]) -> Any:
         weights = dict(zip(self.weights, tensors, strict=False))
         inputs = tuple(tensors[len(weights) :])
         keywords = dict(zip(self.keywords or (), inputs, strict=False))
@@ -100,8 +107,7 @@ class _Source:
 
     def compare(self, training: bool) -> None:
         """On the reference backend: this is about the translation, and `fit` audits kernels."""
-        # Batch norm takes no single sample.
-        inputs = [torch.cat([x, x]) if len(x) == 1 else x for x in self.examples]
+        inputs = self._trial_inputs()
         graph, backend = self.graph([x.shape for x in inputs], training), create_backend("cpu")
         with torch.inference_mode(False), torch.enable_grad():
             compare(
@@ -112,6 +118,32 @@ class _Source:
                 backend,
                 self.name,
             )
+
+    def refuse_hidden_state(self) -> None:
+        """With the same weights, a module that has been called must give what a new one does."""
+
+        def results(module: torch.nn.Module) -> list[torch.Tensor]:
+            with torch.random.fork_rng(devices=[]), torch.no_grad():
+                tensors = [x.clone() for x in (*self.weights.values(), *self._trial_inputs())]
+                return list(each(torch.Tensor, self._call(module, tensors)))
+
+        used = self._copy(training=True)
+        for training in (True, False):
+            results(used if training else used.eval())
+            try:
+                torch.testing.assert_close(
+                    results(used), results(self._copy(training)), equal_nan=True
+                )
+            except AssertionError:
+                raise ValueError(
+                    f"from_torch: {self.name} keeps state between calls outside its state_dict, "
+                    "which a plan would not repeat. Hold it in a persistent buffer and change "
+                    "that in place, or use torch.compile(module, backend='neonish')"
+                ) from None
+
+    def _trial_inputs(self) -> list[torch.Tensor]:
+        """Batch norm takes no single sample."""
+        return [torch.cat([x, x]) if len(x) == 1 else x for x in self.examples]
 
 
 def _batch(example: Any) -> torch.Tensor:
@@ -226,6 +258,7 @@ class TorchModel(Model):
             trace(self.be, self, arrays if len(arrays) > 1 else arrays[0])
         for training in (False, True):
             source.compare(training)
+        source.refuse_hidden_state()
 
     def forward(self, x: Any) -> Any:
         return self.layers(x)

@@ -443,3 +443,61 @@ def test_gradients_at_kinks_and_ties_are_pytorchs():
             for f in (compiled(kinks), kinks)
         ]
     close(*outcomes)
+
+
+@pytest.mark.parametrize("order", [torch.contiguous_format, torch.channels_last])
+def test_a_returned_activation_gets_all_of_its_gradient(order):
+    def use(function, module):
+        seen = []
+        module[2].register_forward_hook(lambda *call: seen.append(call[-1]))
+        y = function(torch.randn(2, 3, 4, 4).contiguous(memory_format=order))
+        (activation,) = seen
+        activation.retain_grad()
+        saliency = torch.autograd.grad(y[0, 0] + activation.sum(), activation, retain_graph=True)
+        y.square().sum().backward()
+        return saliency, activation.grad
+
+    agree(convnet(), use)
+
+
+@pytest.mark.parametrize(
+    "add_hook",
+    [
+        lambda part: part.register_forward_hook(lambda _, x, y: y * 3),
+        lambda part: part.register_forward_pre_hook(lambda _, x: x[0] * 3),
+        lambda part: part.register_full_backward_hook(lambda _, dx, dy: (dx[0] * 3,)),
+    ],
+)
+def test_a_hook_counts_from_when_it_is_added_until_it_is_removed(add_hook):
+    def use(function, module):
+        before = one_step(function, module)
+        with add_hook(module.a):
+            during = one_step(function, module)
+        return before, during, one_step(function, module)
+
+    agree(Lambda(lambda m, x: m.b(m.a(x))), use, strict=False)
+
+
+def test_outputs_that_share_no_history_each_have_a_backward_pass():
+    def use(function, module):
+        actor, critic = function(torch.randn(3, 4))
+        for y, part in ((actor, module.a), (critic, module.b)):
+            y.square().sum().backward()
+            torch.optim.SGD(part.parameters(), lr=0.1).step()
+        with pytest.raises(RuntimeError, match="retain_graph"):
+            critic.sum().backward()
+
+    agree(Lambda(lambda m, x: (m.a(x).tanh(), m.b(x).tanh())), use)
+
+
+def test_a_gradient_that_cancels_to_zero_is_no_wrong_translation():
+    agree(Lambda(lambda m, x: (y := m.a(x)) - y.mean(0)), one_step)
+
+
+def test_a_weight_that_is_read_detached_may_not_change_before_backward():
+    module = Lambda(lambda m, x: (m.a(x) @ m.b.weight.detach(), m.b(x)))
+    y, _ = compiled(module)(torch.randn(3, 4))
+    with torch.no_grad():
+        module.b.weight.add_(1)
+    with pytest.raises(RuntimeError, match="between forward and backward"):
+        y.sum().backward()

@@ -122,6 +122,22 @@ class Odd(nn.Module):
         return self.function(self, x)
 
 
+def recurrent(module, x):
+    module.hidden = x + getattr(module, "hidden", 0)
+    return module.hidden
+
+
+def centred_by_training(module, x):
+    if module.training:
+        module.mean = x.mean(0)
+    return x - getattr(module, "mean", 0)
+
+
+def test_a_module_may_keep_a_tensor_that_it_does_not_read(cpu):
+    model = from_torch(Odd(lambda m, x: setattr(m, "latest", x) or x * 2), X)
+    np.testing.assert_array_equal(model(X).get(), X * 2)
+
+
 @pytest.mark.parametrize(
     ("function", "named"),
     [
@@ -130,6 +146,8 @@ class Odd(nn.Module):
         (lambda m, x: x * random.random(), "Python's random state"),
         (lambda m, x: setattr(m, "calls", m.calls + 1) or x, "changes calls"),
         (lambda m, x: setattr(m, "total", m.total + 1) or x, "which tensor total is"),
+        (recurrent, "keeps state between calls"),
+        (centred_by_training, "keeps state between calls"),
     ],
 )
 def test_what_a_plan_cannot_repeat_is_refused(cpu, function, named):
