@@ -92,7 +92,8 @@ class NeonishCall(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, segment: _Segment, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
         plans, backend = segment.plans, segment.plans.backend
-        leaves, ctx.borrowed = [], []
+        leaves: list[Tensor] = []
+        ctx.borrowed = []
         with backend, scoped(recording=segment.grad_enabled, training=False):
             for x, role in zip(inputs, segment.roles, strict=True):
                 leaf: Tensor | None = None if role is None else plans.borrower.borrow(x, role)

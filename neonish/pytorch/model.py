@@ -120,25 +120,31 @@ class _Source:
             )
 
     def refuse_hidden_state(self) -> None:
-        """With the same weights, a module that has been called must give what a new one does."""
+        """A module that has been called must give what a new one does.
 
-        def results(module: torch.nn.Module) -> list[torch.Tensor]:
+        Only training may leave a trace, and only in the weights: a stored graph updates nothing.
+        """
+
+        def weights() -> list[torch.Tensor]:
+            return [x.detach().clone() for x in self.weights.values()]
+
+        def results(module: torch.nn.Module, held: list[torch.Tensor]) -> list[torch.Tensor]:
             with torch.random.fork_rng(devices=[]), torch.no_grad():
-                tensors = [x.clone() for x in (*self.weights.values(), *self._trial_inputs())]
-                return list(each(torch.Tensor, self._call(module, tensors)))
+                inputs = [x.clone() for x in self._trial_inputs()]
+                return list(each(torch.Tensor, self._call(module, held + inputs)))
 
         used = self._copy(training=True)
         for training in (True, False):
-            results(used if training else used.eval())
+            results(used if training else used.eval(), held := weights())
+            again = results(used, weights() if training else held)
+            expected = results(self._copy(training), weights())
             try:
-                torch.testing.assert_close(
-                    results(used), results(self._copy(training)), equal_nan=True
-                )
+                torch.testing.assert_close(again, expected, equal_nan=True)
             except AssertionError:
                 raise ValueError(
-                    f"from_torch: {self.name} keeps state between calls outside its state_dict, "
-                    "which a plan would not repeat. Hold it in a persistent buffer and change "
-                    "that in place, or use torch.compile(module, backend='neonish')"
+                    f"from_torch: {self.name} keeps state between calls, which a Model does only "
+                    "in training, in a persistent buffer that is changed in place. "
+                    "torch.compile(module, backend='neonish') takes any module"
                 ) from None
 
     def _trial_inputs(self) -> list[torch.Tensor]:

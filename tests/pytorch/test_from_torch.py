@@ -147,6 +147,7 @@ def test_a_module_may_keep_a_tensor_that_it_does_not_read(cpu):
         (lambda m, x: setattr(m, "calls", m.calls + 1) or x, "changes calls"),
         (lambda m, x: setattr(m, "total", m.total + 1) or x, "which tensor total is"),
         (recurrent, "keeps state between calls"),
+        (lambda m, x: x + m.total.add_(1), "keeps state between calls"),
         (centred_by_training, "keeps state between calls"),
     ],
 )
