@@ -12,15 +12,15 @@ from importlib import resources
 from pathlib import Path
 
 import numpy as np
-import timm
-import torch
-import transformers
-from torch.nn import functional
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 def with_timm(backend):
+    import timm
+    import torch
+    from torch.nn import functional
+
     table = np.loadtxt(resources.files("neonish.data") / "digits/digits.csv.gz", delimiter=",")
     pixels = torch.tensor(table[:, :64] / 16).float().view(-1, 1, 8, 8)
     x, held_x = functional.interpolate(pixels, 32).split(1300)
@@ -44,6 +44,8 @@ def with_timm(backend):
 
 
 def with_trainer(backend, files):
+    import transformers
+
     tokenizer = transformers.AutoTokenizer.from_pretrained(ENCODER)
     lines = [
         (line, label)

@@ -35,6 +35,9 @@ UNCHANGED = "This call has changed no weight."
 _COMMITTED = "The call's assignments have taken effect."
 _IF_MEANT = "If a NaN is a result that you want, call this under neonish.unchecked()."
 
+#: With the finiteness test, and the caches that a short turn leaves cold, the promise is 3%.
+_AUDIT_SHARE = 0.0075
+
 _checking = ContextVar("checking", default=True)
 is_checking = _checking.get
 
@@ -106,7 +109,7 @@ class Checks:
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self.audit = Audit(quick=True)
+        self.audit = Audit(_AUDIT_SHARE, quick=True)
         self._makes_infinities = False
 
     def run(self, plan: Plan, stage: int = 0) -> None:
