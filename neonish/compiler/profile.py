@@ -20,10 +20,6 @@ class Part(NamedTuple):
     ops: str
     kernel: str
 
-    @property
-    def is_conversion(self) -> bool:
-        return self.ops.startswith("convert ")
-
 
 class Cost(NamedTuple):
     ms: float

@@ -165,7 +165,6 @@ def _infer_grad(first: Value, second: Value, shape: Shape, **attrs: Any) -> Valu
     return Value(shape, first.dtype)
 
 
-# The filter is no operand: a kernel rounds it as it packs it.
 for _ndim, _name in enumerate(CONVOLUTIONS, start=1):
     define(
         _name,
