@@ -131,7 +131,67 @@ OFF_LIST = {
 }
 
 
+SILU, HARDSWISH, GELU, CHANNEL_NORM = ("silu",), ("hardswish",), ("gelu",), ("channel_norm",)
+
+
+def _inverted_residual(channels, size, wide, filters, stride, activation, excitation):
+    body = [*normed(1, wide), activation] if wide != channels else []
+    body += [*normed(size, wide, stride, wide), activation, *excitation, *normed(1, filters)]
+    return [("residual", body, [])] if (channels, stride) == (filters, 1) else body
+
+
+def _mobilenetv3_small():
+    layers, channels = [*normed(3, 16, 2), HARDSWISH], 16
+    for i, (size, wide, squeezed, filters, stride) in enumerate(
+        [
+            *[(3, 16, 8, 16, 2), (3, 72, 0, 24, 2), (3, 88, 0, 24, 1), (5, 96, 24, 40, 2)],
+            *[(5, 240, 64, 40, 1), (5, 240, 64, 40, 1), (5, 120, 32, 48, 1), (5, 144, 40, 48, 1)],
+            *[(5, 288, 72, 96, 2), (5, 576, 144, 96, 1), (5, 576, 144, 96, 1)],
+        ]
+    ):
+        gate = [conv(1, squeezed), RELU, conv(1, wide), ("hardsigmoid",)]
+        kinds = RELU if i < 3 else HARDSWISH, [("excite", gate)] if squeezed else []
+        layers += _inverted_residual(channels, size, wide, filters, stride, *kinds)
+        channels = filters
+    return [*layers, *normed(1, 576), HARDSWISH, MEAN, conv(1, 1024), HARDSWISH]
+
+
+def _efficientnet_b0():
+    layers, channels = [*normed(3, 32, 2), SILU], 32
+    for size, expansion, filters, first_stride, blocks in [
+        *[(3, 1, 16, 1, 1), (3, 6, 24, 2, 2), (5, 6, 40, 2, 2), (3, 6, 80, 2, 3)],
+        *[(5, 6, 112, 1, 3), (5, 6, 192, 2, 4), (3, 6, 320, 1, 1)],
+    ]:
+        for stride in (first_stride, *[1] * (blocks - 1)):
+            wide = expansion * channels
+            excite = ("excite", [conv(1, channels // 4), SILU, conv(1, wide), ("sigmoid",)])
+            layers += _inverted_residual(channels, size, wide, filters, stride, SILU, [excite])
+            channels = filters
+    return [*layers, *normed(1, 1280), SILU, MEAN]
+
+
+def _convnext_atto():
+    layers = [conv(4, 40, 4), CHANNEL_NORM]
+    for width, blocks in ((40, 2), (80, 2), (160, 6), (320, 2)):
+        layers += [CHANNEL_NORM, conv(2, width, 2)] if width > 40 else []
+        mixed = [conv(7, width, 1, 3, width), CHANNEL_NORM]
+        body = [*mixed, conv(1, 4 * width), GELU, conv(1, width), ("layer_scale", width)]
+        layers += [("residual", body, [])] * blocks
+    return [*layers, MEAN, CHANNEL_NORM]
+
+
+#: timm's `mobilenetv3_small_100`, `efficientnet_b0`, `convnext_atto` and `vit_tiny_patch16_224`.
+MODERN = {
+    "mobilenetv3": classifier(_mobilenetv3_small(), (3, 160, 160), 10, 16),
+    "efficientnet-b0": classifier(_efficientnet_b0(), (3, 128, 128), 10, 8),
+    "convnext-atto": classifier(_convnext_atto(), (3, 128, 128), 10, 16),
+    # (patches, width, heads, blocks)
+    "vit-tiny": classifier([conv(16, 192, 16), ("vit", 196, 192, 3, 12)], (3, 224, 224), 10, 4),
+}
+NETWORKS = WORKLOADS | OFF_LIST | MODERN
+
+
 def find(name: str, batch_size: int | None = None, pixels: int | None = None) -> Network:
-    network = (WORKLOADS | OFF_LIST)[name]
+    network = NETWORKS[name]
     in_shape = (network.in_shape[0], pixels, pixels) if pixels else network.in_shape
     return network._replace(in_shape=in_shape, batch_size=batch_size or network.batch_size)

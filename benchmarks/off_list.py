@@ -7,7 +7,7 @@ from benchmarks.train_step import contenders
 
 def main() -> None:
     parser = harness.make_parser(__doc__, seconds=0.7)
-    harness.add_choices(parser, "--networks", list(networks.OFF_LIST))
+    harness.add_choices(parser, "--networks", [*networks.OFF_LIST, *networks.MODERN])
     args = parser.parse_args()
     harness.print_header(args, "network", "batch", "input", "neonish ms", "PyTorch ms", "speed-up")
     results = {}

@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 
 from benchmarks import networks
+from benchmarks.runners.our_layers import sequential
 from neonish import autograd, ops
 from neonish.backends import gen_backend
 from neonish.compiler.function import CompiledFunction
@@ -12,32 +13,18 @@ from neonish.compiler.simplify import drop_dead_nodes
 from neonish.core.op import count_flops
 from neonish.core.trace import trace
 from neonish.data import ArrayIterator, DataIterator
-from neonish.initializers import Constant
-from neonish.layers import Activation, Affine, BatchNorm, Conv, GeneralizedCost, Pooling
+from neonish.layers import Activation, GeneralizedCost
 from neonish.models import Model
 from neonish.models.workloads import WORKLOADS
 from neonish.optimizers import GradientDescentMomentum
-from neonish.transforms import CrossEntropyMulti, Misclassification, Rectlin, Softmax
-
-
-def _layer(kind, *arguments):
-    if kind == "conv":
-        size, filters, stride, padding, groups, bias = arguments
-        geometry = {"strides": stride, "padding": padding, "groups": groups}
-        return Conv((size, size, filters), bias=Constant(0) if bias else None, **geometry)
-    return {
-        "dense": lambda units: Affine(units, bias=Constant(0)),
-        "relu": lambda: Activation(Rectlin()),
-        "batch_norm": BatchNorm,
-        "mean": lambda: Pooling("all", op="avg"),
-    }[kind](*arguments)
+from neonish.transforms import CrossEntropyMulti, Misclassification, Softmax
 
 
 def build(name):
     """The model and its optimizer."""
     if name in networks.WORKLOADS:
         return WORKLOADS[name].model(), WORKLOADS[name].optimizer()
-    layers = [_layer(*layer) for layer in networks.OFF_LIST[name].layers]
+    layers = sequential(networks.NETWORKS[name].layers)
     return Model([layers, Activation(Softmax())]), GradientDescentMomentum(0.01, 0.9)
 
 

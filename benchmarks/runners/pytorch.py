@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.nn.modules.lazy import LazyModuleMixin
 
 from benchmarks import networks
 
@@ -19,15 +20,48 @@ class Residual(nn.Module):
         return self.body(x).add_(self.shortcut(x))
 
 
+class Excite(nn.Module):
+    def __init__(self, gate):
+        super().__init__()
+        self.gate = sequential(gate)
+
+    def forward(self, x):
+        return x * self.gate(x.mean((2, 3), keepdim=True))
+
+
+class ChannelNorm(LazyModuleMixin, nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.bias = nn.UninitializedParameter(), nn.UninitializedParameter()
+
+    def initialize_parameters(self, x):
+        for parameter, value in ((self.weight, 1), (self.bias, 0)):
+            parameter.materialize(x.shape[1:2])
+            nn.init.constant_(parameter, value)
+
+    def forward(self, x):
+        y = functional.layer_norm(x.permute(0, 2, 3, 1), x.shape[1:2], self.weight, self.bias)
+        return y.permute(0, 3, 1, 2)
+
+
+class LayerScale(nn.Module):
+    def __init__(self, channels):
+        super().__init__()
+        self.gamma = nn.Parameter(torch.full((channels, 1, 1), 1e-6))
+
+    def forward(self, x):
+        return x * self.gamma
+
+
 class LastOfGru(nn.GRU):
     def forward(self, x):
         return super().forward(x)[1][0]
 
 
 class Block(nn.Module):
-    def __init__(self, width, heads):
+    def __init__(self, width, heads, causal=True):
         super().__init__()
-        self.heads, self.out = heads, nn.Linear(width, width)
+        self.heads, self.causal, self.out = heads, causal, nn.Linear(width, width)
         self.qkv = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width))
         self.mlp = nn.Sequential(
             nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
@@ -35,7 +69,7 @@ class Block(nn.Module):
 
     def forward(self, x):
         q, k, v = self.qkv(x).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
-        attended = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+        attended = functional.scaled_dot_product_attention(q, k, v, is_causal=self.causal)
         x = x + self.out(attended.transpose(1, 2).flatten(2))
         return x + self.mlp(x)
 
@@ -51,6 +85,19 @@ class Gpt(nn.Module):
     def forward(self, ids):
         x = functional.embedding(ids, self.tokens) + self.positions
         return functional.linear(self.norm(self.blocks(x)), self.tokens)
+
+
+class Vit(nn.Module):
+    def __init__(self, patches, width, heads, blocks):
+        super().__init__()
+        self.token = nn.Parameter(torch.zeros(1, 1, width))
+        self.positions = nn.Parameter(0.02 * torch.randn(patches + 1, width))
+        self.blocks = nn.Sequential(*(Block(width, heads, causal=False) for _ in range(blocks)))
+        self.norm = nn.LayerNorm(width)
+
+    def forward(self, x):
+        x = torch.cat([self.token.expand(len(x), -1, -1), x.flatten(2).transpose(1, 2)], 1)
+        return self.norm(self.blocks(x + self.positions))[:, 0]
 
 
 def sequential(layers):
@@ -71,6 +118,15 @@ def sequential(layers):
 
 _SIMPLE = {
     "relu": lambda: nn.ReLU(inplace=True),
+    "silu": lambda: nn.SiLU(inplace=True),
+    "hardswish": lambda: nn.Hardswish(inplace=True),
+    "hardsigmoid": nn.Hardsigmoid,
+    "sigmoid": nn.Sigmoid,
+    "gelu": nn.GELU,
+    "channel_norm": ChannelNorm,
+    "layer_scale": LayerScale,
+    "excite": Excite,
+    "vit": Vit,
     "batch_norm": nn.LazyBatchNorm2d,
     "mean": lambda: nn.AdaptiveAvgPool2d(1),
     "max_pool": nn.MaxPool2d,
@@ -85,8 +141,10 @@ def build(network, sample):
     model = sequential(network.layers)
     with torch.no_grad():
         model.eval()(sample)
+    in_blocks = {part for m in model.modules() if isinstance(m, Block) for part in m.modules()}
     for module in model.modules():
-        if isinstance(module, (nn.Conv2d, nn.Linear)) and not network.vocabulary:
+        is_kaiming = module not in in_blocks and not network.vocabulary
+        if isinstance(module, (nn.Conv2d, nn.Linear)) and is_kaiming:
             nn.init.kaiming_normal_(module.weight)  # as neonish does by default
             if module.bias is not None:
                 nn.init.zeros_(module.bias)

@@ -47,7 +47,7 @@ def test_scaling_refuses_threads_that_it_would_not_use(monkeypatch, capsys):
     assert "one thread" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("name", networks.WORKLOADS | networks.OFF_LIST)
+@pytest.mark.parametrize("name", networks.NETWORKS)
 def test_the_peers_networks_are_ours(cpu, monkeypatch, name):
     torch = pytest.importorskip("torch")
     from benchmarks.runners import pytorch
