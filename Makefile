@@ -11,11 +11,11 @@ export PATH := $(abspath $(BIN)):$(PATH)
 train: $(VENV)/.installed
 	$(BIN)/python train.py $(ARGS)
 
-# The comparisons with PyTorch are skipped until `make peers` has installed it. The cores are shared
-# among several test processes, so that waiting threads must not spin.
+# The comparisons with PyTorch and NVIDIA's headers are skipped until `make peers` has installed
+# them. The cores are shared among several test processes, so waiting threads must not spin.
 test: $(VENV)/.installed-test
 	OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 \
-		$(BIN)/python -m pytest -q -n logical --maxprocesses 8 --dist worksteal $(ARGS)
+		$(BIN)/python -m pytest -q -rfEs -n logical --maxprocesses 8 --dist worksteal $(ARGS)
 
 # The C kernels of mkl under AddressSanitizer and UBSan. It needs GCC.
 sanitize: $(VENV)/.installed-test

@@ -2,8 +2,7 @@
 
 import logging
 import os
-import platform
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import pytest
@@ -12,6 +11,8 @@ from hypothesis import HealthCheck, settings
 from neonish import BackendUnavailable, logger
 from neonish.backends import cleanup_backend, create_backend
 from neonish.core.context import set_default_backend
+
+pytest_plugins = ["tests.skips"]
 
 ROOT = Path(__file__).parent.parent
 
@@ -50,17 +51,48 @@ def pytest_addoption(parser):
     )
 
 
+def _chosen(config):
+    """The backends that `--backends` names, if it is given."""
+    names = list(filter(None, (config.getoption("backends") or "").split(",")))
+    if unknown := set(names) - set(FACTORIES | EMULATED):
+        raise pytest.UsageError(f"--backends: there is no backend {unknown.pop()!r}")
+    return names
+
+
 def pytest_generate_tests(metafunc):
-    if "backend_name" not in metafunc.fixturenames:
-        return
-    names = list(FACTORIES)
-    if metafunc.definition.get_closest_marker("emulated"):
-        names += EMULATED
-    if chosen := metafunc.config.getoption("backends"):
-        names = chosen.split(",")
-        if unknown := set(names) - set(FACTORIES | EMULATED):
-            raise pytest.UsageError(f"--backends: there is no backend {unknown.pop()!r}")
-    metafunc.parametrize("backend_name", names)
+    if "backend_name" in metafunc.fixturenames:
+        emulated = EMULATED if metafunc.definition.get_closest_marker("emulated") else {}
+        metafunc.parametrize("backend_name", _chosen(metafunc.config) or [*FACTORIES, *emulated])
+
+
+@cache
+def _card_is_present():
+    try:
+        FACTORIES["gpu"]()
+    except BackendUnavailable:
+        return False
+    return True
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """Leave out what is not meant to run here, so that a skip always means a gap in the tests.
+
+    That is a case on a backend that its `backends` mark or `--backends` does not name, and without
+    a card one on `gpu`. The other backends should start on any Linux, so their absence is a skip.
+    """
+    chosen = _chosen(config)
+
+    def is_wanted(item):
+        name = item.callspec.params.get("backend_name") if hasattr(item, "callspec") else None
+        names = {name} if name else set(FACTORIES | EMULATED)
+        for mark in item.iter_markers("backends"):
+            names &= set(mark.args)
+        if chosen:
+            return names & set(chosen)
+        return _card_is_present() if names == {"gpu"} else names
+
+    items[:] = filter(is_wanted, items)
 
 
 _unavailable = {}
@@ -73,8 +105,6 @@ def start_backend(name, **options):
             return (FACTORIES | EMULATED)[name](**{"rng_seed": 0, **options})
         except BackendUnavailable as error:
             _unavailable[name] = f"{name} is unavailable: {error}"
-    if name == "mkl" and os.environ.get("CI") and platform.machine() in ("x86_64", "AMD64"):
-        pytest.fail(f"mkl must start in CI on x86-64. {_unavailable[name]}", pytrace=False)
     pytest.skip(_unavailable[name])
 
 

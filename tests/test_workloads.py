@@ -70,14 +70,16 @@ def assert_near(got, wanted, start, allowed, what):
     assert norm(got) < allowed * norm(start), f"{what}: {norm(got) / norm(start):.2g} apart"
 
 
+beside_cpu = pytest.mark.backends("mkl", "gpu", "gpu-emulated")
+
+
 @pytest.fixture
-def other_backend(backend_name, make_backend):
-    if backend_name == "cpu":
-        pytest.skip("cpu trains beside each of the others")
+def other_backend(make_backend):
     return make_backend(rng_seed=SEED)
 
 
 @pytest.mark.parametrize("name", WORKLOADS)
+@beside_cpu
 def test_costs_gradients_and_updates_match_in_lock_step(other_backend, name):
     run, cpu = Run(name, other_backend), Run(name, create_backend("cpu", rng_seed=SEED))
     before = cpu.values()
@@ -103,6 +105,7 @@ def test_costs_gradients_and_updates_match_in_lock_step(other_backend, name):
     assert np.isfinite(run.costs).all() and run.costs[-1] < run.costs[0]
 
 
+@beside_cpu
 def test_the_mlp_matches_running_freely(other_backend):
     runs = Run("mlp", other_backend), Run("mlp", create_backend("cpu", rng_seed=SEED))
     for run in runs * STEPS:

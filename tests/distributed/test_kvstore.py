@@ -85,6 +85,7 @@ def test_mistakes_are_named(store, cpu):
         kvstore.create("nccl")
 
 
+@pytest.mark.backends("gpu")
 def test_nccl_with_one_rank_on_a_real_card():
     with start_backend("gpu") as backend, collective.routed("nccl"):
         x = backend.array([[1.0, 2.0]])

@@ -22,11 +22,15 @@ JOBS = {
 }
 
 
+def runs_on(name):
+    return "gpu-emulated" if name.startswith("emulated") else name
+
+
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
     @cache
     def outcome(backend, ranks):
-        start_backend("gpu-emulated" if backend.startswith("emulated") else backend)
+        start_backend(runs_on(backend))
         folder = tmp_path_factory.mktemp("job")
         ended = run_ranks(
             ranks, "-m", "tests.distributed.ranks", backend, folder, *JOBS[backend, ranks]
@@ -38,7 +42,12 @@ def job(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("name", "ranks", "check"), [(*key, check) for key in JOBS for check in JOBS[key]]
+    ("name", "ranks", "check"),
+    [
+        pytest.param(name, ranks, check, marks=pytest.mark.backends(runs_on(name)))
+        for (name, ranks), checks in JOBS.items()
+        for check in checks
+    ],
 )
 def test_on_ranks(job, name, ranks, check):
     ended, passed = job(name, ranks)

@@ -7,8 +7,6 @@ from tests.conftest import start_default
 
 def _factory(name):
     def make(**options):
-        if options.get("precision") == "bf16":
-            pytest.importorskip("ml_dtypes")
         made.append(start_default(name, **options))
         return made[-1]
 
@@ -18,12 +16,13 @@ def _factory(name):
         backend.synchronize()  # the stand-in reports stray writes when its stream runs
 
 
-@pytest.fixture(params=["gpu-emulated", "gpu"])
+@pytest.fixture(
+    params=[
+        pytest.param(name, marks=pytest.mark.backends(name)) for name in ("gpu-emulated", "gpu")
+    ]
+)
 def make_gpu(request):
     """A function like `gen_backend`, without the name: for the stand-in, and then for a card."""
-    chosen = request.config.getoption("backends")
-    if chosen and request.param not in chosen.split(","):
-        pytest.skip("left out by --backends")
     yield from _factory(request.param)
 
 

@@ -24,9 +24,9 @@ KERNEL reverse(float* x, int count) {
 """
 
 
-@pytest.fixture
-def gpu():
-    return start_backend("gpu")
+@pytest.fixture(params=[pytest.param("gpu", marks=pytest.mark.backends("gpu"))])
+def gpu(request):
+    return start_backend(request.param)
 
 
 def test_it_describes_itself_and_names_the_cards_that_there_are(gpu):

@@ -10,15 +10,14 @@ from neonish import ops
 from neonish.compiler.function import CompiledFunction
 from neonish.core import dlpack
 from neonish.core.layout import Layout
+from tests.conftest import start_default
 
 ARRAY = np.arange(24, dtype=np.float32).reshape(2, 3, 4)
 
 
-@pytest.fixture
-def host(backend):
-    if backend.dlpack_device()[0] != dlpack.CPU:
-        pytest.skip("its memory is not the host's")
-    return backend
+@pytest.fixture(params=["cpu", "mkl"])
+def host(request):
+    return start_default(request.param)
 
 
 class Offering:
@@ -121,6 +120,7 @@ def test_an_array_on_the_card_comes_in_by_the_cuda_array_interface(make_gpu):
     np.testing.assert_array_equal(backend.array(Offering(__cuda_array_interface__=view)), expected)
 
 
+@pytest.mark.backends("gpu")
 def test_pytorch_on_a_card(make_gpu):
     backend, torch = make_gpu(), pytest.importorskip("torch")
     if not torch.cuda.is_available() or backend.device.architecture == "host":

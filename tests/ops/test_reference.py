@@ -1,4 +1,4 @@
-"""Backends that agree may all be wrong. Here the reference itself meets outside referees."""
+"""Backends that agree may all be wrong. Here the reference meets finite differences."""
 
 import numpy as np
 import pytest
@@ -9,7 +9,6 @@ from neonish.core.op import OPS
 from neonish.core.trace import trace
 from tests.ops.cases import CASES, DRAWN
 from tests.ops.harness import (
-    assert_agree,
     differentiated,
     forward,
     forward_and_backward,
@@ -17,14 +16,6 @@ from tests.ops.harness import (
     referee,
     sample,
 )
-
-
-def assert_pytorch_agrees(case):
-    pytest.importorskip("torch", reason='PyTorch is not installed: pip install ".[peers]"')
-    from tests.ops.pytorch import run_on_pytorch
-
-    inputs, heads, expected = sample(case)
-    assert_agree(case, expected, run_on_pytorch(case, inputs, heads), strictness=1e4)
 
 
 def assert_finite_differences_agree(case):
@@ -47,24 +38,17 @@ def assert_finite_differences_agree(case):
         assert np.sum(terms) == pytest.approx(measured, abs=allowed), f"{case}: gradient {i}"
 
 
-@pytest.mark.parametrize("case", [c for c in CASES if not isinstance(c.torch, str)], ids=repr)
-def test_pytorch_agrees(case):
-    assert_pytorch_agrees(case)
-
-
 @pytest.mark.parametrize("case", [case for case in CASES if not case.not_smooth], ids=repr)
 def test_finite_differences_agree(case):
     assert_finite_differences_agree(case)
 
 
 @pytest.mark.parametrize("family", DRAWN)
-def test_the_referees_agree_on_drawn_shapes(family):
+def test_finite_differences_agree_on_drawn_shapes(family):
     @given(DRAWN[family])
     def agree(case):
         if not case.not_smooth:
             assert_finite_differences_agree(case)
-        if not isinstance(case.torch, str):
-            assert_pytorch_agrees(case)
 
     agree()
 

@@ -12,7 +12,7 @@ from tests.consistency.planting import to_tf32
 from tests.ops.case import op
 from tests.ops.cases import CASES
 from tests.ops.harness import check, run_as_plan, run_eagerly
-from tests.ops.test_reference import assert_finite_differences_agree, assert_pytorch_agrees
+from tests.ops.test_reference import assert_finite_differences_agree
 
 RIGHT = dict(reference.functions())
 
@@ -90,6 +90,10 @@ def test_a_stray_or_a_missing_write_fails(cpu, monkeypatch, shift, message):
     monkeypatch.setattr(cpu, "launch", launch)
     with pytest.raises(AssertionError, match=message):
         check(cpu, op("negative", (5,)))
+
+
+def assert_pytorch_agrees(case):
+    pytest.importorskip("tests.ops.test_against_pytorch").assert_pytorch_agrees(case)
 
 
 @pytest.mark.parametrize("judge", [assert_finite_differences_agree, assert_pytorch_agrees])

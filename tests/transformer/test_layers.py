@@ -123,10 +123,8 @@ def test_bad_input_is_named(cpu, call, message):
 
 
 @pytest.mark.emulated
+@pytest.mark.backends("mkl", "gpu", "gpu-emulated")  # the reference writes out the scores
 def test_native_attention_needs_memory_in_proportion_to_the_length(backend):
-    if backend.kernels is None:
-        pytest.skip("the reference writes out the scores")
-
     def gradients(x):
         x.attach_grad()
         with autograd.record():

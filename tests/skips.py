@@ -1,0 +1,38 @@
+"""A pytest plugin: under `--strict-skips`, as in CI, a skip fails unless it is listed here."""
+
+import re
+
+import pytest
+
+#: A pattern for the skip's message, and why CI cannot run those tests.
+ALLOWED = {
+    "this CPU lacks avx": "CI runs on whichever x86-64 machine is free.",
+    "this needs PyCUDA": "PyCUDA has no wheels, and `make pycuda` takes minutes to build it.",
+    "NEONISH_SHARED_DATA names their folder": "The real data sets are not in the repository.",
+    "the hub cannot be reached": "An outage of the hub is no fault of the commit under test.",
+}
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--strict-skips", action="store_true", help="fail on any skip that tests/skips.py lacks"
+    )
+
+
+def _judged(report, config):
+    if config.getoption("strict_skips") and report.skipped and not hasattr(report, "wasxfail"):
+        path, line, message = report.longrepr
+        if not any(re.search(pattern, message) for pattern in ALLOWED):
+            report.outcome = "failed"
+            report.longrepr = f"{path}:{line}: {message}\ntests/skips.py does not allow this skip."
+    return report
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport(item):
+    return _judged((yield), item.config)
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_make_collect_report(collector):
+    return _judged((yield), collector.config)
