@@ -7,7 +7,7 @@ in float64 in between. It makes the same calls on the same memory, so no result 
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from time import perf_counter
@@ -19,12 +19,12 @@ from threadpoolctl import ThreadpoolController
 
 from neonish.checking.blame import blame_backend
 from neonish.checking.fault import Fault
-from neonish.checking.inspection import Inspection, Snapshot
-from neonish.checking.regions import Region
+from neonish.checking.inspection import Inspection, Snapshot, SpareMemory
+from neonish.checking.referee import BlockShapes
 from neonish.compiler.function import Program
 from neonish.compiler.kernel import Kernel
 from neonish.compiler.plan import Launcher, Plan
-from neonish.core.graph import Graph, Value
+from neonish.core.graph import Graph
 from neonish.core.layout import Shape, ceil_div
 from neonish.core.op import communicates
 from neonish.errors import Step
@@ -106,6 +106,7 @@ class Audit:
         known = set(self._passed) if is_new and not suspects else set()
         if not stage:
             plan.prepare()
+        spare = SpareMemory(plan.backend)
         start, pieces, fault = perf_counter(), _Pieces(plan, launchers, before), None
         spent = perf_counter() - start - before.seconds  # those are added at the end
         for position in range(0 if is_pass else rotation.next_node, len(launchers)):
@@ -114,13 +115,13 @@ class Audit:
             if not communicates(launcher.node) and key not in known:
                 pieces.launch_until(position)
                 start = perf_counter()
-                inspection = Inspection(plan.backend, launcher, before)
+                inspection = Inspection(plan.backend, launcher, before, spare)
                 spent += perf_counter() - start
                 pieces.launch_next()
                 start = perf_counter()
                 is_suspect = any(layer in suspects for layer in launcher.node.origin.layers)
                 fault = self._sampler.fault(inspection, step, None if is_suspect else work, is_new)
-                del inspection  # and with it its copies
+                del inspection  # so that `spare` can free a block that it outgrows
                 spent += perf_counter() - start
                 if fault:
                     break  # and the next turn begins here again
@@ -154,28 +155,33 @@ class Sampler:
     """Chooses the parts of a node's outputs to recompute."""
 
     def __init__(self) -> None:
-        self._shapes: dict[Hashable, list[Shape]] = {}
+        self._shapes: dict[Hashable, tuple[list[Shape], BlockShapes]] = {}
         self._rng = np.random.default_rng(0)
 
     def fault(
         self, inspection: Inspection, step: Step, work: float | None, is_first: bool
     ) -> Fault | None:
         """Check about `work` elements' worth of each output, or with None all of it."""
-        sample = None if work is None else dict(self._sample(inspection, work, is_first))
         with _numpys_blas().limit(limits=1):
-            return inspection.fault(step, sample)
+            if work is None:
+                return inspection.fault(step)
+            return self._fault_in_sample(inspection, step, work, is_first)
 
-    def _sample(
-        self, inspection: Inspection, work: float, is_first: bool
-    ) -> Iterator[tuple[Value, Region]]:
-        node = inspection.launcher.node
-        if (key := (node.signature(), work)) not in self._shapes:
-            self._shapes[key] = [inspection.referee.sample_shape(y, work) for y in node.outputs]
+    def _fault_in_sample(
+        self, inspection: Inspection, step: Step, work: float, is_first: bool
+    ) -> Fault | None:
+        node, referee = inspection.launcher.node, inspection.referee
+        if (known := self._shapes.get(key := (node.signature(), work))) is None:
+            known = self._shapes[key] = [referee.sample_shape(y, work) for y in node.outputs], {}
+        shapes, blocks = known
         # The last positions come first, since kernels go wrong in their tails most of all.
         axes = max(output.ndim for output in node.outputs)
-        places = np.ones(axes) if is_first else self._rng.random(axes)
-        for output, sizes in zip(node.outputs, self._shapes[key], strict=True):
-            yield output, tuple(map(_span, sizes, output.shape, places))
+        places = [1.0] * axes if is_first else self._rng.random(axes).tolist()
+        sample = {
+            output: tuple(map(_span, sizes, output.shape, places))
+            for output, sizes in zip(node.outputs, shapes, strict=True)
+        }
+        return inspection.fault(step, sample, blocks)
 
 
 class _Pieces:

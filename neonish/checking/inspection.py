@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from neonish.checking.fault import Evidence, Fault
-from neonish.checking.referee import Referee
+from neonish.checking.referee import BlockShapes, Referee
 from neonish.checking.regions import Reader, Region, Stored, whole
 from neonish.checking.rounding import Arithmetic
 from neonish.compiler.kernel import Call
@@ -66,11 +66,31 @@ class Snapshot:
             tensor.buffer.version += 1
 
 
+class SpareMemory:
+    """Numbered blocks that one node after the other uses, since fresh pages are slow to fill."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._blocks: dict[int, Buffer] = {}
+
+    def block(self, number: int, nbytes: int) -> Buffer:
+        if number not in self._blocks or self._blocks[number].nbytes < nbytes:
+            self._blocks[number] = self._backend.allocate(nbytes, pooled=nbytes < _LARGE_BYTES)
+        return self._blocks[number].part(0, nbytes)
+
+
 class Inspection:
-    """One launch of one node. Make this before the launch, and ask for the verdict right after."""
+    """One launch of one node. Make this before the launch, and ask for the verdict right after.
+
+    An input that the kernel overwrites is found in `before`, or else copied into `spare` memory.
+    """
 
     def __init__(
-        self, backend: Backend, launcher: Launcher, before: Snapshot | None = None
+        self,
+        backend: Backend,
+        launcher: Launcher,
+        before: Snapshot | None = None,
+        spare: SpareMemory | None = None,
     ) -> None:
         self.backend, self.launcher = backend, launcher
         node, kernel, operands = launcher.node, launcher.kernel, launcher.operands
@@ -82,21 +102,27 @@ class Inspection:
         )
         stored = {value: Stored(backend, at, value, layout) for at, value, layout in places}
         self.stored = stored
+        spare, copies = spare or SpareMemory(backend), 0
         for value, buffer in zip(node.inputs, operands.inputs, strict=True):
             if any(overlap(buffer, output) for output in operands.outputs):  # it works in place
                 copy = before.buffers.get(buffer.address) if before else None
                 if copy is None:
-                    copy = backend.allocate(buffer.nbytes, pooled=buffer.nbytes < _LARGE_BYTES)
+                    copy, copies = spare.block(copies, buffer.nbytes), copies + 1
                     backend.copy(copy, buffer, buffer.nbytes)
                 stored[value] = stored[value]._replace(buffer=copy)
         # Not a method: the cycle through the referee would keep the copies until a collection.
         self.read: Reader = lambda value, region: stored[value].read(region)
         self.referee = Referee(node, self.read, Arithmetic(backend.precision, kernel.tile))
 
-    def fault(self, step: Step, sample: Mapping[Value, Region] | None = None) -> Fault | None:
+    def fault(
+        self,
+        step: Step,
+        sample: Mapping[Value, Region] | None = None,
+        blocks: BlockShapes | None = None,
+    ) -> Fault | None:
         """What is wrong with the outputs. A `sample` can acquit, but only the whole can convict."""
         node, kernel = self.launcher.node, self.launcher.kernel
-        if communicates(node) or (sample and not self.referee.judge(sample)):
+        if communicates(node) or (sample and not self.referee.judge(sample, blocks)):
             return None
         verdict = self.referee.judge()
         if verdict:

@@ -24,6 +24,7 @@ from neonish.core.graph import Node, Value
 from neonish.core.layout import Shape, ceil_div
 from neonish.core.op import OPS
 from neonish.ops.attention import ATTENTION, ATTENTION_GRAD, operand_names, sizes_of
+from neonish.ops.axes import broadcasting
 from neonish.ops.conv import CONVOLUTIONS, TRANSPOSED_CONVOLUTIONS, conv_values, convolved_sizes
 from neonish.ops.pool import AVG_POOLS, MAX_POOLS, pooled_sizes
 from neonish.ops.recurrent import Sizes, named_operands
@@ -66,13 +67,24 @@ class Part(NamedTuple):
 
 def part_for(request: Request) -> Part:
     node = request.node
-    is_empty = not all(value.size for value in (*node.inputs, request.output))
+    is_empty = any(0 in value.shape for value in (*node.inputs, request.output))
     if is_empty and not node.op.startswith("recurrent"):  # whose tape may be empty
         return Part(tuple(map(whole, node.inputs)), tuple(map(whole, node.outputs)))
+    if OPS[node.op].axes is broadcasting:  # the usual case, without the cost of spelling it out
+        return _elementwise(node, request.region)
     return _RULES.get(node.op, _by_letters)(request)
 
 
 # Ops that treat each position of some axes alone
+
+
+def _elementwise(node: Node, region: Region) -> Part:
+    needs = []
+    for x in node.inputs:
+        spans = zip(x.shape, region[len(region) - len(x.shape) :], strict=True)
+        needs.append(tuple([span if size > 1 else range(1) for size, span in spans]))
+    attrs = {"shape": shape_of(region)} if "shape" in node.attrs else {}
+    return Part(tuple(needs), (region,), attrs)
 
 
 @lru_cache(maxsize=128)  # sizing a sample asks about the same few nodes again and again

@@ -33,6 +33,9 @@ from neonish.core.op import OPS, count_flops
 RELATIVE_BOUND = 1e-5
 _CACHED_ELEMENTS = 2**15
 
+#: For an output's position and the shape of a region of it: how much is recomputed at a time.
+BlockShapes = dict[tuple[int, Shape], Shape]
+
 
 @dataclass(frozen=True)
 class Mismatch:
@@ -79,25 +82,35 @@ class Referee:
         stage = self._stage(next(m for m in self.node.members if output in m.outputs))
         return shrink(output.shape, partial(stage.work, output), most_work)
 
-    def judge(self, regions: Mapping[Value, Region] | None = None) -> Verdict | None:
-        """The first wrong output, looking at all of each, or just at `regions`."""
+    def judge(
+        self, regions: Mapping[Value, Region] | None = None, blocks: BlockShapes | None = None
+    ) -> Verdict | None:
+        """The first wrong output, looking at all of each, or just at `regions`.
+
+        `blocks` is filled in, and saves that work for further nodes of the same signature.
+        """
+        blocks = {} if blocks is None else blocks
         with np.errstate(all="ignore"):
             for member in self.node.members:
                 if outputs := [v for v in member.outputs if v in self.node.outputs and v.size]:
                     stage = self._stage(member)
                 for output in outputs:
                     region = (regions or {}).get(output, whole(output))
-                    if mismatch := self._mismatch(stage, output, region):
+                    if (key := (self.node.outputs.index(output), shape_of(region))) not in blocks:
+                        memory = partial(stage.memory, output)
+                        blocks[key] = shrink(key[1], memory, recomputation.BLOCK_ELEMENTS)
+                    if mismatch := self._mismatch(stage, output, region, blocks[key]):
                         return Verdict(mismatch, stage.members())
         return None
 
-    def _mismatch(self, stage: Stage, output: Value, region: Region) -> Mismatch | None:
+    def _mismatch(
+        self, stage: Stage, output: Value, region: Region, block_shape: Shape
+    ) -> Mismatch | None:
         summed = any(map(rounding.adds_up, stage.members()))
-        memory = partial(stage.memory, output)
-        shape = shrink(shape_of(region), memory, recomputation.BLOCK_ELEMENTS)
-        blocks = list(blocks_of(region, shape))
-        if len(blocks) == 1:
-            return _concluded([self._tally(stage, output, region, summed, None)])
+        if block_shape == shape_of(region):
+            tally = self._tally(stage, output, region, summed, None)
+            return _concluded([tally]) if tally.worst else None
+        blocks = list(blocks_of(region, block_shape))
         # The exact values' typical size is not known yet. If the result's own is another one,
         # that shows in the L2 norm.
         typical = _typical_size(self.read(output, block) for block in blocks) if summed else 0

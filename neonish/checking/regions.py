@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from neonish.core import dlpack
 from neonish.core.buffer import Buffer
 from neonish.core.graph import Value
 from neonish.core.layout import Layout, Shape, ceil_div
@@ -30,7 +31,8 @@ class Stored(NamedTuple):
 
     def raw(self) -> np.ndarray:
         """The elements as they lie, padding included. It may be a view."""
-        stored = Value(self.layout.stored_shape(self.value.shape), self.value.dtype)
+        shape = self.layout.stored_shape(self.value.shape)
+        stored = self.value if shape == self.value.shape else Value(shape, self.value.dtype)
         return self.backend.borrow(self.buffer, stored)
 
     def read(self, region: Region) -> np.ndarray:
@@ -54,6 +56,8 @@ class Stored(NamedTuple):
         shape, dtype = self.layout.stored_shape(self.value.shape), self.value.dtype
         if not size_of(region):
             return np.empty(shape_of(region), dtype)
+        if self.backend.dlpack_device()[0] == dlpack.CPU:
+            return crop(self.raw(), region)
         lead = next((axis + 1 for axis, span in enumerate(region) if len(span) > 1), len(region))
         around = (*region[:lead], *map(range, shape[lead:]))
         stretch = Value(shape_of(around), dtype)

@@ -38,7 +38,7 @@ class Choices:
             return
         needed = zip(node.inputs, kernel.input_layouts, strict=True)
         inputs = tuple(self.stored_as(value, layout, node.origin) for value, layout in needed)
-        if node.body:  # whose inputs are distinct, so that each is renamed in one way
+        if inputs != node.inputs and node.body:  # its inputs are distinct, so each has one new name
             node = node.substitute(dict(zip(node.inputs, inputs, strict=True)))
         elif inputs != node.inputs:
             node = Node(node.op, inputs, node.outputs, node.attrs, node.origin)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import gc
 import warnings
 from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -100,6 +102,18 @@ def _signature(args: tuple[Any, ...]) -> tuple[Hashable, list[Any]]:
     return tuple(key), leaves
 
 
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Compiling makes so many lasting objects that it would trigger several full collections."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class CompiledFunction:
     """Calls `function` through plans, which share one arena and are kept while memory allows.
 
@@ -135,7 +149,7 @@ class CompiledFunction:
         variants = self._latest
         program = self._choose(variants)
         if program is None:
-            with replay.taking(replay.Notes()) as notes:
+            with replay.taking(replay.Notes()) as notes, _without_garbage_collection():
                 program = self._compile(args, notes)
             self.trace_count += 1
             variants[:] = [program, *variants][:_MOST_VARIANTS]

@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -80,23 +80,20 @@ class Node:
         """This node, reading `renamed[v]` wherever it read `v`."""
         if renamed.keys().isdisjoint(self.inputs):
             return self
-        return replace(
-            self,
-            inputs=tuple(renamed.get(value, value) for value in self.inputs),
-            body=tuple(member.substitute(renamed) for member in self.body),
-        )
+        inputs = tuple([renamed.get(value, value) for value in self.inputs])
+        body = tuple([member.substitute(renamed) for member in self.body])
+        return Node(self.op, inputs, self.outputs, self.attrs, self.origin, body)
 
     def signature(self) -> Hashable:
         """Equal for two nodes exactly when they compute the same function of their inputs."""
         numbers: dict[Value, int] = {}
-
-        def number(values: Iterable[Value]) -> Hashable:
-            return tuple([(numbers.setdefault(v, len(numbers)), v.shape, v.dtype) for v in values])
-
-        return tuple(
-            (node.op, repr(sorted(node.attrs.items())), number(node.inputs), number(node.outputs))
-            for node in (self, *self.body)
-        )
+        parts: list[Hashable] = []
+        for node in (self, *self.body):
+            attrs = repr(sorted(node.attrs.items())) if node.attrs else ""
+            parts += node.op, attrs, len(node.inputs)
+            for value in (*node.inputs, *node.outputs):
+                parts += numbers.setdefault(value, len(numbers)), value.shape, value.dtype
+        return tuple(parts)
 
 
 @dataclass(frozen=True, eq=False)

@@ -16,6 +16,7 @@ from neonish.layers.base import Layer
 from neonish.layers.compound import CompoundLayer, bias_initializer
 from neonish.layers.dense import Bias
 from neonish.layers.geometry import Spacing, margins, same_padding, spacing, span_of
+from neonish.layers.initial_values import transposed
 from neonish.layers.norm import channel_count
 from neonish.layers.step_windows import StepWindows, as_sequences
 from neonish.ops.sequences import without_padding
@@ -100,7 +101,7 @@ class Convolution(Layer):
         if not isinstance(init, Initializer) and np.shape(init) == shape:
             return self.parameter(shape, init)
         matrix = self.initial_values((channels * math.prod(taps), count), init)
-        return self._parameter_of(shape, [matrix.T])
+        return self._parameter_of(shape, [transposed(matrix)])
 
     def neon_matrices(self, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         matrices = super().neon_matrices(arrays)

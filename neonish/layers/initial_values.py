@@ -18,6 +18,8 @@ from neonish.initializers import Constant, Initializer
 if TYPE_CHECKING:
     from neonish.layers.base import Layer
 
+_STRIP_ROWS = 16  # which make a cache line of float32 in the transpose
+
 _most_values: ContextVar[float] = ContextVar("most_values", default=math.inf)
 _skipped: ContextVar[bool] = ContextVar("initial_values_skipped", default=False)
 
@@ -59,6 +61,14 @@ def initial_blocks(layer: Layer, shape: Shape, init: Any) -> Iterator[np.ndarray
         init = 0
     init = init if isinstance(init, Initializer) else Constant(init)
     return init._blocks((*shape, 1, 1)[: max(len(shape), 2)], layer.be)
+
+
+def transposed(matrix: np.ndarray) -> np.ndarray:
+    """A contiguous `matrix.T`, copied in strips: NumPy's copy misses the cache at each element."""
+    result = np.empty(matrix.shape[::-1], matrix.dtype)
+    for first in range(0, len(matrix), _STRIP_ROWS):
+        result[:, first : first + _STRIP_ROWS] = matrix[first : first + _STRIP_ROWS].T
+    return result
 
 
 def write_blocks(tensor: Tensor, blocks: Iterable[np.ndarray], first_row: int = 0) -> None:

@@ -18,6 +18,7 @@ from neonish.backends.host import HostBackend, view
 from neonish.backends.mkl import dnnl, fusions, libraries, machine
 from neonish.backends.mkl.calls import NativeCall, address_of, pack_arguments
 from neonish.backends.mkl.kernels import KERNELS
+from neonish.backends.mkl.normal import NativeNormals
 from neonish.backends.mkl.toolchain import (
     CompileError,
     Source,
@@ -98,6 +99,8 @@ class MklBackend(HostBackend):
             causes = ". ".join(f"{part}: {cause}" for part, cause in self.missing.items())
             raise BackendUnavailable(f"the mkl backend needs a C compiler or oneDNN. {causes}.")
         self._say_what_is_missing()
+        if self._toolchain and self.lanes > 4:  # on ARM, NumPy's own build rounds in another way
+            self.rng = NativeNormals(self)
         self._set_mkl_threads = self._mkl.library.MKL_Set_Num_Threads_Local if self._mkl else None
 
     def _optional(self, part: str, load: Callable[[], T]) -> T | None:
