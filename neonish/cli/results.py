@@ -82,4 +82,6 @@ def _errors(model: Model, data: Any) -> dict[str, Any]:
             print(f"Repeating the last value gives {row['naive_rmse']:.5g}")
         print(f"Mean absolute error{of} {row['mae']:.5g}")
         print(f"R squared{of} {row['r2']:.4f}")
-    return {"rmse": np.sqrt(mse.mean()), "mae": mae.mean(), "r2": np.mean(r2), "targets": rows}
+    # Errors in different units have no mean. R squared has no unit.
+    overall = {key: rows[0][key] if len(rows) == 1 else None for key in ("rmse", "mae")}
+    return overall | {"r2": np.mean(r2), "targets": rows}
