@@ -17,6 +17,7 @@ from neonish.data.features import (
     choose_inputs,
     is_prose,
     named_like_ids,
+    named_pair,
     text_column,
 )
 from neonish.data.files import warn
@@ -73,8 +74,12 @@ def read_columns(
         skipped.add(weighing := table.find(options.sample_weight))
         if (weights := table.numbers(weighing)).min() < 0:
             raise ValueError(f"{table.place(int(weights.argmin()), weighing)}: a negative weight")
-    text = table.find(options.text_column) if options.text_column else None
-    taken = {*skipped, *named, *(box_columns(table) if files is not None else ()), files, text}
+    text, pair = named_texts(table, options, like)
+    if options.tokenizer and text is pair is None and not (named or like.inputs):
+        found = named_pair(table)
+        text, pair = found if found and skipped.isdisjoint(found) else (None, None)
+    boxes = box_columns(table) if files is not None else ()
+    taken = {*skipped, *named, *boxes, files, text, pair}
     free = [i for i in range(len(table.names)) if i not in taken]
     chosen = _label_columns(table, free, options, like)
     free = [i for i in free if i not in chosen]
@@ -87,9 +92,10 @@ def read_columns(
     elif like.text and text is None:
         text = trained_text_column(table, free, like)
     elif files is None and text is None:
-        text, features = choose_inputs(table, named or free, values, screen=not named)
+        takes_pairs = options.tokenizer is not None
+        text, features = choose_inputs(table, named or free, values, not named, takes_pairs)
         table.categorical |= named_like_ids(table, features)
-    if both := [table.names[i] for i in chosen if i in (*features, text)]:
+    if both := [table.names[i] for i in chosen if i in (*features, text, pair)]:
         raise ValueError(f"{path}: column {both[0]!r} cannot be both input and label")
     heading = Heading(
         table.names,
@@ -99,11 +105,13 @@ def read_columns(
         table.has_header,
         table.decimal_mark if files is None and text is None else options.decimal,
         regression,
+        pair=None if pair is None else table.names[pair],
     )
     source = Source({}, note=f"labels from {_listed(heading.labels)}", heading=heading)
     inputs: Any
     if text is not None:
-        inputs, source.note = table.texts(text), f"text from column {heading.text!r}, {source.note}"
+        inputs = texts_of(table, text, pair)
+        source.note = f"text from {_listed(heading.inputs)}, {source.note}"
     elif files is not None:
         inputs = listed_pictures(table, files, images)
         groups = groups or file_groups(inputs.paths, labels, options.group)
@@ -170,6 +178,30 @@ def _read_series(
     )._replace(windowing=series.windowing)
     note = f"{_listed(labels)}, {windowing.horizon} x {step_in_words(series.windowing)} ahead"
     return Source({"train": Part(series, targets)}, note=note, heading=heading)
+
+
+def named_texts(table: Table, options: Options, like: Heading) -> tuple[int | None, int | None]:
+    """The columns of the text and of a pair's second text, as far as they have been named."""
+    if options.pair_column and like.inputs and not like.pair:
+        raise ValueError("pair_column names a second text, and the model was not trained on pairs")
+    if options.pair_column and not (options.tokenizer or like.pair):
+        raise ValueError("pairs of texts are for a pretrained transformer: give --pretrained")
+    text = table.find(options.text_column) if options.text_column else None
+    if options.pair_column:
+        return text, table.find(options.pair_column)
+    if like.pair and table.lookup(like.pair) is None:
+        raise ValueError(
+            f"{table.path} has no column {like.pair!r}; name the second text of each pair with "
+            "--pair-column"
+        )
+    return text, table.lookup(like.pair) if like.pair else None
+
+
+def texts_of(table: Table, text: int, pair: int | None) -> list[Any]:
+    if text == pair:
+        raise ValueError(f"{table.path}: column {table.names[text]!r} is both texts of the pair")
+    first = table.texts(text)
+    return first if pair is None else list(zip(first, table.texts(pair), strict=True))
 
 
 def trained_text_column(table: Table, free: Sequence[int], like: Heading) -> int:

@@ -13,7 +13,7 @@ import numpy as np
 
 from neonish.data.delimited import SAMPLE_ROWS
 from neonish.data.files import some, warn
-from neonish.data.layout import TEXT_NAMES
+from neonish.data.layout import PAIR_NAMES, TEXT_NAMES
 from neonish.data.source import only, words
 from neonish.data.tables import Table
 
@@ -30,17 +30,18 @@ _ROW_NUMBER = re.compile(
 
 
 def choose_inputs(
-    table: Table, free: list[int], labels: dict[int, Any], screen: bool = True
+    table: Table, free: list[int], labels: dict[int, Any], screen: bool = True, pairs: bool = False
 ) -> tuple[int | None, list[int]]:
     """Of the `free` columns, the one that holds a text, or else None and the features.
 
     Args:
         labels: the values in each column of labels.
         screen: leave out the columns that would give the labels away.
+        pairs: the model could take two texts.
     """
     leaks = _left_out(table, free, labels) if screen else {}
     kept = [column for column in free if column not in leaks]
-    text = text_column(table, kept)
+    text = text_column(table, kept, pairs)
     others = [column for column in kept if column != text]
     if text is not None and (usable := [i for i in others if _is_feature(table, i)]):
         if _has_categories(table, text) and not is_prose(table, text):
@@ -167,12 +168,22 @@ def is_prose(table: Table, column: int) -> bool:
     return is_varied and is_long and table.kind(column) != "date"
 
 
-def text_column(table: Table, free: Sequence[int]) -> int | None:
+def named_pair(table: Table) -> tuple[int, int] | None:
+    """The two columns whose names say that they are the texts of a pair."""
+    for names in PAIR_NAMES:
+        first, second = (table.named([name]) for name in names)
+        if first is not None and second is not None:
+            return first, second
+    return None
+
+
+def text_column(table: Table, free: Sequence[int], pairs: bool = False) -> int | None:
     """The one that is named like a text, or else that holds sentences."""
     free = [i for i in free if i not in table.categorical]
     named = [i for i in free if "_".join(words(table.names[i])) in TEXT_NAMES]
     found = [i for i in named if not table.is_numeric(i)]
     if not found or all(_has_categories(table, i) for i in found):
         found = [i for i in free if is_prose(table, i)] or found
-    name = only([table.names[i] for i in found], f"{table.path}: choose one with --text-column")
+    advice = "choose one with --text-column" + ", and any second with --pair-column" * pairs
+    name = only([table.names[i] for i in found], f"{table.path}: {advice}")
     return None if name is None else table.require(name)

@@ -11,6 +11,7 @@ from pathlib import Path
 from neonish.data import cifar, records, tables
 from neonish.data.archives import is_archive, unpacked
 from neonish.data.array_files import is_array_file, read_arrays
+from neonish.data.chats import is_chat_file, read_chats
 from neonish.data.columns import SIGN_DEFAULTS, file_groups, read_columns
 from neonish.data.decode import UNREAD_SUFFIXES, check_suffix, is_image
 from neonish.data.files import (
@@ -39,7 +40,7 @@ from neonish.data.source import (
 
 _KINDS = (
     "a folder for each class, folders of images and masks, a text file for each class, a CSV or "
-    "TSV table, .npz, HDF5, IDX, or an archive of one of these"
+    "TSV table, chats in .jsonl, .npz, HDF5, IDX, or an archive of one of these"
 )
 _LEGAL_NOTES = ("LICENSE", "LICENCE", "NOTICE", "COPYING")
 #: Beside `train`, a name such as `test1` or `seg_pred` is no class, though it is no part either.
@@ -83,6 +84,8 @@ def read_path(
         return records.read_records(path)
     if is_array_file(path):
         return read_arrays(path)
+    if is_chat_file(path):
+        return read_chats(path, options)
     if is_table(path) or is_text(path):
         return read_columns(path, options, like=like)
     if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".numbers"):
@@ -105,6 +108,8 @@ def _read_folder(
         return read_masked(pairs, options.group)
     data_files = [f for f in files if is_table(f) or is_array_file(f) or is_archive(f)]
     data_files = [f for f in data_files if is_table(f) or not _holds_labels(f)]
+    if options.takes_chats:
+        data_files = list(filter(is_chat_file, files)) or data_files
     data_files = without_packed_twins(data_files)
     candidates = data_files
     if len([each for each in folders if not part_named(each.name)]) > 1:

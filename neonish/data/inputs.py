@@ -15,6 +15,7 @@ from PIL import Image
 
 from neonish.data import columns, records
 from neonish.data.array_files import as_samples, is_array_file, read_arrays
+from neonish.data.by_length import TokenIterator
 from neonish.data.decode import Picture, probe
 from neonish.data.files import decode_text, entries, files_under, some, tidy, warn
 from neonish.data.folders import is_picture, is_table, is_text, read_document, read_lines
@@ -74,6 +75,15 @@ class Inputs(DataIterator):
                 sizes += [(shape if len(shape) > 2 else self.shape)[-2:]] * piece.ndata
         return sizes
 
+    def _sorted_by_length(self) -> tuple[Inputs, np.ndarray | slice]:
+        """The samples in the order that pads them least, and the index that restores theirs."""
+        pieces = [one.sorted_by_length() for one in self._pieces if isinstance(one, TokenIterator)]
+        if not pieces:
+            return self, slice(None)
+        starts = np.cumsum([0, *(piece.ndata for piece in pieces[:-1])])
+        order = np.concatenate([p._order(None) + at for p, at in zip(pieces, starts, strict=True)])
+        return Inputs(pieces, [self.names[row] for row in order]), np.argsort(order)
+
     def _served_like(self, other: Inputs) -> Inputs:
         return self
 
@@ -91,6 +101,7 @@ def read_inputs(
     workers: int | None = None,
     decimal: str | None = None,
     text_column: str | None = None,
+    pair_column: str | None = None,
     encoding: str | None = None,
     header: bool | None = None,
     date_order: str | None = None,
@@ -102,11 +113,12 @@ def read_inputs(
         preprocessing: of the data that the model was trained on.
         paths: one or more images, folders, lists of images, tables, array files, or text files
             with a text on each line. Or samples in memory, as `Model.predict` takes them.
-        decimal, text_column, encoding, header, date_order: by default as in the training data.
+        decimal, text_column, pair_column, encoding, header, date_order: by default as in training.
         boxes: false if the images are already cut to their subjects.
     """
     given: dict[str, Any] = {"decimal": decimal, "text_column": text_column, "header": header}
     given |= {"encoding": encoding, "date_order": date_order, "boxes": boxes}
+    given["pair_column"] = pair_column
     serving: dict[str, Any] = {"workers": workers, "batch_size": batch_size}
     plan = Preprocessing.from_json(preprocessing)
     inputs = inputs_for(plan, paths, Options(**given), strings_are_paths=True, **serving)
@@ -128,14 +140,17 @@ def inputs_for(
     Args:
         strings_are_paths: also for a model of texts. Otherwise a user's text never opens a file.
     """
+    if plan.kind == "chat":
+        raise ValueError("the model was trained on chats: use `neonish generate`, or `generate`")
     if plan.encoding and not options.encoding:
         options = replace(options, encoding=plan.encoding)
     pieces = _pieces(plan, raw, options, strings_are_paths or plan.kind != "text")
     iterators = []
     for given, names in pieces:
         where = "the array" if isinstance(given, np.ndarray) and names[0] == "0" else names[0]
+        where = "the input" if isinstance(given, list) and where == "0" else where
         samples, how = _prepare(plan, given, where, workers)
-        iterators.append(RowIterator(samples, **how, workers=workers, batch_size=batch_size))
+        iterators.append(plan.iterator(samples, **how, workers=workers, batch_size=batch_size))
     inputs = Inputs(iterators, [name for _, names in pieces for name in names])
     inputs._given = [given for given, _ in pieces]
     inputs._files = [path for x, _ in pieces if isinstance(x, PictureFiles) for path in x.paths]
@@ -168,6 +183,8 @@ def _pieces(
         raw = column_as_frame(raw) if plan.series else row_by_name(raw)
     if is_frame(raw):
         return [_from_frame(raw, plan, options)]
+    if plan.pair_column and (pairs := _as_pairs(raw, options)):
+        return [(pairs, list(map(str, range(len(pairs)))))]
     is_array = hasattr(raw, "__array__") and not isinstance(raw, Image.Image)
     if (
         is_array
@@ -188,7 +205,8 @@ def _pieces(
         return _read_paths(items, plan, options)
     names = list(map(str, range(len(items))))
     if plan.kind == "text":
-        return [([_text(*pair, options) for pair in enumerate(items)], names)]
+        pairs = _as_pairs(items, options) if plan.pair_column else None  # from a generator
+        return [(pairs or [_text(*item, options) for item in enumerate(items)], names)]
     if plan.kind == "image" and len({isinstance(x, np.ndarray) for x in items}) > 1:
         return [(_pieces(plan, x, options, True)[0][0], [str(n)]) for n, x in enumerate(items)]
     if plan.kind == "image" and any(isinstance(x, (*_BYTES, Image.Image)) for x in items):
@@ -203,6 +221,20 @@ def _pieces(
             (_from_array(np.asarray(x), plan, options)[0], [str(n)]) for n, x in enumerate(items)
         ]
     return [_from_array(np.array(items, object if plan.columns else None), plan, options)]
+
+
+def _as_pairs(raw: Any, options: Options) -> list[tuple[str, str]] | None:
+    """From a tuple of two texts, or from a list or an array of rows with two each."""
+
+    def is_pair(item: Any) -> bool:
+        is_two = isinstance(item, (tuple, list)) and len(item) == 2 and not hasattr(item, "_fields")
+        return is_two and all(isinstance(text, (str, *_BYTES)) for text in item)
+
+    rows = raw.tolist() if isinstance(raw, np.ndarray) else raw
+    rows = [rows] if isinstance(rows, tuple) and is_pair(rows) else rows
+    if not isinstance(rows, (tuple, list)) or not all(map(is_pair, rows)):
+        return None
+    return [(_text(n, a, options), _text(n, b, options)) for n, (a, b) in enumerate(rows)]
 
 
 def _text(number: int, item: Any, options: Options) -> str:
@@ -331,9 +363,10 @@ def _from_table(table: Table, plan: Preprocessing, options: Options) -> _Piece:
     label = table.lookup(plan.labels[0]) if plan.labels else table.named(LABEL_NAMES)
     free = [i for i in range(len(table.names)) if i != label]
     if plan.kind == "text":
-        if options.text_column:
-            return table.texts(table.find(options.text_column)), names
-        return table.texts(columns.trained_text_column(table, free, plan.heading)), names
+        text, pair = columns.named_texts(table, options, plan.heading)
+        if text is None:
+            text = columns.trained_text_column(table, [i for i in free if i != pair], plan.heading)
+        return columns.texts_of(table, text, pair), names
     if plan.kind == "image" and (files := columns.picture_column(table)) is not None:
         pictures = columns.listed_pictures(table, files)
         listed = list(pictures.paths)

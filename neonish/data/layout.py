@@ -14,6 +14,13 @@ from neonish.data.source import Heading, words
 
 LABEL_NAMES = ("label", "labels", "class", "classid", "class_id", "target", "sentiment")
 TEXT_NAMES = ("text", "sentence", "review", "comment", "content", "message", "tweet")
+#: The usual names of the two columns of a pair of texts, as in GLUE and in data for rerankers.
+PAIR_NAMES = (
+    *((f"{name}{gap}1", f"{name}{gap}2") for name in ("sentence", "text") for gap in ("", "_")),
+    *((f"{name}_a", f"{name}_b") for name in ("sentence", "text")),
+    *((first, second) for first in ("question", "query") for second in ("passage", "sentence")),
+    *(("premise", "hypothesis"), ("question1", "question2"), ("text", "text_pair")),
+)
 
 _SUMMARY = re.compile(
     r"(grand |sub-?)?(totals?|totale|sum|summe|gesamt\w*|somme|suma|mean|average|итого|合計|合计)"

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from neonish.data.catalog import CATALOG
+from neonish.data.chats import are_chats
 from neonish.data.columns import read_columns
 from neonish.data.download import data_folder
 from neonish.data.files import files_read, note_read, some, warn
@@ -57,17 +58,17 @@ class LoadedData:
 
     @property
     def kind(self) -> str:
-        """What a sample is: "image", "vector", "sequence", "volume" or "text"."""
+        """What a sample is: "image", "vector", "sequence", "volume", "text" or "chat"."""
         return self.preprocessing["kind"]
 
     @property
-    def shape(self) -> tuple[int, ...]:
-        """Of one sample, as the model gets it."""
+    def shape(self) -> Any:
+        """Of one sample, as the model gets it. Pairs with token types have a list of two."""
         return self.train.shape
 
     @property
     def vocabulary_size(self) -> int | None:
-        """The number of token ids, or None if the samples are not texts."""
+        """The number of token ids, if the samples are texts with a vocabulary of their own."""
         return len(self.preprocessing["vocabulary"] or ()) or None
 
     @property
@@ -87,11 +88,14 @@ class LoadedData:
 
     def __str__(self) -> str:
         counts = [f"{part.ndata:,} {name}" for name in PARTS if (part := getattr(self, name))]
+        size = "x".join(map(str, self.preprocessing["shape"]))
+        size = f"up to {size} tokens" if self.preprocessing.get("tokenizer") else size
+        targets = "answers as targets" if self.kind == "chat" else "real-valued targets"
         facts = [
-            f"{self.kind} samples of {'x'.join(map(str, self.shape))}",
+            f"{self.kind} samples of {size}",
             *(["cut to their boxes"] if self.preprocessing["crop_to_box"] else []),
             *([f"{self.vocabulary_size:,} tokens"] if self.vocabulary_size else []),
-            f"{len(self.classes)} classes" if self.classes else "real-valued targets",
+            f"{len(self.classes)} classes" if self.classes else targets,
         ]
         return "; ".join(
             filter(None, (f"{self.name}: {', '.join(counts)}", ", ".join(facts), self.note))
@@ -155,6 +159,9 @@ def load(
         # Until the images' size is known. The split has no one class of a sample to go by.
         targets = {part: np.zeros(len(each.labels), int) for part, each in source.parts.items()}
         names = list(known.get("classes") or legend.classes) if trained else legend.classes
+    elif are_chats(source.parts["train"].inputs):  # which hold their own targets
+        names = None
+        targets = {part: np.zeros(len(each.inputs), int) for part, each in source.parts.items()}
     else:
         names, targets = encode_labels(name, source, known.get("classes"), regression)
     selection = {part: (part, np.arange(len(y))) for part, y in targets.items()}
@@ -175,7 +182,7 @@ def load(
     if not trained:
         plan = replace(plan, masks=legend.to_json() if legend else None)
         plan = fit_scale(plan, prepared["train"][0], selection["train"][1], chosen.standardize)
-        if names is None:
+        if names is None and plan.kind != "chat":
             plan = fit_targets(plan, targets["train"][selection["train"][1]])
 
     def iterator(role: str) -> Any:
@@ -183,7 +190,7 @@ def load(
             return None
         part, rows = selection[role]
         is_training = role == "train"
-        return RowIterator(
+        return plan.iterator(
             prepared[part][0],
             targets[part],
             len(names) if names else None,
@@ -262,6 +269,7 @@ def _with_trained(options: Options, plan: Preprocessing, known: Mapping[str, Any
     regression = options.regression if options.regression is not None else has_real_targets or None
     group = options.group or (plan.series or {}).get("group")
     encoding = options.encoding or plan.encoding
+    options = replace(options, tokenizer=plan.pretrained_tokenizer)
     return replace(options, encoding=encoding, regression=regression, group=group)
 
 

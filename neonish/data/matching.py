@@ -1,7 +1,8 @@
 """Give a model its data as its training data was read, prepared and split.
 
 The record of that is in `model.metadata`: `preprocessing`, `classes` and `split`. Plain arrays
-were prepared by the user, so of those only a `pixel_range` is kept.
+were prepared by the user, so of those only a `pixel_range` is kept, and of plain frames the names
+of their columns, as `frame_columns`.
 """
 
 from __future__ import annotations
@@ -16,13 +17,13 @@ import numpy as np
 
 from neonish.core.weighted import Weighted, unweighted
 from neonish.data.arrays import ArrayIterator, checked_labels
+from neonish.data.by_length import TokenIterator
 from neonish.data.files import some
 from neonish.data.frames import frame_table, is_frame
 from neonish.data.inputs import Inputs, prepare_in_memory
 from neonish.data.loading import load
 from neonish.data.preprocessing import Preprocessing
 from neonish.data.ranges import pixel_range
-from neonish.data.rows import RowIterator
 
 #: Paths of the machine that trained the model, and checksums of its samples.
 _PRIVATE = ("run", "split")
@@ -50,12 +51,18 @@ def for_training(model: Trained, data: Any) -> Any:
         model.metadata.pop("pixel_range", None)
         if isinstance(x := _samples(data), np.ndarray) and (white := pixel_range(x)):
             model.metadata["pixel_range"] = white
+        data = _by_column_name(model, data, training=True)
+        if columns := {role: names for role, names in _column_names(data).items() if names}:
+            model.metadata["frame_columns"] = model.metadata.get("frame_columns", {}) | columns
         return data
+    if not known:
+        _require_own_tokenizer(model, data)
     if known and not origin.is_renamed(known) and _has_new_classes(model, origin.record):
         known = {key: value for key, value in known.items() if key != "classes"}
     data = origin.like(data, known) if known else data
     if not known or not data._origin.is_renamed(known):
         model.metadata.pop("pixel_range", None)
+        model.metadata.pop("frame_columns", None)
         split = data._origin.record.get("split") or model.metadata.get("split")
         model.metadata.update(copy.deepcopy({**data._origin.record, "split": split}))
     return data
@@ -77,15 +84,69 @@ def for_inference(model: Trained, data: Any, labelled: bool = False) -> Any:
     """`data` as `model` must get it, or an error if it evidently is not and cannot be made so.
 
     Args:
-        labelled: its targets are needed, so a frame by itself must have their columns.
+        labelled: it is to be scored. So a frame by itself must have the columns of the targets,
+            and the samples may come in any order.
     """
+    data = _as_in_training(model, data, labelled)
+    return data.sorted_by_length() if labelled and isinstance(data, TokenIterator) else data
+
+
+def _as_in_training(model: Trained, data: Any, labelled: bool) -> Any:
     if not (known := record_of(model)):
+        _require_own_tokenizer(model, data)
         if trained := model.metadata.get("pixel_range"):
             _check_pixels(trained, data)
-        return data
+        return _by_column_name(model, data, training=False)
     if (origin := getattr(data, "_origin", None)) is not None:
         return origin.like(data, known)
     return _from_memory(known, data, training=False, labelled=labelled)
+
+
+def _require_own_tokenizer(model: Trained, data: Any) -> None:
+    """Ids from the data's own vocabulary would mean other words to a pretrained model."""
+    origin = getattr(data, "_origin", None)
+    if origin and origin.record["preprocessing"]["vocabulary"] and "pretrained" in model.metadata:
+        raise ValueError(
+            "a pretrained model needs the ids of its own tokenizer: read the texts with "
+            "load(data, **neonish.models.text_options(name))"
+        )
+
+
+def _column_names(data: Any) -> dict[str, list[str]]:
+    """Of a frame, or of each side of (inputs, targets). Numbered columns have no names."""
+
+    def names(frame: Any) -> list[str]:
+        found = list(frame.columns) if hasattr(type(frame), "columns") else []
+        are_names = all(isinstance(name, str) for name in found) and len(set(found)) == len(found)
+        return found if are_names else []
+
+    x, y = data if type(data) is tuple and len(data) == 2 else (data, None)
+    return {"inputs": names(x), "targets": names(unweighted(y)[0])}
+
+
+def _by_column_name(model: Trained, data: Any, training: bool) -> Any:
+    """`data`, whose frames have the columns of the plain frames that the model was trained on."""
+    if not (trained := model.metadata.get("frame_columns")):
+        return data
+    given = _column_names(data)
+
+    def selected(frame: Any, role: str) -> Any:
+        wanted, names = trained.get(role), given[role]
+        may_be_new = training or role == "targets"
+        if not (wanted and names) or (may_be_new and set(wanted).isdisjoint(names)):
+            return frame
+        if lost := [repr(name) for name in wanted if name not in names]:
+            raise ValueError(
+                f"the frame has no column {some(lost, 12)}, which the model was trained on; to "
+                "match columns by position, pass an array"
+            )
+        return frame[wanted]
+
+    if not (type(data) is tuple and len(data) == 2):
+        return selected(data, "inputs")
+    y, weights = unweighted(data[1])
+    y = selected(y, "targets")
+    return selected(data[0], "inputs"), y if weights is None else Weighted(y, weights)
 
 
 def _check_pixels(trained: int, data: Any) -> None:
@@ -131,7 +192,7 @@ def _from_memory(known: dict[str, Any], data: Any, training: bool, labelled: boo
     if is_frame(y) and len(plan.labels) > 1:
         y = _in_order(y, plan.labels)
         data = x, y if weights is None else Weighted(y, weights)
-    if is_array and plan.kind == "text":
+    if is_array and plan.is_text:
         return data
     if is_array and (x.dtype.kind == "f" or isinstance(data, ArrayIterator)):
         if plan.looks_raw(x):
@@ -147,7 +208,8 @@ def _from_memory(known: dict[str, Any], data: Any, training: bool, labelled: boo
     classes = known.get("classes")
     targets = None if y is None else _targets(np.asarray(y), classes, samples.shape[0])
     nclass = len(classes) if classes and targets is not None and targets.ndim == 1 else None
-    return RowIterator(samples, targets, nclass, sample_weight=weights, shuffle=training, **options)
+    options |= {"sample_weight": weights, "shuffle": training}
+    return plan.iterator(samples, targets, nclass, **options)
 
 
 def _in_order(frame: Any, labels: list[str]) -> np.ndarray:

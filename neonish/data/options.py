@@ -13,6 +13,7 @@ from neonish.data.augment import Augmentation
 from neonish.data.dates import ORDERS
 from neonish.data.decode import CROP_MODES, INTERPOLATIONS
 from neonish.data.iterator import check_whole
+from neonish.data.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,8 @@ class Options:
     mask_colors: bool | None = None
     # Text
     text_column: str | None = None
+    pair_column: str | None = None
+    tokenizer: Tokenizer | None = None
     max_length: int | None = None
     vocabulary_size: int = 30_000
 
@@ -79,6 +82,11 @@ class Options:
                 object.__setattr__(self, name, tuple(columns.split(",")))
         if not isinstance(self.sample_weight, (str, int, type(None))):
             raise TypeError("sample_weight is the name of a column; give an array to fit instead")
+        if not isinstance(self.tokenizer, (Tokenizer, type(None))):
+            raise TypeError(
+                "tokenizer is the one in neonish.models.text_options(name), not a "
+                + type(self.tokenizer).__name__
+            )
         Augmentation.parse(self.augment)
         parse_mask_value(self.ignore_value)
 
@@ -86,6 +94,10 @@ class Options:
     def labels(self) -> list[str]:
         given = self.label if isinstance(self.label, (list, tuple)) else [self.label]
         return [str(name) for name in given if name is not None]
+
+    @property
+    def takes_chats(self) -> bool:
+        return bool(self.tokenizer and self.tokenizer.generates)
 
     @classmethod
     def of(cls, keywords: dict[str, Any]) -> Options:

@@ -15,21 +15,26 @@ import numpy as np
 from neonish.data import limits, ranges
 from neonish.data.array_files import MappedRows
 from neonish.data.augment import Augmentation
+from neonish.data.by_length import TokenIterator
+from neonish.data.chats import are_chats, encode_chats
 from neonish.data.decode import Geometry, peak, probe
 from neonish.data.mask_values import Legend
 from neonish.data.masks import Masks
 from neonish.data.options import Options
 from neonish.data.pictures import DecodedRows, Pictures, ResizedRows, with_rare_kinds
-from neonish.data.rows import Rows
+from neonish.data.rows import RowIterator, Rows
 from neonish.data.schema import UNKNOWN, Column, Schema, fit_schema
 from neonish.data.series import Series
 from neonish.data.source import Heading, Source, Windowing
 from neonish.data.splitting import observations
 from neonish.data.tables import Table
+from neonish.data.tokenizer import Tokenizer, Tokens, are_pairs
 from neonish.data.transform import IMAGENET, Transform, fit_standardization
 from neonish.data.vocabulary import TokenRows, Vocabulary
 
-VERSION = 2
+#: A record has the lowest version that can hold it, so that more releases can read it.
+VERSION = 3
+_FIRST_FIELD_AFTER = {1: "holds", 2: "tokenizer"}
 LARGEST_KEPT_SIDE = 128  # image files of one size keep it, up to this
 USUAL_SIDE = 64
 LARGEST_MASKED_SIDE = 256  # images with masks keep their usual size, or shrink to this
@@ -41,7 +46,7 @@ MOST_TARGETS = 10_000  # more than this, such as the pixels of an image, share o
 
 @dataclass(frozen=True)
 class Preprocessing:
-    kind: str  # "image", "vector", "sequence", "volume" or "text"
+    kind: str  # "image", "vector", "sequence", "volume", "text" or "chat"
     shape: tuple[int, ...]  # of a sample, as the model gets it
     mean: list[float] = field(default_factory=lambda: [0.0])
     std: list[float] = field(default_factory=lambda: [1.0])
@@ -72,17 +77,20 @@ class Preprocessing:
     frames: int | None = None
     full_scale: float | None = None
     masks: dict[str, Any] | None = None  # the fields of their `Legend`
-    version: int = VERSION
+    # Since version 3
+    tokenizer: dict[str, Any] | None = None  # the fields of a pretrained model's `Tokenizer`
+    pair_column: str | None = None
+    version: int = 2
 
     def to_json(self) -> dict[str, Any]:
         stored = {f.name: getattr(self, f.name) for f in fields(self)} | {"shape": list(self.shape)}
-        if self.version == 1:
-            stored = dict(itertools.takewhile(lambda item: item[0] != "holds", stored.items()))
+        end = _FIRST_FIELD_AFTER.get(self.version)
+        stored = dict(itertools.takewhile(lambda item: item[0] != end, stored.items()))
         return copy.deepcopy({"version": self.version, **stored})
 
     @classmethod
     def from_json(cls, stored: Any) -> Preprocessing:
-        if not isinstance(stored, dict) or stored.get("version") not in (1, VERSION):
+        if not isinstance(stored, dict) or stored.get("version") not in range(1, VERSION + 1):
             raise ValueError(
                 f"the stored preprocessing is missing, or newer than version {VERSION}"
             )
@@ -94,11 +102,17 @@ class Preprocessing:
                 raise TypeError(f"its shape is {result.shape}")
             if result.legend and (result.kind != "image" or len(result.legend.classes) < 2):
                 raise TypeError("its masks need images, and two classes")
+            if result.pretrained_tokenizer and result.pretrained_tokenizer.max_length < 1:
+                raise TypeError("its texts have no tokens")
             if result.heading.features and result.schema.width != result.shape[-1]:
                 raise TypeError(f"its columns do not give {result.shape[-1]} features")
         except (TypeError, KeyError) as error:
             raise ValueError(f"the stored preprocessing is damaged: {error}") from None
         return result
+
+    @property
+    def is_text(self) -> bool:
+        return self.kind in ("text", "chat")
 
     @cached_property
     def schema(self) -> Schema:
@@ -118,6 +132,10 @@ class Preprocessing:
         return Vocabulary(self.vocabulary or ())
 
     @cached_property
+    def pretrained_tokenizer(self) -> Tokenizer | None:
+        return Tokenizer(**self.tokenizer) if self.tokenizer else None
+
+    @cached_property
     def heading(self) -> Heading:
         """How to read a table for this model."""
         names, features = self.names or (), self.columns or ()
@@ -126,13 +144,17 @@ class Preprocessing:
             has_header = "0" in features or not all(map(str.isdecimal, features))
         roles = names, self.labels, features, self.text_column
         windowing = Windowing(**self.series) if self.series else None
-        return Heading(*roles, has_header, self.decimal, bool(self.target_mean), windowing)
+        regression = bool(self.target_mean)
+        return Heading(*roles, has_header, self.decimal, regression, windowing, self.pair_column)
 
     def resized(self, options: Options) -> Preprocessing:
         """With the size of images or texts that the user now asks for, if any."""
         if self.kind == "image" and options.image_size not in (None, self.shape[1:]):
             _check_window(options.resize, options.image_size)
             return replace(self, shape=(self.shape[0], *options.image_size), resize=options.resize)
+        if self.pretrained_tokenizer:
+            limited = self.pretrained_tokenizer.limited_to(options.max_length)
+            return replace(self, tokenizer=limited.to_json())
         if self.kind == "text" and options.max_length:
             return replace(self, shape=(options.max_length,), cut=self.version > 1)
         return self
@@ -153,6 +175,8 @@ class Preprocessing:
         Args:
             is_new: warn of values that the training data did not prepare the model for.
         """
+        if (tokenizer := self.pretrained_tokenizer) and isinstance(inputs, list):
+            return self._tokens(tokenizer, inputs, where), None
         if self.vocabulary is not None and isinstance(inputs, list):
             known, is_old = self.known_tokens, self.version == 1
             numbers = known._numbers_v1 if is_old else known._numbers
@@ -167,15 +191,28 @@ class Preprocessing:
             return DecodedRows(inputs, self.geometry, self.crop_to_box, workers), None
         if isinstance(inputs, Series):
             return inputs.rows(self.schema, is_new), None
-        if isinstance(inputs, Table) and self.kind != "text":
+        if isinstance(inputs, Table) and not self.is_text:
             names = (inputs.names[column] for column in inputs.features)
             schema = self.schema if self.columns else Schema(list(map(Column, names)))
             inputs = schema.rows(inputs, is_new)
-        if self.kind == "text" or not hasattr(inputs, "shape"):
+        if self.is_text or not hasattr(inputs, "shape"):
             raise ValueError(
                 f"{where} is not of the kind that the model was trained on: {self.kind}"
             )
         return self._shaped(inputs, where), None
+
+    def _tokens(self, tokenizer: Tokenizer, texts: list[Any], where: str) -> Tokens:
+        found = "chats" if are_chats(texts) else "pairs of texts" if are_pairs(texts) else "texts"
+        wanted = "pairs of texts" if self.pair_column else f"{self.kind}s"
+        if found != wanted:
+            raise ValueError(f"the model was trained on {wanted}, and {where} has {found}")
+        return encode_chats(tokenizer, texts) if are_chats(texts) else tokenizer.encode(texts)
+
+    def iterator(self, samples: Rows, *targets: Any, **options: Any) -> RowIterator:
+        """What serves the result of `rows`. The arguments are those of `RowIterator`."""
+        if isinstance(samples, Tokens) and (tokenizer := self.pretrained_tokenizer):
+            return TokenIterator(samples, *targets, max_length=tokenizer.max_length, **options)
+        return RowIterator(samples, *targets, **options)
 
     def _shaped(self, inputs: Rows, where: str) -> Rows:
         found = tuple(inputs.shape[1:])
@@ -194,7 +231,7 @@ class Preprocessing:
         self, inputs: Any, augment: Any = None, roams: bool = False, where: str | None = None
     ) -> Transform | None:
         """Give `where` for inputs that this was not fitted on: arrays may be on another scale."""
-        if self.kind == "text":
+        if self.is_text:
             return None
         white = 255 if isinstance(inputs, Pictures) else self.white
         if where and hasattr(inputs, "shape") and not (white == 255 and inputs.dtype == np.uint8):
@@ -239,14 +276,18 @@ def id_counts(stored: Mapping[str, Any]) -> list[int]:
 def fit_shape(source: Source, rows: np.ndarray, options: Options) -> Preprocessing:
     """All but the standardising, from the given rows of the training part."""
     plan = replace(_fit_inputs(source, rows, options), encoding=options.encoding)
-    if options.max_length and plan.kind != "text":
+    if options.max_length and not plan.is_text:
         raise ValueError("max_length is for texts, and this data has none")
+    if options.tokenizer and not plan.is_text:
+        advice = "; name their column with --text-column" * bool(plan.columns)
+        raise ValueError(f"the model takes texts, and this data has {plan.kind} samples{advice}")
     if (heading := source.heading) is None:
         for name in (
             "label",
             "features",
             "ignore",
             "text_column",
+            "pair_column",
             "categorical",
             "time",
             "window",
@@ -262,6 +303,7 @@ def fit_shape(source: Source, rows: np.ndarray, options: Options) -> Preprocessi
         labels=list(heading.labels),
         series=heading.windowing._asdict() if heading.windowing else None,
         text_column=heading.text,
+        pair_column=heading.pair,
         decimal=heading.decimal,
     )
 
@@ -288,6 +330,12 @@ def _fit_inputs(source: Source, rows: np.ndarray, options: Options) -> Preproces
 
 
 def _fit_texts(texts: list[str], rows: np.ndarray, options: Options) -> Preprocessing:
+    if options.tokenizer:  # `fit_scale` finds the shape, once the texts are tokens
+        if options.vocabulary_size != Options.vocabulary_size:
+            raise ValueError("vocabulary_size does not apply: the model has its own tokenizer")
+        stored = options.tokenizer.limited_to(options.max_length).to_json()
+        kind = "chat" if are_chats(texts) else "text"
+        return Preprocessing(kind, (1,), tokenizer=stored, version=3)
     # A token of one text teaches nothing, and may be a name, a key or a card number.
     known = Vocabulary.build((texts[row] for row in rows), options.vocabulary_size, min_texts=2)
     if len(known) == len(Vocabulary.build(())):
@@ -371,8 +419,8 @@ def _white(images: np.ndarray) -> float | None:
 
 def fit_scale(plan: Preprocessing, samples: Rows, rows: np.ndarray, how: Any) -> Preprocessing:
     """`plan` with its standardising, from an even sample of the given rows."""
-    if plan.kind == "text":
-        return plan
+    if plan.is_text:
+        return replace(plan, shape=samples.shape[1:])
     how = "dataset" if how is None else how
     count = max(SAMPLED_VALUES // math.prod(samples.shape[1:]), 64) if how == "dataset" else 1
     fitted = fit_standardization(how, samples[_spread(rows, count)], plan.white)

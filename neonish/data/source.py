@@ -19,9 +19,8 @@ _PART_WORDS = {
 class Part:
     """Samples with their labels. Those of one group stay together when the part is split."""
 
-    inputs: (
-        Any  # `Rows` of numbers, `Pictures`, a `Table` of features, `Series`, or a list of texts
-    )
+    #: `Rows` of numbers, `Pictures`, a `Table`, `Series`, or a list of texts, pairs or chats.
+    inputs: Any
     labels: Any  # an array of numbers or a list of texts; None if there are none
     groups: Any = None
     checksums: Any = None  # of the samples, once they have been computed
@@ -51,13 +50,16 @@ class Heading(NamedTuple):
     decimal: str | None = None
     regression: bool = False
     windowing: Windowing | None = None
+    pair: str | None = None  # the column of each sample's second text
 
     @property
     def inputs(self) -> Sequence[str]:
         if self.windowing:
             time, group = self.windowing.time, self.windowing.group
             return list(dict.fromkeys(filter(None, (time, group, *self.features))))
-        return self.features if self.text is None else [self.text]
+        if self.text is None:
+            return self.features
+        return [self.text] if self.pair is None else [self.text, self.pair]
 
 
 class NoLabels(ValueError):

@@ -180,7 +180,7 @@ def checksums(inputs: Any) -> np.ndarray:
     elif isinstance(inputs, Series):
         return checksums(inputs.table)[inputs.ends]
     elif isinstance(inputs, list):
-        found = [_text_checksum(" ".join(text.casefold().split())) for text in inputs]
+        found = [_text_checksum(" ".join(_as_text(one).casefold().split())) for one in inputs]
     else:
         rows = _by_value(inputs) if isinstance(inputs, Table) else inputs
         count, step = rows.shape[0], max(_CHUNK_BYTES // 8 // math.prod(rows.shape[1:]), 1)
@@ -198,6 +198,11 @@ def group_checksums(groups: Any) -> np.ndarray:
         return groups.reshape(-1).astype(np.uint32)
     names = groups.reshape(-1).tolist() if isinstance(groups, np.ndarray) else groups
     return np.array([_text_checksum(str(name)) for name in names], np.uint32)
+
+
+def _as_text(sample: Any) -> str:
+    """Of a text, a pair of texts or a chat."""
+    return "\0".join(sample) if isinstance(sample, tuple) else str(sample)
 
 
 def _text_checksum(text: str) -> int:
@@ -259,7 +264,7 @@ def repeat_by_chance(inputs: Any, samples: np.ndarray) -> bool:
         counts = [len(np.unique(column)) for column in inputs.T]
     else:  # texts of one word are categories
         return isinstance(inputs, list) and all(
-            text.isalpha() and text.isascii() for text in inputs
+            text.isalpha() and text.isascii() for text in map(_as_text, inputs)
         )
     return sum(map(math.log, counts)) <= math.log(most) + 1e-9
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import itertools
 import re
 import unicodedata
@@ -14,6 +13,7 @@ import numpy as np
 
 from neonish.data import limits
 from neonish.data.files import tidy, warn
+from neonish.data.ragged import RaggedRows
 from neonish.data.rows import Rows
 
 PADDING, UNKNOWN = 0, 1
@@ -129,44 +129,30 @@ class Vocabulary:
         return [self._ids.get(token, UNKNOWN) for token in _TOKEN_V1.findall(_plain(text))]
 
 
-class TokenRows:
-    """The ids of texts, end to end. A batch has `width`, doubled until its longest text fits.
+class TokenRows(RaggedRows):
+    """The ids of texts. A batch has `width`, doubled until its longest text fits.
 
     So one long text costs only its own batch, and few shapes have to be compiled.
     """
 
-    dtype = np.dtype(np.int32)
-
     def __init__(
         self, texts: Sequence[str], numbers: Callable[[str], list[int]], width: int, cut: bool
     ) -> None:
-        self.shape: tuple[int, ...] = (len(texts), width)
         each = [np.array(numbers(text), np.int32) for text in texts]
         if cut and (longer := sum(len(ids) > width for ids in each)):
             warn(f"{longer:,} of {len(texts):,} texts were cut to their first {width} tokens")
             each = [ids[:width] for ids in each]
-        self.lengths = np.array(list(map(len, each)), np.int32)
-        self._starts = np.cumsum(self.lengths, dtype=np.int64) - self.lengths
-        self._ids = np.concatenate([np.empty(0, np.int32), *each])
+        super().__init__(each, width)
 
     def as_wide_as(self, rows: slice | np.ndarray) -> TokenRows:
         """These texts, of which every selection has at least the width of `rows`."""
-        wider = copy.copy(self)
-        wider.shape = self.shape[0], self._width(rows)
-        return wider
+        return self.with_width(self._width(rows))
 
     def _width(self, rows: slice | np.ndarray) -> int:
         width, longest = self.shape[1], self.lengths[rows].max(initial=0)
         while width < longest:
             width *= 2
         return width
-
-    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
-        lengths, width = self.lengths[rows], self._width(rows)
-        row, step = np.nonzero(np.arange(width) < lengths[:, None])
-        ids = np.full((len(lengths), width), PADDING, np.int32)
-        ids[row, step] = self._ids[self._starts[rows][row] + step]
-        return ids
 
     def cached(self) -> Rows:
         """One padded array, if all texts fit its width and it is small enough."""

@@ -128,6 +128,17 @@ class GeneralizedCost(Configurable):
         return tree.unflatten(structure, errors)
 
 
+class WeightedMeanCost(GeneralizedCost):
+    """For `Weighted` targets: the reported cost is the mean by weight, and not by rows.
+
+    So the tokens of a chat's prompts, whose weight is 0, do not dilute that of its answers.
+    """
+
+    def terms(self, y: Any, t: Any) -> CostTerms:
+        terms = super().terms(y, t)
+        return terms if terms.row_weight is None else terms._replace(rows=terms.row_weight)
+
+
 def _is_list_of_arrays(t: Any) -> bool:
     return type(t) in (list, tuple) and len(t) > 1 and all(getattr(x, "ndim", 0) for x in t)
 

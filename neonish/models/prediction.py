@@ -20,7 +20,7 @@ from neonish.models.segmentation import Segmentation, legend_of_model, pixel_pro
 if TYPE_CHECKING:
     from neonish.models.model import Model
 
-_OPTIONS = ("encoding", "decimal", "date_order", "header", "text_column", "boxes")
+_OPTIONS = ("encoding", "decimal", "date_order", "header", "text_column", "pair_column", "boxes")
 
 
 class Prediction:
@@ -78,18 +78,26 @@ class Predictor:
     def __init__(self, model: Model, who: str = "the model") -> None:
         self._who, self._shape = who, model.in_shape
         self._stored = copy.deepcopy(model.metadata.get("preprocessing"))
-        if isinstance(self._stored, dict) and self._stored.get("kind") == "character":
-            raise ValueError(f"{who} is a language model: see neonish.models.generate")
+        self._columns = copy.deepcopy(model.metadata.get("frame_columns"))
+        if isinstance(self._stored, dict) and self._stored.get("kind") in ("character", "chat"):
+            raise ValueError(
+                f"{who} is a language model: see `neonish generate` and neonish.models.generate"
+            )
         if record_of(model):
             self.plan = Preprocessing.from_json(self._stored)
         elif isinstance(shape := model.in_shape, tuple):  # it takes its inputs as they are
-            self.plan = Preprocessing({1: "vector", 2: "sequence"}.get(len(shape), "volume"), shape)
+            kind = {1: "vector", 2: "sequence"}.get(len(shape), "volume")
+            columns = (self._columns or {}).get("inputs") or []
+            self.plan = Preprocessing(
+                kind, shape, columns=columns if (len(columns),) == shape else None
+            )
         else:
             raise ValueError(f"{who} is untrained, or has several inputs")
         self.legend: Legend | None = self.plan.legend or legend_of_model(model)
 
     def suits(self, model: Model) -> bool:
-        return (model.metadata.get("preprocessing"), model.in_shape) == (self._stored, self._shape)
+        records = map(model.metadata.get, ("preprocessing", "frame_columns"))
+        return (*records, model.in_shape) == (self._stored, self._columns, self._shape)
 
     def predict(self, model: Model, raw: Any, options: Mapping[str, Any]) -> Any:
         inputs = self.inputs(model, raw, options)
@@ -134,7 +142,8 @@ class Predictor:
         plan = self.plan
         if not record_of(model):
             for_inference(model, inputs)  # which checks the range of pixels
-        outputs = self._outputs(model, (x for x, _ in inputs.batches()), inputs.names)
+        served, restored = inputs._sorted_by_length()
+        outputs = self._outputs(model, (x for x, _ in served.batches()), served.names)[restored]
         if classes := self._classes(model, outputs):
             return Prediction(probabilities(model, outputs), inputs.names, classes)
         if inputs._times is not None and len(plan.labels) > 1:

@@ -143,3 +143,35 @@ def test_two_classes_have_no_top_3_error(houses, cpu, capsys):
         model = train(data, epochs=0)
     evaluate(model, data, per_class=False)
     assert [line[:5] for line in capsys.readouterr().out.splitlines()[1:]] == ["Top-1"]
+
+
+def test_a_model_fitted_on_plain_frames_reads_later_ones_by_name(houses, cpu, tmp_path):
+    houses = (houses / houses.std()).astype(np.float32)
+    model = Model([Affine(2)])
+    model.fit((houses[INPUTS], houses[TARGETS]), GeneralizedCost(MeanSquared()), Adam(), 1)
+    model.save_params(tmp_path / "run.h5")
+    model = Model(tmp_path / "run.h5")
+    expected = model.get_outputs(houses[INPUTS].to_numpy())
+    score = model.eval((houses[INPUTS], houses[TARGETS]), RSquared())
+    backwards = houses[INPUTS[::-1]]
+
+    assert np.array_equal(model.get_outputs(backwards), expected)
+    assert np.array_equal(model.get_outputs(houses[[*TARGETS, *INPUTS]]), expected)
+    assert np.allclose(model.predict(backwards).values, expected)
+    assert np.allclose(model.predict(backwards.iloc[3].to_dict()).values, expected[3])
+    assert np.allclose(model.predict(houses[INPUTS].to_numpy()).values, expected)
+    assert model.eval((backwards, houses[TARGETS[::-1]]), RSquared()) == score
+    for read in (model.get_outputs, model.predict):
+        with pytest.raises(ValueError, match="no column 'age'"):
+            read(houses[["area", "rent"]])
+
+    twin = Model(tmp_path / "run.h5")
+    in_order = model.fit((houses[INPUTS], houses[TARGETS]), num_epochs=2)
+    assert twin.fit((backwards, houses[TARGETS[::-1]]), num_epochs=2).costs == in_order.costs
+
+
+def test_errors_in_different_units_are_not_averaged(houses, valuer):
+    found = evaluate(valuer, load(houses, like=valuer.metadata), per_class=False)
+    price, rent = found["targets"]
+    assert found["rmse"] is found["mae"] is None and price["rmse"] > 10 * rent["rmse"]
+    assert found["r2"] == pytest.approx((price["r2"] + rent["r2"]) / 2)

@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     from neonish.models.model import Model
 
 #: The keys of the metadata that together say how the data was prepared and split.
-_DATA_RECORD = ("preprocessing", "classes", "split", "pixel_range")
+_DATA_RECORD = ("preprocessing", "classes", "split", "pixel_range", "frame_columns")
 
 
 @dataclass(eq=False)
@@ -151,7 +151,8 @@ class Checkpoint:
             tensor.set(np.asarray(values))
         if journal.unfinished and not journal.is_resuming:
             journal.epochs.pop()
-        outdated = _DATA_RECORD if metadata.keys() & {"preprocessing", "pixel_range"} else ()
+        has_record = metadata.keys() & {"preprocessing", "pixel_range", "frame_columns"}
+        outdated = _DATA_RECORD if has_record else ()
         model.metadata = {k: v for k, v in model.metadata.items() if k not in outdated} | metadata
         model.journal, (model.epoch_index, model.step_index) = journal, counts
 

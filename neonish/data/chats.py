@@ -1,0 +1,134 @@
+"""Conversations in JSON Lines, from which a language model learns the answers alone."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from neonish.data.chat_template import encode_chat
+from neonish.data.files import plain_name, read_text, some, warn
+from neonish.data.options import Options
+from neonish.data.ragged import RaggedRows
+from neonish.data.source import Part, Source
+from neonish.data.tokenizer import Tokenizer, Tokens
+
+ROLES = ("system", "developer", "user", "assistant", "tool")
+_FORMS = (
+    '{"messages": [{"role": "user", "content": ...}, {"role": "assistant", "content": ...}]} or '
+    '{"prompt": ..., "completion": ...}'
+)
+_PROMPT_AND_COMPLETION = (
+    "{{ messages[0].content }}{% if messages[1:] %}{{ messages[1].content + eos_token }}{% endif %}"
+)
+
+
+@dataclass(frozen=True)
+class Chat:
+    messages: list[dict[str, Any]]
+    place: str  # its file and line
+    tools: Any = None  # for the template
+    is_completion: bool = False  # it was given as a prompt and its completion
+
+    def __str__(self) -> str:
+        """What tells it from other chats."""
+        return "\0".join(f"{one['role']}\0{one['content']}" for one in self.messages)
+
+
+def is_chat_file(path: Path) -> bool:
+    return plain_name(path).suffix in (".jsonl", ".ndjson")
+
+
+def are_chats(samples: Any) -> bool:
+    return isinstance(samples, list) and isinstance(samples[0], Chat)
+
+
+def read_chats(path: Path, options: Options) -> Source:
+    if not options.takes_chats:
+        raise ValueError(
+            f"{path} is read as chats, which train a pretrained language model: name one with "
+            "--pretrained. For a classifier, save the samples as CSV"
+        )
+    lines = enumerate(read_text(path, options.encoding).split("\n"), start=1)
+    chats = [_chat(line, f"{path}, line {number}") for number, line in lines if line.strip()]
+    if not chats:
+        raise ValueError(f"{path} is empty")
+    return Source({"train": Part(chats, None)})
+
+
+def _chat(line: str, place: str) -> Chat:
+    try:  # files that were joined each keep their byte order mark
+        row = json.loads(line.lstrip("\ufeff"))
+        json.dumps(row, ensure_ascii=False).encode()
+    except json.JSONDecodeError as error:
+        raise ValueError(
+            f"{place}, column {error.colno}: this is not JSON ({error.msg}); each line holds one "
+            "whole chat"
+        ) from None
+    except (ValueError, RecursionError) as error:  # such as half of a surrogate pair
+        raise ValueError(f"{place} cannot be read: {error}") from None
+    if not isinstance(row, dict):
+        raise ValueError(f"{place} holds a {type(row).__name__}, and a chat is {_FORMS}")
+    messages, prompt, completion = map(row.get, ("messages", "prompt", "completion"))
+    if is_completion := messages is None and type(prompt) is type(completion) is str:
+        messages = [
+            {"role": "user", "content": prompt},
+            {"role": "assistant", "content": completion},
+        ]
+    if not isinstance(messages, list):
+        raise ValueError(f"{place} has {some(list(row), 6) or 'no keys'}, and a chat is {_FORMS}")
+    for number, message in enumerate(messages, start=1):
+        _check_message(message, f"{place}, message {number}")
+    if not any(message["role"] == "assistant" for message in messages[1:]):
+        raise ValueError(f"{place} has no answer to learn: no assistant's message follows another")
+    return Chat(messages, place, row.get("tools"), is_completion)
+
+
+def _check_message(message: Any, place: str) -> None:
+    if not isinstance(message, dict) or message.get("role") not in ROLES:
+        raise ValueError(f"{place} needs a role among {', '.join(ROLES)}, and is {message!r:.80}")
+    if not isinstance(content := message.get("content"), str):
+        raise ValueError(f"{place} needs a text as its content, not {content!r:.60}")
+    if message.get("weight") not in (None, 1):
+        raise ValueError(f"{place} has a weight, and every answer counts alike: remove it")
+
+
+def encode_chats(tokenizer: Tokenizer, chats: Sequence[Chat]) -> Tokens:
+    """Each chat's tokens but the last, and as `answers` those that follow them."""
+    parsed, longest = tokenizer.parsed(), tokenizer.max_length
+    template = tokenizer.chat_template or _completion_template(tokenizer, parsed, chats)
+    inputs, targets, cut = [], [], 0
+    for chat in chats:
+        variables = {**tokenizer.special_tokens, "tools": chat.tools}
+        try:
+            ids, is_answer = encode_chat(parsed, template, chat.messages, False, **variables)
+        except ValueError as error:
+            raise ValueError(f"{chat.place}: {error}") from None
+        if not any(is_answer[1:longest]):
+            raise ValueError(f"{chat.place} has no answer within its first {longest} tokens")
+        cut += any(is_answer[longest:])
+        end = np.flatnonzero(is_answer[:longest])[-1]  # what follows the last answer is not read
+        inputs.append(np.array(ids[:end], np.int32))
+        targets.append(np.where(is_answer, ids, -1)[1 : end + 1].astype(np.int32))
+    if cut:
+        warn(f"{cut:,} of {len(chats):,} chats were cut to {longest} tokens")
+    tokens = Tokens(inputs)
+    tokens.answers = RaggedRows(targets)
+    return tokens
+
+
+def _completion_template(tokenizer: Tokenizer, parsed: Any, chats: Sequence[Chat]) -> str:
+    """For a model without one: its usual first token, the prompt, the completion, its end token."""
+    if chat := next((chat for chat in chats if not chat.is_completion), None):
+        raise ValueError(
+            f"{chat.place} has messages, and the model has no chat template to write them with: "
+            'take its instruction-tuned version, or give {"prompt": ..., "completion": ...}'
+        )
+    if not tokenizer.special_tokens.get("eos_token"):
+        raise ValueError("the model's tokenizer names no eos_token with which to end a completion")
+    has_first = parsed.encode("").tokens[:1] == [tokenizer.special_tokens.get("bos_token")]
+    return "{{ bos_token }}" * has_first + _PROMPT_AND_COMPLETION
