@@ -166,12 +166,15 @@ class Tensor(Revised):
     def move_to(self, backend: Backend) -> None:
         """Move this very tensor, with its gradient, to another backend."""
         if backend is not self.backend:
-            moved = backend.array(self.get())
-            self.backend, self.value = backend, moved.value
-            self._buffer, self.layout = moved.buffer, moved.layout
-            self.revise()
+            self.take_storage(backend.array(self.get()))
         if self._grad is not None:
             self._grad.move_to(backend)
+
+    def take_storage(self, other: Tensor) -> None:
+        """Take over another tensor's backend, type and memory. For the library's own use."""
+        self.backend, self.value = other.backend, other.value
+        self._buffer, self.layout = other.buffer, other.layout
+        self.revise()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         if copy is False:

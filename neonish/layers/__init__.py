@@ -25,11 +25,17 @@ from neonish.layers.seq2seq import Seq2Seq
 from neonish.layers.simple import Activation, DataTransform, Dropout, Reshape
 from neonish.layers.tabular import ColumnEmbedding, Forecast, Rescale
 from neonish.layers.transformer import (
-    GPT,
     LayerNorm,
     MultiHeadAttention,
     PositionEmbedding,
     TransformerBlock,
+)
+from neonish.layers.transformer_stacks import (
+    GPT,
+    PatchEmbedding,
+    TextEmbedding,
+    TransformerDecoder,
+    TransformerEncoder,
 )
 from neonish.layers.unet import UNet
 
@@ -70,6 +76,7 @@ __all__ = [
     "MergeSum",
     "MultiHeadAttention",
     "Multicost",
+    "PatchEmbedding",
     "Pooling",
     "PositionEmbedding",
     "RMSNorm",
@@ -83,7 +90,10 @@ __all__ = [
     "Sequential",
     "SingleOutputTree",
     "SkipNode",
+    "TextEmbedding",
     "TransformerBlock",
+    "TransformerDecoder",
+    "TransformerEncoder",
     "Tree",
     "UNet",
 ]

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
-from typing import Any, ClassVar
+from types import MappingProxyType
+from typing import Any, ClassVar, TypeVar
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -27,6 +28,8 @@ from neonish.layers.members import depth_first, members
 from neonish.layers.random_streams import separate_streams
 from neonish.ops.operands import as_tensor, backend_of
 from neonish.ops.sequences import with_lengths
+
+Forward = TypeVar("Forward", bound=Callable[..., Any])
 
 _taps: ContextVar[dict[str, Any] | None] = ContextVar("taps", default=None)
 _stream_turns: WeakKeyDictionary[Layer, Any] = WeakKeyDictionary()
@@ -88,6 +91,12 @@ def refuse_strays(root: Layer, used: Iterable[Tensor]) -> None:
         )
 
 
+def applies_adapters(forward: Forward) -> Forward:
+    """Marks a `forward` that reads its matrices through `neonish.layers.weights`."""
+    forward.applies_adapters = True  # type: ignore[attr-defined]
+    return forward
+
+
 class Layer(Configurable):
     """A function with parameters. Subclasses write `build` and `forward`, and never a gradient.
 
@@ -112,6 +121,8 @@ class Layer(Configurable):
     per_row_state: ClassVar[frozenset[str]] = frozenset()
     #: The attributes that only a resumed run needs, which are no part of the weights. Provisional.
     run_state: ClassVar[frozenset[str]] = frozenset({"random_state"})
+    #: The LoRA layers that `add_lora` has given it, by the attribute of their matrix. Provisional.
+    lora_adapters: Mapping[str, Any] = MappingProxyType({})
     _frozen: bool | None = None  # as it was last set, for the parameters that are yet to be made
     _built_with: frozenset[str] = frozenset()  # the paths of the tensors that `build` left
     _once_built: Callable[[], None] | None = None
@@ -219,8 +230,10 @@ class Layer(Configurable):
         shape = as_shape(shape)
         return self._parameter_of(shape, initial_blocks(self, shape, init))
 
-    def _parameter_of(self, shape: Shape, blocks: Iterable[np.ndarray]) -> Tensor:
-        tensor = self.be.empty(shape)
+    def _parameter_of(
+        self, shape: Shape, blocks: Iterable[np.ndarray], dtype: Any = None
+    ) -> Tensor:
+        tensor = self.be.empty(shape, dtype)
         write_blocks(tensor, blocks)
         tensor.attach_grad()
         tensor.layer = self.label

@@ -22,6 +22,8 @@ _STRIP_ROWS = 16  # which make a cache line of float32 in the transpose
 
 _most_values: ContextVar[float] = ContextVar("most_values", default=math.inf)
 _skipped: ContextVar[bool] = ContextVar("initial_values_skipped", default=False)
+_unwritten: ContextVar[bool] = ContextVar("parameters_unwritten", default=False)
+_matrix_type: ContextVar[np.dtype | None] = ContextVar("matrix_type", default=None)
 
 
 @contextmanager
@@ -47,6 +49,24 @@ def without_initial_values() -> Iterator[None]:
         _skipped.reset(token)
 
 
+@contextmanager
+def left_unwritten(matrices: np.dtype | None = None) -> Iterator[None]:
+    """Have parameters made in a block hold arbitrary values: the caller writes every one of them.
+
+    A transformer's matrices get the type `matrices`, by default the backend's.
+    """
+    unwritten, typed = _unwritten.set(True), _matrix_type.set(matrices)
+    try:
+        yield
+    finally:
+        _unwritten.reset(unwritten)
+        _matrix_type.reset(typed)
+
+
+def matrix_type() -> np.dtype | None:
+    return _matrix_type.get()
+
+
 def as_shape(shape: int | Iterable[int]) -> Shape:
     return tuple(np.atleast_1d(shape).astype(int).tolist())  # type: ignore[arg-type]
 
@@ -57,6 +77,8 @@ def initial_blocks(layer: Layer, shape: Shape, init: Any) -> Iterator[np.ndarray
         raise TypeError(f"an initializer is an object: write {init.__name__}(...)")
     if math.prod(shape) > _most_values.get():
         raise ValueError(f"weights of the shape {shape} are more than the file holds")
+    if _unwritten.get():
+        return iter(())
     if _skipped.get() and type(layer).__module__.startswith("neonish."):
         init = 0
     init = init if isinstance(init, Initializer) else Constant(init)

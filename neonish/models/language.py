@@ -9,7 +9,7 @@ import numpy as np
 from neonish.checking.environment import Environment
 from neonish.core.dtypes import is_integer
 from neonish.errors import NumericalError
-from neonish.layers.transformer import GPT
+from neonish.layers.transformer_stacks import GPT
 from neonish.models.model import Model
 
 _SHORTEST_WINDOW = 16

@@ -33,6 +33,7 @@ from neonish.layers import GeneralizedCost, Layer, Sequential
 from neonish.layers.base import name_layers, streaming
 from neonish.layers.describe import describe
 from neonish.layers.initial_values import without_initial_values
+from neonish.layers.weights import widen
 from neonish.models import adapters, state
 from neonish.models.files import NeonModel, open_saved
 from neonish.models.prediction import Prediction, Predictor
@@ -298,6 +299,7 @@ class Model(Displayed, Layer):
             raise TypeError(f"the cost is a GeneralizedCost(costfunc) or the like, not {cost!r}")
         if not isinstance(optimizer, Optimizer):
             raise TypeError(f"the optimizer is an object such as Adam(), not {optimizer!r}")
+        widen(param for param in self.parameters().existing() if not param.frozen)
         step = self._step
         cost = adapters.scaled_cost(self, cost, step and step.cost)
         if step is None or step.cost is not cost or step.optimizer is not optimizer:

@@ -78,7 +78,7 @@ def load_state_dict(
         "unexpected": [f"{name} {arrays[name].shape}" for name in unexpected if strict],
     }
     if any(problems.values()):
-        report = "".join(_listed(title, lines) for title, lines in problems.items() if lines)
+        report = "".join(listed(title, lines) for title, lines in problems.items() if lines)
         raise ValueError(f"the weights do not fit the model, which is unchanged{report}")
     for _, tensor, array in shared:
         tensor.set(own_part(tensor, array))
@@ -103,7 +103,7 @@ def _out_of_range(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
     return array[np.isfinite(array) & (np.abs(array) > np.finfo(dtype).max)]
 
 
-def _listed(title: str, lines: list[str]) -> str:
+def listed(title: str, lines: list[str]) -> str:
     if len(lines) > _MOST_LISTED:
         lines = [*lines[:_MOST_LISTED], f"and {len(lines) - _MOST_LISTED} more"]
     return f"\n{title}:" + "".join(f"\n  {line}" for line in lines)

@@ -161,8 +161,8 @@ def pretrained(monkeypatch):
         first = Convolution((4, 4, 3), strides=4, init=init, name="layer3")
         return [first, Convolution((1, 1, 3), init=init, name="layer4"), Pooling("all", op="avg")]
 
-    def fetch(name, file):
-        assert hub.SHORT_NAMES.get(name, name) in hub.SHORT_NAMES.values()
+    def fetch(repository, file):
+        assert repository.name in hub.SHORT_NAMES.values()
         return Path(file)
 
     shapes = {"layer3.weight": (3, 3, 4, 4), "layer4.weight": (3, 3, 1, 1)}
@@ -171,8 +171,8 @@ def pretrained(monkeypatch):
     images = {"input_size": [3, 8, 8], "mean": [0.5] * 3, "std": [0.25] * 3}
     config = {"architecture": "resnet18", "num_classes": 5, "pretrained_cfg": images}
     Path("config.json").write_text(json.dumps(config), encoding="utf-8")
-    monkeypatch.setattr(hub, "fetch", fetch)
-    monkeypatch.setattr(hub, "resnet_trunk", trunk)
+    monkeypatch.setattr(hub.Repository, "file", fetch)
+    monkeypatch.setattr(hub.resnet, "resnet_trunk", trunk)
     photos(Path("my_photos"))
     return _imports() | {"images": np.zeros((2, 3, 8, 8), np.float32)}
 

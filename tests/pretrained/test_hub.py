@@ -105,13 +105,13 @@ def test_a_local_folder_needs_no_hub_and_its_model_can_be_saved(cpu, folder, mon
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda f: reconfigure(f, model_type="bert"), "architecture 'bert'"),
+        (lambda f: reconfigure(f, model_type="t5"), "architecture 't5'"),
         (lambda f: reconfigure(f, activation_function="mish"), "activation_function='mish'"),
         (lambda f: reconfigure(f, scale_attn_weights=False), "scale_attn_weights=False"),
-        (lambda f: reconfigure(f, tie_word_embeddings=False), "missing:\n  gpt.W_head"),
+        (lambda f: reconfigure(f, tie_word_embeddings=False), "missing:\n  lm_head.weight"),
         (
             lambda f: reconfigure(f, vocab_size=12),
-            r"gpt.W: the model has \(12, 8\), the state \(11",
+            r"wte.weight: the config implies \(12, 8\), the file has \(11",
         ),
         (lambda f: (f / "config.json").write_text('{"model_type": "gpt2"}'), "lacks the entry"),
         (lambda f: (f / "config.json").write_text("{"), "is not JSON"),

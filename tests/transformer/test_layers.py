@@ -5,7 +5,7 @@ from neonish import autograd, ops
 from neonish.compiler.function import CompiledFunction
 from neonish.core.sequences import Sequences
 from neonish.initializers import Gaussian
-from neonish.layers.transformer import GPT, LayerNorm, MultiHeadAttention, TransformerBlock
+from neonish.layers import GPT, LayerNorm, MultiHeadAttention, TransformerBlock
 from neonish.models import Model
 from neonish.models.language import generate
 

@@ -1,0 +1,74 @@
+"""Pretrained models, from the Hugging Face hub or from a folder laid out like one of its own.
+
+Only JSON, text and safetensors files are read, and none of them holds code that is run.
+"""
+
+from __future__ import annotations
+
+import numbers
+
+from neonish.core.layout import Shape
+from neonish.layers import Activation
+from neonish.models.hub.building import load_transformer
+from neonish.models.hub.families import FAMILIES
+from neonish.models.hub.info import PretrainedInfo
+from neonish.models.hub.repository import SHORT_NAMES, Repository, Source, fetch, read_config
+from neonish.models.hub.resnet import load_resnet, timm_recipe
+from neonish.models.model import Model
+from neonish.models.resnet import RESNETS
+from neonish.transforms import Softmax
+
+__all__ = [
+    "SHORT_NAMES",
+    "PretrainedInfo",
+    "Source",
+    "fetch",
+    "pretrained",
+    "read_config",
+    "timm_recipe",
+]
+
+
+def pretrained(
+    name: Source,
+    classes: int | None = None,
+    softmax: bool | None = None,
+    input_shape: Shape | list[Shape] | None = None,
+    *,
+    revision: str | None = None,
+    weights: str | None = None,
+) -> Model:
+    """A published model with its weights, on the current backend.
+
+    It is a BERT, DistilBERT, RoBERTa, XLM-R, ViT, GPT-2, Llama or Qwen2, or one of timm's ResNets.
+    It returns logits, or the last hidden states (N, T, F) if it has no head of classes or tokens.
+
+    Args:
+        name: a repository on the hub, such as "timm/resnet18.a1_in1k", or a local folder.
+        classes: give it a new, untrained head with so many outputs.
+        softmax: end in the `Softmax` that `CrossEntropyMulti` expects; by default with `classes`.
+        input_shape: the sample shape that checkpoints and exports are made for.
+        revision: a branch, a tag or a commit of the repository.
+        weights: "float32" widens matrices that are published in bfloat16. By default they stay
+            so until they are trained. The arithmetic is the same.
+
+    >>> pretrained("sentence-transformers/all-MiniLM-L6-v2").get_outputs(Sequences(ids, lengths))
+    """
+    if classes is not None and (not isinstance(classes, numbers.Integral) or classes < 1):
+        raise ValueError(f"pretrained: classes is a positive whole number, not {classes!r}")
+    if weights not in (None, "float32"):
+        raise ValueError(f"pretrained: weights is 'float32' or None, not {weights!r}")
+    repository = Repository(name, revision)
+    config = repository.config
+    if softmax is None:
+        softmax = classes is not None
+    ending = [Activation(Softmax(), name="softmax")] if softmax else []
+    if str(config.get("architecture")) in RESNETS:
+        return load_resnet(repository, classes, ending, input_shape)
+    if str(config.get("model_type")) in FAMILIES:
+        return load_transformer(repository, classes, ending, input_shape, weights is None)
+    kind = config.get("architecture") or config.get("model_type")
+    raise ValueError(
+        f"{name} is of the architecture {kind!r}; pretrained() knows {', '.join(FAMILIES)}, and "
+        f"timm's {', '.join(RESNETS)}"
+    )
