@@ -112,7 +112,7 @@ class TransformerPart(Layer):
 
 
 class PositionEmbedding(TransformerPart):
-    """Adds row t of the learned W (max_length, F) to step t, or the rows at a call's `positions`."""
+    """Adds row t of the learned W (max_length, F) to step t, or a call's rows `positions`."""
 
     def __init__(
         self, max_length: int, dropout: float = 0.0, init: Any = None, name: str | None = None

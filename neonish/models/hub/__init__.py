@@ -11,22 +11,12 @@ from neonish.core.layout import Shape
 from neonish.layers import Activation
 from neonish.models.hub.building import load_transformer
 from neonish.models.hub.families import FAMILIES
-from neonish.models.hub.info import PretrainedInfo
-from neonish.models.hub.repository import SHORT_NAMES, Repository, Source, fetch, read_config
-from neonish.models.hub.resnet import load_resnet, timm_recipe
+from neonish.models.hub.info import PretrainedInfo  # noqa: F401
+from neonish.models.hub.repository import SHORT_NAMES, Repository, Source, fetch, read_config  # noqa: F401
+from neonish.models.hub.resnet import load_resnet, timm_recipe  # noqa: F401
 from neonish.models.model import Model
 from neonish.models.resnet import RESNETS
 from neonish.transforms import Softmax
-
-__all__ = [
-    "SHORT_NAMES",
-    "PretrainedInfo",
-    "Source",
-    "fetch",
-    "pretrained",
-    "read_config",
-    "timm_recipe",
-]
 
 
 def pretrained(
