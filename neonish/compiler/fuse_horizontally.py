@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from weakref import WeakKeyDictionary
 
+from neonish.compiler.carry_copies import COPYING_OPS, FUSED_UPDATE
 from neonish.compiler.fusion import Test, fused_node
 from neonish.core.graph import Graph, Node, Value
 
@@ -87,7 +88,8 @@ class _Schedule:
 
 
 def _kind(node: Node) -> Hashable:
-    return node.origin.phase, *(member.op for member in node.members)
+    ignored = COPYING_OPS if node.op == FUSED_UPDATE else ()  # the kernel has them as an option
+    return node.origin.phase, *(member.op for member in node.members if member.op not in ignored)
 
 
 def _joined(parts: Sequence[Node]) -> Node:

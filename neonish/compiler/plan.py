@@ -17,7 +17,12 @@ from neonish.compiler.kernel import Call, Kernel, Operands
 from neonish.compiler.plan_arena import Lifetime, gaps_from, plan_arena
 from neonish.compiler.plan_updates import plan_updates
 from neonish.compiler.simplify import drop_dead_nodes, merge_repeats
-from neonish.compiler.storage import last_reads, overwrite_spent_inputs, storage_roots
+from neonish.compiler.storage import (
+    carried_values,
+    last_reads,
+    overwrite_spent_inputs,
+    storage_roots,
+)
 from neonish.compiler.workspace import Workspace
 from neonish.core.buffer import Buffer
 from neonish.core.decomposition import expand_composites, runs_whole
@@ -80,7 +85,8 @@ class Plan:
     arena of `workspace`.
 
     What follows from unchanged captured inputs alone (packed weights, folded statistics) is
-    constant-folded: computed once, and again only after one of those has been written.
+    constant-folded: computed once, and again only after one of those has been written. So is
+    what the graph carries from run to run (16-bit weights), unless the writer was this plan.
     """
 
     def __init__(
@@ -95,7 +101,10 @@ class Plan:
         self._captured, self._kernels = captured, choices.kernels
         self._folded = self._find_folded_values(overwrites)
         roots = storage_roots(self.graph, choices)
-        self._kept = {roots[v] for v in (*self.graph.inputs, *self.graph.results)} | self._folded
+        self._carried = carried_values(self.graph, choices, roots)
+        self._prepared = self._folded | self._carried.keys()
+        self._kept = {roots[v] for v in (*self.graph.inputs, *self.graph.results)}
+        self._kept |= {*self._prepared, *self._carried.values()}
         self._roots = overwrite_spent_inputs(self.graph, choices, roots, self._kept)
 
         self._outside: dict[Hashable, Buffer] = {v: tensor.buffer for v, tensor in captured.items()}
@@ -112,7 +121,11 @@ class Plan:
         self.backend.build(list(self._kernels.values()))
         self._binding: _Binding | None = None
         sources = self._folded & captured.keys() if prepares else ()
-        self._prepared_from = [captured[value].buffer for value in sources]
+        copied = {
+            v for n in self._kernels if n.outputs and n.output in self._carried for v in n.inputs
+        }
+        self._prepared_from = [captured[value].buffer for value in (*sources, *copied)]
+        self._own_writes = len(copied)  # what a run adds to the sum of their versions
         self._prepared_at = -1 if prepares else 0
 
     def twin(self, workspace: Workspace) -> Plan:
@@ -164,6 +177,7 @@ class Plan:
         """Invalidate what other plans have derived from the state."""
         for buffer in self._written:
             buffer.version += 1
+        self._prepared_at += self._own_writes
 
     # Looking inside
 
@@ -220,7 +234,7 @@ class Plan:
             return tuple(self._outside[self._roots[value]] for value in values)
 
         for node, kernel in self._kernels.items():
-            if node.outputs and self._folded.issuperset(node.outputs):
+            if node.outputs and self._prepared.issuperset(node.outputs):
                 recipe = node.signature(), kernel.name, sources(node.inputs)
                 for i, value in enumerate(node.outputs):
                     layout = self.layouts[value]
@@ -231,6 +245,7 @@ class Plan:
             if packing and self._folded.issuperset(weights):
                 key = packing.format or node, kernel.name, sources(weights)
                 self._outside["packed", node] = self.workspace.constant(key, packing.nbytes)
+        self._outside.update((new, self._outside[old]) for old, new in self._carried.items())
 
     def _lifetimes(self, outside: Mapping[Hashable, Buffer]) -> dict[Hashable, Lifetime]:
         end = len(self.graph.nodes)
@@ -291,7 +306,7 @@ class Plan:
         )
         packing = list(kernel.packing.bind(operands)) if kernel.packing else []
         calls = list(kernel.bind(operands))
-        if self._folded.issuperset(node.outputs) and node.outputs:
+        if self._prepared.issuperset(node.outputs) and node.outputs:
             return Launcher(node, kernel, operands, packing + calls, [])
         if ("packed", node) in self._outside:
             return Launcher(node, kernel, operands, packing, calls)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from neonish.compiler.choose_kernels import Choices
 from neonish.compiler.storage import last_reads, may_overwrite, storage_roots
 from neonish.core.graph import Graph, Node, Origin, Value
@@ -40,4 +42,4 @@ def plan_updates(graph: Graph, choices: Choices) -> tuple[Graph, dict[Value, Val
         if roots[new] in overwrites or not can_overwrite(old, roots[new]):
             new = copy_of(new)
         overwrites[roots[new]], updates[old] = old, new
-    return Graph(graph.inputs, tuple(choices.nodes), graph.outputs, updates), overwrites
+    return replace(graph, nodes=tuple(choices.nodes), updates=updates), overwrites

@@ -31,6 +31,22 @@ def may_overwrite(node: Node, kernel: Kernel, output: Value, root: Value, roots:
     return all((node.outputs.index(output), i) in kernel.in_place for i in reads)
 
 
+def carried_values(graph: Graph, choices: Choices, roots: Roots) -> dict[Value, Value]:
+    """The pairs of `graph.carried` that can share their memory: the old value is read first."""
+    if not graph.carried:
+        return {}
+    last_read = last_reads(graph, roots)
+    made_at = {value: i for i, node in enumerate(graph.nodes) for value in node.outputs}
+
+    def fits(old: Value) -> bool:
+        new = graph.carried.get(old)
+        is_in_time = new is not None and last_read.get(old, made_at[new]) < made_at[new]
+        return is_in_time and choices.layouts[old] == choices.layouts[graph.carried[old]]
+
+    copying = (node for node in choices.kernels if graph.updates.keys() >= set(node.inputs))
+    return {v: graph.carried[v] for n in copying if all(map(fits, n.outputs)) for v in n.outputs}
+
+
 def overwrite_spent_inputs(
     graph: Graph, choices: Choices, roots: Roots, reserved: Set[Value]
 ) -> Roots:

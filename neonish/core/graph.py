@@ -104,6 +104,9 @@ class Graph:
     nodes: tuple[Node, ...]
     outputs: tuple[Value, ...]
     updates: Mapping[Value, Value] = field(default_factory=dict)  # input -> what it holds next
+    #: A value that follows from an updated input alone -> the same of the input's next value. A
+    #: plan may keep that from one run to the next, and then need not compute the first.
+    carried: Mapping[Value, Value] = field(default_factory=dict)
 
     @property
     def results(self) -> tuple[Value, ...]:
@@ -130,6 +133,7 @@ class Graph:
             tuple((node.substitute(renamed) for node in nodes) if renamed else nodes),
             tuple(renamed.get(value, value) for value in self.outputs),
             {old: renamed.get(new, new) for old, new in self.updates.items()},
+            self.carried,
         )
 
     def __str__(self) -> str:

@@ -14,7 +14,7 @@ from tests.gpu import models, survey
 
 
 @pytest.mark.parametrize(
-    ("name", "most"), [("resnet20", 200), ("resnet50", 460), ("gpt-mini", 230)]
+    ("name", "most"), [("resnet20", 194), ("resnet50", 452), ("gpt-mini", 220)]
 )
 def test_the_launches_of_a_bf16_step(name, most):
     plan = survey.plans_of_workload(name, "bf16")[0]
@@ -22,6 +22,9 @@ def test_the_launches_of_a_bf16_step(name, most):
     weights = {tensor.buffer.address for tensor in plan.state if tensor.ndim > 1}
     updates = [o for o in plan.launchers if weights & {b.address for b in o.operands.outputs}]
     assert [len(one.calls) for one in updates] == [1]
+    casts = [one for one in plan.launchers if one.node.origin.phase == "fprop" and one.calls]
+    casts = [one for one in casts if all(m.op in ("cast", "convert") for m in one.node.members)]
+    assert not any(weights & {b.address for b in one.operands.inputs} for one in casts)
 
 
 def test_inference_packs_and_casts_its_weights_once():
@@ -74,6 +77,7 @@ def test_a_node_that_frees_memory_does_not_wait(cpu):
     [
         ("subtract", "update", "sweep"),
         ("cast", "fprop", "pack_filter"),
+        ("cast", "update", "sweep"),
         ("cast", "bprop", "unpack_filter"),
     ],
 )

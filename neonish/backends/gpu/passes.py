@@ -11,6 +11,7 @@ from neonish.backends.base import Backend
 from neonish.backends.codegen.expressions import is_supported
 from neonish.backends.gpu.filters import FUSED_CONVERSION, pack_filters
 from neonish.backends.gpu.source import CUDA_TYPES
+from neonish.compiler.carry_copies import FUSED_UPDATE, carry_copies
 from neonish.compiler.fuse_elementwise import fuse_elementwise
 from neonish.compiler.fuse_horizontally import fuse_horizontally
 from neonish.compiler.fuse_norms_and_pools import fuse_norms, fuse_pools
@@ -32,7 +33,7 @@ def in_order(backend: Backend) -> list[Callable[[Graph], Graph]]:
         return is_ours(node) and is_supported(node, CUDA_TYPES)
 
     def shares_a_launch(node: Node) -> bool:
-        is_flat = node.op in ("convert", FUSED_CONVERSION) or fusible(node)
+        is_flat = node.op in ("convert", FUSED_CONVERSION, FUSED_UPDATE) or fusible(node)
         return is_flat and is_ours(node) and node.output.size > 0
 
     def named(rewrite: Callable[..., Graph], **options: Any) -> Callable[[Graph], Graph]:
@@ -50,6 +51,7 @@ def in_order(backend: Backend) -> list[Callable[[Graph], Graph]]:
         named(fuse_norms, fusible=is_ours),
         named(fuse_param_grads, is_ours=is_ours),
         named(fuse_elementwise, fusible=fusible),
+        named(carry_copies, is_ours=is_ours),
         named(fuse_horizontally, fusible=shares_a_launch),
     ]
 

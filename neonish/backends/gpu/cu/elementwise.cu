@@ -52,12 +52,51 @@ __device__ inline float batch_norm_input_grad(float dy, float x, float mean, flo
     return weight * r * (dy - mean_dbias - (x - mean) * (r * mean_dweight));
 }
 
+#if COPIES
+// Where an update also writes the 16-bit copy of a weight. The weight is (filters, channels, cells)
+// and the copy (padded filters, cells, padded channels); a matrix counts as one filter of one cell.
+struct CopyShape {
+    int output;  // the one that is copied, or -1
+    unsigned filters, count, stored_count;
+    Divisor channels, cells, padded_channels;
+};
+
+// The thread's elements go to their places. It also clears the padding among the copy's elements
+// `first` to `first + PACK`.
+__device__ inline void write_copy(Copy* copy, const CopyShape& shape, unsigned first,
+                                  const Pack<float, PACK>& weights) {
+    Pack<Copy, PACK> rounded;
+#pragma unroll
+    for (int lane = 0; lane < PACK; ++lane) rounded.items[lane] = Copy(weights.items[lane]);
+    const bool is_padded = shape.stored_count != shape.count;
+    if (!is_padded && shape.cells.value == 1) return store(copy + first, shape.count - first, rounded);
+#pragma unroll
+    for (int lane = 0; lane < PACK; ++lane) {
+        unsigned k = first + lane;
+        if (k < shape.count) {
+            const unsigned cell = shape.cells.split(k), c = shape.channels.split(k);
+            copy[(k * shape.cells.value + cell) * shape.padded_channels.value + c] = rounded.items[lane];
+        }
+        if (k = first + lane; is_padded && k < shape.stored_count) {
+            const unsigned c = shape.padded_channels.split(k);
+            if (c >= shape.channels.value || shape.cells.quotient(k) >= shape.filters)
+                copy[first + lane] = Copy(0.0f);
+        }
+    }
+}
+#endif
+
 typedef Walk<AXES, (WALKED > 0 ? WALKED : 1)> InputWalk;
 
 KERNEL sweep(unsigned count, Divisor stored_channels, unsigned channels, InputWalk walk,
              $parameters) {
-    if (thread_index() >= (count + PACK - 1) / PACK) return;
     const unsigned first = thread_index() * PACK, left = count - first;
+    if (thread_index() >= (count + PACK - 1) / PACK) {
+#if COPIES
+        if (first < copy_shape.stored_count) write_copy(copy, copy_shape, first, {});
+#endif
+        return;
+    }
     int at[WALKED > 0 ? WALKED : 1];
     if (IN_ROWS) walk.locate(first, at);
     $loads

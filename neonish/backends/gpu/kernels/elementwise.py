@@ -8,17 +8,21 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from string import Template
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from neonish.backends.codegen.expressions import EXPRESSIONS, statements
 from neonish.backends.codegen.loops import Loop, broadcast_strides, collapse
 from neonish.backends.gpu.calls import FlatKernel, Function
-from neonish.backends.gpu.source import CUDA_TYPES, cuda_type, read_file, specialise
+from neonish.backends.gpu.source import CUDA_TYPES, cuda_type, divisor, read_file, specialise
 from neonish.backends.gpu.table import kernels
 from neonish.backends.gpu.walks import in_stored_order, pack_size, walk, walk_axes
+from neonish.backends.table import require
+from neonish.compiler.carry_copies import FUSED_UPDATE
 from neonish.compiler.fuse_elementwise import FUSED_ELEMENTWISE
 from neonish.compiler.fuse_norms_and_pools import FUSED_NORM
+from neonish.compiler.fusion import fused_node
 from neonish.compiler.kernel import Call, Kernel, Operands
+from neonish.core.dtypes import half_type
 from neonish.core.graph import Node, Value
 from neonish.core.layout import PLAIN, Layout, ceil_div
 
@@ -29,8 +33,19 @@ if TYPE_CHECKING:
 _SWEEPS = {"batch_norm": 1, "batch_norm_input_grad": 2}
 
 
+class _Copy(NamedTuple):
+    """The 16-bit copy of a weight that an update may write as its last output."""
+
+    c_type: str
+    layouts: list[Layout]  # empty if there is no copy
+    stored_count: int
+    shape: list[int]  # the words of elementwise.cu's `CopyShape`
+
+
 @kernels.register(*EXPRESSIONS, *_SWEEPS, FUSED_ELEMENTWISE, FUSED_NORM)
-def sweep(backend: GpuBackend, node: Node, offered: tuple[Layout, ...]) -> Kernel:
+def sweep(
+    backend: GpuBackend, node: Node, offered: tuple[Layout, ...], copy: _Copy | None = None
+) -> Kernel:
     shape = node.output.shape
     head = node.members[0]
     vectors = head.inputs[_SWEEPS[head.op] :] if head.op in _SWEEPS else ()
@@ -53,15 +68,18 @@ def sweep(backend: GpuBackend, node: Node, offered: tuple[Layout, ...]) -> Kerne
     elements: dict[int, str] = {}
     for k, i in enumerate(walked):
         (packs if in_rows and loops[-1].strides[k] else elements)[i] = f"at[{k}]"
-    text, constants = _generate(node, packs, elements)
-    macros = {"AXES": axes, "PACK": pack, "WALKED": len(walked), "IN_ROWS": in_rows}
+    text, constants = _generate(node, packs, elements, copy is not None)
+    macros: dict[str, Any] = {"AXES": axes, "PACK": pack, "WALKED": len(walked), "IN_ROWS": in_rows}
     macros["PADDED"] = channels[0] != channels[1]
+    macros |= {"COPIES": True, "Copy": copy.c_type} if copy else {"COPIES": False}
     # With contraction, a * b - a * b is not 0, and a fused kernel would differ from its parts.
     function = Function(backend.device, specialise(text, "sweep", contract=False, **macros))
     geometry = count, *channels, walk(loops, axes)
 
     def arguments(operands: Operands) -> tuple[Any, ...]:
-        return *geometry, *operands.inputs, *operands.outputs, *constants
+        outputs = operands.outputs[: len(node.outputs)]
+        copying = (operands.outputs[-1], copy.shape) if copy else ()
+        return *geometry, *operands.inputs, *outputs, *copying, *constants
 
     in_place = frozenset(
         (o, i)
@@ -71,12 +89,31 @@ def sweep(backend: GpuBackend, node: Node, offered: tuple[Layout, ...]) -> Kerne
     )
     return FlatKernel.of(
         function,
-        ceil_div(count, pack),
+        ceil_div(max(count, copy.stored_count if copy else 0), pack),
         arguments,
         input_layouts=layouts,
-        output_layouts=[layout] * len(node.outputs),
+        output_layouts=[layout] * len(node.outputs) + (copy.layouts if copy else []),
         in_place=in_place,
     )
+
+
+@kernels.register(FUSED_UPDATE)
+def update(backend: GpuBackend, node: Node, offered: tuple[Layout, ...]) -> Kernel:
+    """Updates with and without a 16-bit copy have one source, so that they can share a launch."""
+    c_type = CUDA_TYPES[str(half_type(backend.precision) or "float16")]
+    members, copy = list(node.body), _Copy(c_type, [], 0, [-1, 0, 0, 0, *divisor(1) * 3])
+    if (made := node.outputs[-1]).dtype.itemsize == 2:
+        layout = members.pop().attrs["layout"] if members[-1].op == "convert" else PLAIN
+        require(layout.kind in ("plain", "filters"), f"it makes no copy that is {layout}")
+        copied = node.outputs.index(members.pop().inputs[0])
+        filters, channels = (1, made.size) if layout == PLAIN else made.shape[:2]
+        stored = (made.size,) if layout == PLAIN else layout.stored_shape(made.shape)
+        lengths = channels, math.prod(stored[1:-1]), stored[-1]
+        shape = [copied, filters, made.size, math.prod(stored)]
+        shape += [word for length in lengths for word in divisor(length)]
+        copy = _Copy(cuda_type(made), [layout], math.prod(stored), shape)
+    inner = fused_node(FUSED_ELEMENTWISE, members, set(node.outputs).__contains__)
+    return sweep(backend, inner, (PLAIN,) * len(offered), copy)
 
 
 def _stays_in_rows(loops: Sequence[Loop], pack: int) -> bool:
@@ -89,7 +126,7 @@ def _stays_in_rows(loops: Sequence[Loop], pack: int) -> bool:
 
 
 def _generate(
-    node: Node, packs: Mapping[int, str], elements: Mapping[int, str]
+    node: Node, packs: Mapping[int, str], elements: Mapping[int, str], copies: bool
 ) -> tuple[str, list[float]]:
     """The source for a node, and the values of its trailing parameters.
 
@@ -125,6 +162,12 @@ def _generate(
         loads.append(f"Pack<{cuda_type(value)}, PACK> result{i} = {{}};")
         lines.append(f"result{i}.items[lane] = y{i};")
         stores.append(f"store(out{i} + first, left, result{i});")
+    if copies:
+        parameters += ["Copy* copy", "CopyShape copy_shape"]
+        stores += [
+            f"if (copy_shape.output == {i}) write_copy(copy, copy_shape, first, result{i});"
+            for i in range(len(node.outputs))
+        ]
     text = Template(read_file("elementwise.cu")).safe_substitute(
         parameters=", ".join(parameters + [f"{c_type} {name}" for c_type, name, _ in constants]),
         loads="\n    ".join(loads),

@@ -1,0 +1,68 @@
+"""The update writes the 16-bit weights. After any other write they are made again."""
+
+import numpy as np
+import pytest
+
+from neonish import ops
+from neonish.compiler.function import CompiledFunction
+from neonish.core.context import attributed_to
+from neonish.optimizers import GradientDescentMomentum
+from tests.gpu import models
+
+
+def eventful_training(backend, folder):
+    """The costs of steps between which the weights are written in every other way."""
+    model, training, costs = models.convnet(), models.training(), []
+    data = models.images(samples=6, batch_size=4)  # the short last batch has a plan of its own
+
+    def fit(data=data, **changes):
+        epochs = model.epoch_index + 1
+        costs.extend(model.fit(data, num_epochs=epochs, audit=False, **training | changes).costs)
+
+    fit()
+    model.save_params(folder / "early.h5")
+    for event in (
+        lambda: None,
+        lambda: costs.extend(model.get_outputs(data).ravel()),
+        lambda: [p.set(p.get() * 0.5) for p in model.parameters()],
+        lambda: model.load_params(folder / "early.h5"),
+        lambda: fit(optimizer=GradientDescentMomentum(0.1, 0.0)),
+    ):
+        event()
+        fit()
+    return costs
+
+
+def test_the_costs_are_those_of_casting_at_every_step(make_gpu, tmp_path):
+    runs = []
+    for disabled in (), ("carry_copies",):
+        backend = make_gpu(precision="bf16", rng_seed=0)
+        backend.disabled_passes = set(disabled)
+        runs.append(eventful_training(backend, tmp_path))
+    assert runs[0] == runs[1]
+
+
+@pytest.mark.parametrize(("precision", "reads_late"), [("fp16", False), ("bf16", True)])
+def test_a_copy_follows_its_weight(make_gpu, precision, reads_late):
+    backend, x = make_gpu(precision=precision), np.eye(5, dtype=np.float32)
+    values = np.arange(15, dtype=np.float32).reshape(5, 3)
+    w = backend.array(values)
+
+    def step(x, goes_ahead):
+        old, first = w + 0, x @ w
+        with attributed_to(None, "update"):
+            new = ops.where(goes_ahead, w + 2, w)
+        late = (x + 0 * ops.cumsum(new, 0)[:, :1]) @ w if reads_late else first
+        w.set(new)
+        return first, late, old
+
+    function = CompiledFunction(step, backend)
+    for event in "step", "step", "cancel", "step", "assign", "step":
+        if event == "assign":
+            w.set(values := -values)
+        for found in function(x, np.array(event != "cancel")):
+            np.testing.assert_array_equal(found.get(), values)
+        values = values + 2 * (event != "cancel")
+    plan = function.prepare(x, np.array(True))[0].plan
+    assert plan.graph.carried
+    assert any(one.preparation for one in plan.launchers) != reads_late
