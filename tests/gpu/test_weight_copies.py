@@ -4,33 +4,40 @@ import numpy as np
 import pytest
 
 from neonish import ops
+from neonish.callbacks import Callback
 from neonish.compiler.function import CompiledFunction
 from neonish.core.context import attributed_to
 from neonish.optimizers import GradientDescentMomentum
 from tests.gpu import models
 
 
-def eventful_training(backend, folder):
-    """The costs of steps between which the weights are written in every other way."""
-    model, training, costs = models.convnet(), models.training(), []
-    data = models.images(samples=6, batch_size=4)  # the short last batch has a plan of its own
+class Meddler(Callback):
+    """Between the steps of one `fit`, it uses and writes the weights in every other way."""
 
-    def fit(data=data, **changes):
-        epochs = model.epoch_index + 1
-        costs.extend(model.fit(data, num_epochs=epochs, audit=False, **training | changes).costs)
+    def __init__(self, model, data, path):
+        super().__init__()
+        weights = [w for w in model.parameters() if w.ndim > 1]
+        self.events = [
+            lambda: model.save_params(path),
+            lambda: model.get_outputs(data),
+            lambda: [w.set(w.get() * 0.5) for w in weights],
+            lambda: model.load_params(path, load_states=False),
+            lambda: GradientDescentMomentum(0.1, 0.0).update(weights, [w * 1 for w in weights]),
+        ]
 
-    fit()
-    model.save_params(folder / "early.h5")
-    for event in (
-        lambda: None,
-        lambda: costs.extend(model.get_outputs(data).ravel()),
-        lambda: [p.set(p.get() * 0.5) for p in model.parameters()],
-        lambda: model.load_params(folder / "early.h5"),
-        lambda: fit(optimizer=GradientDescentMomentum(0.1, 0.0)),
-    ):
-        event()
-        fit()
-    return costs
+    def on_minibatch_end(self, *arguments):
+        if self.events:
+            self.events.pop(0)()
+
+
+def eventful_training(folder):
+    model, data = models.convnet(), models.images(samples=26, batch_size=4)
+    model.initialize(data)
+    meddler = Meddler(model, models.images(samples=4, batch_size=4), folder / "early.h5")
+    options = {"num_epochs": 2, "audit": False, "callbacks": [meddler], **models.training()}
+    costs = model.fit(data, **options).costs
+    assert not meddler.events
+    return list(costs)
 
 
 def test_the_costs_are_those_of_casting_at_every_step(make_gpu, tmp_path):
@@ -38,7 +45,7 @@ def test_the_costs_are_those_of_casting_at_every_step(make_gpu, tmp_path):
     for disabled in (), ("carry_copies",):
         backend = make_gpu(precision="bf16", rng_seed=0)
         backend.disabled_passes = set(disabled)
-        runs.append(eventful_training(backend, tmp_path))
+        runs.append(eventful_training(tmp_path))
     assert runs[0] == runs[1]
 
 
