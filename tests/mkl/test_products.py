@@ -8,10 +8,11 @@ import pytest
 from neonish import autograd, ops
 from neonish.backends import reference
 from neonish.backends.mkl import machine
-from neonish.backends.mkl.dense_fusions import FUSED_DENSE
+from neonish.backends.mkl.epilogue import FUSED_DENSE
 from neonish.compiler.function import CompiledFunction
 from neonish.core.graph import Node, Value
 from neonish.core.layout import PLAIN
+from tests.conftest import start_backend
 from tests.mkl.support import assert_close, run_kernel, start
 
 OURS = ("blocked_product", "dot_products")
@@ -37,6 +38,12 @@ def product_nodes(M, N, K):
     add = Node("add", (bias, linear.output), (value(M, N),))
     relu = Node("relu", add.outputs, (value(M, N),))
     yield Node(FUSED_DENSE, (x, weights, bias), relu.outputs, body=(linear, add, relu))
+    # The GEMM's own result is kept, beside a boolean and a float that depend on a row's number.
+    per_row, flags = value(M, 1), Value((M, N), np.dtype(bool))
+    scaled = Node("multiply", (linear.output, per_row), (value(M, N),))
+    less = Node("less", (per_row, scaled.output), (flags,))
+    results = flags, linear.output, scaled.output
+    yield Node(FUSED_DENSE, (x, weights, per_row), results, body=(linear, scaled, less))
 
 
 @pytest.mark.parametrize(
@@ -50,9 +57,9 @@ def test_products_match_the_reference(isa, threads, l2_kb, monkeypatch):
         arrays = [rng.standard_normal(x.shape, np.float32) for x in node.inputs]
         kernel = next(k for k in backend.candidates(node, (PLAIN,) * 3) if k.name in OURS)
         known = {x: array.astype(np.float64) for x, array in zip(node.inputs, arrays, strict=True)}
-        expected = reference.interpret(node.members, known)[node.output]
-        (got,) = run_kernel(backend, node, kernel, arrays)
-        assert_close(got, expected, f"{node.members[0]} by {kernel.name}", 1e-6)
+        expected = reference.interpret(node.members, known)
+        for y, got in zip(node.outputs, run_kernel(backend, node, kernel, arrays), strict=True):
+            assert_close(1.0 * got, expected[y], f"{node.members[0]} by {kernel.name}", 1e-6)
 
 
 @pytest.mark.parametrize("rows", [2, 40])
@@ -77,3 +84,25 @@ def test_a_dense_layer_takes_its_bias_and_its_relu_along(mkl):
     chains = [tuple(member.op for member in one.node.members) for one in program.plan.launchers]
     assert {("linear", "add", "relu"), ("matmul", "relu_grad")} <= set(chains)
     np.testing.assert_array_equal(program.results[0].get(), np.full((5, 3), 32))
+
+
+def test_a_transformers_mlp_has_its_gelu_and_its_residual_as_epilogues(mkl):
+    rng = np.random.default_rng(0)
+    x, up, down = (rng.standard_normal(s, np.float32) for s in [(3, 7, 20), (50, 20), (20, 50)])
+
+    def step(x, up, down):
+        x.attach_grad()
+        with autograd.record():
+            y = x + ops.linear(ops.gelu(ops.linear(x, up)), down)
+        return [y, *autograd.gradients(y, [x])]
+
+    program = CompiledFunction(step, mkl).run(x, up, down)
+    chains = ["+".join(member.op for member in one.node.members) for one in program.plan.launchers]
+    assert chains == [
+        *("linear+gelu", "linear+add"),
+        *("full", "matmul+reshape+gelu_grad", "matmul+reshape+add"),
+    ]
+    with start_backend("cpu") as cpu:
+        expected = step(*map(cpu.array, (x, up, down)))
+    for got, wanted in zip(program.results, expected, strict=True):
+        assert_close(got.get(), wanted.get(), "the block")

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from neonish.backends.codegen.expressions import is_supported
-from neonish.backends.mkl import dense_fusions
+from neonish.backends.mkl import epilogue
 from neonish.backends.mkl.conv.problem import GRADIENTS, is_ours, prologue_of, read
 from neonish.backends.mkl.row_sweep import can_be_member
 from neonish.compiler import fuse_elementwise as elementwise
@@ -66,7 +66,7 @@ def passes(backend: MklBackend) -> list[Callable[[Graph], Graph]]:
         return fuse_norms_and_pools.fuse_pools(graph, fusible)
 
     def fuse_dense_layers(graph: Graph) -> Graph:
-        return dense_fusions.fuse_dense_layers(graph, fusible)
+        return epilogue.fuse_dense_layers(graph, fusible)
 
     def fuse_rows(graph: Graph) -> Graph:
         images = _images(graph)
@@ -87,8 +87,8 @@ def passes(backend: MklBackend) -> list[Callable[[Graph], Graph]]:
         return row_updates.fuse_row_updates(graph, fusible)
 
     rewrites = shrink_pool_gradients, put_weight_gradients_first, recompute_norms
-    fusions = fuse_convolutions, fuse_norms, fuse_pools, fuse_dense_layers, fuse_rows
-    return [*rewrites, *fusions, fuse_elementwise, fuse_row_updates]
+    fusions = fuse_convolutions, fuse_norms, fuse_pools, fuse_rows, fuse_elementwise
+    return [*rewrites, *fusions, fuse_dense_layers, fuse_row_updates]
 
 
 def _images(graph: Graph) -> set[Value]:

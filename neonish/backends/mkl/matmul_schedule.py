@@ -8,10 +8,9 @@ from neonish.backends.mkl import machine
 from neonish.backends.mkl.long_sums import parts_for
 from neonish.core.layout import ceil_div, round_up
 
-CHUNK_ROWS = 48
 MOST_SLAB = 512  # bounds the rounding error of one running sum
 LEAST_SLAB = 256
-COPIED_SLAB = 192  # where A is copied too
+COPIED_SLAB = 160  # where A is copied too
 
 # Cycles for each vector that is moved, and for starting the threads and waiting for them.
 COPY_CYCLES, TRANSPOSE_CYCLES, THREADS_CYCLES = 5, 10, 4000
@@ -46,13 +45,17 @@ class Schedule(NamedTuple):
         return tasks * self.task_vectors * lanes + (self.depth_tasks - 1) * result_size
 
 
-def schedule(a: Matrix, b: Matrix, depth: int, is_bare: bool, lanes: int, threads: int) -> Schedule:
+def chunk_rows(lanes: int) -> int:
+    """Of A, at a time: whole vectors, and whole tiles of 4, 6 or 8 rows."""
+    return max(24, 3 * lanes)
+
+
+def schedule(a: Matrix, b: Matrix, depth: int, lanes: int, threads: int) -> Schedule:
     """The cheapest way to compute a b, or else b^T a^T and store it transposed.
 
-    Threads share the depth only if the product `is_bare`, with nothing to do to its result. A great
-    depth is cut in any case, for accuracy.
+    A great depth is cut into more tasks than the threads need, for accuracy.
     """
-    most_deep = max(1, min(threads, depth // LEAST_SLAB)) if is_bare else 1
+    most_deep = max(1, min(threads, depth // LEAST_SLAB))
     splits = {(1, 1, 1)} | {
         (down, threads // deep // down, deep)
         for deep in range(1, most_deep + 1)
@@ -84,16 +87,15 @@ def _costed(
     rows, vectors = ceil_div(a.size, down), ceil_div(all_vectors, across)
     depth = ceil_div(depth, deep)
 
-    room = machine.l2_bytes() // 4 // (4 * lanes)  # vectors, for each of B, the sums and A's copy
+    room = machine.l2_bytes() // 2 // (4 * lanes)  # vectors, for the slab of B
     most_slab = COPIED_SLAB if copies_a else max(LEAST_SLAB, min(MOST_SLAB, room // vectors))
     slab = _evenly(depth, most_slab)
     block_vectors = _evenly(vectors, max(1, room // slab))
-    most_rows = rows if slab == depth else room // block_vectors
-    if copies_a:
-        most_rows = min(most_rows, room * lanes // slab)
-    block_rows = _evenly(rows, max(CHUNK_ROWS, most_rows))
-    sums = (CHUNK_ROWS if slab == depth else block_rows) + lanes
-    copy = slab * round_up(block_rows, CHUNK_ROWS) // lanes
+    chunk = chunk_rows(lanes)
+    most_rows = rows if slab == depth or not transposed else 4 * room // block_vectors
+    block_rows = _evenly(rows, max(chunk, most_rows))
+    sums = (chunk if slab == depth else block_rows) + lanes
+    copy = slab * chunk // lanes
     task_vectors = (slab + sums * transposed) * block_vectors + copy * copies_a
 
     multiplying = depth * max(rows * max(vectors, 1.6) / 2, 4)  # loads, and then latency, limit it

@@ -41,7 +41,10 @@ def constant_fields(code: Statements) -> dict[str, list[float]]:
 
 
 class Sweep:
-    """`members` over `shape`. `strides` has a row for each input and then for each output."""
+    """`members` over `shape`. `strides` has a row for each input and then for each output.
+
+    With `in_tiles`, `shape` is that of a matrix, and the call is of `sweep_tile`.
+    """
 
     def __init__(
         self,
@@ -51,9 +54,13 @@ class Sweep:
         outputs: Sequence[Value],
         shape: Shape,
         strides: Sequence[Shape],
+        in_tiles: bool = False,
     ) -> None:
-        self._backend = backend
-        outer, rows, columns = _arrange(collapse(shape, strides))
+        self._backend, self._entry = backend, "sweep_tile" if in_tiles else "sweep"
+        if in_tiles:
+            *outer, rows, columns = map(Loop, shape, zip(*strides, strict=True))
+        else:
+            outer, rows, columns = _arrange(collapse(shape, strides))
         require(len(outer) <= MAX_OUTER_LOOPS, "its tensors have too many axes that do not merge")
         code = statements(members, inputs, outputs)
 
@@ -104,7 +111,7 @@ class Sweep:
 
     def bind(self, addresses: Sequence[int], keep: object = None) -> NativeCall:
         return self._backend.call(
-            self.source, "sweep", (self, keep), data=addresses, **self._arguments
+            self.source, self._entry, (self, keep), data=addresses, **self._arguments
         )
 
 

@@ -1,27 +1,46 @@
-/* What the matrix products share: y = A B or its transpose, with a bias, a ReLU or its gradient.
- * Strides are in floats, and y is overwritten. */
+/* What the dense GEMMs share: y = A B + bias, or its transpose. Strides are in floats, and y is
+ * overwritten. An epilogue (see ../epilogue.py) then takes each finished part of y, still in cache. */
 #pragma once
 #include "product.h"
 
 typedef struct {
-    const float *a, *b;       /* (rows, depth) and (depth, columns); each has one stride of 1 */
-    const float *bias, *gate; /* along y's last axis; like y, which is 0 where it is <= 0 */
-    float *y;                 /* (rows, columns), or if `transposed` (columns, rows) */
+    i64 first, count;
+} range;
+
+INLINE range part_of(range whole, i64 part, i64 parts) {
+    const i64 first = share(whole.count, part, parts);
+    return (range){whole.first + first, share(whole.count, part + 1, parts) - first};
+}
+
+typedef struct {
+    const float *a, *b; /* (rows, depth) and (depth, columns); each has one stride of 1 */
+    const float *bias;  /* along y's last axis */
+    float *y;           /* (rows, columns), or if `transposed` (columns, rows) */
     void *scratch;
-    i64 rows, columns, depth, transposed, rectify;
+    const void *epilogue, *epilogue_args;
+    i64 rows, columns, depth, transposed;
     i64 row_stride, a_depth_stride, column_stride, b_depth_stride;
     i64 row_tasks, column_tasks, depth_tasks;
-    i64 task_vectors;                         /* each task's share of the scratch */
+    i64 task_vectors; /* each task's share of the scratch */
     i64 block_rows, block_vectors, slab;
     i64 stack, stack_tasks, scratch_floats; /* of contiguous matrices; each of these tasks has its scratch */
-    OPTIONAL(bias, gate)
+    OPTIONAL(bias, epilogue, epilogue_args)
 } matmul_args;
 
-/* The vector of y that is `at` floats into it and begins in `column`, given its sums. */
-INLINE vf finished(const matmul_args *m, vf sum, i64 at, i64 column) {
+/* The columns that some vectors hold, of `columns` in all. */
+INLINE range columns_in(range vectors, i64 columns) {
+    return (range){vectors.first * LANES, lesser(vectors.count * LANES, columns - vectors.first * LANES)};
+}
+
+/* `rows` and `columns` are those of y as it is stored. */
+INLINE void run_epilogue(const matmul_args *m, range rows, range columns) {
+    if (m->epilogue)
+        ((void (*)(const void *, i64, i64, i64, i64))m->epilogue)(m->epilogue_args, rows.first, rows.count, columns.first, columns.count);
+}
+
+INLINE vf with_bias(const matmul_args *m, vf sum, i64 column) {
     if (m->bias) sum += load(m->bias + column);
-    if (m->rectify) sum = relu(sum);
-    return m->gate ? keep(~(load(m->gate + at) <= 0), sum) : sum;
+    return sum;
 }
 
 /* Threads share either the stack or each of its products. */

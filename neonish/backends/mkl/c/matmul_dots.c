@@ -35,9 +35,8 @@ INLINE vf sum_each(vf x[LANES]) {
     return x[0];
 }
 
-static void multiply_rows(const matmul_args *m) {
-#pragma omp parallel for schedule(static) if (m->column_tasks > 1)
-    for (i64 column = 0; column < m->columns; column += LANES)
+static void multiply_columns(const matmul_args *m, range own) {
+    for (i64 column = own.first; column < own.first + own.count; column += LANES)
         for (i64 row = 0; row < m->rows; row += TILE_ROWS) {
             const i64 rows = lesser(TILE_ROWS, m->rows - row), columns = lesser(LANES, m->columns - column);
             const float *a = m->a + row * m->depth;
@@ -53,8 +52,15 @@ static void multiply_rows(const matmul_args *m) {
                 for (i64 i = 0; i < rows; i++) totals[i] += sum_each(sums[i]);
             }
             for (i64 i = 0, at = row * m->columns + column; i < rows; i++, at += m->columns)
-                store_first(m->y + at, finished(m, totals[i], at, column), columns);
+                store_first(m->y + at, with_bias(m, totals[i], column), columns);
         }
+    run_epilogue(m, (range){0, m->rows}, own);
+}
+
+static void multiply_rows(const matmul_args *m) {
+#pragma omp parallel for schedule(static) if (m->column_tasks > 1)
+    for (i64 task = 0; task < m->column_tasks; task++)
+        multiply_columns(m, columns_in(part_of((range){0, ceil_div(m->columns, LANES)}, task, m->column_tasks), m->columns));
 }
 
 OPTIONAL(scratch)

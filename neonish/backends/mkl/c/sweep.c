@@ -30,7 +30,7 @@ typedef struct {
 
 #define ROW(type, operand) ((type *)data[operand] + offset[operand] + row * row_stride[operand])
 
-static void run_task(const sweep_args *a, i64 outer, i64 first_row, i64 first_column) {
+NOINLINE void run_task(const sweep_args *a, i64 outer, i64 first_row, i64 rows, i64 first_column, i64 width) {
     void *data[OPERANDS];
     i64 offset[OPERANDS], row_stride[OPERANDS], column_stride[OPERANDS];
     UNROLL for (int j = 0; j < OPERANDS; j++) {
@@ -41,8 +41,8 @@ static void run_task(const sweep_args *a, i64 outer, i64 first_row, i64 first_co
         const i64 position = outer % a->outer_length[loop];
         UNROLL for (int j = 0; j < OPERANDS; j++) offset[j] += position * a->outer_stride[loop * OPERANDS + j];
     }
-    const i64 end_row = lesser(first_row + a->task_rows, a->rows);
-    const i64 columns = COLUMNS ? COLUMNS : lesser(a->task_columns, a->columns - first_column);
+    const i64 end_row = lesser(first_row + rows, a->rows);
+    const i64 columns = COLUMNS ? COLUMNS : lesser(width, a->columns - first_column);
     BEFORE_TASK
     for (i64 row = first_row; row < end_row; row++) {
         BEFORE_ROW
@@ -59,11 +59,17 @@ static void run_task(const sweep_args *a, i64 outer, i64 first_row, i64 first_co
     }
 }
 
+/* As an epilogue: one tile, on the caller's thread. */
+void sweep_tile(const sweep_args *a, i64 first_row, i64 rows, i64 first_column, i64 columns) {
+    run_task(a, 0, first_row, rows, first_column, columns);
+}
+
 void sweep(const sweep_args *a) {
     const i64 across = ceil_div(a->columns, a->task_columns), down = ceil_div(a->rows, a->task_rows);
     const i64 tasks = a->outer_count * down * across;
 #define RUN(task) \
-    run_task(a, task / across / down, task / across % down * a->task_rows, task % across * a->task_columns)
+    run_task(a, task / across / down, task / across % down * a->task_rows, a->task_rows, \
+             task % across * a->task_columns, a->task_columns)
     if (a->outer_count * a->rows * a->columns < PARALLEL_ELEMENTS) {
         for (i64 task = 0; task < tasks; task++) RUN(task);
         return;

@@ -1,4 +1,4 @@
-"""Matrix products: our own for dense layers, and else oneMKL's or oneDNN's."""
+"""GEMMs: our own, and oneMKL's or oneDNN's where those are as fast."""
 
 from __future__ import annotations
 
@@ -11,18 +11,18 @@ import numpy as np
 from neonish.backends.mkl import dnnl, machine
 from neonish.backends.mkl.backend import MklBackend
 from neonish.backends.mkl.calls import NativeCall, address_of
-from neonish.backends.mkl.dense_fusions import FUSED_DENSE
 from neonish.backends.mkl.dnnl import Arg
 from neonish.backends.mkl.dnnl_kernel import dnnl_kernel
+from neonish.backends.mkl.epilogue import FUSED_DENSE, Epilogue
 from neonish.backends.mkl.kernels import KERNELS
 from neonish.backends.mkl.long_sums import LONGEST_LIBRARY_CHAIN
-from neonish.backends.mkl.matmul_schedule import Matrix, schedule
+from neonish.backends.mkl.matmul_schedule import Matrix, chunk_rows, schedule
 from neonish.backends.mkl.products import DEPTH_STEP
 from neonish.backends.mkl.sweep import Sweep, copy_sweep, zero_sweep
 from neonish.backends.table import require
 from neonish.compiler.kernel import Call, Kernel, Operands
 from neonish.core.graph import Node
-from neonish.core.layout import PLAIN, Layouts, round_up
+from neonish.core.layout import PLAIN, Layouts, ceil_div, round_up
 
 THIN = 128
 MOST_DOT_ROWS = 8
@@ -77,52 +77,63 @@ def _bias_sweep(backend: MklBackend, node: Node) -> Sweep:
 
 @KERNELS.register(FUSED_DENSE, "matmul", "linear", rank=-1)
 def dense_product(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
-    """Our GEMM, if a bias or ReLU can be fused, if one dimension is so small that packing dominates
-    in BLAS, or if BLAS would lose digits."""
+    """Use our GEMM, unless a library is as fast and loses no digits.
+
+    With no bias and no epilogue, a library is as fast for a GEMV whose matrix we would pack, and
+    on Intel's CPUs for stacks and large GEMMs.
+    """
     p = Product.of(node.members[0])
-    has_epilogue = node.op == FUSED_DENSE or len(node.inputs) == 3
+    is_gemv = 1 in (p.M, p.N) and not _is_dot_products(p)
     is_thin = p.N <= THIN < max(p.M, p.K) or (p.transpose_b and p.M <= THIN)
-    require(
-        p.is_too_deep_for_blas or (p.stack == 1 and (has_epilogue or is_thin)), "BLAS is as fast"
-    )
+    if not (node.body or len(node.inputs) == 3 or p.is_too_deep_for_blas):
+        require(not is_gemv, "BLAS has a GEMV")
+        require(not _is_intel() or (p.stack == 1 and is_thin), "BLAS is as fast")
     return any_product(backend, node, offered)
+
+
+def _is_intel() -> bool:
+    return "Intel" in machine.cpu_field("vendor_id")
+
+
+def _is_dot_products(p: Product) -> bool:
+    along_rows = (not p.transpose_a or p.M == 1) and (p.transpose_b or p.N == 1)
+    return along_rows and p.M <= MOST_DOT_ROWS
 
 
 @KERNELS.register("matmul", "linear", rank=2)
 def any_product(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
-    product, *epilogue = node.members
+    product, epilogue, lanes = node.members[0], Epilogue(backend, node), backend.lanes
     p = Product.of(product)
     stack_tasks = backend.threads if p.stack >= backend.threads else 1
     threads = backend.threads // stack_tasks  # for each product
     a = Matrix(p.M, 1, p.M) if p.transpose_a else Matrix(p.M, p.K, 1)
     b = Matrix(p.N, p.K, 1, product.op == "linear") if p.transpose_b else Matrix(p.N, 1, p.N)
-    operands = dict(zip(("a", "b", "bias"), product.inputs, strict=False))
-    for member in epilogue:
-        role = "bias" if member.op == "add" else "gate"
-        operands.update((role, value) for value in member.inputs if value in node.inputs)
-    sizes = {"depth": p.K, "rectify": node.members[-1].op == "relu"}
-    sizes.update(stack=p.stack, stack_tasks=stack_tasks)
+    places = dict(zip(("a", "b", "bias"), map(node.inputs.index, product.inputs), strict=False))
+    sizes = {"depth": p.K, "stack": p.stack, "stack_tasks": stack_tasks}
 
-    if p.M <= MOST_DOT_ROWS and a.depth_stride == b.depth_stride == 1:
+    if _is_dot_products(p):
         entry, source, scratch_bytes = "dot_products", backend.source("matmul_dots.c"), 0
-        sizes["column_tasks"] = threads if p.N * p.K >= PARALLEL_WEIGHTS else 1
+        is_shared = p.N * p.K >= PARALLEL_WEIGHTS
+        sizes["column_tasks"] = min(threads, ceil_div(p.N, lanes)) if is_shared else 1
     else:
-        plan = schedule(a, b, p.K, len(node.inputs) == 2 and not epilogue, backend.lanes, threads)
+        plan = schedule(a, b, p.K, lanes, threads)
         if plan.transposed:
-            a, b, operands["a"], operands["b"] = b, a, operands["b"], operands["a"]
-        entry, source = "blocked_product", backend.source("matmul.c", ADJACENT=a.depth_stride != 1)
-        scratch_floats = round_up(plan.scratch_floats(backend.lanes, p.M * p.N), 16)
+            a, b, places["a"], places["b"] = b, a, places["b"], places["a"]
+        macros = {"ADJACENT": a.depth_stride != 1, "CHUNK_ROWS": chunk_rows(lanes)}
+        entry, source = "blocked_product", backend.source("matmul.c", **macros)
+        scratch_floats = round_up(plan.scratch_floats(lanes, p.M * p.N), 16)
         scratch_bytes = 4 * stack_tasks * scratch_floats
         sizes.update(plan._asdict(), scratch_floats=scratch_floats)
     sizes.update(rows=a.size, row_stride=a.stride, a_depth_stride=a.depth_stride)
     sizes.update(columns=b.size, column_stride=b.stride, b_depth_stride=b.depth_stride)
-    places = {role: node.inputs.index(value) for role, value in operands.items()}
 
     def bind(o: Operands) -> list[Call]:
-        inputs = {role: o.inputs[place] for role, place in places.items()}
-        return [backend.call(source, entry, y=o.outputs[0], scratch=o.scratch, **inputs, **sizes)]
+        pointers, keep = epilogue.bind(o)
+        memory = {role: o.inputs[place] for role, place in places.items()}
+        memory.update(y=epilogue.result(o), scratch=o.scratch)
+        return [backend.call(source, entry, keep, **memory, **pointers, **sizes)]
 
-    return Kernel(entry, bind, scratch_bytes=scratch_bytes, sources=[source])
+    return Kernel(entry, bind, scratch_bytes=scratch_bytes, sources=[source, *epilogue.sources])
 
 
 @KERNELS.register("matmul", "linear")
@@ -130,10 +141,7 @@ def mkl_gemm(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
     """BLAS is column-major, so it is asked for y^T = b^T a^T."""
     p, library = Product.of(node), backend.need_mkl().library
     require(p.stack == 1, "it is a stack of products")
-    require(
-        "Intel" in machine.cpu_field("vendor_id") or "oneDNN" in backend.missing,
-        "oneDNN is faster on this CPU",
-    )
+    require(_is_intel() or "oneDNN" in backend.missing, "oneDNN is faster on this CPU")
     bias = _bias_sweep(backend, node) if len(node.inputs) == 3 else None
     leading = p.K if p.transpose_b else p.N, p.M if p.transpose_a else p.K, p.N
     n, m, k, ldb, lda, ldc = sizes = [ctypes.c_int64(size) for size in (p.N, p.M, p.K, *leading)]

@@ -1,0 +1,95 @@
+/* The microkernel of dense GEMMs: C = A B + addend, for some rows of A and one packed panel of B.
+ *
+ * A tile keeps its sums in registers. At each step of the depth it loads one row of the panel and
+ * broadcasts one column of A. Unlike the convolutions' blocks in product.c, it stores into a C of
+ * any width, since a copy in between would cost a shallow GEMM a fifth of its time.
+ *
+ * The includer defines A_STEP, the stride of A's depth. Unless that is 1, A's rows are adjacent.
+ */
+#pragma once
+#include "claim.h"
+#include "product.h"
+
+/* With 16 registers, 4 x 3 has fewer loads for each FMA than 6 x 2, and is 8% faster on Zen 3. */
+#define WIDEST_PANEL (REGISTERS >= 32 ? 4 : 3)
+#define TILE_ROWS(vectors) (REGISTERS >= 32 ? ((vectors) == 4 ? 6 : 8) : (vectors) == 1 ? 8 : 12 / (vectors))
+
+/* A matrix that is needed soon. Each tile prefetches the next `pace` of its cache lines. */
+typedef struct {
+    const char *row;
+    i64 rows, row_bytes, stride_bytes, at, pace;
+} upcoming;
+
+INLINE void prefetch_some(upcoming *u) {
+    const char *row = u->row;
+    i64 at = u->at, rows = u->rows;
+    for (i64 left = u->pace; left && rows; left--) {
+        __builtin_prefetch(row + at, 0, 2);
+        if ((at += LINE_BYTES) >= u->row_bytes) at = 0, row += u->stride_bytes, rows--;
+    }
+    u->row = row, u->at = at, u->rows = rows;
+}
+
+typedef struct {
+    const float *a;
+    const vf *b; /* [depth][vectors] */
+    float *c;
+    const float *addend; /* c itself, or one row for all: a bias or zeros */
+    i64 rows, depth, row_stride, c_stride, addend_stride, last_lanes;
+    upcoming next;
+} panel_product;
+
+/* The tile that begins at row `first`. `rows` is even: if one less is `real`, the last is computed twice. */
+INLINE void multiply_tile(const int rows, const int vectors, const panel_product *t, i64 first, i64 real) {
+    const int pointers = A_STEP == 1 ? rows : 1;
+    reg sum[8][WIDEST_PANEL], row[WIDEST_PANEL];
+    const float *a[8];
+    const vf *b = t->b;
+    float *c = t->c + first * t->c_stride;
+    UNROLL for (int i = 0; i < rows; i++, c += t->c_stride) {
+        a[i] = t->a + (first + (i < rows - 1 ? i : real - 1)) * t->row_stride;
+        UNROLL for (int v = 0; v < vectors; v++) sum[i][v] = (reg){0};
+        OPAQUE(c);
+        claim(c, vectors * sizeof(vf));
+        claim(c + vectors * LANES - 1, 1);
+    }
+#define STEP(k)                                                                   \
+    UNROLL for (int v = 0; v < vectors; v++) row[v] = *b++;                       \
+    UNROLL for (int i = 0; i < rows; i++) {                                       \
+        const reg factor = splat(A_STEP == 1 ? a[i][k] : a[0][(k) * A_STEP + i]); \
+        UNROLL for (int v = 0; v < vectors; v++) sum[i][v] += factor * row[v];    \
+    }
+#define ADVANCE(steps) UNROLL for (int i = 0; i < pointers; i++) a[i] += (steps) * A_STEP, OPAQUE(a[i]);
+    i64 left = t->depth;
+    if (rows * vectors == 12 && REGISTERS < 32) /* or decoding is the limit */
+        for (; left >= 4; left -= 4) { STEP(0) STEP(1) STEP(2) STEP(3) ADVANCE(4) }
+    for (; left; left--) { STEP(0) ADVANCE(1) }
+
+    const i64 stride = t->c_stride, addend_stride = t->addend_stride, last_lanes = t->last_lanes;
+    const float *addend = t->addend + first * addend_stride;
+    c = t->c + first * stride;
+    UNROLL for (int i = 0; i < rows; i++, c += stride, addend += addend_stride) {
+        if (i == rows - 1 && i == real) break;
+        OPAQUE(c);
+        UNROLL for (int v = 0; v < vectors; v++)
+            store_first(c + v * LANES, sum[i][v] + load(addend + v * LANES), v < vectors - 1 ? LANES : last_lanes);
+    }
+}
+
+#define EACH_SHAPE(F) F(2, 1) F(4, 1) F(6, 1) F(8, 1) F(2, 2) F(4, 2) F(6, 2) F(8, 2) F(2, 3) F(4, 3) F(6, 3) F(8, 3) F(2, 4) F(4, 4) F(6, 4)
+#define DEFINE(rows, vectors)                                                                                    \
+    static void tile_##rows##_##vectors(const panel_product *t, i64 first, i64 real) {                           \
+        if (vectors <= WIDEST_PANEL && rows <= TILE_ROWS(vectors)) multiply_tile(rows, vectors, t, first, real); \
+    }
+#define ENTRY(rows, vectors) [vectors][rows / 2] = tile_##rows##_##vectors,
+EACH_SHAPE(DEFINE)
+static void (*const tiles[5][5])(const panel_product *, i64, i64) = {EACH_SHAPE(ENTRY)};
+
+static void multiply_panel(panel_product *t, i64 vectors) {
+    static const i64 most_rows[] = {0, TILE_ROWS(1), TILE_ROWS(2), TILE_ROWS(3), TILE_ROWS(4)};
+    for (i64 first = 0; first < t->rows; first += most_rows[vectors]) {
+        const i64 rows = lesser(t->rows - first, most_rows[vectors]);
+        prefetch_some(&t->next);
+        tiles[vectors][(rows + 1) / 2](t, first, rows);
+    }
+}
