@@ -16,7 +16,8 @@ from neonish import ops
 from neonish.checking.audit import Audit
 from neonish.checking.blame import Diagnosis, agree, backend_error, completed
 from neonish.checking.inspection import Snapshot
-from neonish.checking.non_finite import NAN, explain, severity_of
+from neonish.checking.nan_tracer import NAN
+from neonish.checking.non_finite import explain, severity_of
 from neonish.compiler.function import CompiledFunction, Leaves, Program
 from neonish.compiler.plan import Plan
 from neonish.core import replay, tree

@@ -20,12 +20,12 @@ import numpy as np
 
 from neonish.checking.fault import Fault
 from neonish.checking.inspection import Inspection, Snapshot, calls_of, overlap
+from neonish.checking.nan_tracer import NanTracer
 from neonish.checking.referee import RELATIVE_BOUND, Mismatch, compare
 from neonish.checking.regions import Stored
 from neonish.checking.rewrites import Arrays, Translation, interpret
 from neonish.checking.rounding import UNIT
 from neonish.compiler.function import Program
-from neonish.compiler.fuse_horizontally import part_making
 from neonish.compiler.plan import Launcher
 from neonish.compiler.simplify import drop_dead_nodes, merge_repeats
 from neonish.core.dtypes import is_float
@@ -83,7 +83,6 @@ class _Examination:
         self.given = {value: self.plan.read(value) for value in self.traced.inputs}
         self.findings = Findings(nodes=len(self.plan.launchers))
         self.checksums: dict[Value, int] = {}
-        self.non_finite: set[Value] = set()
 
     def run(self) -> Findings:
         findings = self.findings
@@ -104,7 +103,6 @@ class _Examination:
             findings.faults.append(fault)
         if not findings.faults and (fault := self._wrong_replay(replayed, stepped, ideal)):
             findings.faults.append(fault)
-        findings.first_non_finite = self._first_non_finite()
         return findings
 
     def _results(self) -> list[np.ndarray]:
@@ -127,29 +125,27 @@ class _Examination:
     def _checksum(self, value: Value) -> int:
         return zlib.crc32(self._stored(value).raw().reshape(-1).view(np.uint8).data)
 
-    def _note(self, value: Value) -> None:
-        self.checksums[value] = self._checksum(value)
-        if is_float(value.dtype) and not np.isfinite(self._stored(value).raw()).all():
-            self.non_finite.add(value)
-
     def _run_node_by_node(self) -> None:
         launchers = {launcher.node: launcher for launcher in self.plan.launchers}
-        for value in self.plan.graph.inputs:
-            self._note(value)
+        self.checksums = {value: self._checksum(value) for value in self.plan.graph.inputs}
+        tracer = NanTracer(self.plan)
         for node in self.plan.graph.nodes:
             launcher = launchers.get(node)
             if not communicates(node):  # whose inputs may be on their way
                 self._check_memory(node, launcher)
             if launcher:  # or else the node is a view
+                tracer.before(node)
                 inspection = Inspection(self.backend, launcher, self.before)
                 self.backend.launch(calls_of([launcher]))
+                tracer.after(node)
                 if fault := inspection.fault(self.step):
                     self._add(fault)
                 self.progress(0.7 / len(launchers))
             for value in node.outputs:
-                self._note(value)
+                self.checksums[value] = self._checksum(value)
                 if communicates(node):
                     self.given[value] = self.plan.read(value)
+        self.findings.first_non_finite = tracer.culprit.node if tracer.culprit else None
 
     def _add(self, fault: Fault) -> None:
         if self.findings.faults and fault.evidence:  # the arrays of one fault are enough
@@ -178,19 +174,6 @@ class _Examination:
 
     def _fault(self, node: Node, members: Sequence[Node] = (), **details: Any) -> Fault:
         return Fault.at(self.backend.name, self.step, node, members, **details)
-
-    def _first_non_finite(self) -> Node | None:
-        """Go back from the gate. A non-finite value that never reaches it does no harm."""
-        makers = self.plan.graph.producers()
-        gates = (n for n in self.plan.graph.nodes if any(m.op == "all_finite" for m in n.members))
-        suspects = [value for gate in gates for value in gate.inputs]
-        source = None
-        while value := next((v for v in suspects if v in self.non_finite and v in makers), None):
-            maker = part_making(makers[value], value)
-            if maker.members[0].op not in ("convert", "reshape") or source is None:
-                source = maker
-            suspects = list(maker.inputs)
-        return source
 
     # Passes
 
