@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from functools import partial
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from neonish import autograd, ops
-from neonish.backends.base import Backend
+from neonish.backends.base import Backend, Pending
 from neonish.checking.checked import CheckedFunction
 from neonish.core import tree
 from neonish.core.context import context
@@ -102,37 +103,10 @@ class Inference:
         """The means of a metric, or of a cost layer, over all rows. Workers share the rows."""
         if isinstance(measure, DatasetMetric):
             return measure(*self._all_rows(batches)).astype(self.backend.dtype).view(Scores)
-        pending, compiled = [], self._sums.compiled
-        checks: list[tuple[Callable[[], None], int]] = []
-        rows = 0  # before the batch that is being looked at
-
-        def check_oldest() -> None:
-            nonlocal rows
-            check, count = checks.pop(0)
-            with self._turn:
-                check()
-            rows += count
-
-        try:
-            with autograd.predict_mode():
-                for batch in compared(batches):
-                    with self._turn:
-                        program, arrays = self._sums.prepare(batch, measure)
-                        compiled.launch(program, arrays)
-                        pending.append(self.backend.read_later(program.results[0]))
-                        checks.append((compiled.enforce_later(program, arrays), len(arrays[0])))
-                    # Or the batches would pile up in memory.
-                    while checks and (len(checks) > MAX_BATCHES_AHEAD or pending[-1].ready()):
-                        check_oldest()
-                while checks:
-                    check_oldest()
-        except NumericalError as error:
-            if world().size == 1:
-                _name_the_sample(error, rows)
-            raise
-        if not pending:
+        batch_sums = [sums for (sums,) in self._shared(self._sums, batches, measure)]
+        if not batch_sums:
             raise ValueError("there are no batches to evaluate")
-        own = np.array([sums.get() for sums in pending], np.float64).sum(axis=0)
+        own = np.array(batch_sums, np.float64).sum(axis=0)
         totals = np.sum(world().all_gather(own, "eval"), axis=0)
         if isinstance(measure, GeneralizedCost):
             means = np.sum(totals[::2] / np.where(totals[1::2], totals[1::2], 1), keepdims=True)
@@ -142,25 +116,50 @@ class Inference:
 
     def _all_rows(self, batches: Iterable[Batch]) -> list[np.ndarray]:
         """The outputs, targets and any weights of the rows that count, in order, on all workers."""
-        own, compiled, done = [], self._rows.compiled, 0
-        try:
-            for batch in compared(batches):
-                with self._turn, autograd.predict_mode():
-                    program, arrays = self._rows.prepare(batch)
-                    compiled.launch(program, arrays)
-                    compiled.enforce(program)
-                    counts, *found = program.result(Tensor.get)
-                own.append([array[counts > 0] for array in found])
-                done += len(arrays[0])
-        except NumericalError as error:
-            if world().size == 1:
-                _name_the_sample(error, done)
-            raise
+        own = [
+            [array[counts > 0] for array in found]
+            for counts, *found in self._shared(self._rows, batches)
+        ]
         shares = [s for batch in zip(*world().all_gather(own, "eval"), strict=True) for s in batch]
         if not any(len(share[0]) for share in shares):
             raise ValueError("there are no rows to evaluate")
         y, t, *weights = (np.concatenate(column) for column in zip(*shares, strict=True))
         return [y, t, *(w[:, 0] if (w == w[:, :1]).all() else w for w in weights)]
+
+    def _shared(
+        self, function: SharedFunction[CheckedFunction], batches: Iterable[Batch], *constants: Any
+    ) -> Iterator[list[np.ndarray]]:
+        """The list that `function` returns first, for this worker's share of each batch.
+
+        A device runs some batches ahead of their checks.
+        """
+        started: deque[tuple[list[Pending], Callable[[], None], int]] = deque()
+        rows = 0  # before the oldest of those
+
+        def oldest() -> list[np.ndarray]:
+            nonlocal rows
+            results, check, count = started.popleft()
+            with self._turn:
+                check()
+            rows += count
+            return [result.get() for result in results]
+
+        try:
+            for batch in compared(batches):
+                with self._turn, autograd.predict_mode():
+                    program, arrays = function.prepare(batch, *constants)
+                    function.compiled.launch(program, arrays)
+                    results = list(map(self.backend.read_later, program.result(lambda y: y)[0]))
+                    check = function.compiled.enforce_later(program, arrays)
+                started.append((results, check, len(arrays[0])))
+                while started and (len(started) > MAX_BATCHES_AHEAD or results[0].ready()):
+                    yield oldest()
+            while started:
+                yield oldest()
+        except NumericalError as error:
+            if world().size == 1:
+                _name_the_sample(error, rows)
+            raise
 
     def _run(self, function: CheckedFunction, *args: Any) -> Any:
         with self._turn, autograd.predict_mode() if context.training else _AS_IT_IS:
@@ -188,19 +187,21 @@ class Inference:
         chosen = y if layer is None else by_layer[layer]
         return tree.map_leaves(lambda out: ops.flatten(out) if out.ndim > 3 else out, chosen)
 
-    def _batch_rows(self, x: Any, t: Any, share: Share | None) -> list[Tensor]:
+    def _batch_rows(self, x: Any, t: Any, share: Share | None) -> tuple[list[Tensor]]:
         """How much each row counts, the outputs, the targets, and the weights if they can vary."""
         scored = Scored.of("the metric", *trunk_with_mask(self.net, self.net(x), t))
         y, mask = scored.y, scored.mask
         counts = counted(scored.weighted(ops.full(y.shape[:-1], 1, y.dtype)))
         found = [counts, counted(y), labels_of(scored.t) if scored.has_labels else scored.t]
         if mask is not None and mask.shape[-1] > 1:  # one for each output
-            return [*found, ops.where(mask == 0, 0, counts[..., None])]
-        return found if scored.weights is None else [*found, counts[..., None]]
+            found.append(ops.where(mask == 0, 0, counts[..., None]))
+        elif scored.weights is not None:
+            found.append(counts[..., None])
+        return (found,)
 
     def _batch_sums(
         self, x: Any, t: Any, measure: Callable[..., Any], share: Share | None
-    ) -> tuple[Tensor, Any]:
+    ) -> tuple[list[Tensor], Any]:
         """The sums over the batch's rows, with their numbers of rows.
 
         The outputs come along for the guard, since a metric may make a number of a NaN.
@@ -213,7 +214,7 @@ class Inference:
         if isinstance(measure, GeneralizedCostMask) or not isinstance(measure, GeneralizedCost):
             trunk, t, mask = trunk_with_mask(self.net, y, t)
             y = y if mask is None else Scored.of("eval", trunk, t, mask).y  # 0 where it is masked
-        return counted(sums), None if is_idle() else y
+        return [counted(sums)], None if is_idle() else y
 
 
 def _one_step(y: Tensor, step: Tensor) -> Tensor:
