@@ -2,7 +2,6 @@
 
 __version__ = "0.1.0"
 
-import neonish.checking.eager  # noqa: F401 (audits the backends' eager ops)
 from neonish import autograd, distributed, kvstore, ops
 from neonish.checking.checked import unchecked
 from neonish.consistency import check

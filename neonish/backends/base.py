@@ -11,6 +11,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -34,6 +35,7 @@ from neonish.workers import world
 
 if TYPE_CHECKING:
     from neonish.checking.eager import EagerAudit
+    from neonish.compiler.plan import InPlaceInput, Launcher
 
 KERNEL_CACHE_ENTRIES = 2048
 _FUNCTIONAL_STREAM = 2**32 - 1  # the random stream of `ops.dropout`; layers use their position
@@ -56,7 +58,6 @@ class Backend(NeonFunctions, Revised, ABC):
     precisions: ClassVar[tuple[str, ...]] = ("fp32",)
     pins_batches: ClassVar[bool] = False  # is it worth copying a batch into an `empty_batch`?
     always_deterministic: ClassVar[bool] = True  # or only if `deterministic` is asked for
-    eager_audit_type: ClassVar[type[EagerAudit]]
 
     def __init__(
         self,
@@ -95,8 +96,8 @@ class Backend(NeonFunctions, Revised, ABC):
         self.overrides: dict[str, Callable[..., Any]] = {}
         self._banned: set[tuple[Hashable, str]] = set()
         self._chosen: OrderedDict[Hashable, Kernel] = OrderedDict()
+        self._built: WeakValueDictionary[int, Kernel] = WeakValueDictionary()  # for eager ops
         self._warned: set[Hashable] = set()
-        self.eager_audit = self.eager_audit_type(self)
 
     def __enter__(self) -> Backend:
         context.backends.append(self)
@@ -146,6 +147,10 @@ class Backend(NeonFunctions, Revised, ABC):
     def feed(self, buffer: Buffer, value: Value, array: np.ndarray) -> None:
         """`write`, for a batch that goes into a plan."""
         self.write(buffer, value, array)
+
+    def read_in_place(self, launchers: Sequence[Launcher], argument: Tensor) -> InPlaceInput | None:
+        """A replay of `launchers` for which `argument` need not be fed, if there can be one."""
+        return None
 
     def empty_batch(
         self, shape: Sequence[int], dtype: Any, device_id: int | None = None
@@ -219,7 +224,7 @@ class Backend(NeonFunctions, Revised, ABC):
         """A tensor with arbitrary contents. neon's hints on placement change nothing."""
         if unknown := hints.keys() - {"persist_values", "parallel", "distributed"}:
             raise TypeError(f"unexpected keyword arguments: {', '.join(sorted(unknown))}")
-        sizes = tuple(int(size) for size in np.atleast_1d(shape))
+        sizes = tuple(map(int, shape if type(shape) is tuple else np.atleast_1d(shape)))
         tensor = self._new(Value(sizes, self.dtype if dtype is None else as_dtype(dtype)))
         tensor.name = name
         return tensor
@@ -367,6 +372,12 @@ class Backend(NeonFunctions, Revised, ABC):
                 f"{what}, is slow on {self.name}: {reason}", SlowPathWarning, stacklevel=2
             )
 
+    @cached_property
+    def eager_audit(self) -> EagerAudit:
+        from neonish.checking.eager import EagerAudit  # which needs the reference kernels beside us
+
+        return EagerAudit(self)
+
     def execute(self, node: Node, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
         """Run one node now."""
         kernel = self.kernel_for(node, tuple([tensor.layout for tensor in inputs]))
@@ -378,7 +389,9 @@ class Backend(NeonFunctions, Revised, ABC):
             self.allocate(kernel.scratch_bytes) if kernel.scratch_bytes else _NOTHING,
             self.allocate(kernel.packing.nbytes) if kernel.packing else _NOTHING,
         )
-        self.build([kernel])
+        if self._built.get(id(kernel)) is not kernel:
+            self.build([kernel])
+            self._built[id(kernel)] = kernel
         self.eager_audit.launch(node, kernel, operands)
         return outputs
 

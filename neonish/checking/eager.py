@@ -121,7 +121,3 @@ def _node_of(record: Record) -> Node:
     assert saved
     inputs, outputs = (tuple(x.value for x in side) for side in (saved.inputs, saved.outputs))
     return Node(record.op.name, inputs, outputs, saved.attrs, Origin(record.origin.layers))
-
-
-# The backends lie below the checker, and so cannot import it.
-Backend.eager_audit_type = EagerAudit

@@ -60,6 +60,13 @@ class Program:
         self.feed(leaves)
         self.plan.run()
 
+    def run_once(self, leaves: Leaves) -> Tensor:
+        """`run`, which need not leave the arguments in the arena. Returns the first result."""
+        for hook in self.traced.before_replay:
+            hook()
+        self.plan.run_on(leaves)
+        return self.plan.stages[0].outputs[0]
+
     def raise_for_bad_indices(self) -> None:
         """Raise if the last run met an index out of range. If it looked, this waits for it."""
         if self.traced.index_checks:

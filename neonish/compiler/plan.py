@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import copy
 import itertools
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -68,13 +68,28 @@ class Stage(NamedTuple):
     replay: Call
 
 
-class _Binding(NamedTuple):
+class InPlaceInput(NamedTuple):
+    """A replay that reads a plan's first argument from the caller's array, not from the arena."""
+
+    point_at: Callable[[np.ndarray], bool]  # False if this array has to be copied after all
+    replay: Call
+
+
+@dataclass
+class _Binding:
     """A plan's addresses in one arena, and the calls that have them baked in."""
 
     arena: Buffer
     memory: dict[Hashable, Buffer]
     stages: list[Stage]
     prepare: Call
+
+    @cached_property
+    def in_place(self) -> InPlaceInput | None:
+        (launchers, (first, *_), outputs, _), *later_stages = self.stages
+        if later_stages or any(output.buffer is first.buffer for output in outputs):
+            return None
+        return first.backend.read_in_place(launchers, first)
 
 
 class Plan:
@@ -146,8 +161,11 @@ class Plan:
 
     def feed(self, arrays: Sequence[np.ndarray | Tensor], stage: int = 0) -> None:
         """Copy a stage's inputs into the arena."""
-        backend, binding = self.backend, self._binding or self._bind()
-        for target, source in zip(binding.stages[stage].inputs, arrays, strict=True):
+        self._copy_in((self._binding or self._bind()).stages[stage].inputs, arrays)
+
+    def _copy_in(self, targets: Sequence[Tensor], arrays: Sequence[np.ndarray | Tensor]) -> None:
+        backend = self.backend
+        for target, source in zip(targets, arrays, strict=True):
             buffer, value = target.buffer, target.value
             if type(source) is np.ndarray:
                 backend.feed(buffer, value, source)
@@ -171,6 +189,21 @@ class Plan:
         if not stage:
             self.prepare()
         (self._binding or self._bind()).stages[stage].replay()
+        self.mark_state_written()
+
+    def run_on(self, arrays: Sequence[np.ndarray | Tensor]) -> None:
+        """`feed` and `run`, for a caller who will not look for the arguments in the arena."""
+        binding, first = self._binding or self._bind(), arrays[0]
+        _, inputs, _, replay = binding.stages[0]
+        if (
+            (in_place := binding.in_place)
+            and type(first) is np.ndarray
+            and in_place.point_at(first)
+        ):
+            inputs, arrays, replay = inputs[1:], arrays[1:], in_place.replay
+        self._copy_in(inputs, arrays)
+        self.prepare()
+        replay()
         self.mark_state_written()
 
     def mark_state_written(self) -> None:

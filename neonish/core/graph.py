@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from neonish.core.dtypes import name_of
 from neonish.core.layout import PLAIN, Layout, Shape
 from neonish.errors import Phase
 
@@ -38,7 +39,7 @@ class Value:
         return math.prod(layout.stored_shape(self.shape)) * self.dtype.itemsize
 
     def __repr__(self) -> str:
-        return f"{self.dtype.name}{list(self.shape)}"
+        return f"{name_of(self.dtype)}{list(self.shape)}"
 
 
 class Origin(NamedTuple):

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from neonish.core.dispatch import apply
-from neonish.core.dtypes import BOOL, INT64, is_float
+from neonish.core.dtypes import BOOL, INT64, is_float, name_of
 from neonish.core.graph import Value
 from neonish.core.layout import Shape
 from neonish.core.op import Gradient, Saved, define
@@ -27,7 +27,9 @@ def _reduced(x: Value, axis: Shape, dtype: np.dtype) -> Value:
 
 
 def _infer_sum(x: Value, axis: Shape) -> Value:
-    require(is_float(x.dtype) or x.dtype == INT64, f"it adds floats or int64, not {x.dtype}")
+    require(
+        is_float(x.dtype) or x.dtype == INT64, f"it adds floats or int64, not {name_of(x.dtype)}"
+    )
     return _reduced(x, axis, x.dtype)
 
 

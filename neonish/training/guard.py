@@ -118,17 +118,15 @@ class Guard:
         self.step.audit.elapse(self._last_start - before)
         if self._share and self._is_audit_due(work, program):
             self._collect(0)
-            program = self._run_audited(work)
+            report = self._run_audited(work).results[0]
             self._last_start = perf_counter()
         elif self._is_timed:
             program.feed(arrays)
             run_and_time_conversions(program)
-            self._is_timed = is_timing_conversions(program.plan)
+            report, self._is_timed = program.results[0], is_timing_conversions(program.plan)
         else:
-            program.feed(arrays)
-            program.plan.run()
-        report = self.step.backend.read_later(program.results[0])
-        self._started.append((work, report, self._limit))
+            report = program.run_once(arrays)
+        self._started.append((work, self.step.backend.read_later(report), self._limit))
 
     def _collect(self, most_left: int) -> None:
         started = self._started

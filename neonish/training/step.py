@@ -29,7 +29,6 @@ from neonish.optimizers.guarded_update import Gradients, Update
 from neonish.optimizers.schedules import Progress
 from neonish.training.accumulation import Accumulator, Group, Part, in_groups
 from neonish.training.loss_scale import LossScale
-from neonish.workers import world
 
 
 def sample_count(x: Any) -> int:
@@ -94,8 +93,8 @@ class TrainingStep:
         self.optimizer.advance_to(progress)
         if reached is not None:
             self._accumulator.reached = reached
-        prepared = self._compiled.prepare(batch, part)
-        if world().size > 1:
+        program, _ = prepared = self._compiled.prepare(batch, part)
+        if program.about:  # this worker's share, if there are others
             if self._replicas is None:
                 self._replicas = Replicas()
                 self._replicas.adopt(shared_tensors(self.net))

@@ -15,7 +15,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from neonish.backends.host import HostBackend, view
-from neonish.backends.mkl import dnnl, fusions, libraries, machine
+from neonish.backends.mkl import dnnl, fusions, in_place, libraries, machine
 from neonish.backends.mkl.calls import NativeCall, address_of, pack_arguments
 from neonish.backends.mkl.kernels import KERNELS
 from neonish.backends.mkl.normal import NativeNormals
@@ -28,7 +28,7 @@ from neonish.backends.mkl.toolchain import (
     source,
 )
 from neonish.compiler.kernel import Call, Kernel, Unsupported
-from neonish.compiler.plan import optimise
+from neonish.compiler.plan import InPlaceInput, Launcher, optimise
 from neonish.core.buffer import Buffer
 from neonish.core.graph import Graph, Node, Value
 from neonish.core.layout import Layout
@@ -186,6 +186,10 @@ class MklBackend(HostBackend):
             self._copy_batch(buffer.address, address, array.nbytes, self.threads, self._streams)
         else:
             view(buffer, value)[...] = array
+
+    def read_in_place(self, launchers: Sequence[Launcher], argument: Tensor) -> InPlaceInput | None:
+        is_large = argument.value.nbytes() >= SHARED_COPY_BYTES
+        return in_place.read_in_place(self, launchers, argument) if is_large else None
 
     def passes(self) -> Sequence[Callable[[Graph], Graph]]:
         return fusions.passes(self) if self._toolchain else ()

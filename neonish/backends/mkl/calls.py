@@ -9,6 +9,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from neonish.backends.mkl.toolchain import Source, expanded
+from neonish.compiler.kernel import Unsupported
 from neonish.core.buffer import Buffer
 
 MAX_ARGUMENTS = 13
@@ -57,6 +58,20 @@ class NativeCall:
         self.check(prototype(self.function)(*self.arguments))
 
 
+class Relocatable(Buffer):
+    """A buffer whose address is known only at launch. It notes the `fields` that are to hold it."""
+
+    __slots__ = ("fields",)
+
+    def __init__(self, nbytes: int) -> None:
+        self.nbytes = nbytes
+        self.fields: list[tuple[ctypes.Structure, str]] = []
+
+    @property
+    def address(self) -> int:  # type: ignore[override]
+        raise Unsupported("it needs the address in advance")
+
+
 class Signature(NamedTuple):
     struct: type[ctypes.Structure]
     required: dict[str, int]  # each pointer that may not be null, and if it is an array its length
@@ -91,7 +106,7 @@ def signature_of(source: Source, entry: str) -> Signature:
 def is_null(pointer: Buffer | int | None) -> bool:
     """An empty buffer needs no address, since no kernel touches it."""
     if isinstance(pointer, Buffer):
-        return not pointer.address and pointer.nbytes > 0
+        return type(pointer) is not Relocatable and not pointer.address and pointer.nbytes > 0
     return not pointer
 
 
@@ -104,7 +119,13 @@ def pack_arguments(source: Source, entry: str, given: Mapping[str, Any]) -> ctyp
             raise MissingOperand(f"{entry} of {source.file}", name)
     packed = struct()
     for name, value in given.items():
-        if isinstance(value, (list, tuple)):
-            value = tuple([item.address if isinstance(item, Buffer) else item for item in value])
-        getattr(struct, name).__set__(packed, value.address if isinstance(value, Buffer) else value)
+        if type(value) is int:
+            setattr(packed, name, value)
+        elif type(value) is Relocatable:
+            value.fields.append((packed, name))
+        elif isinstance(value, (list, tuple)):
+            items = [item.address if isinstance(item, Buffer) else item for item in value]
+            setattr(packed, name, tuple(items))
+        else:
+            setattr(packed, name, value.address if isinstance(value, Buffer) else value)
     return packed

@@ -1,0 +1,63 @@
+"""Read a batch where the caller has it. For a small model, copying it takes a tenth of a step.
+
+The kernels that read the batch are bound a second time, to a buffer that has no address but notes
+the pointer fields in which it is put. Before each run, those fields are set to the array's address.
+If a kernel wants the address in any other way, as a library's does, the batch is copied as usual.
+"""
+
+from __future__ import annotations
+
+import mmap
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from neonish.backends.host import ALIGNMENT_BYTES
+from neonish.backends.mkl.calls import NativeCall, Relocatable
+from neonish.compiler.kernel import Call, Unsupported
+from neonish.compiler.plan import InPlaceInput, Launcher
+from neonish.core.tensor import Tensor
+
+if TYPE_CHECKING:
+    from neonish.backends.mkl.backend import MklBackend
+
+
+def read_in_place(
+    backend: MklBackend, launchers: Sequence[Launcher], argument: Tensor
+) -> InPlaceInput | None:
+    shape, dtype, nbytes = argument.shape, argument.dtype, argument.value.nbytes()
+    batch = Relocatable(nbytes)
+    calls: list[Call] = []
+    try:
+        for launcher in launchers:
+            calls += _calls_reading(batch, argument, launcher)
+    except Unsupported:
+        return None
+
+    def point_at(array: np.ndarray) -> bool:
+        interface = array.__array_interface__  # in which a contiguous array has no strides
+        if interface["strides"] or interface["shape"] != shape or array.dtype != dtype:
+            return False
+        address = interface["data"][0]
+        # Kernels may read a little past the end, which is safe within the last page.
+        if -(address + nbytes) % mmap.PAGESIZE < ALIGNMENT_BYTES or address % dtype.itemsize:
+            return False
+        for struct, field in batch.fields:
+            setattr(struct, field, address)
+        return True
+
+    return InPlaceInput(point_at, backend.sequence(calls))
+
+
+def _calls_reading(batch: Relocatable, argument: Tensor, launcher: Launcher) -> Sequence[Call]:
+    """A node's calls, with `batch` in the place of `argument`."""
+    kernel, operands = launcher.kernel, launcher.operands
+    inputs = [batch if buffer is argument.buffer else buffer for buffer in operands.inputs]
+    if batch not in inputs:
+        return launcher.calls
+    bind = kernel.bind if launcher.preparation else kernel.calls  # which includes the packing
+    calls = bind(operands._replace(inputs=inputs))
+    if not all(isinstance(call, NativeCall) for call in calls):
+        raise Unsupported("it reads the batch from Python")
+    return calls
