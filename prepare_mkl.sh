@@ -24,7 +24,7 @@ command -v "$python" >/dev/null || fail "there is no $python; set PYTHON to a Py
     fail "these libraries are built for Linux x86_64, not $(uname -sm); -b mkl runs without them"
 
 "$python" -m pip install --quiet numpy h5py pillow tqdm threadpoolctl ml_dtypes narwhals \
-    webencodings pooch requests platformdirs ConfigArgParse \
+    webencodings pooch requests platformdirs ConfigArgParse "ziglang>=0.16,<0.18" \
     "mkl==$MKL" "mkl-service==$MKL_SERVICE" "onednn-cpu-gomp==$ONEDNN" ||
     fail "pip could not install the libraries; is a virtual environment active?"
 

@@ -11,6 +11,7 @@ from hypothesis import HealthCheck, settings
 from neonish import BackendUnavailable, logger
 from neonish.backends import cleanup_backend, create_backend
 from neonish.core.context import set_default_backend
+from tests.mkl.portability import build_new_files_with_the_bundled_compiler
 
 pytest_plugins = ["tests.skips"]
 
@@ -124,6 +125,12 @@ def _nothing_outlasts_a_test():
         logger.handlers.pop().close()
     logger.setLevel(logging.NOTSET)
     logger.propagate = True
+
+
+@pytest.fixture(autouse=True)
+def _kernels_need_no_system_compiler():
+    yield
+    build_new_files_with_the_bundled_compiler()
 
 
 @pytest.fixture

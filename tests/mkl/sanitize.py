@@ -19,7 +19,7 @@ import pytest
 
 from neonish.backends.host import ALIGNMENT_BYTES
 from neonish.backends.mkl.backend import MklBackend
-from neonish.backends.mkl.toolchain import find_compiler
+from neonish.backends.mkl.compilers import find_compilers
 from neonish.core.buffer import Buffer
 
 TESTS = [
@@ -86,6 +86,7 @@ def overwritten_slack():
 @pytest.fixture(autouse=True)
 def _separate_blocks(monkeypatch):
     monkeypatch.setattr(MklBackend, "allocate", allocate)
+    monkeypatch.setattr("tests.mkl.portability.bundled_compiler", lambda: None)  # FLAGS are GCC's
     # The tests' own guards would take the place of the red zones.
     monkeypatch.setattr("tests.ops.harness.guarded_memory", nullcontext)
     monkeypatch.setattr("tests.mkl.support.FENCE_BYTES", 0)
@@ -94,14 +95,15 @@ def _separate_blocks(monkeypatch):
 
 
 def main(arguments):
-    command = [*find_compiler(), "-print-file-name=libasan.so"]
+    compiler = find_compilers()[0].command
+    command = [*compiler, "-print-file-name=libasan.so"]
     runtime = subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
     if not os.path.isabs(runtime):
         sys.exit(f"{command[0]} has no AddressSanitizer runtime; name a GCC that has in CC")
     environment = os.environ | {
         # The runtime wraps C++'s throw, which oneDNN uses, and must find that at the start.
         "LD_PRELOAD": f"{runtime} libstdc++.so.6",
-        "CC": " ".join(["env -u LD_PRELOAD", *find_compiler()]),
+        "CC": " ".join(["env -u LD_PRELOAD", *compiler]),
         "ASAN_OPTIONS": "detect_leaks=0:redzone=256:quarantine_size_mb=64:malloc_context_size=0",
         "NEONISH_CFLAGS": f"{FLAGS} {os.environ.get('NEONISH_CFLAGS', '')}",
     }

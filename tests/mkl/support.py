@@ -12,7 +12,7 @@ FENCE_BYTES, FENCE = 4096, 0xFF  # as floats these are NaN, so reading them show
 
 def start(isa=None, monkeypatch=None, **options):
     if isa:
-        if not machine.ISAS[isa].needs <= set(machine.cpu_field("flags").split()):
+        if isa not in machine.usable_isas():
             pytest.skip(f"this CPU lacks {isa}")
         start_backend("mkl")  # oneMKL and oneDNN would keep the first limit that they are given
         monkeypatch.setenv("NEONISH_ISA", isa)

@@ -7,7 +7,7 @@ from importlib import metadata
 import pytest
 
 from neonish.backends.mkl import dnnl
-from neonish.backends.mkl.toolchain import find_compiler
+from neonish.backends.mkl.compilers import find_compilers
 
 ENUMS = {
     "dnnl_forward_training": dnnl.FORWARD_TRAINING,
@@ -51,6 +51,6 @@ def test_enums_and_structs_are_the_headers():
         pytest.skip("onednn-devel-cpu-gomp is not installed, and only this test needs it")
     header = next(file.locate() for file in files if str(file).endswith("include/dnnl.h"))
     text = "#include <dnnl.h>\n" + "".join(f'_Static_assert({c}, "{c}");\n' for c in claims())
-    command = [*find_compiler(), f"-I{header.parent}", "-fsyntax-only", "-x", "c", "-"]
+    command = [*find_compilers()[0].command, f"-I{header.parent}", "-fsyntax-only", "-x", "c", "-"]
     done = subprocess.run(command, input=text, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr

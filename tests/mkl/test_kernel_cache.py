@@ -13,9 +13,8 @@ from threading import Barrier
 
 import pytest
 
-from neonish.backends.codegen.cache import cached_file, user_cache
+from neonish.backends.codegen.cache import any_variant, cached_file, user_cache
 from neonish.backends.mkl import libraries
-from neonish.backends.mkl.toolchain import find_compiler
 
 
 @pytest.fixture
@@ -55,6 +54,18 @@ def test_the_cache_can_be_deleted_under_a_running_process(cache):
 def test_a_damaged_file_is_made_again(cache, damaged):
     cached("code").write_bytes(damaged)
     assert cached("code").read_text() == "code"
+
+
+def test_any_variant_is_an_intact_and_private_file_of_the_same_identity(cache):
+    first, second = (
+        cached_file("kernel.txt", "code", lambda path: path.write_text("code"), variant)
+        for variant in ("gcc", "clang")
+    )
+    assert first != second and any_variant("kernel.txt", "other code") is None
+    first.write_text("damaged")
+    assert any_variant("kernel.txt", "code") == second
+    (cache / "kernels").chmod(0o777)
+    assert any_variant("kernel.txt", "code") is None
 
 
 def test_all_that_is_created_is_private_whatever_the_umask(cache):
@@ -110,10 +121,10 @@ def test_drafts_that_were_abandoned_are_removed(cache):
 
 COMPILE = """
 import signal, sys
-from neonish.backends.mkl import machine, toolchain
+from neonish.backends.mkl import compilers, machine, toolchain
 signal.signal(signal.SIGTERM, lambda *_: None)
-compiler = toolchain.Toolchain(("/bin/sh", *sys.argv[1:]), machine.choose_isa())
-compiler.library(toolchain.source("sparse.c"))
+compiler = compilers.Compiler(("/bin/sh", *sys.argv[1:]))
+toolchain.Toolchain(compiler, machine.choose_isa()).library(toolchain.source("sparse.c"))
 """
 #: Compiles, signals the process group of the Python above its shell, and says when it has ended.
 SIGNALLING_COMPILER = """
@@ -126,11 +137,11 @@ kill -{signal} -$(cut -d' ' -f4 /proc/$PPID/stat); echo $PPID > {shell}
 def test_a_signal_to_the_group_spares_the_compiler_and_leaves_no_draft(
     cache, tmp_path, number, status, files
 ):
-    if not find_compiler():
-        pytest.skip("there is no C compiler")
+    if not shutil.which("gcc"):
+        pytest.skip("there is no gcc")
     script, shell = tmp_path / "cc", tmp_path / "shell"
     script.write_text(SIGNALLING_COMPILER.format(signal=int(number), shell=shell))
-    command = [sys.executable, "-c", COMPILE, script, *find_compiler()]
+    command = [sys.executable, "-c", COMPILE, script, "gcc"]
     assert subprocess.run(command, start_new_session=True, timeout=300).returncode == status
     deadline = time.monotonic() + 60
     while (not shell.exists() or list(cache.glob("*/building-*"))) and time.monotonic() < deadline:

@@ -58,7 +58,7 @@ def missing(*args):
 
 
 @pytest.fixture
-def without(monkeypatch):
+def without(monkeypatch, tmp_path):
     start()
     monkeypatch.setattr(mkl_backend, "_said_missing", set())
 
@@ -69,6 +69,7 @@ def without(monkeypatch):
             monkeypatch.setattr(dnnl, "load", missing)
         if "the C compiler" in parts:
             monkeypatch.setenv("CC", "no-such-compiler")
+            monkeypatch.setenv("NEONISH_CACHE", str(tmp_path))
 
     return hide
 

@@ -40,7 +40,9 @@ def run(script, **variables):
     ],
     ids=str,
 )
-def test_limits_on_threads_change_no_answer(variables, threads):
+def test_limits_on_threads_change_no_answer(variables, threads, tmp_path):
+    if "CC" in variables:  # which a warm cache would make up for
+        variables = variables | {"NEONISH_CACHE": str(tmp_path)}
     done = run(ANSWERS, OMP_WAIT_POLICY="passive", **variables)
     assert done.stdout.split() == [str(threads), "None"]
     assert (f"runs on {threads} of the 7 threads" in done.stderr) == (threads < 7)

@@ -43,14 +43,36 @@ def make_private_folder(folder: Path) -> None:
     folder.mkdir(mode=0o700, exist_ok=True)
 
 
-def cached_file(name: str, identity: str, make: Callable[[Path], object]) -> Path:
+def _digest(text: str) -> str:
+    return hashlib.sha256(os.fsencode(text)).hexdigest()[:24]
+
+
+def _kernel_folder() -> Path:
+    return Path(os.path.realpath(user_cache() / "kernels"))
+
+
+def any_variant(name: str, identity: str) -> Path | None:
+    """An intact file that `cached_file` has made for this `identity`, of whichever variant."""
+    stem, suffix = os.path.splitext(name)
+    folder = _kernel_folder()
+    with suppress(OSError):
+        _require_private(folder)
+        variants = folder.glob(f"{stem}-{_digest(identity)}-*{suffix}")
+        return next(filter(_is_intact, sorted(variants)), None)
+    return None
+
+
+def cached_file(
+    name: str, identity: str, make: Callable[[Path], object], variant: str = ""
+) -> Path:
     """The file that `make(path)` writes, made only if no intact one with this `identity` is there.
 
     The identity must cover all that the contents depend on: source, compiler, flags and target.
+    What yields another file that serves as well, such as the compiler, may be the `variant`.
     """
     stem, suffix = os.path.splitext(name)
-    name = f"{stem}-{hashlib.sha256(identity.encode()).hexdigest()[:24]}{suffix}"
-    folder = Path(os.path.realpath(user_cache() / "kernels"))
+    name = f"{stem}-{_digest(identity)}-{_digest(variant)[:8]}{suffix}"
+    folder = _kernel_folder()
     with suppress(OSError):
         _require_private(folder)
         if _is_intact(folder / name):

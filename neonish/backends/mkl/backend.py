@@ -17,16 +17,10 @@ import numpy as np
 from neonish.backends.host import HostBackend, view
 from neonish.backends.mkl import dnnl, fusions, in_place, libraries, machine
 from neonish.backends.mkl.calls import NativeCall, address_of, pack_arguments
+from neonish.backends.mkl.compilers import CompileError
 from neonish.backends.mkl.kernels import KERNELS
 from neonish.backends.mkl.normal import NativeNormals
-from neonish.backends.mkl.toolchain import (
-    CompileError,
-    Source,
-    Toolchain,
-    compiler_is_clang,
-    find_compiler,
-    source,
-)
+from neonish.backends.mkl.toolchain import Source, Toolchain, source, start_toolchain
 from neonish.compiler.kernel import Call, Kernel, Unsupported
 from neonish.compiler.plan import InPlaceInput, Launcher, optimise
 from neonish.core.buffer import Buffer
@@ -124,17 +118,8 @@ class MklBackend(HostBackend):
             super()._warn_of_slow_path(node, reason)
 
     def _start_toolchain(self) -> Toolchain:
-        compiler = find_compiler()
-        if compiler is None:
-            named = os.environ.get("CC", "").strip()
-            cause = f"CC names {named!r}, which was not found" if named else "none was found"
-            raise libraries.Missing(f"{cause}; install gcc, or name a compiler in CC")
-        if libraries.openmp().is_gnu and compiler_is_clang():
-            raise libraries.Missing(
-                "Clang's kernels need LLVM's OpenMP runtime, which is not installed or came after "
-                "GNU's; install libomp-dev and start neonish before importing PyTorch, or use gcc"
-            )
-        toolchain = Toolchain(compiler, self.isa)
+        libraries.openmp()  # against which the kernels load
+        toolchain = start_toolchain(self.isa, source("replay.c"))
         library = toolchain.library(source("replay.c"))
         self._replay, self._copy_batch = library.replay, library.copy_batch
         self._copy_batch.argtypes = [ctypes.c_void_p] * 2 + [ctypes.c_int64] + [ctypes.c_int] * 2
@@ -158,8 +143,10 @@ class MklBackend(HostBackend):
 
     def source(self, file: str, **macros: object) -> Source:
         """A file of the `c` folder with its macros, for `Kernel.sources` and for `call`."""
-        self.need_compiler()
-        return source(file, **macros)
+        wanted = source(file, **macros)
+        if not self.need_compiler().can_load(wanted):
+            raise Unsupported(f"{file} is not in the cache, and there is no C compiler")
+        return wanted
 
     def symbol(self, source: Source, name: str) -> int:
         """The address of a function or a variable of a source."""
@@ -279,6 +266,6 @@ class MklBackend(HostBackend):
             if library:
                 found[part] = f"{library.version} ({library.path})"
         if self._toolchain:
-            found["the C compiler"] = f"{self._toolchain.version} ({self._toolchain.command[0]})"
+            found["the C compiler"] = str(self._toolchain)
         missing = {part: f"missing: {cause}" for part, cause in self.missing.items()}
         return super().describe() | found | missing

@@ -12,7 +12,8 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from neonish.backends.mkl.toolchain import compiler_is_clang
+from neonish.backends.codegen.cache import cached_file
+from neonish.backends.mkl.elf import empty_library
 from neonish.errors import BackendUnavailable
 from neonish.workers.cpus import loaded_paths
 
@@ -20,6 +21,7 @@ REMEDY = "install neonish again with its dependencies, or run its prepare_mkl.sh
 OLDEST_MKL = 2024
 _MKL_THREADING_INTEL, _MKL_SEQUENTIAL, _MKL_THREADING_GNU = 0, 1, 3
 _OMP_PAUSE_SOFT = 1
+_LIBGOMP = "libgomp.so.1"
 
 
 class Missing(Exception):
@@ -58,8 +60,20 @@ def _provider(symbol: str) -> str:
     return os.path.realpath(os.fsdecode(info[0] or b""))
 
 
+def _answer_for_libgomp() -> None:
+    """Load Intel's runtime, which comes with oneMKL, and make the loader take it for GNU's.
+
+    oneDNN and GCC's kernels load only beside a library that is named libgomp.so.1. An empty one
+    will do, since they find their symbols in any library that is global.
+    """
+    intel = next(iter(loaded_paths("libiomp5") or _installed("libiomp5.so")), "libiomp5.so")
+    ctypes.CDLL(intel, ctypes.RTLD_GLOBAL)
+    image = empty_library(_LIBGOMP)
+    ctypes.CDLL(str(cached_file("empty.so", image.hex(), lambda path: path.write_bytes(image))))
+
+
 class OpenMp:
-    """The runtime that serves the process: GNU's, unless Intel's is there or Clang needs LLVM's.
+    """The runtime that serves the process: GNU's, unless Intel's is loaded or GNU's not installed.
 
     Intel's and LLVM's answer GNU's calls as well, and abort if both start in one process. So
     whichever library comes first among the global symbols does the work for everybody. That may be
@@ -67,15 +81,16 @@ class OpenMp:
     """
 
     def __init__(self) -> None:
-        llvm = ["libomp.so.5", "libomp.so"] if compiler_is_clang() else []
-        for name in (*loaded_paths("libiomp5"), *llvm):
+        for path in loaded_paths("libiomp5")[:1]:
             with suppress(OSError):
-                ctypes.CDLL(name, ctypes.RTLD_GLOBAL)
-                break
+                ctypes.CDLL(path, ctypes.RTLD_GLOBAL)
         try:
-            ctypes.CDLL("libgomp.so.1", ctypes.RTLD_GLOBAL)
+            ctypes.CDLL(_LIBGOMP, ctypes.RTLD_GLOBAL)
         except OSError as error:
-            raise Missing(f"{error}; install libgomp1") from error
+            try:
+                _answer_for_libgomp()
+            except OSError:
+                raise Missing(f"{error}; install libgomp1") from error
         self.path = _provider("omp_get_max_threads")
         self.library = ctypes.CDLL(self.path)
         self.is_gnu = not hasattr(self.library, "__kmpc_fork_call")

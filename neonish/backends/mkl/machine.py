@@ -43,10 +43,15 @@ def cpu_field(name: str) -> str:
     return found[1] if found else ""
 
 
+def usable_isas() -> dict[str, Isa]:
+    """The widest first. Under an emulator, /proc/cpuinfo may be that of the host."""
+    flags = set(cpu_field("flags").split() if platform.machine() == "x86_64" else ())
+    return {name: isa for name, isa in ISAS.items() if isa.needs <= flags}
+
+
 def choose_isa() -> Isa:
     """The widest instruction set of this CPU, or the one that `NEONISH_ISA` names."""
-    flags = set(cpu_field("flags").split())
-    usable = {name: isa for name, isa in ISAS.items() if isa.needs <= flags}
+    usable = usable_isas()
     asked = os.environ.get("NEONISH_ISA", "").lower()
     if asked and asked not in usable:
         raise ValueError(f"NEONISH_ISA is {asked!r}, but this CPU has only {', '.join(usable)}")

@@ -7,31 +7,24 @@ import os
 import platform
 import re
 import shlex
-import shutil
-import subprocess
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from neonish.backends.codegen.cache import cached_file
+from neonish.backends.codegen.cache import any_variant, cached_file
+from neonish.backends.mkl.compilers import BundledCompiler, CompileError, Compiler, find_compilers
 from neonish.backends.mkl.machine import Isa, default_threads
 
 C_FOLDER = Path(__file__).with_name("c")
 
 # Nothing here lets the compiler reorder arithmetic or assume that values are finite.
 FLAGS = (
-    *("-O2", "-ftree-vectorize", "-std=gnu11", "-fopenmp", "-fPIC", "-shared", "-pipe", "-fwrapv"),
+    *("-O2", "-ftree-vectorize", "-std=gnu11", "-fPIC", "-pipe", "-fwrapv"),
     *("-fno-math-errno", "-fno-trapping-math", "-ffp-contract=fast", "-Wno-psabi"),
-    *("-Werror=implicit-function-declaration", "-Wl,--wrap=GOMP_parallel"),
+    "-Werror=implicit-function-declaration",
 )
-# A linker needs a file. The shell removes it, even if this process is killed in the meantime.
-_COMPILE_TO_STDOUT = '''trap 'rm -f -- "$0"' EXIT; "$@" -o "$0" && cat -- "$0"'''
-
-
-class CompileError(RuntimeError):
-    pass
 
 
 class Source(NamedTuple):
@@ -58,78 +51,92 @@ def expanded(file: str) -> str:
     return "".join(map(expanded, re.findall(r'^#include "(.+)"', text, re.MULTILINE))) + text
 
 
-def find_compiler() -> tuple[str, ...] | None:
-    """`$CC`, or else the first of gcc, cc and clang."""
-    named = shlex.split(os.environ.get("CC", ""))
-    for program, *options in [named] if named else (["gcc"], ["cc"], ["clang"]):
-        if path := shutil.which(program):
-            return path, *options
-    return None
-
-
-@cache
-def _version(compiler: tuple[str, ...]) -> str:
-    command = [*compiler, "--version"]
-    answer = subprocess.run(
-        command, capture_output=True, text=True, check=False, start_new_session=True
-    )
-    return answer.stdout.partition("\n")[0]
-
-
-def compiler_is_clang() -> bool:
-    compiler = find_compiler()
-    return compiler is not None and "clang" in _version(compiler)
-
-
-_loaded: dict[tuple[tuple[str, ...], Source], ctypes.CDLL] = {}
+#: The libraries in this process, which all toolchains with the same settings share.
+LOADED: dict[tuple[Compiler | None, bool, Isa], dict[Source, ctypes.CDLL]] = {}
 
 
 class Toolchain:
-    """A compiler and a target. `NEONISH_CFLAGS` adds flags, such as a sanitizer's."""
+    """A compiler, or none, and a target. `NEONISH_CFLAGS` adds flags, such as a sanitizer's.
 
-    def __init__(self, compiler: tuple[str, ...], isa: Isa) -> None:
-        self.version = _version(compiler)
-        self.command = (
-            *(*compiler, *FLAGS, *isa.compiler_flags),
-            *(f"-DLANES={isa.lanes}", f"-DREGISTERS={isa.registers}"),
-            *shlex.split(os.environ.get("NEONISH_CFLAGS", "")),
-        )
+    With `any_compiler`, a kernel that another compiler has left in the cache is used as it is.
+    """
+
+    def __init__(self, compiler: Compiler | None, isa: Isa, any_compiler: bool = False) -> None:
+        self.compiler, self._any_compiler = compiler, any_compiler
+        added = shlex.split(os.environ.get("NEONISH_CFLAGS", ""))
+        isa = isa._replace(compiler_flags=(*isa.compiler_flags, *added))
+        sizes = f"-DLANES={isa.lanes}", f"-DREGISTERS={isa.registers}"
+        self.flags = *FLAGS, *sizes, *isa.compiler_flags
+        self._loaded = LOADED.setdefault((compiler, any_compiler, isa), {})
+
+    def __str__(self) -> str:
+        return str(self.compiler or f"{_why_no_compiler()}; only cached kernels run")
+
+    def can_load(self, source: Source) -> bool:
+        return bool(self.compiler or source in self._loaded or any_variant(*self._entry(source)))
 
     def build(self, sources: Iterable[Source]) -> None:
         """Load `sources`, and compile side by side those that are not in the cache."""
-        missing = [s for s in dict.fromkeys(sources) if (self.command, s) not in _loaded]
+        missing = [source for source in dict.fromkeys(sources) if source not in self._loaded]
         if len(missing) > 1:
             with ThreadPoolExecutor(default_threads()) as pool:
                 list(pool.map(self.library, missing))
 
     def library(self, source: Source) -> ctypes.CDLL:
-        key = self.command, source
-        if key not in _loaded:
-            target = platform.machine(), *platform.libc_ver(), self.version, *self.command
-            identity = "\n".join([*target, source.text(), expanded(source.file)])
-            name = Path(source.file).with_suffix(".so").name
-            path = cached_file(name, identity, lambda path: self._compile(source, path))
+        if source not in self._loaded:
+            path = self._file(source)
             try:
-                _loaded[key] = ctypes.CDLL(str(path))
+                self._loaded[source] = ctypes.CDLL(str(path))
             except OSError as error:
                 raise CompileError(
-                    f"a compiled kernel does not load: {error}. Set NEONISH_CACHE to a folder "
-                    "from which programs may run."
+                    f"a compiled kernel does not load: {error}. If programs may not run from that "
+                    "folder, set NEONISH_CACHE to another."
                 ) from error
-        return _loaded[key]
+        return self._loaded[source]
 
-    def _compile(self, source: Source, path: Path) -> None:
-        """In a session of its own, which signals to our process group do not reach."""
-        command = [*self.command, f"-I{C_FOLDER}", "-x", "c", "-", "-lm"]
-        with subprocess.Popen(
-            ["/bin/sh", "-c", _COMPILE_TO_STDOUT, str(path), *command],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            start_new_session=True,
-        ) as compiler:
-            library, errors = compiler.communicate(source.text().encode())
-        if compiler.returncode:
-            log = errors.decode(errors="replace")[:4000]
-            raise CompileError(f"{self.command[0]} cannot compile {source.file}:\n{log}")
-        path.write_bytes(library)
+    def _entry(self, source: Source) -> tuple[str, str]:
+        """The name and the identity of a source's library in the cache, whoever compiles it."""
+        target = platform.machine(), *platform.libc_ver(), *self.flags
+        name = Path(source.file).with_suffix(".so").name
+        return name, "\n".join([*target, source.text(), expanded(source.file)])
+
+    def _file(self, source: Source) -> Path:
+        name, identity = self._entry(source)
+        if self._any_compiler and (found := any_variant(name, identity)):
+            return found
+        if not (compiler := self.compiler):
+            raise CompileError(
+                f"{_why_no_compiler()}, and {source.file} is not in the cache; install gcc or "
+                "the ziglang package, or name a compiler in CC"
+            )
+
+        def compile_to(path: Path) -> None:
+            try:
+                compiler.build(source.text(), [*self.flags, f"-I{C_FOLDER}"], path)
+            except CompileError as error:
+                raise CompileError(f"{compiler} cannot compile {source.file}:\n{error}") from None
+
+        variant = "\n".join([compiler.version, *compiler.command])
+        return cached_file(name, identity, compile_to, variant)
+
+
+def start_toolchain(isa: Isa, first: Source) -> Toolchain:
+    """The first toolchain that loads `first`. A system's compiler may lack a linker or OpenMP."""
+    is_named = bool(os.environ.get("CC", "").strip())
+    errors = []
+    compilers: list[Compiler | None] = [*find_compilers()]
+    for compiler in compilers or [None]:
+        is_last_resort = not compiler or (isinstance(compiler, BundledCompiler) and not is_named)
+        toolchain = Toolchain(compiler, isa, any_compiler=is_last_resort)
+        try:
+            toolchain.library(first)
+        except CompileError as error:
+            errors.append(error)
+        else:
+            return toolchain
+    raise errors[0]
+
+
+def _why_no_compiler() -> str:
+    named = os.environ.get("CC", "").strip()
+    return f"CC names {named!r}, which was not found" if named else "none was found"

@@ -4,6 +4,7 @@
  * registers there are). No system header is included: that alone would double the time to compile.
  */
 #pragma once
+#include "openmp.h"
 
 typedef long long i64;
 typedef unsigned char u8;
@@ -26,22 +27,6 @@ typedef u8 vb __attribute__((vector_size(LANES), aligned(1), may_alias));
 
 /* Below this many elements, waking the other threads costs more than they save. */
 #define PARALLEL_ELEMENTS 16384
-
-int omp_get_thread_num(void);
-int omp_get_num_threads(void);
-int omp_get_max_threads(void);
-int omp_get_level(void);
-
-#ifndef __clang__
-/* Even for a region that its `if` leaves to one thread, libgomp builds a team and makes a system
- * call. A small model has ten of those in a step, so the linker sends them here (see toolchain.py). */
-void __real_GOMP_parallel(void (*region)(void *), void *data, unsigned threads, unsigned flags);
-
-__attribute__((visibility("hidden"))) void __wrap_GOMP_parallel(void (*region)(void *), void *data, unsigned threads, unsigned flags) {
-    if (threads == 1 && !omp_get_level()) region(data);
-    else __real_GOMP_parallel(region, data, threads, flags);
-}
-#endif
 
 INLINE i64 lesser(i64 a, i64 b) { return a < b ? a : b; }
 INLINE i64 greater(i64 a, i64 b) { return a > b ? a : b; }
