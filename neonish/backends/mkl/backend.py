@@ -93,7 +93,8 @@ class MklBackend(HostBackend):
             causes = ". ".join(f"{part}: {cause}" for part, cause in self.missing.items())
             raise BackendUnavailable(f"the mkl backend needs a C compiler or oneDNN. {causes}.")
         self._say_what_is_missing()
-        if self._toolchain and self.lanes > 4:  # on ARM, NumPy's own build rounds in another way
+        # On ARM, NumPy's own build rounds in another way.
+        if self._toolchain and self._toolchain.can_load(source("normal.c")) and self.lanes > 4:
             self.rng = NativeNormals(self)
         self._set_mkl_threads = self._mkl.library.MKL_Set_Num_Threads_Local if self._mkl else None
 
