@@ -57,6 +57,7 @@ class Kernel:
     in_place: frozenset[tuple[int, int]] = frozenset()  # (output, input) that may share memory
     sources: Sequence[Any] = ()  # to be compiled before `bind`; the backend does many at a time
     tile: int = 1  # a fast algorithm mixes the rounding errors, and NaNs, of so many pixels a side
+    foldable: bool = True  # False: run it every time, rather than keep a result that is constant
     slow_because: str | None = None  # a reason for a SlowPathWarning
 
     def calls(self, operands: Operands) -> list[Call]:

@@ -256,6 +256,8 @@ class Plan:
         folded = {v for v in self._captured if v.shape and v not in self.graph.updates}
         for node in self.graph.nodes:
             written_outside = any(value in overwrites for value in node.outputs)
+            if node in self._kernels and not self._kernels[node].foldable:
+                continue
             if folded.issuperset(node.inputs) and not written_outside and not communicates(node):
                 folded.update(node.outputs)
         return folded

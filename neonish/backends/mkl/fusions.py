@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from neonish.backends.codegen.expressions import is_supported
-from neonish.backends.mkl import epilogue
+from neonish.backends.mkl import epilogue, widening
 from neonish.backends.mkl.conv.problem import GRADIENTS, is_ours, prologue_of, read
 from neonish.backends.mkl.row_sweep import can_be_member
 from neonish.compiler import fuse_elementwise as elementwise
@@ -65,6 +65,9 @@ def passes(backend: MklBackend) -> list[Callable[[Graph], Graph]]:
     def fuse_pools(graph: Graph) -> Graph:
         return fuse_norms_and_pools.fuse_pools(graph, fusible)
 
+    def widen_weights_late(graph: Graph) -> Graph:
+        return widening.widen_weights_late(graph, fusible)
+
     def fuse_dense_layers(graph: Graph) -> Graph:
         return epilogue.fuse_dense_layers(graph, fusible)
 
@@ -88,7 +91,7 @@ def passes(backend: MklBackend) -> list[Callable[[Graph], Graph]]:
 
     rewrites = shrink_pool_gradients, put_weight_gradients_first, recompute_norms
     fusions = fuse_convolutions, fuse_norms, fuse_pools, fuse_rows, fuse_elementwise
-    return [*rewrites, *fusions, fuse_dense_layers, fuse_row_updates]
+    return [*rewrites, widen_weights_late, *fusions, fuse_dense_layers, fuse_row_updates]
 
 
 def _images(graph: Graph) -> set[Value]:

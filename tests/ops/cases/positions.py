@@ -53,6 +53,12 @@ CASES = [
     op("rotary", (5, 7), frequencies=(1, 0.01)).but(
         torch=lambda x: turned(x, angles(x, range(5), pairs=2))
     ),
+    Case(
+        "rotary-learned-frequencies",
+        lambda F, x, rates: F.rotary(x, np.arange(6), axis=1, frequencies=rates),
+        [(2, 6, 3, 23), (10,)],
+        torch=lambda x, rates: turned(x, x.new_tensor(range(6))[:, None, None] * rates),
+    ),
     cached("one-step", q=(2, 6, 1, 8), key_length=4),
     cached("offset", offset=5),
     cached("per-sample", key_length=[11, 3], offset=[8, 1]),
