@@ -27,17 +27,15 @@ def _infer_start(*parts: Value, via: str, background: bool) -> Value:
     return Value((sum(part.size for part in parts),), parts[0].dtype)
 
 
-def _infer_finish(
-    bucket: Value, *sent: Value, shapes: tuple[Shape, ...], **attrs: Any
-) -> tuple[Value, ...]:
+def _infer_finish(bucket: Value, shapes: tuple[Shape, ...], **attrs: Any) -> tuple[Value, ...]:
     return tuple(Value(shape, bucket.dtype) for shape in shapes)
 
 
 # (*parts) -> a bucket that will hold their sums over the ranks, end to end. With `background`,
 # other nodes run meanwhile. Nothing may read the bucket before its `all_reduce_finish`.
 define("all_reduce_start", _infer_start, communicates=True, rounding="general")
-# (bucket) -> the sums, of `shapes`. A lone part is not copied into its bucket or out of it: then
-# this is (bucket, part) -> an empty tensor, and the nodes after it read the bucket itself.
+# (bucket) -> the sums, of `shapes`. A lone part is summed in place and not copied out: then this
+# gives an empty tensor, and the nodes after it read the bucket itself.
 define("all_reduce_finish", _infer_finish, communicates=True, rounding="general")
 define(
     "all_gather",
@@ -80,7 +78,7 @@ def finish_all_reduce(
 ) -> list[Tensor]:
     attrs = {"via": route(bucket.backend), "background": background}
     if len(parts) == 1:
-        apply("all_reduce_finish", bucket, parts[0], shapes=((0,),), **attrs)
+        apply("all_reduce_finish", bucket, shapes=((0,),), **attrs)
         return [bucket.reshape(parts[0].shape)]
     shapes = tuple(part.shape for part in parts)
     return list(apply_many("all_reduce_finish", bucket, shapes=shapes, **attrs))

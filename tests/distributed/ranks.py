@@ -163,6 +163,9 @@ def buckets_leave_during_the_backward_pass(folder):
     first_bucket = next(i for i, node in enumerate(nodes) if node.op == "all_reduce_start")
     assert nodes[first_bucket].attrs["background"]
     assert any("c" in n.origin.layers and n.origin.phase == "bprop" for n in nodes[first_bucket:])
+    starts = (one.operands for one in program.plan.launchers if one.node.op == "all_reduce_start")
+    alone = [operands for operands in starts if len(operands.inputs) == 1]
+    assert alone and all(one.inputs[0].address == one.outputs[0].address for one in alone)
 
 
 @check

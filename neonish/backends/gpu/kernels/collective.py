@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from functools import partial
 from typing import TYPE_CHECKING
 
 from neonish.backends.gpu.nccl import Nccl
 from neonish.backends.gpu.table import kernels
-from neonish.backends.portable.kernels.collective import slots
+from neonish.backends.portable.kernels.collective import lone_part, packing, slots
 from neonish.backends.table import require
 from neonish.compiler.kernel import Call, Kernel, Operands
 from neonish.core.buffer import Buffer
@@ -26,11 +26,9 @@ def _nccl(backend: GpuBackend, node: Node) -> Nccl:
     return backend.library(Nccl)
 
 
-def _copies(
-    backend: GpuBackend, targets: Sequence[Buffer], sources: Sequence[Buffer]
-) -> list[Call]:
-    pairs = zip(targets, sources, strict=True)
-    return [backend.copying(to, source, min(to.nbytes, source.nbytes)) for to, source in pairs]
+def _copies(backend: GpuBackend, pairs: Iterable[tuple[Buffer, Buffer]]) -> list[Call]:
+    sized = ((to, source, min(to.nbytes, source.nbytes)) for to, source in pairs)
+    return [backend.copying(to, source, nbytes) for to, source, nbytes in sized if nbytes]
 
 
 @kernels.register("all_reduce_start")
@@ -39,13 +37,10 @@ def all_reduce_start(backend: GpuBackend, node: Node, offered: Layouts) -> Kerne
 
     def bind(operands: Operands) -> list[Call]:
         (bucket,) = operands.outputs
-        sent = operands.inputs[0] if len(node.inputs) == 1 else bucket
-        start = partial(nccl.start, "ncclAllReduce", sent, bucket, total.size, total.dtype)
-        if sent is not bucket:
-            return [start]
-        return [*_copies(backend, list(slots(bucket, node.inputs)), operands.inputs), start]
+        start = partial(nccl.start, "ncclAllReduce", bucket, bucket, total.size, total.dtype)
+        return [*_copies(backend, packing(node, operands)), start]
 
-    return Kernel("nccl:all_reduce", bind)
+    return Kernel("nccl:all_reduce", bind, in_place=lone_part(node))
 
 
 @kernels.register("all_reduce_finish")
@@ -53,9 +48,8 @@ def all_reduce_finish(backend: GpuBackend, node: Node, offered: Layouts) -> Kern
     nccl = _nccl(backend, node)
 
     def bind(operands: Operands) -> list[Call]:
-        parts = list(slots(operands.inputs[0], node.outputs))
-        unpacking = _copies(backend, operands.outputs, parts) if len(node.inputs) == 1 else []
-        return [nccl.join, *unpacking]
+        parts = slots(operands.inputs[0], node.outputs)
+        return [nccl.join, *_copies(backend, zip(operands.outputs, parts, strict=True))]
 
     return Kernel("nccl:wait", bind)
 

@@ -30,6 +30,17 @@ def slots(bucket: Buffer, parts: Sequence[Value]) -> Iterator[Buffer]:
         offset += part.nbytes()
 
 
+def lone_part(node: Node) -> frozenset[tuple[int, int]]:
+    """`Kernel.in_place` of an all-reduce: a part that travels alone can be its own bucket."""
+    return frozenset({(0, 0)} if len(node.inputs) == 1 else ())
+
+
+def packing(node: Node, operands: Operands) -> list[tuple[Buffer, Buffer]]:
+    """(slot, part) for each part that is not in its bucket yet."""
+    pairs = zip(slots(operands.outputs[0], node.inputs), operands.inputs, strict=True)
+    return [(slot, part) for slot, part in pairs if slot.address != part.address]
+
+
 def _require_mpi(node: Node) -> None:
     require(node.attrs["via"] == "mpi", "NCCL needs the gpu backend")
 
@@ -49,21 +60,19 @@ def all_reduce_start(backend: Backend, node: Node, offered: tuple[Layout, ...]) 
 
     def bind(operands: Operands) -> list[Call]:
         (bucket,) = operands.outputs
-        direct = len(node.inputs) == 1 and isinstance(backend, HostBackend)
-        sent = view(operands.inputs[0], node.output) if direct else workers.mpi.IN_PLACE
-        copies = list(zip(slots(bucket, node.inputs), operands.inputs, strict=True))
+        copies = packing(node, operands)
 
         def call() -> None:
-            for slot, part in () if direct else copies:
+            for slot, part in copies:
                 backend.copy(slot, part, slot.nbytes)
             array = _on_host(backend, bucket, node.output)
-            add_up = partial(workers.comm.Allreduce, sent, array)
+            add_up = partial(workers.comm.Allreduce, workers.mpi.IN_PLACE, array)
             run = workers.in_background if node.attrs["background"] else workers.collective
             _started[bucket.address] = run(purpose, add_up), array
 
         return [call]
 
-    return Kernel("mpi_all_reduce", bind)
+    return Kernel("mpi_all_reduce", bind, in_place=lone_part(node))
 
 
 @KERNELS.register("all_reduce_finish")

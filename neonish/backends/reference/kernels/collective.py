@@ -29,7 +29,7 @@ def all_reduce_start(*parts: np.ndarray, **attrs: Any) -> np.ndarray:
 
 @reference()
 def all_reduce_finish(
-    bucket: np.ndarray, *sent: np.ndarray, shapes: tuple[Shape, ...], **attrs: Any
+    bucket: np.ndarray, shapes: tuple[Shape, ...], **attrs: Any
 ) -> tuple[np.ndarray, ...]:
     parts = np.split(bucket, np.cumsum([math.prod(shape) for shape in shapes]))[:-1]
     return tuple(part.reshape(shape) for part, shape in zip(parts, shapes, strict=True))
