@@ -78,20 +78,29 @@ class Signature(NamedTuple):
 
 
 @cache
+def _declarations(file: str, entry: str) -> tuple[str, str, list[str], dict[str, str]]:
+    """The name and body of an entry point's struct, its optional pointers, and the constants."""
+    text = re.sub(r"/\*.*?\*/", "", expanded(file), flags=re.DOTALL)
+    head = re.search(rf"void {entry}\(const (\w+) \*", text)
+    assert head, f"{file} has no entry point {entry}"
+    body = re.search(rf"typedef struct \{{([^{{}}]*)\}} {head[1]};", text)
+    assert body, f"{file} has no struct {head[1]}"
+    before = re.search(rf"{_OPTIONAL}\s*(?:{_OPTIONAL}\s*)*\Z", text[: head.start()])
+    marked = re.findall(_OPTIONAL, (before[0] if before else "") + body[1])
+    constants = dict(re.findall(r"^#define (\w+) (\d+)\s*$", text, re.MULTILINE))
+    return head[1], body[1], re.findall(r"\w+", " ".join(marked)), constants
+
+
+@cache
 def signature_of(source: Source, entry: str) -> Signature:
     """The struct that `void entry(const T *a)` takes, read from the C so that there is only one.
 
     Its fields are pointers, `i64` or `double`, or arrays of those. See `OPTIONAL` in vector.h.
     """
-    text = re.sub(r"/\*.*?\*/", "", expanded(source.file), flags=re.DOTALL)
-    head = re.search(rf"((?:{_OPTIONAL}\s*)*)void {entry}\(const (?P<struct>\w+) \*", text)
-    assert head, f"{source.file} has no entry point {entry}"
-    body = re.search(rf"typedef struct \{{([^{{}}]*)\}} {head['struct']};", text)
-    assert body, f"{source.file} has no struct {head['struct']}"
-    optional = re.findall(r"\w+", " ".join(re.findall(_OPTIONAL, head[1] + body[1])))
-    macros = dict(re.findall(r"^#define (\w+) (\d+)\s*$", text, re.MULTILINE)) | dict(source.macros)
+    type_name, body, optional, constants = _declarations(source.file, entry)
+    macros = constants | dict(source.macros)
     fields, required = [], {}
-    for declaration in re.sub(_OPTIONAL, "", body[1]).split(";")[:-1]:
+    for declaration in re.sub(_OPTIONAL, "", body).split(";")[:-1]:
         base, names = re.sub(r"\b(const|restrict)\b", "", declaration).split(None, 1)
         for star, name, extent in re.findall(r"(\**)\s*(\w+)(?:\[(\w+)\])?", names):
             kind: Any = ctypes.c_void_p if star else _SCALARS[base]
@@ -99,7 +108,7 @@ def signature_of(source: Source, entry: str) -> Signature:
             fields.append((name, kind * length if length else kind))
             if star and name not in optional:
                 required[name] = length
-    struct = type(head["struct"], (ctypes.Structure,), {"_fields_": fields, "__slots__": ()})
+    struct = type(type_name, (ctypes.Structure,), {"_fields_": fields, "__slots__": ()})
     return Signature(struct, required)
 
 
