@@ -1,9 +1,11 @@
 """What the guard and the audit cost, against the same plan replayed without them.
 
-gate       the kernels that look for NaN and infinity, as a share of a step
+gate       what the kernels that only look for NaN and infinity add to a replay without them
 first      the audit's passes over a new plan, in seconds
-guard      what the guard adds to a bare replay, with the audit off; the two alternate step by step
+guard      what the guard's Python adds to finding the plan, running it and reading its cost
 audit      of one unbroken run, what audited steps and the ones after them take beyond a usual step
+
+For `gate` and `guard`, the two things that are compared alternate step by step.
 """
 
 from __future__ import annotations
@@ -55,12 +57,19 @@ def measure(name: str, seconds: float) -> dict[str, float]:
         return lambda: guard.submit(batch, Progress(0, next(count)))
 
     def bare() -> None:
-        program.run(arrays)
-        program.results[0].get()
+        found, arrays = step.prepare(batch, Progress(0, next(count)))
+        found.run_once(arrays).get()
+
+    def replay(some):
+        run = backend.sequence([call for launcher in some for call in launcher.calls])
+        return lambda: (run(), backend.synchronize())
+
+    def medians(*two):
+        either = itertools.cycle(two)
+        alternating = times(lambda: next(either)(), seconds / 4)
+        return np.median(alternating[::2]), np.median(alternating[1::2])
 
     usual = np.median(times(bare, 0.2))
-    node_ms = np.min([backend.time_ms([one.calls for one in launchers]) for _ in range(3)], axis=0)
-    is_gate = [one.node.origin.layers == ("guard",) for one in launchers]
     first = times(guarded(True), 0, least=3).sum() - 3 * usual
 
     # The audit paces itself by the clock, so nothing else may run between its steps.
@@ -74,12 +83,13 @@ def measure(name: str, seconds: float) -> dict[str, float]:
 
         audited = times(noted, seconds / 2)
 
-    either = itertools.cycle([bare, guarded(False)])
-    alternating = times(lambda: next(either)(), seconds / 2)
-    replayed, with_guard = np.median(alternating[::2]), np.median(alternating[1::2])
+    replayed, with_guard = medians(bare, guarded(False))
+    program.feed(arrays)
+    others = [one for one in launchers if one.node.origin.layers != ("guard",)]
+    without_gate, with_gate = medians(replay(others), replay(launchers))
     return {
         "step_ms": 1e3 * replayed,
-        "gate": node_ms[is_gate].sum() / node_ms.sum(),
+        "gate": (with_gate - without_gate) / replayed,
         "first_s": first,
         "guard": with_guard / replayed - 1,
         "audit": excess_share(audited, np.array(is_audited)),

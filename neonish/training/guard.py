@@ -98,7 +98,8 @@ class Guard:
 
     def submit(self, batch: Batch | Group, progress: Progress) -> list[Outcome]:
         """Start a step, and return the outcomes that have become known, oldest first."""
-        for work in _runs_of(batch, progress):
+        runs = _runs_of(batch, progress) if isinstance(batch, Group) else [_Work(batch, progress)]
+        for work in runs:
             self._start(work)
             self._collect(MAX_STEPS_AHEAD if self._alone else _WORKERS_STEPS_AHEAD)
         done, self._done = self._done, []
@@ -259,9 +260,7 @@ class Guard:
             raise diagnosis.error
 
 
-def _runs_of(batch: Batch | Group, progress: Progress) -> list[_Work]:
-    if not isinstance(batch, Group):
-        return [_Work(batch, progress)]
+def _runs_of(batch: Group, progress: Progress) -> list[_Work]:
     samples, last = sum(map(global_samples, batch)), len(batch) - 1
     parts = (Part(i == 0, i == last, samples) if last else None for i in range(len(batch)))
     reached: set[Tensor] = set()
