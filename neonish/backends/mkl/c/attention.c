@@ -1,18 +1,20 @@
 /* Attention and its gradient; see neonish.ops.attention. Outputs are overwritten.
  *
  * A thread takes one head at a time. It packs the keys and values, and goes through the queries in
- * blocks of PANEL. It holds the scores of only that block, as (keys, PANEL): a query is a vector
- * lane, so the softmax needs no sums across lanes. Packed rows are padded with zeros to whole
- * panels, and there are whole panels of them, so the matrix product has no edges.
+ * blocks of up to BLOCK. It holds the scores of only that block, as (keys, BLOCK): a query is a
+ * vector lane, so the softmax needs no sums across lanes. Packed rows are padded with zeros to
+ * whole vectors, and their number to whole tiles, so that the GEMMs have no edges.
  */
 #include "functions.h"
+#include "transposed.h"
 #if DROPOUT
 #include "random.c"
 #endif
 
-#define PANEL (2 * LANES)
-#define ROWS (REGISTERS / 4) /* of a block of the product; it divides PANEL */
-#define RUN_KEYS 128         /* are summed apart, which bounds the rounding error of a long sequence */
+#define BLOCK_VECTORS 3
+#define BLOCK (BLOCK_VECTORS * LANES)
+#define TILE_ROWS (REGISTERS >= 32 && LANES > 4 ? 8 : 4) /* it divides LANES */
+#define RUN_KEYS 128 /* are summed apart, which bounds the rounding error of a long sequence */
 
 typedef struct {
     const float *q, *k, *v, *dy, *mask;
@@ -28,16 +30,23 @@ typedef struct {
 /* One head of a tensor: `length` rows of `size` floats, `stride` apart. */
 typedef struct { i64 offset, stride, size; } head_view;
 
-/* A thread's scratch. Rows are `key_width` or `value_width` long; columns are (width, PANEL). */
+/* A thread's scratch. Rows are `key_width` or `value_width` long; columns are (width, BLOCK). */
 typedef struct {
     i64 key_width, value_width;
-    float *k, *v, *dk, *dv;                       /* a row for each key */
-    float *q, *dy, *q_columns, *dy_columns, *out; /* of the block's queries */
-    float *p, *ds;                                /* (keys, PANEL) */
-    u8 *kept;                                     /* (PANEL, keys) */
+    float *k, *v, *dk, *dv;        /* a row for each key */
+    float *q, *dy, *columns, *out; /* of the block's queries */
+    float *p, *ds, *factors;       /* (keys, BLOCK): P, the mask and later dS, and dropout's factors */
+    u8 *kept;                      /* (BLOCK, keys) */
 } workspace;
 
-INLINE i64 padded(i64 count) { return ceil_div(count, PANEL) * PANEL; }
+/* The queries from `first` on, which fill `vectors`, and the `keys` that they may see. */
+typedef struct { i64 head, first, count, vectors, keys; } block;
+
+#define EACH_VECTOR(b) UNROLL for (int h = 0; h < BLOCK_VECTORS; h++) if (h < (b).vectors)
+#define EACH_KEY(b) for (i64 key = 0; key < (b).keys; key++) EACH_VECTOR(b)
+#define AT(pairs) ((vf *)(pairs))[key * BLOCK_VECTORS + h]
+
+INLINE i64 padded(i64 count) { return ceil_div(count, LANES) * LANES; }
 
 static workspace workspace_of(const attention_args *a, i64 part) {
     workspace w = {padded(a->key_size), padded(a->value_size)};
@@ -46,9 +55,9 @@ static workspace workspace_of(const attention_args *a, i64 part) {
 #define TAKE(floats) ((next += (floats)) - (floats))
     w.k = TAKE(keys * w.key_width), w.v = TAKE(keys * w.value_width);
     w.dk = TAKE(keys * w.key_width), w.dv = TAKE(keys * w.value_width);
-    w.q = TAKE(PANEL * widest), w.q_columns = TAKE(PANEL * widest), w.out = TAKE(PANEL * widest);
-    w.dy = TAKE(PANEL * widest), w.dy_columns = TAKE(PANEL * widest);
-    w.p = TAKE(keys * PANEL), w.ds = TAKE(keys * PANEL), w.kept = (u8 *)next;
+    w.q = TAKE(BLOCK * widest), w.dy = TAKE(BLOCK * widest);
+    w.columns = TAKE(BLOCK * widest), w.out = TAKE(BLOCK * widest);
+    w.p = TAKE(keys * BLOCK), w.ds = TAKE(keys * BLOCK), w.factors = TAKE(keys * BLOCK), w.kept = (u8 *)next;
     return w;
 }
 
@@ -58,151 +67,173 @@ INLINE head_view view_of(const attention_args *a, i64 head, i64 length, i64 size
     return (head_view){head / a->heads * length * stride + head % a->heads * size, stride, size};
 }
 
+#define ROWS_AHEAD 8 /* a head's rows lie too far apart for the hardware's prefetcher */
+
 /* Copy `count` rows from `first` on, and pad them. Returns whether they are all finite. */
 NOINLINE int pack(float *to, const float *tensor, head_view view, i64 first, i64 count) {
     const i64 width = padded(view.size);
-    vf zero_if_finite = {0};
+    vi not_finite = {0};
     for (i64 row = 0; row < count; row++) {
         const float *from = tensor + view.offset + (first + row) * view.stride;
-        i64 i = 0;
-        for (; i + LANES <= view.size; i += LANES) {
-            const vf x = load(from + i);
+        for (i64 i = 0; i < width; i += LANES) {
+            __builtin_prefetch(from + ROWS_AHEAD * view.stride + i, 0, 2);
+            vf x = load(from + i);
+            if (i + LANES > view.size) x = keep(first_lanes(view.size - i), x);
             store(to + row * width + i, x);
-            zero_if_finite = (vf)((vi)zero_if_finite | (vi)(x - x));
-        }
-        for (; i < width; i += LANES) {
-            const vf x = i < view.size ? load_first(from + i, view.size - i) : splat(0);
-            store(to + row * width + i, x);
-            zero_if_finite += x - x;
+            not_finite |= (vi)(x - x);
         }
     }
     __builtin_memset(to + count * width, 0, (padded(count) - count) * width * sizeof(float));
-    return sum_lanes(zero_if_finite) == 0;
+    return sum_lanes((vf)not_finite) == 0;
 }
 
-NOINLINE void unpack(float *tensor, head_view view, i64 first, i64 count, const float *from) {
-    for (i64 row = 0; row < count; row++, from += padded(view.size))
-        for (i64 i = 0; i < view.size; i += LANES)
-            store_first(tensor + view.offset + (first + row) * view.stride + i, load(from + i), view.size - i);
-}
-
-/* (PANEL, width) to (width, PANEL) */
-NOINLINE void to_columns(float *columns, const float *rows, i64 width) {
-    for (i64 row = 0; row < PANEL; row += LANES)
-        for (i64 column = 0; column < width; column += LANES) {
-            vf tile[LANES];
-            UNROLL for (int i = 0; i < LANES; i++) tile[i] = load(rows + (row + i) * width + column);
-            transpose(tile);
-            UNROLL for (int i = 0; i < LANES; i++) store(columns + (column + i) * PANEL + row, tile[i]);
+/* The inverse, with each row times one of `scales`, if there are any. */
+NOINLINE void unpack(float *tensor, head_view view, i64 first, i64 count, const float *from, const float *scales) {
+    for (i64 row = 0; row < count; row++, from += padded(view.size)) {
+        float *to = tensor + view.offset + (first + row) * view.stride;
+        const float scale = scales ? scales[row] : 1;
+        for (i64 i = 0; i < view.size; i += LANES) {
+            __builtin_prefetch(to + ROWS_AHEAD * view.stride + i, 1, 2);
+            store_first(to + i, load(from + i) * scale, view.size - i);
         }
+    }
 }
 
-/* c (rows, width) = a b, or += with `add`. b is (depth, width), and a[i][j] is at i * down + j * along. */
-INLINE void multiply(float *c, const float *a, i64 down, i64 along, const float *b, i64 rows,
-                     i64 depth, i64 width, int add) {
-    for (i64 column = 0; column < width; column += PANEL)
-        for (i64 row = 0; row < rows; row += ROWS) {
-            float *corner = c + row * width + column;
-            reg sums[ROWS][2] = {0};
-            for (i64 j = 0; j < depth; j++) {
-                const reg low = load(b + j * width + column), high = load(b + j * width + column + LANES);
-                UNROLL for (int i = 0; i < ROWS; i++) {
-                    const float x = a[(row + i) * down + j * along];
-                    sums[i][0] += x * low, sums[i][1] += x * high;
-                }
+/* ---- GEMMs: c = a b, or += with `add`. b and c have rows of `stride`; a[i][j] is at i * down + j * along. */
+
+INLINE void multiply_panel(const int vectors, float *c, const float *a, i64 down, i64 along, const float *b,
+                           i64 stride, i64 rows, i64 depth, int add) {
+    for (i64 row = 0; row < rows; row += TILE_ROWS, a += TILE_ROWS * down, c += TILE_ROWS * stride) {
+        reg sums[TILE_ROWS][3] = {0}, line[3];
+#pragma GCC unroll 2
+        for (i64 j = 0; j < depth; j++) {
+            UNROLL for (int v = 0; v < vectors; v++) line[v] = load(b + j * stride + v * LANES);
+            UNROLL for (int i = 0; i < TILE_ROWS; i++) {
+                const reg x = splat(a[i * down + j * along]);
+                UNROLL for (int v = 0; v < vectors; v++) sums[i][v] += x * line[v];
             }
-            UNROLL for (int i = 0; i < ROWS; i++)
-                UNROLL for (int h = 0; h < 2; h++) {
-                    float *to = corner + i * width + h * LANES;
-                    store(to, add ? sums[i][h] + load(to) : sums[i][h]);
-                }
         }
+        UNROLL for (int i = 0; i < TILE_ROWS; i++)
+            UNROLL for (int v = 0; v < vectors; v++) {
+                float *to = c + i * stride + v * LANES;
+                if (add) sums[i][v] += load(to);
+                store(to, sums[i][v]);
+            }
+    }
 }
 
-/* (keys, PANEL) from the keys' rows and the queries' columns */
-NOINLINE void pair_up(float *pairs, const float *rows, const float *columns, i64 keys, i64 size) {
-    multiply(pairs, rows, padded(size), 1, columns, keys, size, PANEL, 0);
+INLINE void multiply(float *c, const float *a, i64 down, i64 along, const float *b, i64 stride, i64 rows,
+                     i64 depth, i64 vectors, int add) {
+    for (i64 width; vectors; vectors -= width, b += width * LANES, c += width * LANES) {
+        width = vectors == 4 ? 2 : lesser(vectors, 3);
+        if (width == 3) multiply_panel(3, c, a, down, along, b, stride, rows, depth, add);
+        else if (width == 2) multiply_panel(2, c, a, down, along, b, stride, rows, depth, add);
+        else multiply_panel(1, c, a, down, along, b, stride, rows, depth, add);
+    }
 }
 
-/* For each query, the keys' rows weighted by (keys, PANEL) */
-NOINLINE void mix_for_queries(float *out, const float *weights, const float *rows, i64 queries, i64 keys, i64 width) {
+/* The dot product of each key's row with each query's, as (keys, BLOCK). */
+NOINLINE void pair_up(const workspace *w, block b, float *pairs, const float *of_keys, const float *of_queries, i64 size) {
+    const i64 width = padded(size);
+    for (i64 h = 0; h < b.vectors; h++)
+        load_transposed(of_queries + h * LANES * width, width, LANES, width, (vf *)w->columns + h, BLOCK_VECTORS);
+    multiply(pairs, of_keys, width, 1, w->columns, BLOCK, b.keys, size, b.vectors, 0);
+}
+
+/* For each query, the keys' rows weighted by (keys, BLOCK). */
+NOINLINE void mix_for_queries(block b, float *out, const float *weights, const float *rows, i64 width) {
     i64 key = 0;
-    do multiply(out, weights + key * PANEL, 1, PANEL, rows + key * width, queries, lesser(RUN_KEYS, keys - key), width, key > 0);
-    while ((key += RUN_KEYS) < keys);
+    do multiply(out, weights + key * BLOCK, 1, BLOCK, rows + key * width, width, b.count, lesser(RUN_KEYS, b.keys - key), width / LANES, key > 0);
+    while ((key += RUN_KEYS) < b.keys);
 }
 
-/* Add to each key the queries' rows weighted by (keys, PANEL) */
-NOINLINE void mix_for_keys(float *sums, const float *weights, const float *rows, i64 queries, i64 keys, i64 width) {
-    multiply(sums, weights, PANEL, 1, rows, keys, queries, width, 1);
+/* Add to each key the queries' rows weighted by (keys, BLOCK). */
+NOINLINE void mix_for_keys(block b, float *sums, const float *weights, const float *rows, i64 width) {
+    for (i64 key = 0; key < b.keys; key += RUN_KEYS) /* so that a long sequence's sums pass through L1 once */
+        multiply(sums + key * width, weights + key * BLOCK, BLOCK, 1, rows, width, lesser(RUN_KEYS, b.keys - key), b.count, width / LANES, 1);
 }
 
-/* The keys that a block works on. Hidden ones are skipped, unless 0 * NaN would come of them. */
-INLINE i64 keys_in_reach(const attention_args *a, i64 end, int is_finite) {
-    return a->is_causal && is_finite ? lesser(a->keys, end) : a->keys;
-}
+/* ---- One block of queries */
 
-/* Leave P in w->p, for the `count` packed queries from `first` on. */
-NOINLINE void weigh(const attention_args *a, const workspace *w, i64 head, i64 first, i64 count, i64 keys) {
-    float *p = w->p;
-    to_columns(w->q_columns, w->q, w->key_width);
-    pair_up(p, w->k, w->q_columns, keys, a->key_size);
-
+/* Leave the mask in w->ds. Returns how many keys there are up to the last that it does not hide. */
+NOINLINE i64 read_mask(const attention_args *a, const workspace *w, block b) {
     const i64 *strides = a->mask_strides;
-    const float scale = a->scale;
-    float top[PANEL], total[PANEL];
-    for (int i = 0; i < PANEL; i++) top[i] = -INFINITY, total[i] = 0;
-    for (i64 key = 0; key < keys; key++) {
-        float *scores = p + key * PANEL;
-#pragma omp simd
-        for (int i = 0; i < PANEL; i++) scores[i] *= scale;
-        if (a->mask) {
-            const float *mask = a->mask + head / a->heads * strides[0] + head % a->heads * strides[1] +
-                                first * strides[2] + key * strides[3];
-            if (strides[2]) for (int i = 0; i < count; i++) scores[i] += mask[i * strides[2]];
-            else for (int i = 0; i < PANEL; i += LANES) store(scores + i, load(scores + i) + *mask);
-        }
-        const int earlier_queries = a->is_causal ? lesser(greater(key - first, 0), PANEL) : 0;
-#pragma omp simd
-        for (int i = 0; i < PANEL; i++) {
-            scores[i] = i < earlier_queries ? -INFINITY : scores[i];
-            top[i] = scores[i] > top[i] ? scores[i] : top[i];
-        }
+    const float *mask = a->mask + b.head / a->heads * strides[0] + b.head % a->heads * strides[1] + b.first * strides[2];
+    for (i64 h = 0; h < b.vectors; h++, mask += LANES * strides[2])
+        if (strides[2] && strides[3])
+            load_transposed(mask, strides[2], b.count - h * LANES, b.keys, (vf *)w->ds + h, BLOCK_VECTORS);
+        else
+            for (i64 key = 0; key < b.keys; key++) AT(w->ds) = strides[2] ? load(mask) : splat(mask[key * strides[3]]);
+    for (i64 key = b.keys - 1; key >= 0; key--) {
+        vi is_seen = {0};
+        EACH_VECTOR(b) is_seen |= first_lanes(b.count - h * LANES) & (AT(w->ds) != -INFINITY);
+        if (sum_lanes(keep(is_seen, splat(1)))) return key + 1;
     }
-    for (int i = 0; i < PANEL; i++) top[i] = top[i] == -INFINITY ? 0 : top[i];
-    for (i64 start = 0; start < keys; start += RUN_KEYS) {
-        float run[PANEL] = {0};
-        for (i64 key = start; key < lesser(keys, start + RUN_KEYS); key++)
-#pragma omp simd
-            for (int i = 0; i < PANEL; i++) run[i] += p[key * PANEL + i] = nn_exp(p[key * PANEL + i] - top[i]);
-        for (int i = 0; i < PANEL; i++) total[i] += run[i];
+    return 0;
+}
+
+/* Leave exp(scores - largest) in w->p, and in `scales` what makes each query's add up to 1. */
+NOINLINE void weigh(const attention_args *a, const workspace *w, block b, vf *scales) {
+    float *p = w->p;
+    const float *mask = a->mask ? w->ds : 0, scale = a->scale;
+    const i64 seen_by_all = a->is_causal ? b.first + 1 : b.keys;
+    reg top[BLOCK_VECTORS], total[BLOCK_VECTORS] = {0};
+    pair_up(w, b, p, w->k, w->q, a->key_size);
+    UNROLL for (int h = 0; h < BLOCK_VECTORS; h++) top[h] = splat(-INFINITY);
+    EACH_KEY(b) {
+        vf score = AT(p) * scale;
+        if (mask) score += AT(mask);
+        if (key >= seen_by_all) score = choose(first_lanes(key - b.first - h * LANES), splat(-INFINITY), score);
+        top[h] = choose(score > (vf)top[h], score, top[h]);
+        AT(p) = score;
     }
-    for (int i = 0; i < PANEL; i++) total[i] = total[i] == 0 ? 0 : 1 / total[i];
-    for (i64 key = 0; key < keys; key++)
+    EACH_VECTOR(b) top[h] = keep((vf)top[h] != -INFINITY, top[h]);
+    for (block run = b; b.keys > 0; b.keys -= RUN_KEYS, p += RUN_KEYS * BLOCK) {
+        reg sum[BLOCK_VECTORS] = {0};
+        run.keys = lesser(b.keys, RUN_KEYS);
+        EACH_KEY(run) {
+            vf x = AT(p) - top[h];
 #pragma omp simd
-        for (int i = 0; i < PANEL; i++) p[key * PANEL + i] *= total[i];
+            for (int i = 0; i < LANES; i++) x[i] = exp_of_negative(x[i]);
+            sum[h] += AT(p) = x;
+        }
+        EACH_VECTOR(b) total[h] += sum[h];
+    }
+    EACH_VECTOR(b) scales[h] = keep((vf)total[h] != 0, 1 / total[h]);
+}
 
 #if DROPOUT
-    const i64 element = ((*a->first_row * a->heads + head) * a->queries + first) * a->keys;
+NOINLINE void draw_factors(const attention_args *a, const workspace *w, block b) {
+    const i64 element = ((*a->first_row * a->heads + b.head) * a->queries + b.first) * a->keys;
     random_mask(&(mask_args){.state = a->state, .first_row = &element, .row_size = 1, .mask = w->kept,
-                             .size = count * a->keys, .threshold = a->threshold});
+                             .size = b.count * a->keys, .threshold = a->threshold});
+    const vf boost = splat(a->boost);
+    for (i64 h = 0; h < b.vectors; h++)
+        for (i64 first = 0; first < b.keys; first += LANES) {
+            vf square[LANES];
+            UNROLL for (int i = 0; i < LANES; i++) square[i] = keep(load_bytes(w->kept + (h * LANES + i) * a->keys + first) != 0, boost);
+            transpose(square);
+            UNROLL for (i64 i = 0, key = first; i < LANES; i++, key++) AT(w->factors) = square[i];
+        }
+}
 #endif
-}
 
-INLINE void drop_out(const attention_args *a, const workspace *w, float *pairs, i64 count, i64 keys) {
-    const float boost = a->boost;
-    if (DROPOUT)
-        for (i64 key = 0; key < keys; key++)
-            for (i64 i = 0; i < count; i++) pairs[key * PANEL + i] *= w->kept[i * a->keys + key] * boost;
-}
-
-/* Turn dP into dS. A query's dS must add up to zero, or its dq takes on what all keys have in common.
- * So what rounding has left of the mean is taken off too. */
-INLINE void through_softmax(float *ds, const float *p, i64 keys, float scale) {
-#define EACH_VECTOR for (i64 at = 0; at < keys * PANEL; at += PANEL) UNROLL for (i64 h = 0, i = at; h < 2; h++, i += LANES)
-    reg mean[2] = {0}, rest[2] = {0};
-    EACH_VECTOR mean[h] += load(p + i) * load(ds + i);
-    EACH_VECTOR rest[h] += load(p + i) * (load(ds + i) - mean[h]);
-    EACH_VECTOR store(ds + i, load(p + i) * (load(ds + i) - mean[h] - rest[h]) * scale);
+/* Turn dP into dS, and w->p into what met the values. A query's dS must add up to zero, or its dq takes
+ * on what all keys have in common. So what rounding has left of the mean is taken off too. */
+NOINLINE void through_softmax(const workspace *w, block b, const vf *scales, float scale) {
+    float *p = w->p, *ds = w->ds;
+    const float *factors = w->factors;
+    reg mean[BLOCK_VECTORS] = {0}, rest[BLOCK_VECTORS] = {0};
+    EACH_KEY(b) {
+        if (DROPOUT) AT(ds) *= AT(factors);
+        const vf weight = AT(p) *= scales[h];
+        mean[h] += weight * AT(ds);
+    }
+    EACH_KEY(b) rest[h] += AT(p) * (AT(ds) - mean[h]);
+    EACH_KEY(b) {
+        AT(ds) = AT(p) * (AT(ds) - mean[h] - rest[h]) * scale;
+        if (DROPOUT) AT(p) *= AT(factors);
+    }
 }
 
 static void one_head(const attention_args *a, const workspace *w, i64 head) {
@@ -211,29 +242,37 @@ static void one_head(const attention_args *a, const workspace *w, i64 head) {
     const int keys_are_finite = pack(w->k, a->k, k, 0, a->keys) & pack(w->v, a->v, v, 0, a->keys);
     if (a->dy) __builtin_memset(w->dk, 0, padded(a->keys) * (w->key_width + w->value_width) * sizeof(float));
 
-    for (i64 first = 0; first < a->queries; first += PANEL) {
-        const i64 count = lesser(PANEL, a->queries - first);
-        int is_finite = keys_are_finite & pack(w->q, a->q, q, first, count);
-        if (a->dy) is_finite &= pack(w->dy, a->dy, y, first, count);
-        const i64 keys = keys_in_reach(a, first + PANEL, is_finite);
-        weigh(a, w, head, first, count, keys);
+    const i64 vectors = ceil_div(a->queries, LANES), blocks = ceil_div(vectors, BLOCK_VECTORS);
+    for (i64 i = 0, first = 0; i < blocks; i++) {
+        block b = {head, first, .vectors = (vectors + i) / blocks, .keys = a->keys};
+        b.count = lesser(b.vectors * LANES, a->queries - first), first += b.count;
+        int is_finite = keys_are_finite & pack(w->q, a->q, q, b.first, b.count);
+        if (a->dy) is_finite &= pack(w->dy, a->dy, y, b.first, b.count);
+
+        /* Keys that are hidden from the whole block are skipped, in whole vectors, unless 0 * NaN would come of them. */
+        if (a->is_causal && is_finite) b.keys = lesser(b.keys, padded(first));
+        const i64 visible = a->mask ? read_mask(a, w, b) : b.keys;
+        if (is_finite) b.keys = lesser(b.keys, padded(visible));
+
+        vf scales[BLOCK_VECTORS];
+        weigh(a, w, b, scales);
+#if DROPOUT
+        draw_factors(a, w, b);
+        if (!a->dy) EACH_KEY(b) AT(w->p) *= AT(w->factors);
+#endif
         if (!a->dy) {
-            drop_out(a, w, w->p, count, keys);
-            mix_for_queries(w->out, w->p, w->v, count, keys, w->value_width);
-            unpack(a->y, y, first, count, w->out);
+            mix_for_queries(b, w->out, w->p, w->v, w->value_width);
+            unpack(a->y, y, b.first, b.count, w->out, (const float *)scales);
             continue;
         }
-        to_columns(w->dy_columns, w->dy, w->value_width);
-        pair_up(w->ds, w->v, w->dy_columns, keys, a->value_size);
-        drop_out(a, w, w->ds, count, keys);
-        through_softmax(w->ds, w->p, keys, a->scale);
-        drop_out(a, w, w->p, count, keys);
-        mix_for_keys(w->dv, w->p, w->dy, count, keys, w->value_width);
-        mix_for_keys(w->dk, w->ds, w->q, count, keys, w->key_width);
-        mix_for_queries(w->out, w->ds, w->k, count, keys, w->key_width);
-        unpack(a->dq, q, first, count, w->out);
+        pair_up(w, b, w->ds, w->v, w->dy, a->value_size);
+        through_softmax(w, b, scales, a->scale);
+        mix_for_keys(b, w->dv, w->p, w->dy, w->value_width);
+        mix_for_keys(b, w->dk, w->ds, w->q, w->key_width);
+        mix_for_queries(b, w->out, w->ds, w->k, w->key_width);
+        unpack(a->dq, q, b.first, b.count, w->out, 0);
     }
-    if (a->dy) unpack(a->dk, k, 0, a->keys, w->dk), unpack(a->dv, v, 0, a->keys, w->dv);
+    if (a->dy) unpack(a->dk, k, 0, a->keys, w->dk, 0), unpack(a->dv, v, 0, a->keys, w->dv, 0);
 }
 
 /* Computes y, or if there is a dy the gradients. */

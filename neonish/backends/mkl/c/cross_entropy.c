@@ -1,5 +1,5 @@
 /* The cross-entropy of logits with labels of the type INDEX, and its gradient.
- * One task is one row, or LANES short ones. */
+ * One task is one row, or LANES short ones. The gradient may overwrite the logits. */
 #include "exp_sum.h"
 #include "transposed.h"
 
@@ -30,7 +30,7 @@ static void short_cross_entropies(const entropy_args *a) {
             vf shifted = x[k] - top;
             picked = choose(label == k, shifted, picked);
 #pragma omp simd
-            for (int i = 0; i < LANES; i++) shifted[i] = nn_exp(shifted[i]);
+            for (int i = 0; i < LANES; i++) shifted[i] = exp_of_negative(shifted[i]);
             total += x[k] = shifted;
         }
         if (a->dy) {
@@ -67,13 +67,10 @@ void cross_entropy_grad(const entropy_args *a) {
             __builtin_memset(dx, 0, a->length * sizeof(float));
             continue;
         }
-        const float scale = 1 / row_exp_sum(x, a->length, &top);
-        const int label = a->labels[i];
-        for (int first = 0; first < a->length; first += LANES) {
-            vf part = load(x + first);
+        const float scale = 1 / exp_sum(x, a->length, 1, &top, dx);
+        const float at_label = (dx[a->labels[i]] * scale - 1) * dy;
 #pragma omp simd
-            for (int k = 0; k < LANES; k++) part[k] = (nn_exp(part[k] - top) * scale - (first + k == label)) * dy;
-            store_first(dx + first, part, a->length - first);
-        }
+        for (i64 k = 0; k < a->length; k++) dx[k] = dx[k] * scale * dy;
+        dx[a->labels[i]] = at_label;
     }
 }

@@ -23,19 +23,23 @@ INLINE float nn_power(float x, float y) { return __builtin_powf(x, y); }
 INLINE float nn_erf(float x) { return __builtin_erff(x); }
 INLINE float nn_fmod(float x, float y) { return __builtin_fmodf(x, y); }
 
-/* Split x = n ln 2 + r with |r| <= ln 2 / 2, and return exp(r) - 1 by its Taylor series. */
+/* Split x = n ln 2 + r with |r| <= ln 2 / 2, and return exp(r) - 1 by a minimax polynomial.
+ *
+ * A loop over these functions is bound by their latency, so polynomials follow Estrin's scheme. */
 INLINE float reduced_expm1(float x, int *n) {
     const float rounder = 12582912.0f; /* 1.5 * 2^23: adding it leaves a whole number */
     const float shifted = x * 1.44269504f + rounder, whole = shifted - rounder;
     *n = (int)(to_bits(shifted) - to_bits(rounder));
-    const float r = (x - whole * 0.693359375f) + whole * 2.12194440e-4f;
-    float p = 1.0f / 5040;
-    p = p * r + 1.0f / 720;
-    p = p * r + 1.0f / 120;
-    p = p * r + 1.0f / 24;
-    p = p * r + 1.0f / 6;
-    p = p * r + 0.5f;
-    return p * r * r + r;
+    const float r = (x - whole * 0.693359375f) + whole * 2.12194440e-4f, r2 = r * r;
+    const float low = 1.666654349e-01f * r + 4.999999815e-01f, high = 8.366538522e-03f * r + 4.166720046e-02f;
+    return ((1.388251589e-03f * r2 + high) * r2 + low) * r2 + r;
+}
+
+/* exp(x) for x <= 0, as in a softmax. It needs no clamp, and is 0 where it would be denormal. */
+INLINE float exp_of_negative(float x) {
+    int n;
+    const float p = reduced_expm1(x, &n), power = two_to_the(n);
+    return from_bits(to_bits(p * power + power) & -!(x < -87.33f));
 }
 
 INLINE float nn_exp(float x) {
@@ -73,35 +77,28 @@ INLINE float nn_tanh(float x) {
 }
 
 INLINE float nn_sigmoid(float x) {
-    const float small = nn_exp(-__builtin_fabsf(x));
+    const float small = exp_of_negative(-__builtin_fabsf(x));
     return (x < 0 ? small : 1.0f) / (1 + small);
 }
 
-INLINE float nn_softplus(float x) { return (x < 0 ? 0.0f : x) + nn_log1p(nn_exp(-__builtin_fabsf(x))); }
+INLINE float nn_softplus(float x) { return (x < 0 ? 0.0f : x) + nn_log1p(exp_of_negative(-__builtin_fabsf(x))); }
 
 /* P(Z <= x) for a standard normal Z, given bell = exp(-x^2 / 2). The polynomial is a least-squares
  * fit of exp(z^2) erfc(z) / t, with t = 1 / (1 + z / 2), for z from 0 to 11. */
 INLINE float normal_cdf(float x, float bell) {
     const float t = 1 / (1 + 0.35355339f * __builtin_fabsf(x)), u = t - 0.5f;
-    float p = 3.760095306e-02f;
-    p = p * u - 1.382366031e-02f;
-    p = p * u - 7.597942494e-02f;
-    p = p * u + 5.369212688e-02f;
-    p = p * u + 9.796486957e-02f;
-    p = p * u - 1.036505148e-01f;
-    p = p * u - 1.720417554e-01f;
-    p = p * u + 1.457682937e-01f;
-    p = p * u + 5.589434443e-01f;
-    p = p * u + 6.871606866e-01f;
-    p = p * u + 5.107913547e-01f;
-    const float tail = 0.5f * t * p * bell;
+    const float u2 = u * u, u4 = u2 * u2;
+    const float low = (1.457682937e-01f * u + 5.589434443e-01f) * u2 + (6.871606866e-01f * u + 5.107913547e-01f);
+    const float middle = (5.369212688e-02f * u + 9.796486957e-02f) * u2 + (-1.036505148e-01f * u - 1.720417554e-01f);
+    const float high = 3.760095306e-02f * u2 + (-1.382366031e-02f * u - 7.597942494e-02f);
+    const float tail = 0.5f * t * bell * ((high * u4 + middle) * u4 + low);
     return x < 0 ? tail : 1 - tail;
 }
 
-INLINE float nn_gelu_none(float x) { return x * normal_cdf(x, nn_exp(-0.5f * x * x)); }
+INLINE float nn_gelu_none(float x) { return x * normal_cdf(x, exp_of_negative(-0.5f * x * x)); }
 
 INLINE float nn_gelu_none_slope(float x) {
-    const float bell = nn_exp(-0.5f * x * x);
+    const float bell = exp_of_negative(-0.5f * x * x);
     return normal_cdf(x, bell) + x * bell * 0.39894228f;
 }
 

@@ -17,12 +17,12 @@ void softmax(const softmax_args *a) {
         const i64 first = i / stride * length * stride + i % stride;
         const float *x = a->x + first;
         float *y = a->y + first, top;
-        const float total = exp_sum(x, length, stride, &top), shift = nn_log(total), scale = 1 / total;
+        const float total = exp_sum(x, length, stride, &top, 0), shift = nn_log(total), scale = 1 / total;
         if (a->logarithm)
 #pragma omp simd
             for (i64 k = 0; k < length; k++) y[k * stride] = x[k * stride] - top - shift;
         else
 #pragma omp simd
-            for (i64 k = 0; k < length; k++) y[k * stride] = nn_exp(x[k * stride] - top) * scale;
+            for (i64 k = 0; k < length; k++) y[k * stride] = exp_of_negative(x[k * stride] - top) * scale;
     }
 }

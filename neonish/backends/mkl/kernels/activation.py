@@ -57,4 +57,5 @@ def cross_entropy(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
         inputs = dict(zip(("x", "labels", "dy"), o.inputs, strict=False))
         return [backend.call(source, node.op, y=o.outputs[0], **inputs, **sizes)]
 
-    return Kernel(node.op, bind, sources=[source])
+    in_place = frozenset([(0, 0)] if node.op == "cross_entropy_grad" else [])
+    return Kernel(node.op, bind, in_place=in_place, sources=[source])

@@ -20,11 +20,12 @@ from neonish.ops.attention import (
 )
 
 
-def _workspace_floats(sizes: Sizes, panel: int) -> int:
+def _workspace_floats(sizes: Sizes, lanes: int) -> int:
     """Of `workspace` in attention.c."""
-    keys, key_width, value_width = (round_up(size, panel) for size in sizes[3:])
-    per_key = 2 * (key_width + value_width) + 2 * panel + panel // 4
-    return keys * per_key + 5 * panel * max(key_width, value_width)
+    keys, key_width, value_width = (round_up(size, lanes) for size in sizes[3:])
+    block = 3 * lanes
+    per_key = 2 * (key_width + value_width) + 3 * block + block // 4
+    return keys * per_key + 4 * block * max(key_width, value_width) + lanes
 
 
 @KERNELS.register(ATTENTION, ATTENTION_GRAD)
@@ -34,7 +35,7 @@ def attention(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
     source = backend.source("attention.c", DROPOUT="state" in names)
     entry = "attention_grad" if node.op == ATTENTION_GRAD else "attention"
     parts = min(backend.threads, sizes.batch * sizes.heads)
-    part_floats = round_up(_workspace_floats(sizes, panel=2 * backend.lanes), 16)
+    part_floats = round_up(_workspace_floats(sizes, backend.lanes), 16)
     settings = kernel_settings(node) | {"parts": parts, "part_floats": part_floats}
 
     def bind(o: Operands) -> list[Call]:
