@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import json
 import math
 import os
-import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -16,19 +17,24 @@ import numpy as np
 from neonish.extras import require_extra
 from neonish.files.atomic import replacing
 
-_TYPES = {
-    "BOOL": "?",
-    "BF16": "bfloat16",
-    **{f"{letter}{8 * n}": f"<{letter.lower()}{n}" for letter in "IU" for n in (1, 2, 4, 8)},
-    **{f"F{8 * n}": f"<f{n}" for n in (2, 4, 8)},
-}
 _BLOCK_BYTES = 1 << 22
+
+
+@cache
+def _types() -> dict[str, np.dtype]:
+    """By their names in a file."""
+    import ml_dtypes  # which takes a while
+
+    return {
+        "BOOL": np.dtype(bool),
+        "BF16": np.dtype(ml_dtypes.bfloat16),
+        **{f"{c}{8 * n}": np.dtype(f"<{c.lower()}{n}") for c in "IU" for n in (1, 2, 4, 8)},
+        **{f"F{8 * n}": np.dtype(f"<f{n}") for n in (2, 4, 8)},
+    }
 
 
 @contextmanager
 def _opened(path: Path) -> Iterator[Any]:
-    import ml_dtypes  # noqa: F401  (which teaches NumPy the name "bfloat16")
-
     library = require_extra("safetensors", "pretrained", "reading safetensors")
     try:
         with library.safe_open(path, "numpy") as file:
@@ -83,9 +89,9 @@ def open_safetensors(path: str | os.PathLike[str]) -> dict[str, LazyArray]:
     with _opened(path) as file:
         for name in sorted(file.keys()):
             entry = file.get_slice(name)
-            if (kind := entry.get_dtype()) not in _TYPES:
+            if (kind := entry.get_dtype()) not in _types():
                 raise ValueError(f"{path}: {name} is of the type {kind}, which NumPy lacks")
-            arrays[name] = LazyArray(path, name, tuple(entry.get_shape()), np.dtype(_TYPES[kind]))
+            arrays[name] = LazyArray(path, name, tuple(entry.get_shape()), _types()[kind])
     return arrays
 
 
@@ -98,16 +104,24 @@ def read_safetensors(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
 
 
 def write_safetensors(
-    path: str | os.PathLike[str],
-    arrays: Mapping[str, np.ndarray],
-    metadata: dict[str, str] | None = None,
+    path: str | os.PathLike[str], arrays: Mapping[str, Any], metadata: dict[str, str] | None = None
 ) -> None:
-    library = require_extra("safetensors.numpy", "pretrained", "writing safetensors")
-    contiguous = {name: np.asarray(array, order="C") for name, array in arrays.items()}
-    with replacing(path) as temporary:
-        mode = temporary.stat().st_mode
-        try:
-            library.save_file(contiguous, temporary, metadata)
-        except sys.modules["safetensors"].SafetensorError as error:
-            raise OSError(f"cannot write {path}: {error}") from None
-        temporary.chmod(mode)  # safetensors 0.8 puts a private file in its place
+    """Write atomically. An array may be anything with `shape`, `dtype` and `__array__`.
+
+    They are asked for their values one at a time. The library's own writer needs all at once,
+    which is a second copy of weights that are transposed, widened or on a card.
+    """
+    codes = {dtype: code for code, dtype in _types().items()}
+    names = sorted(arrays, key=lambda name: -arrays[name].dtype.itemsize)  # keeps each aligned
+    header: dict[str, Any] = {"__metadata__": metadata} if metadata else {}
+    end = 0
+    for name in names:
+        shape, dtype = arrays[name].shape, arrays[name].dtype
+        offsets = [end, end := end + math.prod(shape) * dtype.itemsize]
+        header[name] = {"dtype": codes[dtype], "shape": shape, "data_offsets": offsets}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with replacing(path) as temporary, temporary.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for name in names:
+            file.write(np.asarray(arrays[name], order="C").reshape(-1).view(np.uint8).data)

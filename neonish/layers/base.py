@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from types import MappingProxyType
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -26,10 +26,9 @@ from neonish.layers import neon_weights
 from neonish.layers.initial_values import as_shape, initial_blocks, write_blocks
 from neonish.layers.members import depth_first, members
 from neonish.layers.random_streams import separate_streams
+from neonish.layers.weights import adapted_weights, reads_adapters
 from neonish.ops.operands import as_tensor, backend_of
 from neonish.ops.sequences import with_lengths
-
-Forward = TypeVar("Forward", bound=Callable[..., Any])
 
 _taps: ContextVar[dict[str, Any] | None] = ContextVar("taps", default=None)
 _stream_turns: WeakKeyDictionary[Layer, Any] = WeakKeyDictionary()
@@ -91,12 +90,6 @@ def refuse_strays(root: Layer, used: Iterable[Tensor]) -> None:
         )
 
 
-def applies_adapters(forward: Forward) -> Forward:
-    """Marks a `forward` that reads its matrices through `neonish.layers.weights`."""
-    forward.applies_adapters = True  # type: ignore[attr-defined]
-    return forward
-
-
 class Layer(Configurable):
     """A function with parameters. Subclasses write `build` and `forward`, and never a gradient.
 
@@ -154,7 +147,11 @@ class Layer(Configurable):
                 self.build_for(sample_shape(x))
             if (used := _used.get()) is not None:
                 used.update(dict.fromkeys(self.tensors().values()))
-            y = self.forward(x, *args, **kwargs)
+            if self.lora_adapters and not reads_adapters(self):
+                with adapted_weights(self):
+                    y = self.forward(x, *args, **kwargs)
+            else:
+                y = self.forward(x, *args, **kwargs)
         if isinstance(x, Tensor) and isinstance(y, Tensor) and y.ndim == 3:
             inherit_lengths(y, x)
         if self.out_shape is None:

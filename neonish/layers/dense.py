@@ -14,6 +14,7 @@ from neonish.initializers import Kaiming
 from neonish.layers.base import Layer
 from neonish.layers.compound import CompoundLayer, bias_initializer
 from neonish.layers.norm import channel_count
+from neonish.layers.weights import applies_adapters, project
 
 
 class Linear(Layer):
@@ -42,8 +43,9 @@ class Linear(Layer):
         init = Kaiming(local=False) if self.init is None else self.init
         self.W = self.parameter((self.nout, inputs), init)
 
+    @applies_adapters
     def forward(self, x: Tensor) -> Tensor:
-        return ops.linear(x if x.ndim == 3 else ops.flatten(x), self.W)
+        return project(self, "W", x if x.ndim == 3 else ops.flatten(x))
 
 
 class Bias(Layer):

@@ -15,6 +15,7 @@ from neonish.distributed import tables
 from neonish.initializers import Uniform
 from neonish.layers.base import Layer
 from neonish.layers.initial_values import write_blocks
+from neonish.layers.weights import applies_adapters, look_up
 from neonish.ops.indexing import require_all
 
 
@@ -76,11 +77,14 @@ class LookupTable(Layer):
         config = super().config()
         return config | {"update": self.update} if "update" in config else config
 
+    @applies_adapters
     def forward(self, x: Tensor) -> Tensor:
         self._refuse_steps_first(x)
         ids = whole_ids(x) if is_float(x.dtype) else x
-        lookup = tables.lookup if self.sparse_grad or self.sparse_weight else ops.embedding
-        return lookup(ops.flatten(ids) if ids.ndim > 2 else ids, self.W, self.pad_idx)
+        ids = ops.flatten(ids) if ids.ndim > 2 else ids
+        if (self.sparse_grad or self.sparse_weight) and not self.lora_adapters:
+            return tables.lookup(ids, self.W, self.pad_idx)
+        return look_up(self, "W", ids, self.pad_idx)
 
     def _refuse_steps_first(self, x: Tensor) -> None:
         """neon calls a sample of ids (T, 1) and a batch (T, N), which here would be T samples."""

@@ -17,12 +17,12 @@ from neonish.core.dtypes import BOOL, INT32
 from neonish.core.layout import Shape
 from neonish.core.tensor import Tensor
 from neonish.initializers import Gaussian
-from neonish.layers.base import Layer, applies_adapters
+from neonish.layers.base import Layer
 from neonish.layers.initial_values import initial_blocks, matrix_type
 from neonish.layers.norm import channel_count
 from neonish.layers.random_streams import new_random_state
 from neonish.layers.sample_norm import RMSNorm
-from neonish.layers.weights import look_up, project
+from neonish.layers.weights import applies_adapters, look_up, project
 from neonish.ops.attention import additive_mask, attend
 from neonish.ops.operands import Operand, as_tensor
 from neonish.ops.random import drop
@@ -127,8 +127,9 @@ class PositionEmbedding(TransformerPart):
     @applies_adapters
     def forward(self, x: Tensor, positions: Tensor | None = None) -> Tensor:
         self.require_positions(x.shape[1], self.max_length)
-        positions = self.be.array(np.arange(x.shape[1]), INT32) if positions is None else positions
-        return self.dropped(x + look_up(self, "W", positions))
+        if positions is None:
+            return self.dropped(x + look_up(self, "W", self.be.array(np.arange(x.shape[1]), INT32)))
+        return self.dropped(x + look_up(self, "W", ops.maximum(positions, 0)))  # padding may be -1
 
 
 class KVCache(Protocol):

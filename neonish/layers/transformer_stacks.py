@@ -12,7 +12,7 @@ from neonish.core.annotations import inherit_lengths
 from neonish.core.dtypes import INT32, is_float
 from neonish.core.layout import Shape
 from neonish.core.tensor import Tensor
-from neonish.layers.base import Layer, applies_adapters
+from neonish.layers.base import Layer
 from neonish.layers.embedding import whole_ids
 from neonish.layers.transformer import (
     KVCache,
@@ -22,7 +22,7 @@ from neonish.layers.transformer import (
     TransformerPart,
     part_name,
 )
-from neonish.layers.weights import look_up, project
+from neonish.layers.weights import applies_adapters, look_up, project
 from neonish.ops.sequences import real_steps, without_padding
 
 

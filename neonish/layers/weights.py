@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from neonish import ops
 from neonish.core.context import context, scoped
@@ -12,6 +13,31 @@ from neonish.core.tensor import Tensor
 
 if TYPE_CHECKING:
     from neonish.layers.base import Layer
+
+Forward = TypeVar("Forward", bound=Callable[..., Any])
+
+
+def applies_adapters(forward: Forward) -> Forward:
+    """Marks a `forward` that applies its layer's adapters itself, as `project` does."""
+    forward.applies_adapters = True  # type: ignore[attr-defined]
+    return forward
+
+
+def reads_adapters(layer: Layer) -> bool:
+    return getattr(type(layer).forward, "applies_adapters", False)
+
+
+@contextmanager
+def adapted_weights(layer: Layer) -> Iterator[None]:
+    """For any other `forward`: in a block, the layer's matrices have their adapters added."""
+    adapters, own = layer.lora_adapters, vars(layer)
+    before = {name: own[name] for name in (*adapters, "lora_adapters")}
+    adapted = {name: adapter.added_to(_stored(layer, name)) for name, adapter in adapters.items()}
+    own.update(adapted, lora_adapters={})
+    try:
+        yield
+    finally:
+        own.update(before)
 
 
 def project(layer: Layer, name: str, x: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -34,7 +60,8 @@ def _stored_linear(layer: Layer, name: str, x: Tensor, bias: Tensor | None) -> T
 
 def _stored_rows(layer: Layer, name: str, ids: Tensor, pad_id: int | None) -> Tensor:
     table = _stored(layer, name)
-    return ops.embedding(ids, table, pad_id).astype(table.backend.dtype)
+    rows = ops.embedding(ids, table, pad_id)
+    return rows.astype(table.backend.dtype) if is_bfloat16(rows.dtype) else rows
 
 
 def _stored(layer: Layer, name: str) -> Tensor:
@@ -59,3 +86,5 @@ def widen(tensors: Iterable[Tensor]) -> None:
             with scoped(trace=None, recording=False):
                 backend = tensor.backend
                 tensor.take_storage(backend.array(backend.borrow(tensor.buffer, tensor.value)))
+            if tensor.grad_mode:
+                tensor.attach_grad(tensor.grad_mode)

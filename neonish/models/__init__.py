@@ -3,7 +3,10 @@
 from neonish.aliases import neon_names
 from neonish.models.finetune import freeze, image_options
 from neonish.models.hub import pretrained
+from neonish.models.hub.peft import load_lora, save_lora
+from neonish.models.hub.saving import save_pretrained
 from neonish.models.language import generate
+from neonish.models.lora import add_lora, merge_lora
 from neonish.models.model import Model
 from neonish.models.prediction import Prediction
 from neonish.models.recipes import default_model, train
@@ -21,11 +24,16 @@ __all__ = [
     "Scores",
     "Segmentation",
     "Summary",
+    "add_lora",
     "default_model",
     "freeze",
     "generate",
     "image_options",
+    "load_lora",
+    "merge_lora",
     "pretrained",
+    "save_lora",
+    "save_pretrained",
     "train",
 ]
 

@@ -8,11 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from neonish.core.dtypes import is_bfloat16, storable
 from neonish.core.layout import Shape
 from neonish.core.tensor import Tensor
 from neonish.distributed.shards import own_part, whole
 from neonish.files.safetensors import read_safetensors, write_safetensors
 from neonish.formats.checkpoint.saving import is_weight
+from neonish.layers.weights import widen
 
 if TYPE_CHECKING:
     from neonish.models.model import Model
@@ -39,9 +41,14 @@ def _shape(tensor: Tensor) -> Shape:
     return tensor.whole_shape or tensor.shape
 
 
+def _type(tensor: Tensor) -> np.dtype:
+    """What it has once it is loaded."""
+    return tensor.backend.dtype if is_bfloat16(tensor.dtype) else tensor.dtype
+
+
 def state_dict(model: Model) -> dict[str, np.ndarray]:
     """Copies of the parameters and running statistics, by `layer.attribute`."""
-    return {name: whole(tensor) for name, tensor in _weights(model).items()}
+    return {name: storable(whole(tensor)) for name, tensor in _weights(model).items()}
 
 
 def load_state_dict(
@@ -67,12 +74,12 @@ def load_state_dict(
         "other types": [
             f"{name}: the model has {tensor.dtype}, the state {array.dtype}"
             for name, tensor, array in shared
-            if not np.can_cast(array.dtype, tensor.dtype, "same_kind")
+            if not np.can_cast(array.dtype, _type(tensor), "same_kind")
         ],
         "too large": [
             f"{name}: {tensor.dtype} cannot hold {lost[0]}"
             for name, tensor, array in shared
-            if (lost := _out_of_range(array, tensor.dtype)).size
+            if (lost := _out_of_range(array, _type(tensor))).size
         ],
         "missing": [f"{name} {_shape(weights[name])}" for name in missing if strict],
         "unexpected": [f"{name} {arrays[name].shape}" for name in unexpected if strict],
@@ -81,6 +88,7 @@ def load_state_dict(
         report = "".join(listed(title, lines) for title, lines in problems.items() if lines)
         raise ValueError(f"the weights do not fit the model, which is unchanged{report}")
     for _, tensor, array in shared:
+        widen([tensor])
         tensor.set(own_part(tensor, array))
     return missing, unexpected
 

@@ -27,7 +27,7 @@ CONFIGS = {
     "Llama": {**_LLAMA, "rope_parameters": {"rope_type": "default", "rope_theta": 50.0}},
     "Qwen2": {**_LLAMA, "tie_word_embeddings": True},
 }
-LENGTHS = np.array([7, 3, 5])
+IDS, LENGTHS = np.random.RandomState(2).randint(3, 23, (3, 7)), np.array([7, 3, 5])
 
 
 def write(folder, kind, dtype=None, shard_size="1GB", **settings):
@@ -57,7 +57,7 @@ def batch(config):
     if config.model_type == "vit":
         images = rng.randn(3, 3, *np.broadcast_to(config.image_size, 2)).astype(np.float32)
         return images, {"pixel_values": torch.tensor(images)}
-    ids, real = rng.randint(3, 23, (3, 7)), np.arange(7) < LENGTHS[:, None]
+    ids, real = IDS, np.arange(7) < LENGTHS[:, None]
     theirs = {"input_ids": np.where(real, ids, config.pad_token_id), "attention_mask": 1 * real}
     ours = Sequences(ids, LENGTHS)  # whose padding holds other ids
     if config.model_type == "bert":

@@ -144,6 +144,9 @@ class Checkpoint:
         require_same_ties(pairs, self.source)
         if is_new:
             tie_as_saved(pairs)
+            has_adapters = any(layer.lora_adapters for layer, _ in pairs)
+            for layer, entry in pairs:
+                entry.prepare_new(layer, with_frozen=has_adapters)
         take_caffe_flags(model, caffe)
         for layer, entry in pairs:
             entry.load_into(layer, with_states=journal.is_resuming)

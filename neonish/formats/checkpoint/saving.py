@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 import neonish
+from neonish.core.dtypes import is_bfloat16
 from neonish.core.optimizer_state import Record, states_of
 from neonish.core.tensor import Tensor
 from neonish.distributed.replicas import all_carried_rows
@@ -91,6 +92,8 @@ class Snapshot:
                     "frozen": tensor.frozen,
                     "states": self._optimizer_states(tensor, layer.label, name),
                 }
+                if is_bfloat16(tensor.dtype):  # which the file has as float32
+                    tensors[name]["dtype"] = "bfloat16"
         kind = type(layer).__name__
         about = {"name": layer.label, "class": kind, "path": path, "has_params": layer.has_params}
         return about | {"of": tensors}

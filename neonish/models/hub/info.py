@@ -68,6 +68,11 @@ class PretrainedInfo:
     def attach(self, model: Model) -> None:
         model.metadata["pretrained"] = asdict(self)
 
+    def published_files(self) -> dict[str, str]:
+        """Those `files` whose names are known. A checkpoint's own could lead anywhere."""
+        known = (*_FILES[self.kind], *_VOCABULARIES)
+        return {file: self.files[file] for file in known if file in self.files}
+
     def json(self, file: str) -> dict[str, Any]:
         """The contents of one of the `files`, or nothing if it is not among them."""
         return json_object(self.files.get(file, "{}"), f"the {file} of {self.name}")

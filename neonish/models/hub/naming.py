@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import reduce
 
+import numpy as np
+
 from neonish.core.layout import Shape
 from neonish.core.tensor import Tensor
 from neonish.layers.transformer_stacks import PatchEmbedding, TransformerDecoder, TransformerEncoder
@@ -30,6 +32,11 @@ class Entry:
     @property
     def name(self) -> str:
         return f"{self.module}.{self.attribute}" if self.attribute else self.module
+
+    def split(self, array: np.ndarray) -> list[np.ndarray]:
+        """The values of each of the `tensors`, from those of the file."""
+        parts = np.split(array.T if self.transposed else array, len(self.tensors))
+        return [part.reshape(t.shape) for part, t in zip(parts, self.tensors, strict=True)]
 
 
 def head_of(info: PretrainedInfo) -> str:
@@ -58,11 +65,17 @@ def spellings(family: Family, name: str) -> list[str]:
     return list(dict.fromkeys([current, *bare, *(f"{family.base}.{one}" for one in bare)]))
 
 
-def entries(model: Model, info: PretrainedInfo) -> list[Entry]:
-    """All that the file of `model` holds, under the names that transformers would write."""
-    tensors, stem = model.named_tensors(), getattr(trunk_of(model), "stem", None)
+def entries(model: Model, info: PretrainedInfo, with_tied_head: bool = False) -> list[Entry]:
+    """All that the file of `model` holds, under the names that transformers would write.
+
+    Such a file leaves out a head that is tied to the embedding.
+    """
+    tensors, trunk = model.named_tensors(), trunk_of(model)
+    stem = getattr(trunk, "stem", None)
+    if with_tied_head and isinstance(trunk, TransformerDecoder):
+        tensors.setdefault(f"{trunk.label}.W_head", trunk.W)
     found = []
-    for module, keys, is_in_block in _modules(model, info):
+    for module, keys, is_in_block in modules(model, info):
         for attribute, own in (("weight", keys), ("bias", [_bias(key, tensors) for key in keys])):
             if own[0] not in tensors:
                 continue
@@ -79,7 +92,8 @@ def entries(model: Model, info: PretrainedInfo) -> list[Entry]:
     return found
 
 
-def _modules(model: Model, info: PretrainedInfo) -> Iterator[tuple[str, list[str], bool]]:
+def modules(model: Model, info: PretrainedInfo) -> Iterator[tuple[str, list[str], bool]]:
+    """Each module of transformers' model, the keys of our weights in it, and if it is a block's."""
     family, head, trunk = info.family, head_of(info), trunk_of(model)
     base = "" if head == "Model" else f"{family.base}."
     for module, key in family.trunk.items():

@@ -10,10 +10,12 @@ from pathlib import Path
 from typing import Any, TypeGuard
 
 from neonish.extras import require_extra
+from neonish.files.atomic import replacing
 from neonish.models.resnet import RESNETS
 
 Source = str | os.PathLike[str]
 
+ADAPTER_CONFIG = "adapter_config.json"
 SHORT_NAMES = {
     **{name: f"timm/{name}.a1_in1k" for name in RESNETS},
     "distilgpt2": "distilbert/distilgpt2",
@@ -73,7 +75,13 @@ class Repository:
 
     @cached_property
     def config(self) -> dict[str, Any]:
-        return read_json(self.file("config.json"))
+        try:
+            return read_json(self.file("config.json"))
+        except MissingFile as error:
+            if not self.optional(ADAPTER_CONFIG):
+                raise
+            hint = "it holds adapters: load their base model, and give that to load_lora"
+            raise MissingFile(f"{error}, since {hint}") from None
 
     def _explained(self, error: Exception, file: str) -> OSError:
         from huggingface_hub import utils
@@ -106,6 +114,11 @@ class Repository:
 
 def read_json(path: Path) -> dict[str, Any]:
     return json_object(path.read_bytes(), str(path))
+
+
+def write_json(path: Path, value: dict[str, Any]) -> None:
+    with replacing(path) as temporary:
+        temporary.write_text(json.dumps(value, indent=2) + "\n", "utf-8")
 
 
 def json_object(text: str | bytes, source: str) -> dict[str, Any]:

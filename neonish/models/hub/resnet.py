@@ -99,5 +99,7 @@ def _resnet(repository: Repository, classes: int | None, ending: list[Any], shap
     if classes is not None:
         arrays.update((key, a) for key, a in state_dict(model).items() if key.startswith("fc"))
     load_state_dict(model, arrays)
-    PretrainedInfo.read(repository).attach(model)
+    info = PretrainedInfo.read(repository)
+    info.new_weights = [] if classes is None else ["fc.W", "fc_bias.W"]
+    info.attach(model)
     return model

@@ -28,11 +28,14 @@ ACTIVATIONS: dict[str, Callable[[], Any]] = {
 
 
 def refuse_unsupported(
-    name: str, settings: Mapping[str, Any], choices: Mapping[str, Sequence[Any]]
+    name: str,
+    settings: Mapping[str, Any],
+    choices: Mapping[str, Sequence[Any]],
+    caller: str = "pretrained",
 ) -> None:
     """Raise unless each of the `settings` has one of its `choices`."""
     if unusual := [f"{k}={v!r}" for k, v in settings.items() if v not in choices.get(k, ())]:
-        raise ValueError(f"{name} has {', '.join(unusual)}, which pretrained() does not support")
+        raise ValueError(f"{name} has {', '.join(unusual)}, which {caller}() does not support")
 
 
 class Settings:
@@ -43,17 +46,21 @@ class Settings:
     ) -> None:
         self.name, self.values, self.aliases = name, values, aliases or {}
 
-    def _key(self, key: str) -> str:
+    def own_key(self, key: str) -> str:
         return key if key in self.values else self.aliases.get(key, key)
 
     def __getitem__(self, key: str) -> Any:
-        return self.values.get(self._key(key))
+        return self.values.get(self.own_key(key))
 
     def checked(self, key: str, holds: Callable[[Any], bool], wanted: str) -> Any:
-        if self._key(key) not in self.values:
-            raise ValueError(f"the config.json of {self.name} lacks the entry {self._key(key)!r}")
+        if self.own_key(key) not in self.values:
+            raise ValueError(
+                f"the config.json of {self.name} lacks the entry {self.own_key(key)!r}"
+            )
         if not holds(value := self[key]):
-            raise ValueError(f"{self.name} has {self._key(key)}={value!r}, which is not {wanted}")
+            raise ValueError(
+                f"{self.name} has {self.own_key(key)}={value!r}, which is not {wanted}"
+            )
         return value
 
     def size(self, key: str, least: int = 1) -> int:
@@ -92,7 +99,7 @@ class Settings:
         return self.checked(key, lambda i: type(i) is int and -rows <= i < rows, wanted) % rows
 
     def activation(self, key: str) -> Any:
-        own = self._key(key)
+        own = self.own_key(key)
         refuse_unsupported(self.name, {own: self[key]}, {own: list(ACTIVATIONS)})
         return ACTIVATIONS[self[key]]()
 
