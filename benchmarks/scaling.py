@@ -2,6 +2,11 @@
 
 The global batch stays the same. The column "no exchange" runs as many independent processes on the
 ranks' share of the batch: it is the most that this machine's cores and memory allow.
+
+With --simulate 16 64 it is a simulation of one process on so many threads, which needs only one
+core. "Efficiency" is one thread's time over that of all threads together. It loses what the other
+columns show, as shares of the simulated step: work that the division adds, waiting for the largest
+share, serial parts, and barriers. Threads that compete for memory bandwidth are not simulated.
 """
 
 import itertools
@@ -11,12 +16,13 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from collections import Counter
 from contextlib import nullcontext
 from time import perf_counter
 
 import numpy as np
 
-from benchmarks import harness, networks
+from benchmarks import harness, networks, simulation
 from neonish.cli.options import whole_number
 from neonish.distributed import alone, world
 from neonish.distributed.launch import launch_command
@@ -98,13 +104,46 @@ def step_ms(task, ranks, args):
     return json.loads(output.splitlines()[-1])
 
 
+def print_simulation(args) -> None:
+    titles = "threads", "simulated ms", "efficiency", "added work", "waiting", "serial", "barriers"
+    harness.print_header(args, "workload", *titles)
+    results, losses = {}, {}
+    for name in args.workloads:
+        single = simulation.total(simulation.simulate(name, 1, args.steps, args.avx2).values()).time
+        for threads in args.simulate:
+            nodes = simulation.simulate(name, threads, args.steps, args.avx2)
+            step = simulation.total(nodes.values())
+            waiting = step.longest_shares - (step.work - step.serial) / threads
+            parts = single / threads, (step.work - single) / threads, waiting
+            parts += step.serial * (1 - 1 / threads), step.barriers
+            harness.print_row(name, threads, step.time, *(f"{p / step.time:.0%}" for p in parts))
+            results[f"{name} on {threads}"] = {"one_thread_ms": single, "nodes": nodes}
+            lost = losses[f"{name} on {threads}"] = Counter()
+            for node, cost in nodes.items():
+                lost[node.partition(" ")[2]] += (cost.time - cost.work / threads) / step.time
+    for title, lost in losses.items() if args.worst else ():
+        print(
+            f"\n{title}: the share of the step that is lost to waiting, serial parts and barriers"
+        )
+        print("\n".join(f"{share:6.1%} {node}" for node, share in lost.most_common(args.worst)))
+    harness.save(args, simulation=results)
+
+
 def main() -> None:
     parser = harness.make_parser(__doc__)
     parser.set_defaults(threads=1)
     parser.add_argument("--workload", choices=networks.WORKLOADS, default="cifar-cnn")
     parser.add_argument("--ranks", type=whole_number(1), nargs="+", default=[2])
-    parser.add_argument("--steps", type=whole_number(1), default=20)
+    parser.add_argument("--steps", type=whole_number(1), help="to time (default: 20, simulated 3)")
+    parser.add_argument("--simulate", type=whole_number(2), nargs="+", metavar="THREADS")
+    harness.add_choices(parser, "--workloads", list(networks.WORKLOADS))
+    parser.add_argument(
+        "--worst", type=whole_number(0), default=0, help="simulated kernels to list"
+    )
     args = parser.parse_args()
+    args.steps = args.steps or (3 if args.simulate else 20)
+    if args.simulate:
+        return print_simulation(args)
     if args.threads != 1:
         parser.error("each rank has one thread here; use --ranks in the place of --threads")
     titles = "neonish ms", "speed-up", "no exchange", "PyTorch DDP ms", "speed-up"
