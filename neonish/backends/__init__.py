@@ -54,7 +54,7 @@ def gen_backend(
         compat_mode: "caffe" rounds pooled sizes up, and scales dropout in training.
         deterministic: on `gpu`, give the same bits on every run. The host backends always do.
         deterministic_update: neon's older name for `deterministic`.
-        precision: "fp32", or on `gpu` "tf32", "bf16" or "fp16", with float32 master weights.
+        precision: "fp32", or with float32 master weights "bf16", and on `gpu` "tf32" or "fp16".
         threads: on `mkl`. By default as many as this process may use.
         tune: choose among kernels by timing them, rather than by rule.
     """

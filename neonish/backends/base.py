@@ -8,6 +8,7 @@ import warnings
 from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
@@ -56,6 +57,8 @@ class Backend(NeonFunctions, Revised, ABC):
     kernels: ClassVar[KernelTable | None] = None  # without any, all ops run on the reference
     float_types: ClassVar[tuple[str, ...]] = ("float32",)
     precisions: ClassVar[tuple[str, ...]] = ("fp32",)
+    #: Otherwise only the kernels that say `rounds_operands` may fall short of float32.
+    lowers_every_product: ClassVar[bool] = True
     pins_batches: ClassVar[bool] = False  # is it worth copying a batch into an `empty_batch`?
     always_deterministic: ClassVar[bool] = True  # or only if `deterministic` is asked for
 
@@ -169,6 +172,10 @@ class Backend(NeonFunctions, Revised, ABC):
     def hand_over(self, stream: int | None) -> None:
         """Make another library's `stream`, numbered as in DLPack, wait for the work so far."""
         return
+
+    def lowering_all(self) -> AbstractContextManager[None]:
+        """For tests: a block in which all products take the lower precision. Provisional."""
+        return nullcontext()
 
     def collective_route(self) -> str:
         """How tensors travel between workers unless the user chooses: "mpi" or "nccl"."""

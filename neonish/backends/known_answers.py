@@ -50,6 +50,19 @@ def _quick_questions() -> Iterator[Question]:
     yield ops.relu, [np.array([-1, 2, np.nan])], np.array([0, 2, np.nan])
 
 
+def _bf16_questions() -> Iterator[Question]:
+    """Each way to pack an operand, with whole and partial tiles, and the rounding of both."""
+    a, b, x, w = _small_integers((53, 75), (71, 75), (2, 3, 9, 9), (37, 3, 3, 3))
+    given_a, given_b = a.astype(float), b.astype(float)
+    given_a[0, :3], a[0, :3] = (257, 259, -515), (256, 260, -516)  # two ties, which go to even
+    given_b[0, -3:], b[0, -3:] = (257, 259, -515), (256, 260, -516)
+    product = (a @ b.T).astype(float)
+    given_a[1, 1] = product[1] = np.nan
+    yield ops.matmul, [given_a, given_b.T], product
+    yield ops.linear, [given_a, given_b, b[:, 0]], product + b[:, 0]
+    yield ops.conv2d, [257 * x, w], _convolved(256 * x, w)
+
+
 def threaded_questions() -> Iterator[Question]:
     """For `doctor`: large enough that our kernels and each library share them among threads."""
     a, b = _small_integers((512, 256), (384, 256))
@@ -76,10 +89,18 @@ def first_wrong_answer(backend: Backend, questions: Iterable[Question]) -> str |
     return None
 
 
+def _first_wrong_at_start(backend: Backend) -> str | None:
+    wrong = first_wrong_answer(backend, _quick_questions())
+    if not wrong and backend.precision == "bf16" and not backend.lowers_every_product:
+        with backend.lowering_all():
+            wrong = first_wrong_answer(backend, _bf16_questions())
+    return wrong
+
+
 def require_known_answers(backend: Backend) -> Backend:
     """Return `backend`, or raise `WrongAnswer`. A process tests each set-up once."""
     setup = type(backend), backend.dtype, backend.precision, backend.threads, backend.device_id
-    if setup not in _passed and (wrong := first_wrong_answer(backend, _quick_questions())):
+    if setup not in _passed and (wrong := _first_wrong_at_start(backend)):
         versions = "; ".join(f"{name} {v}" for name, v in backend.describe().items())
         raise WrongAnswer(
             f"the {backend.name} backend fails its known-answer test: {wrong}. The install is "

@@ -112,7 +112,7 @@ class Inspection:
                 stored[value] = stored[value]._replace(buffer=copy)
         # Not a method: the cycle through the referee would keep the copies until a collection.
         self.read: Reader = lambda value, region: stored[value].read(region)
-        self.referee = Referee(node, self.read, Arithmetic(backend.precision, kernel.tile))
+        self.referee = Referee(node, self.read, Arithmetic.of(backend, kernel))
 
     def fault(
         self,

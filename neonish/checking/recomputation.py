@@ -123,6 +123,8 @@ class Stage:
         inputs = list(map(self.launch.read if is_gate else self.exact, member.inputs, part.needs))
         for i, derive in part.derived.items():
             inputs[i] = derive(np.float64 if self._widen else inputs[i].dtype.type)
+        for i in self.arithmetic.rounded_inputs(member):
+            inputs[i] = rounding.nearest_bfloat16(inputs[i])
         function = part.function or reference.functions()[member.op]
         op = Application(member, function, {**member.attrs, **part.attrs}, inputs)
         outputs = {
@@ -179,6 +181,9 @@ class Stage:
         for i, derive in part.derived.items():
             if is_float(op.node.inputs[i].dtype):
                 inherited[i] = rounding.slack_from_float32(derive(np.float32), op.inputs[i])
+        for i in self.arithmetic.rounded_inputs(op.node):
+            operand = self.exact(op.node.inputs[i], part.needs[i])
+            inherited[i] = rounding.slack_after_rounding(operand, inherited[i])
         errors = rounding.errors_of(op, [*computed.outputs.values()], inherited, self.arithmetic)
         if op.node.op == "sum" and Rows.of(op.node):
             errors = [errors[0].plus(self._error_of_row_sum(computed, *inherited))]

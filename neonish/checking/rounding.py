@@ -15,15 +15,19 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from neonish.backends.reference.kernels import attention
-from neonish.core.dtypes import is_float, name_of
+from neonish.core.dtypes import bfloat16, is_float, name_of
 from neonish.core.graph import Node, Value
 from neonish.core.op import OPS, count_flops
 from neonish.ops.attention import ATTENTION, ATTENTION_GRAD
+
+if TYPE_CHECKING:
+    from neonish.backends.base import Backend
+    from neonish.compiler.kernel import Kernel
 
 Array = np.ndarray
 Slack = Array | None
@@ -79,6 +83,16 @@ class Arithmetic:
 
     precision: str = "fp32"
     tile: int = 1
+    rounds_operands: bool = False
+
+    @classmethod
+    def of(cls, backend: Backend, kernel: Kernel) -> Arithmetic:
+        is_lowered = kernel.rounds_operands or backend.lowers_every_product
+        return cls(backend.precision if is_lowered else "fp32", kernel.tile, kernel.rounds_operands)
+
+    def rounded_inputs(self, node: Node) -> range:
+        """Those that the recomputation rounds as the kernel does, so float32's bounds apply."""
+        return range(2 if self.rounds_operands and OPS[node.op].autocast == "product" else 0)
 
 
 @dataclass(frozen=True)
@@ -132,6 +146,19 @@ def flushing_slack(x: Array, dtype: np.dtype) -> Slack:
     unit, flushed, _ = _FORMATS[name_of(dtype)]
     is_tiny = (np.abs(x) < flushed / unit) & (x != 0)
     return flushed * is_tiny if is_tiny.any() else None
+
+
+def nearest_bfloat16(x: Array) -> Array:
+    return x.astype(np.float32).astype(bfloat16()).astype(x.dtype)
+
+
+def slack_after_rounding(x: Array, slack: Slack) -> Slack:
+    """Of `nearest_bfloat16(x)`: one whole step where an error in x could decide between two."""
+    if slack is None:
+        return None
+    return np.maximum(
+        nearest_bfloat16(x + REACH * slack) - nearest_bfloat16(x - REACH * slack), slack
+    )
 
 
 def slack_from_float32(rounded: Array, exact: Array) -> Array:
@@ -235,7 +262,7 @@ def _rounding_of_operands(op: Application, arithmetic: Arithmetic) -> Error:
     """What a product loses by rounding its operands to a lower precision, or by Winograd."""
     name, precision = op.node.op, arithmetic.precision
     tiled = arithmetic.tile > 1 and "dilation" in op.attrs  # which is a convolution
-    if precision == "fp32" and not tiled:
+    if (precision == "fp32" and not tiled) or arithmetic.rounded_inputs(op.node):
         return Error()
     unit = _OPERAND_UNITS[precision] + (WINOGRAD_ERROR if tiled else 0)
     # An operand that the kernel itself rounds to float16 may be a denormal there.

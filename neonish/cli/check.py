@@ -97,5 +97,7 @@ def _unused_name(name: str) -> str:
 def _suitable_backends(args: argparse.Namespace) -> list[str]:
     if args.datatype == "f64":
         return ["cpu"]
+    if args.precision == "bf16" and "gpu" not in available_backends():
+        return ["mkl"]
     is_for_gpu = args.datatype == "f16" or args.precision not in (None, "fp32")
     return ["gpu"] if is_for_gpu else available_backends()

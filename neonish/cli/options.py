@@ -88,7 +88,7 @@ def add_backend_options(
     add(
         "--precision",
         choices=("fp32", "tf32", "bf16", "fp16"),
-        help="of the products on gpu; the weights stay float32 (default: fp32)",
+        help="of the products (mkl has bf16, gpu all); the weights stay float32 (default: fp32)",
     )
     add("--threads", type=whole_number(1), metavar="N", help="on mkl (default: all usable cores)")
     add("--deterministic", action="store_true", help="the same bits on every run on gpu too")

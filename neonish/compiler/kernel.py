@@ -58,6 +58,7 @@ class Kernel:
     sources: Sequence[Any] = ()  # to be compiled before `bind`; the backend does many at a time
     tile: int = 1  # a fast algorithm mixes the rounding errors, and NaNs, of so many pixels a side
     foldable: bool = True  # False: run it every time, rather than keep a result that is constant
+    rounds_operands: bool = False  # of its products, from float32 to the nearest bfloat16
     slow_because: str | None = None  # a reason for a SlowPathWarning
 
     def calls(self, operands: Operands) -> list[Call]:

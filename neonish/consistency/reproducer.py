@@ -11,7 +11,7 @@ import os
 import platform
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import h5py
@@ -39,8 +39,9 @@ from neonish.formats.graph import decode_attribute, encode_attribute
 __all__ = ["replay", "save_reproducer"]
 
 ATTRIBUTE = "neonish_reproducer"
-#: Version 2 adds a step that is a name or null, and the layout "filters".
-VERSION = 2
+#: Version 2 adds a step that is a name or null, and the layout "filters". Version 3 adds the
+#: kernel's own precision, and whether it rounds its operands.
+VERSION = 3
 
 Path = str | os.PathLike[str]
 
@@ -73,7 +74,7 @@ def save_reproducer(fault: Fault, path: Path) -> None:
         },
         "kernel": {
             "name": kernel.name,
-            "tile": kernel.tile,
+            **asdict(Arithmetic.of(backend, kernel)),
             "layouts": kernel.input_layouts,
         },
         "values": [[value.shape, value.dtype.name] for value in numbers],
@@ -193,7 +194,11 @@ def _read(path: Path) -> _Case:
                 arrays,
                 layouts,
                 kernel=str(kernel["name"]),
-                arithmetic=Arithmetic(backend["precision"], int(kernel["tile"])),
+                arithmetic=Arithmetic(
+                    kernel.get("precision", backend["precision"]),  # up to version 2, the same
+                    int(kernel["tile"]),
+                    bool(kernel.get("rounds_operands")),
+                ),
                 backend=backend["name"],
                 options={"precision": backend["precision"], "threads": backend["threads"]},
                 step=told["fault"]["step"],

@@ -6,9 +6,10 @@ import ctypes
 import itertools
 import os
 import warnings
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -16,6 +17,7 @@ import numpy as np
 
 from neonish.backends.host import HostBackend, view
 from neonish.backends.mkl import dnnl, fusions, in_place, libraries, machine
+from neonish.backends.mkl.bf16 import choose_bf16
 from neonish.backends.mkl.calls import NativeCall, address_of, pack_arguments
 from neonish.backends.mkl.compilers import CompileError
 from neonish.backends.mkl.kernels import KERNELS
@@ -76,11 +78,14 @@ class MklBackend(HostBackend):
 
     name = "mkl"
     kernels = KERNELS
+    precisions = ("fp32", "bf16")
+    lowers_every_product = False
 
     def __init__(self, threads: int | None = None, **options: Any) -> None:
         super().__init__(threads=_granted(threads), **options)
         self.isa = machine.choose_isa()
         self.lanes = self.isa.lanes
+        self.bf16 = choose_bf16(self.isa) if self.precision == "bf16" else None
         #: The layout of images between layers: one vector holds `lanes` channels of one pixel.
         self.blocked = Layout("blocked", self.lanes)
         self._optimised: WeakKeyDictionary[Graph, Graph] = WeakKeyDictionary()
@@ -92,6 +97,9 @@ class MklBackend(HostBackend):
         if not self._toolchain and not self._dnnl:
             causes = ". ".join(f"{part}: {cause}" for part, cause in self.missing.items())
             raise BackendUnavailable(f"the mkl backend needs a C compiler or oneDNN. {causes}.")
+        if self.bf16 and not self._toolchain:
+            cause = self.missing["the C compiler"]
+            raise BackendUnavailable(f"bf16 on mkl needs a C compiler: {cause}")
         self._say_what_is_missing()
         # On ARM, NumPy's own build rounds in another way.
         if self._toolchain and self._toolchain.can_load(source("normal.c")) and self.lanes > 4:
@@ -157,6 +165,15 @@ class MklBackend(HostBackend):
         """A call of `void entry(const T *a)`, with T's fields by name. A buffer is a pointer."""
         packed = pack_arguments(source, entry, arguments)
         return NativeCall(self.symbol(source, entry), [ctypes.addressof(packed)], (packed, keep))
+
+    @contextmanager
+    def lowering_all(self) -> Iterator[None]:
+        usual, chosen = self.bf16, self._chosen
+        self.bf16, self._chosen = usual and usual._replace(is_forced=True), OrderedDict()
+        try:
+            yield
+        finally:
+            self.bf16, self._chosen = usual, chosen
 
     def own_threads(self) -> AbstractContextManager[None]:
         """A block in which OpenMP has this backend's thread count, which oneDNN plans for."""
@@ -263,6 +280,8 @@ class MklBackend(HostBackend):
             "threads": str(self.threads),
             "OpenMP": libraries.openmp().path,
         }
+        if self.bf16:
+            found["bf16"] = str(self.bf16)
         for part, library in (("oneMKL", self._mkl), ("oneDNN", self._dnnl)):
             if library:
                 found[part] = f"{library.version} ({library.path})"

@@ -71,6 +71,9 @@ NOINLINE void finish_transposed(matmul_args m, const vf *sums, range rows, range
         }
 }
 
+#if BF16
+#include "bf16_block.h"
+#else
 static const float zeros[WIDEST_PANEL * LANES] __attribute__((aligned(64)));
 
 /* One chunk of A times one panel of B, which `t` has, added to `sums` or else to y. */
@@ -114,6 +117,7 @@ static void run_block(const matmul_args *m, range rows, range vectors, vf *packe
     }
     if (m->transposed) run_epilogue(m, columns, rows);
 }
+#endif
 
 /* The product over one part of the depth. All but the first go to the end of the scratch. */
 INLINE matmul_args part_of_depth(matmul_args m, i64 part, float *partial) {

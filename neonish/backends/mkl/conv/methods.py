@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from neonish.backends.mkl.bf16 import Bf16
 from neonish.backends.mkl.conv import winograd
 from neonish.backends.mkl.conv.problem import Pair, Problem
 from neonish.core.layout import ceil_div, round_up
@@ -39,6 +40,8 @@ class Method:
     band_lead: int = 0
     has_loops: bool = False  # of its own, in place of conv.c's or conv_weight_gradient.c's
     planner: Callable[..., Any] | None = None  # in place of `schedule`'s, if it is not products
+    bf16: Bf16 | None = None  # the instructions of its products, unless those are float32
+    time_share: float = 1  # of its products, relative to float32
     tables: dict[str, list[int]] = field(default_factory=dict)
 
 

@@ -113,7 +113,7 @@ class _Planner:
                 STREAMED_SITES if streamed else 12,
             )
             unit_sites = unit_bands * m.band_sites
-            multiply = filter_vectors * FMA_CYCLES
+            multiply = filter_vectors * FMA_CYCLES * m.time_share
             if streamed:  # each unit fetches the filters, which prefetching partly hides
                 fetch = filter_vectors * self.fetch_cycles / unit_sites
                 multiply = max(multiply, fetch) + 0.3 * min(multiply, fetch)
@@ -154,7 +154,7 @@ class _Planner:
                     bands = ceil_div(self.bands, band_parts)
                     per_sum = 2 * BLOCK_CYCLES + 2 * self.fetch_cycles * spilled
                     site = (
-                        rows * blocks * (FMA_CYCLES + per_sum / unit_sites)
+                        rows * blocks * (FMA_CYCLES * m.time_share + per_sum / unit_sites)
                         + chunk_blocks * (m.gather_cycles + fetch * (not m.planar))
                         + blocks * (m.points * 5 + fetch / (4 if p.y_is_pooled else 1))
                         + self._spill_cycles(site_bytes, unit_sites)

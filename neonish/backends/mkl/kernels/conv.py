@@ -10,6 +10,7 @@ import numpy as np
 
 from neonish.backends.mkl import machine
 from neonish.backends.mkl.backend import MklBackend
+from neonish.backends.mkl.conv.bf16 import bf16_methods
 from neonish.backends.mkl.conv.grouped import grouped_method
 from neonish.backends.mkl.conv.methods import Method, direct_method, winograd_methods
 from neonish.backends.mkl.conv.problem import CONV_OPS, convolution_of, is_ours, prologue_of, read
@@ -61,6 +62,7 @@ def by_estimated_cost(backend: MklBackend, node: Node, offered: Layouts) -> Iter
         methods = [direct, *sparse_planar_methods(problem, target)]
     else:
         methods = [direct, *winograd_methods(problem), *sparse_methods(problem, target)]
+    methods += bf16_methods(problem, direct, target, backend.bf16)
     methods.sort(key=lambda method: schedule(problem, method, target).cycles)
     for method in [*methods[: methods.index(direct)][:MOST_FASTER_CANDIDATES], direct]:
         yield convolution(backend, node, method)
@@ -86,6 +88,7 @@ def convolution(backend: MklBackend, node: Node, method: Method) -> Kernel:
         in_place=_in_place(node, pointers, binder.prologue),
         sources=binder.sources,
         tile=method.tile,
+        rounds_operands=method.bf16 is not None,
     )
 
 
@@ -110,7 +113,10 @@ class _Binder:
         if not method.has_loops:
             self._links["method"] = self._loops, "the_method"
             self._loops = backend.source("conv_weight_gradient.c" if is_weight_grad else "conv.c")
-        if not method.planner:
+        if method.bf16:
+            products = backend.source("bf16_product.c", **method.bf16.macros)
+            self._links["multiply"] = products, "multiply"
+        elif not method.planner:
             products = product_source(backend, rows_are_adjacent=method.planar != is_weight_grad)
             self._links["multiply"] = products, "multiply"
         self.sources = [self._loops, *(source for source, _ in self._links.values())]

@@ -10,6 +10,7 @@ import numpy as np
 
 from neonish.backends.mkl import dnnl, machine
 from neonish.backends.mkl.backend import MklBackend
+from neonish.backends.mkl.bf16 import Bf16
 from neonish.backends.mkl.calls import NativeCall, address_of
 from neonish.backends.mkl.dnnl import Arg
 from neonish.backends.mkl.dnnl_kernel import dnnl_kernel
@@ -101,7 +102,10 @@ def _is_dot_products(p: Product) -> bool:
 
 
 @KERNELS.register("matmul", "linear", rank=2)
-def any_product(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
+def any_product(
+    backend: MklBackend, node: Node, offered: Layouts, bf16: Bf16 | None = None
+) -> Kernel:
+    """Our GEMM. Given `bf16`, it uses those instructions if that pays."""
     product, epilogue, lanes = node.members[0], Epilogue(backend, node), backend.lanes
     p = Product.of(product)
     stack_tasks = backend.threads if p.stack >= backend.threads else 1
@@ -110,6 +114,7 @@ def any_product(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
     b = Matrix(p.N, p.K, 1, product.op == "linear") if p.transpose_b else Matrix(p.N, 1, p.N)
     places = dict(zip(("a", "b", "bias"), map(node.inputs.index, product.inputs), strict=False))
     sizes = {"depth": p.K, "stack": p.stack, "stack_tasks": stack_tasks}
+    rounds = False
 
     if _is_dot_products(p):
         entry, source, scratch_bytes = "dot_products", backend.source("matmul_dots.c"), 0
@@ -120,6 +125,9 @@ def any_product(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
         if plan.transposed:
             a, b, places["a"], places["b"] = b, a, places["b"], places["a"]
         macros = {"ADJACENT": a.depth_stride != 1, "CHUNK_ROWS": chunk_rows(lanes)}
+        block = plan.block_rows, plan.block_vectors, plan.slab
+        if bf16 and (rounds := bf16.pays(*block, a.depth_stride != 1)):
+            macros |= bf16.macros
         entry, source = "blocked_product", backend.source("matmul.c", **macros)
         scratch_floats = round_up(plan.scratch_floats(lanes, p.M * p.N), 16)
         scratch_bytes = 4 * stack_tasks * scratch_floats
@@ -133,7 +141,8 @@ def any_product(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
         memory.update(y=epilogue.result(o), scratch=o.scratch)
         return [backend.call(source, entry, keep, **memory, **pointers, **sizes)]
 
-    return Kernel(entry, bind, scratch_bytes=scratch_bytes, sources=[source, *epilogue.sources])
+    name, sources = entry + ":bf16" * rounds, [source, *epilogue.sources]
+    return Kernel(name, bind, scratch_bytes=scratch_bytes, sources=sources, rounds_operands=rounds)
 
 
 @KERNELS.register("matmul", "linear")

@@ -1,0 +1,194 @@
+"""bf16 on `mkl`: on the instructions that this CPU has, and on the emulation of both sets."""
+
+import itertools
+import subprocess
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from neonish import BackendUnavailable, NumericalError, check, ops
+from neonish.backends import create_backend, known_answers, reference
+from neonish.backends.mkl import bf16, machine
+from neonish.backends.mkl.conv.methods import direct_method
+from neonish.backends.mkl.conv.problem import read
+from neonish.backends.mkl.kernels.conv import convolution
+from neonish.backends.mkl.toolchain import Toolchain, source
+from neonish.checking.audit import run_audited
+from neonish.checking.rounding import nearest_bfloat16
+from neonish.compiler.function import CompiledFunction
+from neonish.consistency.reproducer import replay, save_reproducer
+from neonish.core.graph import Node, Value
+from neonish.core.layout import PLAIN
+from neonish.data import ArrayIterator
+from neonish.layers import Affine, Conv, GeneralizedCost, Pooling
+from neonish.models import Model
+from neonish.optimizers import GradientDescentMomentum
+from neonish.transforms import CrossEntropyMulti, Rectlin, Softmax
+from tests.consistency import planting
+from tests.mkl.support import assert_close, run_kernel, start
+from tests.mkl.test_convolutions import SHAPES, TAILS, convolution_nodes
+
+FLAGS = set(machine.cpu_field("flags").split())
+SETS = [name for name, one in bf16.BY_NAME.items() if one.needs <= FLAGS]
+
+
+@pytest.fixture(params=SETS)
+def backend(request, monkeypatch):
+    monkeypatch.setenv("NEONISH_BF16", request.param)
+    return start(precision="bf16", rng_seed=0)
+
+
+@pytest.fixture
+def emulated(monkeypatch):
+    monkeypatch.setenv("NEONISH_BF16", "emulated-avx512")
+    with start(precision="bf16", rng_seed=0, threads=2) as backend:
+        yield backend
+
+
+def drawn(node):
+    rng = np.random.RandomState(0)
+    return [rng.standard_normal(v.shape).astype(v.dtype) for v in node.inputs]
+
+
+@pytest.mark.parametrize("transpose_b", [False, True])
+@pytest.mark.parametrize("transpose_a", [False, True])
+def test_a_gemm_is_exact_for_its_rounded_operands(backend, transpose_a, transpose_b):
+    attrs = {"transpose_a": transpose_a, "transpose_b": transpose_b}
+    for *stack, m, n, k in (
+        (9, 1, 16),
+        (53, 71, 75),
+        (300, 9, 1101),
+        (10, 333, 600),
+        (3, 33, 17, 31),
+    ):
+        shapes = (m, k)[:: 1 - 2 * transpose_a], (k, n)[:: 1 - 2 * transpose_b], (m, n)
+        *inputs, y = (Value((*stack, *shape), backend.dtype) for shape in shapes)
+        node = Node("matmul", tuple(inputs), (y,), attrs)
+        with backend.lowering_all():
+            kernel = backend.kernel_for(node, (PLAIN, PLAIN))
+        arrays = drawn(node)
+        (expected,) = reference.evaluate(node, list(map(nearest_bfloat16, arrays)), widen=True)
+        assert_close(run_kernel(backend, node, kernel, arrays)[0], expected, f"{node.inputs}", 1e-6)
+
+
+@pytest.mark.parametrize("shape", ["3x3-many-channels", "first-layer", "1x1", "1x1-strided"])
+def test_a_convolution_is_exact_for_its_rounded_operands(backend, shape):
+    for node in convolution_nodes(backend, SHAPES[shape], TAILS["plain"]):
+        problem, arrays = read(node)[0], drawn(node)
+        rounded = [*map(nearest_bfloat16, arrays[:2]), *arrays[2:]]
+        planar = problem.channels <= 8 and not problem.transposed
+        method = replace(direct_method(problem, planar, backend.lanes), bf16=backend.bf16)
+        got = run_kernel(backend, node, convolution(backend, node, method), arrays)[0]
+        assert_close(got, reference.evaluate(node, rounded, widen=True)[0], problem.op, 1e-6)
+
+
+def test_every_kind_of_number_is_rounded_as_ml_dtypes_does(backend):
+    words = [0x3F808000, 0x3F818000, 0x3F808001, 0x7F7FFFFF, 0xFF800000, 0x7F800001, 0x7FFFFFFF]
+    a = np.zeros((16, 16), np.float32)
+    a[: len(words), 0] = np.array(words, np.uint32).view(np.float32)
+    with backend.lowering_all(), np.errstate(invalid="ignore"):
+        got = ops.matmul(backend.array(a), backend.ones((16, 16))).get()
+        np.testing.assert_array_equal(got[:, 0], nearest_bfloat16(a[:, 0]))
+
+
+def test_a_long_sum_does_not_stall_at_256(emulated):
+    with emulated.lowering_all():
+        assert (emulated.ones((16, 70_001)) @ emulated.ones((70_001, 16))).get().min() == 70_001
+
+
+def training(batches=2):
+    rng = np.random.default_rng(0)
+    x, labels = rng.standard_normal((32 * batches, 3, 16, 16)), rng.integers(3, size=32 * batches)
+    block = {"batch_norm": True, "activation": Rectlin()}
+    layers = [
+        Conv((3, 3, 64), padding=1, name="stem", **block),
+        Conv((3, 3, 64), padding=1, name="winograd", **block),
+        Conv((1, 1, 64), name="pointwise", **block),
+        Conv((3, 3, 64), strides=2, name="strided", **block),
+        Pooling(2),
+        Affine(128, activation=Rectlin(), name="dense"),
+        Affine(3, activation=Softmax(), name="out"),
+    ]
+    data = ArrayIterator(x.astype(np.float32), labels, nclass=3, batch_size=32)
+    return (
+        Model(layers),
+        data,
+        GeneralizedCost(CrossEntropyMulti()),
+        GradientDescentMomentum(0.01, 0.9),
+    )
+
+
+def test_each_layer_takes_what_pays_and_passes_the_check(emulated):
+    names, kernel_for = {}, emulated.kernel_for
+
+    def noted(node, offered):
+        kernel = kernel_for(node, offered)
+        if products := [m for m in node.members if m.op in ("conv2d", "linear")]:
+            names[products[0].origin.layers[0].partition("_")[0]] = kernel.name
+        return kernel
+
+    emulated.kernel_for = noted
+    report = check(*training(batches=1), backends=[emulated], steps=1)
+    assert report.ok, str(report)
+    assert {name for name in names if names[name].endswith("bf16")} >= {"pointwise", "dense"}
+    assert names["winograd"].startswith("winograd") and not names["out"].endswith("bf16")
+
+
+@pytest.mark.parametrize("layer", ["pointwise", "winograd"])
+def test_the_audit_sees_an_error_far_below_the_rounding(emulated, tmp_path, layer):
+    planting.plant(emulated, "conv2d", layer, "fprop", planting.scaled(1.0005))
+    model, *rest = training()
+    with pytest.raises(NumericalError) as raised:
+        model.fit(*rest, num_epochs=1)
+    assert ("bf16" in raised.value.fault.kernel) == (layer == "pointwise")
+    save_reproducer(raised.value.fault, tmp_path / "fault.h5")
+    assert replay(tmp_path / "fault.h5", backend=emulated).first
+
+
+def test_equal_operands_that_all_round_one_way_are_no_fault(emulated):
+    a = np.full((64, 512), 1 + 2.0**-8, np.float32)
+    program, arrays = CompiledFunction(ops.linear, emulated).prepare(a, a)
+    run_audited(program, arrays)
+    assert (program.results[0].get() == 512).all()
+
+
+def test_the_start_refuses_instructions_that_round_wrongly(emulated, monkeypatch):
+    monkeypatch.setattr(known_answers, "_passed", set())
+    monkeypatch.setattr(bf16.Bf16, "macros", {})  # so the kernels do not round at all
+    monkeypatch.setattr(known_answers, "_quick_questions", list)
+    with pytest.raises(known_answers.WrongAnswer, match="matmul gives"):
+        create_backend("mkl", precision="bf16")
+
+
+@pytest.mark.parametrize(
+    ("flags", "isa", "is_allowed", "outcome"),
+    [
+        ("avx2", "avx2", True, "Elder lacks avx512_bf16"),
+        ("avx512_bf16", "avx2", True, "held to avx2"),
+        ("avx512_bf16", "avx512", False, "^avx512$"),
+        ("avx512_bf16 amx_tile amx_bf16", "avx512", True, "^amx$"),
+        ("avx512_bf16 amx_tile amx_bf16", "avx512", False, "does not let this process use AMX"),
+    ],
+)
+def test_the_choice_of_instructions(monkeypatch, flags, isa, is_allowed, outcome):
+    monkeypatch.delenv("NEONISH_BF16", raising=False)
+    monkeypatch.setattr(machine, "cpu_field", {"flags": flags, "model name": "Elder"}.get)
+    monkeypatch.setattr(bf16, "_may_use_tiles", lambda: is_allowed)
+    if outcome.startswith("^"):
+        assert f"^{bf16.choose_bf16(machine.ISAS[isa])}$" == outcome
+    else:
+        with pytest.raises(BackendUnavailable, match=outcome):
+            bf16.choose_bf16(machine.ISAS[isa])
+
+
+@pytest.mark.parametrize(("name", "word"), [("avx512", "vdpbf16ps"), ("amx", "tdpbf16ps")])
+def test_the_real_instructions_compile_with_no_sum_spilled(emulated, name, word):
+    toolchain = Toolchain(emulated.need_compiler().compiler, machine.ISAS["avx512"])
+    library = toolchain._file(source("bf16_product.c", **bf16.BY_NAME[name].macros))
+    command = ["objdump", "-d", "--no-show-raw-insn", library]
+    lines = subprocess.check_output(command, text=True).splitlines()
+    assert any("vcvtne2ps2bf16" in line for line in lines)
+    dots = [i for i, line in enumerate(lines) if word in line]
+    between = [lines[i:j] for i, j in itertools.pairwise(dots) if j - i < 12]
+    assert between and not any("zmm" in x and "%rsp" in x for run in between for x in run)
