@@ -20,11 +20,15 @@ class _Group:
     is_open: bool = True  # until a node outside it reads one of its values
 
 
-def fuse_elementwise(graph: Graph, fusible: Callable[[Node], bool]) -> Graph:
+def fuse_elementwise(
+    graph: Graph, fusible: Callable[[Node], bool], siblings: bool = False
+) -> Graph:
     """Group the nodes of one shape and phase that feed each other.
 
     A node joins only groups that nobody else has read from yet. Such a group could just as well
     run at the place of its newest member, so no cycle can arise.
+
+    With `siblings`, a node also joins the one just before it, if both read the same tensor.
     """
 
     def takes_part(node: Node) -> bool:
@@ -33,11 +37,13 @@ def fuse_elementwise(graph: Graph, fusible: Callable[[Node], bool]) -> Graph:
     graph, constants = give_each_user_its_constants(graph, takes_part)
     own_constants = {constant for of_node in constants.values() for constant in of_node}
     group_of: dict[Value, _Group] = {}
-    for node in graph.nodes:
-        if node in own_constants:
-            continue
+    nodes = [node for node in graph.nodes if node not in own_constants]
+    for before, node in zip([None, *nodes], nodes, strict=False):
         joined = _Group([*constants.get(node, ()), node]) if takes_part(node) else None
-        for group in dict.fromkeys(group_of[v] for v in node.inputs if v in group_of):
+        related = list(node.inputs)
+        if siblings and before and joined and _are_siblings(before, node):
+            related += before.outputs
+        for group in dict.fromkeys(group_of[v] for v in related if v in group_of):
             last = group.members[-1]
             if (
                 joined
@@ -52,6 +58,12 @@ def fuse_elementwise(graph: Graph, fusible: Callable[[Node], bool]) -> Graph:
             group_of.update((member.output, joined) for member in joined.members)
     groups = dict.fromkeys(group_of.values())
     return fuse(graph, ((FUSED_ELEMENTWISE, g.members) for g in groups if len(g.members) > 1))
+
+
+def _are_siblings(before: Node, node: Node) -> bool:
+    """Do they read the same whole tensor? Updates are left apart, so that each is made in place."""
+    shared = (x for x in node.inputs if x in before.inputs and x.shape == node.output.shape)
+    return node.origin.phase != "update" and node.output.size > 1 and any(shared)
 
 
 def give_each_user_its_constants(

@@ -99,8 +99,8 @@ def test_a_transformers_mlp_has_its_gelu_and_its_residual_as_epilogues(mkl):
     program = CompiledFunction(step, mkl).run(x, up, down)
     chains = ["+".join(member.op for member in one.node.members) for one in program.plan.launchers]
     assert chains == [
-        *("linear+gelu", "linear+add"),
-        *("full", "matmul+reshape+gelu_grad", "matmul+reshape+add"),
+        *("linear+gelu+full+gelu_grad", "linear+add"),
+        *("full", "matmul+reshape+multiply", "matmul+reshape+add"),
     ]
     with start_backend("cpu") as cpu:
         expected = step(*map(cpu.array, (x, up, down)))

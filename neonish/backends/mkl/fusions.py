@@ -14,6 +14,7 @@ from neonish.compiler import fuse_elementwise as elementwise
 from neonish.compiler import fuse_norms_and_pools, pool_gradients, recompute
 from neonish.compiler import fuse_row_updates as row_updates
 from neonish.compiler import fuse_rows as rows
+from neonish.compiler import save_slopes as slopes
 from neonish.compiler.fuse_norms_and_pools import index_of, with_residual
 from neonish.compiler.fusion import Matcher, fuse, in_running_order
 from neonish.compiler.rows import Rows
@@ -68,6 +69,10 @@ def passes(backend: MklBackend) -> list[Callable[[Graph], Graph]]:
     def widen_weights_late(graph: Graph) -> Graph:
         return widening.widen_weights_late(graph, fusible)
 
+    def save_slopes(graph: Graph) -> Graph:
+        images = _images(graph)
+        return slopes.save_slopes(graph, lambda node: fusible(node) and node.output not in images)
+
     def fuse_dense_layers(graph: Graph) -> Graph:
         return epilogue.fuse_dense_layers(graph, fusible)
 
@@ -83,7 +88,7 @@ def passes(backend: MklBackend) -> list[Callable[[Graph], Graph]]:
 
     def fuse_elementwise(graph: Graph) -> Graph:
         return elementwise.fuse_elementwise(
-            graph, lambda node: is_supported(node) and fusible(node)
+            graph, lambda node: is_supported(node) and fusible(node), siblings=True
         )
 
     def fuse_row_updates(graph: Graph) -> Graph:
@@ -91,7 +96,14 @@ def passes(backend: MklBackend) -> list[Callable[[Graph], Graph]]:
 
     rewrites = shrink_pool_gradients, put_weight_gradients_first, recompute_norms
     fusions = fuse_convolutions, fuse_norms, fuse_pools, fuse_rows, fuse_elementwise
-    return [*rewrites, widen_weights_late, *fusions, fuse_dense_layers, fuse_row_updates]
+    return [
+        *rewrites,
+        widen_weights_late,
+        save_slopes,
+        *fusions,
+        fuse_dense_layers,
+        fuse_row_updates,
+    ]
 
 
 def _images(graph: Graph) -> set[Value]:

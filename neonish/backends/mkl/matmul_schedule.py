@@ -12,8 +12,9 @@ MOST_SLAB = 512  # bounds the rounding error of one running sum
 LEAST_SLAB = 256
 COPIED_SLAB = 160  # where A is copied too
 
-# Cycles for each vector that is moved, and for starting the threads and waiting for them.
-COPY_CYCLES, TRANSPOSE_CYCLES, THREADS_CYCLES = 5, 10, 4000
+# Cycles for each vector that is moved, and for starting the threads, waiting for them and moving
+# the lines of a small GEMM between their caches. They were fitted on Zen 3.
+COPY_CYCLES, TRANSPOSE_CYCLES, THREADS_CYCLES = 5, 8, 8000
 # An update gives each thread a run of a layer's units. If another thread reads their weights, the
 # next update must take each vector back from that core.
 BORROW_CYCLES = 20

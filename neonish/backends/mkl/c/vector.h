@@ -117,9 +117,26 @@ INLINE void interleave(vf a, vf b, vf to[2]) {
 
 /* Transpose LANES vectors in place, by log2(LANES) rounds of interleaving. */
 INLINE void transpose(vf rows[LANES]) {
+#if LANES == 8 /* AVX2 is slow to cross the halves of a vector, so only the last round does */
+    vf pairs[8], quads[8];
+    UNROLL for (int i = 0; i < 8; i += 2) {
+        pairs[i] = SHUFFLE(rows[i], rows[i + 1], 0, 8, 1, 9, 4, 12, 5, 13);
+        pairs[i + 1] = SHUFFLE(rows[i], rows[i + 1], 2, 10, 3, 11, 6, 14, 7, 15);
+    }
+    UNROLL for (int i = 0; i < 8; i += 2) {
+        const int j = i - i % 4 / 2;
+        quads[i] = SHUFFLE(pairs[j], pairs[j + 2], 0, 1, 8, 9, 4, 5, 12, 13);
+        quads[i + 1] = SHUFFLE(pairs[j], pairs[j + 2], 2, 3, 10, 11, 6, 7, 14, 15);
+    }
+    UNROLL for (int i = 0; i < 4; i++) {
+        rows[i] = SHUFFLE(quads[i], quads[i + 4], 0, 1, 2, 3, 8, 9, 10, 11);
+        rows[i + 4] = SHUFFLE(quads[i], quads[i + 4], 4, 5, 6, 7, 12, 13, 14, 15);
+    }
+#else
     UNROLL for (int round = 0; round < __builtin_ctz(LANES); round++) {
         vf mixed[LANES];
         UNROLL for (int i = 0; i < LANES / 2; i++) interleave(rows[i], rows[i + LANES / 2], mixed + 2 * i);
         UNROLL for (int i = 0; i < LANES; i++) rows[i] = mixed[i];
     }
+#endif
 }
