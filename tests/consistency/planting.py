@@ -206,16 +206,14 @@ def freed_too_early(layer):
         last_forward = max(nodes.index(n) for n in users[kept] if n.origin.phase == "fprop")
         first_backward = min(nodes.index(n) for n in users[kept] if n.origin.phase == "bprop")
         kept = plan._roots[kept]
-        chosen[:] = (
-            kept,
-            next(
-                value
-                for value in makers
-                if value in found
-                and last_forward < found[value].first < first_backward
-                and 64 < found[value].nbytes <= found[kept].nbytes
-            ),
+        between = (
+            value
+            for value in makers
+            if value in found
+            and last_forward < found[value].first < first_backward
+            and found[value].nbytes <= found[kept].nbytes
         )
+        chosen[:] = kept, max(between, key=lambda value: found[value].nbytes)
         return found
 
     def overlapping(found):
