@@ -10,7 +10,7 @@ import numpy as np
 
 from neonish.core.context import context, current_backend
 from neonish.core.dispatch import apply
-from neonish.core.dtypes import BOOL, INT64, is_float, is_integer, name_of
+from neonish.core.dtypes import BOOL, FLOAT32, INT64, is_float, is_integer, name_of
 from neonish.core.tensor import Tensor
 
 if TYPE_CHECKING:
@@ -50,6 +50,9 @@ def promote(*operands: Operand, at_least: str = "bool") -> list[Tensor]:
     As in NumPy, a Python number adapts to the tensors beside it. Unlike in NumPy, integers that
     meet floats take the floats' type, so that nothing widens to float64 by accident.
     """
+    tensors = [x for x in operands if isinstance(x, Tensor) and x.dtype is FLOAT32]
+    if len(tensors) == len(operands) > 0:  # the usual case, which an op on tiny tensors notices
+        return tensors
     backend = backend_of(operands)
     given = [x if isinstance(x, _NUMBERS) else as_tensor(x, backend) for x in operands]
     dtypes = [x.dtype for x in given if isinstance(x, Tensor)]
@@ -76,6 +79,8 @@ def floats(*operands: Operand | None) -> list[Tensor]:
 
 def whole_sizes(op: str, sizes: Any) -> tuple[int, ...]:
     """A size or a sequence of them, as ints."""
+    if type(sizes) in (tuple, list) and all(type(size) is int for size in sizes):
+        return tuple(sizes)
     given = np.atleast_1d(sizes).tolist()
     if (whole := list(map(int, given))) != given:
         raise refuse(op, f"sizes are whole numbers, not {sizes}")
