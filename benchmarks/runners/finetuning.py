@@ -6,19 +6,21 @@ from benchmarks.runners.ours import InTurns
 from neonish.backends import gen_backend
 from neonish.data import load
 from neonish.layers import GeneralizedCost
-from neonish.models import finetune, hub
+from neonish.models import finetune, hub, image_options
+from neonish.models.recipes import Recipe
 from neonish.optimizers.schedules import Progress
 from neonish.transforms import CrossEntropyMulti, Misclassification
 
 
 def _prepare(turns, data, model, image_size, freeze, epochs):
-    options = finetune.image_options(model, image_size)
+    options = image_options(model, image_size)
     loaded = load(data, batch_size=32, seed=0, augment="flip", validation=0, **options)
     turns.notes["epoch_steps"] = loaded.train.nbatches
-    return loaded, finetune.finetuning_optimizer(epochs * loaded.train.nbatches, freeze)
+    recipe = Recipe("adam", 0.005 if freeze else 0.001, epochs=epochs)
+    return loaded, recipe.make_optimizer(loaded.train.nbatches)
 
 
-def _testing(turns, accuracy):
+def with_tests(turns, accuracy):
     for steps in turns:
         if not steps:
             turns.notes["accuracy"] = accuracy()
@@ -31,7 +33,7 @@ def ours(turns, threads, **recipe):
     model = hub.pretrained(recipe["model"], len(data.classes), input_shape=data.shape)
     if recipe["freeze"]:
         finetune.freeze(model)
-    paced = _testing(turns, lambda: 1 - float(model.eval(data.held_out, Misclassification())))
+    paced = with_tests(turns, lambda: 1 - float(model.eval(data.held_out, Misclassification())))
     model.fit(InTurns(data.train, paced), GeneralizedCost(CrossEntropyMulti()), optimizer, 1)
 
 
@@ -64,7 +66,7 @@ def pytorch(turns, threads, **recipe):
     trained = ["fc.weight", "fc.bias"] if recipe["freeze"] else names
     optimizer = torch.optim.Adam([weights[name].requires_grad_() for name in trained], fused=True)
 
-    batches = InTurns(data.train, _testing(turns, accuracy)).batches()
+    batches = InTurns(data.train, with_tests(turns, accuracy)).batches()
     for step, (x, labels) in enumerate(batches):
         like.advance_to(Progress(step=step))
         optimizer.param_groups[0]["lr"] = like.current_rate

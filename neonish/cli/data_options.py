@@ -125,6 +125,7 @@ def add_table_options(add: Any) -> None:
     add("--decimal", choices=(".", ","), metavar="MARK", help="of a table's numbers, if unclear")
     add("--date-order", choices=ORDERS, help="of dates such as 01/02/2024, if unclear")
     add("--text-column", metavar="COLUMN", help="of a table of texts, if unclear")
+    add("--pair-column", metavar="COLUMN", help="of the second texts, for a model of pairs")
 
 
 def add_source_options(add: Any) -> None:

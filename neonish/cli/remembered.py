@@ -16,6 +16,7 @@ RECIPE_FLAGS = tuple(field.name for field in fields(Recipe))
 _KEPT_FLAGS = (
     *("model", "batch_size", "accumulate", "rng_seed", *RECIPE_FLAGS),
     *("eval_freq", "keep_best", "patience", "pretrained", "sync_batch_norm", "class_weight"),
+    *("lora", "revision"),
 )
 #: Data options that a trained model fixes.
 _PREPARATION = ("image_size", "resize", "channels", "standardize", "max_length", "vocabulary_size")

@@ -10,6 +10,7 @@ from neonish.data import LoadedData
 from neonish.data.matching import for_inference
 from neonish.data.weights import served_weights
 from neonish.models import Model
+from neonish.models.recipes import cost_for
 from neonish.terminal import printable
 from neonish.transforms import Accuracy, MeanIoU, RSquared
 
@@ -22,6 +23,11 @@ def evaluate(model: Model, loaded: LoadedData, per_class: bool) -> dict[str, Any
     data = loaded.held_out or loaded.train
     part = "training" if data is loaded.train else data.name
     results: dict[str, Any] = {"part": part, "samples": data.ndata}
+    if loaded.kind == "chat":
+        loss = float(model.eval(data, cost_for(loaded)))
+        print(f"On the answers of the {data.ndata:,} {part} chats the loss is {loss:.4f} a token.")
+        print(f"Perplexity {np.exp(loss):.5g}")
+        return results | {"loss": loss, "perplexity": np.exp(loss)}
     if not loaded.classes:
         print(f"On the {data.ndata:,} {part} samples:")
         return results | _errors(model, data)

@@ -16,7 +16,8 @@ from neonish.data import LoadedData, as_iterator, load
 from neonish.distributed import sync_batch_norm
 from neonish.formats.checkpoint import stored_graph
 from neonish.layers import GeneralizedCost
-from neonish.models import Model, finetune, freeze, pretrained, recipes
+from neonish.models import Model, finetune, freeze, recipes
+from neonish.models.hub import PretrainedInfo
 from neonish.models.recipes import Recipe
 from neonish.models.workloads import WORKLOADS, find_workload
 from neonish.optimizers import Optimizer
@@ -47,6 +48,10 @@ def prepare(args: argparse.Namespace) -> Session:
     run = saved.get("run", {})
     if source and args.pretrained is not None and not run.get("pretrained"):
         raise ValueError(f"--pretrained would replace the model in {source}; give only one of them")
+    for flag in ("lora", "revision"):
+        is_misplaced = source or args.pretrained is None
+        if is_misplaced and (value := vars(args)[flag]) and value != run.get(flag):
+            raise ValueError(f"--{flag} {value} is for the start of a run with --pretrained")
     has_function = _is_function(args.model)  # as named now, and not by a checkpoint
     if has_function and args.pretrained is not None:
         raise ValueError(f"--pretrained would replace the model of {args.model}; give only one")
@@ -72,8 +77,10 @@ def prepare(args: argparse.Namespace) -> Session:
         model.initialize(data.train)
         args.batch_size = args.batch_size or model.journal.batch_size // args.accumulate or 128
         usual = recipes.recipe_for(args.model, data)
+        usual = recipes.fine_tuning_recipe(model) if PretrainedInfo.of(model) else usual
     elif args.pretrained is not None:
-        data, model, usual, wanted = _fine_tuning(args, wanted)
+        data, model, wanted = _fine_tuning(args, wanted)
+        usual = recipes.fine_tuning_recipe(model)
     else:
         data, wanted = _data_for_a_new_model(args, wanted)
         model = recipes.build_model(args.model, data)
@@ -99,7 +106,7 @@ def prepare(args: argparse.Namespace) -> Session:
     if "optimizer" in run:
         usual = Recipe(**{name: run[name] for name in RECIPE_FLAGS})
     if "optimizer" not in run or not model.journal.ndata:
-        usual = usual.for_steps(steps)
+        usual = usual.for_steps(steps, data)
     recipe: Recipe | None = None
     if model.optimizer and "optimizer" not in run and asked.keys() <= {"epochs"}:
         optimizer, args.epochs = model.optimizer, asked.get("epochs", usual.epochs)
@@ -246,19 +253,15 @@ def _data_for_a_new_model(
 
 def _fine_tuning(
     args: argparse.Namespace, wanted: dict[str, Any]
-) -> tuple[LoadedData, Model, Recipe, dict[str, Any]]:
+) -> tuple[LoadedData, Model, dict[str, Any]]:
     name = args.pretrained = args.pretrained or args.model or "resnet18"
-    size = wanted.pop("image_size", None)
-    if size is not None and not str(size).isdecimal():
-        raise ValueError(f"a pretrained model takes square images: --image-size N, not {size}")
-    wanted = finetune.image_options(name, size and int(size)) | {"augment": "none"} | wanted
+    info = PretrainedInfo.read(name, args.revision)
+    wanted = finetune.data_options(info, wanted)
+    if "tokenizer" in wanted and not args.data:
+        raise ValueError(f"{name} takes texts: give a file of them as --data")
     data = load_data(args, wanted, {})
-    if not data.classes or data.has_masks:
-        raise ValueError(
-            f"--pretrained gives a classifier, and {data.name} has no classes of images"
-        )
-    model = pretrained(name, classes=len(data.classes), input_shape=data.shape)
-    args.model = args.model or name
-    args.batch_size = args.batch_size or recipes.batch_size_for(32, data)
-    rate = finetune.finetuning_optimizer(1, head_only=args.freeze == "").learning_rate
-    return data, model, Recipe("adam", rate, "cosine", epochs=4), wanted
+    model = finetune.model_for(name, data, info.revision, args.lora, args.freeze)
+    args.model, args.revision = args.model or name, info.revision
+    args.batch_size = args.batch_size or recipes.fine_tuning_batch_size(data)
+    wanted.pop("tokenizer", None)  # the preprocessing has it
+    return data, model, wanted

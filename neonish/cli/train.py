@@ -4,6 +4,7 @@
     neonish train --model mnist-cnn --data mnist -e 3
     neonish train --data my_photos/ -s run.h5    with a model that suits the data
     neonish train my_net.py:build --data t.csv   with the model that a function of yours returns
+    neonish train --pretrained distilbert/distilbert-base-uncased --data reviews.csv -s run.h5
     neonish train -s run.h5 --resume             go on with that run, after any interruption
 
 Each model has a recipe of its own, which is printed. Flags override its parts.
@@ -51,8 +52,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
         nargs="?",
         const="",
         metavar="NAME",
-        help="fine-tune --model's weights, or a ResNet on the Hugging Face hub or in a folder",
+        help="fine-tune --model's weights, or a model on the Hugging Face hub or in a folder",
     )
+    add("--revision", metavar="NAME", help="a branch, tag or commit of that model's repository")
+    add("--lora", type=positive, metavar="RANK", help="train only low-rank adapters, and the head")
     add("--freeze", nargs="?", const="", metavar="LAYER", help="train only the head, or past LAYER")
 
     data_options.add_data_options(parser, default=None)
@@ -185,9 +188,11 @@ def _announce(args: argparse.Namespace, session: Session) -> None:
         extras += " --keep-best"
     if args.class_weight:
         extras += f" --class-weight {args.class_weight}"
+    if args.lora:
+        extras += f" --lora {args.lora}"
     if args.accumulate > 1:
         extras += f" --accumulate {args.accumulate}"
-    if augment := model.metadata["run"]["data_options"].get("augment"):
+    if data.kind == "image" and (augment := model.metadata["run"]["data_options"].get("augment")):
         extras += f" --augment {augment}"
     where = [backend.name]
     if world().size > 1:

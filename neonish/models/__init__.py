@@ -1,10 +1,11 @@
 """The model, and ready-made networks."""
 
 from neonish.aliases import neon_names
-from neonish.models.finetune import freeze, image_options
+from neonish.models.finetune import fine_tune, freeze
 from neonish.models.hub import pretrained
 from neonish.models.hub.peft import load_lora, save_lora
 from neonish.models.hub.saving import save_pretrained
+from neonish.models.input_options import image_options, text_options
 from neonish.models.language import generate
 from neonish.models.lora import add_lora, merge_lora
 from neonish.models.model import Model
@@ -26,6 +27,7 @@ __all__ = [
     "Summary",
     "add_lora",
     "default_model",
+    "fine_tune",
     "freeze",
     "generate",
     "image_options",
@@ -34,6 +36,7 @@ __all__ = [
     "pretrained",
     "save_lora",
     "save_pretrained",
+    "text_options",
     "train",
 ]
 

@@ -2,14 +2,90 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from dataclasses import fields
 from typing import Any
 
+from neonish.callbacks import Callback
+from neonish.data import LoadedData, load
 from neonish.layers import BatchNorm, Bias, Layer
-from neonish.models.hub import Source, read_config, timm_recipe
+from neonish.models import recipes
+from neonish.models.hub import PretrainedInfo, Source, pretrained
+from neonish.models.input_options import options_for
+from neonish.models.lora import add_lora
 from neonish.models.model import Model
-from neonish.models.resnet import RESNETS
-from neonish.optimizers import Adam, Optimizer
-from neonish.optimizers.step_schedules import CosineSchedule
+
+_OF_TRAINING = (
+    *(field.name for field in fields(recipes.Recipe)),
+    *("batch_size", "patience", "class_weight", "audit"),
+)
+
+
+def fine_tune(
+    name: Source,
+    data: Any,
+    *,
+    lora: int | None = None,
+    freeze: bool | str = False,
+    revision: str | None = None,
+    callbacks: Sequence[Callback] = (),
+    **options: Any,
+) -> Model:
+    """Train a pretrained model on new data, and return it at its lowest validation loss.
+
+    Texts, pairs of texts and images get a new head for their classes or real targets. Chats train
+    a language model on their answers. The model keeps the tokenizer or the image preparation.
+
+    Args:
+        name: a repository on the hub, or a folder, as for `pretrained`.
+        data: a path or a frame, as for `load`.
+        lora: train only low-rank adapters of this rank, and the new head.
+        freeze: train only the head, or what follows the layer of this name.
+        options: those of `train`, such as `epochs` and `lr`, and those of `load`, such as `label`.
+    """
+    if isinstance(data, LoadedData):
+        raise TypeError("fine_tune reads the data itself: give it the path or the frame")
+    training = {key: options.pop(key) for key in _OF_TRAINING if key in options}
+    info = PretrainedInfo.read(name, revision)
+    loaded = load(data, **data_options(info, options))
+    model = model_for(name, loaded, info.revision, lora, "" if freeze is True else freeze or None)
+    return recipes.train(loaded, model, callbacks=callbacks, **training)
+
+
+def data_options(info: PretrainedInfo, given: dict[str, Any]) -> dict[str, Any]:
+    """The keywords of `load` that the model expects, and over them the `given` ones."""
+    given = {key: value for key, value in given.items() if value is not None}
+    return {"augment": "none"} | options_for(info, given.get("image_size")) | given
+
+
+def model_for(
+    name: Source,
+    data: LoadedData,
+    revision: str | None = None,
+    lora: int | None = None,
+    frozen_up_to: str | None = None,
+) -> Model:
+    """The pretrained model with a head for the data. An empty `frozen_up_to` is all but that."""
+    if data.has_masks:
+        raise ValueError(f"{name} gives one label for an image, and {data.name} has masks")
+    if lora is not None and frozen_up_to is not None:
+        raise ValueError("LoRA freezes all pretrained weights already: give --lora or --freeze")
+    if data.kind == "chat":
+        if frozen_up_to == "":
+            raise ValueError("a language model gets no new head: give --lora, or --freeze LAYER")
+        outputs = None
+    else:
+        outputs = len(data.classes or ()) or next(data.train.batches())[1][0].size
+    softmax = data.kind == "chat" or bool(data.classes)
+    model = pretrained(name, outputs, softmax, data.shape, revision=revision)
+    if data.kind == "chat" and len(model.out_shape) != 2:
+        raise ValueError(f"{name} has a head of classes, and chats need one that predicts tokens")
+    model.initialize(data.train)  # which puts real targets back into their units
+    if lora is not None:
+        add_lora(model, lora)
+    if frozen_up_to is not None:
+        freeze(model, frozen_up_to or None)
+    return model
 
 
 def freeze(model: Model, layer: str | None = None) -> list[Layer]:
@@ -41,36 +117,3 @@ def freeze(model: Model, layer: str | None = None) -> list[Layer]:
 
 def _is_ending(layer: Layer) -> bool:
     return isinstance(layer, (Bias, BatchNorm))
-
-
-def image_options(name: Source, image_size: int | None = None) -> dict[str, Any]:
-    """The keywords with which `neonish.data.load` prepares images as a pretrained model expects."""
-    config = read_config(name)
-    if config.get("architecture") not in RESNETS:
-        raise ValueError(f"{name} is not an image classifier that pretrained() knows")
-    try:
-        recipe = timm_recipe(config)
-        channels, size, width = recipe["input_size"]
-        if size != width and not image_size:
-            raise ValueError(
-                f"{name} has an input_size of {size}x{width}, but a pretrained model is given "
-                "square images; choose their side with image_size"
-            )
-        return {  # with timm's defaults
-            "image_size": image_size or size,
-            "resize": int((image_size or size) / (recipe.get("crop_pct") or 0.875)),
-            "crop_mode": recipe.get("crop_mode") or "center",
-            "interpolation": recipe.get("interpolation") or "bicubic",
-            "channels": channels,
-            "standardize": (recipe["mean"], recipe["std"]),
-        }
-    except (TypeError, AttributeError) as error:
-        raise ValueError(f"the config.json of {name} has a malformed entry: {error}") from None
-    except KeyError as error:
-        raise ValueError(f"the config.json of {name} lacks the entry {error}") from None
-
-
-def finetuning_optimizer(steps: int, head_only: bool = False) -> Optimizer:
-    """Adam with a warm-up over a tenth of the steps, and then a cosine. A lone head goes faster."""
-    schedule = CosineSchedule(max(steps, 1), warmup_steps=steps // 10)
-    return Adam(learning_rate=0.005 if head_only else 0.001, schedule=schedule)

@@ -377,7 +377,8 @@ class Model(Displayed, Layer):
         Args:
             raw: one or a list of PIL images, bytes, paths, texts, dicts or arrays; or a DataFrame.
                 For a model of texts a `str` is a text, and only a `Path` is a file.
-            options: `encoding`, `decimal`, `date_order`, `header`, `text_column` and `boxes`.
+            options: `encoding`, `decimal`, `date_order`, `header`, `text_column`, `pair_column`
+                and `boxes`.
         """
         predictor = self._predictor
         if predictor is None or not predictor.suits(self):

@@ -28,7 +28,9 @@ from neonish.layers import (
     MergeSum,
     Rescale,
 )
+from neonish.layers.cost import WeightedMeanCost
 from neonish.layers.members import flattened
+from neonish.models.hub import PretrainedInfo
 from neonish.models.model import Model
 from neonish.models.workloads import find_workload
 from neonish.optimizers import (
@@ -48,6 +50,9 @@ from neonish.transforms import CrossEntropyMulti, DiceLoss, MeanSquared
 MOMENTUM = 0.9
 #: A small data set gets more epochs than its recipe says, until it has had so many steps.
 LEAST_STEPS, MOST_EPOCHS = 300, 100
+MOST_CHAT_EPOCHS = 10  # a language model soon knows its answers by heart
+#: The most tokens in a default batch. Each takes about 1 MB of a small model's activations.
+MOST_TOKENS = {"text": 8192, "chat": 2048}
 
 #: Each optimizer's usual rate, and how to make it from a rate and a weight decay.
 OPTIMIZERS: dict[str, tuple[float, Callable[[float, float], Optimizer]]] = {
@@ -88,9 +93,10 @@ class Recipe:
             raise ValueError(f"{name} has no weight decay; add --optimizer adamw or sgd")
         return recipe
 
-    def for_steps(self, steps: int) -> Recipe:
+    def for_steps(self, steps: int, data: LoadedData) -> Recipe:
         """With enough epochs for data that has so many steps in one."""
-        return replace(self, epochs=max(self.epochs, min(-(-LEAST_STEPS // steps), MOST_EPOCHS)))
+        most = MOST_CHAT_EPOCHS if data.kind == "chat" else MOST_EPOCHS
+        return replace(self, epochs=max(self.epochs, min(-(-LEAST_STEPS // steps), most)))
 
     def warmup_steps(self, steps: int) -> int:
         usual = self.epochs * steps // 10 if self.schedule == "cosine" else 0
@@ -160,6 +166,35 @@ def recipe_for(name: str | None, data: LoadedData) -> Recipe:
     return TABLE_RECIPE if is_tabular(data) else RECIPES.get(name or "", Recipe())
 
 
+def has_lora(model: Model) -> bool:
+    return any(layer.lora_adapters for layer in model.walk())
+
+
+def fine_tuning_recipe(model: Model) -> Recipe:
+    """For a model from `pretrained`, by what trains in it.
+
+    A transformer of BERT's width, 768, takes BERT's rate of 5e-5, and Adam's best rate falls in
+    proportion to the width. Adapters start at zero, and take ten times the rate.
+    """
+    info, trained = PretrainedInfo.of(model), [p for p in model.parameters() if not p.frozen]
+    is_head_only = len({str(param.layer).removesuffix("_bias") for param in trained}) == 1
+    if not info or info.kind == "resnet":
+        return Recipe("adam", 0.005 if is_head_only else 0.001, epochs=4)
+    rate = 5e-5 * min(768 / info.settings.size("hidden_size"), 4)
+    rate *= 10 if has_lora(model) else 1
+    rate = 0.005 if is_head_only else float(f"{rate:.1g}")
+    return Recipe("adamw", rate, weight_decay=0.01, epochs=3)
+
+
+def fine_tuning_batch_size(data: LoadedData) -> int:
+    """32, or 8 chats; fewer if the data is small, or if its longest text needs much memory."""
+    size = batch_size_for(8 if data.kind == "chat" else 32, data)
+    longest = data.preprocessing["shape"][0]
+    while size > 1 and size * longest > MOST_TOKENS.get(data.kind, math.inf):
+        size //= 2
+    return size
+
+
 def augmentation_for(name: str, data: LoadedData) -> str | None:
     """Only where it is known to keep the label. In other images, position or side may be the class.
 
@@ -183,6 +218,8 @@ def batch_size_for(size: int, data: LoadedData) -> int:
 def cost_for(data: LoadedData) -> GeneralizedCost:
     if data.has_masks:  # cross-entropy alone would neglect a class with few pixels
         return GeneralizedCost(DiceLoss(cross_entropy=1))
+    if data.kind == "chat":
+        return WeightedMeanCost(CrossEntropyMulti())
     return GeneralizedCost(CrossEntropyMulti() if data.classes else MeanSquared())
 
 
@@ -191,6 +228,8 @@ def build_model(name: str, data: LoadedData) -> Model:
     workload = find_workload(name)
     kinds: tuple[str, ...] = ("text", "sequence") if workload.vocabulary else ("image",)
     kinds = ("character",) if workload.label_per_step else kinds
+    if data.preprocessing.get("tokenizer"):
+        raise ValueError(f"{data.name} was read for a pretrained model, so it needs that model")
     if data.kind not in kinds and (name != "mlp" or data.kind == "text"):
         raise ValueError(
             f"{name} is not for {data.kind} samples, which {data.name} has; "
@@ -264,7 +303,7 @@ def train(
         >>> model = train(load("customers.csv", label="churned"))
 
     Args:
-        model: by default `default_model(data)`.
+        model: by default `default_model(data)`. One from `pretrained` gets a gentler recipe.
         cost: by default cross-entropy, or for real targets the mean squared standardised error.
         batch_size: by default that of `load` or the backend, or else one that suits the data.
         patience: stop after so many epochs without a new low. By default 10 for tables and series.
@@ -273,9 +312,13 @@ def train(
     """
     name = choose_model(data)
     model, batches = model or build_model(name, data), copy.copy(data.train)
-    given = batch_size or batches._batch_size or model.be.bsz
-    batches.batch_size = given or batch_size_for(find_workload(name).batch_size, data)
-    chosen = recipe_for(name, data).for_steps(batches.nbatches).overridden(**recipe)
+    if PretrainedInfo.of(model):
+        usual, usual_size = fine_tuning_recipe(model), fine_tuning_batch_size(data)
+    else:
+        usual = recipe_for(name, data)
+        usual_size = batch_size_for(find_workload(name).batch_size, data)
+    batches.batch_size = batch_size or batches._batch_size or model.be.bsz or usual_size
+    chosen = usual.for_steps(batches.nbatches, data).overridden(**recipe)
     if held_out := copy.copy(data.validation):
         held_out.batch_size = _EVALUATED_ROWS if is_tabular(data) else batches.batch_size
     hooks = Callbacks(model, progress_bar=False, eval_set=held_out)

@@ -177,6 +177,16 @@ def pretrained(monkeypatch):
     return _imports() | {"images": np.zeros((2, 3, 8, 8), np.float32)}
 
 
+@scene("finetuning", stand_in="a tiny local BERT for the hub's")
+def finetuning(monkeypatch):
+    from tests.finetuning.test_fine_tuning import published, reviews, table
+
+    published("BertModel")
+    shutil.move("base", "sentence-transformers/all-MiniLM-L6-v2")
+    table(reviews(20), "reviews.csv")
+    return {}
+
+
 def reference(monkeypatch):
     """For the examples in the docstrings."""
     monkeypatch.setattr(sys, "argv", ["script.py", "-b", "cpu"])

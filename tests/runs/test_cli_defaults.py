@@ -1,6 +1,7 @@
 """Without options, the commands drop nothing, change no label, and show names as text."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -196,12 +197,13 @@ def test_predict_reads_a_table_as_training_did():
 
 
 def test_a_pretrained_model_gets_300_steps_and_no_augmentation(monkeypatch):
-    def pretrained(name, classes, input_shape):
+    def pretrained(name, classes, softmax, input_shape, revision):
         return Model([Affine(classes, activation=Softmax())], input_shape)
 
-    monkeypatch.setattr(session, "pretrained", pretrained)
-    monkeypatch.setattr(session.finetune, "image_options", lambda name, size: {})
-    status, out, _ = neonish("train", "-b", "cpu", "--pretrained", "--no-audit")
+    inputs = {"input_size": [1, 8, 8], "mean": [0], "std": [1]}
+    Path("config.json").write_text(json.dumps({"architecture": "resnet18", **inputs}))
+    monkeypatch.setattr(session.finetune, "pretrained", pretrained)
+    status, out, _ = neonish("train", "-b", "cpu", "--pretrained", ".", "--no-audit")
     assert status == 0 and "-e 7 -z 32" in out and "--augment none" in out  # 45 steps an epoch
 
 
