@@ -10,11 +10,11 @@ from neonish import autograd, ops
 from neonish.backends import reference
 from neonish.backends.mkl import machine
 from neonish.backends.mkl.conv import schedule, winograd
+from neonish.backends.mkl.conv.fusions import FUSED_CONV
 from neonish.backends.mkl.conv.grouped import grouped_method
 from neonish.backends.mkl.conv.methods import direct_method, winograd_methods
 from neonish.backends.mkl.conv.problem import CONV_OPS, prologue_of, read
 from neonish.backends.mkl.conv.sparse import sparse_methods, sparse_planar_methods
-from neonish.backends.mkl.fusions import FUSED_CONV
 from neonish.backends.mkl.kernels.conv import convolution, target_of
 from neonish.compiler.plan import optimise
 from neonish.core.trace import trace
@@ -40,6 +40,8 @@ SHAPES = {
     "1x1-strided": (2, 20, 9, 8, 17, 1, {"stride": 2}),
     "depthwise": (3, 19, 37, 21, 19, 3, {"groups": 19, "padding": 1}),
     "depthwise-strided": (2, 35, 14, 41, 35, 5, {"groups": 35, "stride": 2, "padding": (2, 6)}),
+    "depthwise-tiny": (21, 9, 4, 5, 9, 7, {"groups": 9, "padding": 3}),
+    "depthwise-wide": (2, 9, 3, 31, 9, (1, 12), {"groups": 9, "stride": (1, 2)}),
     "depthwise-1x1": (2, 5, 12, 7, 5, 1, {"groups": 5}),
     "pairs": (1, 22, 30, 15, 22, 4, {"groups": 11, "stride": (3, 1), "dilation": (2, 3)}),
     "fours-1x1-strided": (2, 20, 9, 8, 20, 1, {"groups": 5, "stride": 2}),
@@ -126,10 +128,11 @@ def test_narrower_vectors(shape, isa, monkeypatch):
     check_methods(start(isa, monkeypatch), SHAPES[shape], TAILS["relu-pool"], one_tile_size)
 
 
-def test_a_group_may_be_half_as_wide_as_a_vector():
+@pytest.mark.parametrize(("vectors", "stride"), [(0.5, 1), (1, 1), (3, 1), (3, 2)])
+def test_a_group_may_be_a_part_of_a_vector_or_several(vectors, stride):
     backend = start()
-    channels = 3 * backend.lanes // 2
-    check_methods(backend, (2, channels, 8, 9, channels, 3, {"groups": 3}), TAILS["plain"])
+    channels, options = int(3 * vectors * backend.lanes), {"groups": 3, "stride": stride}
+    check_methods(backend, (2, channels, 8, 9, channels, 3, options), TAILS["plain"])
 
 
 @pytest.mark.parametrize("shape", ["3x3-many-channels", "1x1", "strided-dilated"])

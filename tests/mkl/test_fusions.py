@@ -38,10 +38,11 @@ def test_a_pooled_convolution_never_stores_its_large_image(mkl):
 def test_batch_norm_runs_inside_the_convolutions(mkl):
     found = chains(training_plan("resnet20"))
     assert found.count(("batch_norm", "relu", "conv2d", "batch_moments")) == 10
-    assert found.count(("batch_norm", "add", "relu", "conv2d", "batch_moments")) == 8
+    assert found.count(("batch_norm", "add", "relu", "conv2d", "batch_moments")) == 6
+    assert found.count(("batch_norm", "batch_norm", "add", "relu", "conv2d", "batch_moments")) == 2
     assert found.count(("conv2d", "batch_moments")) == 3  # the first, and two shortcuts
-    assert found.count(("batch_norm_input_grad", "conv_weight_grad")) == 20  # all but the first
-    assert found.count(("batch_norm_param_grads",)) == 3  # the last block, and two shortcuts
+    alone = [c for c in found if "norm" in str(c) and not any(op.startswith("conv") for op in c)]
+    assert alone == [("batch_norm", "add", "relu"), ("relu_grad", "batch_norm_param_grads")]
     assert found.count(("convert",)) == 2  # into the classifier, and back
 
 

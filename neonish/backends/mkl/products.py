@@ -14,7 +14,7 @@ DEPTH_STEP = 128
 
 def panel_vectors(backend: MklBackend) -> int:
     """PANEL_VECTORS."""
-    return 4 if backend.isa.registers >= 32 else 2
+    return 4 if backend.isa.registers >= 32 else 3
 
 
 def product_source(backend: MklBackend, rows_are_adjacent: bool) -> Source:

@@ -36,12 +36,10 @@ void pack(const conv_args *a) {
 
 /* While one of `panels` is multiplied: what its epilogue touches, and its share of the next unit's x. */
 static void look_ahead(lookahead *l, const conv_args *a, unit u, panel p, i64 position, i64 panels) {
-    const void *images[] = {a->y, a->residual, a->rectified, a->normed};
     forget(l);
     EACH_RUN(u.first, u.end) {
-        const patch part = y_patch(a, r, p, 0);
-        for (int i = 0; i < 4; i++)
-            if (!i || images[i] != a->y) will_touch(l, images[i], part);
+        if (a->pool) will_touch(l, a->y, y_patch(a, r, p, 0));
+        else will_touch_all(l, a->epilogue_images, y_patch(a, r, p, 0));
     }
     const i64 blocks = ceil_div(a->channels, LANES), first = share(blocks, position, panels);
     const panel channels = {first, share(blocks, position + 1, panels) - first};
@@ -49,8 +47,8 @@ static void look_ahead(lookahead *l, const conv_args *a, unit u, panel p, i64 po
 }
 
 void convolve(const conv_args *a) {
-    const i64 blocks = ceil_div(a->filters, LANES), parts = a->band_parts * a->panel_parts;
-    sums *totals = begin_sums(a, parts);
+    const i64 parts = a->band_parts * a->panel_parts;
+    begin_sums(a, parts);
 #pragma omp parallel for schedule(static) if (parts > 1)
     for (i64 part = 0; part < parts; part++) {
         vf *own = (vf *)a->workspace + part * a->workspace_vectors;
@@ -59,17 +57,15 @@ void convolve(const conv_args *a) {
         lookahead later;
         EACH_UNIT(part / a->panel_parts) {
             const i64 sites = (u.end - u.first) * a->band_sites;
-            EACH_RUN(u.first, u.end) {
-                if (HAS_PROLOGUE) run_prologue(a, x_patch(a, r, (panel){0, ceil_div(a->channels, LANES)}, 1), 0);
-                METHOD->gather(a, r, 0, a->channels, (float *)own, spare);
-            }
+            run_prologue(a, u, a->height, a->width, (panel){0, ceil_div(a->channels, LANES)});
+            EACH_RUN(u.first, u.end) METHOD->gather(a, r, 0, a->channels, (float *)own, spare);
             EACH_PANEL(panel_part) {
                 const panel p = panel_at(a, i);
                 const vf *filters = (const vf *)a->packed + p.first * POINTS * DEPTH_TAPS * a->channels;
                 look_ahead(&later, a, u, p, i - first_panel, FIRST_PANEL(panel_part + 1) - first_panel);
                 const i64 vector_stride = METHOD->multiply_panel(a, (float *)own, sites, filters, p.vectors, products, &later);
                 for (i64 v = 0; v < p.vectors; v++) {
-                    const epilogue e = epilogue_for(a, p.first + v, totals + part * blocks);
+                    const epilogue e = epilogue_for(a, p.first + v, part);
                     EACH_RUN(u.first, u.end) METHOD->finish_sites(a, &e.base, r, products + v * vector_stride, sites, spare);
                 }
             }

@@ -11,7 +11,10 @@
  * same computation, with dy for x and the filters transposed.
  */
 #pragma once
+#include "image.h"
 #include "product.h"
+
+#define PREFETCHED 4
 
 typedef struct {
     /* With an index, an image is stored 2x2 max-pooled, and its size here is twice the stored. */
@@ -26,22 +29,19 @@ typedef struct {
     const i64 *tap_table;    /* direct: for each tap its place in w, its row and its column in the window */
     const i64 *phase_starts; /* direct: the first tap of each phase, and then the end */
     i64 phases_down, phases_across;
-    const i64 *tap_offsets;  /* grouped: where each tap is in a strip, */
-    i64 strip_width, lines;  /* the strip's width, and the lines of sites in an image */
+    const i64 *segment_taps; /* grouped: for each phase */
+    i64 group, strip_width, strip_vectors;
 
     /* A prologue makes x, or for the weight gradient dy, just before its rows are gathered. The
-     * first n bands need n * band_step + band_lead of them. It reads up to two images like that. */
-    void *prologue, *prologue_args, *ingredient, *other_ingredient;
+     * first n bands need n * band_step + band_lead of them. An epilogue stores the results, unless
+     * they are pooled. A few of the images that each touches are prefetched. */
+    const image_kernel *prologue, *epilogue;
+    const void *prologue_args, *epilogue_args, *prologue_images[PREFETCHED], *epilogue_images[PREFETCHED];
     i64 band_step, band_lead;
 
-    /* The epilogue, in the order in which it is applied. Each part is there if it is not 0. */
-    const float *bias, *mean, *var, *gamma, *beta;
-    const void *residual, *rectified; /* like y; where `rectified` is not positive, y becomes 0 */
-    i64 relu, pool;
-    float *y_mean, *y_var, *y_sum, *y_weighted; /* for each channel; the last is batch norm's dweight */
-    const void *normed;                         /* which also takes that batch norm's input, */
-    const float *normed_mean, *normed_var;      /* and its statistics */
-    double eps;
+    /* With `pool`, y is the 2x2 maximum of what an epilogue leaves, plus `bias`, and perhaps rectified. */
+    const float *bias;
+    i64 pool, relu;
 
     /* How the work is divided. */
     i64 bands, band_rows, line_sites, band_sites, unit_bands, panels; /* a band has `band_rows` lines of sites */
@@ -52,10 +52,8 @@ typedef struct {
     void *method, *multiply, *partial, *workspace;
     i64 workspace_vectors, products_at, spare_at; /* each thread's, and its parts */
 
-    OPTIONAL(x_index, y_index, tap_table, phase_starts, tap_offsets, method, multiply)
-    OPTIONAL(prologue, prologue_args, ingredient, other_ingredient)
-    OPTIONAL(bias, mean, var, gamma, beta, residual, rectified)
-    OPTIONAL(y_mean, y_var, y_sum, y_weighted, normed, normed_mean, normed_var)
+    OPTIONAL(x_index, y, y_index, bias, tap_table, phase_starts, segment_taps, method, multiply)
+    OPTIONAL(prologue, prologue_args, prologue_images, epilogue, epilogue_args, epilogue_images)
 } conv_args;
 
 typedef struct {
@@ -113,7 +111,8 @@ INLINE vf nan_unless_finite(const vf *x, i64 count, i64 stride) {
 /* Consecutive bands of one sample, and the first of their sites within the unit. */
 typedef struct { i64 sample, band, bands, site; } run;
 
-/* Applies the epilogue to `rows` whole rows of raw output, which it may overwrite, and stores them. */
+/* Applies the epilogue to `rows` whole rows of raw output, which it may overwrite, and stores them.
+ * They may go on into the next samples. */
 typedef struct finisher {
     void (*finish)(const struct finisher *, i64 sample, i64 first_row, i64 rows, vf *raw);
 } finisher;

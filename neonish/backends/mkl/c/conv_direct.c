@@ -116,8 +116,8 @@ static i64 multiply_panel(const conv_args *a, const float *sites, i64 count, con
 }
 
 static void finish_sites(const conv_args *a, const finisher *f, run r, vf *products, i64 count, vf *spare) {
-    if (PHASES == 1) {
-        f->finish(f, r.sample, r.band * BAND_ROWS, r.bands * BAND_ROWS, products + r.site);
+    if (PHASES == 1) { /* the first run takes the others along */
+        if (!r.site) f->finish(f, r.sample, r.band * BAND_ROWS, count / ROW_SITES, products);
         return;
     }
     const i64 down = a->phases_down, across = a->phases_across, width = a->out_width;

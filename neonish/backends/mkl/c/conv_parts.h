@@ -69,15 +69,20 @@ static void will_touch(lookahead *l, const vf *image, patch p) {
     else for (i64 i = 0; i < p.count; i++) will_need(l, image + p.at + i * p.pixels + p.begin, p.end - p.begin);
 }
 
-/* The same for the image that a prologue makes, if there is one. */
-static void will_gather(lookahead *l, const conv_args *a, const vf *image, patch p) {
-    will_touch(l, image, p);
-    if (a->ingredient != image) will_touch(l, a->ingredient, p);
-    if (a->other_ingredient != image) will_touch(l, a->other_ingredient, p);
+static void will_touch_all(lookahead *l, const void *const images[PREFETCHED], patch p) {
+    for (int i = 0; i < PREFETCHED && images[i]; i++) will_touch(l, images[i], p);
 }
 
-static void run_prologue(const conv_args *a, patch p, i64 first_block) {
-    void (*make)(const void *, i64 at, i64 length, i64 channel) = a->prologue;
-    for (i64 i = 0; i < p.count; i++)
-        make(a->prologue_args, p.at + i * p.pixels + p.begin, p.end - p.begin, (first_block + i) * LANES);
+/* The same for an image that a prologue may make. */
+static void will_gather(lookahead *l, const conv_args *a, const vf *image, patch p) {
+    if (HAS_PROLOGUE) will_touch_all(l, a->prologue_images, p);
+    else will_touch(l, image, p);
+}
+
+/* Makes what a unit's bands add to an image of that size, in some blocks of its channels. */
+static void run_prologue(const conv_args *a, unit u, i64 height, i64 width, panel blocks) {
+    if (!HAS_PROLOGUE) return;
+    const i64 first = u.first / a->bands * height * width + first_pixel(a, u.first % a->bands, height, width, 1);
+    const i64 end = u.end / a->bands * height * width + first_pixel(a, u.end % a->bands, height, width, 1);
+    for (i64 i = 0; i < blocks.vectors; i++) a->prologue->run(a->prologue_args, 0, blocks.first + i, first, end, 0);
 }

@@ -44,11 +44,10 @@ static void add_unit(const conv_args *a, task t, unit u, vf *own) {
     EACH_PANEL(t.panel_part) {
         const panel p = panel_at(a, i);
         const i64 point_stride = sites * p.vectors | 1;
-        EACH_RUN(u.first, u.end) {
-            if (HAS_PROLOGUE) run_prologue(a, y_patch(a, r, p, 1), p.first);
+        run_prologue(a, u, a->out_height, a->out_width, p);
+        EACH_RUN(u.first, u.end)
             for (i64 v = 0; v < p.vectors; v++)
                 METHOD->gather_gradient(a, r, p.first + v, gradients + r.site * p.vectors + v, p.vectors, point_stride, spare);
-        }
         lookahead later;
         look_ahead_of_sums(&later, a, t, u, i);
         vf *to = sums_of(a, t, p);

@@ -31,7 +31,7 @@ INLINE cursor next_to_fetch(product *p) {
     UNROLL for (int v = 0; v < vectors; v++) row[v] = *b++;                    \
     UNROLL for (int i = 0; i < rows; i++) {                                    \
         const reg factor = splat(element);                                     \
-        UNROLL for (int v = 0; v < vectors; v++) sum[i][v] += factor * row[v]; \
+        UNROLL for (int v = 0; v < vectors; v++) FMA(sum[i][v], factor, row[v]); \
     }
 
 #define FETCH(steps)                                                                               \
@@ -109,7 +109,7 @@ static blocks_function *const blocks[5][9] = {EACH_SHAPE(ENTRY)};
 void multiply(const product *whole) {
     product p = *whole;
     blocks_function *const *of_rows = blocks[p.vectors];
-    const i64 most = MOST_ROWS(p.vectors), fitting = most == 6 ? p.rows / 6 : p.rows / 8;
+    const i64 most = MOST_ROWS(p.vectors), fitting = most == 6 ? p.rows / 6 : most == 4 ? p.rows / 4 : p.rows / 8;
     const i64 full = fitting - (fitting && fitting * most != p.rows), left = p.rows - full * most;
     const i64 last = left > most ? left / 2 : 0;
     if (full) of_rows[most](&p, full);

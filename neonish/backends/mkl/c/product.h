@@ -4,14 +4,21 @@
 #include "lookahead.h"
 
 /* The most vectors across B and C, and the most rows of a block: its sums fill most of the registers. */
-#define PANEL_VECTORS (REGISTERS >= 32 ? 4 : 2)
-#define MOST_ROWS(vectors) ((vectors) == PANEL_VECTORS ? 6 : 8)
+#define PANEL_VECTORS (REGISTERS >= 32 ? 4 : 3)
+#define MOST_ROWS(vectors) (REGISTERS >= 32 ? ((vectors) == 4 ? 6 : 8) : (vectors) == 1 ? 8 : 12 / (vectors))
 
 #define DEPTH_STEP 128
 
 /* Makes the compiler keep an address as it is written. Left alone, it derives a block's addresses
  * from one another, which takes more instructions and more registers. */
 #define OPAQUE(value) ({ __asm__ volatile("" : "+r"(value)); })
+
+/* sum += a * b. A block of AVX2 has every register in use, and GCC would spill or copy some sums. */
+#if LANES == 8
+#define FMA(sum, a, b) __asm__("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b))
+#else
+#define FMA(sum, a, b) (sum += (a) * (b))
+#endif
 
 typedef struct {
     const float *a; /* (rows, depth); one of its strides is 1 */

@@ -39,6 +39,7 @@ class Method:
     band_step: int = 0  # conv.h's, for a prologue
     band_lead: int = 0
     has_loops: bool = False  # of its own, in place of conv.c's or conv_weight_gradient.c's
+    loops_file: str = ""  # in place of those two, if it has none of its own
     planner: Callable[..., Any] | None = None  # in place of `schedule`'s, if it is not products
     bf16: Bf16 | None = None  # the instructions of its products, unless those are float32
     time_share: float = 1  # of its products, relative to float32

@@ -16,6 +16,7 @@ GRADIENTS = ("conv_input_grad", "conv_weight_grad")
 CONV_OPS = ("conv1d", "conv2d", "conv_transpose2d", *GRADIENTS)
 _TRANSPOSED = ("conv_transpose2d", "conv_input_grad")
 MAX_TAPS = 128  # a block of filters is transposed on the stack
+WIDEST_GROUP = 64  # channels; the filters and strips of a wider one would not stay in L1
 LONGEST_ROW = 1 << 15  # a weight gradient's sum is cut into parts only between rows
 
 Pair = tuple[int, int]
@@ -62,7 +63,9 @@ def is_ours(node: Node, lanes: int) -> bool:
     if node.attrs["groups"] == 1:  # a long sequence would be one band, and too large for L2
         is_long = node.op == "conv_weight_grad" and x.shape[-1] > LONGEST_ROW
         return x.ndim == 4 and not is_long and math.prod(_size(w)) <= MAX_TAPS
-    return x.shape[1] == w.shape[0] and lanes // 2 % w.shape[1] == 0  # GEMM wins on wider ones
+    group = w.shape[1]
+    fits_lanes = lanes % group == 0 or (group % lanes == 0 and group <= WIDEST_GROUP)
+    return x.shape[1] == w.shape[0] and fits_lanes
 
 
 def convolution_of(node: Node) -> Node:
@@ -70,14 +73,20 @@ def convolution_of(node: Node) -> Node:
 
 
 def prologue_of(node: Node) -> tuple[Node, ...]:
-    """The members of a batch norm, or of its gradient, that make the convolution's input."""
-    if node.members[0].op not in ("batch_norm", "batch_norm_input_grad"):
-        return ()
-    return tuple(itertools.takewhile(lambda member: member.op not in CONV_OPS, node.members))
+    """The members that make the convolution's input."""
+    before = node.members[: node.members.index(convolution_of(node))]
+    return tuple(member for member in before if member.op != "max_pool_grad")
+
+
+def epilogue_of(node: Node) -> tuple[Node, ...]:
+    """The members that follow the convolution, up to a pooling, which takes a lone ReLU itself."""
+    after = node.members[node.members.index(convolution_of(node)) + 1 :]
+    members = tuple(itertools.takewhile(lambda member: member.op != "max_pool2d", after))
+    return () if members != after and [member.op for member in members] == ["relu"] else members
 
 
 def read(node: Node) -> tuple[Problem, dict[str, Value], dict[str, Any]]:
-    """The problem, the value behind each of conv.h's pointers, and the epilogue's flags."""
+    """The problem, the value behind each of conv.h's pointers, and the pooling's flags."""
     main = convolution_of(node)
     x, w, y = conv_values(main)
     if main.op in _TRANSPOSED:
@@ -88,12 +97,10 @@ def read(node: Node) -> tuple[Problem, dict[str, Value], dict[str, Any]]:
     problem = Problem(
         main.op, *counts, _size(x), _size(y), _size(w), groups=main.attrs["groups"], **window
     )
-    pointers = {"x": x, "w": w, "y": y}
+    pointers = {"x": x, "w": w} | ({"y": y} if problem.is_weight_grad else {})
     flags: dict[str, Any] = {}
-    if len(main.inputs) == 3:
-        pointers["bias"] = main.inputs[2]
-
-    for member in node.members[len(prologue_of(node)) :]:
+    generated = {*prologue_of(node), *epilogue_of(node)}
+    for member in (member for member in node.members if member not in generated):
         if member.op == "max_pool_grad" and problem.is_weight_grad:
             pointers["y"], pointers["y_index"] = member.inputs
             problem = replace(problem, out_size=_covered(y), y_is_pooled=True)
@@ -101,29 +108,14 @@ def read(node: Node) -> tuple[Problem, dict[str, Value], dict[str, Any]]:
             pointers["x"], pointers["x_index"] = member.inputs
             problem = replace(problem, size=_covered(x), x_is_pooled=True)
         elif member.op == "max_pool2d":
-            flags["pool"] = True
+            flags["pool"], pointers["y"] = True, member.output
             problem = replace(problem, out_size=_covered(y), y_is_pooled=True)
+            if len(main.inputs) == 3 and not epilogue_of(node):
+                pointers["bias"] = main.inputs[2]
         elif member.op == "max_pool_index":
             pointers["y_index"] = member.output
-        elif member.op == "batch_norm":
-            pointers.update(zip(("mean", "var", "gamma", "beta"), member.inputs[1:], strict=True))
-            flags["eps"] = member.attrs["eps"]
-        elif member.op == "add":
-            (pointers["residual"],) = (v for v in member.inputs if v is not pointers["y"])
         elif member.op == "relu":
-            flags["relu"] = True
-        elif member.op == "relu_grad":
-            pointers["rectified"] = member.inputs[1]
-        elif member.op == "batch_moments":
-            pointers["y_mean"], pointers["y_var"] = member.outputs
-        elif member.op == "sum":
-            pointers["y_sum"] = member.output
-        elif member.op == "batch_norm_param_grads":
-            names = "normed", "normed_mean", "normed_var", "y_weighted", "y_sum"
-            pointers.update(zip(names, (*member.inputs[1:], *member.outputs), strict=True))
-            flags["eps"] = member.attrs["eps"]
-        if member.op in ("batch_norm", "add", "relu", "relu_grad", "max_pool2d"):
-            pointers["y"] = member.output
+            flags["relu"], pointers["y"] = True, member.output
     return problem, pointers, flags
 
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Mapping
-from functools import partial
+from collections import Counter
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import numpy as np
@@ -11,15 +11,14 @@ import numpy as np
 from neonish.backends.mkl import machine
 from neonish.backends.mkl.backend import MklBackend
 from neonish.backends.mkl.conv.bf16 import bf16_methods
+from neonish.backends.mkl.conv.fusions import FUSED_CONV
 from neonish.backends.mkl.conv.grouped import grouped_method
 from neonish.backends.mkl.conv.methods import Method, direct_method, winograd_methods
-from neonish.backends.mkl.conv.problem import CONV_OPS, convolution_of, is_ours, prologue_of, read
-from neonish.backends.mkl.conv.prologue import Prologue, runs_in_pieces
+from neonish.backends.mkl.conv.problem import CONV_OPS, convolution_of, is_ours, read
 from neonish.backends.mkl.conv.schedule import Target, schedule
 from neonish.backends.mkl.conv.sparse import sparse_methods, sparse_planar_methods
-from neonish.backends.mkl.fusions import FUSED_CONV
+from neonish.backends.mkl.conv.stages import Stages
 from neonish.backends.mkl.kernels import KERNELS
-from neonish.backends.mkl.kernels.norm import sums_bytes
 from neonish.backends.mkl.products import panel_vectors, product_source
 from neonish.backends.mkl.toolchain import Source
 from neonish.backends.table import require
@@ -30,7 +29,16 @@ from neonish.core.layout import PLAIN, Layouts
 
 MOST_PLANAR_CHANNELS = 8
 MOST_FASTER_CANDIDATES = 3
-_PACKING_SIZES = "channels", "filters", "taps", "transposed", "points", "depth_taps", "panels"
+_PACKING_SIZES = (
+    "channels",
+    "filters",
+    "taps",
+    "transposed",
+    "points",
+    "depth_taps",
+    "panels",
+    "group",
+)
 
 
 def target_of(backend: MklBackend) -> Target:
@@ -75,8 +83,11 @@ def convolution(backend: MklBackend, node: Node, method: Method) -> Kernel:
         _reads(node, pointers["w"]) <= 1 and len(set(values)) == len(values),
         "two of its inputs are one",
     )
-    plain = pointers["w"], pointers.get("y_sum"), pointers["x"] if method.planar else None
-    layouts = [PLAIN if value.ndim < 2 or value in plain else backend.blocked for value in values]
+    wanted = {value: backend.blocked for value in pointers.values() if value.ndim > 1}
+    wanted |= dict.fromkeys((pointers["w"], *[pointers["x"]] * method.planar), PLAIN)
+    for value, layout in (item for code in binder.stages.codes for item in code.layouts.items()):
+        require(wanted.setdefault(value, layout) == layout, "it reads an input in two layouts")
+    layouts = [wanted.get(value, backend.blocked if value.ndim > 2 else PLAIN) for value in values]
     packing = Packing((values.index(pointers["w"]),), plan.packed_bytes, binder.pack, binder.format)
     return Kernel(
         method.name,
@@ -85,7 +96,7 @@ def convolution(backend: MklBackend, node: Node, method: Method) -> Kernel:
         layouts[len(node.inputs) :],
         scratch_bytes=plan.workspace_bytes + binder.partial_bytes,
         packing=None if problem.is_weight_grad else packing,
-        in_place=_in_place(node, pointers, binder.prologue),
+        in_place=_in_place(node, binder.stages),
         sources=binder.sources,
         tile=method.tile,
         rounds_operands=method.bf16 is not None,
@@ -100,8 +111,8 @@ class _Binder:
         self._backend, self._node, self._method = backend, node, method
         self.problem, self.pointers, flags = read(node)
         self.plan = schedule(self.problem, method, target_of(backend))
-        self.partial_bytes = self.plan.partial_bytes or sums_bytes(backend, self.problem.filters)
-        self.prologue = Prologue(backend, members) if (members := prologue_of(node)) else None
+        self.stages = Stages(backend, node, self.problem)
+        self.partial_bytes = self.plan.partial_bytes or self.stages.scratch_bytes
         self._tables = {name: np.array(table, np.int64) for name, table in method.tables.items()}
         self._constants = method.arguments | self.plan.arguments | flags
         self._constants |= {"points": method.points, "depth_taps": method.depth_taps}
@@ -112,7 +123,8 @@ class _Binder:
         self._links: dict[str, tuple[Source, str]] = {}
         if not method.has_loops:
             self._links["method"] = self._loops, "the_method"
-            self._loops = backend.source("conv_weight_gradient.c" if is_weight_grad else "conv.c")
+            usual = "conv_weight_gradient.c" if is_weight_grad else "conv.c"
+            self._loops = backend.source(method.loops_file or usual)
         if method.bf16:
             products = backend.source("bf16_product.c", **method.bf16.macros)
             self._links["multiply"] = products, "multiply"
@@ -120,7 +132,7 @@ class _Binder:
             products = product_source(backend, rows_are_adjacent=method.planar != is_weight_grad)
             self._links["multiply"] = products, "multiply"
         self.sources = [self._loops, *(source for source, _ in self._links.values())]
-        self.sources += [self.prologue.source] if self.prologue else []
+        self.sources += [code.source for code in self.stages.codes]
 
     @property
     def format(self) -> Hashable:
@@ -134,15 +146,14 @@ class _Binder:
 
     def convolve(self, o: Operands) -> list[Call]:
         entry = "weight_gradient" if self.problem.is_weight_grad else "convolve"
-        call, arguments = partial(self._backend.call, self._loops, entry), self._arguments(o)
-        if not self.prologue:
-            return [call(self._tables, **arguments)]
-        buffers = self._buffers(o)
-        whole = self.prologue.call(buffers)
-        if not runs_in_pieces(self.problem, self._method, self.plan, self._backend.lanes):
-            return [whole, call(self._tables, **arguments)]
-        arguments |= self.prologue.arguments(whole, self._method, buffers)
-        return [call((self._tables, whole), **arguments)]
+        arguments = self._arguments(o)
+        first, links, kept = self.stages.bind(
+            self._method, self.plan, self._buffers(o), arguments["partial"]
+        )
+        return [
+            *first,
+            self._backend.call(self._loops, entry, (self._tables, kept), **arguments, **links),
+        ]
 
     def _buffers(self, o: Operands) -> dict[Value, Buffer]:
         values = *self._node.inputs, *self._node.outputs
@@ -160,17 +171,15 @@ class _Binder:
         }
 
 
-def _in_place(
-    node: Node, pointers: Mapping[str, Value], prologue: Prologue | None
-) -> frozenset[tuple[int, int]]:
-    """The inputs of which each pixel is read just before that of an output is written."""
-    pairs = [(pointers["y"], pointers.get(name)) for name in ("residual", "rectified")]
-    if prologue:
-        pairs += [(prologue.image, value) for value in prologue.ingredients]
+def _in_place(node: Node, stages: Stages) -> frozenset[tuple[int, int]]:
+    """The inputs that only one stage reads, each pixel just before it writes that of an output."""
+    read = Counter((*convolution_of(node).inputs, *(x for c in stages.codes for x in c.operands)))
+    read.update(x for member in node.members if member.op == "max_pool_grad" for x in member.inputs)
     return frozenset(
-        (node.outputs.index(output), node.inputs.index(value))
-        for output, value in pairs
-        if value and _reads(node, value) == 1
+        (node.outputs.index(y), node.inputs.index(x))
+        for code in stages.codes
+        for y, x in code.in_place
+        if read[x] == 1
     )
 
 

@@ -1,0 +1,172 @@
+"""Give each convolution its neighbours: an epilogue, a 2x2 pooling or its gradient, a prologue.
+
+The body of a fused convolution is in this order: prologue, unpooling, convolution, epilogue,
+pooling with its index, ReLU. Each fusion moves a node only past others that are independent of it,
+so none makes a cycle.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from neonish.backends.mkl.conv.problem import GRADIENTS, convolution_of, is_ours
+from neonish.backends.mkl.image_code import REDUCTIONS, image_shape, sums_each_plane
+from neonish.backends.mkl.image_fusions import FUSED_IMAGE
+from neonish.compiler.fuse_norms_and_pools import index_of
+from neonish.compiler.fusion import Matcher, Test, fuse, in_running_order
+from neonish.compiler.simplify import drop_dead_nodes
+from neonish.core.graph import Graph, Node, Value
+
+FUSED_CONV = "fused_conv"
+
+_PLAIN_2X2 = {
+    "kernel_size": (2, 2),
+    "stride": (2, 2),
+    "padding": (0, 0),
+    "dilation": (1, 1),
+    "ceil_mode": False,
+}
+
+
+def fuse_convolutions(graph: Graph, fusible: Test, lanes: int) -> Graph:
+    """Runs after `fuse_images`, whose nodes become the epilogues and the prologues."""
+
+    def takes_part(node: Node) -> bool:
+        return node.op == FUSED_CONV or (is_ours(node, lanes) and fusible(node))
+
+    if not any(map(takes_part, graph.nodes)):
+        return graph
+    graph = _unpool_for_each_convolution(graph, lanes)
+    graph = _fused(graph, _epilogues(graph, takes_part))
+    graph = _fused(graph, _poolings(graph, takes_part, fusible))
+    graph = _fused(graph, _prologues(graph, takes_part))
+    return graph.rewritten(
+        _storing_its_input(node) if node.op == FUSED_CONV else node for node in graph.nodes
+    )
+
+
+def put_weight_gradients_first(graph: Graph) -> Graph:
+    """Run each before its input gradient, which is then the last to read x and can overwrite it."""
+    consumers = graph.consumers()
+    order: dict[Node, None] = {}
+    for node in graph.nodes:
+        if node.op == "conv_input_grad":
+            siblings = (n for n in consumers[node.inputs[0]] if n.op == "conv_weight_grad")
+            order.update(dict.fromkeys(siblings))
+        order[node] = None
+    return graph.rewritten(in_running_order(order))
+
+
+def _fused(graph: Graph, chains: Iterable[Sequence[Node]]) -> Graph:
+    """Each chain as one node. A body holds only table ops, so fused members are opened."""
+
+    def opened(node: Node) -> Node:
+        return replace(node, body=tuple(m for part in node.body for m in part.members))
+
+    graph = fuse(graph, [(FUSED_CONV, chain) for chain in chains if len(chain) > 1])
+    return graph.rewritten(opened(n) if n.op == FUSED_CONV else n for n in graph.nodes)
+
+
+def _epilogues(graph: Graph, takes_part: Test) -> Iterable[Sequence[Node]]:
+    """The convolution waits for its only reader, or a reader that needs nothing later moves up."""
+    consumers, taken = graph.consumers(), set()
+    made_at = {value: i for i, node in enumerate(graph.nodes) for value in node.outputs}
+    for conv in reversed(graph.nodes):  # of several that one node reads, the last has it
+        if not takes_part(conv) or conv.op == "conv_weight_grad":
+            continue
+        y = conv.output
+        for reader in consumers[y]:
+            if (
+                reader.op == FUSED_IMAGE
+                and reader not in taken
+                and (image_shape(reader.body[-1]), reader.origin.phase)
+                == (y.shape, conv.origin.phase)
+                and not any(map(sums_each_plane, reader.body))
+                and (
+                    len(consumers[y]) == 1
+                    or all(made_at.get(x, -1) <= made_at[y] for x in reader.inputs)
+                )
+            ):
+                taken.add(reader)
+                yield conv, reader
+                break
+
+
+def _is_2x2(pool: Node) -> bool:
+    return _PLAIN_2X2.items() <= pool.attrs.items()
+
+
+def _poolings(graph: Graph, takes_part: Test, fusible: Test) -> Iterable[Sequence[Node]]:
+    """A gradient takes the unpooling before it, and a convolution the pooling after it."""
+    match = Matcher(graph, lambda node: node.op == FUSED_IMAGE or fusible(node))
+    for node in filter(takes_part, graph.nodes):
+        conv, image = convolution_of(node), node.output
+        if conv.op in GRADIENTS:
+            dy = conv.inputs[conv.op == "conv_weight_grad"]
+            if sum(member.inputs.count(dy) for member in node.members) == 1:
+                yield *match.private_source(dy, "max_pool_grad", _is_2x2), node
+            continue
+        others = {x for member in node.members[1:] for x in member.inputs}.intersection(node.inputs)
+        if (
+            conv.op == "conv2d"
+            and node.outputs == (node.members[-1].output,)
+            and all(value.shape != image.shape for value in others)
+            and image.shape == conv.output.shape
+            and match.is_read_only_by(image, "max_pool2d", "max_pool_index")
+            and (pool := match.reader(image, "max_pool2d", _is_2x2))
+        ):
+            relu = match.follower(
+                pool[0], FUSED_IMAGE, lambda n: [m.op for m in n.body] == ["relu"]
+            )
+            yield node, *pool, *index_of(match, pool[0]), *relu
+
+
+def _prologues(graph: Graph, takes_part: Test) -> Iterable[Sequence[Node]]:
+    """A convolution makes its x, and a weight gradient its dy, if it is the first to need it.
+
+    The image is still stored, but is in the cache for this first reader.
+    """
+    consumers = graph.consumers()
+    position = {node: i for i, node in enumerate(graph.nodes)}
+    for source in graph.nodes:
+        if source.op != FUSED_IMAGE or any(member.op in REDUCTIONS for member in source.body):
+            continue
+        readers = (reader for y in source.outputs for reader in consumers[y])
+        node = min(readers, key=position.__getitem__, default=source)
+        if not takes_part(node) or node.origin.phase != source.origin.phase:
+            continue
+        conv = convolution_of(node)
+        image = conv.inputs[conv.op == "conv_weight_grad"]
+        read = [x for member in node.members for x in member.inputs if x in source.outputs]
+        is_pooled = any(member.op.startswith("max_pool") for member in node.members)
+        if conv.op in ("conv2d", "conv_weight_grad") and read == [image] and not is_pooled:
+            yield source, node
+
+
+def _storing_its_input(node: Node) -> Node:
+    """What a prologue makes is stored even if only the convolution reads it."""
+    made = [x for x in convolution_of(node).inputs if x not in node.inputs]
+    if node.body[0].op == "max_pool_grad" or not made:
+        return node
+    return replace(node, outputs=tuple(dict.fromkeys((*node.outputs, *made))))
+
+
+def _unpool_for_each_convolution(graph: Graph, lanes: int) -> Graph:
+    """Give both gradients of a convolution their own copy of the unpooling that they read."""
+    makers, consumers = graph.producers(), graph.consumers()
+    nodes = []
+    for node in graph.nodes:
+        if is_ours(node, lanes) and node.op in GRADIENTS:
+            dy = node.inputs[node.op == "conv_weight_grad"]
+            unpool = makers.get(dy)
+            if (
+                unpool
+                and unpool.op == "max_pool_grad"
+                and _is_2x2(unpool)
+                and all(n.op in GRADIENTS and is_ours(n, lanes) for n in consumers[dy])
+            ):
+                nodes.append(replace(unpool, outputs=(Value(dy.shape, dy.dtype),)))
+                node = node.substitute({dy: nodes[-1].output})
+        nodes.append(node)
+    return drop_dead_nodes(graph.rewritten(nodes))
