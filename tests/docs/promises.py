@@ -2,13 +2,11 @@
 
 import ast
 import json
-import pkgutil
 from pathlib import Path
 from typing import NamedTuple
 
 from tests.docs import public
 
-NAMES = Path(__file__).with_name("public_names.txt")
 FLAGS = Path(__file__).with_name("public_flags.txt")
 
 
@@ -20,11 +18,6 @@ def flags_text():
     return "".join(
         f"{flag} {json.dumps(facts)}\n" for flag, facts in sorted(public.flags().items())
     )
-
-
-def recorded_names():
-    lines = (line.partition("(") for line in NAMES.read_text(encoding="utf-8").splitlines())
-    return {path: bracket + rest for path, bracket, rest in lines}
 
 
 def recorded_flags():
@@ -95,13 +88,7 @@ def flag_problem(before, now):
 def broken_names(recorded):
     current, broken = public.signatures(), []
     for path, before in recorded.items():
-        owner, _, name = path.rpartition(".")
-        if path in current:
-            problem = signature_problem(before, current[path])
-        elif owner in current and hasattr(pkgutil.resolve_name(owner), name):  # now inherited
-            problem = signature_problem(before, public.signature(pkgutil.resolve_name(path)))
-        else:
-            problem = "is gone"
+        problem = signature_problem(before, current[path]) if path in current else "is gone"
         if problem:
             broken.append(f"{path} {problem}")
     return broken

@@ -1,15 +1,21 @@
-"""What is public: the names in each module's `__all__`, their members, and the commands' flags."""
+"""What is public: each module's `__all__`, the commands' flags, and the members that were chosen.
+
+A member of a class is public only if public_names.txt lists it.
+"""
 
 import argparse
+import collections
 import functools
 import importlib
 import inspect
 import types
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from neonish import cli
-from neonish.backends.neon_functions import NeonFunctions
 from neonish.util.argparser import NeonArgparser
+
+NAMES = Path(__file__).with_name("public_names.txt")
 
 #: In the order of the reference. An object is described under the first name that it has here.
 MODULES = ["neonish"] + [
@@ -49,37 +55,6 @@ MODULES = ["neonish"] + [
     )
 ]
 
-#: Members for the library's own use, by the class that defines them. So are those whose docstring
-#: says "Provisional", and those without one in a base class that has no public name.
-PROVISIONAL = {
-    "Configurable": "watch",
-    "Tensor": "alias buffer is_placeholder make_plain move_to",
-    "RowSparse": "with_rows",
-    "Backend": """
-        allocate read write copy read_later borrow feed dlpack_device hand_over passes build
-        sequence launch time_ms duplicate convert is_overridden ban candidates kernel_for execute
-        dtype_for first_row collective_route
-    """,
-    "Model": "get_outputs_beam set_batch_size set_seq_len",
-    "Layer": "build_for initial_values label_tensors",
-    "Convolution": "checked_geometry filters geometry",
-    "BranchNode": "key",
-    "MergeBroadcast": "join",
-    "Recurrent": "outputs_in state_from",
-    "GeneralizedCost": "label terms",
-    "Optimizer": "advance_to",
-    "Callbacks": """
-        prepare wants_step close on_train_begin on_train_end on_epoch_begin on_epoch_end
-        on_minibatch_begin on_minibatch_end on_progress on_interrupt add_deconv_callback
-        add_watch_ticker_callback
-    """,
-    "EarlyStopCallback": "observe",
-    "SaveBestStateCallback": "observe",
-    "Augmentation": "move recolour",
-    "ClassificationReport": "of ranks",
-    "Fault": "at evidence",
-    "World": "abort meet",
-}
 #: Classes whose objects users get, and do not make: their constructors are not public.
 HANDED_OUT = "Backend ClassificationReport Fault History KVStore LoadedData Report Tensor World"
 
@@ -115,22 +90,29 @@ def is_ours(item):
     return getattr(item, "__module__", "").startswith("neonish")
 
 
-def members(cls):
-    """The fields, methods and properties that a class adds to those of its public base classes."""
-    if not inspect.isclass(cls) or not is_ours(cls):
-        return {}
-    public = {id(entry.item) for entry in entries()}
-    described = [base for base in cls.__mro__[1:] if id(base) in public or not is_ours(base)]
-    found = dict.fromkeys(getattr(cls, "__dataclass_fields__", ()))
-    for owner in cls.__mro__:
-        for name, member in vars(owner).items():
-            if isinstance(member, _MEMBERS) and not any(hasattr(base, name) for base in described):
-                text = getattr(cls, name).__doc__ or ""
-                is_offered = text or owner in (cls, NeonFunctions)
-                if is_offered and "Provisional" not in text:
-                    found.setdefault(name, getattr(cls, name))
-    hidden = " ".join(PROVISIONAL.get(owner.__name__, "") for owner in cls.__mro__).split()
-    return {name: found[name] for name in found if name not in hidden and name[0] != "_"}
+def recorded_names():
+    """Each public name, with the signature that users were promised."""
+    lines = (line.partition("(") for line in NAMES.read_text(encoding="utf-8").splitlines())
+    return {path: bracket + rest for path, bracket, rest in lines}
+
+
+@functools.cache
+def _chosen_members():
+    chosen = collections.defaultdict(list)
+    for owner, _, name in (path.rpartition(".") for path in recorded_names()):
+        chosen[owner].append(name)
+    return chosen
+
+
+def members(entry):
+    """Those members of a class that are recorded as public and exist. A field's is None."""
+    cls, found = entry.item, {}
+    for name in _chosen_members()[entry.path] if inspect.isclass(cls) else ():
+        if isinstance(inspect.getattr_static(cls, name, None), _MEMBERS):
+            found[name] = getattr(cls, name)
+        elif hasattr(cls, name) or name in getattr(cls, "__dataclass_fields__", ()):
+            found[name] = None
+    return found
 
 
 class _Source(str):
@@ -164,12 +146,12 @@ def signature(item):
 
 
 def signatures():
-    """Every public name, and every member of a public class, with its signature."""
+    """Every public name, and every chosen member of a class, with its signature."""
     found = {}
     for entry in entries():
         found[entry.path] = signature(entry.item)
         if entry.home == entry.path:
-            for name, member in members(entry.item).items():
+            for name, member in members(entry).items():
                 found[f"{entry.path}.{name}"] = signature(member)
     return found
 

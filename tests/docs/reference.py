@@ -12,9 +12,10 @@ INTRODUCTION = """\
 
 <!-- Generated from the code by `python -m tests.docs.record`. Edit the docstrings, not this. -->
 
-These are the public names, and the tests hold them to these arguments and defaults. Kernel names,
-graphs and the protocol that a backend implements are provisional. A class also has the members of
-its base class. neon's [module paths](from-neon.md) lead to the same objects.
+These are the public names, and the tests hold them to these arguments and defaults. Whatever is not
+listed may change: other members, kernel names, graphs and the protocol that a backend implements. A
+class also has the members of its base class. neon's [module paths](from-neon.md) lead to the same
+objects.
 """
 
 
@@ -71,7 +72,7 @@ def _entry(entry):
         head = f"class {head}" + (
             f", a kind of `{base}`" if base not in (None, "NervanaObject") else ""
         )
-    members = _list(public.members(item))
+    members = _list(public.members(entry))
     return [f"### {entry.name}", head, *_paragraphs(item), members and f"Members:\n\n{members}"]
 
 

@@ -4,6 +4,8 @@ import re
 
 import pytest
 
+from neonish.layers import GPT
+from neonish.models import Model
 from tests.conftest import ROOT
 from tests.docs import promises, public, record, reference
 
@@ -11,7 +13,7 @@ HOW_TO_RECORD = "run `python -m tests.docs.record`, and commit what it writes"
 
 
 def test_every_recorded_name_still_takes_the_same_calls():
-    assert promises.broken_names(promises.recorded_names()) == []
+    assert promises.broken_names(public.recorded_names()) == []
 
 
 def test_every_recorded_flag_still_takes_the_same_values():
@@ -53,7 +55,14 @@ def test_a_removed_name_or_flag_is_noticed():
 
 
 def test_a_method_may_move_to_a_base_class():
-    assert promises.broken_names({"neonish.layers.Linear.build": "(in_shape)"}) == []
+    assert "features" not in vars(GPT)
+    assert promises.broken_names({"neonish.layers.GPT.features": "(ids)"}) == []
+
+
+def test_a_member_is_public_only_by_choice():
+    assert Model.fit.__doc__ and Model.training_step.__doc__
+    assert "neonish.models.Model.fit" in public.signatures()
+    assert "neonish.models.Model.training_step" not in public.signatures()
 
 
 @pytest.mark.parametrize(
