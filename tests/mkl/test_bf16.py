@@ -26,15 +26,19 @@ from neonish.models import Model
 from neonish.optimizers import GradientDescentMomentum
 from neonish.transforms import CrossEntropyMulti, Rectlin, Softmax
 from tests.consistency import planting
+from tests.mkl import bochs
 from tests.mkl.support import assert_close, run_kernel, start
 from tests.mkl.test_convolutions import SHAPES, TAILS, convolution_nodes
 
 FLAGS = set(machine.cpu_field("flags").split())
 SETS = [name for name, one in bf16.BY_NAME.items() if one.needs <= FLAGS]
+SETS += ["bochs-amx", "bochs-avx512"] if bochs.COMMAND else []
 
 
 @pytest.fixture(params=SETS)
-def backend(request, monkeypatch):
+def backend(request, monkeypatch, tmp_path):
+    if request.param.startswith("bochs-"):
+        return bochs.BochsBackend(request.param.removeprefix("bochs-"), tmp_path)
     monkeypatch.setenv("NEONISH_BF16", request.param)
     return start(precision="bf16", rng_seed=0)
 
@@ -90,6 +94,12 @@ def test_every_kind_of_number_is_rounded_as_ml_dtypes_does(backend):
     with backend.lowering_all(), np.errstate(invalid="ignore"):
         got = ops.matmul(backend.array(a), backend.ones((16, 16))).get()
         np.testing.assert_array_equal(got[:, 0], nearest_bfloat16(a[:, 0]))
+
+
+def test_the_known_answers_are_those_of_bf16_kernels(backend):
+    with backend.lowering_all():
+        assert known_answers.first_wrong_answer(backend, known_answers._bf16_questions()) is None
+        assert sum(kernel.rounds_operands for kernel in backend._chosen.values()) == 3
 
 
 def test_a_long_sum_does_not_stall_at_256(emulated):
