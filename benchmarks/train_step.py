@@ -3,6 +3,9 @@
 "Speed-up" is the best peer's median step over ours, and "by means" the same for the mean step.
 "Of peak" is the direct algorithm's arithmetic over that of the fastest library's GEMM in the same
 time, so that Winograd can take it past 100%.
+
+With --precision bf16, on a CPU with AVX-512 BF16 or AMX, PyTorch runs under autocast, and neonish
+also races its own float32.
 """
 
 import argparse
@@ -12,6 +15,9 @@ from pathlib import Path
 from benchmarks import harness, networks
 from benchmarks.harness import MALLOC, OURS, Contender
 from benchmarks.runners.ours import step_gflop
+from neonish import BackendUnavailable
+from neonish.backends.mkl.bf16 import choose_bf16
+from neonish.backends.mkl.machine import ISAS, choose_isa
 
 PEERS = {
     "torch": ("pytorch:train", {}),
@@ -20,13 +26,16 @@ PEERS = {
     "jax": ("xla:train", {}),
 }
 GEMM_SIZE = 2048
+OUR_FP32 = f"{OURS}-fp32"
 
 
-def contenders(name: str, peers: list[str]) -> dict[str, Contender]:
+def contenders(name: str, peers: list[str], precision: str = "fp32") -> dict[str, Contender]:
     if "torch" in peers and not networks.find(name).takes_images:
         peers = [peer for peer in peers if peer != "torch-nhwc"]  # it would be the same
-    given = {"name": name}
+    given = {"name": name} | ({} if precision == "fp32" else {"precision": precision})
     rivals = {peer: Contender(PEERS[peer][0], given | PEERS[peer][1], MALLOC) for peer in peers}
+    if precision != "fp32":
+        rivals[OUR_FP32] = Contender("ours:train", {"name": name})
     return {OURS: Contender("ours:train", given), **rivals}
 
 
@@ -67,15 +76,25 @@ def main() -> None:
     parser.add_argument(
         "--chart", type=Path, metavar="FILE", help="draw the speed-ups (PNG or SVG)"
     )
+    parser.add_argument("--precision", choices=("fp32", "bf16"), default="fp32")
     args = parser.parse_args()
+    is_bf16 = args.precision == "bf16"
+    if is_bf16:
+        args.peers = [peer for peer in args.peers if peer != "jax"]  # which has no autocast
+        try:
+            print(f"bf16: {choose_bf16(ISAS['avx2'] if args.avx2 else choose_isa())}")
+        except BackendUnavailable as error:
+            parser.error(str(error))
 
     peak, workloads = gemm_peak_gflops(args), {}
-    columns = [OURS, *args.peers]
+    columns = [OURS, *[OUR_FP32] * is_bf16, *args.peers]
     titles = *(f"{name} ms" for name in columns), "speed-up", "by means", "of peak"
     harness.print_header(args, "workload", *titles)
     for name in args.workloads:
-        timed, gflop = harness.race(contenders(name, args.peers), args), step_gflop(name)
-        (best, speedup), by_means = harness.versus(timed), harness.versus(timed, "mean_ms")[1]
+        timed = harness.race(contenders(name, args.peers, args.precision), args)
+        gflop = step_gflop(name)
+        rivals = {contender: ms for contender, ms in timed.items() if contender != OUR_FP32}
+        (best, speedup), by_means = harness.versus(rivals), harness.versus(rivals, "mean_ms")[1]
         share = gflop / timed[OURS]["ms"] * 1e3 / peak
         workloads[name] = {
             "best_peer": best,
@@ -89,7 +108,7 @@ def main() -> None:
         harness.print_row(name, *times, speedup, by_means, f"{share:.0%}")
 
     # The headline is the mean over the image models and the GRU, without the transformer.
-    counted = [name for name in workloads if name != "gpt-mini"] or list(workloads)
+    counted = [name for name in workloads if name != "gpt-mini" or is_bf16] or list(workloads)
     means = {
         key: statistics.geometric_mean(workloads[name][key] for name in counted)
         for key in ("speedup", "speedup_by_means")

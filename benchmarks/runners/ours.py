@@ -53,9 +53,10 @@ class InTurns(DataIterator):
             yield from itertools.islice(endless, steps)
 
 
-def train(turns, threads, name, **resized):
+def train(turns, threads, name, precision="fp32", **resized):
     network = networks.find(name, **resized)
-    gen_backend("mkl", rng_seed=0, batch_size=network.batch_size, threads=threads)
+    options = {"batch_size": network.batch_size, "threads": threads, "precision": precision}
+    gen_backend("mkl", rng_seed=0, **options)
     inputs, labels = (np.concatenate(batches) for batches in network.random_batches())
     data = InTurns(ArrayIterator(inputs, labels, nclass=network.classes), turns)
     model, optimizer = build(name)

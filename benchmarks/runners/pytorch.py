@@ -1,6 +1,8 @@
 """PyTorch at its best: fused optimizers, ReLU in place, no denormals, and batches made ready."""
 
 import itertools
+from contextlib import nullcontext
+from functools import partial
 
 import numpy as np
 import torch
@@ -157,7 +159,7 @@ def set_up(threads, seed=0):
     torch.manual_seed(seed)
 
 
-def stepper(model, network, compiled=False):
+def stepper(model, network, compiled=False, precision="fp32"):
     if network.optimizer == "sgd":
         optimizer = torch.optim.SGD(model.parameters(), 0.01, 0.9, fused=True)
     else:
@@ -168,16 +170,21 @@ def stepper(model, network, compiled=False):
         return functional.cross_entropy(model(x).flatten(0, -2), labels.flatten())
 
     cost = torch.compile(cost) if compiled else cost
+    autocast = (
+        partial(torch.autocast, "cpu", torch.bfloat16) if precision == "bf16" else nullcontext
+    )
 
     def step(x, labels):
         optimizer.zero_grad()
-        cost(x, labels).backward()
+        with autocast():
+            loss = cost(x, labels)
+        loss.backward()
         optimizer.step()
 
     return step
 
 
-def train(turns, threads, name, channels_last=False, compiled=False, **resized):
+def train(turns, threads, name, channels_last=False, compiled=False, precision="fp32", **resized):
     set_up(threads)
     network = networks.find(name, **resized)
     inputs, labels = (list(torch.from_numpy(array)) for array in network.random_batches())
@@ -185,7 +192,7 @@ def train(turns, threads, name, channels_last=False, compiled=False, **resized):
     if channels_last and network.takes_images:
         model = model.to(memory_format=torch.channels_last)
         inputs = [x.contiguous(memory_format=torch.channels_last) for x in inputs]
-    step = stepper(model, network, compiled)
+    step = stepper(model, network, compiled, precision)
     batches = itertools.cycle(zip(inputs, labels, strict=True))
     for steps in turns:
         for batch in itertools.islice(batches, steps):

@@ -92,7 +92,8 @@ class Arithmetic:
 
     def rounded_inputs(self, node: Node) -> range:
         """Those that the recomputation rounds as the kernel does, so float32's bounds apply."""
-        return range(2 if self.rounds_operands and OPS[node.op].autocast == "product" else 0)
+        factors = 2 if OPS[node.op].autocast == "product" else 0
+        return range(self.rounds_operands * {ATTENTION: 3, ATTENTION_GRAD: 4}.get(node.op, factors))
 
 
 @dataclass(frozen=True)
@@ -183,7 +184,7 @@ def errors_of(
     if OPS[name].rounding in ("exact", "rounded") or all(not is_float(y.dtype) for y in outputs):
         pass
     elif name in (ATTENTION, ATTENTION_GRAD):
-        independent.append(_rounding_of_attention(op, precision))
+        independent.append(_rounding_of_attention(op, arithmetic))
     elif OPS[name].rounding == "sum" or name in _TERM_SIZES:
         errors = [Error(terms) for terms in _rounding_of_terms(op, outputs)]
         if OPS[name].flops:
@@ -292,7 +293,7 @@ def _cancelled_in_layer_norm(op: Application) -> Array:
     return np.broadcast_to(4 * UNIT * terms, x.shape)
 
 
-def _rounding_of_attention(op: Application, precision: str) -> list[Slack]:
+def _rounding_of_attention(op: Application, arithmetic: Arithmetic) -> list[Slack]:
     """Follow the errors through the formulae of `neonish.ops.attention`.
 
     Random trials would not do. Where the softmax is saturated, dP - sum(P * dP) cancels, so the
@@ -300,6 +301,7 @@ def _rounding_of_attention(op: Application, precision: str) -> list[Slack]:
     score multiplies its weight many times over.
     """
     attrs, is_gradient = dict(op.attrs), op.node.op == ATTENTION_GRAD
+    precision = arithmetic.precision
     arranged = partial(attention.by_head, heads_first=attrs.pop("heads_first"))
     *dy, q, k, v = map(arranged, op.inputs[: 3 + is_gradient])
     scores, p, factor = attention.weights(q, k, *op.inputs[3 + is_gradient :], **attrs)
@@ -308,7 +310,10 @@ def _rounding_of_attention(op: Application, precision: str) -> list[Slack]:
         """The slack of a @ b."""
         sizes = np.abs(a) @ np.abs(b)
         parts = [np.where(sizes < _SAFE_TERMS, 2 * UNIT * sizes + _FLUSHED * b.shape[2], np.nan)]
-        if precision != "fp32":
+        if arithmetic.rounds_operands:
+            # The inputs are rounded already. Equal weights round alike, so their errors pile up.
+            parts.append(_OPERAND_UNITS[precision] * sizes * (slack_of_a is not None))
+        elif precision != "fp32":
             parts.append(_OPERAND_UNITS[precision] * np.sqrt(np.square(a) @ np.square(b)))
             parts.append(2 * _TRUNCATED.get(precision, 0) * (a @ b))
         if slack_of_a is not None:

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from neonish import BackendUnavailable, NumericalError, check, ops
+from neonish import BackendUnavailable, NumericalError, autograd, check, ops
 from neonish.backends import create_backend, known_answers, reference
 from neonish.backends.mkl import bf16, machine
 from neonish.backends.mkl.conv.methods import direct_method
@@ -85,6 +85,28 @@ def test_a_convolution_is_exact_for_its_rounded_operands(backend, shape):
         method = replace(direct_method(problem, planar, backend.lanes), bf16=backend.bf16)
         got = run_kernel(backend, node, convolution(backend, node, method), arrays)[0]
         assert_close(got, reference.evaluate(node, rounded, widen=True)[0], problem.op, 1e-6)
+
+
+@pytest.mark.parametrize("tokens", ["random", "equal"])
+def test_attention_and_its_gradient_pass_the_audit(backend, tokens):
+    rng, shape = np.random.default_rng(0), (1, 2, 53, 40)
+    arrays = rng.standard_normal((4, *shape), np.float32)
+    arrays = arrays if tokens == "random" else np.broadcast_to(arrays[:, :, :, :1], arrays.shape)
+
+    def step(dy, *qkv):
+        for tensor in qkv:
+            tensor.attach_grad()
+        with autograd.record():
+            y = ops.scaled_dot_product_attention(*qkv, is_causal=True)
+        return y, *autograd.gradients(y, qkv, dy)
+
+    with backend.lowering_all():
+        program, leaves = CompiledFunction(step, backend).prepare(*map(np.array, arrays))
+    run_audited(program, leaves)
+    assert sum(one.kernel.rounds_operands for one in program.plan.launchers) == 2
+    expected = CompiledFunction(step, create_backend("cpu"))(*map(np.array, arrays))
+    for got, exact in zip(program.results, expected, strict=True):
+        np.testing.assert_allclose(got.get(), exact.get(), rtol=0.02, atol=0.04)
 
 
 def test_every_kind_of_number_is_rounded_as_ml_dtypes_does(backend):

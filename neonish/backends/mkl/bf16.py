@@ -59,8 +59,7 @@ class Bf16(NamedTuple):
         return 0 if self.is_forced else total / (terms * vectors)
 
     def pays(self, rows: int, vectors: int, depth: int, adjacent: bool) -> bool:
-        share = self.time_share(rows, vectors, depth, adjacent)
-        return depth >= LEAST_DEPTH and share < WORTHWHILE
+        return depth >= LEAST_DEPTH and self.time_share(rows, vectors, depth, adjacent) < WORTHWHILE
 
 
 _SETS = (

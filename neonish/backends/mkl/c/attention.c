@@ -10,6 +10,9 @@
 #if DROPOUT
 #include "random.c"
 #endif
+#if BF16
+#include "bf16.h"
+#endif
 
 #define BLOCK_VECTORS 3
 #define BLOCK (BLOCK_VECTORS * LANES)
@@ -124,6 +127,10 @@ INLINE void multiply_panel(const int vectors, float *c, const float *a, i64 down
 
 INLINE void multiply(float *c, const float *a, i64 down, i64 along, const float *b, i64 stride, i64 rows,
                      i64 depth, i64 vectors, int add) {
+#if BF16
+    return round_and_multiply((operand){a, rows, depth, down, along}, (operand){b, vectors * LANES, depth, 1, stride},
+                              (rounded_product){.c = c, .addend = add ? c : 0, .c_row_stride = stride, .vector_stride = LANES});
+#endif
     for (i64 width; vectors; vectors -= width, b += width * LANES, c += width * LANES) {
         width = vectors == 4 ? 2 : lesser(vectors, 3);
         if (width == 3) multiply_panel(3, c, a, down, along, b, stride, rows, depth, add);

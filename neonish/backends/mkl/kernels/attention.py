@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from neonish.backends.mkl.backend import MklBackend
+from neonish.backends.mkl.bf16 import Bf16
 from neonish.backends.mkl.kernels import KERNELS
 from neonish.backends.table import require
 from neonish.compiler.kernel import Call, Kernel, Operands
@@ -29,10 +30,12 @@ def _workspace_floats(sizes: Sizes, lanes: int) -> int:
 
 
 @KERNELS.register(ATTENTION, ATTENTION_GRAD)
-def attention(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
+def attention(
+    backend: MklBackend, node: Node, offered: Layouts, bf16: Bf16 | None = None
+) -> Kernel:
     require(node.output.dtype == np.float32, "it is not float32")
     sizes, names = sizes_of(node), operand_names(node)
-    source = backend.source("attention.c", DROPOUT="state" in names)
+    source = backend.source("attention.c", DROPOUT="state" in names, **bf16.macros if bf16 else {})
     entry = "attention_grad" if node.op == ATTENTION_GRAD else "attention"
     parts = min(backend.threads, sizes.batch * sizes.heads)
     part_floats = round_up(_workspace_floats(sizes, backend.lanes), 16)
@@ -43,5 +46,9 @@ def attention(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
         return [backend.call(source, entry, scratch=o.scratch, **buffers, **settings)]
 
     return Kernel(
-        "blocked_attention", bind, scratch_bytes=4 * parts * part_floats, sources=[source]
+        "blocked_attention" + ":bf16" * bool(bf16),
+        bind,
+        scratch_bytes=4 * parts * part_floats,
+        sources=[source],
+        rounds_operands=bool(bf16),
     )
