@@ -77,6 +77,7 @@ class Tensor(Revised):
     layer_class: str | None = None  # and its class
     lengths: Tensor | None = None  # of a padded batch of sequences: the real steps of each row
     whole_shape: Shape | None = None  # if it is one worker's shard: the shape that all add up to
+    scales: Tensor | None = None  # of a matrix whose int8 values are codes: see `ops.quantized`
     grad_mode: Literal["write", "add"] | None = None
     _source: tuple[Record, int] | None = None
     _expiry: Callable[[], bool] | None = None  # of a history that it got by assignment
@@ -166,13 +167,16 @@ class Tensor(Revised):
     def move_to(self, backend: Backend) -> None:
         """Move this very tensor, with its gradient, to another backend."""
         if backend is not self.backend:
-            self.take_storage(backend.array(self.get()))
+            moved = backend.array(self.get())
+            if self.scales is not None:
+                moved.scales = backend.array(self.scales.get(), self.scales.dtype)
+            self.take_storage(moved)
         if self._grad is not None:
             self._grad.move_to(backend)
 
     def take_storage(self, other: Tensor) -> None:
         """Take over another tensor's backend, type and memory. For the library's own use."""
-        self.backend, self.value = other.backend, other.value
+        self.backend, self.value, self.scales = other.backend, other.value, other.scales
         self._buffer, self.layout = other.buffer, other.layout
         self.revise()
 
@@ -234,7 +238,7 @@ class Tensor(Revised):
     def _own_fields(self) -> dict[str, Any]:
         """What a copy has in common with this tensor, beside its values."""
         names = "name", "layer", "layer_class", "lengths", "whole_shape", "grad_mode", "_frozen"
-        return {name: getattr(self, name) for name in names}
+        return {name: getattr(self, name) for name in (*names, "scales")}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickled, (self.get(), self._own_fields())

@@ -22,6 +22,7 @@ from neonish.core.dtypes import is_numeric, storable
 from neonish.core.tensor import Tensor
 from neonish.files.atomic import replacing
 from neonish.files.hdf5 import NotInFile, find_within
+from neonish.layers.weights import values_of
 
 VERSION = 2
 SEAL_BYTES = 512
@@ -88,7 +89,7 @@ class _Output(io.FileIO):
 
 def _on_the_host(array: Any) -> np.ndarray:
     if isinstance(array, Tensor):
-        array = array.backend.borrow(array.buffer, array.value, array.layout)
+        array = values_of(array)
     return storable(np.asarray(array))
 
 

@@ -22,7 +22,15 @@ from neonish.layers.transformer import (
     TransformerPart,
     part_name,
 )
-from neonish.layers.weights import applies_adapters, look_up, project
+from neonish.layers.weights import (
+    applies_adapters,
+    look_up,
+    matrices,
+    project,
+    reads_adapters,
+    store_as_int8,
+    values_of,
+)
 from neonish.ops.sequences import real_steps, without_padding
 
 
@@ -299,3 +307,10 @@ class GPT(TransformerDecoder):
         stack = blocks, norm, max_length, positions
         super().__init__(vocab_size, width, *stack, tied, pad_id, output, end_tokens, init, name)
         self.dropout = dropout
+
+
+def quantize(root: Layer) -> None:
+    """Round the matrices of the transformer layers below `root` to int8. Adapters are left out."""
+    for layer, name in list(matrices(root)):
+        if isinstance(layer, TransformerPart) and reads_adapters(layer):
+            store_as_int8(weight := getattr(layer, name), values_of(weight))

@@ -1,4 +1,4 @@
-"""How layers read their weight matrices, which may be stored in bfloat16 and have LoRA adapters."""
+"""How layers read their weight matrices, which may be bfloat16 or int8, with LoRA adapters."""
 
 from __future__ import annotations
 
@@ -6,10 +6,14 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TypeVar
 
+import numpy as np
+
 from neonish import ops
 from neonish.core.context import context, scoped
 from neonish.core.dtypes import is_bfloat16
 from neonish.core.tensor import Tensor
+from neonish.ops.indexing import as_indices, take_rows
+from neonish.ops.quantized import dequantize, dequantized, quantized
 
 if TYPE_CHECKING:
     from neonish.layers.base import Layer
@@ -55,12 +59,17 @@ def look_up(layer: Layer, name: str, ids: Tensor, pad_id: int | None = None) -> 
 
 
 def _stored_linear(layer: Layer, name: str, x: Tensor, bias: Tensor | None) -> Tensor:
-    return ops.linear(x, _stored(layer, name), bias)
+    weight = _stored(layer, name)
+    if weight.scales is not None:
+        weight = dequantize(weight, weight.scales)
+    return ops.linear(x, weight, bias)
 
 
 def _stored_rows(layer: Layer, name: str, ids: Tensor, pad_id: int | None) -> Tensor:
     table = _stored(layer, name)
     rows = ops.embedding(ids, table, pad_id)
+    if table.scales is not None:
+        return dequantize(rows, take_rows(table.scales, as_indices(ids)))
     return rows.astype(table.backend.dtype) if is_bfloat16(rows.dtype) else rows
 
 
@@ -80,11 +89,29 @@ def matrices(root: Layer) -> Iterator[tuple[Layer, str]]:
 
 
 def widen(tensors: Iterable[Tensor]) -> None:
-    """Give those in bfloat16 the backend's type, in place: small updates would round away."""
+    """Give those in bfloat16 or int8 the backend's type, in place, so that they can be updated."""
     for tensor in tensors:
-        if is_bfloat16(tensor.dtype) and not tensor.is_placeholder:
+        if stored_type(tensor) and not tensor.is_placeholder:
             with scoped(trace=None, recording=False):
-                backend = tensor.backend
-                tensor.take_storage(backend.array(backend.borrow(tensor.buffer, tensor.value)))
+                tensor.take_storage(tensor.backend.array(values_of(tensor)))
             if tensor.grad_mode:
                 tensor.attach_grad(tensor.grad_mode)
+
+
+def stored_type(tensor: Tensor) -> str | None:
+    """The name of its type if it holds weights in bfloat16 or int8, and else None."""
+    return tensor.dtype.name if tensor.scales is not None or is_bfloat16(tensor.dtype) else None
+
+
+def values_of(tensor: Tensor) -> np.ndarray:
+    """A tensor's values on the host, with int8 codes dequantized. It may be a view."""
+    array = tensor.backend.borrow(tensor.buffer, tensor.value, tensor.layout)
+    return array if tensor.scales is None else dequantized(array, tensor.scales.get())
+
+
+def store_as_int8(weight: Tensor, values: np.ndarray) -> None:
+    """Give a matrix these values, rounded to int8. Those that were int8 before are kept exactly."""
+    codes, scales = quantized(values)
+    stored = weight.backend.array(codes)
+    stored.scales = weight.backend.array(scales, scales.dtype)
+    weight.take_storage(stored)

@@ -2,11 +2,12 @@
 
 from neonish.aliases import neon_names
 from neonish.models.finetune import fine_tune, freeze
+from neonish.models.generation.text import generate_text
+from neonish.models.generation.tokens import generate
 from neonish.models.hub import pretrained
 from neonish.models.hub.peft import load_lora, save_lora
 from neonish.models.hub.saving import save_pretrained
 from neonish.models.input_options import image_options, text_options
-from neonish.models.language import generate
 from neonish.models.lora import add_lora, merge_lora
 from neonish.models.model import Model
 from neonish.models.prediction import Prediction
@@ -30,6 +31,7 @@ __all__ = [
     "fine_tune",
     "freeze",
     "generate",
+    "generate_text",
     "image_options",
     "load_lora",
     "merge_lora",

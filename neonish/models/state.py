@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from neonish.core.dtypes import is_bfloat16, storable
+from neonish.core.dtypes import storable
 from neonish.core.layout import Shape
 from neonish.core.tensor import Tensor
 from neonish.distributed.shards import own_part, whole
 from neonish.files.safetensors import read_safetensors, write_safetensors
 from neonish.formats.checkpoint.saving import is_weight
-from neonish.layers.weights import widen
+from neonish.layers.weights import stored_type, values_of, widen
 
 if TYPE_CHECKING:
     from neonish.models.model import Model
@@ -43,12 +43,15 @@ def _shape(tensor: Tensor) -> Shape:
 
 def _type(tensor: Tensor) -> np.dtype:
     """What it has once it is loaded."""
-    return tensor.backend.dtype if is_bfloat16(tensor.dtype) else tensor.dtype
+    return tensor.backend.dtype if stored_type(tensor) else tensor.dtype
 
 
 def state_dict(model: Model) -> dict[str, np.ndarray]:
     """Copies of the parameters and running statistics, by `layer.attribute`."""
-    return {name: storable(whole(tensor)) for name, tensor in _weights(model).items()}
+    return {
+        name: storable(whole(tensor)) if tensor.scales is None else values_of(tensor)
+        for name, tensor in _weights(model).items()
+    }
 
 
 def load_state_dict(
@@ -97,9 +100,7 @@ def save_safetensors(model: Model, path: str | os.PathLike[str]) -> None:
     """Write the `state_dict` to a safetensors file. Weights in host memory are not copied."""
 
     def values(tensor: Tensor) -> np.ndarray:
-        if tensor.whole_shape is not None:
-            return whole(tensor)
-        return tensor.backend.borrow(tensor.buffer, tensor.value, tensor.layout)
+        return values_of(tensor) if tensor.whole_shape is None else whole(tensor)
 
     write_safetensors(path, {name: values(tensor) for name, tensor in _weights(model).items()})
 

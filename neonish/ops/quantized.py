@@ -14,6 +14,7 @@ from neonish.ops.rules import composite, require
 
 DEQUANTIZE = "dequantize"
 GROUP = 64
+_BLOCK_ELEMENTS, _TINY = 1 << 16, np.finfo(np.float32).tiny
 
 
 def quantized(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -22,13 +23,23 @@ def quantized(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     A scale is a bfloat16, so that its product with a code is exact in float32.
     """
     rows, columns = matrix.shape
-    groups = np.zeros((rows, ceil_div(columns, GROUP), GROUP), np.float32)
-    groups.reshape(rows, -1)[:, :columns] = matrix
-    # Rounding to bfloat16 takes off at most 2 ** -8, so no code goes beyond 127.
-    scales = (np.abs(groups).max(-1) / 127).astype(bfloat16())
-    groups /= np.maximum(scales.astype(np.float32), np.finfo(np.float32).tiny)[..., None]
-    codes = np.rint(groups, out=groups).clip(-127, 127, out=groups).astype(np.int8)
+    codes = np.empty((rows, ceil_div(columns, GROUP), GROUP), np.int8)
+    scales = np.empty(codes.shape[:2], bfloat16())
+    for first in range(0, rows, step := ceil_div(_BLOCK_ELEMENTS, columns)):
+        block = slice(first, first + step)
+        groups = np.zeros(codes[block].shape, np.float32)
+        groups.reshape(len(groups), -1)[:, :columns] = matrix[block]
+        with np.errstate(invalid="ignore"):  # a NaN or an infinity lives on in its group's scale
+            # Rounding to bfloat16 changes a scale by under 2 ** -8, so the largest code is 127.
+            scales[block] = np.abs(groups).max(-1) / 127
+            groups /= np.maximum(scales[block].astype(np.float32), _TINY)[..., None]
+            codes[block] = np.rint(groups)
     return codes.reshape(rows, -1)[:, :columns], scales
+
+
+def dequantized(codes: np.ndarray, scales: np.ndarray) -> np.ndarray:
+    """`dequantize` on the host, in float32."""
+    return codes * scales.astype(np.float32).repeat(GROUP, -1)[..., : codes.shape[-1]]
 
 
 @composite(DEQUANTIZE, axes=spelled("{rows}.,{rows}.->{rows}."))

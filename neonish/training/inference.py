@@ -26,6 +26,7 @@ from neonish.errors import NumericalError
 from neonish.layers import GeneralizedCost, GeneralizedCostMask, Layer
 from neonish.layers.base import tapped
 from neonish.layers.cost import trunk_with_mask
+from neonish.training.decoding import Decoding
 from neonish.transforms.dataset_metrics import DatasetMetric
 from neonish.transforms.metric import batch_totals, pooled
 from neonish.transforms.targets import Scored, labels_of
@@ -55,7 +56,7 @@ class Inference:
         self.net, self.backend = net, backend
         self._outputs = CheckedFunction(self._batch_outputs, backend, "get_outputs")
         self._trunk = CheckedFunction(self._batch_trunk, backend, "eval")
-        self._logits = CheckedFunction(self._step_logits, backend, "generate")
+        self.decoding = Decoding(net, backend, self._run)
         checked = partial(CheckedFunction, backend=backend, name="eval")
         self._sums = SharedFunction(self._batch_sums, net, checked)
         self._rows = SharedFunction(self._batch_rows, net, checked)
@@ -94,10 +95,6 @@ class Inference:
             if real is not None:
                 y, t = y[real], t[real]
             yield y, t
-
-    def logits_at(self, ids: np.ndarray, step: int) -> np.ndarray:
-        """What a language model gives at one step of one row of token ids, before any softmax."""
-        return self._run(self._logits, ids, np.array(step))
 
     def scores(self, batches: Iterable[Batch], measure: Callable[..., Any]) -> Scores:
         """The means of a metric, or of a cost layer, over all rows. Workers share the rows."""
@@ -169,16 +166,6 @@ class Inference:
         y, _, _ = trunk_with_mask(self.net, self.net(x), None)
         return y, y.lengths
 
-    def _step_logits(self, ids: Tensor, step: Tensor) -> Tensor:
-        y, _, _ = trunk_with_mask(self.net, self.net(ids), None)
-        if y.shape[:-1] != ids.shape:
-            raise ValueError(
-                f"generate: for ids of {ids.shape} the model gives {y.shape}, and not a row of "
-                "logits for each"
-            )
-        made_by, logits = y.logits or (None, y)
-        return _one_step(logits if made_by == "softmax" else y, step)
-
     def _batch_outputs(self, x: Any, layer: str | None) -> Any:
         with tapped() as by_layer:
             y = self.net(x)
@@ -215,16 +202,6 @@ class Inference:
             trunk, t, mask = trunk_with_mask(self.net, y, t)
             y = y if mask is None else Scored.of("eval", trunk, t, mask).y  # 0 where it is masked
         return [counted(sums)], None if is_idle() else y
-
-
-def _one_step(y: Tensor, step: Tensor) -> Tensor:
-    """`y[0, step]` in a trace. Of a closing projection to the vocabulary, only that row is made."""
-    assert context.trace
-    node = next((node for node in reversed(context.trace.nodes) if y.value in node.outputs), None)
-    if not node or node.op != "linear":
-        return ops.take(y, step, axis=1)[0]
-    x, *weights = (Tensor(y.backend, value) for value in node.inputs)
-    return ops.linear(ops.take(x, step, axis=1), *weights)[0]
 
 
 def _name_the_sample(error: NumericalError, rows_before: int) -> None:

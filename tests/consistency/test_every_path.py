@@ -3,7 +3,16 @@
 import numpy as np
 import pytest
 
-from neonish import NumericalError, Trainer, autograd, hybridize, kvstore, ops, unchecked
+from neonish import (
+    NumericalError,
+    SlowPathWarning,
+    Trainer,
+    autograd,
+    hybridize,
+    kvstore,
+    ops,
+    unchecked,
+)
 from neonish.layers import GPT, Activation, Layer, Linear
 from neonish.models import Model, generate
 from neonish.optimizers import GradientDescentMomentum
@@ -203,4 +212,5 @@ def test_generate_follows_the_whole_model(cpu):
             return ops.where(np.arange(11) == 7, x, -np.inf)
 
     for head in ([Only()], [Only(), Activation(Softmax())]):
-        assert list(generate(language_model(*head), [1, 2], 3, temperature=5)) == [7] * 3
+        with pytest.warns(SlowPathWarning, match="no KV cache, since layer 'Only_0'"):
+            assert list(generate(language_model(*head), [1, 2], 3, temperature=5)) == [7] * 3

@@ -1,13 +1,8 @@
 import pytest
 
 from neonish.data.chat_template import encode_chat, render_chat
+from tests.generation.chatting import CHATML, byte_tokenizer
 
-tokenizers = pytest.importorskip("tokenizers")
-
-CHATML = (
-    "{{ bos_token }}{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>"
-    "{% endfor %}{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
-)
 DIALECT = """
 {%- for message in messages %}
     {% if loop.index0 == 3 %}{% break %}{% endif %}
@@ -27,12 +22,7 @@ CHAT = [
 
 @pytest.fixture(scope="module")
 def tokenizer():
-    byte_level = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    vocabulary = {letter: i for i, letter in enumerate(sorted(byte_level.alphabet()))}
-    made = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
-    made.pre_tokenizer, made.decoder = byte_level, tokenizers.decoders.ByteLevel()
-    made.add_special_tokens(["<|start|>", "<|end|>"])
-    return made
+    return byte_tokenizer()
 
 
 @pytest.mark.parametrize("template", [CHATML, DIALECT])

@@ -6,8 +6,7 @@ from neonish.compiler.function import CompiledFunction
 from neonish.core.sequences import Sequences
 from neonish.initializers import Gaussian
 from neonish.layers import GPT, LayerNorm, MultiHeadAttention, TransformerBlock
-from neonish.models import Model
-from neonish.models.language import generate
+from neonish.models import Model, generate
 
 X = np.random.RandomState(0).randn(2, 5, 8).astype(np.float32)
 PADDING = np.arange(5) >= np.array([[5], [3]])
@@ -138,7 +137,7 @@ def test_native_attention_needs_memory_in_proportion_to_the_length(backend):
     assert arena_bytes(16384) < 8.1 * arena_bytes(2048)  # the scores would take 64 times as much
 
 
-@pytest.mark.parametrize("prompt", ["ab", [[1, 2]], [1.5], []])
+@pytest.mark.parametrize("prompt", ["ab", [[[1, 2]]], [[1], []], [1.5], [], 3])
 def test_a_prompt_is_a_row_of_ids(cpu, prompt):
     with pytest.raises(ValueError, match="the prompt"):
         generate(Model([GPT(5, 4, 1, 1, 4)], (4,)), prompt, 1)

@@ -18,7 +18,7 @@ from neonish.formats.sealed import StoredArray
 from neonish.layers import Layer
 from neonish.layers.initial_values import write_blocks
 from neonish.layers.transformer import TransformerPart
-from neonish.layers.weights import widen
+from neonish.layers.weights import reads_adapters, store_as_int8, stored_type, widen
 from neonish.training.history import Epoch, Journal, RandomState
 from neonish.workers import world
 
@@ -84,7 +84,7 @@ class SavedLayer:
         self.keys = {name: item["array"] for name, item in entry["of"].items()}
         self.values = {name: arrays[key] for name, key in self.keys.items()}
         self.frozen = {name: bool(item["frozen"]) for name, item in entry["of"].items()}
-        self.in_bfloat16 = {k for k, item in entry["of"].items() if item.get("dtype") == "bfloat16"}
+        self.dtypes = {name: item.get("dtype") for name, item in entry["of"].items()}
         self.states = {
             name: [
                 (records[state["optimizer"]], {k: arrays[v] for k, v in state["arrays"].items()})
@@ -110,16 +110,20 @@ class SavedLayer:
     def prepare_new(self, layer: Layer, with_frozen: bool) -> None:
         """For a layer that was made for this entry: its matrices get the type that they had."""
         for name, tensor in self.weights_of(layer).items():
-            if name in self.in_bfloat16 and isinstance(layer, TransformerPart) and tensor.ndim == 2:
+            is_matrix = isinstance(layer, TransformerPart) and tensor.ndim == 2
+            if self.dtypes[name] == "bfloat16" and is_matrix:
                 tensor.take_storage(tensor.backend.empty(tensor.shape, "bfloat16"))
             if with_frozen:
                 tensor.frozen = self.frozen[name]
 
     def load_into(self, layer: Layer, with_states: bool) -> None:
         for name, tensor in self.weights_of(layer).items():
-            if name not in self.in_bfloat16 and tensor.grad_mode:
-                widen([tensor])
-            _fill(tensor, self.values[name])
+            if self.dtypes[name] == "int8" and reads_adapters(layer) and tensor.ndim == 2:
+                store_as_int8(tensor, np.asarray(self.values[name]))
+            else:
+                if self.dtypes[name] != stored_type(tensor) and tensor.grad_mode:
+                    widen([tensor])
+                _fill(tensor, self.values[name])
             if with_states:
                 tensor.frozen = self.frozen[name]
             if with_states and tensor.grad_mode:

@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 import neonish
-from neonish.core.dtypes import is_bfloat16
 from neonish.core.optimizer_state import Record, states_of
 from neonish.core.tensor import Tensor
 from neonish.distributed.replicas import all_carried_rows
@@ -23,6 +22,7 @@ from neonish.formats.sealed import VERSION
 from neonish.formats.structure import Encoder
 from neonish.layers import Dropout, Layer, Pooling
 from neonish.layers.recurrent import asked_to_carry
+from neonish.layers.weights import stored_type
 from neonish.training.history import all_costs
 
 if TYPE_CHECKING:
@@ -92,8 +92,8 @@ class Snapshot:
                     "frozen": tensor.frozen,
                     "states": self._optimizer_states(tensor, layer.label, name),
                 }
-                if is_bfloat16(tensor.dtype):  # which the file has as float32
-                    tensors[name]["dtype"] = "bfloat16"
+                if kind := stored_type(tensor):  # the file has its values in float32
+                    tensors[name]["dtype"] = kind
         kind = type(layer).__name__
         about = {"name": layer.label, "class": kind, "path": path, "has_params": layer.has_params}
         return about | {"of": tensors}

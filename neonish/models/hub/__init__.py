@@ -9,6 +9,7 @@ import numbers
 
 from neonish.core.layout import Shape
 from neonish.layers import Activation
+from neonish.layers.transformer_stacks import quantize
 from neonish.models.hub.building import load_transformer
 from neonish.models.hub.families import FAMILIES
 from neonish.models.hub.info import PretrainedInfo  # noqa: F401
@@ -40,23 +41,29 @@ def pretrained(
         input_shape: the sample shape that checkpoints and exports are made for.
         revision: a branch, a tag or a commit of the repository.
         weights: "float32" widens matrices that are published in bfloat16. By default they stay
-            so until they are trained. The arithmetic is the same.
+            so until they are trained. The arithmetic is the same. "int8" rounds a transformer's
+            matrices to 8 bits, which makes generation faster.
 
     >>> pretrained("sentence-transformers/all-MiniLM-L6-v2").get_outputs(Sequences(ids, lengths))
     """
     if classes is not None and (not isinstance(classes, numbers.Integral) or classes < 1):
         raise ValueError(f"pretrained: classes is a positive whole number, not {classes!r}")
-    if weights not in (None, "float32"):
-        raise ValueError(f"pretrained: weights is 'float32' or None, not {weights!r}")
+    if weights not in (None, "float32", "int8"):
+        raise ValueError(f"pretrained: weights is 'float32', 'int8' or None, not {weights!r}")
     repository = Repository(name, revision)
     config = repository.config
     if softmax is None:
         softmax = classes is not None
     ending = [Activation(Softmax(), name="softmax")] if softmax else []
     if str(config.get("architecture")) in RESNETS:
+        if weights == "int8":
+            raise ValueError(f"{name} is a ResNet, and weights='int8' is for transformers")
         return load_resnet(repository, classes, ending, input_shape)
     if str(config.get("model_type")) in FAMILIES:
-        return load_transformer(repository, classes, ending, input_shape, weights is None)
+        model = load_transformer(repository, classes, ending, input_shape, weights != "float32")
+        if weights == "int8":
+            quantize(model)
+        return model
     kind = config.get("architecture") or config.get("model_type")
     raise ValueError(
         f"{name} is of the architecture {kind!r}; pretrained() knows {', '.join(FAMILIES)}, and "

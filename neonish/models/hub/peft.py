@@ -16,7 +16,7 @@ import numpy as np
 from neonish.core.dtypes import is_float, storable
 from neonish.files.safetensors import read_safetensors, write_safetensors
 from neonish.layers.lora import LoRA
-from neonish.layers.weights import widen
+from neonish.layers.weights import values_of, widen
 from neonish.models.hub.families import GPT2
 from neonish.models.hub.info import PretrainedInfo
 from neonish.models.hub.naming import Entry, entries, head_of, spellings
@@ -216,7 +216,7 @@ def load_lora(model: Model, name: Source, revision: str | None = None) -> Model:
     tensors = model.named_tensors()
     for entry, array in whole.items():
         for key, rows in zip(entry.keys, entry.split(array), strict=True):
-            if not np.array_equal(storable(tensors[key].get()), rows):
+            if not np.array_equal(storable(values_of(tensors[key])), rows):
                 widen([tensors[key]])
                 tensors[key].set(rows)
     return model
