@@ -28,6 +28,7 @@ from neonish.core.sequences import Sequences
 from neonish.core.tensor import Tensor
 from neonish.core.trace import Traced, trace
 from neonish.formats.graph import ARANGE, GraphLayer, PerBatch, PortableGraph, Step
+from neonish.layers import Layer, TextEmbedding
 from neonish.layers.recurrent import Recurrent, recurrent_states
 
 if TYPE_CHECKING:
@@ -105,6 +106,8 @@ def capture(
     inputs = _typed_inputs(model, model.in_shape if shape is None else shape)
     is_sequence = (v.ndim == 2 or (v.ndim == 1 and not is_float(v.dtype)) for v in inputs.samples)
     padded = inputs._replace(padded=tuple(i for i, found in enumerate(is_sequence) if found))
+    if len(inputs.samples) == 2 and isinstance(_first_with_weights(model), TextEmbedding):
+        padded = inputs._replace(padded=(0,))  # the token types have the lengths of the ids
     if lengths and not padded.padded:
         raise ValueError(f"lengths go with sequences, but the samples are of {inputs.shape}")
     if carrying:
@@ -117,6 +120,10 @@ def capture(
         with suppress(ValueError, TypeError):
             return _generalize(model, padded)
     return _generalize(model, padded if lengths else inputs)
+
+
+def _first_with_weights(model: Model) -> Layer | None:
+    return next((layer for layer in model.walk() if layer.has_params), None)
 
 
 def _generalize(model: Model, inputs: _Inputs) -> PortableGraph:

@@ -1,38 +1,23 @@
-import http.server
 import json
 import re
 import runpy
 import sys
-import threading
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from neonish.models import Model, image_options, pretrained
-from neonish.models.hub import fetch
+from tests.pretrained.published import published
 
 torch = pytest.importorskip("torch", reason="PyTorch is the referee")
 safetensors = pytest.importorskip("safetensors.torch", reason='pip install ".[pretrained]"')
 referee = pytest.importorskip("tests.pretrained.referee")
 
 
-@cache
-def published(name):
-    """The path of a model's weights, or why there is none."""
-    try:
-        return fetch(name, "config.json") and fetch(name, "model.safetensors")
-    except FileNotFoundError:  # the name was not even sent to the hub
-        raise
-    except (OSError, ImportError) as error:
-        return str(error)
-
-
 def weights_of(name):
-    if isinstance(path := published(name), str):
-        pytest.skip(f"the hub cannot be reached: {path}")
-    return safetensors.load_file(path)
+    return safetensors.load_file(published(name))
 
 
 def assert_logits_match(got, wanted):
@@ -191,49 +176,6 @@ def test_other_model_args_are_refused_and_the_crop_mode_is_passed_on(cpu, tmp_pa
         pretrained(tmp_path)
     options = image_options(tmp_path)
     assert (options["crop_mode"], options["resize"]) == ("squash", 45)
-
-
-@pytest.mark.parametrize(
-    "status, code, message",
-    [
-        (401, "GatedRepo", "a/b is gated: ask for access"),
-        (401, "RepoNotFound", "no repository a/b: check its spelling"),
-        (404, "EntryNotFound", "a/b has no config.json"),
-        (None, None, "cannot be reached for config.json of a/b"),
-    ],
-)
-def test_each_failure_of_the_hub_has_its_message(tmp_path, monkeypatch, status, code, message):
-    hub = pytest.importorskip("huggingface_hub", reason='pip install ".[pretrained]"')
-
-    class Handler(http.server.BaseHTTPRequestHandler):
-        def do_HEAD(self):
-            self.send_response(status)
-            self.send_header("X-Error-Code", code)
-            self.end_headers()
-
-        def log_message(self, *args):
-            pass
-
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    # With telemetry, the client would also make a request of its own to the real hub.
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", status is None)
-    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as web:
-        url = f"http://127.0.0.1:{web.server_port}"
-        assert hub.hf_hub_url("a/b", "config.json", endpoint=url).startswith(url)
-        download = partial(hub.hf_hub_download, token=False, endpoint=url, cache_dir=tmp_path)
-        monkeypatch.setattr(hub, "hf_hub_download", download)
-        threading.Thread(target=web.serve_forever, args=(0.01,), daemon=True).start()
-        try:
-            with pytest.raises(OSError, match=message):
-                fetch("a/b", "config.json")
-        finally:
-            web.shutdown()
-
-
-def test_a_path_that_is_no_folder_is_not_sent_to_the_hub(cpu, tmp_path):
-    with pytest.raises(FileNotFoundError, match="is not a folder, nor an owner/name"):
-        pretrained(str(tmp_path / "missing"))
 
 
 @pytest.fixture

@@ -11,6 +11,7 @@ from neonish.data.matching import exportable
 from neonish.extras import require_extra
 from neonish.files.atomic import replacing
 from neonish.formats.graph_capture import capture
+from neonish.layers import Layer, TextEmbedding, TransformerDecoder
 from neonish.layers.recurrent import Recurrent, asked_to_carry
 
 if TYPE_CHECKING:
@@ -30,7 +31,8 @@ def export_onnx(
 
     `input_shape` is that of one sample, by default the one that the model was built for. With
     `lengths`, padded sequences come with a second input that holds their lengths. That is the
-    default for a model that was trained on texts, whose metadata says so. With `state`, recurrent
+    default for a model that was trained on texts, whose metadata says so, and for a text encoder
+    or classifier from the hub. With `state`, recurrent
     layers take their state as an input and return the next. By default those with
     `reset_cells=False` do.
     """
@@ -39,14 +41,31 @@ def export_onnx(
 
     if lengths is None:
         lengths = (model.metadata.get("preprocessing") or {}).get("kind") == "text"
+        lengths |= any(map(_reads_padded_texts, model.walk()))
     carrying = _carrying(model, state)
     proto = to_onnx(capture(model, input_shape, lengths, carrying), model.label, len(carrying))
-    metadata = {key: json.dumps(value) for key, value in exportable(model.metadata).items()}
+    metadata = {
+        key: json.dumps(value) for key, value in _without_folder(exportable(model.metadata)).items()
+    }
     onnx.helper.set_model_props(proto, metadata)
     onnx.checker.check_model(proto)
     with replacing(path) as temporary:
         temporary.write_bytes(proto.SerializeToString())
     return proto
+
+
+def _reads_padded_texts(layer: Layer) -> bool:
+    """Would padding change its other steps, or its result? In a causal model it does not."""
+    is_classifier = isinstance(layer, TransformerDecoder) and layer.output == "last"
+    return is_classifier or isinstance(layer, TextEmbedding)
+
+
+def _without_folder(metadata: dict[str, Any]) -> dict[str, Any]:
+    """A pretrained model that has no revision came from a local path, which is not handed on."""
+    match metadata.get("pretrained"):
+        case {"name": str(path), "revision": None} as info:
+            return metadata | {"pretrained": info | {"name": os.path.basename(path)}}
+    return metadata
 
 
 def _carrying(model: Model, state: bool | None) -> list[Recurrent]:

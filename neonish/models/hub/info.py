@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -50,11 +51,17 @@ class PretrainedInfo:
     def read(cls, name: Source | Repository, revision: str | None = None) -> PretrainedInfo:
         """That of a repository or a folder. No weights are fetched."""
         repository = name if isinstance(name, Repository) else Repository(name, revision)
-        config = dict(repository.config)
+        config = {k: v for k, v in repository.config.items() if k != "_name_or_path"}
         info = cls(repository.name, repository.revision, config, {})
         info._keep(repository, _FILES[info.kind])
         if info.kind in ("encoder", "decoder") and "tokenizer.json" not in info.files:
             info._keep(repository, _VOCABULARIES)
+        if repository.unreached:
+            warnings.warn(
+                f"the Hugging Face hub cannot be reached, so {info.name} is loaded without these "
+                f"files, if it has them: {', '.join(repository.unreached)}",
+                stacklevel=2,
+            )
         return info
 
     def _keep(self, repository: Repository, files: tuple[str, ...]) -> None:
@@ -134,13 +141,38 @@ class PretrainedInfo:
 
     def tokenizer(self) -> Any:
         """The model's `tokenizers.Tokenizer`, set to neither pad nor truncate."""
-        if "tokenizer.json" not in self.files:
-            raise FileNotFoundError(f"{self.name} has no tokenizer.json")
         library = require_extra("tokenizers", "pretrained", "tokenizing text")
+        if "tokenizer.json" not in self.files and not self._has_word_pieces:
+            raise FileNotFoundError(
+                f"{self.name} has no tokenizer.json; transformers' AutoTokenizer can save one"
+            )
         try:
-            tokenizer = library.Tokenizer.from_str(self.files["tokenizer.json"])
+            text = self.files.get("tokenizer.json") or self._word_pieces(library).to_str()
+            tokenizer = library.Tokenizer.from_str(text)
         except Exception as error:  # the only class that the library raises
-            raise ValueError(f"the tokenizer.json of {self.name} is not valid: {error}") from None
+            raise ValueError(f"the tokenizer of {self.name} is not valid: {error}") from None
         tokenizer.no_padding()
         tokenizer.no_truncation()
+        return tokenizer
+
+    @property
+    def _has_word_pieces(self) -> bool:
+        """Is there a vocab.txt, for BERT's own tokenizer?"""
+        given = self.config | self.json("tokenizer_config.json")
+        kind = str(given.get("tokenizer_class") or f"{self.family.class_prefix}Tokenizer")
+        is_berts = kind.removesuffix("Fast") in ("BertTokenizer", "DistilBertTokenizer")
+        return is_berts and "vocab.txt" in self.files and given.get("do_basic_tokenize", True)
+
+    def _word_pieces(self, library: Any) -> Any:
+        given, words = self.json("tokenizer_config.json"), self.files["vocab.txt"]
+        roles = "unk_token", "sep_token", "cls_token", "pad_token", "mask_token"
+        tokenizer = library.BertWordPieceTokenizer(
+            {word: i for i, word in enumerate(words.removesuffix("\n").split("\n"))},
+            **{role: text for role, text in self.special_tokens.items() if role in roles},
+            handle_chinese_chars=given.get("tokenize_chinese_chars", True),
+            strip_accents=given.get("strip_accents"),
+            lowercase=given.get("do_lower_case", True),
+        )
+        added = self.json("added_tokens.json")
+        tokenizer.add_tokens(sorted(added, key=added.__getitem__))
         return tokenizer

@@ -39,6 +39,8 @@ class Repository:
         self.folder = folder if folder.is_dir() else None
         self.name = SHORT_NAMES.get(name, name) if self._is_remote(name) else os.fspath(name)
         self.revision = revision
+        #: The optional files that neither the hub nor its cache could give or rule out.
+        self.unreached: list[str] = []
         if self.folder and revision is not None:
             raise ValueError(f"{name} is a folder, which has no revision {revision!r}")
         if not self.folder and not (
@@ -59,18 +61,26 @@ class Repository:
                 raise MissingFile(f"the folder {self.name} has no {file}")
             return self.folder / file
         hub = require_extra("huggingface_hub", "pretrained", f"downloading {self.name}")
+        if re.fullmatch(r"[0-9a-f]{40}", self.revision or ""):  # a commit never gains a file
+            cached = hub.try_to_load_from_cache(self.name, file, revision=self.revision)
+            if cached is hub._CACHED_NO_EXIST:  # documented, despite its underscore
+                raise MissingFile(f"the repository {self.name} has no {file}")
+        options = {"revision": self.revision, "local_files_only": bool(self.unreached)}
         try:
-            path = Path(hub.hf_hub_download(self.name, file, revision=self.revision))
+            path = Path(hub.hf_hub_download(self.name, file, **options))
         except Exception as error:  # the client passes on those of its HTTP library, among others
             raise self._explained(error, file) from error
         self.revision = path.parents[file.count("/")].name  # the cache has snapshots/COMMIT/file
         return path
 
     def optional(self, file: str) -> Path | None:
-        """None if there is no such file. Without a network, the cache is all that there is."""
+        """None if there is no such file, or if the hub cannot say: see `unreached`."""
         try:
             return self.file(file)
-        except (MissingFile, Unreachable):
+        except MissingFile:
+            return None
+        except Unreachable:
+            self.unreached.append(file)
             return None
 
     @cached_property
@@ -107,8 +117,6 @@ class Repository:
             return Unreachable(
                 f"the Hugging Face hub cannot be reached for {file} of {name} ({detail})"
             )
-        if status is None and isinstance(error, utils.EntryNotFoundError):  # as the cache recalls
-            return MissingFile(f"the repository {name} has no {file}")
         return OSError(f"the Hugging Face hub did not give {file} of {name}: {detail}")
 
 

@@ -78,10 +78,13 @@ def _files(repository: Repository) -> list[str]:
     try:
         repository.file(WEIGHTS)
     except (MissingFile, Unreachable) as error:
-        index = repository.optional(INDEX)
-        if index is None and isinstance(error, Unreachable):
-            raise
-        if index is None:
+        try:
+            index = repository.file(INDEX)
+        except Unreachable as unreachable:
+            raise error if isinstance(error, Unreachable) else unreachable from None
+        except MissingFile:
+            if isinstance(error, Unreachable):
+                raise error from None
             raise MissingFile(
                 f"{error}, nor an index of its shards. A pytorch_model.bin is a pickle, which can "
                 "hold code, so it is not read; transformers' save_pretrained converts one"
