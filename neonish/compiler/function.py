@@ -30,6 +30,7 @@ _MOST_VARIANTS = 16  # of one signature, which differ in what they assume
 _REMEMBERED_EVICTIONS = 4096
 
 Leaves = Sequence[np.ndarray | Tensor]
+_LEAF_TYPES = np.ndarray, Tensor
 
 
 class Program:
@@ -64,8 +65,7 @@ class Program:
         """`run`, which need not leave the arguments in the arena. Returns the first result."""
         for hook in self.traced.before_replay:
             hook()
-        self.plan.run_on(leaves)
-        return self.plan.stages[0].outputs[0]
+        return self.plan.run_on(leaves)[0]
 
     def raise_for_bad_indices(self) -> None:
         """Raise if the last run met an index out of range. If it looked, this waits for it."""
@@ -97,11 +97,11 @@ def _signature(args: tuple[Any, ...]) -> tuple[Hashable, list[Any]]:
     key: list[Hashable] = [context.mode]
     leaves = []
     for arg in args:
-        if type(arg) in (np.ndarray, Tensor):  # the usual case: a small model notices `flatten`
+        if arg is None:
+            key.append(None)
+        elif type(arg) in _LEAF_TYPES:  # the usual case: a small model notices `flatten`
             key.append((None, arg.shape, arg.dtype))
             leaves.append(arg)
-        elif arg is None:
-            key.append(None)
         else:
             found, structure = tree.flatten(arg)
             key.append((structure, *[x for leaf in found for x in (leaf.shape, leaf.dtype)]))

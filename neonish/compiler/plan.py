@@ -161,12 +161,15 @@ class Plan:
 
     def feed(self, arrays: Sequence[np.ndarray | Tensor], stage: int = 0) -> None:
         """Copy a stage's inputs into the arena."""
-        self._copy_in((self._binding or self._bind()).stages[stage].inputs, arrays)
+        self._copy_in((self._binding or self._bind()).stages[stage].inputs, arrays, 0)
 
-    def _copy_in(self, targets: Sequence[Tensor], arrays: Sequence[np.ndarray | Tensor]) -> None:
+    def _copy_in(
+        self, targets: Sequence[Tensor], arrays: Sequence[np.ndarray | Tensor], first: int
+    ) -> None:
         backend = self.backend
-        for target, source in zip(targets, arrays, strict=True):
-            buffer, value = target.buffer, target.value
+        assert len(targets) == len(arrays)
+        for i in range(first, len(targets)):  # in a fraction of the time of a strict `zip`
+            buffer, value, source = targets[i].buffer, targets[i].value, arrays[i]
             if type(source) is np.ndarray:
                 backend.feed(buffer, value, source)
             elif getattr(source, "backend", None) is backend and source.dtype == value.dtype:
@@ -191,20 +194,17 @@ class Plan:
         (self._binding or self._bind()).stages[stage].replay()
         self.mark_state_written()
 
-    def run_on(self, arrays: Sequence[np.ndarray | Tensor]) -> None:
-        """`feed` and `run`, for a caller who will not look for the arguments in the arena."""
+    def run_on(self, arrays: Sequence[np.ndarray | Tensor]) -> list[Tensor]:
+        """`feed` and `run`, which may leave an argument out of the arena. Returns the outputs."""
         binding, first = self._binding or self._bind(), arrays[0]
-        _, inputs, _, replay = binding.stages[0]
-        if (
-            (in_place := binding.in_place)
-            and type(first) is np.ndarray
-            and in_place.point_at(first)
-        ):
-            inputs, arrays, replay = inputs[1:], arrays[1:], in_place.replay
-        self._copy_in(inputs, arrays)
+        stage, in_place = binding.stages[0], binding.in_place
+        if in_place and not (type(first) is np.ndarray and in_place.point_at(first)):
+            in_place = None
+        self._copy_in(stage.inputs, arrays, 1 if in_place else 0)
         self.prepare()
-        replay()
+        (in_place or stage).replay()
         self.mark_state_written()
+        return stage.outputs
 
     def mark_state_written(self) -> None:
         """Invalidate what other plans have derived from the state."""

@@ -203,7 +203,7 @@ class Loop:
                 hooks.on_minibatch_begin(epoch.index, number)
             progress = Progress(epoch.index, model.step_index, self._origin)
             self._record(epoch, guard.submit(batch, progress))
-            model.step_index += 1
+            vars(model)["step_index"] += 1  # without the cost of looking for a changed setting
             if watched and hooks.wants_step("on_minibatch_end", number):
                 self._record(epoch, guard.drain())
                 epoch.seconds = perf_counter() - origin

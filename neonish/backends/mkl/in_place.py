@@ -7,6 +7,7 @@ If a kernel wants the address in any other way, as a library's does, the batch i
 
 from __future__ import annotations
 
+import ctypes
 import mmap
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -36,12 +37,12 @@ def read_in_place(
         return None
 
     def point_at(array: np.ndarray) -> bool:
-        interface = array.__array_interface__  # in which a contiguous array has no strides
-        if interface["strides"] or interface["shape"] != shape or array.dtype != dtype:
+        # Contiguous, aligned and writable, which only the quick way to its address needs.
+        if not array.flags.carray or array.shape != shape or array.dtype != dtype:
             return False
-        address = interface["data"][0]
+        address = ctypes.addressof(ctypes.c_char.from_buffer(array.data))
         # Kernels may read a little past the end, which is safe within the last page.
-        if -(address + nbytes) % mmap.PAGESIZE < ALIGNMENT_BYTES or address % dtype.itemsize:
+        if -(address + nbytes) % mmap.PAGESIZE < ALIGNMENT_BYTES:
             return False
         for struct, field in batch.fields:
             setattr(struct, field, address)
