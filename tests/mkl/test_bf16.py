@@ -16,6 +16,7 @@ from neonish.backends.mkl.kernels.conv import convolution
 from neonish.backends.mkl.toolchain import Toolchain, source
 from neonish.checking.audit import run_audited
 from neonish.checking.rounding import nearest_bfloat16
+from neonish.cli import main
 from neonish.compiler.function import CompiledFunction
 from neonish.consistency.reproducer import replay, save_reproducer
 from neonish.core.graph import Node, Value
@@ -183,6 +184,25 @@ def test_equal_operands_that_all_round_one_way_are_no_fault(emulated):
     program, arrays = CompiledFunction(ops.linear, emulated).prepare(a, a)
     run_audited(program, arrays)
     assert (program.results[0].get() == 512).all()
+
+
+def test_the_command_line_trains_and_checks_in_it(monkeypatch, capsys):
+    monkeypatch.setenv("NEONISH_BF16", "emulated-avx512")
+    assert not main(["train", "--model", "mlp", "--precision", "bf16", "-e", "1"])
+    assert "bf16" in capsys.readouterr().out
+    assert not main(["check", "--model", "mlp", "--precision", "bf16", "--steps", "1"])
+    assert "bf16" in capsys.readouterr().out
+
+
+def test_torch_compile_takes_it_as_an_option(monkeypatch):
+    torch = pytest.importorskip("torch")
+    monkeypatch.setenv("NEONISH_BF16", "emulated-avx512")
+    module, x = torch.nn.Linear(256, 128, bias=False), torch.full((256, 256), 1 + 2.0**-10)
+    torch.nn.init.ones_(module.weight)
+    options = {"precision": "bf16", "strict": True}
+    y = torch.compile(module, backend="neonish", options=options)(x)
+    y.sum().backward()
+    assert y.dtype == torch.float32 and (y == 256).all() and (module.weight.grad == 256).all()
 
 
 def test_the_start_refuses_instructions_that_round_wrongly(emulated, monkeypatch):
