@@ -161,6 +161,10 @@ class Backend(NeonFunctions, Revised, ABC):
         """A host array that `feed` copies quickly: pinned by card `device_id`, unless -1."""
         return np.empty(shape, dtype)
 
+    def discard(self, buffer: Buffer) -> None:
+        """Say that the contents are no longer needed, so that the system may have the pages."""
+        return
+
     def synchronize(self) -> None:
         """Wait for all work that has been started."""
         return

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import mmap
 from collections import defaultdict
 from typing import Any
 
@@ -125,6 +126,13 @@ class HostBackend(Backend):
 
     def copy(self, target: Buffer, source: Buffer, nbytes: int) -> None:
         ctypes.memmove(target.address, source.address, nbytes)
+
+    def discard(self, buffer: Buffer) -> None:
+        start = round_up(buffer.address, mmap.PAGESIZE)
+        nbytes = (buffer.address + buffer.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
+        if nbytes > 0:
+            span = ctypes.c_void_p(start), ctypes.c_size_t(nbytes)
+            ctypes.CDLL(None).madvise(*span, mmap.MADV_DONTNEED)
 
     def read_later(self, tensor: Tensor) -> Pending:
         return _Arrived(self.read(tensor.buffer, tensor.value, tensor.layout))

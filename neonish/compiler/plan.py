@@ -252,8 +252,10 @@ class Plan:
 
     def _find_folded_values(self, overwrites: Mapping[Value, Value]) -> set[Value]:
         """The values that stay the same until somebody else writes a captured tensor."""
-        # Scalars are left out: a learning rate may be set before every run.
-        folded = {v for v in self._captured if v.shape and v not in self.graph.updates}
+        # Scalars are left out: a learning rate may be set before every run. So is memory that
+        # another library can write without notice.
+        watched = (v for v, tensor in self._captured.items() if not tensor.buffer.is_shared)
+        folded = {v for v in watched if v.shape and v not in self.graph.updates}
         for node in self.graph.nodes:
             written_outside = any(value in overwrites for value in node.outputs)
             if node in self._kernels and not self._kernels[node].foldable:

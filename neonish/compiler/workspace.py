@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import TYPE_CHECKING
 from weakref import WeakSet, WeakValueDictionary
 
@@ -26,6 +26,10 @@ class Workspace:
         self._bound: WeakSet[Plan] = WeakSet()
         self._constants: WeakValueDictionary[Hashable, Buffer] = WeakValueDictionary()
 
+    @property
+    def arena_bytes(self) -> int:
+        return self._arena.nbytes if self._arena else 0
+
     def arena_for(self, plan: Plan) -> Buffer:
         if self._arena is None or self._arena.nbytes < plan.arena_bytes:
             self.release()
@@ -38,6 +42,15 @@ class Workspace:
         self._arena = None
         while self._bound:
             self._bound.pop().unbind()
+
+    def discard(self, but: Iterable[Buffer] = ()) -> None:
+        """Give the system the arena's pages, except for some parts. The plans stay bound."""
+        if arena := self._arena:
+            kept = sorted((part.address - arena.address, part.nbytes) for part in but)
+            offset = 0
+            for start, nbytes in [*kept, (arena.nbytes, 0)]:
+                self.backend.discard(arena.part(offset, max(start - offset, 0)))
+                offset = max(offset, start + nbytes)
 
     def constant(self, key: Hashable, nbytes: int) -> Buffer:
         """Memory that lasts while a plan uses it. Plans that give one key must write one value."""

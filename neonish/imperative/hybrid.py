@@ -19,7 +19,8 @@ from neonish.core.context import context, current_backend, scoped
 from neonish.core.tensor import Tensor
 from neonish.core.trace import trace
 from neonish.errors import NumericalError
-from neonish.imperative.two_part import BackwardPart, PausedCalls, TwoPartProgram, trace_backward
+from neonish.imperative.arenas import Arenas
+from neonish.imperative.two_part import BackwardPart, TapedCall, TwoPartProgram, trace_backward
 from neonish.workers import world
 
 if TYPE_CHECKING:
@@ -97,22 +98,21 @@ class _HybridFunction(CheckedFunction):
 
     def __init__(self, function: Callable[..., Any], backend: Backend, name: str) -> None:
         super().__init__(function, backend, name)
-        self._paused = PausedCalls(self)
+        self._arenas = Arenas(backend)
         self._joint_traces: Counter[Hashable] = Counter()  # by mode
         self._counted: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
 
-    def call(
-        self, structure: Hashable, leaves: Sequence[Any], is_live: Callable[[Tensor], bool]
-    ) -> Any:
-        call, arguments = _Call.of(structure, leaves, is_live)
+    def call(self, structure: Hashable, leaves: Sequence[Any]) -> Any:
+        call, arguments = _Call.of(structure, leaves, _is_parameter)
         program, _ = self.prepare(call, *arguments)
         shared = program.about.shared
         if shared and any(type(x) is Tensor and x in shared for x in arguments):
-            call, arguments = _Call.of(structure, leaves, lambda x: x in shared or is_live(x))
+            call, arguments = _Call.of(structure, leaves, lambda x: x in shared or _is_parameter(x))
             program, _ = self.prepare(call, *arguments)
 
         if isinstance(program, TwoPartProgram):
-            return self._finish(program, arguments, self._paused.start(program, arguments))
+            results = TapedCall(self, program, self._arenas).forward(arguments)
+            return self._finish(program, arguments, results)
         self.launch(program, arguments)
         try:
             self.enforce(program)
@@ -190,7 +190,6 @@ class _HybridFunction(CheckedFunction):
     def _bytes_kept_alive(self, call: _Call) -> int:
         """Of live arguments that no layer owns and no earlier plan has, with their gradients."""
         live = (x.tensor for x in call.leaves if isinstance(x, _Live) and x.tensor.layer is None)
-        live = (tensor for tensor in live if tensor.buffer.owner is not None)  # or it is borrowed
         new = {id(tensor): tensor for tensor in live if id(tensor) not in self._counted}
         self._counted.update(new)
         return 2 * sum(tensor.buffer.nbytes for tensor in new.values())
@@ -203,20 +202,15 @@ def _mode() -> Hashable:
 class Hybridized:
     """What `hybridize` returns. Errors call it `name`.
 
-    Arguments for which `is_live` holds are used in place. By default those are the parameters,
-    since the function may want their gradients, or update them.
+    Parameters among the arguments are used in place, since the function may want their gradients,
+    or update them.
     """
 
-    def __init__(
-        self,
-        function: Callable[..., Any],
-        name: str | None = None,
-        is_live: Callable[[Tensor], bool] | None = None,
-    ) -> None:
+    def __init__(self, function: Callable[..., Any], name: str | None = None) -> None:
         if not callable(function):
             raise TypeError(f"hybridize takes a function or a layer, not {function!r}")
         functools.update_wrapper(self, function, updated=())
-        self.function, self._is_live = function, is_live or _is_parameter
+        self.function = function
         self._name = name or f"hybridized {getattr(function, '__name__', type(function).__name__)}"
         self._by_backend: dict[Backend, _HybridFunction] = {}
 
@@ -233,7 +227,7 @@ class Hybridized:
             backend, _HybridFunction(self.function, backend, self._name)
         )
         with compiled.lock:
-            return compiled.call(structure, leaves, self._is_live)
+            return compiled.call(structure, leaves)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)

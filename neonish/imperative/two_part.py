@@ -7,12 +7,9 @@ Each call whose backward pass is still to come occupies an arena.
 
 from __future__ import annotations
 
-import copy
-from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import neonish.ops.pause  # noqa: F401 (defines the op)
 from neonish import ops
@@ -28,11 +25,11 @@ from neonish.core.op import Saved
 from neonish.core.tape import backpropagate
 from neonish.core.tensor import Tensor
 from neonish.core.trace import Trace, Traced
+from neonish.imperative.arenas import Arenas
 from neonish.ops.custom import record_call
 from neonish.ops.sparse import RowSparse, row_sparse
 
 FORWARD, BACKWARD = range(2)  # the stages of the plan
-_REMEMBERED_STEPS = 8
 
 
 @dataclass
@@ -109,107 +106,88 @@ class TwoPartProgram(Program):
         return Plan(Graph(graph.inputs, nodes, graph.outputs[first:stop]), captured, workspace)
 
 
-class _Slot:
-    """An arena for one paused call at a time, of any of a function's programs."""
+class PausedCall:
+    """One call of a two-part program. It has an arena for as long as it exists."""
 
-    def __init__(self, workspace: Workspace) -> None:
-        self._workspace = workspace
-        self._twins: WeakKeyDictionary[Program, tuple[TwoPartProgram, list[list[Tensor]]]]
-        self._twins = WeakKeyDictionary()
-
-    def place(self, program: TwoPartProgram) -> tuple[TwoPartProgram, list[list[Tensor]]]:
-        """`program` in this arena, and the captured tensors that each stage reads."""
-        if program not in self._twins:
-            twin = copy.copy(program)
-            twin.plan = program.plan.twin(self._workspace)
-            self._twins[program] = twin, [twin.plan.captured_by(s) for s in (FORWARD, BACKWARD)]
-        return self._twins[program]
-
-
-class PausedCalls:
-    """Lends an arena to each call of `function` until the tape lets go of that call.
-
-    It keeps as many as any of the latest steps has needed at once.
-    """
-
-    def __init__(self, function: CheckedFunction) -> None:
-        self.function = function
-        self._idle: list[_Slot] = []
-        self._lent = 0
-        self._peaks = deque([0], maxlen=_REMEMBERED_STEPS)
-
-    def start(self, program: TwoPartProgram, arguments: Sequence[Any]) -> list[Tensor]:
-        """Run the forward pass, and return its results, which are on the tape."""
-        call = _PausedCall(self, program)
-        results = call.forward(arguments)
-        leaves = [arguments[x] if isinstance(x, int) else x for x in program.part.leaves]
-        with scoped(recording=True):
-            outputs = [results[i] for i in program.part.heads]
-            record_call("a hybridized call", _gradient, leaves, outputs, call=call)
-        return results
-
-    def lend(self) -> _Slot:
-        self._lent += 1
-        self._peaks[-1] = max(self._peaks[-1], self._lent)
-        return self._idle.pop() if self._idle else _Slot(Workspace(self.function.backend))
-
-    def take_back(self, slot: _Slot) -> None:
-        self._idle.append(slot)
-        self._lent -= 1
-        if not self._lent:
-            del self._idle[: -max(self._peaks)]
-            self._peaks.append(0)
-
-
-class _PausedCall:
-    def __init__(self, calls: PausedCalls, program: TwoPartProgram) -> None:
-        self._calls, self._slot = calls, calls.lend()
-        self._function = calls.function
-        self._program, self._reads = self._slot.place(program)
-        self._versions: list[list[int]] = []
+    def __init__(self, function: CheckedFunction, program: TwoPartProgram, arenas: Arenas) -> None:
+        self._function, self._arenas = function, arenas
+        self.slot = arenas.lend(program)
+        self.program, self._reads = self.slot.place(program)
         self._activations_are_spent = False  # by a backward pass that retained the graph
 
     def __del__(self) -> None:
-        self._calls.take_back(self._slot)
+        self._arenas.take_back(self.slot)
 
-    def forward(self, arguments: Sequence[Any]) -> list[Tensor]:
-        function, program = self._function, self._program
-        function.launch(program, [*arguments, *program.state.values()])
-        function.enforce(program)
-        self._versions = [[tensor.buffer.version for tensor in read] for read in self._reads]
+    def run_forward(self) -> None:
+        """Once it has been fed its arguments and then its state. The results stay in the arena."""
+        program = self.program
+        self._function.checks.run(program.plan)
+        self._function.enforce(program)
         handed_out = program.plan.stages[FORWARD].outputs
         for state, new in zip(reversed(program.state.values()), reversed(handed_out), strict=False):
             state.set(new)
-        return [function.backend.duplicate(result) for result in program.results[:-2]]
 
-    def backward(self, heads: Sequence[Tensor]) -> list[Any]:
-        function, plan = self._function, self._program.plan
+    def run_backward(
+        self,
+        feed: Callable[[], None],
+        is_fed_finite: Callable[[], bool],
+        changed: Container[Tensor],
+    ) -> list[Tensor]:
+        """The gradients, in the arena. `feed` writes those of the results, and the captured tensors
+        in `changed` have been overwritten since the forward pass."""
+        function, plan = self._function, self.program.plan
+
+        def refuse_changes(stage: int) -> None:
+            for tensor in self._reads[stage] if changed else ():
+                if tensor in changed:
+                    raise RuntimeError(
+                        f"a tensor of {tensor.value} that {function.checks.name} reads was "
+                        "overwritten between forward and backward"
+                    )
 
         def rewind() -> None:
             if self._activations_are_spent:
-                self._refuse_changes(FORWARD)
+                refuse_changes(FORWARD)
                 plan.run(FORWARD)
-            plan.feed(heads, BACKWARD)
+            feed()
 
-        with function.lock:
-            self._refuse_changes(BACKWARD)
-            rewind()
-            self._activations_are_spent = True
-            function.checks.run(plan, BACKWARD)
-            results = plan.stages[BACKWARD].outputs
-            # What came in from outside is for the update's guard to explain.
-            if not results[-1] and not any(map(severity_of, heads)):
-                function.checks.enforce(plan, BACKWARD, results, rewind)
-            gradients = map(function.backend.duplicate, results)
-            return tree.unflatten(self._program.part.structure, gradients)
+        refuse_changes(BACKWARD)
+        rewind()
+        self._activations_are_spent = True
+        function.checks.run(plan, BACKWARD)
+        results = plan.stages[BACKWARD].outputs
+        # What came in from outside is for the update's guard to explain.
+        if not results[-1] and is_fed_finite():
+            function.checks.enforce(plan, BACKWARD, results, rewind)
+        return results[:-2]
 
-    def _refuse_changes(self, stage: int) -> None:
-        for tensor, version in zip(self._reads[stage], self._versions[stage], strict=True):
-            if tensor.buffer.version != version:
-                raise RuntimeError(
-                    f"a tensor of {tensor.value} that {self._function.checks.name} reads was "
-                    "overwritten between forward and backward"
-                )
+
+class TapedCall(PausedCall):
+    """A paused call whose backward pass our own tape calls."""
+
+    def forward(self, arguments: Sequence[Any]) -> list[Tensor]:
+        """The results, which are on the tape."""
+        program = self.program
+        program.feed([*arguments, *program.state.values()])
+        self._versions = {x: x.buffer.version for read in self._reads for x in read}
+        self.run_forward()
+        results = [program.backend.duplicate(result) for result in program.results[:-2]]
+        leaves = [arguments[x] if isinstance(x, int) else x for x in program.part.leaves]
+        with scoped(recording=True):
+            outputs = [results[i] for i in program.part.heads]
+            record_call("a hybridized call", _gradient, leaves, outputs, call=self)
+        return results
+
+    def backward(self, heads: Sequence[Tensor]) -> list[Any]:
+        program = self.program
+        with self._function.lock:
+            changed = {x for x, version in self._versions.items() if x.buffer.version != version}
+            found = self.run_backward(
+                lambda: program.plan.feed(heads, BACKWARD),
+                lambda: not any(map(severity_of, heads)),
+                changed,
+            )
+            return tree.unflatten(program.part.structure, map(program.backend.duplicate, found))
 
 
 def _gradient(saved: Saved, *heads: Tensor | None) -> list[Any]:

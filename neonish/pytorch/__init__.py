@@ -4,7 +4,7 @@ This is the only package that imports PyTorch, and it does so when one of the tw
 
 - `capture` runs PyTorch code on fake tensors, and records a functional graph of ATen ops;
 - `table` translates each of those into our ops, and `graph` runs them, here or in PyTorch;
-- `execution` runs a graph as plans under PyTorch's autograd, on memory that `memory` borrows;
+- `execution` cuts a graph into `segment`s: plans under PyTorch's autograd, on shared `memory`;
 - `compiled` does so for `torch.compile`, and `comparison` checks its first call against PyTorch;
 - `model` makes a `Model` of a module.
 """

@@ -375,7 +375,13 @@ class Recorder(TorchDispatchMode):
                 return Output(one.ref, self._inputs.index(one))
             if not one.parent or sharers[one.base] < 2:
                 return Output(self._read(one), strides=one.first.strides)
-            return Output(one.first, output(one.parent), one.view, one.index)
+            is_current = one.writes == one.base.writes  # or no step has read its last value
+            ref = one.ref if is_current else replace(one.first, is_tracked=False)
+            is_of_changed_input = ref.is_tracked and one.base in self._inputs and one.base.writes
+            readers = (step for step in self._steps if step.passes_gradients and ref in step.inputs)
+            if is_of_changed_input and any(readers):
+                raise Unsupported("it returns, and reads, a view of an input that it changes")
+            return Output(ref, output(one.parent), one.view, one.index)
 
         return mapped(torch.Tensor, lambda x: output(self._variable(x)), returned)
 

@@ -4,13 +4,18 @@ Two float32 programs can be right and yet far apart, since a deep network amplif
 ReLU's gradient jumps. So a difference beyond the tolerance is held against how far PyTorch's own
 results move when the inputs are nudged. If that does not explain it, each step is translated alone,
 in float64, to name the one that is wrong.
+
+All this must fit in the memory that training takes anyway. So PyTorch's runs keep only a part of
+their activations, and of a large result only a sketch is kept.
 """
 
 from __future__ import annotations
 
+import ctypes
 import math
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext, suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,8 +28,10 @@ from neonish.core.context import scoped
 from neonish.core.tape import differentiate
 from neonish.errors import NumericalError, Phase
 from neonish.pytorch.capture import expand, functional_twin, is_composite, with_defaults
-from neonish.pytorch.execution import Executable, draw_states
+from neonish.pytorch.execution import Executable
 from neonish.pytorch.graph import Graph, Ref, Step, Values, each, mapped
+from neonish.pytorch.rematerialization import rematerialized
+from neonish.pytorch.segment import draw_states
 from neonish.pytorch.table import RANDOM
 
 Function = Callable[[Sequence[torch.Tensor]], Any]
@@ -34,6 +41,7 @@ Results = dict[str, torch.Tensor | None]
 _FULL_PRECISION, _LOW_PRECISION = (1e-3, 1e-5), (3e-2, 4e-3)
 _MARGIN = 10  # over what a nudge does
 _STEP_TOLERANCE = 1e-4
+_SKETCH = 4, 4099  # its shape. A prime width lines up with no axis of a tensor
 
 
 class OurNoise(TorchDispatchMode):
@@ -78,8 +86,13 @@ def compare(
 
     def run(function: Function, nudge: float = 0) -> Results:
         noise = OurNoise(backend) if any(step.draws for step in graph.steps) else nullcontext()
-        with torch.random.fork_rng(devices=[]), noise:
-            return _results(function, graph, inputs, nudge, names, has_backward)
+        ours.plans.arenas.trim()
+        try:
+            with torch.random.fork_rng(devices=[]), noise:
+                return _results(function, graph, inputs, nudge, names, has_backward)
+        finally:
+            with suppress(AttributeError):  # glibc would keep what PyTorch has freed
+                ctypes.CDLL(None).malloc_trim(0)
 
     has_backward = True
     try:
@@ -112,8 +125,11 @@ def _nudged(inputs: Sequence[torch.Tensor], nudge: float) -> list[torch.Tensor]:
     for i, x in enumerate(inputs):
         leaf = x.detach()
         if nudge and x.is_floating_point():
-            moved = leaf * (1 + nudge * _noise(x, i))
-            leaf = torch.empty_like(leaf).copy_(leaf.where(leaf == leaf.round(), moved))
+            moved = torch.empty_like(leaf)
+            is_whole = torch.round(leaf, out=moved) == leaf
+            moved.normal_(1, abs(nudge), generator=torch.Generator().manual_seed(i))
+            moved = moved if nudge > 0 else moved.neg_().add_(2)
+            leaf = moved.masked_fill_(is_whole, 1).mul_(leaf)
         leaves.append(leaf.requires_grad_() if x.requires_grad else leaf)
     return leaves
 
@@ -131,25 +147,51 @@ def _results(
     names: Sequence[str],
     has_backward: bool,
 ) -> Results:
-    leaves = _nudged(given, nudge)
-    with torch.set_grad_enabled(torch.is_grad_enabled()):  # which restores it
-        inputs = [x.clone() if i in graph.writes else x for i, x in enumerate(leaves)]
-        outputs = each(torch.Tensor, function(inputs))
-    found = {f"output {i}": y for i, y in enumerate(outputs)}
-    found |= {f"the new value of {names[i]}": inputs[i] for i in graph.writes}
-    results: Results = {name: y.detach() for name, y in found.items()}
+    leaves, is_grad_enabled = _nudged(given, nudge), torch.is_grad_enabled()
+
+    def forward() -> dict[str, torch.Tensor]:
+        with torch.set_grad_enabled(is_grad_enabled):  # which restores it
+            inputs = [x.clone() if i in graph.writes else x for i, x in enumerate(leaves)]
+            outputs = each(torch.Tensor, function(inputs))
+        found = {f"output {i}": y for i, y in enumerate(outputs)}
+        return found | {f"the new value of {names[i]}": inputs[i] for i in graph.writes}
+
+    def keep_gradient(name: str, x: torch.Tensor) -> None:
+        assert x.grad is not None
+        results[name], x.grad = _sketch(x.grad.to_dense()), None
+
+    found = forward() if isinstance(function, Executable) else rematerialized(forward, leaves)
+    results: Results = {name: _sketch(y.detach()) for name, y in found.items()}
     wanted = {
         f"the gradient of {n}": x for n, x in zip(names, leaves, strict=True) if x.requires_grad
     }
     live = {i: y for i, y in enumerate(found.values()) if y.requires_grad}
     if live and wanted and has_backward:
+        results |= dict.fromkeys(wanted)
         # Nudged too: a gradient that cancels to zero may depend on nothing else.
         heads = _nudged([_noise(y, i) for i, y in live.items()], nudge)
-        gradients = torch.autograd.grad(
-            [*live.values()], [*wanted.values()], heads, allow_unused=True
-        )
-        results |= zip(wanted, (g if g is None else g.to_dense() for g in gradients), strict=True)
+        with ExitStack() as hooks:
+            for name, x in wanted.items():
+                hook = partial(keep_gradient, name)
+                hooks.enter_context(x.register_post_accumulate_grad_hook(hook))
+            torch.autograd.backward([*live.values()], heads, inputs=[*wanted.values()])
     return results
+
+
+def _sketch(y: torch.Tensor) -> torch.Tensor:
+    """A copy of `y`, or if it is large and finite, a few random combinations of its pieces.
+
+    Those are linear, and keep the square of a norm on average. So they keep distances too.
+    """
+    count, width = _SKETCH
+    rows = y.numel() // width
+    if rows <= count or not y.is_floating_point():
+        return y.clone()
+    flat, generator = y.flatten(), torch.Generator().manual_seed(0)
+    weights = torch.randn(count, rows, generator=generator, dtype=y.dtype, device="cpu")
+    mixed = weights / math.sqrt(count) @ flat[: rows * width].view(rows, width)
+    sketch = torch.cat([mixed.flatten(), flat[rows * width :]])
+    return sketch if sketch.isfinite().all() else y.clone()
 
 
 def _size(y: torch.Tensor | None) -> float:

@@ -12,11 +12,14 @@ from collections import OrderedDict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
+from operator import attrgetter
 from typing import Any
 
 import torch
 import torch.utils.checkpoint
 from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.source import AttrSource
+from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._guards import TracingContext
 
 from neonish.backends import Backend, create_backend
@@ -27,11 +30,13 @@ from neonish.core.validity import RETRACES_TO_WARN
 from neonish.errors import SlowPathWarning
 from neonish.pytorch.capture import Recorder, refuse_exotic
 from neonish.pytorch.comparison import compare
-from neonish.pytorch.execution import Executable, Plans
+from neonish.pytorch.execution import Executable
 from neonish.pytorch.graph import Graph, Ref, refuse_fallbacks
+from neonish.pytorch.segment import Plans
 
 NAME = "the compiled module"
 MOST_SIGNATURES = 256
+_form = attrgetter("__class__", "layout", "shape", "dtype", "requires_grad")
 
 #: The calls in Dynamo's graphs that give no value, and have no effect that capturing misses.
 _HARMLESS = {"_set_grad_enabled", "_enter_autocast", "_exit_autocast", "setitem", "_assert_async"}
@@ -104,8 +109,12 @@ def _repair_checkpoints(root: torch.fx.GraphModule) -> None:
 
 
 def _guard_hooks() -> None:
-    """Have Dynamo trace again once a module gets its first hook, which by default it ignores."""
+    """Have Dynamo trace again once a module, or all modules, get a hook, which it would ignore."""
     if context := TracingContext.try_get():
+        module = InstructionTranslator.current_tx().import_source("torch.nn.modules.module")
+        for kind in ("forward", "forward_pre", "backward", "backward_pre"):
+            hooks = AttrSource(module, f"_global_{kind}_hooks")
+            install_guard(hooks.make_guard(GuardBuilder.SEQUENCE_LENGTH))
         for guard in list(context.guards_context.dynamo_guards):
             if guard.inner_create_fn() is GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT:
                 install_guard(guard.originating_source.make_guard(GuardBuilder.SEQUENCE_LENGTH))
@@ -142,19 +151,21 @@ class CompiledGraph:
             if getattr(node.meta.get("example_value"), "dtype", None) == torch.float64
             and any(user.target == "item" for user in node.users)
         }
+        self._latest: tuple[Hashable, Executable | None] = (), None
 
     def __call__(self, *args: Any) -> Any:
         positions = [
             i for i, x in enumerate(args) if isinstance(x, torch.Tensor) and i not in self._numbers
         ]
         inputs = [args[i] for i in positions]
-        key = tuple([self._signature(i, x) for i, x in enumerate(args)]), torch.is_grad_enabled()
-        with self._lock:
-            if is_new := key not in self._known:
-                self._known[key] = self._compile(args, positions)
-                self._limit_cache(inputs)
-            self._known.move_to_end(key)
-            executable = self._known[key]
+        key, (latest_key, executable), is_new = self._key(args, inputs), self._latest, False
+        if key != latest_key:
+            with self._lock:
+                if is_new := key not in self._known:
+                    self._known[key] = self._compile(args, positions)
+                    self._limit_cache(inputs)
+                self._known.move_to_end(key)
+                _, executable = self._latest = key, self._known[key]
         if executable is None or self._has_aliases(executable.graph, inputs):
             return self._module(*args)
         results = executable(inputs)
@@ -176,13 +187,19 @@ class CompiledGraph:
             "pass a number that changes as a tensor",
         )
 
-    def _signature(self, position: int, x: Any) -> Hashable:
-        if not isinstance(x, torch.Tensor):
-            return x if isinstance(x, Hashable) else id(x)
-        if position in self._numbers:
-            return repr(x.item())
-        is_dense = x.layout == torch.strided and not x.is_nested
-        return (type(x), x.shape, x.stride(), x.dtype, x.requires_grad) if is_dense else None
+    def _key(self, args: Sequence[Any], inputs: Sequence[torch.Tensor]) -> Hashable:
+        """All that a capture depends on."""
+        try:
+            forms = tuple(map(_form, inputs)), tuple(map(torch.Tensor.stride, inputs))
+        except RuntimeError:  # a tensor without sizes or strides, which is left to PyTorch
+            return None
+        others = () if len(inputs) == len(args) else args
+        constants = (
+            repr(x.item()) if i in self._numbers else x if isinstance(x, Hashable) else id(x)
+            for i, x in enumerate(others)
+            if i in self._numbers or not isinstance(x, torch.Tensor)
+        )
+        return forms, tuple(constants), torch.is_grad_enabled()
 
     def _compile(self, args: Sequence[Any], positions: Sequence[int]) -> Executable | None:
         inputs = [args[i] for i in positions]

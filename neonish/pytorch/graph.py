@@ -117,11 +117,16 @@ class Step:
 class Output:
     """A result of the graph: a value in memory of its own, or a view of an input or an output."""
 
-    ref: Ref  # its shape and strides, and without a base its value
+    ref: Ref  # its value
     base: int | Output | None = None  # an input goes by its position
     view: Step | None = None  # which makes it from the base, as its output number `index`
     index: int = 0
     strides: tuple[int, ...] = ()
+
+    @property
+    def root(self) -> Output:
+        """What it is a view of, in the end, or else itself."""
+        return self.base.root if isinstance(self.base, Output) else self
 
 
 @dataclass(eq=False)
@@ -134,10 +139,11 @@ class Graph:
 
     def bases(self) -> Iterator[Output]:
         """Each output, or the one that it is a view of."""
-        for output in each(Output, self.outputs):
-            while isinstance(output.base, Output):
-                output = output.base
-            yield output
+        return (output.root for output in each(Output, self.outputs))
+
+    def returned_views(self) -> dict[Ref, Output]:
+        """The outputs that are views and may need a gradient, by their values."""
+        return {y.ref: y for y in each(Output, self.outputs) if y.view and y.ref.is_tracked}
 
     def results(self) -> list[Ref]:
         """The values that outlive a run."""

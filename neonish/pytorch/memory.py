@@ -3,51 +3,39 @@
 from __future__ import annotations
 
 import mmap
-from collections.abc import Hashable
-from weakref import WeakValueDictionary
+from collections.abc import Sequence
+from functools import cached_property
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 
 from neonish.backends.base import Backend
-from neonish.backends.host import ALIGNMENT_BYTES, HostBackend
+from neonish.backends.host import ALIGNMENT_BYTES, HostBackend, view
+from neonish.compiler.kernel import Call
+from neonish.compiler.plan import Stage
 from neonish.core.buffer import Buffer
 from neonish.core.graph import Value
 from neonish.core.tensor import Tensor
 from neonish.pytorch.table import our_dtype
 
+_POOLED_BYTES = 1 << 20  # from here on, PyTorch's allocator is likely to give fresh pages
+_BYTE = np.dtype(np.uint8)
 
-class Borrowed(Tensor):
-    """A parameter's own memory, whose address plans bake in.
 
-    It does not keep that memory alive, so that a cached plan outlives no model. Such a plan runs
-    only for a call that brings a tensor at this very address, and that call holds the tensor.
+def borrowed(x: torch.Tensor, backend: Backend) -> Tensor | None:
+    """`x` in place, if kernels can work on it there.
+
+    The result does not keep that memory alive, so that a cached plan outlives no model. Such a plan
+    may run only for a call that brings a tensor at this very address, and holds it.
     """
-
-
-class Borrower:
-    """Gives the same `Borrowed` for the same memory, so that the same plan is found."""
-
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
-        self._known: WeakValueDictionary[Hashable, Borrowed] = WeakValueDictionary()
-
-    def borrow(self, x: torch.Tensor, role: Hashable) -> Borrowed | None:
-        """`x` in place, if kernels can work on it there. Each `role` gets its own gradient."""
-        address, nbytes = x.data_ptr(), x.nbytes
-        if not x.is_contiguous():
-            return None
-        key = role, address, x.shape, x.dtype, x.requires_grad
-        tensor = self._known.get(key)
-        if tensor is None:
-            if not isinstance(self._backend, HostBackend) or not _is_padded(address, nbytes):
-                return None
-            buffer = Buffer(address, nbytes, None)
-            buffer.is_shared = True  # a write through `x.data` leaves `x._version` as it was
-            value = Value(tuple(x.shape), our_dtype(x.dtype))
-            tensor = self._known[key] = Borrowed(self._backend, value, buffer)
-            tensor.grad_mode = "write" if x.requires_grad else None
-        tensor.buffer.version = version_of(x)
-        return tensor
+    address, nbytes = x.data_ptr(), x.nbytes
+    if not (isinstance(backend, HostBackend) and x.is_contiguous() and _is_padded(address, nbytes)):
+        return None
+    buffer = Buffer(address, nbytes, None)
+    buffer.is_shared = True  # a write through `x.data` leaves `x._version` as it was
+    return Tensor(backend, Value(tuple(x.shape), our_dtype(x.dtype)), buffer)
 
 
 def _is_padded(address: int, nbytes: int) -> bool:
@@ -56,21 +44,71 @@ def _is_padded(address: int, nbytes: int) -> bool:
     return nbytes > 0 and address % ALIGNMENT_BYTES == 0 and room >= ALIGNMENT_BYTES
 
 
-def version_of(x: torch.Tensor) -> int:
-    return 0 if x.is_inference() else x._version
-
-
-def to_feed(x: torch.Tensor, backend: Backend) -> Tensor:
-    """`x` as an argument of a plan, which copies it. No kernel may read it directly."""
-    # Autograd may give a sparse gradient, or zeros that have no memory.
-    x = torch.zeros(x.shape, dtype=x.dtype, device="cpu") if x._is_zerotensor() else x.to_dense()
-    if not isinstance(backend, HostBackend):
-        return backend.array(x.numpy(force=True))
-    x = x.resolve_neg().contiguous()
-    value = Value(tuple(x.shape), our_dtype(x.dtype))
-    return Tensor(backend, value, Buffer(x.data_ptr(), x.nbytes, x))
-
-
 def to_torch(y: Tensor) -> torch.Tensor:
-    """A result that nothing else refers to, as a tensor of PyTorch's, on the host in place."""
+    """On the host a view of `y`, and else a copy."""
     return torch.from_numpy(y.backend.borrow(y.buffer, y.value, y.layout))
+
+
+def copy_all(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
+    if targets:
+        torch._foreach_copy_(list(targets), list(sources))
+
+
+class Ports:
+    """Some inputs or outputs of a plan in one arena, with PyTorch's views of them made once."""
+
+    def __init__(self, backend: Backend, tensors: Sequence[Tensor]) -> None:
+        self._backend, self._tensors = backend, tensors
+        self._is_on_host = isinstance(backend, HostBackend)
+
+    @cached_property
+    def _views(self) -> list[torch.Tensor]:
+        with torch.inference_mode(False):
+            return list(map(to_torch, self._tensors))
+
+    def write(self, sources: Sequence[torch.Tensor]) -> None:
+        if self._is_on_host:
+            return copy_all(self._views, sources)
+        for target, x in zip(self._tensors, sources, strict=True):
+            self._backend.feed(target.buffer, target.value, x.numpy(force=True))
+
+    def read(self) -> list[torch.Tensor]:
+        """Valid until the arena is next used."""
+        return self._views if self._is_on_host else list(map(to_torch, self._tensors))
+
+    def own_copy(self, y: torch.Tensor) -> torch.Tensor:
+        """One of the tensors that `read` gave, in memory that nothing else refers to."""
+        if not self._is_on_host:
+            return y
+        if y.nbytes < _POOLED_BYTES:
+            return y.clone()
+        return to_torch(self._backend.empty(y.shape, our_dtype(y.dtype))).copy_(y)
+
+    def lend(self, arena: Buffer, wanted: Sequence[bool]) -> Loan:
+        """The `wanted` tensors where they lie, but for those that lie outside `arena`, or twice."""
+        tensors: list[torch.Tensor | None] = [None] * len(wanted)
+        if not self._is_on_host:
+            return Loan(tensors, None, [])
+        whole, parts = view(arena.part(0, arena.nbytes), Value((arena.nbytes,), _BYTE)), {}
+        for i, y in enumerate(self._tensors[: len(wanted)]):
+            buffer, value = y.buffer, y.value
+            if wanted[i] and buffer.owner is arena.owner and buffer.address not in parts:
+                parts[buffer.address], offset = buffer, buffer.address - arena.address
+                tensors[i] = torch.from_numpy(np.ndarray(value.shape, value.dtype, whole, offset))
+        return Loan(tensors, whole, list(parts.values()))
+
+
+class Loan(NamedTuple):
+    tensors: list[torch.Tensor | None]
+    token: np.ndarray | None  # which exists for as long as any of the tensors does
+    parts: list[Buffer]
+
+
+_ports: WeakKeyDictionary[Call, tuple[Ports, Ports]] = WeakKeyDictionary()
+
+
+def ports_of(stage: Stage, backend: Backend) -> tuple[Ports, Ports]:
+    """Its inputs and its outputs. They are kept for as long as the plan is bound to that arena."""
+    if stage.replay not in _ports:
+        _ports[stage.replay] = Ports(backend, stage.inputs), Ports(backend, stage.outputs)
+    return _ports[stage.replay]

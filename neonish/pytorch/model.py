@@ -28,8 +28,9 @@ from neonish.layers.embedding import whole_ids
 from neonish.models import Model
 from neonish.pytorch.capture import Recorder
 from neonish.pytorch.comparison import compare
-from neonish.pytorch.execution import Executable, Plans
+from neonish.pytorch.execution import Executable
 from neonish.pytorch.graph import Graph, Output, Ref, Values, each, mapped, refuse_fallbacks
+from neonish.pytorch.segment import Plans
 from neonish.pytorch.table import our_dtype
 
 _MOST_GRAPHS = 16

@@ -16,8 +16,9 @@ from neonish import unchecked
 from neonish.backends import create_backend
 from neonish.pytorch.capture import Recorder
 from neonish.pytorch.comparison import OurNoise
-from neonish.pytorch.execution import Executable, Plans
+from neonish.pytorch.execution import Executable
 from neonish.pytorch.graph import Ref, each, mapped
+from neonish.pytorch.segment import Plans
 from neonish.pytorch.table import DECOMPOSED, TABLE
 
 # It sets the seed around each random op, and `outcome` does that once for all.

@@ -108,13 +108,12 @@ def test_parameters_are_used_in_place_however_they_change():
 
 
 def test_only_memory_that_kernels_may_overrun_is_borrowed(cpu):
-    from neonish.pytorch.memory import Borrower
+    from neonish.pytorch.memory import borrowed
 
     block = torch.zeros(4096)
     page = block[-block.data_ptr() % 4096 // 4 :][:1024]
-    borrow = Borrower(cpu).borrow
-    assert borrow(page[:1008], 0).buffer.address == page.data_ptr()
-    assert all(borrow(x, 0) is None for x in (page[:1009], page, page[1:9], page[:8:2]))
+    assert borrowed(page[:1008], cpu).buffer.address == page.data_ptr()
+    assert all(borrowed(x, cpu) is None for x in (page[:1009], page, page[1:9], page[:8:2]))
 
 
 def test_modules_of_one_class_share_a_graph_but_no_weights_and_are_freed():
@@ -476,6 +475,68 @@ def test_a_hook_counts_from_when_it_is_added_until_it_is_removed(add_hook):
         return before, during, one_step(function, module)
 
     agree(Lambda(lambda m, x: m.b(m.a(x))), use, strict=False)
+
+
+@pytest.mark.parametrize("whole", [True, False])
+@pytest.mark.parametrize(
+    ("kind", "hook"),
+    [
+        ("forward_hook", lambda _, x, y: y * 3),
+        ("forward_pre_hook", lambda _, x: x[0] * 3),
+        ("full_backward_hook", lambda _, dx, dy: (dx[0] * 3,)),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*global hooks", "ignore::neonish.SlowPathWarning")
+def test_a_global_hook_counts_from_when_it_is_added(kind, hook, whole):
+    def added(acts):
+        return getattr(nn.modules.module, f"register_module_{kind}")(
+            lambda m, *rest: hook(m, *rest) if acts and isinstance(m, nn.Linear) else None
+        )
+
+    def use(function, module):
+        seen = [one_step(function, module)]
+        for acts in (True, False):
+            with added(acts):
+                seen.append(one_step(function, module))
+        return seen, one_step(function, module)
+
+    agree(nn.Linear(4, 4) if whole else Lambda(lambda m, x: m.b(m.a(x))), use, strict=False)
+
+
+def _a_tensor_and_its_views(m, x):
+    y = m.a(x)
+    left, right = y.chunk(2, 1)
+    turned = left.t()
+    return m.b(y).sum() + (turned @ right).square().sum() + left.sin().sum(), y, left, turned
+
+
+def _two_views_alone(m, x):
+    y = m.a(x).add_(1)
+    return (top := y[0]).exp().sum() + (rest := y[1:]).cos().sum() + y.sum(), top, rest
+
+
+def _a_view_of_an_input(m, x):
+    return m.a(row := x[1]).square().sum(), row
+
+
+@pytest.mark.parametrize(
+    "function", [_a_tensor_and_its_views, _two_views_alone, _a_view_of_an_input]
+)
+def test_a_returned_view_gets_all_of_its_gradient(function):
+    def use(function, module):
+        loss, *parts = function(torch.randn(3, 4, requires_grad=True) * 1)
+        for part in parts:
+            part.retain_grad()
+        (loss + sum(part.square().sum() for part in parts)).backward()
+        return [part.grad for part in parts]
+
+    agree(Lambda(function), use)
+
+
+def test_a_view_of_a_changed_input_that_is_read_and_returned_is_left_to_pytorch():
+    function = compiled(Lambda(lambda m, x: _a_view_of_an_input(m, x.mul_(2))))
+    with pytest.raises(NotImplementedError, match="a view of an input that it changes"):
+        function(torch.randn(3, 4, requires_grad=True) * 1)
 
 
 def test_outputs_that_share_no_history_each_have_a_backward_pass():

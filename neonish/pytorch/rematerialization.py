@@ -1,0 +1,70 @@
+"""Have PyTorch differentiate any function while it keeps only a third of the activations.
+
+`torch.utils.checkpoint` would need the function in pieces. Here it runs again from its start, as
+far as the tensor that the backward pass asks for, and keeps the last of those that it saves.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Generic, TypeVar
+
+import torch
+from torch.autograd.graph import saved_tensors_hooks
+
+T = TypeVar("T")
+
+LEAST_BYTES = 8 << 20  # so much is kept in any case
+_PARTS = 3
+_MOST_SAVED_BY_AN_OP = 8
+
+
+class _Enough(Exception):
+    """Ends a run that has come far enough."""
+
+
+def rematerialized(function: Callable[[], T], leaves: Sequence[torch.Tensor]) -> T:
+    """`function()`, which must give the same for the same seed. Its `leaves` cost no memory."""
+    return _Saved(function, leaves).run()
+
+
+class _Saved(Generic[T]):
+    """The tensors that a function saves for its backward pass, by the order in which it does."""
+
+    def __init__(self, function: Callable[[], T], leaves: Sequence[torch.Tensor]) -> None:
+        self._function, self._state = function, torch.get_rng_state()
+        self._held = {x.untyped_storage().data_ptr() for x in leaves}
+        self._kept: dict[int, tuple[torch.Tensor, int, int]] = {}  # with its version and bytes
+        self._most_bytes = LEAST_BYTES
+
+    def run(self, wanted: int | None = None) -> T:
+        numbers, kept, kept_bytes, all_bytes = itertools.count(), self._kept, 0, 0
+        kept.clear()
+
+        def pack(x: torch.Tensor) -> int:
+            nonlocal kept_bytes, all_bytes
+            is_own = x.layout == torch.strided and x.untyped_storage().data_ptr() not in self._held
+            number, nbytes = next(numbers), x.nbytes if is_own else 0
+            kept[number] = x.detach(), x._version, nbytes
+            kept_bytes, all_bytes = kept_bytes + nbytes, all_bytes + nbytes
+            self._most_bytes = max(self._most_bytes, all_bytes // _PARTS)
+            while kept_bytes > self._most_bytes and next(iter(kept)) not in (wanted, number):
+                kept_bytes -= kept.pop(next(iter(kept)))[2]
+            if wanted is not None and number == wanted + _MOST_SAVED_BY_AN_OP:
+                raise _Enough
+            return number
+
+        with saved_tensors_hooks(pack, self._unpack):
+            return self._function()
+
+    def _unpack(self, number: int) -> torch.Tensor:
+        if number not in self._kept:
+            with torch.enable_grad(), torch.random.fork_rng(devices=[]), suppress(_Enough):
+                torch.set_rng_state(self._state)
+                self.run(number)
+        x, version, _ = self._kept[number]
+        if x._version != version:  # which autograd leaves to the hooks
+            raise RuntimeError("a tensor that backward needs has been changed in place")
+        return x
