@@ -109,22 +109,27 @@ def race(contenders: Mapping[str, Contender], args: argparse.Namespace) -> dict[
             process.start(3 if name.startswith(OURS) else 1)
         for process in processes.values():
             process.wait()
-        turn_seconds = args.seconds / args.turns
-        steps = {name: _calibrate(process, turn_seconds) for name, process in processes.items()}
-        turns: dict[str, list[float]] = {name: [] for name in processes}
-        racing = list(processes)
-        for number in range(args.turns):
-            for name in racing:
-                turns[name].append(1e3 * processes[name].turn(steps[name]) / steps[name])
-            peers = {name: min(turns[name]) for name in racing if not name.startswith(OURS)}
-            limit = _HOPELESS * min(peers.values(), default=0)
-            racing = [name for name in racing if not number or peers.get(name, 0) <= limit]
-            racing.append(racing.pop(0))
-        return {
-            name: {"ms": statistics.median(ms), "mean_ms": statistics.fmean(ms), "turns_ms": ms}
-            | {key: value for key, value in processes[name].report.items() if key != "seconds"}
-            for name, ms in turns.items()
-        }
+        return take_turns(processes, args)
+
+
+def take_turns(processes: Mapping[str, Process], args: argparse.Namespace) -> dict[str, dict]:
+    """`race`, for processes that have taken their first steps."""
+    turn_seconds = args.seconds / args.turns
+    steps = {name: _calibrate(process, turn_seconds) for name, process in processes.items()}
+    turns: dict[str, list[float]] = {name: [] for name in processes}
+    racing = list(processes)
+    for number in range(args.turns):
+        for name in racing:
+            turns[name].append(1e3 * processes[name].turn(steps[name]) / steps[name])
+        peers = {name: min(turns[name]) for name in racing if not name.startswith(OURS)}
+        limit = _HOPELESS * min(peers.values(), default=0)
+        racing = [name for name in racing if not number or peers.get(name, 0) <= limit]
+        racing.append(racing.pop(0))
+    return {
+        name: {"ms": statistics.median(ms), "mean_ms": statistics.fmean(ms), "turns_ms": ms}
+        | {key: value for key, value in processes[name].report.items() if key != "seconds"}
+        for name, ms in turns.items()
+    }
 
 
 def _calibrate(process: Process, turn_seconds: float) -> int:

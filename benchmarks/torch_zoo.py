@@ -1,10 +1,12 @@
 """A training step of PyTorch's models under `torch.compile(backend="neonish")`, with PyTorch's SGD.
 
-The peers are eager PyTorch in both layouts, and Inductor. The first steps are taken side by side,
-with whatever the compilers have cached. It needs timm and transformers.
+The peers are eager PyTorch in both layouts, and Inductor. Each contender imports its libraries
+once, and forks a process for each model. First steps are taken one at a time, with whatever the
+compilers have cached, or with --cold from empty caches. It needs timm and transformers.
 """
 
 import statistics
+import tempfile
 
 from benchmarks import harness, torch_models
 from benchmarks.harness import MALLOC, OURS, Contender
@@ -16,31 +18,56 @@ PEERS = {
 }
 
 
+def models_of(peer: str, names: list[str]) -> list[str]:
+    return [name for name in names if peer != "torch-nhwc" or name not in torch_models.LANGUAGE]
+
+
 def main() -> None:
-    parser = harness.make_parser(__doc__, seconds=3)
+    parser = harness.make_parser(__doc__, seconds=1.5)
+    parser.set_defaults(turns=3)
     harness.add_choices(parser, "--models", torch_models.ZOO)
     harness.add_choices(parser, "--peers", list(PEERS))
+    parser.add_argument("--cold", action="store_true", help="compile each model from nothing")
     args = parser.parse_args()
     titles = "neonish ms", "best peer", "its ms", "speed-up", "peak MB", "eager's", "first step s"
     harness.print_header(args, "model", *titles, "Inductor's")
+    settings = {OURS: {"compiler": OURS}} | {peer: PEERS[peer] for peer in args.peers}
     results = {}
-    for name in args.models:
-        has_images = name not in torch_models.LANGUAGE
-        contenders = {OURS: Contender("torch_zoo:train", {"name": name, "compiler": OURS})} | {
-            peer: Contender("torch_zoo:train", {"name": name, **PEERS[peer]}, MALLOC)
-            for peer in args.peers
-            if has_images or peer != "torch-nhwc"
+    with tempfile.TemporaryDirectory() as folder:
+        caches = folder if args.cold else None
+        contenders = {
+            who: Contender(
+                "torch_zoo:train_each",
+                {"names": models_of(who, args.models), "caches": caches, **own},
+                {} if who == OURS else MALLOC,
+            )
+            for who, own in settings.items()
+            if models_of(who, args.models)
         }
-        timed = harness.race(contenders, args)
-        best, speedup = harness.versus(timed)
-        results[name] = {"best_peer": best, "speedup": speedup, "contenders": timed}
-        ours = timed[OURS]
-        memory = ours["peak_mb"], timed.get("torch", {}).get("peak_mb", "")
-        first = ours["first_step_s"], timed.get("inductor", {}).get("first_step_s", "")
-        harness.print_row(name, ours["ms"], best, timed[best]["ms"], speedup, *memory, *first)
+        with harness.started(contenders, args) as processes:
+            for name in args.models:
+                racing = {who: one for who, one in processes.items() if models_of(who, [name])}
+                results[name] = race(name, racing, args)
     mean = statistics.geometric_mean(one["speedup"] for one in results.values())
     print(f"\nThe geometric mean of the speed-ups is {mean:.2f}.")
     harness.save(args, models=results, speedup=mean)
+
+
+def race(name: str, processes: dict[str, harness.Process], args) -> dict:
+    first = {who: process.turn(1) for who, process in processes.items()}
+    timed = harness.take_turns(processes, args)
+    for process in processes.values():
+        process.start(0)  # on to the next model
+    for who, process in processes.items():
+        process.wait()
+        timed[who]["first_step_s"] = first[who]
+    best, speedup = harness.versus(timed)
+    ours, peak = timed[OURS], timed.get("torch", {}).get("peak_mb", "")
+    firsts = first[OURS], first.get("inductor", "")
+    harness.print_row(
+        name, ours["ms"], best, timed[best]["ms"], speedup, ours["peak_mb"], peak, *firsts
+    )
+    return {"best_peer": best, "speedup": speedup, "contenders": timed}
 
 
 if __name__ == "__main__":

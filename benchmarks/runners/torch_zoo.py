@@ -1,10 +1,32 @@
-"""A training step of one of PyTorch's models: eager, under Inductor, or under neonish."""
+"""Training steps of PyTorch's models: eager, under Inductor, or under neonish."""
 
-import time
+import importlib
+import os
+import sys
 
 import torch
+import torch._dynamo  # which PyTorch's optimizers import in any case
 
 from benchmarks import torch_models
+
+
+def train_each(turns, names, caches, **settings):
+    """Each model in a forked process, until a turn of no steps."""
+    for name in names:
+        if name in torch_models.LANGUAGE:
+            family = torch_models.LANGUAGE[name][0]
+            importlib.import_module(f"transformers.models.{family}.modeling_{family}")
+        elif name in torch_models.VISION:
+            importlib.import_module("timm")
+        if not os.fork():
+            for variable in ("TORCHINDUCTOR_CACHE_DIR", "NEONISH_CACHE") if caches else ():
+                os.environ[variable] = os.path.join(caches, name, variable)
+            train(turns, name, **settings)
+            sys.exit()
+        if status := os.waitstatus_to_exitcode(os.wait()[1]):
+            sys.exit(status)
+    for _ in turns:
+        pass
 
 
 def train(turns, name, threads, compiler=None, channels_last=False):
@@ -23,9 +45,9 @@ def train(turns, name, threads, compiler=None, channels_last=False):
         torch.set_flush_denormal(True)
         module = torch.compile(module) if compiler else module
     for steps in turns:
+        if not steps:
+            return
         for _ in range(steps):
-            start = time.perf_counter()
             optimizer.zero_grad()
             problem.forward(module)[0].backward()
             optimizer.step()
-            turns.notes.setdefault("first_step_s", time.perf_counter() - start)

@@ -82,7 +82,7 @@ class Ports:
             return y
         if y.nbytes < _POOLED_BYTES:
             return y.clone()
-        return to_torch(self._backend.empty(y.shape, our_dtype(y.dtype))).copy_(y)
+        return to_torch(self._backend.empty(y.shape, y.numpy().dtype)).copy_(y)
 
     def lend(self, arena: Buffer, wanted: Sequence[bool]) -> Loan:
         """The `wanted` tensors where they lie, but for those that lie outside `arena`, or twice."""
