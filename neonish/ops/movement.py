@@ -109,6 +109,9 @@ class _Window(Part):
     @staticmethod
     def dense(parts: Sequence[_Window]) -> Iterator[Tensor]:
         """Windows that differ along one axis only are joined, and scattered in one pass."""
+        if (joined := _tiled(parts)) is not None:
+            yield joined
+            return
         if len(parts) <= _FEW_WINDOWS or not parts[0].shape:
             yield from (part.unsliced() for part in parts)
             return
@@ -127,6 +130,21 @@ class _Window(Part):
             positions = dy.backend.array(np.concatenate(ids), INT64)
             total = apply("take_grad", dy, positions, axis=axis, shape=shape, skip=None)
             yield _Window(total, start, step, parts[0].shape).unsliced()
+
+
+def _tiled(parts: Sequence[_Window]) -> Tensor | None:
+    """The windows' concatenation, if they cover the tensor exactly, as the parts of a split do."""
+    parts, whole = sorted(parts, key=lambda part: part.start), parts[0].shape
+    axis = next((i for i, first in enumerate(parts[-1].start) if first), None)
+    if axis is None:
+        return None
+    before, after, end = whole[:axis], whole[axis + 1 :], 0
+    for part in parts:
+        size, start = part.dy.shape[axis], (*[0] * len(before), end, *[0] * len(after))
+        if (part.start, part.dy.shape) != (start, (*before, size, *after)) or {*part.step} != {1}:
+            return None
+        end += size
+    return concatenate([part.dy for part in parts], axis) if end == whole[axis] else None
 
 
 define(

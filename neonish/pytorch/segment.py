@@ -39,6 +39,7 @@ from neonish.imperative.two_part import (
 )
 from neonish.pytorch.graph import Ref, Step, Values
 from neonish.pytorch.memory import borrowed, copy_all, ports_of, to_torch
+from neonish.pytorch.narrowing import narrowed
 from neonish.pytorch.table import our_dtype
 
 _requires_grad = attrgetter("requires_grad")
@@ -156,12 +157,13 @@ class Segment:
         parameters: Container[Ref],
         stores: Mapping[int, Ref],
     ) -> None:
-        self.plans, self.steps, self.number = plans, steps, plans.new_number()
+        self.plans, self.number = plans, plans.new_number()
         made = dict.fromkeys(ref for step in steps for ref in step.outputs)
         read = dict.fromkeys(ref for step in steps for ref in step.inputs)
         self.inputs = [ref for ref in read if ref not in made and ref.constant is None]
         self.outputs = [ref for ref in made if ref in needed]
         self.stores = stores
+        self.steps = narrowed(steps, (*self.outputs, *stores.values()))
         self.parameters = [i for i, ref in enumerate(self.inputs) if ref in parameters]
         self.draws = sum(step.draws for step in steps)
         self.grad_enabled = any(step.grad_enabled for step in steps)

@@ -542,6 +542,26 @@ def _batch_norm(
     return ops.batch_norm(x, mean, var, weight, bias, training, momentum, eps)
 
 
+@translates("group_norm")
+def _group_norm(
+    x: Tensor, groups: int, weight: Any, bias: Any, eps: float, cudnn_enabled: bool
+) -> Tensor:
+    """An image's statistics come from sums over its planes, which keep a convolution's layout."""
+    if x.ndim != 4 or not x.size:
+        return ops.group_norm(x, groups, weight, bias, eps)
+    planes = (*x.shape[:2], 1, 1)
+
+    def group_mean(image: Tensor) -> Tensor:
+        sums = image.sum((2, 3), keepdims=True).reshape(len(x), groups, -1)
+        means = sums.sum(2, keepdims=True) / (x.size // (len(x) * groups))
+        return ops.broadcast_to(means, sums.shape).reshape(planes)
+
+    centred = x - group_mean(x)
+    scale = ops.rsqrt(group_mean(centred * centred) + eps)
+    y = centred * (scale if weight is None else scale * weight.reshape(-1, 1, 1))
+    return y if bias is None else y + bias.reshape(-1, 1, 1)
+
+
 def _max_pool(ndim: int, x: Tensor, size: Ints, stride: Ints, *window: Any) -> Tensor:
     return getattr(ops, f"max_pool{ndim}d")(x, size, stride or None, *window)
 
@@ -589,9 +609,6 @@ _add_all(
         "addmm baddbmm addmv": _add_product,
         "layer_norm": lambda x, shape, weight, bias, eps, cudnn_enabled: ops.layer_norm(
             x, shape, weight, bias, eps
-        ),
-        "group_norm": lambda x, groups, weight, bias, eps, cudnn_enabled: ops.group_norm(
-            x, groups, weight, bias, eps
         ),
         "rms_norm": ops.rms_norm,
         "scaled_dot_product_attention": ops.scaled_dot_product_attention,

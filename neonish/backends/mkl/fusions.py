@@ -9,6 +9,7 @@ from neonish.backends.codegen.expressions import is_supported
 from neonish.backends.mkl import epilogue, image_fusions, widening
 from neonish.backends.mkl.conv import fusions as conv_fusions
 from neonish.backends.mkl.row_sweep import can_be_member
+from neonish.compiler import fold_transposes as transposes
 from neonish.compiler import fuse_elementwise as elementwise
 from neonish.compiler import fuse_norms_and_pools, pool_gradients, recompute
 from neonish.compiler import fuse_row_updates as row_updates
@@ -24,6 +25,9 @@ if TYPE_CHECKING:
 def passes(backend: MklBackend) -> list[Callable[[Graph], Graph]]:
     def fusible(node: Node) -> bool:
         return not backend.is_overridden(node)
+
+    def fold_transposes(graph: Graph) -> Graph:
+        return transposes.fold_transposes(graph, fusible)
 
     def shrink_pool_gradients(graph: Graph) -> Graph:
         return pool_gradients.shrink_pool_gradients(graph, fusible)
@@ -72,6 +76,7 @@ def passes(backend: MklBackend) -> list[Callable[[Graph], Graph]]:
     rewrites = shrink_pool_gradients, conv_fusions.put_weight_gradients_first, recompute_norms
     fusions = fuse_images, fuse_convolutions, fuse_pools, fuse_rows, fuse_elementwise
     return [
+        fold_transposes,
         *rewrites,
         widen_weights_late,
         save_slopes,

@@ -20,14 +20,17 @@ INLINE void fetch(const void *row, i64 bytes) {
 OPTIONAL(tallies, spills)
 void take(const take_args *a) {
     const i64 bytes = a->inner * a->itemsize;
-#pragma omp parallel for schedule(static) if (a->outer * a->count * a->inner >= PARALLEL_ELEMENTS)
-    for (i64 i = 0; i < a->outer * a->count; i++) {
-        const i64 index = a->indices[i % a->count];
-        char *to = (char *)a->picked + i * bytes;
-        if (a->outer == 1 && i + TURNS_AHEAD < a->count) fetch((char *)a->table + a->indices[i + TURNS_AHEAD] * bytes, bytes);
-        if (index < 0 || index >= a->length) __builtin_memset(to, 0, bytes);
-        else __builtin_memcpy(to, (char *)a->table + (i / a->count * a->length + index) * bytes, bytes);
-    }
+#pragma omp parallel for collapse(2) schedule(static) if (a->outer * a->count * a->inner >= PARALLEL_ELEMENTS)
+    for (i64 outer = 0; outer < a->outer; outer++)
+        for (i64 i = 0; i < a->count; i++) {
+            const i64 index = a->indices[i];
+            const char *rows = (const char *)a->table + outer * a->length * bytes;
+            char *to = (char *)a->picked + (outer * a->count + i) * bytes;
+            if (a->outer == 1 && i + TURNS_AHEAD < a->count) fetch(rows + a->indices[i + TURNS_AHEAD] * bytes, bytes);
+            if (index < 0 || index >= a->length) __builtin_memset(to, 0, bytes);
+            else if (bytes == 4 * LANES) __builtin_memcpy(to, rows + index * bytes, 4 * LANES); /* with no call */
+            else __builtin_memcpy(to, rows + index * bytes, bytes);
+        }
 }
 
 #define SPILL_TERMS 64

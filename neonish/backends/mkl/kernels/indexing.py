@@ -10,8 +10,8 @@ from neonish.backends.mkl.kernels import KERNELS
 from neonish.backends.mkl.kernels.reduce import around
 from neonish.backends.table import require
 from neonish.compiler.kernel import Call, Kernel, Operands
-from neonish.core.graph import Node
-from neonish.core.layout import Layouts
+from neonish.core.graph import Node, Value
+from neonish.core.layout import PLAIN, Layouts
 
 SPILL_TERMS = 64  # indexing.c's
 
@@ -24,7 +24,11 @@ def take(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
     require(not backward or other.dtype == np.float32, "it is not float32")
     source = backend.source("indexing.c", INDEX=C_TYPES[indices.dtype.name])
     skip = node.attrs.get("skip")
-    arguments = around(node.output if backward else other, node.attrs.get("axis", 0))
+    table, axis = node.output if backward else other, node.attrs.get("axis", 0)
+    # Rows or columns of an image are picked in its own layout, a vector of channels at a time.
+    is_image = axis > 1 and indices.ndim == 1 and offered[1 - position] == backend.blocked
+    layout = backend.blocked if is_image else PLAIN
+    arguments = around(Value(layout.stored_shape(table.shape), table.dtype), axis)
     arguments.update(
         count=indices.size, itemsize=other.dtype.itemsize, skip=-1 if skip is None else skip
     )
@@ -41,7 +45,7 @@ def take(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
         buffers.update(tallies=o.scratch, spills=o.scratch.part(tally_bytes, spill_bytes))
         return [backend.call(source, entry, **buffers, **arguments)]
 
-    return Kernel(entry, bind, scratch_bytes=tally_bytes + spill_bytes, sources=[source])
+    return Kernel(entry, bind, [layout], [layout], tally_bytes + spill_bytes, sources=[source])
 
 
 @KERNELS.register("find_invalid")

@@ -52,28 +52,42 @@ def transpose(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
     return _kernel("strided_copy", node, [(sweep, [(0, 0), (1, 0)])])
 
 
-def _window(whole: Value, start: Shape, step: Shape) -> tuple[int, Shape]:
-    """The first element and the strides of a slice of `whole`."""
-    strides = dense_strides(whole.shape)
+def _window(
+    backend: MklBackend, node: Node, offered: Layouts, whole: Value, part: Value
+) -> tuple[Layout, int, Shape]:
+    """The layout of a slice and of its `whole`, and there its first element and its strides.
+
+    Whole blocks of an image's channels stay blocked.
+    """
+    start, step, layout = node.attrs["start"], node.attrs["step"], PLAIN
+    if offered[0] == backend.blocked and step[1] == 1 and start[1] % backend.lanes == 0:
+        end = start[1] + part.shape[1]
+        if end % backend.lanes == 0 or end == whole.shape[1]:
+            layout = backend.blocked
+            start, step = (start[0], start[1] // backend.lanes, *start[2:], 0), (*step, 1)
+    strides = dense_strides(layout.stored_shape(whole.shape))
     first = sum(position * stride for position, stride in zip(start, strides, strict=True))
-    return first, tuple(by * stride for by, stride in zip(step, strides, strict=True))
+    return layout, first, tuple(by * stride for by, stride in zip(step, strides, strict=True))
 
 
 @KERNELS.register("slice")
 def part(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
-    y = node.output
-    first, strides = _window(node.inputs[0], node.attrs["start"], node.attrs["step"])
-    sweep = copy_sweep(backend, y.dtype, y.shape, strides, dense_strides(y.shape))
-    return _kernel("strided_copy", node, [(sweep, [(0, first), (1, 0)])])
+    (x,), y = node.inputs, node.output
+    layout, first, strides = _window(backend, node, offered, x, y)
+    shape = layout.stored_shape(y.shape)
+    sweep = copy_sweep(backend, y.dtype, shape, strides, dense_strides(shape))
+    return _kernel("strided_copy", node, [(sweep, [(0, first), (1, 0)])], (layout,), (layout,))
 
 
 @KERNELS.register("unslice")
 def unslice(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
     (x,), y = node.inputs, node.output
-    first, strides = _window(y, node.attrs["start"], node.attrs["step"])
-    zeros = zero_sweep(backend, y.dtype, (y.size,), (1,))
-    sweep = copy_sweep(backend, y.dtype, x.shape, dense_strides(x.shape), strides)
-    return _kernel("strided_copy", node, [(zeros, [(1, 0)]), (sweep, [(0, 0), (1, first)])])
+    layout, first, strides = _window(backend, node, offered, y, x)
+    shape = layout.stored_shape(x.shape)
+    zeros = zero_sweep(backend, y.dtype, (math.prod(layout.stored_shape(y.shape)),), (1,))
+    sweep = copy_sweep(backend, y.dtype, shape, dense_strides(shape), strides)
+    pieces = [(zeros, [(1, 0)]), (sweep, [(0, 0), (1, first)])]
+    return _kernel("strided_copy", node, pieces, (layout,), (layout,))
 
 
 @KERNELS.register("concatenate")

@@ -1,0 +1,102 @@
+"""What the front end computes in another way than PyTorch does gives the same."""
+
+import pytest
+
+from tests.conftest import start_backend
+
+torch = pytest.importorskip("torch")
+
+from tests.pytorch.test_compile import Lambda, _fresh, agree, compiled  # noqa: E402, F401
+
+nn, F = torch.nn, torch.nn.functional
+
+
+@pytest.fixture
+def plans(monkeypatch):
+    """Each plan that is made."""
+    from neonish.compiler.plan import Plan
+
+    made, init = [], Plan.__init__
+    monkeypatch.setattr(
+        Plan, "__init__", lambda self, *args: made.append(self) or init(self, *args)
+    )
+    return made
+
+
+def members(plans, op):
+    return [m for plan in plans for node in plan.graph.nodes for m in node.members if m.op == op]
+
+
+def step_on(*shape):
+    def use(function, module):
+        x = torch.randn(shape, requires_grad=True)
+        y = function(x)
+        (y * torch.randn(y.shape)).sum().backward()
+        return y, x.grad
+
+    return use
+
+
+def _block(m, x):
+    h = F.layer_norm(x.cumsum(1) + m.a(x) * m.state, (4,))
+    return h + F.gelu(m.b(h)) * x.mean(1, keepdim=True)
+
+
+def _with_a_constant_branch(m, x):
+    with torch.no_grad():
+        target = m.b(x)
+    return (target * m.a(x))[:, 0]
+
+
+@pytest.mark.parametrize(
+    ("function", "rows"),
+    [
+        (lambda m, x: _block(m, x)[:, 0], {2}),
+        (lambda m, x: _block(m, x)[:, -1], {2}),
+        (lambda m, x: _block(m, x)[1], {3, 6}),
+        (_with_a_constant_branch, {2}),
+        (lambda m, x: _block(m, x)[..., 0], {6}),
+        (lambda m, x: (y := _block(m, x))[:, 0] + y[:, 1], {6}),
+        (lambda m, x: F.layer_norm(m.a(x), (3, 4))[:, 0], {6}),
+        (lambda m, x: m.b(y := m.a(x))[:, 0] + y.sum(1), {2, 6}),
+    ],
+)
+def test_only_the_positions_that_are_read_are_computed(plans, function, rows):
+    agree(Lambda(function), step_on(2, 3, 4))
+    assert {node.output.size // 4 for node in members(plans, "linear")} <= rows
+
+
+def test_one_position_of_dropout_has_its_part_of_the_whole_mask():
+    outcomes, x = [], torch.randn(4, 5, 16, requires_grad=True)
+    for function in (lambda x: F.dropout(x.sin())[:, 2], lambda x: F.dropout(x.sin())[:, 2:3]):
+        torch.manual_seed(0)
+        y = compiled(function)(x).flatten()
+        outcomes.append((y, torch.autograd.grad(y.sum(), x)))
+    torch.testing.assert_close(*outcomes)
+
+
+def test_the_gradients_of_a_split_are_joined(plans):
+    def split(m, x):
+        q, k, v = m.a(x).split([1, 2, 1], -1)
+        return q * k.sin() + v
+
+    agree(Lambda(split), step_on(2, 3, 4))
+    assert members(plans, "concatenate") and not members(plans, "unslice")
+
+
+class Decoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.last = nn.Conv2d(3, 16, 3, padding=1), nn.Conv2d(32, 4, 1)
+        self.norm = nn.GroupNorm(4, 16)
+
+    def forward(self, x):
+        skip = F.silu(self.norm(self.first(x)))
+        up = F.interpolate(F.max_pool2d(skip, 2), scale_factor=2, mode="bilinear")
+        return self.last(torch.cat([up, skip], 1))
+
+
+def test_group_norm_upsampling_and_joins_stay_blocked(plans):
+    agree(Decoder(), step_on(2, 3, 6, 6), backend=start_backend("mkl"))
+    converted = (node.output.shape for node in members(plans, "convert"))
+    assert not [shape for shape in converted if shape[1] >= 16 and shape[2] > 1]
