@@ -58,7 +58,7 @@ def main() -> None:
     add("data", help="as for `neonish train --data`, such as the folder of the polarity sentences")
     harness.add_choices(parser, "--models", list(MODELS))
     add("--encoding", help="of its files")
-    add("--samples", type=whole_number(32), help="train on only so many")
+    add("--samples", type=whole_number(32), help="train on only so many, and test on as many")
     add("--epochs", type=whole_number(1), default=1, help="(default: %(default)s)")
     add("--seed", type=whole_number(0), default=0, help="(default: %(default)s)")
     add("--batches", type=whole_number(1), metavar="N", help="estimate an epoch from so many")

@@ -19,9 +19,9 @@ def _prepare(turns, model, data, encoding, samples, epochs, seed):
     """The data, neonish's model, and the optimizer of its default recipe."""
     loaded = load(data, batch_size=BATCH_SIZE, seed=seed, encoding=encoding, **text_options(model))
     train = loaded.train
-    if samples:
-        train._rows = np.random.RandomState(0).permutation(train._rows)[:samples]
-        train.ndata = len(train._rows)
+    for part in (train, loaded.held_out) if samples else ():
+        part._rows = np.random.RandomState(0).permutation(part._rows)[:samples]
+        part.ndata = len(part._rows)
     net = finetune.model_for(model, loaded)
     turns.notes["epoch_steps"] = train.nbatches
     recipe = recipes.fine_tuning_recipe(net).overridden(epochs=epochs)
