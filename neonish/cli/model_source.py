@@ -15,7 +15,7 @@ from neonish import autograd
 from neonish.cli import data_options
 from neonish.core.trace import trace
 from neonish.data import ArrayIterator
-from neonish.layers import GeneralizedCost, Layer, LookupTable
+from neonish.layers import GeneralizedCost, Layer
 from neonish.models import Model, recipes
 from neonish.models.workloads import WORKLOADS
 from neonish.optimizers import GradientDescentMomentum, Optimizer
@@ -123,8 +123,8 @@ def _random_data(model: Model, samples: int, batch_size: int) -> ArrayIterator:
     rng, shape = np.random.RandomState(0), (samples, *model.in_shape)
     first = next((layer for layer in model.walk() if layer.has_params), None)
     x = rng.standard_normal(shape).astype(np.float32)
-    if isinstance(first, LookupTable):
-        x = rng.randint(first.vocab_size, size=shape).astype(np.int32)
+    if tokens := getattr(first, "vocab_size", None):
+        x = rng.randint(tokens, size=shape).astype(np.int32)
     with autograd.predict_mode():
         y, *others = trace(model.be, model, x).results
     if others:

@@ -261,7 +261,7 @@ def _fine_tuning(
         raise ValueError(f"{name} takes texts: give a file of them as --data")
     data = load_data(args, wanted, {})
     model = finetune.model_for(name, data, info.revision, args.lora, args.freeze)
-    args.model, args.revision = args.model or name, info.revision
+    args.model = args.model or name
     args.batch_size = args.batch_size or recipes.fine_tuning_batch_size(data)
     wanted.pop("tokenizer", None)  # the preprocessing has it
     return data, model, wanted

@@ -56,7 +56,7 @@ def for_training(model: Trained, data: Any) -> Any:
             model.metadata["frame_columns"] = model.metadata.get("frame_columns", {}) | columns
         return data
     if not known:
-        _require_own_tokenizer(model, data)
+        data = _as_published(model, data)
     if known and not origin.is_renamed(known) and _has_new_classes(model, origin.record):
         known = {key: value for key, value in known.items() if key != "classes"}
     data = origin.like(data, known) if known else data
@@ -93,7 +93,7 @@ def for_inference(model: Trained, data: Any, labelled: bool = False) -> Any:
 
 def _as_in_training(model: Trained, data: Any, labelled: bool) -> Any:
     if not (known := record_of(model)):
-        _require_own_tokenizer(model, data)
+        data = _as_published(model, data)
         if trained := model.metadata.get("pixel_range"):
             _check_pixels(trained, data)
         return _by_column_name(model, data, training=False)
@@ -102,14 +102,19 @@ def _as_in_training(model: Trained, data: Any, labelled: bool) -> Any:
     return _from_memory(known, data, training=False, labelled=labelled)
 
 
-def _require_own_tokenizer(model: Trained, data: Any) -> None:
-    """Ids from the data's own vocabulary would mean other words to a pretrained model."""
-    origin = getattr(data, "_origin", None)
-    if origin and origin.record["preprocessing"]["vocabulary"] and "pretrained" in model.metadata:
+def _as_published(model: Trained, data: Any) -> Any:
+    """For a model fresh from `pretrained`: `data` with the classes numbered as in its own head."""
+    if not (origin := getattr(data, "_origin", None)) or "pretrained" not in model.metadata:
+        return data
+    if origin.record["preprocessing"]["vocabulary"]:  # whose ids would mean other words to it
         raise ValueError(
             "a pretrained model needs the ids of its own tokenizer: read the texts with "
             "load(data, **neonish.models.text_options(name))"
         )
+    found, own = origin.record.get("classes"), model.metadata.get("classes")
+    if not (found and own and set(found) <= set(own)):
+        return data
+    return origin.like(data, origin.record | {"classes": own})
 
 
 def _column_names(data: Any) -> dict[str, list[str]]:

@@ -15,6 +15,7 @@ from neonish.models.finetune import model_for
 from neonish.models.recipes import cost_for, fine_tuning_batch_size, fine_tuning_recipe
 from neonish.optimizers import AdamW
 from tests.conftest import start_default
+from tests.distributed.jobs import run_ranks
 from tests.finetuning import samples
 from tests.finetuning.samples import chat, reviews, write_lines
 from tests.pretrained import tiny
@@ -98,7 +99,7 @@ def test_pairs_with_a_real_target_are_predicted_and_exported_in_its_units(cpu):
     np.testing.assert_allclose(values[:, 0], [5000, 5100], atol=30)
     (((x, types), _),) = read_inputs(model.metadata["preprocessing"], pairs).batches()
     assert neonish("export", "run.h5", "run.onnx", "--input-shape", x.values.shape[1])[0] == 0
-    np.testing.assert_allclose(onnx_outputs(x.values, types, *[x.lengths] * 2), values, 1e-5)
+    np.testing.assert_allclose(onnx_outputs(x.values, types, x.lengths), values, 1e-5)
 
 
 def test_the_costs_of_an_epoch_are_those_of_transformers(backend):
@@ -238,6 +239,38 @@ def test_the_recipe_follows_the_width_and_what_trains(cpu):
     assert fine_tuning_batch_size(data) == 32
     data.preprocessing["shape"] = [512]
     assert fine_tuning_batch_size(data) == 16
+
+
+def test_a_published_head_keeps_the_order_of_its_classes(cpu):
+    published("BertForSequenceClassification", id2label={0: "good", 1: "neutral", 2: "bad"})
+    columns, model = reviews(20), pretrained("base", softmax=True)
+    data = load(columns, validation=0, **text_options("base"))
+    numbers = [0 if label == "good" else 2 for label in columns["label"]]
+    expected = -np.log(model.get_outputs(data.train)[range(20), numbers]).mean()
+    assert float(model.eval(data.train, cost_for(data))) == pytest.approx(expected, 1e-5)
+    train(data, model, epochs=1, audit=False)
+    assert model.metadata["classes"] == ["good", "neutral", "bad"]
+
+
+def test_a_checkpoint_is_timed_on_random_ids(cpu):
+    published("BertModel")
+    fine_tuned(table(reviews(20)), "-e", 1, "-s", "run.h5")
+    status, _, err = neonish("bench", "run.h5", "-b", "cpu", "--iterations", 1, "--skip", 0)
+    assert status == 0, err
+
+
+def test_two_workers_learn_chats_as_one_does(cpu, tmp_path):
+    """The last batch has one chat, so one of them is idle."""
+    published("LlamaForCausalLM")
+    write_lines(Path("chats.jsonl"), map(chat, *reviews(17).values()))
+    flags = tmp_path / "chats.jsonl", "--lora", 2, "--lr", 0.01, "--validation", 0, "-e", 2
+    alone = fine_tuned(*flags)
+    usual = "--pretrained", tmp_path / "base", "-b", "cpu", "-r", 0, "--no-audit", "--json"
+    job = run_ranks(2, "-m", "neonish", "train", *usual, "--data", *flags)
+    assert job.returncode == 0, job.stderr
+    together = json.loads(job.stdout)
+    np.testing.assert_allclose(together["costs"], alone["costs"], 1e-4)
+    assert together["results"]["loss"] == pytest.approx(alone["results"]["loss"], 1e-4)
 
 
 def test_ids_of_another_vocabulary_are_refused(cpu):
