@@ -50,6 +50,7 @@ class Timings:
     steps: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
     loading: list[float] = field(default_factory=list)
     parts: dict[Part, list[Cost]] = field(default_factory=lambda: defaultdict(list))
+    peak_gflops: float | None = None
 
     @property
     def environment(self) -> Environment:
@@ -74,7 +75,8 @@ class Timings:
         for part in sorted(self.parts, key=position):
             ms, flops = np.median(self.parts[part], axis=0).tolist()
             rate = flops / ms / 1e6 if flops and ms else None
-            rows.append(part._asdict() | {"ms": ms, "gflops": rate})
+            share = rate / self.peak_gflops if rate and self.peak_gflops else None
+            rows.append(part._asdict() | {"ms": ms, "gflops": rate, "share_of_peak": share})
         return rows
 
 
@@ -123,6 +125,8 @@ def measure(
                 timings.batch_size = sample_count(batch[0])
                 timings.loading.append(loading_ms)
                 _time_step(program, timings, inference, layers)
+    if layers:
+        timings.peak_gflops = model.be.peak_gflops()
     return timings
 
 
@@ -235,17 +239,19 @@ def format_profile(timings: Timings) -> str:
     """A line for each kernel of each layer, and how their sum compares with a whole step."""
     profile = timings.profile()
     total = sum(row["ms"] for row in profile)
-    titles, lines = ("Layer", "Phase", "Ops", "Kernel", "ms", "Share", "GFLOP/s"), []
+    titles, lines = ("Layer", "Phase", "Ops", "Kernel", "ms", "Share", "GFLOP/s", "Of peak"), []
     for row in profile:
         ops = (
             row["ops"] if len(row["ops"]) <= _WIDEST_OPS else f"{row['ops'][: _WIDEST_OPS - 3]}..."
         )
         rate = "" if row["gflops"] is None else f"{row['gflops']:.1f}"
-        figures = f"{row['ms']:.3f}", f"{row['ms'] / (total or 1):.1%}", rate
+        of_peak = "" if row["share_of_peak"] is None else f"{row['share_of_peak']:.0%}"
+        figures = f"{row['ms']:.3f}", f"{row['ms'] / (total or 1):.1%}", rate, of_peak
         lines.append((_shorten(row["layer"]), row["phase"], ops, row["kernel"], *figures))
-    table = Table(titles, lines, "<<<<>>>")
+    table = Table(titles, lines, "<<<<>>>>")
     step = np.median(timings.steps.get("iteration") or timings.steps["fprop"])
-    return f"{table}\nThe rows add up to {total:.3f} ms; a step takes {step:.3f} ms."
+    peak = f" The FMA peak is {timings.peak_gflops:.0f} GFLOP/s." if timings.peak_gflops else ""
+    return f"{table}\nThe rows add up to {total:.3f} ms; a step takes {step:.3f} ms.{peak}"
 
 
 def _shorten(layer: str) -> str:

@@ -215,6 +215,10 @@ class Backend(NeonFunctions, Revised, ABC):
             times.append((time.perf_counter() - start) * 1e3)
         return times
 
+    def peak_gflops(self) -> float | None:
+        """The rate of float32 FMAs on registers, measured now, if the backend can do that."""
+        return None
+
     def describe(self) -> dict[str, str]:
         """Versions, paths and settings, for `neonish doctor` and for bug reports."""
         return {"numpy": np.__version__}

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from neonish.benchmark import Benchmark, benchmark, measure
+from neonish.benchmark import Benchmark, format_profile, benchmark, measure
 from neonish.cli import main
 from neonish.data import ArrayIterator
 from neonish.layers import Affine, Conv, Dropout, GeneralizedCost, Pooling
@@ -80,6 +80,18 @@ def test_the_profile_accounts_for_every_call_and_flop(backend, monkeypatch):
     flops = sum((row["gflops"] or 0) * row["ms"] * 1e6 for row in profile)
     assert flops == pytest.approx(2 * convolution + 3 * product)  # the images need no gradient
     assert profile[0]["layer"].startswith("c1")
+
+
+def test_the_profile_gives_each_rate_as_a_share_of_the_fma_peak(mkl, monkeypatch):
+    """With a clock that takes 2 ms for each call."""
+    monkeypatch.setattr(mkl, "time_ms", lambda groups: [2 * len(calls) for calls in groups])
+    model, data, recipe = setup()
+    timings = measure(model, data, **recipe, niterations=1, layers=True)
+    fmas = mkl.threads * 2**20 * {16: 12, 32: 24}[mkl.isa.registers] * mkl.lanes
+    assert timings.peak_gflops == pytest.approx(fmas / 1e6)
+    first = timings.profile()[0]
+    assert first["share_of_peak"] == pytest.approx(first["gflops"] / timings.peak_gflops)
+    assert f"The FMA peak is {fmas / 1e6:.0f} GFLOP/s." in format_profile(timings)
 
 
 def test_benchmark_objects_give_each_steps_times(cpu):

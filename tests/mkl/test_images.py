@@ -22,7 +22,8 @@ def depthwise(x, w):
 
 def excited(x, w, scale):
     y = ops.silu(normed(depthwise(x, w), scale))
-    return ops.conv2d(y * ops.sigmoid(y.mean((2, 3), keepdims=True)), w, padding=1)
+    gate = ops.conv2d(y.mean((2, 3), keepdims=True), w[:, :, :1, :1], scale)
+    return ops.conv2d(y * ops.sigmoid(gate), w, padding=1)
 
 
 def scaled_residual(x, w, scale):
@@ -42,7 +43,13 @@ def frozen_norm_then_pool(x, w, scale):
     return ops.max_pool2d(ops.detach(y), 2) * scale[:, None, None] + x.sum() + w.sum()
 
 
+def channel_norm(x, w, scale):
+    last = (depthwise(x, w) + 30).transpose(0, 2, 3, 1)
+    return depthwise(ops.layer_norm(last, CHANNELS, scale, scale * 2).transpose(0, 3, 1, 2), w)
+
+
 BLOCKS = {
+    "channel-norm": channel_norm,
     "hardswish": lambda x, w, s: depthwise(ops.hardswish(normed(ops.conv2d(x, w), s)), w),
     "stored-mask": lambda x, w, s: ops.conv2d(ops.leaky_relu(ops.conv2d(x, w, s)), w, stride=2),
     "by-sample": lambda x, w, s: normed(depthwise(x, w) * x[:, :1, :1, :1] * s.sum(), s),
@@ -109,3 +116,9 @@ def test_the_padding_of_the_channels_is_zero(mkl):
     x = ops.conv2d(mkl.ones((2, 3, 4, 4)), mkl.ones((CHANNELS, 3, 1, 1)), mkl.ones(CHANNELS))
     y = ops.batch_norm(x, mkl.zeros(CHANNELS), mkl.ones(CHANNELS), bias=mkl.ones(CHANNELS), eps=0)
     assert np.count_nonzero(view(y.buffer, y.value, y.layout)) == y.size
+
+
+def test_a_layer_norm_over_the_channels_needs_no_transposition(mkl):
+    plan = run(mkl, "channel-norm", (7, CHANNELS, 5, 6)).plan
+    assert [one.kernel.name for one in plan.launchers].count("channel_norm") == 2
+    assert all(node.op != "transpose" for node in plan.graph.nodes)

@@ -16,7 +16,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from neonish.backends.host import HostBackend, view
-from neonish.backends.mkl import dnnl, fusions, in_place, libraries, machine
+from neonish.backends.mkl import dnnl, fusions, in_place, libraries, machine, peak
 from neonish.backends.mkl.bf16 import choose_bf16
 from neonish.backends.mkl.calls import NativeCall, address_of, pack_arguments
 from neonish.backends.mkl.compilers import CompileError
@@ -272,6 +272,9 @@ class MklBackend(HostBackend):
                 _on_a_new_thread(ran_with_all_threads, threads)
 
         return run
+
+    def peak_gflops(self) -> float | None:
+        return peak.peak_gflops(self) if self._toolchain else None
 
     def describe(self) -> dict[str, str]:
         found = {

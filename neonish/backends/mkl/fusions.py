@@ -6,8 +6,9 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from neonish.backends.codegen.expressions import is_supported
-from neonish.backends.mkl import epilogue, image_fusions, widening
+from neonish.backends.mkl import channel_norms, epilogue, image_fusions, widening
 from neonish.backends.mkl.conv import fusions as conv_fusions
+from neonish.backends.mkl.conv import single_pixels
 from neonish.backends.mkl.row_sweep import can_be_member
 from neonish.compiler import fold_transposes as transposes
 from neonish.compiler import fuse_elementwise as elementwise
@@ -35,7 +36,11 @@ def passes(backend: MklBackend) -> list[Callable[[Graph], Graph]]:
     def recompute_norms(graph: Graph) -> Graph:
         return recompute.recompute_norms(graph, fusible)
 
+    def single_pixels_as_dense(graph: Graph) -> Graph:
+        return single_pixels.single_pixels_as_dense(graph, fusible)
+
     def fuse_images(graph: Graph) -> Graph:
+        graph = channel_norms.fuse_channel_norms(graph, fusible, backend.lanes)
         return image_fusions.fuse_images(graph, fusible)
 
     def fuse_convolutions(graph: Graph) -> Graph:
@@ -78,6 +83,7 @@ def passes(backend: MklBackend) -> list[Callable[[Graph], Graph]]:
     return [
         fold_transposes,
         *rewrites,
+        single_pixels_as_dense,
         widen_weights_late,
         save_slopes,
         *fusions,
@@ -94,7 +100,7 @@ def _images(graph: Graph) -> set[Value]:
     images: set[Value] = set()
     consumers = graph.consumers()
     for node in graph.nodes:
-        if not any(member.op.startswith(image_fusions.MAKE_IMAGES) for member in node.members):
+        if not image_fusions.makes_images(node):
             sources = images.intersection(node.inputs)
             if not sources or _needs_plain(node):
                 continue

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 NORMS = ("batch_norm", "batch_norm_input_grad")
 REDUCTIONS = ("batch_moments", "batch_norm_param_grads", "sum")
 
-_PARALLEL_ELEMENTS = 16384  # as in vector.h
+PARALLEL_ELEMENTS = 16384  # as in vector.h
 _COMPUTED_AS = {"float32": "float", "bool": "int"}
 _SECTIONS = (
     *("BEFORE_RUN", "BEFORE_STRETCH", "BEFORE_PIXEL", "ELEMENT", "AFTER_PIXEL"),
@@ -157,7 +157,7 @@ class ImageCode:
     def call(self, buffers: Mapping[Value, Buffer], scratch: Buffer, pixels: int = 0) -> NativeCall:
         """For all of the image at once. An epilogue before a pooling may have fewer `pixels`."""
         (samples, channels, *_), pixels = self.shape, pixels or math.prod(self.shape[2:])
-        threads = self._backend.threads if samples * channels * pixels >= _PARALLEL_ELEMENTS else 1
+        threads = self._backend.threads if samples * channels * pixels >= PARALLEL_ELEMENTS else 1
         part_pixels = pixels if self._by_planes else 1
         pixel_parts = min(threads, samples * pixels // part_pixels) or 1
         return self._backend.call(

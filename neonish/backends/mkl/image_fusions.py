@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import replace
 
+from neonish.backends.mkl.channel_norms import FUSED_CHANNEL_NORM
 from neonish.backends.mkl.image_code import NORMS, REDUCTIONS, can_be_member, image_shape
 from neonish.compiler.fuse_elementwise import MAX_MEMBERS, give_each_user_its_constants
 from neonish.compiler.fusion import Test, fuse
@@ -18,7 +19,13 @@ from neonish.core.graph import Graph, Node, Value
 from neonish.core.op import communicates
 
 FUSED_IMAGE = "fused_image"
-MAKE_IMAGES = ("conv", "batch_norm", "max_pool", "avg_pool")  # how the ops' names begin
+_MAKE_IMAGES = ("conv", "batch_norm", "max_pool", "avg_pool")  # how the ops' names begin
+
+
+def makes_images(node: Node) -> bool:
+    """Are its images blocked, whatever layout its inputs have?"""
+    is_named = any(member.op.startswith(_MAKE_IMAGES) for member in node.members)
+    return is_named or node.op in (FUSED_IMAGE, FUSED_CHANNEL_NORM)
 
 
 def fuse_images(graph: Graph, fusible: Test) -> Graph:
@@ -55,7 +62,7 @@ def _members(graph: Graph, fusible: Test) -> set[Node]:
     images: set[Value] = set()
     members: set[Node] = set()
     for node in graph.nodes:
-        makes_image = node.members[0].op.startswith(MAKE_IMAGES)
+        makes_image = makes_images(node)
         if not (makes_image or node.op == "batch_moments" or images.intersection(node.inputs)):
             continue
         if can_be_member(node) and fusible(node):

@@ -19,6 +19,7 @@
 #include "statistics.h"
 
 #define CHUNK 128
+#define PARALLEL_SUMS 64 /* each of which may lie in the cache of another core */
 
 typedef struct {
     void *data[OPERANDS];
@@ -79,7 +80,9 @@ NOINLINE void run(const void *args, i64 part, i64 block, i64 first, i64 end, vf 
 
 static void begin(const void *args, i64 parts) {
     const image_args *a = args;
-    __builtin_memset(a->partial, 0, parts * BLOCKS * SUMS * sizeof(sums));
+    if (!SUMS) return;
+#pragma omp parallel for schedule(static) if (parts * BLOCKS >= PARALLEL_SUMS)
+    for (i64 part = 0; part < parts; part++) __builtin_memset(a->partial + part * BLOCKS * SUMS, 0, BLOCKS * SUMS * sizeof(sums));
 }
 
 #define STORE(output, x) store_first(OPERAND(output) + block * LANES, x, LEFT);
@@ -87,7 +90,9 @@ static void begin(const void *args, i64 parts) {
 static void finish(const void *args, i64 parts) {
     const image_args *a = args;
     const i64 part = 0, stride = BLOCKS * SUMS;
-    for (i64 block = 0; SUMS && block < BLOCKS; block++) { FINISH }
+    if (!SUMS) return;
+#pragma omp parallel for schedule(static) if (parts * BLOCKS >= PARALLEL_SUMS)
+    for (i64 block = 0; block < BLOCKS; block++) { FINISH }
 }
 
 const image_kernel the_kernel = {begin, run, finish};

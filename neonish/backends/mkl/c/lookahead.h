@@ -21,11 +21,16 @@ INLINE void will_need(lookahead *l, const vf *at, i64 vectors) {
     if (l->count < MOST_STRETCHES) l->stretches[l->count++] = stretch_of(at, vectors);
 }
 
-/* For a kernel that has no time to do this in its inner loop: up to `lines` lines at once. */
+/* For a kernel that has no time to prefetch in its inner loop: up to `lines` lines at once. */
+INLINE void fetch_from(stretch *s, i64 lines) {
+    const char *at = s->at, *end = at + lesser(lines * LINE_BYTES, s->end - at);
+    for (; at < end; at += LINE_BYTES) __builtin_prefetch(at, 0, 2);
+    s->at = at;
+}
+
 INLINE void fetch_some(lookahead *l, i64 lines) {
     if (l->next == l->count) return;
     stretch *s = l->stretches + l->next;
-    const char *at = s->at, *end = at + lesser(lines * LINE_BYTES, s->end - at);
-    for (; at < end; at += LINE_BYTES) __builtin_prefetch(at, 0, 2);
-    s->at = at, l->next += at >= s->end;
+    fetch_from(s, lines);
+    l->next += s->at >= s->end;
 }

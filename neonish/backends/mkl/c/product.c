@@ -19,7 +19,7 @@ INLINE cursor advance(stretch *s, i64 pace, i64 depth) {
 }
 
 INLINE cursor next_to_fetch(product *p) {
-    if (p->next_b.at < p->next_b.end) return advance(&p->next_b, LINE_BYTES, p->depth);
+    if (p->next_b.at < p->next_b.end) return advance(&p->next_b, LINE_BYTES / 2, p->depth);
     lookahead *l = p->later;
     if (!l || l->next == l->count) return (cursor){(const char *)p->b, 0};
     const cursor c = advance(l->stretches + l->next, LINE_BYTES / 2, p->depth);

@@ -7,6 +7,8 @@
 #define PANEL_VECTORS (REGISTERS >= 32 ? 4 : 3)
 #define MOST_ROWS(vectors) (REGISTERS >= 32 ? ((vectors) == 4 ? 6 : 8) : (vectors) == 1 ? 8 : 12 / (vectors))
 
+#define WIDEST_SPARSE_PANEL 12 /* see sparse_product.c */
+
 #define DEPTH_STEP 128
 
 /* Makes the compiler keep an address as it is written. Left alone, it derives a block's addresses

@@ -1,23 +1,25 @@
-"""Batch normalisation, and the fused image kernels of which it is a member."""
+"""Norms of blocked images, and the fused image kernels of which batch norm is a member."""
 
 from __future__ import annotations
 
 import ctypes
+import itertools
 from dataclasses import replace
 
 import numpy as np
 
 from neonish.backends.mkl import dnnl
 from neonish.backends.mkl.backend import MklBackend
+from neonish.backends.mkl.channel_norms import FUSED_CHANNEL_NORM
 from neonish.backends.mkl.dnnl import Arg
 from neonish.backends.mkl.dnnl_kernel import dnnl_kernel
-from neonish.backends.mkl.image_code import NORMS, REDUCTIONS, ImageCode, can_be_member
+from neonish.backends.mkl.image_code import NORMS, PARALLEL_ELEMENTS, REDUCTIONS, ImageCode, can_be_member
 from neonish.backends.mkl.image_fusions import FUSED_IMAGE
 from neonish.backends.mkl.kernels import KERNELS
 from neonish.backends.table import require
 from neonish.compiler.kernel import Call, Kernel, Operands
 from neonish.core.graph import Node
-from neonish.core.layout import PLAIN, Layouts
+from neonish.core.layout import PLAIN, Layouts, round_up
 
 
 @KERNELS.register(*NORMS, *REDUCTIONS, FUSED_IMAGE, rank=-1)
@@ -38,6 +40,36 @@ def fused_image(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
         code.scratch_bytes,
         in_place=frozenset((node.outputs.index(y), node.inputs.index(x)) for y, x in code.in_place),
         sources=[code.source],
+    )
+
+
+@KERNELS.register(FUSED_CHANNEL_NORM)
+def channel_norm(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
+    (norm,) = (member for member in node.body if member.op != "transpose")
+    transposed = {m.output: m.inputs[0] for m in node.body if m.op == "transpose"}
+    names = ("x", "weight", "bias") if norm.op == "layer_norm" else ("dy", "x", "weight")
+    operands = {name: transposed.get(x, x) for name, x in zip(names, norm.inputs, strict=True)}
+    operands |= zip(("dweight", "dbias"), norm.outputs[1:], strict=False)
+    operands |= {"y": y for y in node.outputs if y.ndim == 4}
+    samples, channels, height, width = operands["x"].shape
+    parts = backend.threads if operands["x"].size >= PARALLEL_ELEMENTS else 1
+    sizes = {"samples": samples, "channels": channels, "pixels": height * width, "parts": parts}
+    source, values = backend.source("channel_norm.c"), (*node.inputs, *node.outputs)
+
+    def bind(o: Operands) -> list[Call]:
+        buffers = {name: (*o.inputs, *o.outputs)[values.index(x)] for name, x in operands.items()}
+        return [backend.call(source, norm.op, scratch=o.scratch, **buffers, **sizes, **norm.attrs)]
+
+    layouts = [backend.blocked if value.ndim == 4 else PLAIN for value in values]
+    images = ([i for i, x in enumerate(side) if x.ndim == 4] for side in (node.outputs, node.inputs))
+    return Kernel(
+        "channel_norm",
+        bind,
+        layouts[: len(node.inputs)],
+        layouts[len(node.inputs) :],
+        4 * parts * (2 * backend.lanes + 4) * round_up(channels, backend.lanes),
+        in_place=frozenset(itertools.product(*images)),
+        sources=[source],
     )
 
 

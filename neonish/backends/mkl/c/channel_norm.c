@@ -1,0 +1,120 @@
+/* Layer norm over the channels of blocked images, [samples][blocks][pixels] vectors. The formulae are
+ * those of neonish.ops.row_norm.
+ *
+ * A thread takes a part of the pixels, a *tile* of LANES at a time. It copies a tile into its scratch,
+ * [block][pixel of the tile], and keeps each statistic of the tile in one vector.
+ */
+#include "long_sums.h"
+
+typedef struct {
+    const vf *x, *dy;
+    vf *y; /* or dx */
+    const float *weight, *bias;
+    float *dweight, *dbias;
+    vf *scratch; /* for each part: two tiles, and [block] doubles for each of the two sums */
+    i64 samples, channels, pixels, parts;
+    double eps;
+} channel_norm_args;
+
+#define BLOCKS ceil_div(a->channels, LANES)
+#define SCRATCH(part) (a->scratch + (part) * (2 * LANES + 4) * BLOCKS)
+#define TOTALS(part) ((vd *)(SCRATCH(part) + 2 * LANES * BLOCKS))
+#define EACH_BLOCK for (i64 block = 0, left = a->channels; left > 0; block++, left -= LANES)
+#define EACH_PIXEL UNROLL for (int i = 0; i < LANES; i++)
+#define CHANNELS(vector) load_first(a->vector + block * LANES, left)
+#define IMAGE(image) image[t.at[i] + block * pixels]
+#define KEPT(tile) tile[block * LANES + i]
+
+/* The last tile of a part repeats its last pixel. With d for x less its mean, z = (d - drift) * r. */
+typedef struct {
+    i64 at[LANES], count;
+    float drift[LANES], r[LANES];
+} tile;
+
+/* Lane i is the mean over the channels of pixel i, whose lanes have been summed apart. */
+INLINE vf means_of(const channel_norm_args *a, reg sums[LANES]) {
+    UNROLL for (int half = LANES / 2; half; half /= 2)
+        UNROLL for (int i = 0; i < half; i++) {
+            vf pair[2];
+            interleave(sums[i], sums[i + half], pair);
+            sums[i] = pair[0] + pair[1];
+        }
+    return sums[0] / (float)a->channels;
+}
+
+/* By the corrected two-pass algorithm: `drift` is what rounding has left of the mean in d. */
+NOINLINE tile centre(const channel_norm_args *a, i64 first, i64 end, vf *d) {
+    const i64 pixels = a->pixels;
+    tile t = {.count = lesser(LANES, end - first)};
+    for (i64 i = 0, pixel = first % pixels, at = first / pixels * BLOCKS * pixels + pixel; i < LANES; i++) {
+        t.at[i] = at;
+        if (i + 1 < t.count) at += ++pixel < pixels ? 1 : (pixel = 0, 1 + (BLOCKS - 1) * pixels);
+    }
+    reg sum[LANES] = {0}, drift[LANES] = {0}, square[LANES] = {0};
+    EACH_BLOCK EACH_PIXEL sum[i] += KEPT(d) = IMAGE(a->x);
+    float mean[LANES];
+    store(mean, means_of(a, sum));
+    EACH_BLOCK EACH_PIXEL drift[i] += KEPT(d) = keep(first_lanes(left), KEPT(d) - mean[i]);
+    EACH_BLOCK EACH_PIXEL square[i] += KEPT(d) * KEPT(d);
+    const vf off = means_of(a, drift);
+    store(t.drift, off);
+    store(t.r, 1 / square_root(relu(means_of(a, square) - off * off) + (float)a->eps));
+    return t;
+}
+
+#define EACH_TILE(part)                                                                                          \
+    for (i64 first = share(a->samples * pixels, part, a->parts), end = share(a->samples * pixels, part + 1, a->parts); \
+         first < end; first += LANES)
+
+OPTIONAL(dy, dweight, dbias)
+void layer_norm(const channel_norm_args *a) {
+#pragma omp parallel for schedule(static) if (a->parts > 1)
+    for (i64 part = 0; part < a->parts; part++) {
+        const i64 pixels = a->pixels;
+        vf *d = SCRATCH(part), *y = a->y;
+        EACH_TILE(part) {
+            const tile t = centre(a, first, end, d);
+            EACH_BLOCK {
+                const vf weight = CHANNELS(weight), bias = CHANNELS(bias);
+                EACH_PIXEL IMAGE(y) = keep(first_lanes(left), (KEPT(d) - t.drift[i]) * t.r[i] * weight + bias);
+            }
+        }
+    }
+}
+
+OPTIONAL(bias, y, dweight, dbias)
+void layer_norm_grad(const channel_norm_args *a) {
+#pragma omp parallel for schedule(static) if (a->parts > 1)
+    for (i64 part = 0; part < a->parts; part++) {
+        const i64 pixels = a->pixels;
+        const vf *dy = a->dy;
+        vf *z = SCRATCH(part), *g = z + LANES * BLOCKS, *dx = a->y;
+        vd *totals = __builtin_memset(TOTALS(part), 0, 2 * BLOCKS * sizeof(vd));
+        EACH_TILE(part) {
+            const tile t = centre(a, first, end, z);
+            reg sum[LANES] = {0}, projection[LANES] = {0};
+            EACH_BLOCK {
+                const vf weight = CHANNELS(weight);
+                reg dweight = {0}, dbias = {0};
+                EACH_PIXEL {
+                    const vf gradient = IMAGE(dy), normed = KEPT(z) = (KEPT(z) - t.drift[i]) * t.r[i];
+                    sum[i] += KEPT(g) = gradient * weight;
+                    if (i < t.count) dweight += gradient * normed, dbias += gradient;
+                }
+                totals[2 * block] += WIDEN(dweight), totals[2 * block + 1] += WIDEN(dbias);
+            }
+            if (!dx) continue;
+            EACH_BLOCK EACH_PIXEL projection[i] += KEPT(g) * KEPT(z);
+            float offset[LANES], slope[LANES];
+            store(offset, means_of(a, sum)), store(slope, means_of(a, projection));
+            EACH_BLOCK EACH_PIXEL IMAGE(dx) = keep(first_lanes(left), (KEPT(g) - offset[i] - KEPT(z) * slope[i]) * t.r[i]);
+        }
+    }
+    vd *totals = TOTALS(0);
+    for (i64 part = 1; part < a->parts; part++)
+        for (i64 i = 0; i < 2 * BLOCKS; i++) totals[i] += TOTALS(part)[i];
+    EACH_BLOCK {
+        if (a->dweight) store_first(a->dweight + block * LANES, NARROW(totals[2 * block]), left);
+        if (a->dbias) store_first(a->dbias + block * LANES, NARROW(totals[2 * block + 1]), left);
+    }
+}

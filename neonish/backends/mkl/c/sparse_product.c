@@ -1,0 +1,101 @@
+/* The kernel of product.h for an A in which many elements are zero, as after a ReLU.
+ *
+ * It takes one row of A at a time, with up to twelve vectors of sums in registers, and visits
+ * only the nonzero elements, by their bits in a mask. So every FMA loads its own vector of B, which
+ * keeps pace only from L1: B is taken SLAB rows at a time. ADJACENT says that A's row stride is 1;
+ * else its depth stride is.
+ */
+#include "product.h"
+
+#define SLAB 64
+#define GROUP 16 /* rows whose masks are found together, ahead of the branches that depend on them */
+
+typedef unsigned long long mask;
+
+INLINE mask nonzero_lanes(vf x) {
+#if LANES == 8
+    return __builtin_ia32_movmskps256((reg)(x != 0));
+#else
+    mask bits = 0;
+    for (int i = 0; i < LANES; i++) bits |= (mask)(x[i] != 0) << i;
+    return bits;
+#endif
+}
+
+INLINE i64 lowest_bit(mask bits) {
+#ifdef __x86_64__ /* without BMI the builtin is BSF, which is microcoded on AMD's CPUs */
+    __asm__("rep bsf %0, %0" : "+r"(bits) : : "cc");
+    return bits;
+#else
+    return __builtin_ctzll(bits);
+#endif
+}
+
+/* Bit k of a row's mask says that its element k is not zero. */
+static void find_nonzeros(const product *p, const float *a, i64 rows, i64 depth, mask masks[GROUP]) {
+    if (ADJACENT)
+        for (i64 first = 0; first < rows; first += LANES) {
+            vi low = {0}, high = {0};
+            for (i64 k = lesser(depth, 32) - 1; k >= 0; k--) low += low - (load(a + first + k * p->a_depth_stride) != 0);
+            for (i64 k = depth - 1; k >= 32; k--) high += high - (load(a + first + k * p->a_depth_stride) != 0);
+            interleave((vf)low, (vf)high, (vf *)(masks + first));
+        }
+    else for (i64 i = 0; i < rows; i++, a += p->a_row_stride) {
+        mask bits = 0;
+        UNROLL for (int k = 0; k < SLAB; k += LANES) if (k < depth) bits |= nonzero_lanes(load(a + k)) << k;
+        masks[i] = bits & (-1ull >> (SLAB - depth));
+    }
+}
+
+INLINE void multiply_slab(const int vectors, product *restrict p, const float *a, const vf *b, i64 depth, i64 pace) {
+    const i64 step = ADJACENT ? p->a_depth_stride : 1, vector_stride = p->c_vector_stride;
+    /* 0 * NaN is NaN, so the sums start from that where a column of B is not finite. */
+    reg start[WIDEST_SPARSE_PANEL];
+    UNROLL for (int v = 0; v < vectors; v++) start[v] = (reg){0};
+    for (i64 k = 0; k < depth; k++)
+        UNROLL for (int v = 0; v < vectors; v++) start[v] += (reg)b[k * vectors + v] * 0;
+    __asm__ volatile("" : : "r"(start) : "memory");
+
+    for (i64 first = 0; first < p->rows; first += GROUP) {
+        const i64 rows = lesser(GROUP, p->rows - first);
+        mask masks[GROUP];
+        find_nonzeros(p, a, rows, depth, masks);
+        for (i64 i = 0; i < rows; i++, a += p->a_row_stride) {
+            reg sum[WIDEST_SPARSE_PANEL];
+            UNROLL for (int v = 0; v < vectors; v++) sum[v] = start[v];
+            if (p->next_b.at < p->next_b.end) fetch_from(&p->next_b, pace);
+            if (p->later) fetch_some(p->later, vectors / 2);
+            for (mask bits = masks[i]; bits; bits &= bits - 1) {
+                const i64 k = lowest_bit(bits);
+                const reg factor = splat(a[k * step]);
+                const vf *row = b + k * vectors;
+                OPAQUE(row);
+                UNROLL for (int v = 0; v < vectors; v++) sum[v] += factor * (reg)row[v];
+            }
+            vf *c = p->c + (first + i) * p->c_row_stride;
+            if (p->accumulate) UNROLL for (int v = 0; v < vectors; v++, c += vector_stride) {
+                OPAQUE(c);
+                *c += sum[v];
+            }
+            else UNROLL for (int v = 0; v < vectors; v++, c += vector_stride) {
+                OPAQUE(c);
+                *c = sum[v];
+            }
+        }
+    }
+}
+
+#define EACH_WIDTH(F) F(1) F(2) F(3) F(4) F(5) F(6) F(7) F(8) F(9) F(10) F(11) F(12)
+#define DEFINE(vectors) \
+    static void slab_##vectors(product *p, const float *a, const vf *b, i64 depth, i64 pace) { multiply_slab(vectors, p, a, b, depth, pace); }
+#define ENTRY(vectors) slab_##vectors,
+
+EACH_WIDTH(DEFINE)
+static void (*const slabs[WIDEST_SPARSE_PANEL])(product *, const float *, const vf *, i64, i64) = {EACH_WIDTH(ENTRY)};
+
+void multiply(const product *whole) {
+    product p = *whole;
+    const i64 pace = ceil_div(SLAB * p.vectors * sizeof(vf) / LINE_BYTES, p.rows);
+    for (i64 k = 0; k < p.depth; k += SLAB, p.accumulate = 1)
+        slabs[p.vectors - 1](&p, p.a + k * p.a_depth_stride, p.b + k * p.vectors, lesser(SLAB, p.depth - k), pace);
+}
