@@ -4,7 +4,7 @@ MODEL is a workload's name, a checkpoint, or FILE.py:FUNCTION, as for `neonish c
 --data, and unless the function returns some, the data is random.
 
 Loading the data is not timed. "fprop" includes the cost, and "bprop" the update. GFLOP/s counts the
-direct algorithm, so that a Winograd kernel can exceed the machine's peak.
+direct algorithm, so that a Winograd kernel can exceed the FMA peak, which is measured on `mkl`.
 """
 
 from __future__ import annotations

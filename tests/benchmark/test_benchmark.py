@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from neonish.benchmark import Benchmark, format_profile, benchmark, measure
+from neonish.benchmark import Benchmark, benchmark, format_profile, measure
 from neonish.cli import main
 from neonish.data import ArrayIterator
 from neonish.layers import Affine, Conv, Dropout, GeneralizedCost, Pooling

@@ -16,6 +16,7 @@ from neonish.backends.mkl.conv.methods import direct_method, winograd_methods
 from neonish.backends.mkl.conv.problem import CONV_OPS, prologue_of, read
 from neonish.backends.mkl.conv.sparse import sparse_methods, sparse_planar_methods
 from neonish.backends.mkl.kernels.conv import convolution, target_of
+from neonish.compiler.function import CompiledFunction
 from neonish.compiler.plan import optimise
 from neonish.core.trace import trace
 from tests.mkl.support import assert_close, run_kernel, start
@@ -64,6 +65,7 @@ def methods_for(backend, problem):
         return [grouped_method(problem, target)]
     methods = [direct_method(problem, False, backend.lanes), *winograd_methods(problem)]
     methods += sparse_methods(problem, target)
+    methods.append(replace(methods[0], name="direct:nonzeros", sparse_panel=12))
     if problem.channels <= 8 and not problem.transposed:
         methods.append(direct_method(problem, True, backend.lanes))
         methods += sparse_planar_methods(problem, target)
@@ -178,6 +180,26 @@ def test_a_convolution_makes_each_row_of_its_input_in_time(shape, threads, monke
             got = run_kernel(backend, node, convolution(backend, node, method), inputs)
             for ours, theirs in zip(got, expected, strict=True):
                 assert_close(ours, theirs, f"{problem.op} by {method.name}")
+
+
+def test_the_zeros_of_a_relu_are_skipped_but_a_nan_that_meets_them_is_not(monkeypatch):
+    def step(x, weight, dy):
+        weight.attach_grad()
+        with autograd.record():
+            y = ops.conv2d(ops.relu(x), weight)
+        return y, *autograd.gradients(y, [weight], dy)
+
+    rng = np.random.default_rng(0)
+    x, dy = (rng.standard_normal((2, n, 9, 9), "f4") for n in (150, 200))
+    weight = rng.standard_normal((200, 150, 1, 1), "f4")
+    weight[7, 99], dy[1, 30, 2, 2] = np.nan, np.nan
+    program = CompiledFunction(step, start("avx2", monkeypatch)).run(x, weight, dy)
+    assert [one.kernel.name for one in program.plan.launchers].count("direct:nonzeros") == 2
+    rectified = np.maximum(x, 0, dtype=np.float64)
+    y = np.einsum("nchw,kc->nkhw", rectified, weight[:, :, 0, 0])
+    dw = np.einsum("nchw,nkhw->kc", rectified, dy)[:, :, None, None]
+    for got, expected in zip(program.results, (y, dw), strict=True):
+        np.testing.assert_allclose(got.get(), expected, atol=1e-4)
 
 
 def test_a_wrong_transform_is_noticed():

@@ -26,7 +26,9 @@ def fuse_channel_norms(graph: Graph, fusible: Test, lanes: int) -> Graph:
     makers, consumers, results = graph.producers(), graph.consumers(), set(graph.results)
 
     def transposes(node: Node | None, axes: tuple[int, ...]) -> bool:
-        return bool(node and node.op == "transpose" and node.attrs["axes"] == axes and fusible(node))
+        return bool(
+            node and node.op == "transpose" and node.attrs["axes"] == axes and fusible(node)
+        )
 
     replaced: dict[Node, Node | None] = {}
     for norm in norms:
@@ -42,7 +44,9 @@ def fuse_channel_norms(graph: Graph, fusible: Test, lanes: int) -> Graph:
             and all(transposes(reader, _BACK) for reader in consumers[y])
         ):
             own = {x: Value(x.shape, x.dtype) for x in images}
-            before = [replace(makers[x], outputs=(new,), origin=norm.origin) for x, new in own.items()]
+            before = [
+                replace(makers[x], outputs=(new,), origin=norm.origin) for x, new in own.items()
+            ]
             outputs = {*norm.outputs[1:], *(reader.output for reader in consumers[y])}
             body = [*before, norm.substitute(own), *consumers[y]]
             replaced[norm] = fused_node(FUSED_CHANNEL_NORM, body, outputs.__contains__)

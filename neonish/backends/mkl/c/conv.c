@@ -7,30 +7,35 @@
 
 /* g[channel][tap][vector of the panel], for `count` channels from `first` on. */
 static void load_filters(const conv_args *a, panel p, i64 first, i64 count, vf *g) {
-    const i64 taps = a->taps;
-    for (i64 v = 0, filter = p.first * LANES; v < p.vectors; v++, filter += LANES) {
-        const i64 lanes = a->filters - filter;
-        if (!a->transposed)
-            load_transposed(a->w + (filter * a->channels + first) * taps, a->channels * taps, lanes, count * taps, g + v, p.vectors);
-        else for (i64 c = 0; c < count; c++) {
-            const float *from = a->w + ((first + c) * a->filters + filter) * taps;
-            if (taps == 1) g[c * p.vectors + v] = load_first(from, lanes);
-            else load_transposed(from, taps, lanes, taps, g + c * taps * p.vectors + v, p.vectors);
+    const i64 taps = a->taps, filter = p.first * LANES, lanes = a->filters - filter;
+    if (!a->transposed)
+        for (i64 v = 0; v < p.vectors; v++) {
+            const float *from = a->w + ((filter + v * LANES) * a->channels + first) * taps;
+            load_transposed(from, a->channels * taps, lanes - v * LANES, count * taps, g + v, p.vectors);
         }
-    }
+    else for (i64 c = 0; c < count; c++, g += taps * p.vectors)
+        for (i64 v = 0; v < p.vectors; v++) {
+            const float *from = a->w + ((first + c) * a->filters + filter + v * LANES) * taps;
+            if (taps == 1) g[v] = load_first(from, lanes - v * LANES);
+            else load_transposed(from, taps, lanes - v * LANES, taps, g + v, p.vectors);
+        }
 }
 
 #define STAGED_TAPS 144 /* so many of a panel's are transposed on the stack */
 
+/* The tasks follow the rows of w, and a few of those at a time. A single tap needs no staging. */
 void pack(const conv_args *a) {
-    const i64 each = STAGED_TAPS / a->taps, groups = ceil_div(a->channels, each), depth = POINTS * DEPTH_TAPS * a->channels;
+    const i64 each = a->taps > 1 ? STAGED_TAPS / a->taps : a->transposed ? 16 : 256;
+    const i64 groups = ceil_div(a->channels, each), depth = POINTS * DEPTH_TAPS * a->channels;
+    const int by_rows = a->transposed && a->taps == 1;
 #pragma omp parallel for schedule(static) if (depth * a->filters >= PARALLEL_ELEMENTS)
     for (i64 task = 0; task < a->panels * groups; task++) {
-        const panel p = panel_at(a, task / groups);
-        const i64 first = task % groups * each, count = lesser(each, a->channels - first);
-        vf g[STAGED_TAPS * PANEL_VECTORS] __attribute__((aligned(64)));
-        load_filters(a, p, first, count, g);
-        METHOD->spread_filters(a, g, count, p.vectors, (vf *)a->packed + p.first * depth + first * p.vectors);
+        const panel p = panel_at(a, by_rows ? task % a->panels : task / groups);
+        const i64 first = (by_rows ? task / a->panels : task % groups) * each, count = lesser(each, a->channels - first);
+        vf g[STAGED_TAPS * p.vectors] __attribute__((aligned(64)));
+        vf *to = (vf *)a->packed + p.first * depth + first * p.vectors;
+        load_filters(a, p, first, count, a->taps > 1 ? g : to);
+        if (a->taps > 1) METHOD->spread_filters(a, g, count, p.vectors, to);
     }
 }
 

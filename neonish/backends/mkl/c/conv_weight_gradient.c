@@ -60,41 +60,44 @@ static void add_unit(const conv_args *a, task t, unit u, vf *own) {
     }
 }
 
-/* Turn a task's sums for one block of its channels, and those of the other parts of the bands, into dw. */
-static void store_block(const conv_args *a, task t, i64 channel) {
-    const i64 count = lesser(LANES, t.count - channel), part_vectors = CHUNKS * a->panel_parts * a->task_vectors;
-    EACH_PANEL(t.panel_part) {
-        const panel p = panel_at(a, i);
-        const i64 stride = t.count * p.vectors, filter_size = a->channels * a->taps;
-        vf *total = sums_of(a, t, p) + channel * p.vectors;
-        EACH_PAIR(a->band_parts)
-            for (i64 row = 0; row < POINTS * DEPTH_TAPS; row++)
-                for (i64 j = row * stride; j < row * stride + count * p.vectors; j++) total[to * part_vectors + j] += total[from * part_vectors + j];
-        vf g[LANES * (a->taps + 1)] __attribute__((aligned(64)));
-        for (i64 v = 0, filter = p.first * LANES; v < p.vectors; v++, filter += LANES) {
-            METHOD->collect_filters(a, g, count, total + v, stride, p.vectors);
-            store_transposed(g, count * a->taps, a->w + filter * filter_size + (t.first + channel) * a->taps, filter_size, a->filters - filter);
-        }
+/* So many channels are stored together, so that dw is written in runs of a few cache lines. */
+#define STORED_CHANNELS (LANES * ceil_div(8, a->taps))
+
+/* Turn a task's sums for one panel and some channels, and those of the other parts of the bands, into dw. */
+static void store_sums(const conv_args *a, task t, i64 i, i64 channel) {
+    const i64 count = lesser(STORED_CHANNELS, t.count - channel), part_vectors = CHUNKS * a->panel_parts * a->task_vectors;
+    const panel p = panel_at(a, i);
+    const i64 stride = t.count * p.vectors, filter_size = a->channels * a->taps;
+    vf *total = sums_of(a, t, p) + channel * p.vectors;
+    EACH_PAIR(a->band_parts)
+        for (i64 row = 0; row < POINTS * DEPTH_TAPS; row++)
+            for (i64 j = row * stride; j < row * stride + count * p.vectors; j++) total[to * part_vectors + j] += total[from * part_vectors + j];
+    vf g[STORED_CHANNELS * a->taps + LANES] __attribute__((aligned(64)));
+    for (i64 v = 0, filter = p.first * LANES; v < p.vectors; v++, filter += LANES) {
+        METHOD->collect_filters(a, g, count, total + v, stride, p.vectors);
+        store_transposed(g, count * a->taps, a->w + filter * filter_size + (t.first + channel) * a->taps, filter_size, a->filters - filter);
     }
 }
 
 void weight_gradient(const conv_args *a) {
-    const i64 tasks_of_a_part = CHUNKS * a->panel_parts;
+    const i64 tasks_of_a_part = CHUNKS * a->panel_parts, pieces = ceil_div(CHUNK_CHANNELS, STORED_CHANNELS);
+    const i64 most_panels = ceil_div(a->panels, a->panel_parts);
 #pragma omp parallel
     {
 #pragma omp for schedule(dynamic)
         for (i64 number = 0; number < a->band_parts * tasks_of_a_part; number++) {
             const task t = task_at(a, number);
             EACH_UNIT(t.band_part) add_unit(a, t, u, (vf *)a->workspace + omp_get_thread_num() * a->workspace_vectors);
-            for (i64 c = 0; a->band_parts == 1 && c < t.count; c += LANES) store_block(a, t, c);
+            if (a->band_parts == 1) EACH_PANEL(t.panel_part)
+                for (i64 c = 0; c < t.count; c += STORED_CHANNELS) store_sums(a, t, i, c);
         }
         if (a->band_parts > 1) {
-#pragma omp for schedule(static) collapse(2)
-            for (i64 number = 0; number < tasks_of_a_part; number++)
-                for (i64 block = 0; block < a->chunk_blocks; block++) {
-                    const task t = task_at(a, number);
-                    if (block * LANES < t.count) store_block(a, t, block * LANES);
-                }
+#pragma omp for schedule(static) nowait
+            for (i64 number = 0; number < tasks_of_a_part * most_panels * pieces; number++) {
+                const task t = task_at(a, number / pieces / most_panels);
+                const i64 i = FIRST_PANEL(t.panel_part) + number / pieces % most_panels, c = number % pieces * STORED_CHANNELS;
+                if (i < FIRST_PANEL(t.panel_part + 1) && c < t.count) store_sums(a, t, i, c);
+            }
         }
     }
 }

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from neonish.backends.mkl.conv.problem import GRADIENTS, convolution_of, is_ours
+from neonish.backends.mkl.conv.problem import GRADIENTS, convolution_of, is_ours, prologue_of
 from neonish.backends.mkl.image_code import REDUCTIONS, image_shape, sums_each_plane
 from neonish.backends.mkl.image_fusions import FUSED_IMAGE
 from neonish.compiler.fuse_norms_and_pools import index_of
@@ -41,9 +41,8 @@ def fuse_convolutions(graph: Graph, fusible: Test, lanes: int) -> Graph:
     graph = _fused(graph, _epilogues(graph, takes_part))
     graph = _fused(graph, _poolings(graph, takes_part, fusible))
     graph = _fused(graph, _prologues(graph, takes_part))
-    return graph.rewritten(
-        _storing_its_input(node) if node.op == FUSED_CONV else node for node in graph.nodes
-    )
+    rectified = _rectified(graph)
+    return graph.rewritten(_completed(n, rectified) if takes_part(n) else n for n in graph.nodes)
 
 
 def put_weight_gradients_first(graph: Graph) -> Graph:
@@ -144,12 +143,24 @@ def _prologues(graph: Graph, takes_part: Test) -> Iterable[Sequence[Node]]:
             yield source, node
 
 
-def _storing_its_input(node: Node) -> Node:
-    """What a prologue makes is stored even if only the convolution reads it."""
-    made = [x for x in convolution_of(node).inputs if x not in node.inputs]
-    if node.body[0].op == "max_pool_grad" or not made:
-        return node
-    return replace(node, outputs=tuple(dict.fromkeys((*node.outputs, *made))))
+def _rectified(graph: Graph) -> set[Value]:
+    """The values that have the zeros of a ReLU."""
+    found: set[Value] = set()
+    for member in (member for node in graph.nodes for member in node.members):
+        keeps_zeros = member.op in ("multiply", "dropout") and not found.isdisjoint(member.inputs)
+        if keeps_zeros or member.op in ("relu", "relu_grad"):
+            found.add(member.output)
+    return found
+
+
+def _completed(node: Node, rectified: set[Value]) -> Node:
+    """Note if x is rectified. What a prologue makes is stored even if nobody else reads it."""
+    conv = convolution_of(node)
+    if conv.inputs[0] in rectified:
+        node = replace(node, op=FUSED_CONV, attrs={"x_is_rectified": True}, body=node.members)
+    made = (x for member in prologue_of(node) for x in member.outputs if x in conv.inputs)
+    outputs = tuple(dict.fromkeys((*node.outputs, *made)))
+    return node if outputs == node.outputs else replace(node, outputs=outputs)
 
 
 def _unpool_for_each_convolution(graph: Graph, lanes: int) -> Graph:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from neonish.backends.mkl.bf16 import Bf16
@@ -14,6 +14,8 @@ from neonish.backends.mkl.conv.problem import Pair, Problem
 from neonish.core.layout import ceil_div, round_up
 
 WORTHWHILE_RUN = 96  # vectors that the epilogue takes at a time, if it can
+WIDEST_SPARSE_PANEL = 12  # as in product.h
+SPARSE_TIME_SHARE = 0.75  # measured on Zen 3 with half of x zero; with a quarter it is 1
 LARGEST_TILE = 5  # with 6, the rounding error comes too close to the checker's bound
 
 
@@ -43,6 +45,7 @@ class Method:
     planner: Callable[..., Any] | None = None  # in place of `schedule`'s, if it is not products
     bf16: Bf16 | None = None  # the instructions of its products, unless those are float32
     time_share: float = 1  # of its products, relative to float32
+    sparse_panel: int = 0  # the vectors of a panel, if its products skip the zeros of x
     tables: dict[str, list[int]] = field(default_factory=dict)
 
 
@@ -193,3 +196,13 @@ def direct_method(p: Problem, planar: bool, lanes: int) -> Method:
             "phase_starts": [0, *itertools.accumulate(map(len, phases))],
         },
     )
+
+
+def zero_skipping_methods(p: Problem, direct: Method, lanes: int) -> Iterator[Method]:
+    """The direct method on sparse_product.c. With AVX2, L1 can feed each FMA its own vector."""
+    vectors = ceil_div(p.filters, lanes)
+    if p.x_is_rectified and lanes == 8 and vectors >= 8:
+        width = vectors / ceil_div(vectors, WIDEST_SPARSE_PANEL)
+        share = SPARSE_TIME_SHARE * max(1, 8 / width)  # fewer sums wait for each other
+        name = f"{direct.name}:nonzeros"
+        yield replace(direct, name=name, sparse_panel=WIDEST_SPARSE_PANEL, time_share=share)

@@ -43,6 +43,7 @@ class Problem:
     groups: int = 1
     x_is_pooled: bool = False
     y_is_pooled: bool = False
+    x_is_rectified: bool = False  # so that about half of it is zero
 
     @property
     def transposed(self) -> bool:
@@ -95,7 +96,14 @@ def read(node: Node) -> tuple[Problem, dict[str, Value], dict[str, Any]]:
     window: dict[str, Any] = {key: (down, *main.attrs[key])[-2:] for key, down in neutral.items()}
     counts = x.shape[0], x.shape[1], y.shape[1]
     problem = Problem(
-        main.op, *counts, _size(x), _size(y), _size(w), groups=main.attrs["groups"], **window
+        main.op,
+        *counts,
+        _size(x),
+        _size(y),
+        _size(w),
+        groups=main.attrs["groups"],
+        **window,
+        x_is_rectified=bool(node.attrs.get("x_is_rectified")),
     )
     pointers = {"x": x, "w": w} | ({"y": y} if problem.is_weight_grad else {})
     flags: dict[str, Any] = {}

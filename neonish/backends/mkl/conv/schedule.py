@@ -20,12 +20,13 @@ FMA_CYCLES = 0.56  # two a cycle, less the loop's overhead
 BYTES_PER_CYCLE = 5  # that one core gets from beyond its L2
 BLOCK_CYCLES = 1.5  # for each vector of a product's result: the loop's ends, and the store
 CALL_CYCLES = 60  # for each product
-L2_SHARE = 0.4  # what a unit may fill: images stream through, and a sibling thread may share it
+L2_SHARE = 0.5  # what a unit may fill: images stream through, and a sibling thread may share it
 L2_SHARE_FOR_SUMS = 0.7  # a weight gradient's, which repeats its transforms if it has less
 STRIP_BYTES = 20 * 1024  # of L1, for the methods that keep a strip of an image there
 MOST_SITES = 384  # a larger unit gains nothing
-STREAMED_SITES = 32  # at least, where each unit fetches all filters from beyond L2
-MOST_TILES = 48  # the same for Winograd's sites, which are many points each
+STREAMED_SITES = 64  # at least, where each unit fetches all filters from beyond L2
+MOST_CHUNK_CHANNELS = 192  # a weight gradient's product reads across them, a site at a time
+MOST_TILES, STREAMED_TILES = 48, 32  # the same for Winograd's sites, which are many points each
 
 
 class Target(NamedTuple):
@@ -73,7 +74,7 @@ class _Planner:
         self.vector_bytes = 4 * target.lanes
         self.channel_blocks = ceil_div(p.channels, target.lanes)
         self.filter_blocks = ceil_div(p.filters, target.lanes)
-        self.panels = ceil_div(self.filter_blocks, target.panel_vectors)
+        self.panels = ceil_div(self.filter_blocks, method.sparse_panel or target.panel_vectors)
         self.panel_vectors = ceil_div(self.filter_blocks, self.panels)
         self.bands = p.samples * method.bands
         self.depth = method.points * method.depth_taps  # for each channel
@@ -110,7 +111,7 @@ class _Planner:
                 self.budget if streamed else room,
                 site_bytes,
                 bands,
-                STREAMED_SITES if streamed else 12,
+                (STREAMED_TILES if m.points > 1 else STREAMED_SITES) if streamed else 12,
             )
             unit_sites = unit_bands * m.band_sites
             multiply = filter_vectors * FMA_CYCLES * m.time_share
@@ -132,6 +133,8 @@ class _Planner:
         fetch = self.pixels_per_site * self.fetch_cycles
         for chunks in [1] if m.planar else _even_splits(self.channel_blocks):
             chunk_blocks = ceil_div(self.channel_blocks, chunks)
+            if chunk_blocks * self.target.lanes > MOST_CHUNK_CHANNELS:
+                continue
             rows = self.depth * min(chunk_blocks * self.target.lanes, p.channels)
             site_bytes = 4 * rows + m.points * self.panel_vectors * self.vector_bytes
             for panel_parts in _even_splits(self.panels):

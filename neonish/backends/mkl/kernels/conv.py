@@ -13,7 +13,12 @@ from neonish.backends.mkl.backend import MklBackend
 from neonish.backends.mkl.conv.bf16 import bf16_methods
 from neonish.backends.mkl.conv.fusions import FUSED_CONV
 from neonish.backends.mkl.conv.grouped import grouped_method
-from neonish.backends.mkl.conv.methods import Method, direct_method, winograd_methods
+from neonish.backends.mkl.conv.methods import (
+    Method,
+    direct_method,
+    winograd_methods,
+    zero_skipping_methods,
+)
 from neonish.backends.mkl.conv.problem import CONV_OPS, convolution_of, is_ours, read
 from neonish.backends.mkl.conv.schedule import Target, schedule
 from neonish.backends.mkl.conv.sparse import sparse_methods, sparse_planar_methods
@@ -70,6 +75,7 @@ def by_estimated_cost(backend: MklBackend, node: Node, offered: Layouts) -> Iter
         methods = [direct, *sparse_planar_methods(problem, target)]
     else:
         methods = [direct, *winograd_methods(problem), *sparse_methods(problem, target)]
+        methods += zero_skipping_methods(problem, direct, backend.lanes)
     methods += bf16_methods(problem, direct, target, backend.bf16)
     methods.sort(key=lambda method: schedule(problem, method, target).cycles)
     for method in [*methods[: methods.index(direct)][:MOST_FASTER_CANDIDATES], direct]:
@@ -127,6 +133,9 @@ class _Binder:
             self._loops = backend.source(method.loops_file or usual)
         if method.bf16:
             products = backend.source("bf16_product.c", **method.bf16.macros)
+            self._links["multiply"] = products, "multiply"
+        elif method.sparse_panel:
+            products = backend.source("sparse_product.c", ADJACENT=is_weight_grad)
             self._links["multiply"] = products, "multiply"
         elif not method.planner:
             products = product_source(backend, rows_are_adjacent=method.planar != is_weight_grad)

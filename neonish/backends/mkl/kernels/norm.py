@@ -13,7 +13,13 @@ from neonish.backends.mkl.backend import MklBackend
 from neonish.backends.mkl.channel_norms import FUSED_CHANNEL_NORM
 from neonish.backends.mkl.dnnl import Arg
 from neonish.backends.mkl.dnnl_kernel import dnnl_kernel
-from neonish.backends.mkl.image_code import NORMS, PARALLEL_ELEMENTS, REDUCTIONS, ImageCode, can_be_member
+from neonish.backends.mkl.image_code import (
+    NORMS,
+    PARALLEL_ELEMENTS,
+    REDUCTIONS,
+    ImageCode,
+    can_be_member,
+)
 from neonish.backends.mkl.image_fusions import FUSED_IMAGE
 from neonish.backends.mkl.kernels import KERNELS
 from neonish.backends.table import require
@@ -50,7 +56,7 @@ def channel_norm(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
     names = ("x", "weight", "bias") if norm.op == "layer_norm" else ("dy", "x", "weight")
     operands = {name: transposed.get(x, x) for name, x in zip(names, norm.inputs, strict=True)}
     operands |= zip(("dweight", "dbias"), norm.outputs[1:], strict=False)
-    operands |= {"y": y for y in node.outputs if y.ndim == 4}
+    operands |= (("y", y) for y in node.outputs if y.ndim == 4)
     samples, channels, height, width = operands["x"].shape
     parts = backend.threads if operands["x"].size >= PARALLEL_ELEMENTS else 1
     sizes = {"samples": samples, "channels": channels, "pixels": height * width, "parts": parts}
@@ -61,7 +67,9 @@ def channel_norm(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
         return [backend.call(source, norm.op, scratch=o.scratch, **buffers, **sizes, **norm.attrs)]
 
     layouts = [backend.blocked if value.ndim == 4 else PLAIN for value in values]
-    images = ([i for i, x in enumerate(side) if x.ndim == 4] for side in (node.outputs, node.inputs))
+    images = (
+        [i for i, x in enumerate(side) if x.ndim == 4] for side in (node.outputs, node.inputs)
+    )
     return Kernel(
         "channel_norm",
         bind,
