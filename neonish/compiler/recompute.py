@@ -24,7 +24,7 @@ def recompute_norms(graph: Graph, allowed: Test) -> Graph:
     nodes: list[Node] = []
     again: dict[Value, Value] = {}
     for node in graph.nodes:
-        if node.origin.phase == "bprop":
+        if node.origin.phase == "bprop" and node.op != "max_pool_index":  # which fuses forward
             for value in node.inputs:
                 if value in pairs and value not in again:
                     nodes += _repeated(*pairs[value])

@@ -6,6 +6,7 @@ import pytest
 from neonish import autograd, ops
 from neonish.backends import gen_backend
 from neonish.backends.host import view
+from neonish.checking.audit import run_audited
 from neonish.compiler.function import CompiledFunction
 from tests.mkl.support import assert_close, start
 
@@ -54,10 +55,17 @@ BLOCKS = {
     "stored-mask": lambda x, w, s: ops.conv2d(ops.leaky_relu(ops.conv2d(x, w, s)), w, stride=2),
     "by-sample": lambda x, w, s: normed(depthwise(x, w) * x[:, :1, :1, :1] * s.sum(), s),
     "excited": excited,
+    "global-mean": lambda x, w, s: ops.avg_pool2d(ops.tanh(normed(x, s) * w.sum()), x.shape[2:]),
     "scaled-residual": scaled_residual,
     "two-branches": two_branches,
     "frozen-norm-then-pool": frozen_norm_then_pool,
 }
+
+
+def operands(image_shape):
+    rng = np.random.default_rng(0)
+    x, scale = rng.standard_normal(image_shape, "f4"), rng.standard_normal(CHANNELS, "f4")
+    return [x, rng.standard_normal((CHANNELS, CHANNELS, 3, 3), "f4") / 10, scale]
 
 
 def run(backend, block, image_shape):
@@ -68,13 +76,9 @@ def run(backend, block, image_shape):
             y = BLOCKS[block](*inputs)
         return [y, *autograd.gradients(y, inputs, ops.cos(y))]
 
-    rng = np.random.default_rng(0)
-    x, scale = rng.standard_normal(image_shape, "f4"), rng.standard_normal(CHANNELS, "f4")
-    w = rng.standard_normal((CHANNELS, CHANNELS, 3, 3), "f4") / 10
     with backend:
-        return CompiledFunction(step, backend).run(
-            *(a.astype(backend.dtype) for a in (x, w, scale))
-        )
+        inputs = (array.astype(backend.dtype) for array in operands(image_shape))
+        return CompiledFunction(step, backend).run(*inputs)
 
 
 def assert_as_in_float64(backend, block, image_shape):
@@ -88,6 +92,12 @@ def assert_as_in_float64(backend, block, image_shape):
 @pytest.mark.parametrize("block", BLOCKS)
 def test_a_block_and_its_gradients(block, samples, height, width):
     assert_as_in_float64(start(threads=3), block, (samples, CHANNELS, height, width))
+
+
+@pytest.mark.parametrize("block", ["channel-norm", "excited", "scaled-residual"])
+def test_the_checker_follows_the_fused_nodes(mkl, block):
+    shape = (3, CHANNELS, 5, 6)
+    run_audited(run(mkl, block, shape), operands(shape), 0)
 
 
 def test_narrower_vectors(monkeypatch):

@@ -39,6 +39,9 @@ def passes(backend: MklBackend) -> list[Callable[[Graph], Graph]]:
     def single_pixels_as_dense(graph: Graph) -> Graph:
         return single_pixels.single_pixels_as_dense(graph, fusible)
 
+    def broadcast_mean_gradients(graph: Graph) -> Graph:
+        return single_pixels.broadcast_mean_gradients(graph, fusible)
+
     def fuse_images(graph: Graph) -> Graph:
         graph = channel_norms.fuse_channel_norms(graph, fusible, backend.lanes)
         return image_fusions.fuse_images(graph, fusible)
@@ -54,8 +57,7 @@ def passes(backend: MklBackend) -> list[Callable[[Graph], Graph]]:
         return widening.widen_weights_late(graph, fusible)
 
     def save_slopes(graph: Graph) -> Graph:
-        images = _images(graph)
-        return slopes.save_slopes(graph, lambda node: fusible(node) and node.output not in images)
+        return slopes.save_slopes(graph, fusible)
 
     def fuse_dense_layers(graph: Graph) -> Graph:
         return epilogue.fuse_dense_layers(graph, fusible)
@@ -84,6 +86,7 @@ def passes(backend: MklBackend) -> list[Callable[[Graph], Graph]]:
         fold_transposes,
         *rewrites,
         single_pixels_as_dense,
+        broadcast_mean_gradients,
         widen_weights_late,
         save_slopes,
         *fusions,

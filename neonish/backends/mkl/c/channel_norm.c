@@ -22,7 +22,7 @@ typedef struct {
 #define EACH_BLOCK for (i64 block = 0, left = a->channels; left > 0; block++, left -= LANES)
 #define EACH_PIXEL UNROLL for (int i = 0; i < LANES; i++)
 #define CHANNELS(vector) load_first(a->vector + block * LANES, left)
-#define IMAGE(image) image[t.at[i] + block * pixels]
+#define IMAGE(image) image[t->at[i] + block * pixels]
 #define KEPT(tile) tile[block * LANES + i]
 
 /* The last tile of a part repeats its last pixel. With d for x less its mean, z = (d - drift) * r. */
@@ -43,12 +43,12 @@ INLINE vf means_of(const channel_norm_args *a, reg sums[LANES]) {
 }
 
 /* By the corrected two-pass algorithm: `drift` is what rounding has left of the mean in d. */
-NOINLINE tile centre(const channel_norm_args *a, i64 first, i64 end, vf *d) {
+NOINLINE void centre(const channel_norm_args *a, i64 first, i64 end, vf *d, tile *restrict t) {
     const i64 pixels = a->pixels;
-    tile t = {.count = lesser(LANES, end - first)};
+    t->count = lesser(LANES, end - first);
     for (i64 i = 0, pixel = first % pixels, at = first / pixels * BLOCKS * pixels + pixel; i < LANES; i++) {
-        t.at[i] = at;
-        if (i + 1 < t.count) at += ++pixel < pixels ? 1 : (pixel = 0, 1 + (BLOCKS - 1) * pixels);
+        t->at[i] = at;
+        if (i + 1 < t->count) at += ++pixel < pixels ? 1 : (pixel = 0, 1 + (BLOCKS - 1) * pixels);
     }
     reg sum[LANES] = {0}, drift[LANES] = {0}, square[LANES] = {0};
     EACH_BLOCK EACH_PIXEL sum[i] += KEPT(d) = IMAGE(a->x);
@@ -57,9 +57,8 @@ NOINLINE tile centre(const channel_norm_args *a, i64 first, i64 end, vf *d) {
     EACH_BLOCK EACH_PIXEL drift[i] += KEPT(d) = keep(first_lanes(left), KEPT(d) - mean[i]);
     EACH_BLOCK EACH_PIXEL square[i] += KEPT(d) * KEPT(d);
     const vf off = means_of(a, drift);
-    store(t.drift, off);
-    store(t.r, 1 / square_root(relu(means_of(a, square) - off * off) + (float)a->eps));
-    return t;
+    store(t->drift, off);
+    store(t->r, 1 / square_root(relu(means_of(a, square) - off * off) + (float)a->eps));
 }
 
 #define EACH_TILE(part)                                                                                          \
@@ -73,10 +72,11 @@ void layer_norm(const channel_norm_args *a) {
         const i64 pixels = a->pixels;
         vf *d = SCRATCH(part), *y = a->y;
         EACH_TILE(part) {
-            const tile t = centre(a, first, end, d);
+            tile t[1];
+            centre(a, first, end, d, t);
             EACH_BLOCK {
                 const vf weight = CHANNELS(weight), bias = CHANNELS(bias);
-                EACH_PIXEL IMAGE(y) = keep(first_lanes(left), (KEPT(d) - t.drift[i]) * t.r[i] * weight + bias);
+                EACH_PIXEL IMAGE(y) = keep(first_lanes(left), (KEPT(d) - t->drift[i]) * t->r[i] * weight + bias);
             }
         }
     }
@@ -91,15 +91,16 @@ void layer_norm_grad(const channel_norm_args *a) {
         vf *z = SCRATCH(part), *g = z + LANES * BLOCKS, *dx = a->y;
         vd *totals = __builtin_memset(TOTALS(part), 0, 2 * BLOCKS * sizeof(vd));
         EACH_TILE(part) {
-            const tile t = centre(a, first, end, z);
+            tile t[1];
+            centre(a, first, end, z, t);
             reg sum[LANES] = {0}, projection[LANES] = {0};
             EACH_BLOCK {
                 const vf weight = CHANNELS(weight);
                 reg dweight = {0}, dbias = {0};
                 EACH_PIXEL {
-                    const vf gradient = IMAGE(dy), normed = KEPT(z) = (KEPT(z) - t.drift[i]) * t.r[i];
+                    const vf gradient = IMAGE(dy), normed = KEPT(z) = (KEPT(z) - t->drift[i]) * t->r[i];
                     sum[i] += KEPT(g) = gradient * weight;
-                    if (i < t.count) dweight += gradient * normed, dbias += gradient;
+                    if (i < t->count) dweight += gradient * normed, dbias += gradient;
                 }
                 totals[2 * block] += WIDEN(dweight), totals[2 * block + 1] += WIDEN(dbias);
             }
@@ -107,7 +108,7 @@ void layer_norm_grad(const channel_norm_args *a) {
             EACH_BLOCK EACH_PIXEL projection[i] += KEPT(g) * KEPT(z);
             float offset[LANES], slope[LANES];
             store(offset, means_of(a, sum)), store(slope, means_of(a, projection));
-            EACH_BLOCK EACH_PIXEL IMAGE(dx) = keep(first_lanes(left), (KEPT(g) - offset[i] - KEPT(z) * slope[i]) * t.r[i]);
+            EACH_BLOCK EACH_PIXEL IMAGE(dx) = keep(first_lanes(left), (KEPT(g) - offset[i] - KEPT(z) * slope[i]) * t->r[i]);
         }
     }
     vd *totals = TOTALS(0);

@@ -78,22 +78,35 @@ static void gather(const conv_args *restrict a, run r, i64 first, i64 count, flo
 
 #else
 
+/* Some pixels of each of `blocks` planes into their sites. Stores that follow the memory seldom wait. */
+INLINE void copy_sites(const int count, const vf *from, i64 step, i64 plane_stride, i64 blocks, float *to, i64 stride) {
+    for (i64 block = 0; block < blocks; block++, from += plane_stride, to += LANES)
+        UNROLL for (int i = 0; i < count; i++) store(to + i * stride, from[i * step]);
+}
+
 /* Where the channels do not fill their last vector, the next tap overwrites its padding. */
 static void gather(const conv_args *a, run r, i64 first, i64 count, float *sites, vf *spare) {
     const i64 rows = r.bands * BAND_ROWS, columns = ROW_SITES, stride = a->site_stride, step = a->stride_across;
+    const i64 pixels = a->height * a->width, together = a->x_index ? 1 : 8; /* blocks */
+    const vf zero = {0};
     for (i64 tap = 0; tap < a->taps; tap++) {
         const i64 top = r.band * BAND_ROWS * a->stride_down + a->tap_table[3 * tap + 1] - a->top;
         const i64 left = a->tap_table[3 * tap + 2] - a->left;
         const i64 begin = lesser(columns, ceil_div(greater(0, -left), step));
         const i64 end = greater(begin, lesser(columns, ceil_div(greater(0, a->width - left), step)));
-        for (i64 c = 0; c < count; c += LANES) {
+        for (i64 c = 0; c < count; c += together * LANES) {
             const image plane = x_plane(a, r.sample, (first + c) / LANES);
+            const i64 blocks = lesser(together, ceil_div(count - c, LANES));
             float *to = sites + r.site * stride + tap * count + c;
-            for (i64 row = 0; row < rows; row++, to += columns * stride) {
-                const vf *from = row_of(plane, top + row * a->stride_down, spare);
-                for (i64 i = 0; i < begin; i++) store(to + i * stride, (vf){0});
-                for (i64 i = begin; i < end; i++) store(to + i * stride, from[left + i * step]);
-                for (i64 i = end; i < columns; i++) store(to + i * stride, (vf){0});
+            for (i64 row = top; row < top + rows * a->stride_down; row += a->stride_down, to += columns * stride) {
+                i64 i = 0;
+                if (row >= 0 && row < plane.height) {
+                    const vf *from = row_of(plane, row, spare);
+                    for (; i < begin; i++) copy_sites(1, &zero, 0, 0, blocks, to + i * stride, 0);
+                    for (; i + 4 <= end; i += 4) copy_sites(4, from + (left + i * step), step, pixels, blocks, to + i * stride, stride);
+                    for (; i < end; i++) copy_sites(1, from + (left + i * step), 0, pixels, blocks, to + i * stride, 0);
+                }
+                for (; i < columns; i++) copy_sites(1, &zero, 0, 0, blocks, to + i * stride, 0);
             }
         }
     }

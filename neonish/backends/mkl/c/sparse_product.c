@@ -43,7 +43,7 @@ static void find_nonzeros(const product *p, const float *a, i64 rows, i64 depth,
     else for (i64 i = 0; i < rows; i++, a += p->a_row_stride) {
         mask bits = 0;
         UNROLL for (int k = 0; k < SLAB; k += LANES) if (k < depth) bits |= nonzero_lanes(load(a + k)) << k;
-        masks[i] = bits & (-1ull >> (SLAB - depth));
+        masks[i] = depth < SLAB ? bits & ((1ull << depth) - 1) : bits;
     }
 }
 
@@ -96,6 +96,6 @@ static void (*const slabs[WIDEST_SPARSE_PANEL])(product *, const float *, const 
 void multiply(const product *whole) {
     product p = *whole;
     const i64 pace = ceil_div(SLAB * p.vectors * sizeof(vf) / LINE_BYTES, p.rows);
-    for (i64 k = 0; k < p.depth; k += SLAB, p.accumulate = 1)
+    for (i64 k = 0; k < greater(p.depth, 1); k += SLAB, p.accumulate = 1) /* an empty sum is stored too */
         slabs[p.vectors - 1](&p, p.a + k * p.a_depth_stride, p.b + k * p.vectors, lesser(SLAB, p.depth - k), pace);
 }

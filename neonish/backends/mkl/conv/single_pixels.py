@@ -1,11 +1,14 @@
-"""A 1x1 convolution of a single pixel, as in squeeze-and-excite, is a dense layer."""
+"""Rewrites for images of a single pixel, as after a global pooling or in squeeze-and-excite."""
 
 from __future__ import annotations
+
+import math
 
 from neonish.backends.mkl.conv.problem import GRADIENTS
 from neonish.compiler.fusion import Test
 from neonish.core.graph import Graph, Node, Value
 from neonish.core.layout import Shape
+from neonish.core.op import OPS
 from neonish.ops.conv import conv_values
 
 
@@ -36,3 +39,35 @@ def _dense(conv: Node) -> list[Node]:
         attrs = {"transpose_a": is_weight_grad, "transpose_b": False}
         gemm = Node("matmul", factors, (product,), attrs, conv.origin)
     return [*views, gemm, reshape(product, y.shape, y)]
+
+
+def broadcast_mean_gradients(graph: Graph, allowed: Test) -> Graph:
+    """A global average's gradient is a broadcast, which its elementwise reader need not store."""
+    consumers = graph.consumers()
+
+    def is_global(node: Node) -> bool:
+        if node.op != "avg_pool_grad" or not allowed(node):
+            return False
+        is_whole = node.attrs["kernel_size"] == node.output.shape[2:] and not any(
+            node.attrs["padding"]
+        )
+        readers = consumers[node.output]
+        return is_whole and all(
+            not reader.body and OPS[reader.op].elementwise for reader in readers
+        )
+
+    return graph.rewritten(
+        new for n in graph.nodes for new in (_spread(n) if is_global(n) else [n])
+    )
+
+
+def _spread(gradient: Node) -> list[Node]:
+    (dy,), dx, origin = gradient.inputs, gradient.output, gradient.origin
+    count = gradient.attrs["divisor_override"] or math.prod(dx.shape[2:])
+    divisor, share = Value((), dy.dtype), Value(dy.shape, dy.dtype)
+    constant = {"shape": (), "value": float(count), "dtype": dy.dtype.name}
+    return [
+        Node("full", (), (divisor,), constant, origin),
+        Node("divide", (dy, divisor), (share,), {}, origin),
+        Node("broadcast_to", (share,), (dx,), {"shape": dx.shape}, origin),
+    ]
