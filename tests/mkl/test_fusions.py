@@ -42,7 +42,10 @@ def test_batch_norm_runs_inside_the_convolutions(mkl):
     assert found.count(("batch_norm", "batch_norm", "add", "relu", "conv2d", "batch_moments")) == 2
     assert found.count(("conv2d", "batch_moments")) == 3  # the first, and two shortcuts
     alone = [c for c in found if "norm" in str(c) and not any(op.startswith("conv") for op in c)]
-    assert alone == [("batch_norm", "add", "relu"), ("relu_grad", "batch_norm_param_grads")]
+    assert alone == [
+        ("batch_norm", "add", "relu"),
+        ("broadcast_to", "relu_grad", "batch_norm_param_grads"),
+    ]
     assert found.count(("convert",)) == 2  # into the classifier, and back
 
 
