@@ -8,12 +8,14 @@ import json
 import sys
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 
 from neonish import NumericalError, RowSparse, Trainer, autograd, hybridize, kvstore, ops
 from neonish.backends import gen_backend
+from neonish.backends.portable.kernels import collective as mpi_kernels
 from neonish.callbacks import SerializeModelCallback
 from neonish.core.context import set_default_backend
 from neonish.core.optimizer_state import state_of
@@ -156,7 +158,13 @@ def plain_batch_norm_keeps_the_replicas_equal(folder):
 def buckets_leave_during_the_backward_pass(folder):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(exchange, "BUCKET_BYTES", 150)
-        model = fitted(convnet, IMAGES)
+        patch.setattr(mpi_kernels, "cores_of_this_rank", lambda: 1)
+        with mock.patch.object(world(), "in_background", wraps=world().in_background) as overlap:
+            fitted(convnet, IMAGES)
+            assert not overlap.called  # on one host, whose cores are all busy
+            patch.setattr(world(), "local_size", 1)
+            model = fitted(convnet, IMAGES)
+            assert overlap.called
         step = model.training_step(COST, model.optimizer)
         program, _ = step.prepare((IMAGES[:10], LABELS[:10].astype(np.int32)), Progress())
     nodes = [one.node for one in program.plan.launchers]

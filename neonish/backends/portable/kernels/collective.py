@@ -16,7 +16,7 @@ from neonish.compiler.kernel import Call, Kernel, Operands
 from neonish.core.buffer import Buffer
 from neonish.core.graph import Node, Value
 from neonish.core.layout import Layout
-from neonish.workers import team
+from neonish.workers import cores_of_this_rank, team
 
 #: By the address of a bucket: its all-reduce, if that is under way, and the array that it sums.
 _started: dict[int, tuple[Future[None] | None, np.ndarray]] = {}
@@ -49,6 +49,15 @@ def _describe(node: Node) -> str:
     return f"{node.op.removesuffix('_start')} of {node.output}"
 
 
+def _gains_from_overlap(backend: Backend) -> bool:
+    """Within one host, an exchange is work for the cores and no wait for a network.
+
+    If the kernels keep them all busy, a further thread only spins while its peer is descheduled.
+    """
+    is_local = team().local_size == team().size and isinstance(backend, HostBackend)
+    return not is_local or backend.threads < cores_of_this_rank()
+
+
 def _on_host(backend: Backend, buffer: Buffer, value: Value) -> np.ndarray:
     return view(buffer, value) if isinstance(backend, HostBackend) else backend.read(buffer, value)
 
@@ -57,6 +66,8 @@ def _on_host(backend: Backend, buffer: Buffer, value: Value) -> np.ndarray:
 def all_reduce_start(backend: Backend, node: Node, offered: tuple[Layout, ...]) -> Kernel:
     _require_mpi(node)
     workers, purpose = team(), _describe(node)
+    is_overlapped = node.attrs["background"] and _gains_from_overlap(backend)
+    run = workers.in_background if is_overlapped else workers.collective
 
     def bind(operands: Operands) -> list[Call]:
         (bucket,) = operands.outputs
@@ -67,7 +78,6 @@ def all_reduce_start(backend: Backend, node: Node, offered: tuple[Layout, ...]) 
                 backend.copy(slot, part, slot.nbytes)
             array = _on_host(backend, bucket, node.output)
             add_up = partial(workers.comm.Allreduce, workers.mpi.IN_PLACE, array)
-            run = workers.in_background if node.attrs["background"] else workers.collective
             _started[bucket.address] = run(purpose, add_up), array
 
         return [call]
