@@ -1,15 +1,13 @@
 """Plant faults in `mkl`, one at a time, and print a table of what the checker says of each.
 
-python -m tests.consistency.planted_faults [--write docs/checking.md]
+python -m tests.consistency.planted_faults
 """
 
 import argparse
-import re
 import sys
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -158,12 +156,9 @@ def try_out(planted, backend):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--write", type=Path, help="replace the table in this Markdown file")
-    args = parser.parse_args()
-    lines = ["| planted fault | model | reported layer | phase | op | kernel | right |"]
-    lines.append("|---" * 7 + "|")
-    print(*lines, sep="\n")
+    argparse.ArgumentParser(description=__doc__).parse_args()
+    print("| planted fault | model | reported layer | phase | op | kernel | right |")
+    print("|---" * 7 + "|")
     caught = 0
     for planted in FAULTS:
         fault, is_right = try_out(planted, create_backend("mkl", rng_seed=0, threads=1))
@@ -173,14 +168,8 @@ def main():
             name = fault.kernel.removesuffix(" (planted)")
             told = [f"`{fault.layer}`", fault.phase, f"`{fault.op}`", f"`{name}`"]
         cells = [planted.what, f"`{planted.workload}`", *told, "yes" if is_right else "NO"]
-        lines.append(f"| {' | '.join(cells)} |")
-        print(lines[-1], flush=True)
-    lines += ["", f"{caught} of {len(FAULTS)} were caught, with the right layer and phase."]
-    print(*lines[-2:], sep="\n")
-    if args.write:
-        table = r"\| planted fault \|.*? with the right layer and phase\."
-        text = re.sub(table, lambda _: "\n".join(lines), args.write.read_text(), flags=re.DOTALL)
-        args.write.write_text(text)
+        print(f"| {' | '.join(cells)} |", flush=True)
+    print(f"\n{caught} of {len(FAULTS)} were caught, with the right layer and phase.")
     return caught != len(FAULTS)
 
 
