@@ -62,6 +62,28 @@ def test_products_match_the_reference(isa, threads, l2_kb, monkeypatch):
             assert_close(1.0 * got, expected[y], f"{node.members[0]} by {kernel.name}", 1e-6)
 
 
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("transpose_a", [False, True])
+def test_the_zeros_of_a_are_skipped_and_still_meet_a_nan(threads, transpose_a, monkeypatch):
+    backend, rng = start("avx2", monkeypatch, threads=threads), np.random.default_rng(0)
+    monkeypatch.setattr(machine, "l2_bytes", lambda: 256 * 1024)
+    M, N, K = 301, 424, 330
+    a = np.maximum(rng.standard_normal((K, M) if transpose_a else (M, K), np.float32) - 0.5, 0)
+    b, residual = rng.standard_normal((K, N), np.float32), rng.standard_normal((M, N), np.float32)
+    b[5, 7] = np.nan
+    inputs = tuple(value(*x.shape) for x in (a, b, residual))
+    attrs = {"transpose_a": transpose_a, "transpose_b": False}
+    gemm = Node("matmul", inputs[:2], (value(M, N),), attrs)
+    add = Node("add", (gemm.output, inputs[2]), (value(M, N),))
+    node = Node(FUSED_DENSE, inputs, add.outputs, body=(gemm, add))
+    kernel = backend.kernel_for(node, (PLAIN,) * 3)
+    assert "sparse_product.c" in [source.file for source in kernel.sources]
+    (got,) = run_kernel(backend, node, kernel, [a, b, residual])
+    expected = (a.T if transpose_a else a).astype(np.float64) @ b + residual
+    assert np.isnan(got[:, 7]).all()
+    assert_close(np.delete(got, 7, 1), np.delete(expected, 7, 1), "a sparse GEMM", 1e-6)
+
+
 @pytest.mark.parametrize("rows", [2, 40])
 def test_a_nan_reaches_its_own_row_and_no_other(mkl, rows):
     x, weights = np.ones((rows, 21), np.float32), np.ones((19, 21), np.float32)

@@ -41,6 +41,11 @@ class Schedule(NamedTuple):
     block_vectors: int
     slab: int
 
+    def can_skip_zeros(self, columns: int, lanes: int) -> bool:
+        """With AVX2, L1 can feed each FMA a vector of its own. Eight sums fill the pipelines."""
+        is_large = self.block_vectors >= 8 and self.block_rows >= 32
+        return lanes == 8 and is_large and not self.transposed and columns % lanes == 0
+
     def scratch_floats(self, lanes: int, result_size: int) -> int:
         tasks = self.row_tasks * self.column_tasks * self.depth_tasks
         return tasks * self.task_vectors * lanes + (self.depth_tasks - 1) * result_size

@@ -17,8 +17,8 @@
 #define PACKED_ROWS 16 /* of a row-major B are packed at a time, so that it is read along its memory */
 
 /* A slab of B as [panel][depth][vector of the panel]. */
-NOINLINE void pack(const matmul_args *m, range depth, range vectors, vf *packed) {
-    const i64 panels = ceil_div(vectors.count, WIDEST_PANEL), stride = m->b_depth_stride;
+NOINLINE void pack(const matmul_args *m, range depth, range vectors, i64 widest, vf *packed) {
+    const i64 panels = ceil_div(vectors.count, widest), stride = m->b_depth_stride;
     const i64 step = m->column_stride == 1 ? PACKED_ROWS : depth.count;
     for (i64 k = 0; k < depth.count; k += step)
         for (i64 v = 0, p = 0, width; p < panels; p++, v += width) {
@@ -99,7 +99,7 @@ static void run_block(const matmul_args *m, range rows, range vectors, vf *packe
     float *copy = (float *)(packed + m->slab * m->block_vectors);
     for (i64 k = 0; k < m->depth; k += m->slab) {
         const range depth = {k, lesser(m->slab, m->depth - k)};
-        pack(m, depth, vectors, packed);
+        pack(m, depth, vectors, WIDEST_PANEL, packed);
         vf *sums = (vf *)(copy + ADJACENT * CHUNK_ROWS * m->slab);
         for (i64 row = rows.first; row < end; row += CHUNK_ROWS) {
             const range chunk = {row, lesser(CHUNK_ROWS, end - row)};
@@ -118,6 +118,37 @@ static void run_block(const matmul_args *m, range rows, range vectors, vf *packe
     if (m->transposed) run_epilogue(m, columns, rows);
 }
 #endif
+
+/* ---- An A that a ReLU has left half empty goes to the microkernel of sparse_product.c. */
+
+#define SAMPLES 32     /* vectors, along the diagonal of a task's part of A */
+#define LEAST_ZEROS 0.45 /* of the sample; with fewer, the dense tiles are faster */
+
+static int is_sparse(const matmul_args *m, range rows) {
+    const i64 height = rows.count - ADJACENT * (LANES - 1), depth = m->depth - !ADJACENT * (LANES - 1);
+    if (height <= 0 || depth <= 0) return 0;
+    vf zeros = {0};
+    for (i64 i = 0; i < SAMPLES; i++)
+        zeros += keep(load(corner_of_a(m, rows.first + share(height, i, SAMPLES), share(depth, i, SAMPLES))) == 0, splat(1));
+    return sum_lanes(zeros) >= LEAST_ZEROS * SAMPLES * LANES;
+}
+
+/* Like `run_block`, for a y that is not transposed, has no bias, and whose rows are whole vectors. */
+static void run_sparse_block(const matmul_args *m, range rows, range vectors, vf *packed) {
+    const i64 panels = ceil_div(vectors.count, WIDEST_SPARSE_PANEL);
+    product p = {.rows = rows.count, .a_row_stride = m->row_stride, .a_depth_stride = m->a_depth_stride,
+                 .c_row_stride = m->columns / LANES, .c_vector_stride = 1};
+    for (i64 k = 0; k < m->depth; k += m->slab, p.accumulate = 1) {
+        p.a = corner_of_a(m, rows.first, k), p.depth = lesser(m->slab, m->depth - k);
+        pack(m, (range){k, p.depth}, vectors, WIDEST_SPARSE_PANEL, packed);
+        p.b = packed, p.c = (vf *)(m->y + rows.first * m->columns) + vectors.first;
+        for (i64 i = 0; i < panels; i++, p.b += p.vectors * p.depth, p.c += p.vectors) {
+            p.vectors = (vectors.count + i) / panels;
+            ((multiplier *)m->sparse_multiply)(&p);
+        }
+    }
+    run_epilogue(m, rows, columns_in(vectors, m->columns));
+}
 
 /* The product over one part of the depth. All but the first go to the end of the scratch. */
 INLINE matmul_args part_of_depth(matmul_args m, i64 part, float *partial) {
@@ -156,9 +187,10 @@ static void multiply_matrices(const matmul_args *m) {
         const range rows = part_of((range){0, m->rows}, task % pieces / m->column_tasks, m->row_tasks);
         const range vectors = part_of((range){0, ceil_div(m->columns, LANES)}, task % m->column_tasks, m->column_tasks);
         const i64 down = ceil_div(rows.count, m->block_rows), across = ceil_div(vectors.count, m->block_vectors);
+        const int skips_zeros = m->sparse_multiply && is_sparse(&part, rows);
         for (i64 i = 0; i < down * across; i++)
-            run_block(&part, part_of(rows, i / across, down), part_of(vectors, i % across, across),
-                      (vf *)m->scratch + task * m->task_vectors);
+            (skips_zeros ? run_sparse_block : run_block)(&part, part_of(rows, i / across, down), part_of(vectors, i % across, across),
+                                                         (vf *)m->scratch + task * m->task_vectors);
     }
     if (m->depth_tasks > 1) add_parts(m, partial);
 }

@@ -114,7 +114,7 @@ def any_product(
     b = Matrix(p.N, p.K, 1, product.op == "linear") if p.transpose_b else Matrix(p.N, 1, p.N)
     places = dict(zip(("a", "b", "bias"), map(node.inputs.index, product.inputs), strict=False))
     sizes = {"depth": p.K, "stack": p.stack, "stack_tasks": stack_tasks}
-    rounds = False
+    rounds, sparse = False, []
 
     if _is_dot_products(p):
         entry, source, scratch_bytes = "dot_products", backend.source("matmul_dots.c"), 0
@@ -128,6 +128,8 @@ def any_product(
         block = plan.block_rows, plan.block_vectors, plan.slab
         if bf16 and (rounds := bf16.pays(*block, a.depth_stride != 1)):
             macros |= bf16.macros
+        elif "bias" not in places and plan.can_skip_zeros(b.size, lanes):
+            sparse = [backend.source("sparse_product.c", ADJACENT=a.depth_stride != 1)]
         entry, source = "blocked_product", backend.source("matmul.c", **macros)
         scratch_floats = round_up(plan.scratch_floats(lanes, p.M * p.N), 16)
         scratch_bytes = 4 * stack_tasks * scratch_floats
@@ -137,11 +139,12 @@ def any_product(
 
     def bind(o: Operands) -> list[Call]:
         pointers, keep = epilogue.bind(o)
+        pointers.update(("sparse_multiply", backend.symbol(one, "multiply")) for one in sparse)
         memory = {role: o.inputs[place] for role, place in places.items()}
         memory.update(y=epilogue.result(o), scratch=o.scratch)
         return [backend.call(source, entry, keep, **memory, **pointers, **sizes)]
 
-    name, sources = entry + ":bf16" * rounds, [source, *epilogue.sources]
+    name, sources = entry + ":bf16" * rounds, [source, *sparse, *epilogue.sources]
     return Kernel(name, bind, scratch_bytes=scratch_bytes, sources=sources, rounds_operands=rounds)
 
 
