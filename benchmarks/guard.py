@@ -1,11 +1,11 @@
 """What the guard and the audit cost, against the same plan replayed without them.
 
-gate       what the kernels that only look for NaN and infinity add to a replay without them
+finite     what the kernels that only look for NaN and infinity add to a replay without them
 first      the audit's passes over a new plan, in seconds
 guard      what the guard's Python adds to finding the plan, running it and reading its cost
 audit      of one unbroken run, what audited steps and the ones after them take beyond a usual step
 
-For `gate` and `guard`, the two things that are compared alternate step by step.
+For `finite` and `guard`, the two things that are compared alternate step by step.
 """
 
 from __future__ import annotations
@@ -86,10 +86,10 @@ def measure(name: str, seconds: float) -> dict[str, float]:
     replayed, with_guard = medians(bare, guarded(False))
     program.feed(arrays)
     others = [one for one in launchers if one.node.origin.layers != ("guard",)]
-    without_gate, with_gate = medians(replay(others), replay(launchers))
+    without_check, with_check = medians(replay(others), replay(launchers))
     return {
         "step_ms": 1e3 * replayed,
-        "gate": (with_gate - without_gate) / replayed,
+        "finite": (with_check - without_check) / replayed,
         "first_s": first,
         "guard": with_guard / replayed - 1,
         "audit": excess_share(audited, np.array(is_audited)),
@@ -106,9 +106,9 @@ def main() -> None:
     add("--seconds", type=options.non_negative, default=40, help="for each workload")
     args = parser.parse_args()
     gen_backend(args.backend, rng_seed=0)
-    print(f"{'':12}{'step ms':>9}{'gate':>8}{'first':>9}{'guard':>8}{'audit':>8}")
+    print(f"{'':12}{'step ms':>9}{'finite':>8}{'first':>9}{'guard':>8}{'audit':>8}")
     for name in args.workloads:
-        row = "{step_ms:9.2f}{gate:8.1%}{first_s:7.2f} s{guard:8.1%}{audit:8.1%}"
+        row = "{step_ms:9.2f}{finite:8.1%}{first_s:7.2f} s{guard:8.1%}{audit:8.1%}"
         print(f"{name:12}{row.format(**measure(name, args.seconds))}", flush=True)
 
 

@@ -41,7 +41,7 @@ def pytorch(turns, threads, **recipe):
     import torch
     from safetensors.torch import load_file
 
-    from tests.pretrained.referee import resnet
+    from tests.pretrained.oracle import resnet
 
     def channels_last(x):
         return x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x

@@ -342,10 +342,10 @@ class Backend(NeonFunctions, Revised, ABC):
         if self.is_overridden(node):
             yield _complete(override_kernel(self, node, offered, self.overrides[node.op]), node)
         refusals = []
-        own = self.kernels.makers(node.op) if self.kernels else ()
-        for maker in (*own, *portable.KERNELS.makers(node.op)):
+        own = self.kernels.factories(node.op) if self.kernels else ()
+        for factory in (*own, *portable.KERNELS.factories(node.op)):
             try:
-                made = maker(self, node, offered)
+                made = factory(self, node, offered)
                 for kernel in [made] if isinstance(made, Kernel) else made:
                     yield _complete(kernel, node)
             except Unsupported as refusal:

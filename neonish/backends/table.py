@@ -14,8 +14,8 @@ from neonish.core.layout import Layout
 
 #: (backend, node, the layouts that its inputs have) -> its kernel, or several, best first.
 #: It raises `Unsupported` to decline.
-Maker = Callable[[Any, Node, tuple[Layout, ...]], Kernel | Iterable[Kernel]]
-M = TypeVar("M", bound=Maker)
+Factory = Callable[[Any, Node, tuple[Layout, ...]], Kernel | Iterable[Kernel]]
+F = TypeVar("F", bound=Factory)
 
 
 class KernelTable:
@@ -24,24 +24,24 @@ class KernelTable:
     def __init__(self, package: str) -> None:
         self._package = package
         self._loaded = False
-        self._makers: defaultdict[str, list[tuple[int, Maker]]] = defaultdict(list)
+        self._factories: defaultdict[str, list[tuple[int, Factory]]] = defaultdict(list)
 
-    def register(self, *ops: str, rank: int = 0) -> Callable[[M], M]:
-        """Add a maker for `ops`. Lower ranks are asked first."""
+    def register(self, *ops: str, rank: int = 0) -> Callable[[F], F]:
+        """Add a factory for `ops`. Lower ranks are asked first."""
 
-        def add(maker: M) -> M:
+        def add(factory: F) -> F:
             for op in ops:
-                self._makers[op].append((rank, maker))
-                self._makers[op].sort(key=lambda entry: entry[0])
-            return maker
+                self._factories[op].append((rank, factory))
+                self._factories[op].sort(key=lambda entry: entry[0])
+            return factory
 
         return add
 
-    def makers(self, op: str) -> list[Maker]:
+    def factories(self, op: str) -> list[Factory]:
         if not self._loaded:
             import_modules(self._package)
             self._loaded = True
-        return [maker for _, maker in self._makers[op]]
+        return [factory for _, factory in self._factories[op]]
 
 
 def import_modules(package: str) -> None:
@@ -50,6 +50,6 @@ def import_modules(package: str) -> None:
 
 
 def require(condition: object, reason: str) -> None:
-    """In a maker: decline the node unless `condition` holds."""
+    """In a factory: decline the node unless `condition` holds."""
     if not condition:
         raise Unsupported(reason)

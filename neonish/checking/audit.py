@@ -20,7 +20,7 @@ from threadpoolctl import ThreadpoolController
 from neonish.checking.blame import blame_backend
 from neonish.checking.fault import Fault
 from neonish.checking.inspection import Inspection, Snapshot, SpareMemory
-from neonish.checking.referee import BlockShapes
+from neonish.checking.reference_check import BlockShapes
 from neonish.compiler.function import Program
 from neonish.compiler.kernel import Kernel
 from neonish.compiler.plan import Launcher, Plan
@@ -170,9 +170,12 @@ class Sampler:
     def _fault_in_sample(
         self, inspection: Inspection, step: Step, work: float, is_first: bool
     ) -> Fault | None:
-        node, referee = inspection.launcher.node, inspection.referee
+        node, reference_check = inspection.launcher.node, inspection.reference_check
         if (known := self._shapes.get(key := (node.signature(), work))) is None:
-            known = self._shapes[key] = [referee.sample_shape(y, work) for y in node.outputs], {}
+            known = self._shapes[key] = (
+                [reference_check.sample_shape(y, work) for y in node.outputs],
+                {},
+            )
         shapes, blocks = known
         # The last positions come first, since kernels go wrong in their tails most of all.
         axes = max(output.ndim for output in node.outputs)

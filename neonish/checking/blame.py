@@ -13,7 +13,7 @@ from neonish.checking.environment import Environment
 from neonish.checking.examination import Findings, examine
 from neonish.checking.fault import Fault
 from neonish.checking.inspection import Snapshot
-from neonish.checking.referee import principal
+from neonish.checking.reference_check import principal
 from neonish.compiler.function import Program
 from neonish.compiler.plan import Plan
 from neonish.core.dtypes import is_float

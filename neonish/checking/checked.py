@@ -91,14 +91,14 @@ def verdict_on(results: Sequence[Any]) -> Verdict:
     assert opened
     with scoped(recording=False), attributed_to("guard", "update"):
         trains = context.training or replay.current().ran_backward
-        if opened.gate is None and trains and (state := new_state(opened, ("fprop", "bprop"))):
-            opened.gate = all_finite(state)
+        if opened.commit is None and trains and (state := new_state(opened, ("fprop", "bprop"))):
+            opened.commit = all_finite(state)
         finite = all_finite([without_padding(x, getattr(x, "lengths", None)) for x in results])
-        if opened.gate is None:
+        if opened.commit is None:
             return Verdict(ops.full((), True, bool), finite)
         if (indices_are_valid := opened.indices_are_valid()) is not None:
-            opened.gate = opened.gate & indices_are_valid
-        return Verdict(opened.gate, opened.gate & finite)
+            opened.commit = opened.commit & indices_are_valid
+        return Verdict(opened.commit, opened.commit & finite)
 
 
 class Checks:

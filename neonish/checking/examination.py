@@ -21,7 +21,7 @@ import numpy as np
 from neonish.checking.fault import Fault
 from neonish.checking.inspection import Inspection, Snapshot, calls_of, overlap
 from neonish.checking.nan_tracer import NanTracer
-from neonish.checking.referee import RELATIVE_BOUND, Mismatch, compare
+from neonish.checking.reference_check import RELATIVE_BOUND, Mismatch, compare
 from neonish.checking.regions import Stored
 from neonish.checking.rewrites import Arrays, Translation, interpret
 from neonish.checking.rounding import UNIT

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 import numpy as np
 
 from neonish import ops
-from neonish.checking.referee import Mismatch, principal
+from neonish.checking.reference_check import Mismatch, principal
 from neonish.compiler.fuse_horizontally import part_making
 from neonish.compiler.kernel import Kernel
 from neonish.core.graph import Node

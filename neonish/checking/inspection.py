@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from neonish.checking.fault import Evidence, Fault
-from neonish.checking.referee import BlockShapes, Referee
+from neonish.checking.reference_check import BlockShapes, ReferenceCheck
 from neonish.checking.regions import Reader, Region, Stored, whole
 from neonish.checking.rounding import Arithmetic
 from neonish.compiler.kernel import Call
@@ -112,7 +112,7 @@ class Inspection:
                 stored[value] = stored[value]._replace(buffer=copy)
         # Not a method: the cycle through the referee would keep the copies until a collection.
         self.read: Reader = lambda value, region: stored[value].read(region)
-        self.referee = Referee(node, self.read, Arithmetic.of(backend, kernel))
+        self.reference_check = ReferenceCheck(node, self.read, Arithmetic.of(backend, kernel))
 
     def fault(
         self,
@@ -122,9 +122,9 @@ class Inspection:
     ) -> Fault | None:
         """What is wrong with the outputs. A `sample` can acquit, but only the whole can convict."""
         node, kernel = self.launcher.node, self.launcher.kernel
-        if communicates(node) or (sample and not self.referee.judge(sample, blocks)):
+        if communicates(node) or (sample and not self.reference_check.judge(sample, blocks)):
             return None
-        verdict = self.referee.judge()
+        verdict = self.reference_check.judge()
         if verdict:
             problem = "the kernel's result is wrong"
         elif not sample and any(map(self._has_dirty_padding, node.outputs)):

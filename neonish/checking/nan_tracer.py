@@ -62,8 +62,8 @@ class NanTracer:
             address = self._plan.buffer(value).address
             self._sources.pop(address, None)
             if is_bad:
-                maker = part_making(node, value) if source.node is node else source.node
-                self._sources[address] = source._replace(node=maker)
+                producer = part_making(node, value) if source.node is node else source.node
+                self._sources[address] = source._replace(node=producer)
         return max(made, default=FINITE) > self._worst_input
 
     def _severities(self, values: Sequence[Value]) -> list[int]:

@@ -48,7 +48,7 @@ class Stage:
         self.node, self.last, self.launch, self.arithmetic = node, last, launch, arithmetic
         self._widen = widen
         shown = set(node.outputs) - set(last.outputs)
-        self._makers = {v: m for m in node.members for v in m.outputs if v not in shown}
+        self._producers = {v: m for m in node.members for v in m.outputs if v not in shown}
         self._computed: dict[tuple[Node, tuple[Region, ...]], Computed] = {}
 
     def afresh(self, widen: bool | None = None) -> Stage:
@@ -60,7 +60,7 @@ class Stage:
         needed = {self.last}
         for member in reversed(self.node.members):
             if member in needed:
-                needed.update(self._makers[v] for v in member.inputs if v in self._makers)
+                needed.update(self._producers[v] for v in member.inputs if v in self._producers)
         return tuple(member for member in self.node.members if member in needed)
 
     # What it costs
@@ -80,10 +80,10 @@ class Stage:
             if wanted in seen:
                 continue
             seen.add(wanted)
-            if value not in self._makers or not size_of(region):
+            if value not in self._producers or not size_of(region):
                 total += size_of(region)
                 continue
-            member = self._makers[value]
+            member = self._producers[value]
             part = part_for(Request(member, value, region, terms, self.launch))
             waiting += zip(member.inputs, part.needs, strict=False)
             total += sum(map(size_of, part.gives)) + part.temporaries
@@ -97,7 +97,7 @@ class Stage:
     # Values
 
     def exact(self, value: Value, region: Region) -> Array:
-        if value not in self._makers:
+        if value not in self._producers:
             array = self.launch.read(value, region)
             is_widened = self._widen and is_float(value.dtype)
             return array.astype(np.float64, order="C") if is_widened else array
@@ -105,7 +105,7 @@ class Stage:
         return crop(computed.outputs[value], region, self._given(computed, value))
 
     def computed(self, value: Value, region: Region) -> Computed:
-        request = Request(self._makers[value], value, region, None, self.launch)
+        request = Request(self._producers[value], value, region, None, self.launch)
         part = part_for(request)
         key = request.node, (*part.needs, *part.gives)
         if key not in self._computed or value not in self._computed[key].outputs:
@@ -119,8 +119,10 @@ class Stage:
     def _apply(self, request: Request, part: Part) -> Computed:
         member = request.node
         # The gate looks at all gradients at once, and would only waste memory on wider ones.
-        is_gate = member.op == "all_finite" and not self.node.body
-        inputs = list(map(self.launch.read if is_gate else self.exact, member.inputs, part.needs))
+        is_finite_check = member.op == "all_finite" and not self.node.body
+        inputs = list(
+            map(self.launch.read if is_finite_check else self.exact, member.inputs, part.needs)
+        )
         for i, derive in part.derived.items():
             inputs[i] = derive(np.float64 if self._widen else inputs[i].dtype.type)
         for i in self.arithmetic.rounded_inputs(member):
@@ -159,7 +161,7 @@ class Stage:
     # Slack
 
     def slack(self, value: Value, region: Region) -> Slack:
-        if value not in self._makers:
+        if value not in self._producers:
             if value in self.node.outputs:
                 # The kernel may have gone on with this output as it was before it was stored.
                 return rounding.storage_slack(self.exact(value, region), value.dtype)

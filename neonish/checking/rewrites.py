@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from neonish.backends import reference
-from neonish.checking.referee import Mismatch, compare
+from neonish.checking.reference_check import Mismatch, compare
 from neonish.checking.rounding import adds_up
 from neonish.core.dtypes import is_float
 from neonish.core.graph import Graph, Node, Value
@@ -68,7 +68,7 @@ class Translation:
             self._pass_through(node)
         self._of_traced = dict(self._same)
         self._changed: list[tuple[Node, Node]] = []
-        self._makers = {v: (n, m) for n in compiled.nodes for m in n.members for v in m.outputs}
+        self._producers = {v: (n, m) for n in compiled.nodes for m in n.members for v in m.outputs}
         for node in compiled.nodes:
             for member in node.members:
                 self._follow(node, member)
@@ -125,7 +125,7 @@ class Translation:
             if mismatch := _difference(
                 known[self._same[got]], known[self._same[expected]], largest
             ):
-                return WrongRewrite(*self._makers.get(got, self._fallback), mismatch)
+                return WrongRewrite(*self._producers.get(got, self._fallback), mismatch)
         return None
 
 

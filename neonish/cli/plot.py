@@ -20,7 +20,7 @@ import numpy as np
 from neonish.benchmark import measure
 from neonish.cli import data_options, model_source, options
 from neonish.cli.eval import data_to_score
-from neonish.formats import sealed
+from neonish.formats import checksummed
 from neonish.formats.checkpoint import Checkpoint, stored_graph
 from neonish.models import Model
 from neonish.outputs import Output, require_distinct
@@ -138,7 +138,7 @@ def _read_profiles(file: str) -> dict[str, list[dict[str, Any]]]:
 def _measure_profiles(args: argparse.Namespace, source: str) -> dict[str, list[dict[str, Any]]]:
     """Of a training step, or with --inference of the forward pass."""
     profiles = {}
-    if not args.batch_size and os.path.isfile(source) and sealed.is_sealed(source):
+    if not args.batch_size and os.path.isfile(source) and checksummed.has_header(source):
         args = copy.copy(args)
         saved = Checkpoint.read(source)
         run = saved.metadata.get("run", {})

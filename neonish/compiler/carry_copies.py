@@ -14,7 +14,7 @@ FUSED_UPDATE = "fused_update"
 COPYING_OPS = "cast", "convert"
 
 
-def carry_copies(graph: Graph, is_ours: Test) -> Graph:
+def carry_copies(graph: Graph, rewritable: Test) -> Graph:
     """Repeat the cast of each weight on its next value, in the kernel that computes that.
 
     The two copies are entered in `Graph.carried`. The first cast stays in the graph: a plan runs it
@@ -24,7 +24,7 @@ def carry_copies(graph: Graph, is_ours: Test) -> Graph:
     for node in graph.nodes:
         is_copy = node.members[0].op == "cast" and all(m.op in COPYING_OPS for m in node.members)
         is_half = [value.dtype.itemsize for value in node.outputs] == [2]
-        if is_copy and is_half and is_ours(node) and node.inputs[0] in graph.updates:
+        if is_copy and is_half and rewritable(node) and node.inputs[0] in graph.updates:
             casts.setdefault(graph.updates[node.inputs[0]], node)
 
     nodes, carried = [], {}

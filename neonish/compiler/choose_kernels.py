@@ -64,7 +64,9 @@ def choose_kernels(graph: Graph, backend: Backend) -> tuple[Graph, Choices]:
     choices = Choices(backend, layouts=dict.fromkeys(graph.inputs, PLAIN))
     for node in graph.nodes:
         choices.add(node)
-    makers = graph.producers()
-    plain = {v: choices.stored_as(v, PLAIN, makers[v].origin) for v in graph.results if v in makers}
+    producers = graph.producers()
+    plain = {
+        v: choices.stored_as(v, PLAIN, producers[v].origin) for v in graph.results if v in producers
+    }
     ends = graph.rewritten((), plain)
     return ends.rewritten(choices.nodes), choices

@@ -71,13 +71,13 @@ class _Schedule:
     def _provide(self, values: Sequence[Value]) -> None:
         wanted = list(reversed(values))
         while wanted:
-            maker = self._owed.get(wanted[-1])
-            if maker is None:
+            producer = self._owed.get(wanted[-1])
+            if producer is None:
                 wanted.pop()
-            elif missing := [value for value in maker.inputs if value in self._owed]:
+            elif missing := [value for value in producer.inputs if value in self._owed]:
                 wanted += reversed(missing)
             else:
-                self._run_all_that_are_ready(self._delayed[_kind(maker)])
+                self._run_all_that_are_ready(self._delayed[_kind(producer)])
 
     def _run_all_that_are_ready(self, alike: list[Node]) -> None:
         ready = dict.fromkeys(node for node in alike if self._owed.keys().isdisjoint(node.inputs))
@@ -103,12 +103,14 @@ def _joined(parts: Sequence[Node]) -> Node:
 
 def parts_of(node: Node) -> list[Node]:
     """The independent nodes that `node` consists of. Unless it was fused here, that is itself."""
-    return list(dict.fromkeys(_makers(node).values())) if node.op == FUSED_HORIZONTALLY else [node]
+    return (
+        list(dict.fromkeys(_producers(node).values())) if node.op == FUSED_HORIZONTALLY else [node]
+    )
 
 
 def part_making(node: Node, value: Value) -> Node:
     """The one of `parts_of(node)` in which `value` is computed."""
-    return _makers(node)[value] if node.op == FUSED_HORIZONTALLY else node
+    return _producers(node)[value] if node.op == FUSED_HORIZONTALLY else node
 
 
 def layer_label(node: Node) -> str:
@@ -118,13 +120,13 @@ def layer_label(node: Node) -> str:
     return f"{layers[0]} and {len(layers) - 1} more" if is_list else node.origin.layer
 
 
-def _makers(node: Node) -> dict[Value, Node]:
+def _producers(node: Node) -> dict[Value, Node]:
     if node not in _parts:
-        makers: dict[Value, Node] = {}
+        producers: dict[Value, Node] = {}
         members, is_output = iter(node.body), set(node.outputs).__contains__
         for op, count in node.attrs["parts"]:
             body = list(itertools.islice(members, count))
             part = fused_node(op, body, is_output) if body else next(members)
-            makers.update((value, part) for member in part.members for value in member.outputs)
-        _parts[node] = makers
+            producers.update((value, part) for member in part.members for value in member.outputs)
+        _parts[node] = producers
     return _parts[node]

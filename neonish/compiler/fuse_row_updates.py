@@ -18,14 +18,14 @@ FUSED_ROW_UPDATE = "fused_row_update"
 
 
 def fuse_row_updates(graph: Graph, fusible: Callable[[Node], bool]) -> Graph:
-    makers, users, results = graph.producers(), graph.consumers(), set(graph.results)
+    producers, users, results = graph.producers(), graph.consumers(), set(graph.results)
 
     def only_user(value: Value) -> Node | None:
         return users[value][0] if len(users[value]) == 1 and value not in results else None
 
     def group_around(rule: Node) -> list[Node]:
         puts = [put for y in rule.outputs if (put := only_user(y)) and put.op == "put_rows"]
-        read = [makers[x] for x in rule.inputs if x in makers and only_user(x)]
+        read = [producers[x] for x in rule.inputs if x in producers and only_user(x)]
         takes = [node for node in read if node.op == "take" and node.attrs["axis"] == 0]
         tables = [take.inputs[0] for take in takes]
         fits = (
@@ -35,7 +35,7 @@ def fuse_row_updates(graph: Graph, fusible: Callable[[Node], bool]) -> Graph:
             and all(put.inputs[0] in tables for put in puts)
             and all(not x.shape or x.shape == rule.output.shape for x in rule.inputs)
             and len({put.inputs[1] for put in puts}) == len({t.inputs[1] for t in takes}) == 1
-            and takes[0].inputs[1] in (puts[0].inputs[1], _gated(makers, puts[0].inputs[1]))
+            and takes[0].inputs[1] in (puts[0].inputs[1], _unmasked(producers, puts[0].inputs[1]))
         )
         return [*takes, rule, *puts] if fits else []
 
@@ -50,9 +50,9 @@ def fuse_row_updates(graph: Graph, fusible: Callable[[Node], bool]) -> Graph:
     return fuse(graph.rewritten(nodes), [(FUSED_ROW_UPDATE, body) for body in bodies])
 
 
-def _gated(makers: dict[Value, Node], ids: Value) -> Value | None:
-    """If `ids` is `where(gate, others, -1)`: those others."""
-    members = makers[ids].members if ids in makers else ()
+def _unmasked(producers: dict[Value, Node], ids: Value) -> Value | None:
+    """If `ids` is `where(commit, others, -1)`: those others."""
+    members = producers[ids].members if ids in producers else ()
     choice = next((m for m in members if m.op == "where" and m.output is ids), None)
     if choice is None:
         return None

@@ -70,16 +70,16 @@ def _around(nodes: Sequence[Node], at: int) -> slice:
 
 def _grown(seed: Node, rows: Rows, nodes: Sequence[Node], takes_part: Test) -> list[Node]:
     """The group of `seed` among `nodes`, in their order. Sets of nodes are bit masks here."""
-    maker = {value: i for i, node in enumerate(nodes) for value in node.outputs}
+    producer = {value: i for i, node in enumerate(nodes) for value in node.outputs}
     readers: defaultdict[Value, list[int]] = defaultdict(list)
     above, below = [0] * len(nodes), [0] * len(nodes)  # each node's ancestors and descendants
     edges = []
     for i, node in enumerate(nodes):
         for x in node.inputs:
             readers[x].append(i)
-            if x in maker:
-                edges.append((maker[x], i))
-                above[i] |= above[maker[x]] | 1 << maker[x]
+            if x in producer:
+                edges.append((producer[x], i))
+                above[i] |= above[producer[x]] | 1 << producer[x]
     for source, reader in reversed(edges):
         below[source] |= below[reader] | 1 << reader
 
@@ -117,7 +117,7 @@ def _grown(seed: Node, rows: Rows, nodes: Sequence[Node], takes_part: Test) -> l
         if (joined := next((i for i in sorted(waiting) if join(i)), None)) is None:
             break
         node = nodes[joined]
-        waiting.update(readers[node.output], (maker[x] for x in node.inputs if x in maker))
+        waiting.update(readers[node.output], (producer[x] for x in node.inputs if x in producer))
         waiting.update(i for x in node.inputs if rows.is_wide(x) for i in readers[x])
         waiting = {i for i in waiting if not group >> i & 1}
     return [node for i, node in enumerate(nodes) if group >> i & 1]

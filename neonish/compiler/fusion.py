@@ -55,8 +55,8 @@ def fused_node(
 def in_running_order(nodes: Iterable[Node]) -> list[Node]:
     """The nodes as they are ordered, except that each waits for those that it reads from."""
     nodes = list(nodes)
-    maker = {value: i for i, node in enumerate(nodes) for value in node.outputs}
-    awaited = [{maker[value] for value in node.inputs if value in maker} for node in nodes]
+    producer = {value: i for i, node in enumerate(nodes) for value in node.outputs}
+    awaited = [{producer[value] for value in node.inputs if value in producer} for node in nodes]
     waiting_for: list[list[int]] = [[] for _ in nodes]
     for i, sources in enumerate(awaited):
         for source in sources:
@@ -78,7 +78,7 @@ class Matcher:
     """Finds the members of chains to fuse. It gives each node once, in a list of one or none."""
 
     def __init__(self, graph: Graph, fusible: Test) -> None:
-        self._makers, self._consumers = graph.producers(), graph.consumers()
+        self._producers, self._consumers = graph.producers(), graph.consumers()
         self._nodes, self._results = graph.nodes, set(graph.results)
         self._fusible = fusible
         self._taken: set[Node] = set()
@@ -99,7 +99,7 @@ class Matcher:
         """The node that makes `value`, if only one node needs that."""
         private = len(self._consumers[value]) == 1 and value not in self._results
         return self._take(
-            [self._makers[value]] if private and value in self._makers else [], op, fits
+            [self._producers[value]] if private and value in self._producers else [], op, fits
         )
 
     def is_read_only_by(self, value: Value, *ops: str) -> bool:

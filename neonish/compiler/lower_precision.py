@@ -18,14 +18,14 @@ from neonish.core.graph import Graph, Node, Origin, Value
 from neonish.core.op import OPS
 
 
-def lower_precision(graph: Graph, dtype: np.dtype, is_ours: Test) -> Graph:
+def lower_precision(graph: Graph, dtype: np.dtype, rewritable: Test) -> Graph:
     """Store activations and their gradients as `dtype`, around the nodes that are ours."""
     consumers, results = graph.consumers(), set(graph.results)
     built = _Builder()
     narrow: dict[Value, Value] = {}  # what is now computed in place of a float32 value
 
     def role(node: Node) -> str | None:
-        found = None if node.body or not is_ours(node) else OPS[node.op].autocast
+        found = None if node.body or not rewritable(node) else OPS[node.op].autocast
         if found in (None, "reads"):
             return found
         return found if node.origin.phase != "update" and node.output.dtype == np.float32 else None
@@ -74,9 +74,9 @@ def lower_precision(graph: Graph, dtype: np.dtype, is_ours: Test) -> Graph:
             widening = _cast(narrow.pop(node.output), node.output.dtype, node.origin)
             built.add(replace(widening, outputs=node.outputs))
 
-    makers = graph.producers()
+    producers = graph.producers()
     ends = (value for value in graph.results if value in narrow)
-    renamed = {v: built.shared_cast(narrow[v], v.dtype, makers[v].origin) for v in ends}
+    renamed = {v: built.shared_cast(narrow[v], v.dtype, producers[v].origin) for v in ends}
     return graph.rewritten(built.nodes(), renamed)
 
 
@@ -93,24 +93,24 @@ class _Builder:
 
     def __init__(self) -> None:
         self._nodes: list[Node] = []
-        self._makers: dict[Value, Node] = {}
+        self._producers: dict[Value, Node] = {}
         self._casts: dict[tuple[Value, np.dtype], Value] = {}
         self._casts_after: defaultdict[Node, list[Node]] = defaultdict(list)
 
     def add(self, node: Node) -> Node:
         self._nodes.append(node)
-        self._makers.update(dict.fromkeys(node.outputs, node))
+        self._producers.update(dict.fromkeys(node.outputs, node))
         return node
 
     def shared_cast(self, value: Value, dtype: np.dtype, origin: Origin) -> Value:
-        """All views of a value share its cast, which follows an elementwise maker, to be fused."""
+        """All views of a value share its cast, which follows an elementwise producer, to fuse."""
         if (value, dtype) not in self._casts:
-            maker, cast = self._makers.get(value), _cast(value, dtype, origin)
-            if maker and maker.op == "reshape":
-                source = self.shared_cast(maker.inputs[0], dtype, origin)
-                self.add(replace(maker, inputs=(source,), outputs=cast.outputs, origin=origin))
-            elif maker and _is_elementwise(maker) and maker.origin.phase == origin.phase:
-                self._casts_after[maker].append(cast)
+            producer, cast = self._producers.get(value), _cast(value, dtype, origin)
+            if producer and producer.op == "reshape":
+                source = self.shared_cast(producer.inputs[0], dtype, origin)
+                self.add(replace(producer, inputs=(source,), outputs=cast.outputs, origin=origin))
+            elif producer and _is_elementwise(producer) and producer.origin.phase == origin.phase:
+                self._casts_after[producer].append(cast)
             else:
                 self.add(cast)
             self._casts[value, dtype] = cast.output

@@ -14,12 +14,12 @@ def plan_updates(graph: Graph, choices: Choices) -> tuple[Graph, dict[Value, Val
 
     A node writes straight into the input if nobody reads the old value afterwards.
     """
-    makers = graph.producers()
+    producers = graph.producers()
     roots = storage_roots(graph, choices)
 
     def copy_of(value: Value) -> Value:
         copy = Value(value.shape, value.dtype)
-        origin = makers[value].origin if value in makers else Origin(phase="update")
+        origin = producers[value].origin if value in producers else Origin(phase="update")
         choices.add(Node("copy", (value,), (copy,), origin=origin))
         roots[copy] = copy
         return copy

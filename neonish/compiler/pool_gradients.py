@@ -18,10 +18,10 @@ def shrink_pool_gradients(graph: Graph, rewritable: Callable[[Node], bool]) -> G
 
     Then the image that was pooled is not needed in the backward pass, and need not be stored.
     """
-    makers, consumers = graph.producers(), graph.consumers()
+    producers, consumers = graph.producers(), graph.consumers()
 
     def pooled_image(image: Value, index: Value) -> Value | None:
-        finder = makers.get(index)
+        finder = producers.get(index)
         if not finder or finder.op != "max_pool_index" or finder.inputs[0] is not image:
             return None
         pools = (n for n in consumers[image] if n.op in MAX_POOLS and n.attrs == finder.attrs)
@@ -29,14 +29,14 @@ def shrink_pool_gradients(graph: Graph, rewritable: Callable[[Node], bool]) -> G
 
     nodes = []
     for node in graph.nodes:
-        unpool = makers.get(node.inputs[0]) if node.inputs else None
+        unpool = producers.get(node.inputs[0]) if node.inputs else None
         if unpool and unpool.op == "max_pool_grad" and rewritable(unpool) and rewritable(node):
             dy, index = unpool.inputs
             if node.op == "relu_grad" and (pooled := pooled_image(node.inputs[1], index)):
                 masked = Value(dy.shape, dy.dtype)
                 nodes.append(replace(node, inputs=(dy, pooled), outputs=(masked,)))
                 node = replace(unpool, inputs=(masked, index), outputs=node.outputs)
-                makers[node.output] = node
+                producers[node.output] = node
             elif node.op == "sum" and node.attrs["axis"] == (0, *range(2, dy.ndim)):
                 node = replace(node, inputs=(dy,))
         nodes.append(node)

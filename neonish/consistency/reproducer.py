@@ -22,7 +22,7 @@ from neonish.backends import Backend, create_backend
 from neonish.checking.environment import Environment
 from neonish.checking.fault import Fault
 from neonish.checking.inspection import Inspection, calls_of
-from neonish.checking.referee import Referee
+from neonish.checking.reference_check import ReferenceCheck
 from neonish.checking.regions import crop
 from neonish.checking.rounding import Arithmetic
 from neonish.compiler.kernel import Kernel, Operands
@@ -120,8 +120,10 @@ def replay(path: Path, backend: Backend | None = None) -> Report:
             return report
     report.notes.append(f"There is no kernel {case.kernel} here: judging its recorded outputs.")
     report.nodes[case.backend] = 1
-    referee = Referee(case.node, lambda v, region: crop(case.arrays[v], region), case.arithmetic)
-    if verdict := referee.judge():
+    reference_check = ReferenceCheck(
+        case.node, lambda v, region: crop(case.arrays[v], region), case.arithmetic
+    )
+    if verdict := reference_check.judge():
         details = {"kernel": case.kernel, "kind": "kernel", "mismatch": verdict.mismatch}
         problem = "the recorded result is wrong"
         report.faults.append(

@@ -46,8 +46,10 @@ class Configurable(Revised):
         """Does neonish's own code depend on it? What only a user's code reads has guards."""
         if name in library_names(type(self)):
             return not name.startswith("_")
-        is_ours = is_library(type(self).__module__)  # which name some tensors at run time
-        return any(parts_in(value) or (is_ours and isinstance(value, Tensor)) for value in values)
+        is_builtin = is_library(type(self).__module__)  # which name some tensors at run time
+        return any(
+            parts_in(value) or (is_builtin and isinstance(value, Tensor)) for value in values
+        )
 
     def config(self) -> dict[str, Any]:
         """Arguments that make an object like this one, as it is now.

@@ -102,7 +102,7 @@ def runs_whole(backend: Backend, node: Node) -> bool:
     """Is `node` a primitive, or a composite that an override or a kernel of `backend` claims?"""
     if not OPS[node.op].composite or backend.is_overridden(node):
         return True
-    return bool(backend.kernels and backend.kernels.makers(node.op))
+    return bool(backend.kernels and backend.kernels.factories(node.op))
 
 
 def expand_composites(graph: Graph, is_claimed: Callable[[Node], bool] = lambda _: False) -> Graph:

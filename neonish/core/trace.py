@@ -47,7 +47,7 @@ class IndexCheck(NamedTuple):
 class _Assignment(NamedTuple):
     value: Value
     origin: Origin
-    gated: bool
+    conditional: bool
 
 
 class Trace:
@@ -69,7 +69,7 @@ class Trace:
         self.steps_taken: Counter[Hashable] = Counter()  # by each optimizer, so far
         self.state_before = Dependencies(backend)  # each part as it was when first met
         #: A boolean scalar. Where it turns out false, no assignment of the trace takes effect.
-        self.gate: Tensor | None = None
+        self.commit: Tensor | None = None
         self._assigned: dict[Tensor, _Assignment] = {}
         self._known: set[Value] = set()
         self._watched: dict[int, Revised] = {id(backend): backend}
@@ -130,13 +130,13 @@ class Trace:
         self.nodes.append(node)
         return tuple(self.placeholder(value) for value in node.outputs)
 
-    def assign(self, target: Tensor, source: Tensor, gated: bool = True) -> None:
-        """Note the next value of `target`. With `gated=False` it is stored whatever the gate."""
+    def assign(self, target: Tensor, source: Tensor, conditional: bool = True) -> None:
+        """Record the next value of `target`. With `conditional=False`, ignore the commit flag."""
         if target.is_placeholder:
             target.value = self.value_of(source)
             return
         self.value_of(target)
-        self._assigned[target] = _Assignment(self.value_of(source), context.origin, gated)
+        self._assigned[target] = _Assignment(self.value_of(source), context.origin, conditional)
         self.writes.append((target, self.value_of(source)))
         if self.state_before.has_user_code and _is_called_by_user():
             self._written_by_user.add(target)
@@ -164,16 +164,16 @@ class Trace:
         return verdict
 
     def close_updates(self) -> dict[Value, Value]:
-        gate = self.gate
-        if gate is None and self._assigned:
-            gate = self.indices_are_valid()
+        commit = self.commit
+        if commit is None and self._assigned:
+            commit = self.indices_are_valid()
         updates = {}
-        for target, (new, origin, gated) in self._assigned.items():
+        for target, (new, origin, conditional) in self._assigned.items():
             old = self.captured[target]
             updates[old] = new
-            if gate is not None and gated:
+            if commit is not None and conditional:
                 updates[old] = Value(old.shape, old.dtype)
-                choice = (self.value_of(gate), new, old)
+                choice = (self.value_of(commit), new, old)
                 self.add(Node("where", choice, (updates[old],), origin=origin))
         return updates
 

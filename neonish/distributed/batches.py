@@ -99,7 +99,7 @@ class SharedFunction(Generic[F]):
         self._agreements: defaultdict[Hashable, dict[Hashable, Any]] = defaultdict(dict)
 
     @property
-    def steady_rows(self) -> bool:
+    def rows_are_pinned(self) -> bool:
         """Does each row of the batch stay with one rank?"""
         return self._carries or context.stream is not None
 
@@ -120,7 +120,9 @@ class SharedFunction(Generic[F]):
 
     def _share_of(self, total: int) -> Share:
         self._longest = max(self._longest, total)
-        own = shard_rows(self._longest if self.steady_rows else total, world().rank, world().size)
+        own = shard_rows(
+            self._longest if self.rows_are_pinned else total, world().rank, world().size
+        )
         first, stop = min(own.start, total), min(own.stop, total)
         return Share(first, stop - first, total)
 
@@ -130,7 +132,7 @@ class SharedFunction(Generic[F]):
             return self.function(x, t, *rest)
         key = (
             share.total,
-            self.steady_rows and self._longest,
+            self.rows_are_pinned and self._longest,
             *(leaf.shape[1:] for leaf in tree.flatten((x, t))[0]),
         )
         replay.current().agreements = self._agreements[key]

@@ -15,7 +15,7 @@ from neonish.core.tensor import Tensor
 from neonish.distributed.exchange import Gradient, buckets, padded, sum_over_ranks
 from neonish.distributed.shards import block_shape, own_rows
 from neonish.ops.collective import all_gather, all_reduce, reduce_scatter
-from neonish.ops.sparse import Rows, RowSparse, StandIn, take_rows, write_rows
+from neonish.ops.sparse import ParameterPart, Rows, RowSparse, take_rows, write_rows
 from neonish.workers import world
 
 Update = Callable[[Mapping[Tensor, Gradient]], None]
@@ -73,10 +73,10 @@ def _split(joined: Tensor, params: Sequence[Tensor]) -> Iterator[Tensor]:
         start = stop
 
 
-def _own_block(param: Tensor) -> StandIn:
+def _own_block(param: Tensor) -> ParameterPart:
     rows, shape = own_rows(param.shape), block_shape(param.shape)
     values = padded(param[rows.start : rows.stop], shape[0]) if rows else ops.full(shape, 0)
-    block = StandIn(param, values)
+    block = ParameterPart(param, values)
     block.whole_shape = param.shape
     return block
 
@@ -84,7 +84,9 @@ def _own_block(param: Tensor) -> StandIn:
 def _own_rows(param: Tensor, ids: Tensor) -> Rows:
     """The rows `ids`, with optimizer state only for those that lie in this rank's block."""
     rows = own_rows(param.shape)
-    block = StandIn(param, Tensor(param.backend, Value(block_shape(param.shape), param.dtype)))
+    block = ParameterPart(
+        param, Tensor(param.backend, Value(block_shape(param.shape), param.dtype))
+    )
     block.whole_shape = param.shape
     places = ops.where((ids >= rows.start) & (ids < rows.stop), ids - rows.start, -1)
     return Rows(block, places, take_rows(param, ids))

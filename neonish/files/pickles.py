@@ -82,7 +82,7 @@ _NUMPY = {
     "numeric._frombuffer": _array,
 }
 _BUILTINS = {"set": set, "frozenset": frozenset, "complex": complex, "bytes": _bytes}
-_STAND_INS: dict[str, Any] = {
+_STUBS: dict[str, Any] = {
     "numpy.ndarray": _Array,
     "numpy.dtype": _Type,
     "_codecs.encode": _bytes,
@@ -92,7 +92,7 @@ _STAND_INS: dict[str, Any] = {
 }
 
 
-class _Maker:
+class _Stub:
     """A stand-in as the file gets it: something to call, with no attribute that can be set."""
 
     __slots__ = ("_name",)
@@ -101,17 +101,17 @@ class _Maker:
         self._name = name
 
     def __call__(self, *args: Any) -> Any:
-        return _STAND_INS[self._name](*args)
+        return _STUBS[self._name](*args)
 
     def __setstate__(self, state: Any) -> None:
         raise _Refused(f"a change to {self._name}")
 
 
 class _Unpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> _Maker:
-        if f"{module}.{name}" not in _STAND_INS:
+    def find_class(self, module: str, name: str) -> _Stub:
+        if f"{module}.{name}" not in _STUBS:
             raise _Refused(f"{module}.{name}")
-        return _Maker(f"{module}.{name}")
+        return _Stub(f"{module}.{name}")
 
 
 def _resolved(item: Any, seen: dict[int, tuple[Any, Any]]) -> Any:
@@ -120,7 +120,7 @@ def _resolved(item: Any, seen: dict[int, tuple[Any, Any]]) -> Any:
         return item
     if id(item) not in seen:
         result = item
-        if isinstance(item, _Maker) or (isinstance(item, _Array) and item.contents is None):
+        if isinstance(item, _Stub) or (isinstance(item, _Array) and item.contents is None):
             raise ValueError("it holds a class, or an array without contents")
         if isinstance(item, (_Array, _Type)):
             result = _resolved(item.contents, seen) if isinstance(item, _Array) else item.dtype

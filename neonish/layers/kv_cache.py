@@ -51,7 +51,7 @@ class CachePass:
         cache = []
         for held, new in zip(memory.tensors[layer], (k, v), strict=True):
             updated = apply("put_rows", held, self._rows_for(heads), new.reshape(-1, size))
-            context.trace.assign(held, updated, gated=False)  # a gate would copy the whole cache
+            context.trace.assign(held, updated, conditional=False)  # a `where` would copy the cache
             cache.append(updated.reshape(memory.slots, heads, memory.capacity, size))
         self.newest = k, v
         grouped, (keys, values) = q.reshape(batch, steps, heads, -1, size), cache

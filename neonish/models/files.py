@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from neonish.files.damage import reported_as
-from neonish.formats import neon_pickle, sealed
+from neonish.formats import checksummed, neon_pickle
 from neonish.formats.checkpoint import Checkpoint
 from neonish.layers import Layer
 from neonish.layers.recurrent import note_carrying_by_default
@@ -42,6 +42,6 @@ def open_saved(source: str | os.PathLike[str] | Mapping[str, Any]) -> Checkpoint
     if isinstance(source, Mapping):
         return NeonModel(source)
     path = os.path.expanduser(source)
-    if not sealed.is_sealed(path) and neon_pickle.is_neon_file(path):
+    if not checksummed.has_header(path) and neon_pickle.is_neon_file(path):
         return NeonModel(neon_pickle.read(path), path)
     return Checkpoint.read(path)

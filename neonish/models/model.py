@@ -293,8 +293,8 @@ class Model(Displayed, Layer):
 
     def training_step(self, cost: Any, optimizer: Any) -> TrainingStep:
         """The compiled step that `fit` runs. Provisional."""
-        if stand_in := stored_graph(self):
-            raise ValueError(stand_in.cannot_train)
+        if graph := stored_graph(self):
+            raise ValueError(graph.cannot_train)
         if not isinstance(cost, GeneralizedCost):
             raise TypeError(f"the cost is a GeneralizedCost(costfunc) or the like, not {cost!r}")
         if not isinstance(optimizer, Optimizer):

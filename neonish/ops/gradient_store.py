@@ -107,7 +107,7 @@ def store_gradient(leaf: Tensor, gradient: Tensor | RowSparse) -> None:
         replay.assume(lambda: not adds)  # from now on there is a dense gradient to add to
         _overwrite(leaf.grad, gradient)
     else:
-        _overwrite(leaf.grad, gradient, gated=adds)
+        _overwrite(leaf.grad, gradient, conditional=adds)
     now = leaf._grad
     replay.assume(lambda: leaf._grad is now)
 
@@ -122,8 +122,8 @@ def _is_blank(held: Tensor | None) -> bool:
         return not np.any(held.backend.borrow(held.buffer, held.value, held.layout))
 
 
-def _overwrite(target: Tensor, source: Tensor, gated: bool = False) -> None:
+def _overwrite(target: Tensor, source: Tensor, conditional: bool = False) -> None:
     if context.trace:
-        context.trace.assign(target, source.astype(target.dtype), gated)
+        context.trace.assign(target, source.astype(target.dtype), conditional)
     else:
         target.set(source)

@@ -16,7 +16,7 @@ from neonish.ops.elementwise import broadcast_to, broadcasts, full, where
 from neonish.ops.indexing import index, one_entry_per_axis, take_rows
 from neonish.ops.movement import concatenate
 from neonish.ops.operands import Operand, as_tensor, refuse
-from neonish.ops.sparse import gated_ids
+from neonish.ops.sparse import committed_ids
 
 
 def assign(target: Tensor, values: Operand, key: Any = Ellipsis) -> None:
@@ -59,9 +59,9 @@ def store(target: Tensor, values: Operand, key: Any = Ellipsis) -> None:
     # Gating the result would copy all of it. In training, though, the gate may yet close.
     in_place = not (whole or context.training or target.is_placeholder or _is_mask(key))
     with scoped(recording=False):
-        source = _updated(target, values, key, gates_ids=in_place)
+        source = _updated(target, values, key, masks_ids=in_place)
     if context.trace:
-        context.trace.assign(target, source, gated=not in_place)
+        context.trace.assign(target, source, conditional=not in_place)
     elif source is not target:
         _overwrite(target, source)
 
@@ -105,7 +105,7 @@ def _is_mask(key: Any) -> bool:
     return isinstance(key, Tensor) and key.dtype == BOOL
 
 
-def _updated(target: Tensor, values: Operand, key: Any, gates_ids: bool = False) -> Tensor:
+def _updated(target: Tensor, values: Operand, key: Any, masks_ids: bool = False) -> Tensor:
     """A copy of `target` with `values` at `key`.
 
     The axes that the key leaves whole, at the end, are rows. Indexing the rows' numbers with the
@@ -137,7 +137,7 @@ def _updated(target: Tensor, values: Operand, key: Any, gates_ids: bool = False)
         return target
     if any(isinstance(entry, Tensor) and entry.size > 1 for entry in entries):
         ids = _without_repeats(ids)
-    ids = gated_ids(ids) if gates_ids else ids
+    ids = committed_ids(ids) if masks_ids else ids
     return apply("put_rows", target.reshape(count, *row), ids, rows).reshape(target.shape)
 
 

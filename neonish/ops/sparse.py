@@ -193,7 +193,7 @@ def record_lookup(ids: Tensor, table: Tensor, y: Tensor, skip: int | None) -> No
     record_call("embedding", gradient, [ids, table], [y])
 
 
-def gated_ids(ids: Tensor) -> Tensor:
+def committed_ids(ids: Tensor) -> Tensor:
     """`ids`, or all -1 where the open trace's gate is closed, as far as that is known by now.
 
     Gating a table would read and write all of it, so a closed gate withholds the ids instead.
@@ -201,20 +201,20 @@ def gated_ids(ids: Tensor) -> Tensor:
     trace = context.trace
     if trace is None:
         return ids
-    gate = trace.indices_are_valid() if trace.gate is None else trace.gate
-    return ids if gate is None else where(gate, ids, -1)
+    commit = trace.indices_are_valid() if trace.commit is None else trace.commit
+    return ids if commit is None else where(commit, ids, -1)
 
 
 def write_rows(table: Tensor, ids: Tensor, rows: Tensor) -> None:
     """`table[ids] = rows`, for distinct ids. A plan does it in place."""
-    updated = apply("put_rows", table, gated_ids(ids), rows)
+    updated = apply("put_rows", table, committed_ids(ids), rows)
     if context.trace:
-        context.trace.assign(table, updated, gated=False)
+        context.trace.assign(table, updated, conditional=False)
     else:
         table.set(updated)
 
 
-class StandIn(Tensor):
+class ParameterPart(Tensor):
     """Some of the elements of a parameter, which an optimizer takes for the parameter."""
 
     def __init__(self, param: Tensor, values: Tensor) -> None:
@@ -225,7 +225,7 @@ class StandIn(Tensor):
         self.whole_shape = param.whole_shape
 
 
-class Rows(StandIn):
+class Rows(ParameterPart):
     """The rows `ids` of `table`. An optimizer gets the same rows of its state."""
 
     def __init__(self, table: Tensor, ids: Tensor, values: Tensor | None = None) -> None:

@@ -14,7 +14,7 @@ from neonish.core.dtypes import is_float
 from neonish.core.optimizer_state import STATE_NAMES, ByTensor, Record, State, entry_of
 from neonish.core.tensor import Tensor
 from neonish.distributed.shards import arranged_like, squared_norm
-from neonish.ops.sparse import Rows, StandIn, touched
+from neonish.ops.sparse import ParameterPart, Rows, touched
 from neonish.optimizers.schedules import Progress, Schedule
 
 
@@ -299,7 +299,7 @@ class Optimizer(Configurable):
 
 
 def _whole(param: Tensor) -> Tensor:
-    return param.param if isinstance(param, StandIn) else param
+    return param.param if isinstance(param, ParameterPart) else param
 
 
 def _clamp(x: Tensor, bound: float | None) -> Tensor:

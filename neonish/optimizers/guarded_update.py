@@ -66,16 +66,16 @@ class Update:
         self,
         apply: Callable[[Gradients], None],
         divisor: Tensor | float = 1,
-        gate: Tensor | None = None,
+        condition: Tensor | None = None,
     ) -> None:
         """Have `apply` take the gradients over `divisor`, if they are `sound` and `finite`.
 
-        A `gate` takes the place of that condition, and must imply it.
+        A `condition` takes the place of that test, and must imply it.
         """
         trace = self._trace
         with attributed_to("guard", "update"):
-            gate = self.sound & self.finite if gate is None else gate
-            trace.gate = gate if trace.gate is None else gate & trace.gate
+            commit = self.sound & self.finite if condition is None else condition
+            trace.commit = commit if trace.commit is None else commit & trace.commit
 
         def divided(gradients: Gradients) -> None:
             if isinstance(divisor, Tensor) or divisor != 1:

@@ -88,9 +88,11 @@ def _carry(held: Tensor, term: Tensor | None, part: Part, skipped: Tensor | None
     term = ops.full(held.shape, 0, held.dtype) if term is None else term
     total = term if part.is_first else held + term
     trace = context.trace
-    assert trace and trace.gate is not None
+    assert trace and trace.commit is not None
     if part.is_first and skipped is not None:  # the sum of the group before must go all the same
-        trace.assign(held, ops.where(trace.gate, total, ops.where(skipped, 0, held)), gated=False)
+        trace.assign(
+            held, ops.where(trace.commit, total, ops.where(skipped, 0, held)), conditional=False
+        )
     elif not part.is_last:
         held.set(total)
     return total

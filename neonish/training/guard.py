@@ -184,9 +184,9 @@ class Guard:
         self._met.add(shapes)
         return votes and any(world().all_gather(is_due, "a vote on an audit"))
 
-    def _run_audited(self, work: _Work, cured: Sequence[Fault] = ()) -> Program:
-        """Take a step, unless it has a fault. What replaces a `cured` kernel is checked whole."""
-        suspects = {layer for fault in cured for layer in fault.layer.split("+")}
+    def _run_audited(self, work: _Work, replaced: Sequence[Fault] = ()) -> Program:
+        """Take a step unless it has a fault. Layers with `replaced` kernels are checked in full."""
+        suspects = {layer for fault in replaced for layer in fault.layer.split("+")}
         while True:
             program, arrays = self.step.prepare(*work)
             before = Snapshot()
@@ -199,7 +199,7 @@ class Guard:
             if diagnosis is None:
                 return program
             before.restore()
-            self._cure(diagnosis)
+            self._recover(diagnosis)
             suspects.update(layer for fault in faults for layer in fault.layer.split("+"))
 
     def _audit(
@@ -233,14 +233,14 @@ class Guard:
                 retries += diagnosis.error.layer is None
                 if retries > _MOST_RETRIES:
                     raise diagnosis.error
-                self._cure(diagnosis)
+                self._recover(diagnosis)
                 program = self._run_audited(work, diagnosis.faults)
             report = program.results[0].get().tolist()
             if not report[1]:
                 return report
             cost, was_spike = report[0], False
 
-    def _cure(self, diagnosis: Diagnosis) -> None:
+    def _recover(self, diagnosis: Diagnosis) -> None:
         """Have the backend do without what is wrong, or else raise."""
         if self.on_fault == "raise" or not diagnosis.is_curable:
             raise diagnosis.error

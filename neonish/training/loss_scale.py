@@ -19,13 +19,13 @@ class LossScale:
         self.scale = backend.array(INITIAL_SCALE)
         self.calm_steps = backend.array(0, "int32")
 
-    def excuses(self, trace: Trace, overflowed: Tensor, active: Tensor) -> Tensor:
+    def adapt(self, trace: Trace, overflowed: Tensor, active: Tensor) -> Tensor:
         """Adapt the scale, if `active`. Is this an overflow that a smaller scale may cure?"""
-        excused = overflowed & (self.scale > 1)
+        skipped = overflowed & (self.scale > 1)
         grow = self.calm_steps + 1 >= STEPS_BEFORE_GROWING
-        factor = ops.where(excused, 0.5, ops.where(grow, 2.0, 1.0))
+        factor = ops.where(skipped, 0.5, ops.where(grow, 2.0, 1.0))
         scale = ops.minimum(self.scale * factor, LARGEST_SCALE)
-        calm_steps = ops.where(excused | grow, 0, self.calm_steps + 1)
+        calm_steps = ops.where(skipped | grow, 0, self.calm_steps + 1)
         for state, new in ((self.scale, scale), (self.calm_steps, calm_steps)):
-            trace.assign(state, ops.where(active, new, state), gated=False)
-        return excused
+            trace.assign(state, ops.where(active, new, state), conditional=False)
+        return skipped

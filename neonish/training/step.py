@@ -75,7 +75,7 @@ class TrainingStep:
 
         If `data` can spare a rank the rows of others, they are left out.
         """
-        batches = own_batches(data, epoch, start * accumulate, whole=self._compiled.steady_rows)
+        batches = own_batches(data, epoch, start * accumulate, whole=self._compiled.rows_are_pinned)
         return batches if accumulate == 1 else in_groups(batches, accumulate)
 
     def prepare(
@@ -129,13 +129,13 @@ class TrainingStep:
                 update = Update(gradients, sums=sums)
             cost, *parts = terms.means(update.sums)
             sound = update.sound & (cost <= self.cost_limit) & ~self.halted
-            gate, skipped = sound & update.finite, None
+            commit, skipped = sound & update.finite, None
             scale = self.loss_scale.scale.alias() if self.loss_scale else 1  # before it adapts
-            halted = ~gate
+            halted = ~commit
             if self.loss_scale:
-                skipped = self.loss_scale.excuses(trace, sound & halted, active=sound)
+                skipped = self.loss_scale.adapt(trace, sound & halted, active=sound)
                 halted = halted & ~skipped
-            trace.assign(self.halted, halted, gated=False)
+            trace.assign(self.halted, halted, conditional=False)
             report = ops.stack([cost, halted, *parts])
 
         def apply(gradients: Gradients) -> None:
@@ -143,7 +143,7 @@ class TrainingStep:
                 gradients = self._accumulator.add(gradients, part, skipped)
             self.optimizer.update(list(gradients), list(gradients.values()))
 
-        update.commit(apply, scale, gate)
+        update.commit(apply, scale, commit)
         return report
 
     def _gradients(self, objective: Tensor, samples: int) -> Gradients:

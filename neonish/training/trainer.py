@@ -32,7 +32,7 @@ from neonish.imperative.hybrid import Hybridized
 from neonish.layers.base import Layer
 from neonish.ops.collective import routed
 from neonish.ops.gradient_store import held_gradient
-from neonish.ops.sparse import RowSparse, StandIn, no_rows, stored_values
+from neonish.ops.sparse import ParameterPart, RowSparse, no_rows, stored_values
 from neonish.optimizers import Optimizer
 from neonish.optimizers.guarded_update import Exchange, Gradients, Update
 from neonish.optimizers.schedules import Progress
@@ -333,7 +333,7 @@ class Trainer:
 def _apply(owners: Mapping[Tensor, Group], gradients: Gradients) -> None:
     shares: dict[Optimizer, dict[Tensor, Gradient]] = {}
     for param, gradient in gradients.items():
-        whole = param.param if isinstance(param, StandIn) else param
+        whole = param.param if isinstance(param, ParameterPart) else param
         shares.setdefault(owners[whole].optimizer, {})[param] = gradient
     for optimizer, share in shares.items():
         optimizer.refuse_own_optimize("Trainer")

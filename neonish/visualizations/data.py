@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import h5py
 import numpy as np
 
-from neonish.formats import sealed
+from neonish.formats import checksummed
 from neonish.formats.checkpoint import Checkpoint
 from neonish.training.history import all_costs, running_mean
 
@@ -30,7 +30,7 @@ class Curve(NamedTuple):
 
 def read_curves(path: Path, epoch_axis: bool = True) -> list[Curve]:
     """All costs and metrics in a file, over the number of epochs or of steps done."""
-    if sealed.is_sealed(path):
+    if checksummed.has_header(path):
         epochs = Checkpoint.read(path).journal().epochs
         axis = _Axis({epoch.index: len(epoch.costs) for epoch in epochs}, epoch_axis)
         if len(epochs) > 1 and not epochs[-1].is_complete:

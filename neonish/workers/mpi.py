@@ -30,7 +30,7 @@ T = TypeVar("T")
 
 _SPIN_S = 2e-4  # at a meeting, before the first nap
 _LONGEST_NAP_S = 5e-3
-_FAREWELL_TAG = 1
+_SHUTDOWN_TAG = 1
 _PARENT_POLL_S = 0.25
 
 
@@ -56,7 +56,7 @@ class MpiWorld(World):
 
         self._pid = os.getpid()
         self._report_exception, sys.excepthook = sys.excepthook, self._on_exception
-        atexit.register(self._say_farewell)
+        atexit.register(self._shutdown_handshake)
         threading.Thread(target=_die_with, args=[os.getppid()], daemon=True).start()
 
     def all_gather(self, item: T, purpose: str = "all_gather") -> list[T]:
@@ -119,22 +119,22 @@ class MpiWorld(World):
             if waited < _SPIN_S:
                 continue
             time.sleep(min(waited / 20, _LONGEST_NAP_S))
-            while message := self.comm.improbe(tag=_FAREWELL_TAG):
+            while message := self.comm.improbe(tag=_SHUTDOWN_TAG):
                 rank, meetings = message.recv()
                 self._meetings_of_the_departed[rank] = meetings
             for rank, meetings in self._meetings_of_the_departed.items():
                 if meetings < self._meetings:
                     self.abort(f"rank {rank} has exited, but is needed for '{purpose}'")
 
-    def _say_farewell(self) -> None:
+    def _shutdown_handshake(self) -> None:
         """Meet the others a last time. If they still need this rank, they end the job."""
         if os.getpid() != self._pid or self.mpi.Is_finalized():
             return
-        farewell = self.rank, self._meetings
+        notice = self.rank, self._meetings
         others = [rank for rank in range(self.size) if rank != self.rank]
-        sent = [self.comm.isend(farewell, rank, _FAREWELL_TAG) for rank in others]
+        sent = [self.comm.isend(notice, rank, _SHUTDOWN_TAG) for rank in others]
         while len(self._meetings_of_the_departed) < len(others):
-            if message := self.comm.improbe(tag=_FAREWELL_TAG):
+            if message := self.comm.improbe(tag=_SHUTDOWN_TAG):
                 rank, meetings = message.recv()
                 self._meetings_of_the_departed[rank] = meetings
             else:

@@ -192,10 +192,10 @@ def freed_too_early(layer):
 
     def lifetimes(plan, outside):
         found = lifetimes_of(plan, outside)
-        makers, users = plan.graph.producers(), plan.graph.consumers()
+        producers, users = plan.graph.producers(), plan.graph.consumers()
         kept = next(
             value
-            for value, node in makers.items()
+            for value, node in producers.items()
             if plan._roots[value] in found
             and value.dtype.kind == "f"
             and node.origin.phase == "fprop"
@@ -208,7 +208,7 @@ def freed_too_early(layer):
         kept = plan._roots[kept]
         between = (
             value
-            for value in makers
+            for value in producers
             if value in found
             and last_forward < found[value].first < first_backward
             and found[value].nbytes <= found[kept].nbytes

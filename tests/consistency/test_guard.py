@@ -66,7 +66,7 @@ def test_a_model_that_blows_up_is_blamed_with_its_learning_rate(backend):
 
 def test_a_wrong_update_is_not_taken_for_a_wrong_model(backend):
     problem = planting.workload(backend, "mlp")
-    # This is wrong only when the gate is open, and by the time it closes, all is infinite.
+    # This is wrong only in committed steps, and by the first cancelled one, all is infinite.
     planting.plant(backend, "multiply", "fc1", "update", lambda y: np.where(y != 0, np.inf, y))
     _, facts = failure(problem, audit=False)
     assert facts[1:] == ("fc1", "update", "backend")

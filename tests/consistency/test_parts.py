@@ -10,7 +10,7 @@ from neonish.backends import reference
 from neonish.checking import parts, recomputation
 from neonish.checking.parts import Launch
 from neonish.checking.recomputation import Stage
-from neonish.checking.referee import Referee
+from neonish.checking.reference_check import ReferenceCheck
 from neonish.checking.regions import crop, size_of
 from neonish.checking.rounding import Arithmetic
 from neonish.consistency import check
@@ -109,9 +109,9 @@ def test_a_large_sample_is_judged_in_little_memory(cpu, name):
         read.append(size_of(region))
         return crop(known[value], region)
 
-    referee, output = Referee(node, reader, Arithmetic()), node.output
-    sample = tuple(map(range, referee.sample_shape(output, 1e5)))
-    assert referee.judge({output: sample}) is None
+    reference_check, output = ReferenceCheck(node, reader, Arithmetic()), node.output
+    sample = tuple(map(range, reference_check.sample_shape(output, 1e5)))
+    assert reference_check.judge({output: sample}) is None
     if output.size > 1000 and len(node.outputs) == 1:
         assert sum(read) < 1e5
 
@@ -120,7 +120,7 @@ def test_a_large_sample_is_judged_in_little_memory(cpu, name):
     known[output][index] += np.abs(known[output]).max() / 100
     tracemalloc.start()
     try:
-        mismatch = referee.judge().mismatch
+        mismatch = reference_check.judge().mismatch
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()

@@ -58,7 +58,7 @@ def start(seed=0):
     name, options = SETTINGS["backend"], {"rng_seed": seed, "batch_size": 10, "threads": 1}
     if not name.startswith("emulated"):
         return gen_backend(name, **options)
-    from tests.distributed.nccl_stand_in import backend_on
+    from tests.distributed.emulated_nccl import backend_on
 
     backend = backend_on(0 if name == "emulated-one-card" else world().rank, **options)
     set_default_backend(backend)

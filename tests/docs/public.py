@@ -85,7 +85,7 @@ def entries():
     return found
 
 
-def is_ours(item):
+def is_in_package(item):
     """Is it defined by neonish? `util.compat` passes on names from the standard library."""
     return getattr(item, "__module__", "").startswith("neonish")
 
@@ -131,10 +131,10 @@ def _default(value):
 
 def signature(item):
     """The parameters as text, without `self` and annotations. Empty for what is not called."""
-    if not is_ours(item) or not callable(item):
+    if not is_in_package(item) or not callable(item):
         return ""
     if inspect.isclass(item) and not hasattr(item, "_fields"):
-        if item.__name__ in HANDED_OUT.split() or not is_ours(item.__init__):
+        if item.__name__ in HANDED_OUT.split() or not is_in_package(item.__init__):
             return ""
         item = item.__init__
     parameters = [

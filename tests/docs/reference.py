@@ -77,7 +77,9 @@ def _entry(entry):
 
 
 def _module(name, entries):
-    own = [entry for entry in entries if entry.home == entry.path and public.is_ours(entry.item)]
+    own = [
+        entry for entry in entries if entry.home == entry.path and public.is_in_package(entry.item)
+    ]
     others = [
         f"`{entry.name}`" + (f" (`{entry.home}`)" if entry.home != entry.path else "")
         for entry in entries

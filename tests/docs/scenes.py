@@ -38,14 +38,14 @@ from tests.neon.helpers import GOLDEN
 CLASSES = 10
 SCENES = {}
 #: For the pages that cannot run as they are: what replaces the real thing. It is in the test's id.
-STAND_INS = {}
+SUBSTITUTES = {}
 
 
-def scene(*pages, stand_in=None):
+def scene(*pages, substitute=None):
     def register(function):
         for page in pages:
             SCENES[f"docs/{page}.md"] = function
-            STAND_INS[f"docs/{page}.md"] = stand_in
+            SUBSTITUTES[f"docs/{page}.md"] = substitute
         return function
 
     return register
@@ -119,20 +119,20 @@ def segmentation(monkeypatch):
     return _imports()
 
 
-@scene("from-neon", stand_in="Layer for neon's ParameterLayer")
+@scene("from-neon", substitute="Layer for neon's ParameterLayer")
 def from_neon(monkeypatch):
     shutil.copy(GOLDEN / "mlp_momentum.end.prm", "trained.prm")
     return _imports() | {"ParameterLayer": Layer}
 
 
-@scene("distributed", stand_in="one worker for several")
+@scene("distributed", substitute="one worker for several")
 def distributed(monkeypatch):
     be = current_backend()
     tensors = {name: be.ones((1000, 8)) for name in ("gradient", "total", "rows")}
     return _vectors() | tensors
 
 
-@scene("gpu", stand_in="cpu for the card, and NumPy for CuPy")
+@scene("gpu", substitute="cpu for the card, and NumPy for CuPy")
 def gpu(monkeypatch):
     from neonish.backends.gpu.backend import GpuBackend
 
@@ -153,7 +153,7 @@ def gpu(monkeypatch):
     }
 
 
-@scene("pretrained", stand_in="a local network of three small layers for the hub's ResNet")
+@scene("pretrained", substitute="a local network of three small layers for the hub's ResNet")
 def pretrained(monkeypatch):
     pytest.importorskip("safetensors", reason='pip install ".[pretrained]"')
 
@@ -177,7 +177,7 @@ def pretrained(monkeypatch):
     return _imports() | {"images": np.zeros((2, 3, 8, 8), np.float32)}
 
 
-@scene("finetuning", stand_in="a tiny local BERT for the hub's")
+@scene("finetuning", substitute="a tiny local BERT for the hub's")
 def finetuning(monkeypatch):
     from tests.finetuning.test_fine_tuning import published, reviews, table
 

@@ -10,7 +10,7 @@ import pytest
 
 from tests.conftest import ROOT
 from tests.docs import manual, scenes
-from tests.docs.scenes import SCENES, STAND_INS
+from tests.docs.scenes import SCENES, SUBSTITUTES
 
 
 def learns_the_digits(names, printed):
@@ -40,7 +40,7 @@ CLAIMS = {
 
 
 def label(page):
-    return f"{page}, with {STAND_INS[page]}" if STAND_INS.get(page) else page
+    return f"{page}, with {SUBSTITUTES[page]}" if SUBSTITUTES.get(page) else page
 
 
 @pytest.mark.filterwarnings("error:fit has nothing to do")

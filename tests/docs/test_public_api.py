@@ -27,7 +27,7 @@ def test_the_generated_files_are_current(path):
 
 
 def test_every_public_name_has_a_docstring():
-    ours = [entry for entry in public.entries() if public.is_ours(entry.item)]
+    ours = [entry for entry in public.entries() if public.is_in_package(entry.item)]
     assert [entry.path for entry in ours if not reference.docstring(entry.item)] == []
 
 

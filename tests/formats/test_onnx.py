@@ -17,7 +17,7 @@ from tests.ops.cases import CASES
 from tests.ops.harness import draw_inputs, forward, is_float
 
 onnx = pytest.importorskip("onnx", reason='pip install ".[onnx]"')
-onnxruntime = pytest.importorskip("onnxruntime", reason="ONNX Runtime is the referee")
+onnxruntime = pytest.importorskip("onnxruntime", reason="ONNX Runtime is the oracle")
 
 
 def exported(model, path, **options):

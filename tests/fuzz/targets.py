@@ -26,7 +26,7 @@ from neonish.backends import create_backend
 from neonish.core import tree
 from neonish.data import cifar, load, pack
 from neonish.files import pickles
-from neonish.formats import sealed
+from neonish.formats import checksummed
 from neonish.models import Model
 from tests.data import test_array_files as arrays
 from tests.data import test_tables as tables
@@ -75,25 +75,25 @@ def _open_model(path, **options):
 @cache
 def _checkpoints():
     """With a custom layer and its graph; and with convolutions, branches and recurrences."""
-    found = [sealed.read(CHECKPOINT)]
+    found = [checksummed.read(CHECKPOINT)]
     with TemporaryDirectory() as folder, create_backend("cpu", rng_seed=0):
         for name in ("conv_batchnorm", "mergebroadcast_depth", "lookup_lstm_stateful"):
             Model(GOLDEN / f"{name}.end.prm").save_params(Path(folder) / name)
-            found.append(sealed.read(Path(folder) / name))
+            found.append(checksummed.read(Path(folder) / name))
     return found
 
 
 def checkpoint(folder, rng):
-    """Mostly under a seal that holds, since otherwise nothing but the seal would be tested."""
+    """Mostly with a valid checksum, since otherwise only the checksum would be tested."""
     path, how = folder / "model.h5", rng.random()
     manifest, stored = _checkpoints()[rng.choice((0, 0, 0, 1, 2, 3))]
     if how < 0.05:
         _put(path, mutations.of_bytes(CHECKPOINT.read_bytes(), rng))
     elif how < 0.8:
-        sealed.write(path, mutations.of_tree(manifest, rng), stored)
+        checksummed.write(path, mutations.of_tree(manifest, rng), stored)
     else:
         name = rng.choice(list(stored))
-        sealed.write(path, manifest, stored | {name: mutations.of_array(stored[name], rng)})
+        checksummed.write(path, manifest, stored | {name: mutations.of_array(stored[name], rng)})
     return partial(_open_model, path, classes=rng.choice(([], [Gate])))
 
 

@@ -1,4 +1,4 @@
-"""Fixtures for the `gpu` backend: on the host stand-in, and on a card where there is one."""
+"""Fixtures for the `gpu` backend: on the host emulator, and on a card where there is one."""
 
 import pytest
 
@@ -13,7 +13,7 @@ def _factory(name):
     made = []
     yield make
     for backend in made:
-        backend.synchronize()  # the stand-in reports stray writes when its stream runs
+        backend.synchronize()  # the emulator reports stray writes when its stream runs
 
 
 @pytest.fixture(
@@ -22,11 +22,11 @@ def _factory(name):
     ]
 )
 def make_gpu(request):
-    """A function like `gen_backend`, without the name: for the stand-in, and then for a card."""
+    """A function like `gen_backend`, without the name: for the emulator, and then for a card."""
     yield from _factory(request.param)
 
 
 @pytest.fixture
 def make_emulated():
-    """The same for the stand-in alone, whose device counts what it is asked to do."""
+    """The same for the emulator alone, whose device counts what it is asked to do."""
     yield from _factory("gpu-emulated")

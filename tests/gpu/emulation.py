@@ -11,7 +11,7 @@ import pytest
 
 from neonish.backends.gpu.backend import GpuBackend
 from neonish.errors import BackendUnavailable
-from tests.gpu.stand_in.device import HostDevice
+from tests.gpu.emulator.device import HostDevice
 
 needs_gxx = pytest.mark.skipif(not shutil.which("g++"), reason="it builds a library with g++")
 
@@ -32,5 +32,5 @@ class EmulatedBackend(GpuBackend):
 def emulated_backend(device=None, **options):
     """A `gpu` backend on the host, with `Backend`'s options. It is not made the default."""
     if not shutil.which("g++"):
-        raise BackendUnavailable("the stand-in for the GPU needs g++")
+        raise BackendUnavailable("the emulator for the GPU needs g++")
     return EmulatedBackend(device, **options)

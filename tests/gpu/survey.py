@@ -22,7 +22,7 @@ from neonish.models.workloads import WORKLOADS
 from neonish.training.step import TrainingStep
 from neonish.transforms import CrossEntropyMulti
 from tests.gpu.emulation import EmulatedBackend
-from tests.gpu.stand_in.device import HostDevice
+from tests.gpu.emulator.device import HostDevice
 from tests.ops import harness
 from tests.ops.cases import CASES
 

@@ -1,4 +1,4 @@
-"""`device.py` itself: on a card, or through PyCUDA on the stand-in for the driver."""
+"""`device.py` itself: on a card, or through PyCUDA on the emulator for the driver."""
 
 import importlib.util
 import subprocess
@@ -85,11 +85,11 @@ def test_a_capture_does_not_swallow_another_threads_work(gpu):
     assert x.get().tolist() == [0, 0, 0]
 
 
-def test_pycuda_on_the_stand_in_for_the_driver():
-    if "tests.gpu.stand_in.driver" in sys.modules or not importlib.util.find_spec("pycuda"):
+def test_pycuda_on_the_emulator_for_the_driver():
+    if "tests.gpu.emulator.driver" in sys.modules or not importlib.util.find_spec("pycuda"):
         pytest.skip("this needs PyCUDA, which has no wheels, and a process of its own")
     tests = [f"tests/gpu/test_{name}.py" for name in ("device", "transfers", "dlpack", "training")]
-    options = "-p", "tests.gpu.stand_in.driver", "--backends", "gpu", "-k", "not emulated", "-q"
+    options = "-p", "tests.gpu.emulator.driver", "--backends", "gpu", "-k", "not emulated", "-q"
     command = [sys.executable, "-m", "pytest", *tests, *options]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0 and "PyCUDA" not in done.stderr, done.stdout + done.stderr

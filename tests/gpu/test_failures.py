@@ -17,10 +17,10 @@ from neonish.core.graph import Node, Value
 from neonish.core.layout import PLAIN
 from neonish.core.trace import trace
 from tests.conftest import ROOT
-from tests.distributed.nccl_stand_in import backend_on
+from tests.distributed.emulated_nccl import backend_on
 from tests.gpu.emulation import EmulatedBackend, needs_gxx
-from tests.gpu.stand_in.device import HostDevice
-from tests.gpu.stand_in.kernels import build_library
+from tests.gpu.emulator.device import HostDevice
+from tests.gpu.emulator.kernels import build_library
 from tests.gpu.survey import Surveyor
 
 DRIVER = """

@@ -11,7 +11,7 @@ from neonish.backends.gpu import cublaslt, cudnn, nccl
 from neonish.backends.gpu.device import Device
 from neonish.backends.gpu.native import LibraryError, ints
 from tests.gpu.emulation import needs_gxx
-from tests.gpu.stand_in.kernels import build_library
+from tests.gpu.emulator.kernels import build_library
 
 #: For each module: its library, its header, the wheel that has it, and its structs' C names
 BINDINGS = {

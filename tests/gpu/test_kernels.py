@@ -1,6 +1,6 @@
 """Our kernels against float64: a part of the op suite, and what it takes a large tensor to reach.
 
-`pytest tests/ops --backends gpu-emulated` runs the whole suite on the stand-in.
+`pytest tests/ops --backends gpu-emulated` runs the whole suite on the emulator.
 """
 
 from unittest import mock
@@ -17,7 +17,7 @@ from neonish.compiler.function import CompiledFunction
 from neonish.core.dispatch import apply_many
 from neonish.core.layout import PLAIN, Layout
 from tests.gpu import survey
-from tests.gpu.stand_in.device import HostDevice
+from tests.gpu.emulator.device import HostDevice
 from tests.ops.case import Case, integers, normal, op, uniform
 from tests.ops.harness import check, run_as_plan
 
@@ -140,24 +140,24 @@ def test_all_finite_looks_at_every_one_of_many_tensors(make_gpu):
     assert not ops.all_finite(*tensors).item()
 
 
-def run_on_stand_in(backend, body):
+def run_on_emulator(backend, body):
     """Launch a kernel with 64 threads and a tensor of as many floats, and return that."""
     source, y = specialise(f"KERNEL probe(float* y) {{\n{body}\n}}", "probe"), backend.zeros(64)
     Function(backend.device, source).launch(1, 64, y.buffer)()
     return y.get()
 
 
-def test_the_stand_in_shows_a_missing_barrier(make_emulated):
+def test_the_emulator_shows_a_missing_barrier(make_emulated):
     backend = make_emulated(device=HostDevice())
     body = "const int t = threadIdx.x; y[t] = t + 1; %s if (t == 0) y[0] = y[63];"
-    assert {run_on_stand_in(backend, body % "__syncthreads();")[0] for _ in "ab"} == {64}
-    assert {run_on_stand_in(backend, body % "")[0] for _ in "ab"} == {0, 64}
+    assert {run_on_emulator(backend, body % "__syncthreads();")[0] for _ in "ab"} == {64}
+    assert {run_on_emulator(backend, body % "")[0] for _ in "ab"} == {0, 64}
 
 
-def test_the_stand_in_shows_a_stray_write_and_a_deadlock(make_emulated):
+def test_the_emulator_shows_a_stray_write_and_a_deadlock(make_emulated):
     backend = make_emulated(device=HostDevice())
-    run_on_stand_in(backend, "y[threadIdx.x + 1] = 0;")
+    run_on_emulator(backend, "y[threadIdx.x + 1] = 0;")
     with pytest.raises(AssertionError, match="a write outside a buffer"):
         backend.synchronize()
     with pytest.raises(AssertionError, match="wait at different barriers"):
-        run_on_stand_in(backend, "if (threadIdx.x % 2) __syncwarp(); else __syncthreads();")
+        run_on_emulator(backend, "if (threadIdx.x % 2) __syncwarp(); else __syncthreads();")

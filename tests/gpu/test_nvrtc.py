@@ -10,7 +10,7 @@ from neonish.backends.gpu import nvrtc
 from neonish.backends.gpu.source import KERNEL, Source, read_file, specialise
 from neonish.models.workloads import WORKLOADS
 from tests.gpu import survey
-from tests.gpu.stand_in.kernels import joined, symbol
+from tests.gpu.emulator.kernels import joined, symbol
 
 
 @pytest.fixture(autouse=True)

@@ -11,8 +11,8 @@ from neonish.layers import GPT, Activation
 from neonish.models import Model
 from neonish.transforms import Softmax
 from tests.gpu import models, survey
-from tests.gpu.stand_in import libraries
-from tests.gpu.stand_in.device import HostDevice
+from tests.gpu.emulator import libraries
+from tests.gpu.emulator.device import HostDevice
 
 WINDOW = {"stride": (1, 1), "padding": (0, 0), "dilation": (1, 1), "groups": 1}
 

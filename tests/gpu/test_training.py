@@ -20,7 +20,7 @@ from neonish.training.step import TrainingStep
 from neonish.transforms import Misclassification
 from tests.conftest import start_backend
 from tests.gpu import models
-from tests.gpu.stand_in.device import HostDevice
+from tests.gpu.emulator.device import HostDevice
 
 #: A cost is within a few roundings of the float32 one: (at least, at most), as a share of it.
 COST_ERRORS = {"fp32": (0, 2e-5), "tf32": (2e-6, 5e-3), "fp16": (2e-6, 5e-3), "bf16": (2e-5, 3e-2)}
@@ -90,7 +90,7 @@ def test_the_loss_scale_grows_after_a_calm_run_up_to_a_limit(cpu, scale, then):
     state = LossScale(cpu)
     state.scale.set(scale)
     state.calm_steps.set(STEPS_BEFORE_GROWING - 2)
-    step = CompiledFunction(lambda no: state.excuses(context.trace, no, active=~no), cpu)
+    step = CompiledFunction(lambda no: state.adapt(context.trace, no, active=~no), cpu)
     for expected in (scale, then, then):
         step(np.array(False))
         assert state.scale.item() == expected
@@ -181,7 +181,7 @@ def test_deterministic_runs_give_the_same_bits(make_gpu):
         return table.grad.get().tobytes(), models.fit(models.convnet(), models.images(samples=16))
 
     first = run()
-    ops.relu(ops.full(1, 0.0))  # the stand-in reverses the order of threads with each launch
+    ops.relu(ops.full(1, 0.0))  # the emulator reverses the order of threads with each launch
     assert run() == run() == first
 
 

@@ -10,7 +10,7 @@ from neonish.backends.gpu.transfers import BATCHES_AHEAD, SMALL_BYTES, is_pinned
 from neonish.core.graph import Value
 from neonish.data import ArrayIterator
 from tests.gpu import models
-from tests.gpu.stand_in.device import HostDevice
+from tests.gpu.emulator.device import HostDevice
 
 LARGE = SMALL_BYTES // 4 + 1  # floats
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from neonish import autograd, ops
-from neonish.checking.referee import Referee
+from neonish.checking.reference_check import ReferenceCheck
 from neonish.checking.regions import crop
 from neonish.checking.rounding import Arithmetic
 from neonish.compiler.function import CompiledFunction
@@ -141,7 +141,9 @@ def judged(plan, inputs, spoil=1):
         one()
         arrays |= {y: plan.read(y) * y.dtype.type(spoil) for y in one.node.outputs}
         if one.node.op == FUSED_ROWS:
-            yield Referee(one.node, lambda v, r, a=arrays: crop(a[v], r), Arithmetic()).judge()
+            yield ReferenceCheck(
+                one.node, lambda v, r, a=arrays: crop(a[v], r), Arithmetic()
+            ).judge()
 
 
 CHECKED = {

@@ -8,7 +8,7 @@
     DRAWN = {"conv2d": a_hypothesis_strategy_of_cases}
 
 A case's function gets `F` and one tensor for each input, and returns a tensor or several. `F` is
-`neonish.ops`, or for the outside referee PyTorch under the same names.
+`neonish.ops`, or for the outside oracle PyTorch under the same names.
 
 An input is a shape (standard normal floats), an array, or one of the `Random` kinds below. Every
 float input is differentiated, unless it is `constant`.

@@ -29,7 +29,7 @@ class Sample(NamedTuple):
     expected: dict
 
 
-def referee():
+def float64_reference():
     return create_backend("cpu", datatype=np.float64, rng_seed=0)
 
 
@@ -113,10 +113,10 @@ def sample(case):
     rng = np.random.default_rng(zlib.crc32(repr(case).encode()))
     for _ in range(50):
         inputs = draw_inputs(case, rng)
-        with referee() as backend, autograd.train_mode():
+        with float64_reference() as backend, autograd.train_mode():
             outputs = forward(case, [backend.array(x) for x in inputs])
         heads = [_exact_in_float32(rng.normal(size=output.shape)) for output in outputs]
-        drawn = Sample(inputs, heads, run_eagerly(referee(), case, inputs, heads))
+        drawn = Sample(inputs, heads, run_eagerly(float64_reference(), case, inputs, heads))
         if not (case.kinks and _is_near_a_kink(case, drawn, rng)):
             for array in tree.flatten(drawn)[0]:
                 array.flags.writeable = False
@@ -131,7 +131,7 @@ def _is_near_a_kink(case, drawn, rng):
     def nudged(sign):
         pairs = zip(drawn.inputs, nudges, strict=True)
         inputs = [x if nudge is None else np.asarray(x + sign * nudge) for x, nudge in pairs]
-        return run_eagerly(referee(), case, inputs, drawn.heads)
+        return run_eagerly(float64_reference(), case, inputs, drawn.heads)
 
     up, down = nudged(1), nudged(-1)
     return not all(

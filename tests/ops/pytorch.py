@@ -1,4 +1,4 @@
-"""PyTorch under the names and arguments of `neonish.ops`, as an outside referee."""
+"""PyTorch under the names and arguments of `neonish.ops`, as an outside oracle."""
 
 import numpy as np
 import torch

@@ -10,10 +10,10 @@ from neonish.core.trace import trace
 from tests.ops.cases import CASES, DRAWN
 from tests.ops.harness import (
     differentiated,
+    float64_reference,
     forward,
     forward_and_backward,
     is_float,
-    referee,
     sample,
 )
 
@@ -24,7 +24,7 @@ def assert_finite_differences_agree(case):
     rng, step = np.random.default_rng(0), 1e-8 if case.kinks else 1e-6
 
     def objective(position, shift):
-        with referee() as backend, autograd.train_mode():
+        with float64_reference() as backend, autograd.train_mode():
             moved = [x + shift if i == position else x for i, x in enumerate(inputs)]
             outputs = forward(case, [backend.array(x) for x in moved])
         pairs = zip(outputs, heads, strict=True)
@@ -58,7 +58,7 @@ def test_every_op_of_the_table_has_cases():
     for case in CASES:
         inputs, heads, _ = sample(case)
         traced = trace(
-            referee(), lambda x, dy, c=case: forward_and_backward(c, x, dy), inputs, heads
+            float64_reference(), lambda x, dy, c=case: forward_and_backward(c, x, dy), inputs, heads
         )
         covered.update(node.op for node in traced.graph.nodes)
     # Conversions are tested with the layouts, and exchanges with several processes.
@@ -75,5 +75,5 @@ def test_every_public_op_is_called_by_a_case(monkeypatch):
     for name in ops.__all__:
         monkeypatch.setattr(ops, name, spy(name, getattr(ops, name)))
     for case in CASES:
-        trace(referee(), lambda x, c=case: forward(c, x), sample(case).inputs)
+        trace(float64_reference(), lambda x, c=case: forward(c, x), sample(case).inputs)
     assert set(ops.__all__) - called == set()

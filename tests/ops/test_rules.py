@@ -15,7 +15,7 @@ from neonish.ops.pool import pooled_sizes
 from tests.ops.case import Case, as_random
 from tests.ops.cases import CASES
 from tests.ops.cases.norm import normalise
-from tests.ops.harness import forward, is_float, referee, run_as_plan, run_eagerly, sample
+from tests.ops.harness import float64_reference, forward, is_float, run_as_plan, run_eagerly, sample
 
 
 @pytest.fixture(params=[run_eagerly, run_as_plan], ids=["eager", "plan"])
@@ -43,7 +43,7 @@ def with_a_nan(case):
     (first, *others), heads, _ = sample(case)
     inputs = [first.copy(), *others]
     inputs[0].flat[first.size // 2] = np.nan
-    with referee() as backend, autograd.train_mode():
+    with float64_reference() as backend, autograd.train_mode():
         outputs = forward(case, [backend.array(x) for x in inputs])
     return inputs, heads, [np.isnan(output.get()) for output in outputs]
 

@@ -98,7 +98,7 @@ def assert_pytorch_agrees(case):
 
 @pytest.mark.parametrize("judge", [assert_finite_differences_agree, assert_pytorch_agrees])
 def test_a_wrong_gradient_rule_fails(monkeypatch, judge):
-    """All backends share the rules, so only the outside referees can see this."""
+    """All backends share the rules, so only the outside oracles can see this."""
     wrong = replace(OPS["tanh"], gradient=lambda saved, dy: [dy * (1.001 - saved.output**2)])
     monkeypatch.setitem(OPS, "tanh", wrong)
     with pytest.raises(AssertionError, match="gradient 0"):

@@ -11,9 +11,9 @@ import pytest
 from neonish.models import Model, image_options, pretrained
 from tests.pretrained.published import published
 
-torch = pytest.importorskip("torch", reason="PyTorch is the referee")
+torch = pytest.importorskip("torch", reason="PyTorch is the oracle")
 safetensors = pytest.importorskip("safetensors.torch", reason='pip install ".[pretrained]"')
-referee = pytest.importorskip("tests.pretrained.referee")
+oracle = pytest.importorskip("tests.pretrained.oracle")
 
 
 def weights_of(name):
@@ -28,13 +28,13 @@ def assert_logits_match(got, wanted):
 def resnet_case(name):
     """Images, and PyTorch's logits for them."""
     x = np.random.RandomState(0).randn(2, 3, 64, 64).astype(np.float32)
-    return x, referee.resnet(weights_of(name), torch.tensor(x))
+    return x, oracle.resnet(weights_of(name), torch.tensor(x))
 
 
 @cache
 def gpt2_case():
     ids = np.array([[464, 3139, 286, 4881, 318, 6342, 13]])
-    return ids, referee.gpt2(weights_of("distilgpt2"), torch.tensor(ids), heads=12)
+    return ids, oracle.gpt2(weights_of("distilgpt2"), torch.tensor(ids), heads=12)
 
 
 @pytest.mark.parametrize("name", ["timm/resnet18.a1_in1k", "timm/resnet50.a1_in1k"])
@@ -78,7 +78,7 @@ def test_a_local_folder_needs_no_hub_and_its_model_can_be_saved(cpu, folder, mon
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
     weights = {k: w.float() for k, w in safetensors.load_file(folder / "model.safetensors").items()}
     ids = np.array([[3, 1, 4, 1], [5, 9, 2, 6]])
-    wanted = referee.gpt2(weights, torch.tensor(ids), heads=2)
+    wanted = oracle.gpt2(weights, torch.tensor(ids), heads=2)
     model = pretrained(folder)
     assert_logits_match(model.get_outputs(ids), wanted)
     model.save_params(folder / "run.h5")
@@ -116,7 +116,7 @@ def test_a_stored_head_is_used(cpu, folder, stored):
     embedding = weights["wte.weight"]
     weights["lm_head.weight"] = -embedding if stored == "own head" else embedding.clone()
     ids = np.array([[3, 1, 4, 1]])
-    wanted = referee.gpt2(weights, torch.tensor(ids), heads=2)
+    wanted = oracle.gpt2(weights, torch.tensor(ids), heads=2)
     if stored == "head alone":  # as safetensors.torch.save_model writes tied weights
         del weights["wte.weight"]
     safetensors.save_file(weights, folder / "model.safetensors")
@@ -166,7 +166,7 @@ def test_timms_model_args_are_applied(cpu, tmp_path, pool, act, stride, dilated)
     settings = {"global_pool": pool, "act_layer": act, "output_stride": stride, "drop_rate": 0.5}
     weights = timm_folder(tmp_path, 1024 if pool == "catavgmax" else 512, **settings)
     x, function = torch.randn(1, 3, 40, 40), getattr(torch.nn.functional, act)
-    wanted = referee.resnet(weights, x, act=function, pool=POOLS[pool], dilated=dilated)
+    wanted = oracle.resnet(weights, x, act=function, pool=POOLS[pool], dilated=dilated)
     assert_logits_match(pretrained(tmp_path).get_outputs(x.numpy()), wanted)
 
 

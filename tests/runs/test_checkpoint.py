@@ -12,7 +12,7 @@ import pytest
 from neonish import ops
 from neonish.backends import create_backend, gen_backend
 from neonish.core.optimizer_state import state_of
-from neonish.formats import sealed
+from neonish.formats import checksummed
 from neonish.formats.checkpoint import Checkpoint
 from neonish.initializers import Constant, Initializer
 from neonish.layers import (
@@ -153,12 +153,12 @@ def test_custom_layers_predict_without_their_code_and_train_with_it(cpu, path):
     small.fit(model, 1)
     model.save_params(path)
 
-    stand_in = Model(path)
+    from_graph = Model(path)
     for rows in (X[:1], X):
-        np.testing.assert_allclose(stand_in.get_outputs(rows), model.get_outputs(rows), atol=1e-7)
+        np.testing.assert_allclose(from_graph.get_outputs(rows), model.get_outputs(rows), atol=1e-7)
     with pytest.raises(ValueError, match=r"classes=\[Gate\]"):
-        small.fit(stand_in, 2)
-    stand_in.save_params(path)  # which must lose nothing
+        small.fit(from_graph, 2)
+    from_graph.save_params(path)  # which must lose nothing
     assert small.fit(Model(path, classes=[Gate, squash]), 2).costs == small.fit(model, 2).costs
 
 
@@ -230,8 +230,8 @@ def test_no_flipped_bit_or_cut_goes_unnoticed(trained, path):
 
 
 def test_no_weights_are_made_that_the_file_could_not_fill(trained, path):
-    manifest, arrays = sealed.read(path)
-    sealed.write(path, manifest | {"in_shape": {"tuple": [10**6]}}, arrays)
+    manifest, arrays = checksummed.read(path)
+    checksummed.write(path, manifest | {"in_shape": {"tuple": [10**6]}}, arrays)
     with pytest.raises(ValueError, match=r"model\.h5 .*more than the file holds"):
         Model(path)
 
@@ -240,7 +240,7 @@ def test_no_weights_are_made_that_the_file_could_not_fill(trained, path):
 def test_only_plain_arrays_inside_the_file_are_read(path, tmp_path, kind):
     (tmp_path / "private").write_bytes(bytes(64))
     image = io.BytesIO()
-    with h5py.File(image, "w", userblock_size=sealed.SEAL_BYTES) as file:
+    with h5py.File(image, "w", userblock_size=checksummed.HEADER_BYTES) as file:
         file["manifest"] = np.frombuffer(json.dumps({"arrays": ["a"]}).encode(), np.uint8)
         if kind == "link":
             file["a"] = h5py.ExternalLink(str(tmp_path / "private"), "/")
@@ -252,10 +252,10 @@ def test_only_plain_arrays_inside_the_file_are_read(path, tmp_path, kind):
                 "text": {"dtype": "S8"},
             }
             file.create_dataset("a", **{"shape": (8,), "dtype": "u1"} | options[kind])
-    body = image.getvalue()[sealed.SEAL_BYTES :]
-    path.write_bytes(sealed.seal_for(body) + body)
+    body = image.getvalue()[checksummed.HEADER_BYTES :]
+    path.write_bytes(checksummed.header_for(body) + body)
     with pytest.raises(ValueError, match=r"lacks the array a|a is not a plain array|not followed"):
-        sealed.read(path)
+        checksummed.read(path)
 
 
 def test_the_weights_can_be_read_with_h5py_alone(trained, path):
@@ -274,7 +274,7 @@ def test_a_file_of_format_version_1_still_predicts_and_resumes(cpu):
     for model in (Model(VERSION_1), Model(VERSION_1, classes=[Gate])):
         np.testing.assert_allclose(model.get_outputs(X), model.metadata["outputs"], atol=1e-6)
     assert (model.epoch_index, model.step_index) == (1, small.STEPS + 2)
-    kept, (_, stored) = Checkpoint.of(model).arrays, sealed.read(VERSION_1)
+    kept, (_, stored) = Checkpoint.of(model).arrays, checksummed.read(VERSION_1)
     assert {name.partition("/")[0] for name in stored} >= {"weights", "optimizer", "random"}
     for name, array in stored.items():
         np.testing.assert_array_equal(kept[name], array, name)

@@ -255,10 +255,10 @@ def test_version_1_keeps_its_carried_state_ties_frozen_layers_and_schedules(path
 
 @pytest.mark.filterwarnings("error")
 def test_version_1_has_what_was_in_a_dict_in_its_graph():
-    stand_in = Model(FILES / "version1-dict.h5")
+    from_graph = Model(FILES / "version1-dict.h5")
     gen_backend("cpu", rng_seed=99)
     whole = Model(FILES / "version1-dict.h5", classes=[Heads])
-    for model in (stand_in, whole):
+    for model in (from_graph, whole):
         np.testing.assert_allclose(model.get_outputs(ROWS), model.metadata["outputs"], atol=1e-6)
 
 

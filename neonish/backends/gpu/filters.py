@@ -32,7 +32,7 @@ def filters_fit(node: Node) -> bool:
     return math.prod(filter_layout(node).stored_shape(conv_values(node)[1].shape)) <= MAX_ELEMENTS
 
 
-def pack_filters(graph: Graph, is_ours: Test) -> Graph:
+def pack_filters(graph: Graph, rewritable: Test) -> Graph:
     """Convert each filter once for both passes, and each gradient back, together with its cast.
 
     Choosing the kernels would add those conversions too, but too late for any fusion.
@@ -40,13 +40,13 @@ def pack_filters(graph: Graph, is_ours: Test) -> Graph:
     nodes: list[Node] = []
     packed: dict[tuple[Value, Layout], Value] = {}
     for node in graph.nodes:
-        if node.op in _READ_FILTERS and is_ours(node) and filters_fit(node):
+        if node.op in _READ_FILTERS and rewritable(node) and filters_fit(node):
             x, w, *bias = node.inputs
             if (key := (w, filter_layout(node))) not in packed:
                 packed[key] = Value(w.shape, w.dtype)
                 nodes.append(Node("convert", (w,), (packed[key],), {"layout": key[1]}, node.origin))
             nodes.append(replace(node, inputs=(x, packed[key], *bias)))
-        elif node.op == "conv_weight_grad" and is_ours(node):
+        elif node.op == "conv_weight_grad" and rewritable(node):
             made = (Value(node.output.shape, node.output.dtype),)
             nodes.append(replace(node, outputs=made))
             nodes.append(Node("convert", made, node.outputs, {"layout": PLAIN}, node.origin))
@@ -54,7 +54,7 @@ def pack_filters(graph: Graph, is_ours: Test) -> Graph:
             nodes.append(node)
 
     graph = graph.rewritten(nodes)
-    matcher = Matcher(graph, is_ours)
+    matcher = Matcher(graph, rewritable)
 
     def cast_of(conversion: Node) -> list[Node]:
         if conversion.attrs["layout"] == PLAIN:

@@ -26,37 +26,37 @@ FUSED_PARAM_GRADS = "fused_param_grads"
 
 
 def in_order(backend: Backend) -> list[Callable[[Graph], Graph]]:
-    def is_ours(node: Node) -> bool:
+    def rewritable(node: Node) -> bool:
         return not backend.is_overridden(node)
 
     def fusible(node: Node) -> bool:
-        return is_ours(node) and is_supported(node, CUDA_TYPES)
+        return rewritable(node) and is_supported(node, CUDA_TYPES)
 
     def shares_a_launch(node: Node) -> bool:
         is_flat = node.op in ("convert", FUSED_CONVERSION, FUSED_UPDATE) or fusible(node)
-        return is_flat and is_ours(node) and node.output.size > 0
+        return is_flat and rewritable(node) and node.output.size > 0
 
     def named(rewrite: Callable[..., Graph], **options: Any) -> Callable[[Graph], Graph]:
         return update_wrapper(partial(rewrite, **options), rewrite)
 
     dtype = half_type(backend.precision)
     # A bias must not become an `add` of the user's making.
-    splits = [] if "add" in backend.overrides else [named(split_biases, is_ours=is_ours)]
+    splits = [] if "add" in backend.overrides else [named(split_biases, rewritable=rewritable)]
     return [
         *splits,
-        named(shrink_pool_gradients, rewritable=is_ours),
-        *([] if dtype is None else [named(lower_precision, dtype=dtype, is_ours=is_ours)]),
-        named(pack_filters, is_ours=is_ours),
-        named(fuse_pools, fusible=is_ours),
-        named(fuse_norms, fusible=is_ours),
-        named(fuse_param_grads, is_ours=is_ours),
+        named(shrink_pool_gradients, rewritable=rewritable),
+        *([] if dtype is None else [named(lower_precision, dtype=dtype, rewritable=rewritable)]),
+        named(pack_filters, rewritable=rewritable),
+        named(fuse_pools, fusible=rewritable),
+        named(fuse_norms, fusible=rewritable),
+        named(fuse_param_grads, rewritable=rewritable),
         named(fuse_elementwise, fusible=fusible),
-        named(carry_copies, is_ours=is_ours),
+        named(carry_copies, rewritable=rewritable),
         named(fuse_horizontally, fusible=shares_a_launch),
     ]
 
 
-def split_biases(graph: Graph, is_ours: Test) -> Graph:
+def split_biases(graph: Graph, rewritable: Test) -> Graph:
     """Make a product's bias an `add`, which is then fused with the activation.
 
     The libraries' own fused ReLUs are not used, because they need not keep a NaN.
@@ -64,7 +64,7 @@ def split_biases(graph: Graph, is_ours: Test) -> Graph:
     nodes = []
     for node in graph.nodes:
         biased = node.op in ("linear", *CONVOLUTIONS, *TRANSPOSED_CONVOLUTIONS)
-        if not (biased and len(node.inputs) == 3 and is_ours(node)):
+        if not (biased and len(node.inputs) == 3 and rewritable(node)):
             nodes.append(node)
             continue
         y, bias = node.output, node.inputs[2]
@@ -78,9 +78,9 @@ def split_biases(graph: Graph, is_ours: Test) -> Graph:
     return graph.rewritten(nodes)
 
 
-def fuse_param_grads(graph: Graph, is_ours: Test) -> Graph:
+def fuse_param_grads(graph: Graph, rewritable: Test) -> Graph:
     """Let the reduction of batch norm's gradient also divide its two sums by their terms."""
-    matcher = Matcher(graph, is_ours)
+    matcher = Matcher(graph, rewritable)
 
     def division_of(total: Value, sums: Node) -> list[Node]:
         def fits(node: Node) -> bool:

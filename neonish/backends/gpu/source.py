@@ -37,7 +37,7 @@ class Source(NamedTuple):
 
 
 def cuda_type(value: Value) -> str:
-    """In a maker: the C type of a tensor's elements. It declines a type that kernels lack."""
+    """In a factory: the C type of a tensor's elements. It declines a type that kernels lack."""
     require(value.dtype.name in CUDA_TYPES, f"no CUDA kernel takes {value.dtype}")
     return CUDA_TYPES[value.dtype.name]
 

@@ -72,7 +72,7 @@ def _on_a_new_thread(attempt: Callable[[], bool], threads: int) -> None:
 class MklBackend(HostBackend):
     """Runs on what it finds of three parts, and says once which are missing.
 
-    A kernel's maker asks for a part through `need_compiler`, `need_dnnl` or `need_mkl`, which
+    A kernel's factory asks for a part through `need_compiler`, `need_dnnl` or `need_mkl`, which
     decline the node if it is not there.
     """
 

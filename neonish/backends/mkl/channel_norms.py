@@ -23,7 +23,7 @@ def fuse_channel_norms(graph: Graph, fusible: Test, lanes: int) -> Graph:
     norms = [node for node in graph.nodes if node.op in _IMAGE_INPUTS and node.output.ndim == 4]
     if not norms:
         return graph
-    makers, consumers, results = graph.producers(), graph.consumers(), set(graph.results)
+    producers, consumers, results = graph.producers(), graph.consumers(), set(graph.results)
 
     def transposes(node: Node | None, axes: tuple[int, ...]) -> bool:
         return bool(
@@ -38,14 +38,14 @@ def fuse_channel_norms(graph: Graph, fusible: Test, lanes: int) -> Graph:
             and y.dtype == np.float32
             and y.size
             and y.shape[-1] <= LONGEST_CHAIN * lanes
-            and all(transposes(makers.get(x), _TO_LAST) for x in images)
+            and all(transposes(producers.get(x), _TO_LAST) for x in images)
             and y not in results
             and len(consumers[y]) <= 1
             and all(transposes(reader, _BACK) for reader in consumers[y])
         ):
             own = {x: Value(x.shape, x.dtype) for x in images}
             before = [
-                replace(makers[x], outputs=(new,), origin=norm.origin) for x, new in own.items()
+                replace(producers[x], outputs=(new,), origin=norm.origin) for x, new in own.items()
             ]
             outputs = {*norm.outputs[1:], *(reader.output for reader in consumers[y])}
             body = [*before, norm.substitute(own), *consumers[y]]

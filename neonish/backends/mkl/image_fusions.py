@@ -92,14 +92,14 @@ def _levels(graph: Graph, members: set[Node]) -> dict[Node, int]:
     def joins(source: Node, reader: Node) -> bool:
         return source in members and reader in members and _can_join(source, reader)
 
-    makers, consumers, results = graph.producers(), graph.consumers(), set(graph.results)
+    producers, consumers, results = graph.producers(), graph.consumers(), set(graph.results)
     levels: dict[Node, int] = {}
     floor = top = 0
     backward = next((node for node in graph.nodes if node.origin.phase == "bprop"), None)
     for node in graph.nodes:
         if node is backward or node.op == "pause" or communicates(node):  # no group spans these
             floor = top + 1
-        sources = (makers[x] for x in node.inputs if x in makers)
+        sources = (producers[x] for x in node.inputs if x in producers)
         levels[node] = max([floor, *(levels[s] + (not joins(s, node)) for s in sources)])
         top = max(top, levels[node])
     for node in reversed(graph.nodes):  # what only members read can wait for the first of them
@@ -112,7 +112,7 @@ def _levels(graph: Graph, members: set[Node]) -> dict[Node, int]:
 
 def _groups(graph: Graph, members: set[Node]) -> list[list[Node]]:
     """The members of one level and phase that share an image which that phase has made."""
-    levels, makers = _levels(graph, members), graph.producers()
+    levels, producers = _levels(graph, members), graph.producers()
     ordered = [node for node in graph.nodes if node in members]
     leaders = {node: node for node in ordered}
 
@@ -124,7 +124,7 @@ def _groups(graph: Graph, members: set[Node]) -> list[list[Node]]:
     first_users: dict[tuple[Value, int], Node] = {}
     for node in ordered:
         for x in (*node.inputs, *(() if node.op in REDUCTIONS else node.outputs)):
-            is_fresh = x in makers and makers[x].origin.phase == node.origin.phase
+            is_fresh = x in producers and producers[x].origin.phase == node.origin.phase
             if is_fresh and x.shape == image_shape(node):
                 other = first_users.setdefault((x, levels[node]), node)
                 leaders[leader(node)] = leader(other)

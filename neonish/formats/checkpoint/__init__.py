@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from neonish.files.damage import most_values, reported_as
-from neonish.formats import sealed
+from neonish.formats import checksummed
 from neonish.formats.checkpoint.loading import (
     SavedLayer,
     as_count,
@@ -47,13 +47,13 @@ class Checkpoint:
     source: str = "the checkpoint"  # what messages call it
 
     @classmethod
-    def read(cls, path: sealed.Path) -> Checkpoint:
-        manifest, arrays = sealed.read(path)
+    def read(cls, path: checksummed.Path) -> Checkpoint:
+        manifest, arrays = checksummed.read(path)
         with reported_as(f"{path} is not a valid checkpoint"):
             return cls(migrated(manifest), arrays, str(path))
 
-    def write(self, path: sealed.Path) -> None:
-        sealed.write(path, self.manifest, self.arrays)
+    def write(self, path: checksummed.Path) -> None:
+        checksummed.write(path, self.manifest, self.arrays)
 
     @classmethod
     def of(cls, model: Model, keep_states: bool = True) -> Checkpoint:

@@ -14,7 +14,7 @@ from neonish.data.iterator import shard_rows
 from neonish.distributed.shards import block_shape, own_part
 from neonish.formats.checkpoint.pairing import findable
 from neonish.formats.checkpoint.saving import caffe_flags, is_weight, modal_layers
-from neonish.formats.sealed import StoredArray
+from neonish.formats.checksummed import StoredArray
 from neonish.layers import Layer
 from neonish.layers.initial_values import write_blocks
 from neonish.layers.transformer import TransformerPart

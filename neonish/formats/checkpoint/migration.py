@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from neonish.formats.sealed import VERSION
+from neonish.formats.checksummed import VERSION
 
 
 def migrated(manifest: dict[str, Any]) -> dict[str, Any]:

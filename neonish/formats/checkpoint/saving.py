@@ -17,8 +17,8 @@ from neonish.core.tensor import Tensor
 from neonish.distributed.replicas import all_carried_rows
 from neonish.distributed.shards import whole
 from neonish.formats.checkpoint.pairing import paths_of
+from neonish.formats.checksummed import VERSION
 from neonish.formats.graph_capture import BatchDependence, capture
-from neonish.formats.sealed import VERSION
 from neonish.formats.structure import Encoder
 from neonish.layers import Dropout, Layer, Pooling
 from neonish.layers.recurrent import asked_to_carry

@@ -10,8 +10,8 @@ import numpy as np
 from neonish.backends.gpu.nccl import ENUMS, Nccl
 from neonish.workers import world
 from tests.gpu.emulation import emulated_backend
-from tests.gpu.stand_in.device import HostDevice, Stream
-from tests.gpu.stand_in.libraries import HostLibrary, put, strided_view
+from tests.gpu.emulator.device import HostDevice, Stream
+from tests.gpu.emulator.libraries import HostLibrary, put, strided_view
 
 NAME = bytes([7, 0] * 64)
 TYPES = {number: name[4:].lower() for name, number in ENUMS.items() if name != "ncclSum"}

@@ -1,8 +1,8 @@
-"""Put a stand-in for the driver under the real PyCUDA, so that `device.py` runs too.
+"""Put an emulator for the driver under the real PyCUDA, so that `device.py` runs too.
 
 Importing this module makes the backend `gpu` start, on the host, for the rest of the process:
 
-    pytest tests/gpu -p tests.gpu.stand_in.driver --backends gpu
+    pytest tests/gpu -p tests.gpu.emulator.driver --backends gpu
 """
 
 import ctypes
@@ -13,8 +13,8 @@ from functools import cache
 from cuda.pathfinder import find_nvidia_header_directory
 
 from neonish.backends.gpu.device import Device
-from tests.gpu.stand_in import kernels
-from tests.gpu.stand_in.libraries import HostCublasLt, HostCudnn
+from tests.gpu.emulator import kernels
+from tests.gpu.emulator.libraries import HostCublasLt, HostCudnn
 
 
 def _load_driver():
@@ -34,7 +34,7 @@ def _load_driver():
 
 
 class _SeenFromALibrary:
-    """What the stand-ins for cuDNN and cuBLASLt ask of a device, answered by the driver."""
+    """What the emulators for cuDNN and cuBLASLt ask of a device, answered by the driver."""
 
     def __init__(self, device):
         self.stream, self._handle = device.stream, ctypes.c_void_p(device.stream.handle)

@@ -89,7 +89,7 @@ CUresult cuDeviceGet(CUdevice* device, int i) {
     return i ? CUDA_ERROR_INVALID_DEVICE : give(device, 0);
 }
 CUresult cuDeviceGetName(char* name, int, CUdevice) {
-    return strcpy(name, "host stand-in"), CUDA_SUCCESS;
+    return strcpy(name, "host emulator"), CUDA_SUCCESS;
 }
 CUresult cuDeviceGetPCIBusId(char* id, int, CUdevice) {
     return strcpy(id, "0000:00:00.0"), CUDA_SUCCESS;

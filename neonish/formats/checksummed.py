@@ -25,20 +25,20 @@ from neonish.files.hdf5 import NotInFile, find_within
 from neonish.layers.weights import values_of
 
 VERSION = 2
-SEAL_BYTES = 512
+HEADER_BYTES = 512
 MAGIC = b"neonish checkpoint\n"
 HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
 _VERSION_LINE = re.compile(re.escape(MAGIC) + rb"format version (\d{1,9})\n")
-_SEAL = re.compile(_VERSION_LINE.pattern + rb"bytes (\d{1,19})\nsha256 ([0-9a-f]{64})\n\0+")
+_HEADER = re.compile(_VERSION_LINE.pattern + rb"bytes (\d{1,19})\nsha256 ([0-9a-f]{64})\n\0+")
 _BLOCK_BYTES = 1 << 20
 
 Path = str | os.PathLike[str]
 
 
-def is_sealed(path: Path) -> bool:
+def has_header(path: Path) -> bool:
     """Does the file begin as a checkpoint does, even one that is cut short or damaged?"""
     with open(path, "rb") as file:
-        start = file.read(SEAL_BYTES)
+        start = file.read(HEADER_BYTES)
     return bool(start) and (MAGIC.startswith(start[: len(MAGIC)]) or b"\nsha256 " in start)
 
 
@@ -47,7 +47,7 @@ def write(path: Path, manifest: Mapping[str, Any], arrays: Mapping[str, Any]) ->
     text = json.dumps({**manifest, "arrays": list(arrays)}).encode()
     with replacing(path) as temporary:
         with _Output(temporary, "w+") as output:
-            with h5py.File(output, "w", userblock_size=SEAL_BYTES) as file:
+            with h5py.File(output, "w", userblock_size=HEADER_BYTES) as file:
                 file.attrs["format_version"] = VERSION
                 file["manifest"] = np.frombuffer(text, np.uint8)
                 for name, array in arrays.items():
@@ -55,10 +55,10 @@ def write(path: Path, manifest: Mapping[str, Any], arrays: Mapping[str, Any]) ->
                     output.raise_if_failed()
             output.raise_if_failed()
         with open(temporary, "r+b") as target:
-            target.seek(SEAL_BYTES)
-            seal = _seal(_checksum(target), target.tell())
+            target.seek(HEADER_BYTES)
+            header = _header(_checksum(target), target.tell())
             target.seek(0)
-            target.write(seal)
+            target.write(header)
 
 
 class _Output(io.FileIO):
@@ -93,13 +93,13 @@ def _on_the_host(array: Any) -> np.ndarray:
     return storable(np.asarray(array))
 
 
-def seal_for(body: bytes) -> bytes:
-    return _seal(hashlib.sha256(body).hexdigest(), SEAL_BYTES + len(body))
+def header_for(body: bytes) -> bytes:
+    return _header(hashlib.sha256(body).hexdigest(), HEADER_BYTES + len(body))
 
 
-def _seal(checksum: str, size: int) -> bytes:
+def _header(checksum: str, size: int) -> bytes:
     lines = f"format version {VERSION}\nbytes {size}\nsha256 {checksum}\n"
-    return (MAGIC + lines.encode()).ljust(SEAL_BYTES, b"\0")
+    return (MAGIC + lines.encode()).ljust(HEADER_BYTES, b"\0")
 
 
 def _checksum(source: BinaryIO) -> str:
@@ -166,22 +166,22 @@ def read(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
 
 def _verify(source: BinaryIO) -> tuple[int, int]:
     """The file's format version and size, if its seal holds."""
-    seal, size = source.read(SEAL_BYTES), os.fstat(source.fileno()).st_size
-    if not seal:
+    header, size = source.read(HEADER_BYTES), os.fstat(source.fileno()).st_size
+    if not header:
         raise ValueError("is empty")
-    if not MAGIC.startswith(seal[: len(MAGIC)]):
-        if source.read(len(HDF5_MAGIC)) == HDF5_MAGIC and b"\nsha256 " in seal:
+    if not MAGIC.startswith(header[: len(MAGIC)]):
+        if source.read(len(HDF5_MAGIC)) == HDF5_MAGIC and b"\nsha256 " in header:
             raise ValueError("has been altered: its header is damaged")
-        kind = ", but another kind of HDF5 file" if seal.startswith(HDF5_MAGIC) else ""
+        kind = ", but another kind of HDF5 file" if header.startswith(HDF5_MAGIC) else ""
         raise ValueError(f"is not a neonish checkpoint{kind}")
-    if (line := _VERSION_LINE.match(seal)) and int(line[1]) > VERSION:
+    if (line := _VERSION_LINE.match(header)) and int(line[1]) > VERSION:
         raise ValueError(
             f"has format version {int(line[1])}, which is newer than the version {VERSION} that "
             "this neonish reads; upgrade neonish"
         )
-    if size < SEAL_BYTES:
+    if size < HEADER_BYTES:
         raise ValueError(f"is truncated: it has only {size} bytes")
-    found = _SEAL.fullmatch(seal)
+    found = _HEADER.fullmatch(header)
     if not found or not int(found[1]):
         raise ValueError("has been altered: its header is damaged")
     if size < int(found[2]):

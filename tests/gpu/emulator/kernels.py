@@ -27,7 +27,7 @@ def build_library(name, text, *flags):
         done = subprocess.run([*command, "-o", path], input=text, text=True, capture_output=True)
         assert done.returncode == 0, f"g++ cannot compile {name}:\n{done.stderr}"
 
-    return cached_file(f"stand-in-{name}.so", " ".join(command) + text, make)
+    return cached_file(f"emulator-{name}.so", " ".join(command) + text, make)
 
 
 @cache
@@ -64,7 +64,7 @@ _entries = {}  # for each source that is loaded, the C function that runs one of
 
 
 def _cached(source, make):
-    return cached_file(f"stand-in-{source.name}.so", f"{FLAGS}{HEADER}{source.text}", make)
+    return cached_file(f"emulator-{source.name}.so", f"{FLAGS}{HEADER}{source.text}", make)
 
 
 def _is_cached(source):

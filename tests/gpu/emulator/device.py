@@ -11,8 +11,8 @@ from collections import Counter, deque
 import numpy as np
 
 from neonish.backends.gpu.backend import SLACK_BYTES
-from tests.gpu.stand_in import kernels
-from tests.gpu.stand_in.libraries import HostCublasLt, HostCudnn
+from tests.gpu.emulator import kernels
+from tests.gpu.emulator.libraries import HostCublasLt, HostCudnn
 
 GUARD_BYTES = 256
 POISON = 0xFF  # NaN in every float type
@@ -88,7 +88,7 @@ class Allocation:
 class HostDevice:
     """With `prompt_copies`, the copy stream runs as early as it may, and not as late."""
 
-    name = "host stand-in"
+    name = "host emulator"
     architecture = "host"
 
     def __init__(self, index=0, memory_bytes=8 << 30, capability=(9, 0), prompt_copies=False):

@@ -67,7 +67,7 @@ class _Tally(NamedTuple):
     excess: float = 0  # how far off that element is
 
 
-class Referee:
+class ReferenceCheck:
     """Recomputes a node. `read` gives parts of its inputs, and of the outputs that it produced."""
 
     def __init__(self, node: Node, read: Reader, arithmetic: Arithmetic) -> None:

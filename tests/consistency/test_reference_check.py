@@ -5,7 +5,7 @@ import pytest
 
 from neonish import ops
 from neonish.backends import reference
-from neonish.checking.referee import Referee
+from neonish.checking.reference_check import ReferenceCheck
 from neonish.checking.regions import Stored, crop, whole
 from neonish.checking.rounding import Arithmetic
 from neonish.compiler.fusion import fuse
@@ -44,8 +44,10 @@ class Trial:
 
     def judge(self, *outputs, **arithmetic):
         arrays = self.given | dict(zip(self.node.outputs, outputs, strict=True))
-        referee = Referee(self.node, lambda v, r: crop(arrays[v], r), Arithmetic(**arithmetic))
-        verdict = referee.judge()
+        reference_check = ReferenceCheck(
+            self.node, lambda v, r: crop(arrays[v], r), Arithmetic(**arithmetic)
+        )
+        verdict = reference_check.judge()
         return verdict and verdict.mismatch
 
 
@@ -267,7 +269,9 @@ def test_a_part_is_recomputed_just_as_the_whole(cpu, seed):
     for node in (node for node in graph.nodes if node.origin.phase != "update"):
         assert not communicates(node)
         parts = {v: tuple(range(size // 2, size) for size in v.shape) for v in node.outputs}
-        assert Referee(node, lambda v, r: crop(known[v], r), Arithmetic()).judge(parts) is None
+        assert (
+            ReferenceCheck(node, lambda v, r: crop(known[v], r), Arithmetic()).judge(parts) is None
+        )
 
 
 @pytest.mark.parametrize(
