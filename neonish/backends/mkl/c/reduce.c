@@ -63,6 +63,7 @@ void reduce(const reduce_args *a) {
 #pragma omp parallel for schedule(static) if (stored * a->steps * a->run >= PARALLEL_ELEMENTS)
     for (i64 task = 0; task < a->parts * a->groups * tiles; task++)
         reduce_tile(a, task / tiles % a->groups, task % tiles * TILE, task / tiles / a->groups);
+#pragma omp parallel for schedule(static) if (a->outputs * a->parts >= PARALLEL_ELEMENTS / 2)
     for (i64 i = 0; i < a->outputs; i++) {
         TOTAL total = a->partial[i];
         for (i64 part = 1; part < a->parts; part++) total = COMBINE(total, a->partial[part * stored + i]);

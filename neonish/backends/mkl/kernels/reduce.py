@@ -21,6 +21,7 @@ from neonish.core.layout import PLAIN, Layouts, ceil_div
 
 MAX_LOOPS = 6
 TILE = 1024
+LEAST_PART = 16  # inputs of one output: merging smaller parts costs as much as summing them
 
 
 def _source(backend: MklBackend, dtype: np.dtype, maximum: bool = False) -> Source:
@@ -53,6 +54,7 @@ def reduce(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
     groups, steps = (math.prod(length for length, _ in part) for part in (kept, reduced))
     tiles = groups * ceil_div(width, TILE)
     parts = backend.threads if tiles < 4 * backend.threads and x.size > 1 << 16 else 1
+    parts = min(parts, ceil_div(steps * run, LEAST_PART))
     arguments: dict[str, Any] = {"groups": groups, "width": width, "steps": steps, "parts": parts}
     for name, part in (("kept", kept), ("reduced", reduced)):
         arguments[f"{name}_loops"] = len(part)
