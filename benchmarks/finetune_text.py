@@ -7,7 +7,8 @@ with its `LengthGroupedSampler`, padding to a batch's longest text, and fused Ad
 By default both train for an epoch, in turns, and are then tested. The time includes neonish's
 planning and audits. With --batches N each takes only N batches of its epoch, evenly spaced by
 length, in three rounds. The fastest gives the time of an epoch's steps. What the
-others took longer, to plan and audit each shape, is added once.
+others took longer, to plan and audit each shape, is added once, scaled up for neonish to all the
+shapes of an epoch.
 """
 
 import itertools
@@ -35,9 +36,10 @@ def in_turns(processes, steps):
 def estimate(processes, steps, args):
     rounds = [in_turns(processes, args.batches) for _ in range(3)]
     results = {}
-    for name in processes:
+    for name, process in processes.items():
         seconds = [each[name] for each in rounds]
         step, once = min(seconds) / args.batches, sum(seconds) - 3 * min(seconds)
+        once /= process.report.get("share_of_shapes", 1)
         results[name] = {"step_ms": 1e3 * step, "once": once, "seconds": steps * step + once}
     return results
 

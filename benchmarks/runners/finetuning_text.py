@@ -28,13 +28,20 @@ def _prepare(turns, model, data, encoding, samples, epochs, seed):
     return loaded, net, recipe.make_optimizer(train.nbatches)
 
 
+def _evenly_spaced(batches, count, length_of):
+    by_length = sorted(batches, key=length_of)
+    return [by_length[int((place + 0.5) * len(by_length) / count)] for place in range(count)]
+
+
+def _tokens(batch):
+    return batch[0].values.size
+
+
 def _served(epoch, count, turns, length_of):
     """Turn by turn the batches of `epoch(number)`, or `count` of the first one's in a circle."""
     batches = itertools.chain.from_iterable(map(epoch, itertools.count()))
     if count:
-        by_length = sorted(epoch(0), key=length_of)
-        places = (np.arange(count) + 0.5) * len(by_length) / count
-        batches = itertools.cycle([by_length[int(place)] for place in places])
+        batches = itertools.cycle(_evenly_spaced(epoch(0), count, length_of))
     for steps in turns:
         yield from itertools.islice(batches, steps)
 
@@ -45,8 +52,12 @@ def ours(turns, threads, batches, **recipe):
     paced = with_tests(
         turns, lambda: float(model.eval(data.held_out.sorted_by_length(), Accuracy()))
     )
+    if batches:
+        timed = _evenly_spaced(data.train.batches(0), batches, _tokens)
+        shapes = [{x.values.shape for x, _ in some} for some in (timed, data.train.batches(0))]
+        turns.notes["share_of_shapes"] = len(shapes[0]) / len(shapes[1])
     served = InTurns(data.train, paced)
-    served.batches = lambda *_: _served(data.train.batches, batches, paced, lambda b: b[0][0].size)
+    served.batches = lambda *_: _served(data.train.batches, batches, paced, _tokens)
     model.fit(served, recipes.cost_for(data), optimizer, 1)
 
 
