@@ -6,7 +6,7 @@ import io
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +15,10 @@ from PIL import Image
 
 from neonish.data import columns, records
 from neonish.data.array_files import as_samples, is_array_file, read_arrays
+from neonish.data.boxes import require_no_boxes, with_boxes
 from neonish.data.by_length import TokenIterator
 from neonish.data.decode import Picture, probe
-from neonish.data.files import decode_text, entries, files_under, some, tidy, warn
+from neonish.data.files import decode_text, files_under, some, tidy, warn
 from neonish.data.folders import is_picture, is_table, is_text, read_document, read_lines
 from neonish.data.frames import column_as_frame, frame_table, is_frame, row_by_name
 from neonish.data.iterator import Batch, DataIterator
@@ -29,8 +30,6 @@ from neonish.data.preprocessing import Preprocessing
 from neonish.data.rows import RowIterator, Rows
 from neonish.data.series import Series, latest_windows
 from neonish.data.tables import Table, read_table
-
-LIST_LEVELS = 3  # how many folders above an image a list with its box is looked for
 
 _Piece = tuple[Any, list[str]]  # inputs, and a name for each sample
 _NO_OPTIONS = Options()
@@ -210,7 +209,7 @@ def _pieces(
     if plan.kind == "image" and len({isinstance(x, np.ndarray) for x in items}) > 1:
         return [(_pieces(plan, x, options, True)[0][0], [str(n)]) for n, x in enumerate(items)]
     if plan.kind == "image" and any(isinstance(x, (*_BYTES, Image.Image)) for x in items):
-        _require_no_boxes(plan, options, ["images in memory"])
+        require_no_boxes(plan, options, ["images in memory"])
         return [(_InMemory([_picture(*pair) for pair in enumerate(items)]), names)]
     if all(isinstance(item, _BYTES) for item in items):
         texts = (decode_text(bytes(item), _UPLOAD, options.encoding) for item in items)
@@ -306,7 +305,7 @@ def _read_paths(paths: Sequence[Any], plan: Preprocessing, options: Options) -> 
 
     def add(found: Sequence[_Piece]) -> None:
         if loose:
-            pieces.append((_with_boxes(loose.copy(), plan, options), loose.copy()))
+            pieces.append((with_boxes(loose.copy(), plan, options), loose.copy()))
             loose.clear()
         pieces.extend(found)
 
@@ -370,7 +369,7 @@ def _from_table(table: Table, plan: Preprocessing, options: Options) -> _Piece:
     if plan.kind == "image" and (files := columns.picture_column(table)) is not None:
         pictures = columns.listed_pictures(table, files)
         listed = list(pictures.paths)
-        return _with_boxes(
+        return with_boxes(
             listed, plan, options
         ) if pictures.boxes is None or not options.boxes else pictures, listed
     return replace(table, features=free), names
@@ -388,41 +387,3 @@ def _with_features(table: Table, plan: Preprocessing) -> Table:
     if extra:
         warn(f"{table.path}: the model does not know the column {some(extra, 12)}, and ignores it")
     return replace(table, features=list(map(find, like.features)))
-
-
-def _require_no_boxes(plan: Preprocessing, options: Options, images: Sequence[str]) -> None:
-    if images and plan.crop_to_box and options.boxes:
-        raise ValueError(
-            f"the model was trained on images cut to a box, and no list nearby has one for "
-            f"{some(images)}; if they are already cut to their subject, give --no-boxes "
-            "(boxes=False)"
-        )
-
-
-def _with_boxes(paths: list[str], plan: Preprocessing, options: Options) -> PictureFiles:
-    """A model that saw only what is inside boxes needs them: take them from the lists nearby."""
-    if not (plan.crop_to_box and options.boxes):
-        return PictureFiles(paths)
-    listed = cache(partial(_boxes_listed_in, options))
-    boxes = np.full((len(paths), 4), np.nan)
-    for row, path in enumerate(map(os.path.abspath, paths)):
-        for folder in list(Path(path).parents)[:LIST_LEVELS]:
-            if path in listed(folder):
-                boxes[row] = listed(folder)[path]
-                break
-    _require_no_boxes(plan, options, [paths[row] for row in np.flatnonzero(np.isnan(boxes[:, 0]))])
-    return PictureFiles(paths, boxes)
-
-
-def _boxes_listed_in(options: Options, folder: Path) -> dict[str, np.ndarray]:
-    boxes: dict[str, np.ndarray] = {}
-    for path in filter(is_table, entries(folder) if os.access(folder, os.R_OK) else ()):
-        try:
-            table = read_table(path, options)
-            if columns.box_columns(table) and (files := columns.picture_column(table)) is not None:
-                pictures = columns.listed_pictures(table, files)
-                assert pictures.boxes is not None
-                boxes.update(zip(map(os.path.abspath, pictures.paths), pictures.boxes, strict=True))
-        except (ValueError, OSError):
-            continue  # some other table; the caller warns of images that are left without a box
-    return boxes

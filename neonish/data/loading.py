@@ -16,6 +16,7 @@ from neonish.data.chats import are_chats
 from neonish.data.columns import read_columns
 from neonish.data.download import data_folder
 from neonish.data.files import files_read, note_read, some, warn
+from neonish.data.fitting import fit_scale, fit_shape, fit_targets
 from neonish.data.folders import read_class_files, read_path
 from neonish.data.frames import column_as_frame, frame_table, is_frame
 from neonish.data.labels import encode_labels
@@ -25,7 +26,7 @@ from neonish.data.masks import BATCH_SIZE, MaskRows
 from neonish.data.options import Options
 from neonish.data.origin import Origin
 from neonish.data.pictures import DecodedRows, PictureFiles
-from neonish.data.preprocessing import Preprocessing, fit_scale, fit_shape, fit_targets, id_counts
+from neonish.data.preprocessing import Preprocessing, id_counts
 from neonish.data.rows import RowIterator
 from neonish.data.series import Series
 from neonish.data.source import PARTS, Heading, Source

@@ -16,13 +16,14 @@ from tqdm import tqdm
 from neonish.data import records
 from neonish.data.decode import Geometry
 from neonish.data.files import WrongEncoding, warn
+from neonish.data.fitting import fit_scale, fit_shape
 from neonish.data.labels import encode_labels
 from neonish.data.loading import PathLike, load, read_source
 from neonish.data.mask_values import with_masks
 from neonish.data.options import Options
 from neonish.data.origin import Origin
 from neonish.data.pictures import CHUNK_IMAGES, DecodedRows, Pictures
-from neonish.data.preprocessing import Preprocessing, fit_scale, fit_shape
+from neonish.data.preprocessing import Preprocessing
 from neonish.data.rows import RowIterator, Rows
 from neonish.data.source import Source
 from neonish.data.splitting import copies_of_training, group_checksums

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from neonish.data import load, preprocessing
+from neonish.data import fitting, load
 from neonish.data.labels import split
 
 pytestmark = pytest.mark.usefixtures("cpu")
@@ -17,7 +17,7 @@ def grey_set(folder):
 
 
 def test_a_rare_image_keeps_its_depth_and_colour(tmp_path, monkeypatch):
-    monkeypatch.setattr(preprocessing, "PROBED_IMAGES", 1)
+    monkeypatch.setattr(fitting, "PROBED_IMAGES", 1)
     grey_set(tmp_path)
     Image.fromarray(np.full((4, 4), 100, np.uint16)).save(tmp_path / "a/deep.png")
     Image.new("RGB", (4, 4), "red").save(tmp_path / "b/red.png")
