@@ -2,7 +2,6 @@
 
 import argparse
 import multiprocessing
-import resource
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -20,18 +19,19 @@ MODELS = [
 ]
 
 
-def peak_mib() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+def status_mib(key: str) -> float:
+    """`getrusage` would not do: a new process starts with its parent's peak."""
+    return int(Path("/proc/self/status").read_text().split(f"{key}:")[1].split()[0]) / 1024
 
 
 def load(folder: Path) -> tuple[float, float, float]:
-    """The seconds, the weights, and what loading adds to the peak of the process."""
+    """The seconds, the weights, and how far the process grows at its peak."""
     gen_backend("mkl", rng_seed=0)
-    before, start = peak_mib(), time.perf_counter()
+    before, start = status_mib("VmRSS"), time.perf_counter()
     model = pretrained(folder)
     seconds = time.perf_counter() - start
     weights = sum(param.size * param.dtype.itemsize for param in model.parameters())
-    return seconds, weights / 2**20, peak_mib() - before
+    return seconds, weights / 2**20, status_mib("VmHWM") - before
 
 
 def main() -> None:

@@ -5,6 +5,7 @@ from neonish.models.finetune import fine_tune, freeze
 from neonish.models.generation.text import generate_text
 from neonish.models.generation.tokens import generate
 from neonish.models.hub import pretrained
+from neonish.models.hub.info import tokenizer_of
 from neonish.models.hub.peft import load_lora, save_lora
 from neonish.models.hub.saving import save_pretrained
 from neonish.models.input_options import image_options, text_options
@@ -39,6 +40,7 @@ __all__ = [
     "save_lora",
     "save_pretrained",
     "text_options",
+    "tokenizer_of",
     "train",
 ]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
@@ -24,7 +25,7 @@ from neonish.layers import (
 )
 from neonish.layers.base import name_layers
 from neonish.layers.lora import LoRA
-from neonish.layers.weights import reads_adapters
+from neonish.layers.weights import reads_adapters, values_of
 from neonish.models.hub.info import PretrainedInfo
 from neonish.models.hub.naming import modules, spellings
 from neonish.models.model import Model
@@ -65,8 +66,6 @@ class Matrix(NamedTuple):
             raise ValueError(f"{key} has an adapter already; merge_lora(model) makes room for more")
         if weight.whole_shape is not None:
             raise ValueError(f"{key} is divided among the workers, and cannot have an adapter")
-        if self.tied_decoder and not is_float(weight.dtype):
-            raise ValueError(f"{key} is tied and quantised; load the model without weights='int8'")
         if dropout and not self.is_table and not reads_adapters(self.layer):
             raise ValueError(
                 f"the adapter of {key} is added to the weight itself, so it can have no dropout"
@@ -78,15 +77,8 @@ class Matrix(NamedTuple):
     def untie(self) -> None:
         """Give a tied decoder a head of its own, so that only one of the two uses changes."""
         if decoder := self.tied_decoder:
-            decoder.W_head, decoder.tied = _twin(decoder.W), False
+            decoder.W_head, decoder.tied = copy.copy(decoder.W), False
             decoder.label_tensors()
-
-
-def _twin(weight: Tensor) -> Tensor:
-    twin = weight.backend.duplicate(weight)
-    twin.attach_grad()
-    twin.frozen = weight.frozen
-    return twin
 
 
 def matrices_of(model: Model) -> dict[str, Matrix]:
@@ -98,8 +90,7 @@ def matrices_of(model: Model) -> dict[str, Matrix]:
         own = [
             name
             for name, tensor in layer.tensors().items()
-            if tensor.ndim > 1 and name in vars(layer)
-            if tensor.grad_mode or tensor.dtype == np.int8
+            if tensor.grad_mode and tensor.ndim > 1 and name in vars(layer)
         ]
         own += ["W_head"] if Matrix(layer, "W").tied_decoder else []
         for name in () if isinstance(layer, LoRA) else own:
@@ -181,31 +172,25 @@ def attach(model: Model, adapters: Mapping[Matrix, LoRA], trainable: Iterable[st
 
 
 def merge_lora(model: Model) -> Model:
-    """Add each adapter to its matrix, which becomes float32, and remove it. Returns `model`.
+    """Add each adapter to its matrix, and remove it. Returns `model`, whose outputs stay the same.
 
-    The outputs stay as they are, and cost no more than before `add_lora`. The weights stay frozen
-    until `model.frozen = False`.
+    A matrix in bfloat16 or int8 becomes float32, since those would round the adapter away. The
+    weights stay frozen until `model.frozen = False`.
     """
-    adapted = {key: matrix for key, matrix in matrices_of(model).items() if matrix.adapter}
+    adapted = [matrix for matrix in matrices_of(model).values() if matrix.adapter]
     if not adapted:
         raise ValueError("merge_lora: the model has no adapters")
-    for key, matrix in adapted.items():
-        if not is_float(matrix.weight.dtype):
-            raise ValueError(
-                f"merge_lora: {key} is quantised, which would round its adapter away. Keep the "
-                "adapters apart, or merge them into a model that is loaded without weights='int8'"
-            )
     holders = Counter(model.named_tensors().values())
-    for matrix in adapted.values():
+    for matrix in adapted:
         assert matrix.adapter
         if holders[matrix.weight] > 1:  # its other users do not have this adapter
-            setattr(matrix.layer, matrix.attribute, _twin(matrix.weight))
+            setattr(matrix.layer, matrix.attribute, copy.copy(matrix.weight))
         weight, backend = matrix.weight, matrix.weight.backend
         with backend, scoped(recording=False):
-            merged = matrix.adapter.added_to(backend.array(weight.get()))
+            merged = matrix.adapter.added_to(backend.array(values_of(weight)))
         merged.make_plain()
         weight.take_storage(merged)
-    for layer in {matrix.layer for matrix in adapted.values()}:
+    for layer in {matrix.layer for matrix in adapted}:
         layer.lora_adapters = {}
     name_layers(model)
     return model

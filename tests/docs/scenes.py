@@ -153,15 +153,17 @@ def gpu(monkeypatch):
     }
 
 
-@scene("pretrained", substitute="a local network of three small layers for the hub's ResNet")
-def pretrained(monkeypatch):
+def small_resnet(monkeypatch):
+    """A local network of three small layers, for the hub's ResNets."""
     pytest.importorskip("safetensors", reason='pip install ".[pretrained]"')
 
     def trunk(architecture, init, *settings):
         first = Convolution((4, 4, 3), strides=4, init=init, name="layer3")
         return [first, Convolution((1, 1, 3), init=init, name="layer4"), Pooling("all", op="avg")]
 
-    def fetch(repository, file):
+    def fetch(repository, file, local=hub.Repository.file):
+        if repository.folder:
+            return local(repository, file)
         assert repository.name in hub.SHORT_NAMES.values()
         return Path(file)
 
@@ -177,6 +179,19 @@ def pretrained(monkeypatch):
     return _imports() | {"images": np.zeros((2, 3, 8, 8), np.float32)}
 
 
+@scene("pretrained", substitute="tiny local models for the hub's")
+def pretrained(monkeypatch):
+    from tests.finetuning.test_fine_tuning import published
+
+    for kind, name in [
+        ("BertModel", "sentence-transformers/all-MiniLM-L6-v2"),
+        ("LlamaForCausalLM", "HuggingFaceTB/SmolLM2-135M-Instruct"),
+    ]:
+        published(kind)
+        shutil.move("base", name)
+    return small_resnet(monkeypatch)
+
+
 @scene("finetuning", substitute="a tiny local BERT for the hub's")
 def finetuning(monkeypatch):
     from tests.finetuning.test_fine_tuning import published, reviews, table
@@ -190,7 +205,7 @@ def finetuning(monkeypatch):
 def reference(monkeypatch):
     """For the examples in the docstrings."""
     monkeypatch.setattr(sys, "argv", ["script.py", "-b", "cpu"])
-    names = {entry.name: entry.item for entry in public.entries()} | pretrained(monkeypatch)
+    names = {entry.name: entry.item for entry in public.entries()} | small_resnet(monkeypatch)
     names |= _vectors()
     names["model"].cost, names["model"].optimizer = names["cost"], names["optimizer"]
     train, ids = names["train"], np.array([[1, 2, 0]])

@@ -202,3 +202,18 @@ def test_bfloat16_is_saved_as_such_until_an_adapter_is_merged(cpu, tmp_path):
     merged = loaded("AutoModelForCausalLM", tmp_path / "merged")
     assert merged.dtype == torch.float32
     tiny.assert_close(apart, merged(torch.tensor(tiny.IDS)).logits)
+
+
+def test_adapters_of_int8_weights_stay_apart_or_merge_into_floats(cpu, tmp_path):
+    tiny.write(tmp_path / "base", "Qwen2ForCausalLM", hidden_size=32, intermediate_size=32)
+    model = pretrained(tmp_path / "base", weights="int8")
+    before = model.get_outputs(tiny.IDS)
+    perturb(add_lora(model, 2, alpha=0.002, targets=["up_proj", "lm_head"]))  # far below a step
+    save_lora(model, tmp_path / "ours")
+    again = load_lora(pretrained(tmp_path / "base", weights="int8"), tmp_path / "ours")
+    assert again.named_tensors()["decoder_block0.W_up"].dtype == np.int8
+    apart = model.get_outputs(tiny.IDS)
+    np.testing.assert_array_equal(again.get_outputs(tiny.IDS), apart)
+    save_pretrained(merge_lora(model), tmp_path / "merged")
+    merged = loaded("AutoModelForCausalLM", tmp_path / "merged")(torch.tensor(tiny.IDS)).logits
+    assert np.abs(merged.detach().numpy() - apart).max() < 0.01 * np.abs(apart - before).max()

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -141,3 +143,14 @@ def test_native_attention_needs_memory_in_proportion_to_the_length(backend):
 def test_a_prompt_is_a_row_of_ids(cpu, prompt):
     with pytest.raises(ValueError, match="the prompt"):
         generate(Model([GPT(5, 4, 1, 1, 4)], (4,)), prompt, 1)
+
+
+def test_a_gpt_of_the_first_release_loads_and_is_initialised_alike(cpu):
+    """That release wrote the file, with its keys and its outputs in the metadata."""
+    model = Model([GPT(5, 4, 2, 1, 3, 4, 0.25, init=Gaussian(0, 0.5), name="gpt")], (3,))
+    old = Model(Path(__file__).parents[1] / "runs/files/version1-gpt.h5")
+    for one in (old, model):
+        assert list(one.state_dict()) == old.metadata["keys"]
+        got = one.get_outputs(np.array([[1, 4, 2]]))
+        np.testing.assert_allclose(got, old.metadata["outputs"], 1e-5)
+    assert old.layers.layers[0].blocks[0].attention.dropout == 0.25

@@ -44,7 +44,7 @@ def pretrained(
             so until they are trained. The arithmetic is the same. "int8" rounds a transformer's
             matrices to 8 bits, which makes generation faster.
 
-    >>> pretrained("sentence-transformers/all-MiniLM-L6-v2").get_outputs(Sequences(ids, lengths))
+    >>> pretrained("timm/resnet18.a1_in1k").get_outputs(images)
     """
     if classes is not None and (not isinstance(classes, numbers.Integral) or classes < 1):
         raise ValueError(f"pretrained: classes is a positive whole number, not {classes!r}")

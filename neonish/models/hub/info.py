@@ -176,3 +176,13 @@ class PretrainedInfo:
         added = self.json("added_tokens.json")
         tokenizer.add_tokens(sorted(added, key=added.__getitem__))
         return tokenizer
+
+
+def tokenizer_of(model: Model) -> Any:
+    """The `tokenizers.Tokenizer` of a model from `pretrained`, or of a checkpoint of one.
+
+    It neither pads nor truncates.
+    """
+    if (info := PretrainedInfo.of(model)) is None:
+        raise ValueError("tokenizer_of: the model does not come from pretrained()")
+    return info.tokenizer()

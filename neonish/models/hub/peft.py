@@ -188,8 +188,6 @@ def load_lora(model: Model, name: Source, revision: str | None = None) -> Model:
     for entry in entries(model, info, with_tied_head=True):
         if key := find(entry.name):
             whole[entry] = take(key, entry.shape)
-            if not all(is_float(tensor.dtype) for tensor in entry.tensors):
-                problems.append(f"{key}: the model's is quantised")
         parts = [matrices[key] for key in entry.keys if key in matrices]
         suffixes = _FACTORS[bool(parts) and parts[0].is_table]
         if parts and (key := find(f"{entry.module}.{suffixes[0]}")):

@@ -14,6 +14,7 @@ from neonish.files.atomic import replacing
 from neonish.files.safetensors import write_safetensors
 from neonish.layers import Activation, Dropout, Rescale, TransformerDecoder
 from neonish.layers.lora import LoRA
+from neonish.layers.weights import values_of
 from neonish.models.hub.info import PretrainedInfo
 from neonish.models.hub.naming import Entry, entries, trunk_of
 from neonish.models.hub.repository import ADAPTER_CONFIG, Source, write_json
@@ -36,7 +37,7 @@ class PublishedArray:
         return self.entry.shape
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        parts = [t.backend.borrow(t.buffer, t.value, t.layout) for t in self.entry.tensors]
+        parts = list(map(values_of, self.entry.tensors))
         values = parts[0] if len(parts) == 1 else np.concatenate(parts)
         if self.scale is not None:
             values = (values.T * self.scale + self.shift).T
@@ -60,8 +61,6 @@ def published_arrays(
     """The values of a model's entries. A closing `Rescale` is folded into the classifier."""
     held = {tensor for entry in listing for tensor in entry.tensors}
     arrays = {entry: PublishedArray(entry, model.be.dtype) for entry in listing}
-    if quantised := [e.keys[0] for e in listing if not is_float(e.tensors[0].dtype)]:
-        raise ValueError(f"{caller}: {quantised[0]} is quantised; load it without weights='int8'")
     head = [array for entry, array in arrays.items() if entry.keys[0].startswith("classifier")]
     chain, trunk = getattr(model.layers, "layers", []), trunk_of(model)
     for layer in model.walk():
