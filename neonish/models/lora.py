@@ -8,10 +8,7 @@ from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-import numpy as np
-
 from neonish.core.context import scoped
-from neonish.core.dtypes import is_float
 from neonish.core.tensor import Tensor
 from neonish.data.files import some
 from neonish.layers import (

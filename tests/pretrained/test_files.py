@@ -247,3 +247,10 @@ def test_the_library_reads_what_we_write(tmp_path):
     for found in (load_file(path), open_safetensors(path)):
         for key, values in arrays.items():
             np.testing.assert_array_equal(np.asarray(found[key]), values, strict=True)
+
+
+def test_the_names_of_classes_go_with_their_head(folder_of):
+    reconfigure(folder := folder_of("BertForTokenClassification"), id2label={"1": "b", "0": "a"})
+    assert pretrained(folder).metadata["classes"] == ["a", "b"]
+    for classes in (2, 3):
+        assert "classes" not in pretrained(folder, classes).metadata

@@ -41,9 +41,9 @@ def load_transformer(
 ) -> Model:
     """See `pretrained`."""
     info = PretrainedInfo.read(repository)
-    family, settings = info.family, info.settings
     head = _choose_head(info, classes)
-    outputs = int(classes or (2 if head == "ForQuestionAnswering" else _count_labels(settings)))
+    family, settings = info.family, info.settings
+    outputs = 2 if head == "ForQuestionAnswering" else _count_labels(settings)
     depth = settings.size("num_hidden_layers")
     _layers(info, head, outputs, depth=1)  # refuses a setting before any weights are downloaded
 
@@ -62,6 +62,7 @@ def load_transformer(
         model.initialize(_input_shape(info, shape))
 
     wanted, discarded, new = entries(model, info), [], []
+    assert {t for entry in wanted for t in entry.tensors} == set(model.parameters())
     if classes is not None:
         # A stored pooler is kept. Any classifier is replaced.
         discarded = [module for modules in family.heads.values() for module in modules]
@@ -76,7 +77,7 @@ def load_transformer(
 
     info.new_weights = [entry.keys[0] for entry in new]
     info.attach(model)
-    if head in family.heads and head not in _OF_TOKENS and settings["id2label"] and outputs > 1:
+    if head.endswith("Classification") and settings["id2label"] and outputs > 1:
         model.metadata["classes"] = [str(settings["id2label"][str(i)]) for i in range(outputs)]
     return model
 

@@ -10,6 +10,7 @@ from neonish.extras import require_extra
 from neonish.models.hub.families import FAMILIES, Family
 from neonish.models.hub.repository import Repository, Source, json_object
 from neonish.models.hub.settings import Settings
+from neonish.models.resnet import RESNETS
 
 if TYPE_CHECKING:
     from neonish.models.model import Model
@@ -97,7 +98,8 @@ class PretrainedInfo:
     @property
     def kind(self) -> str:
         """One of "encoder", "decoder", "vision" and "resnet"."""
-        return "resnet" if "architecture" in self.config else self.family.kind
+        is_resnet = str(self.config.get("architecture")) in RESNETS
+        return "resnet" if is_resnet else self.family.kind
 
     @property
     def max_length(self) -> int:

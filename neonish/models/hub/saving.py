@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from neonish.core.dtypes import bfloat16, is_bfloat16, is_float, name_of
+from neonish.core.dtypes import bfloat16, is_bfloat16, name_of
 from neonish.core.layout import Shape
 from neonish.files.atomic import replacing
 from neonish.files.safetensors import write_safetensors
