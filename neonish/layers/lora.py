@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import numbers
 from typing import Any
 
 from neonish import ops
@@ -31,7 +30,7 @@ class LoRA(TransformerPart):
         is_table: bool = False,
         name: str | None = None,
     ) -> None:
-        if not isinstance(alpha, numbers.Real) or not math.isfinite(alpha):
+        if not math.isfinite(alpha):
             raise ValueError(f"LoRA: alpha must be a number, not {alpha!r}")
         super().__init__(dropout, None, name)
         self.rows, self.columns = self.count("rows", rows), self.count("columns", columns)

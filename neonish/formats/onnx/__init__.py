@@ -63,8 +63,9 @@ def _reads_padded_texts(layer: Layer) -> bool:
 def _without_folder(metadata: dict[str, Any]) -> dict[str, Any]:
     """A pretrained model that has no revision came from a local path, which is not handed on."""
     match metadata.get("pretrained"):
-        case {"name": str(path), "revision": None} as info:
-            return metadata | {"pretrained": info | {"name": os.path.basename(path)}}
+        case {"name": str(path), "revision": None}:
+            info = metadata["pretrained"] | {"name": os.path.basename(path)}
+            return metadata | {"pretrained": info}
     return metadata
 
 

@@ -42,10 +42,8 @@ class PretrainedInfo:
     def of(cls, model: Model) -> PretrainedInfo | None:
         """That of a model from `pretrained`, or from a checkpoint of one."""
         match model.metadata.get("pretrained"):
-            case {"name": str(name), "config": dict(config), "files": dict(files)} as stored:
-                return cls(
-                    name, stored.get("revision"), config, files, stored.get("new_weights", [])
-                )
+            case {"name": str(name), "config": dict(config), "files": dict(files), **rest}:
+                return cls(name, rest.get("revision"), config, files, rest.get("new_weights", []))
         return None
 
     @classmethod

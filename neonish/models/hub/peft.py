@@ -192,11 +192,11 @@ def load_lora(model: Model, name: Source, revision: str | None = None) -> Model:
         suffixes = _FACTORS[bool(parts) and parts[0].is_table]
         if parts and (key := find(f"{entry.module}.{suffixes[0]}")):
             module = key.removesuffix(f".{suffixes[0]}")
-            rank, alpha, *rest = _settings_of(settings, module)
+            rank, alpha, dropout, rslora = _settings_of(settings, module)
             shapes = _factor_shapes(entry, rank, parts[0].is_table)
             a, b = (take(f"{module}.{x}", shape) for x, shape in zip(suffixes, shapes, strict=True))
             factors.append((parts, *((b.T, a.T) if parts[0].is_table else (a, b))))
-            adapters |= {part: part.new_adapter(rank, alpha, *rest) for part in parts}
+            adapters |= {part: part.new_adapter(rank, alpha, dropout, rslora) for part in parts}
     problems += [
         f"{key} {array.shape}: the model has no such weight" for key, array in stored.items()
     ]
