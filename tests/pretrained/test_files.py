@@ -181,7 +181,7 @@ def test_bfloat16_stays_so_and_float16_is_widened(backend, tmp_path, kind):
 
 def fit(model):
     cost = GeneralizedCost(MeanSquared())
-    model.fit((tiny.IDS, np.ones((3, 7, 23))), cost, Adam(learning_rate=1e-5), 2)
+    model.fit((tiny.IDS, np.ones((3, 7, 23))), cost, Adam(learning_rate=1e-5), 2, audit=False)
 
 
 def step_by_hand(model):
