@@ -6,7 +6,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: train test sanitize lint bench peers pycuda clean
+.PHONY: train test test-installs test-aarch64 sanitize lint bench peers pycuda clean
 
 train: $(VENV)/.installed
 	$(BIN)/python train.py $(ARGS)
@@ -16,6 +16,14 @@ train: $(VENV)/.installed
 test: $(VENV)/.installed-test
 	OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 \
 		$(BIN)/python -m pytest -q -rfEs -n logical --maxprocesses 8 --dist worksteal $(ARGS)
+
+# A wheel, a git URL and each extra, in new environments. ARGS names the Pythons.
+test-installs:
+	$(PYTHON) -m tests.installs $(ARGS)
+
+# Training and the op suite under QEMU. The script lists the Debian packages that it needs.
+test-aarch64:
+	PYTHON=$(PYTHON) .ci/aarch64 $(ARGS)
 
 # The C kernels of mkl under AddressSanitizer and UBSan. It needs GCC.
 sanitize: $(VENV)/.installed-test

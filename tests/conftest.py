@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, settings
 
 from neonish import BackendUnavailable, logger
 from neonish.backends import cleanup_backend, create_backend
+from neonish.backends.mkl.libraries import HAVE_WHEELS
 from neonish.core.context import set_default_backend
 from tests.mkl.portability import build_new_files_with_the_bundled_compiler
 
@@ -50,6 +51,12 @@ def pytest_addoption(parser):
         "--backends",
         help="run the tests that take `backend` on these alone: " + ",".join(FACTORIES | EMULATED),
     )
+
+
+def pytest_configure(config):
+    if not HAVE_WHEELS:  # so what only oneDNN has a kernel for is expected to run on NumPy
+        expected = "ignore:.*oneDNN is missing:neonish.SlowPathWarning"
+        config.addinivalue_line("filterwarnings", expected)
 
 
 def _chosen(config):

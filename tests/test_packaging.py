@@ -11,6 +11,7 @@ from packaging.requirements import Requirement
 
 from neonish.cli.doctor import EXTRAS
 from tests.conftest import ROOT
+from tests.installs import JOBS
 
 
 def files(folder):
@@ -50,7 +51,11 @@ def test_the_wheel_is_whole_and_agrees_with_the_scripts(tmp_path):
     for extra, packages in EXTRAS.items():
         wanted = requirements(distribution, extra)
         assert set(packages) <= set(wanted)
-        assert wanted.items() <= requirements(distribution, "test").items()
+        tested = requirements(distribution, "test")
+        assert wanted.items() <= tested.items() or extra == "torch"  # which `peers` pins
+
+    offered = set(distribution.metadata.get_all("Provides-Extra"))
+    assert set(JOBS) == set(EXTRAS) == offered - {"gpu", "test", "peers", "lint"}
 
     script, needed = (ROOT / "prepare_mkl.sh").read_text(), requirements(distribution)
     assert set(needed) <= set(re.findall(r"[\w-]+", script))

@@ -29,7 +29,9 @@ from neonish.errors import BackendUnavailable, NumericalError
 EXTRAS = {
     "dist": ("mpi4py",),
     "onnx": ("onnx",),
-    "pretrained": ("safetensors", "huggingface_hub", "tokenizers"),
+    "pretrained": ("safetensors", "huggingface_hub", "tokenizers", "jinja2"),
+    "torch": ("torch",),
+    "sklearn": ("scikit-learn",),
     "plot": ("matplotlib",),
     "tensorboard": ("tensorboardX",),
 }

@@ -61,6 +61,7 @@ def missing(*args):
 def without(monkeypatch, tmp_path):
     start()
     monkeypatch.setattr(mkl_backend, "_said_missing", set())
+    monkeypatch.setattr(libraries, "HAVE_WHEELS", True)
 
     def hide(*parts):
         if "oneMKL" in parts:
@@ -92,6 +93,17 @@ def test_it_runs_on_the_rest_and_says_so_once(without, parts):
     with create_backend("cpu", datatype=np.float64) as cpu:
         for ours, wanted in zip(got, block(*map(cpu.array, block_arguments())), strict=True):
             assert_close(ours.get(), wanted.get(), str(parts))
+
+
+def test_on_arm_only_the_op_that_needs_a_library_warns(without, monkeypatch):
+    without("oneMKL", "oneDNN")
+    monkeypatch.setattr(libraries, "HAVE_WHEELS", False)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        with create_backend("mkl") as backend:
+            ops.conv3d(backend.ones((1, 2, 3, 3, 3)), backend.ones((2, 2, 2, 2, 2)))
+    (only,) = caught
+    assert only.category is SlowPathWarning and "oneDNN is missing" in str(only.message)
 
 
 def test_it_is_refused_with_neither_a_compiler_nor_onednn(without):

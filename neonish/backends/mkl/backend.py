@@ -114,6 +114,8 @@ class MklBackend(HostBackend):
             return None
 
     def _say_what_is_missing(self) -> None:
+        if self._toolchain and not libraries.HAVE_WHEELS:
+            return  # this is all that can be installed, and a node that runs on NumPy still warns
         category = UserWarning if self._toolchain else SlowPathWarning
         for part, cause in self.missing.items():
             if part not in _said_missing:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import os
+import platform
 import site
 import sys
 from collections.abc import Iterator
@@ -17,7 +18,13 @@ from neonish.backends.mkl.elf import empty_library
 from neonish.errors import BackendUnavailable
 from neonish.workers.cpus import loaded_paths
 
-REMEDY = "install neonish again with its dependencies, or run its prepare_mkl.sh"
+#: Does `pip install` bring oneMKL and oneDNN to this machine?
+HAVE_WHEELS = platform.machine() == "x86_64"
+REMEDY = (
+    "install neonish again with its dependencies, or run its prepare_mkl.sh"
+    if HAVE_WHEELS
+    else f"it has no wheel for {platform.machine()}"
+)
 OLDEST_MKL = 2024
 _MKL_THREADING_INTEL, _MKL_SEQUENTIAL, _MKL_THREADING_GNU = 0, 1, 3
 _OMP_PAUSE_SOFT = 1
