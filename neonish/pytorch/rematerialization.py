@@ -1,4 +1,4 @@
-"""Have PyTorch differentiate any function while it keeps only a third of the activations.
+"""Have PyTorch differentiate any function while it keeps only a fifth of the activations.
 
 `torch.utils.checkpoint` would need the function in pieces. Here it runs again from its start, as
 far as the tensor that the backward pass asks for, and keeps the last of those that it saves.
@@ -17,7 +17,7 @@ from torch.autograd.graph import saved_tensors_hooks
 T = TypeVar("T")
 
 LEAST_BYTES = 8 << 20  # so much is kept in any case
-_PARTS = 3
+_PARTS = 5
 _MOST_SAVED_BY_AN_OP = 8
 
 
@@ -37,7 +37,8 @@ class _Saved(Generic[T]):
         self._function, self._state = function, torch.get_rng_state()
         self._held = {x.untyped_storage().data_ptr() for x in leaves}
         self._kept: dict[int, tuple[torch.Tensor, int, int]] = {}  # with its version and bytes
-        self._most_bytes = LEAST_BYTES
+        # Each further run costs time, and training needs room for the leaves' gradients anyway.
+        self._most_bytes = max(LEAST_BYTES, sum(x.nbytes for x in leaves if x.requires_grad) // 2)
 
     def run(self, wanted: int | None = None) -> T:
         numbers, kept, kept_bytes, all_bytes = itertools.count(), self._kept, 0, 0

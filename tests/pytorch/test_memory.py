@@ -118,7 +118,7 @@ def test_rematerialized_gradients_are_the_same_with_few_runs(monkeypatch):
     expected = torch.autograd.grad(chain(), x)
     torch.manual_seed(1)
     close(torch.autograd.grad(rematerialization.rematerialized(chain, [x]), x), expected)
-    assert 4 <= len(runs) <= 6
+    assert 6 <= len(runs) <= 9
 
 
 def test_a_sketch_shows_one_wrong_element_of_a_large_gradient(monkeypatch):
