@@ -11,10 +11,9 @@ their activations, and of a large result only a sketch is kept.
 
 from __future__ import annotations
 
-import ctypes
 import math
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, nullcontext, suppress
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Any
 
@@ -30,6 +29,7 @@ from neonish.errors import NumericalError, Phase
 from neonish.pytorch.capture import expand, functional_twin, is_composite, with_defaults
 from neonish.pytorch.execution import Executable
 from neonish.pytorch.graph import Graph, Ref, Step, Values, each, mapped
+from neonish.pytorch.memory import trim_heap
 from neonish.pytorch.rematerialization import rematerialized
 from neonish.pytorch.segment import draw_states
 from neonish.pytorch.table import RANDOM
@@ -91,8 +91,7 @@ def compare(
             with torch.random.fork_rng(devices=[]), noise:
                 return _results(function, graph, inputs, nudge, names, has_backward)
         finally:
-            with suppress(AttributeError):  # glibc would keep what PyTorch has freed
-                ctypes.CDLL(None).malloc_trim(0)
+            trim_heap()
 
     has_backward = True
     try:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
 import mmap
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -42,6 +44,12 @@ def _is_padded(address: int, nbytes: int) -> bool:
     """Kernels need alignment, and may read 64 bytes past the end: harmless within the last page."""
     room = -(address + nbytes) % mmap.PAGESIZE
     return nbytes > 0 and address % ALIGNMENT_BYTES == 0 and room >= ALIGNMENT_BYTES
+
+
+def trim_heap() -> None:
+    """Give the system what PyTorch has freed, which glibc keeps, and can seldom use again."""
+    with suppress(AttributeError):  # of another C library
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def to_torch(y: Tensor) -> torch.Tensor:

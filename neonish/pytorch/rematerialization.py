@@ -14,6 +14,8 @@ from typing import Generic, TypeVar
 import torch
 from torch.autograd.graph import saved_tensors_hooks
 
+from neonish.pytorch.memory import trim_heap
+
 T = TypeVar("T")
 
 LEAST_BYTES = 8 << 20  # so much is kept in any case
@@ -39,6 +41,7 @@ class _Saved(Generic[T]):
         self._kept: dict[int, tuple[torch.Tensor, int, int]] = {}  # with its version and bytes
         # Each further run costs time, and training needs room for the leaves' gradients anyway.
         self._most_bytes = max(LEAST_BYTES, sum(x.nbytes for x in leaves if x.requires_grad) // 2)
+        self._bytes_since_trim = 0
 
     def run(self, wanted: int | None = None) -> T:
         numbers, kept, kept_bytes, all_bytes = itertools.count(), self._kept, 0, 0
@@ -55,6 +58,7 @@ class _Saved(Generic[T]):
                 kept_bytes -= kept.pop(next(iter(kept)))[2]
             if wanted is not None and number == wanted + _MOST_SAVED_BY_AN_OP:
                 raise _Enough
+            self._count(nbytes)
             return number
 
         with saved_tensors_hooks(pack, self._unpack):
@@ -65,7 +69,15 @@ class _Saved(Generic[T]):
             with torch.enable_grad(), torch.random.fork_rng(devices=[]), suppress(_Enough):
                 torch.set_rng_state(self._state)
                 self.run(number)
-        x, version, _ = self._kept[number]
+        x, version, nbytes = self._kept[number]
+        self._count(nbytes)
         if x._version != version:  # which autograd leaves to the hooks
             raise RuntimeError("a tensor that backward needs has been changed in place")
         return x
+
+    def _count(self, nbytes: int) -> None:
+        """As activations come and go, the heap grows by about as much as they take."""
+        self._bytes_since_trim += nbytes
+        if self._bytes_since_trim > self._most_bytes // 2:
+            self._bytes_since_trim = 0
+            trim_heap()

@@ -100,3 +100,23 @@ def test_group_norm_upsampling_and_joins_stay_blocked(plans):
     agree(Decoder(), step_on(2, 3, 6, 6), backend=start_backend("mkl"))
     converted = (node.output.shape for node in members(plans, "convert"))
     assert not [shape for shape in converted if shape[1] >= 16 and shape[2] > 1]
+
+
+class Gated(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm = nn.Conv2d(16, 16, 1, bias=False), nn.BatchNorm2d(16)
+
+    def forward(self, x):
+        y = F.silu(self.norm(self.conv(x)))
+        return y * y.mean((2, 3), keepdim=True).sigmoid()
+
+
+def test_activations_of_batch_norms_are_recomputed_in_less_memory(plans, monkeypatch):
+    from neonish.compiler import recompute
+
+    for least in (1 << 40, 0):
+        monkeypatch.setattr(recompute, "LEAST_PAUSED_BYTES", least)
+        module = nn.Sequential(*(Gated() for _ in range(6)), nn.AdaptiveAvgPool2d(1))
+        agree(module, step_on(4, 16, 16, 16), backend=start_backend("mkl"))
+    assert plans[-1].arena_bytes < 0.7 * plans[0].arena_bytes
