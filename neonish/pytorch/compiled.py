@@ -225,6 +225,8 @@ class CompiledGraph:
         if self._options.strict:
             refuse_fallbacks(graph, f"{NAME} is strict")
         parameters = [i for i, x in enumerate(inputs) if isinstance(x, torch.nn.Parameter)]
+        if torch.is_grad_enabled():  # backward must see changes, and these have no version counter
+            parameters = [i for i in parameters if not inputs[i].is_inference()]
         executable = Executable(graph, self._plans, parameters)
         if is_checking():
             compare(
