@@ -107,7 +107,10 @@ def check_methods(backend, shape, tail, wanted=lambda method: True):
 
 @pytest.mark.parametrize("tail", TAILS)
 @pytest.mark.parametrize("shape", SHAPES)
-def test_each_method_matches_the_reference(shape, tail):
+def test_each_method_matches_the_reference(shape, tail, monkeypatch):
+    if tail == "plain":  # small shapes would seldom get the divisions of large ones
+        monkeypatch.setattr(schedule, "MOST_SHARED_TILES", 0)
+        monkeypatch.setattr(schedule._Planner, "_packing_late", lambda *parts: (np.inf, None))
     check_methods(start(), SHAPES[shape], TAILS[tail])
 
 
@@ -143,6 +146,20 @@ def test_a_tiny_cache_splits_the_work_further(shape, monkeypatch):
     check_methods(start(), SHAPES[shape], TAILS["plain"], one_tile_size)
 
 
+@pytest.mark.parametrize("threads", [1, 3])
+def test_many_filters_for_few_tiles_are_transformed_a_chunk_at_a_time(threads, monkeypatch):
+    monkeypatch.setattr(machine, "l2_bytes", lambda: 256 * 1024)
+    backend, shape = start(threads=threads), (2, 150, 7, 7, 203, 3, {"padding": 1})
+    for node in convolution_nodes(backend, shape, TAILS["plain"]):
+        problem = read(node)[0]
+        method = next(filter(one_tile_size, winograd_methods(problem)))
+        division = schedule.schedule(problem, method, target_of(backend)).arguments
+        assert division["shared_at" if problem.is_weight_grad else "filters_at"]
+        frozen = convolution(backend, replace(node, attrs={}), method)
+        assert problem.is_weight_grad or frozen.packing
+    check_methods(backend, shape, TAILS["plain"], lambda method: "F(4x4" in method.name)
+
+
 def nodes_with_prologues(backend, shape):
     n, c, h, w, *_, options = shape
 
@@ -168,6 +185,8 @@ def nodes_with_prologues(backend, shape):
 def test_a_convolution_makes_each_row_of_its_input_in_time(shape, threads, monkeypatch):
     monkeypatch.setattr(schedule, "MOST_SITES", 1)  # so that each band is a unit
     monkeypatch.setattr(schedule, "MOST_TILES", 1)
+    if threads != 2:
+        monkeypatch.setattr(schedule, "MOST_SHARED_TILES", 0)
     backend, rng = start(threads=threads), np.random.RandomState(0)
     for node in nodes_with_prologues(backend, SHAPES[shape]):
         problem = read(node)[0]

@@ -51,6 +51,32 @@ static void look_ahead(lookahead *l, const conv_args *a, unit u, panel p, i64 po
     EACH_RUN(u.end, u.next_end) will_gather(l, a, BLOCKED_X, x_patch(a, r, channels, HAS_PROLOGUE));
 }
 
+#define CHUNK_CHANNELS (a->filters_at ? a->chunk_blocks * LANES : a->channels)
+#define EACH_CHUNK for (i64 first = 0, count; (count = lesser(CHUNK_CHANNELS, a->channels - first)) > 0; first += count)
+#define CHUNK_SITES ((float *)own + first / CHUNK_CHANNELS * POINTS * a->point_stride)
+
+/* Filters that change at every step, and meet few sites, are not worth a trip through memory. */
+static i64 pack_and_multiply(const conv_args *a, i64 i, i64 sites, vf *own) {
+    const panel p = panel_at(a, i);
+    const i64 each = STAGED_TAPS / a->taps;
+    conv_args chunk = *a;
+    i64 vector_stride = 0;
+    EACH_CHUNK {
+        chunk.channels = count, chunk.accumulate = first > 0;
+        for (i64 c = 0; c < count; c += each) {
+            vf g[STAGED_TAPS * PANEL_VECTORS] __attribute__((aligned(64)));
+            load_filters(a, p, first + c, lesser(each, count - c), g);
+            METHOD->spread_filters(&chunk, g, lesser(each, count - c), p.vectors, own + a->filters_at + c * p.vectors);
+        }
+        lookahead later;
+        forget(&later);
+        if (first + count < a->channels) will_touch_filters(&later, a, p, first + count);
+        else will_touch_filters(&later, a, panel_at(a, (i + 1) % a->panels), 0);
+        vector_stride = METHOD->multiply_panel(&chunk, CHUNK_SITES, sites, own + a->filters_at, p.vectors, own + a->products_at, &later);
+    }
+    return vector_stride;
+}
+
 void convolve(const conv_args *a) {
     const i64 parts = a->band_parts * a->panel_parts;
     begin_sums(a, parts);
@@ -63,12 +89,13 @@ void convolve(const conv_args *a) {
         EACH_UNIT(part / a->panel_parts) {
             const i64 sites = (u.end - u.first) * a->band_sites;
             run_prologue(a, u, a->height, a->width, (panel){0, ceil_div(a->channels, LANES)});
-            EACH_RUN(u.first, u.end) METHOD->gather(a, r, 0, a->channels, (float *)own, spare);
+            EACH_CHUNK EACH_RUN(u.first, u.end) METHOD->gather(a, r, first, count, CHUNK_SITES, spare);
             EACH_PANEL(panel_part) {
                 const panel p = panel_at(a, i);
                 const vf *filters = (const vf *)a->packed + p.first * POINTS * DEPTH_TAPS * a->channels;
                 look_ahead(&later, a, u, p, i - first_panel, FIRST_PANEL(panel_part + 1) - first_panel);
-                const i64 vector_stride = METHOD->multiply_panel(a, (float *)own, sites, filters, p.vectors, products, &later);
+                const i64 vector_stride = a->filters_at ? pack_and_multiply(a, i, sites, own)
+                                                        : METHOD->multiply_panel(a, (float *)own, sites, filters, p.vectors, products, &later);
                 for (i64 v = 0; v < p.vectors; v++) {
                     const epilogue e = epilogue_for(a, p.first + v, part);
                     EACH_RUN(u.first, u.end) METHOD->finish_sites(a, &e.base, r, products + v * vector_stride, sites, spare);

@@ -45,12 +45,14 @@ typedef struct {
 
     /* How the work is divided. */
     i64 bands, band_rows, line_sites, band_sites, unit_bands, panels; /* a band has `band_rows` lines of sites */
-    i64 band_parts, panel_parts, chunk_blocks; /* the weight gradient also splits the channels, */
-    i64 task_vectors;                          /* and each of its tasks has so many sums */
+    i64 band_parts, panel_parts, chunk_blocks; /* the channels may be split into chunks too */
+    i64 task_vectors;                          /* the sums of a weight gradient's task */
     i64 site_stride, depth_stride, point_stride; /* of the gathered sites, in floats */
-    i64 prefetch;
+    i64 prefetch, accumulate; /* for a product: fetch the filters ahead; add to the earlier chunks' */
     void *method, *multiply, *partial, *workspace;
     i64 workspace_vectors, products_at, spare_at; /* each thread's, and its parts */
+    i64 shared_at;  /* if not 0, a weight gradient's threads share the sites of x, at that place in `partial` */
+    i64 filters_at; /* if not 0, a chunk's filters are packed there when they are due, and not by `pack` */
 
     OPTIONAL(x_index, y, y_index, bias, tap_table, phase_starts, segment_taps, method, multiply)
     OPTIONAL(prologue, prologue_args, prologue_images, epilogue, epilogue_args, epilogue_images)

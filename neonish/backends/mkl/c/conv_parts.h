@@ -79,6 +79,16 @@ static void will_gather(lookahead *l, const conv_args *a, const vf *image, patch
     else will_touch(l, image, p);
 }
 
+/* The part of w that belongs to a panel and to the chunk that begins at channel `first`. */
+static void will_touch_filters(lookahead *l, const conv_args *a, panel p, i64 first) {
+    const i64 filter = p.first * LANES, filters = lesser(p.vectors * LANES, a->filters - filter);
+    const i64 channels = lesser(a->chunk_blocks * LANES, a->channels - first);
+    for (i64 row = 0; row < (a->transposed ? channels : filters); row++) {
+        const i64 at = a->transposed ? (first + row) * a->filters + filter : (filter + row) * a->channels + first;
+        will_need(l, (const vf *)(a->w + at * a->taps), ceil_div((a->transposed ? filters : channels) * a->taps, LANES));
+    }
+}
+
 /* Makes what a unit's bands add to an image of that size, in some blocks of its channels. */
 static void run_prologue(const conv_args *a, unit u, i64 height, i64 width, panel blocks) {
     if (!HAS_PROLOGUE) return;

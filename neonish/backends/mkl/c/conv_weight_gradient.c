@@ -37,26 +37,34 @@ static void look_ahead_of_sums(lookahead *l, const conv_args *a, task t, unit u,
     }
 }
 
+#define UNIT_SITES ((u.end - u.first) * a->band_sites)
+#define GRADIENT_POINT_STRIDE (UNIT_SITES * p.vectors | 1)
+
+static void gather_gradients(const conv_args *a, unit u, panel p, vf *own) {
+    run_prologue(a, u, a->out_height, a->out_width, p);
+    EACH_RUN(u.first, u.end)
+        for (i64 v = 0; v < p.vectors; v++)
+            METHOD->gather_gradient(a, r, p.first + v, own + a->products_at + r.site * p.vectors + v, p.vectors, GRADIENT_POINT_STRIDE, own + a->spare_at);
+}
+
+static void add_products(const conv_args *a, task t, unit u, panel p, const float *sites, const vf *own, lookahead *later) {
+    const i64 depth = DEPTH_TAPS * t.count;
+    vf *to = sums_of(a, t, p);
+    for (i64 point = 0; point < POINTS; point++)
+        multiply_in_steps(a->multiply, (product){
+            .a = sites + point * a->point_stride, .a_row_stride = a->depth_stride, .a_depth_stride = a->site_stride,
+            .b = own + a->products_at + point * GRADIENT_POINT_STRIDE,
+            .c = to + point * depth * p.vectors, .c_row_stride = p.vectors, .c_vector_stride = 1,
+            .rows = depth, .depth = UNIT_SITES, .vectors = p.vectors, .accumulate = u.number > 0, .later = later}, 0);
+}
+
 static void add_unit(const conv_args *a, task t, unit u, vf *own) {
-    const i64 sites = (u.end - u.first) * a->band_sites, depth = DEPTH_TAPS * t.count;
-    vf *gradients = own + a->products_at, *spare = own + a->spare_at;
-    EACH_RUN(u.first, u.end) METHOD->gather(a, r, t.first, t.count, (float *)own, spare);
+    EACH_RUN(u.first, u.end) METHOD->gather(a, r, t.first, t.count, (float *)own, own + a->spare_at);
     EACH_PANEL(t.panel_part) {
-        const panel p = panel_at(a, i);
-        const i64 point_stride = sites * p.vectors | 1;
-        run_prologue(a, u, a->out_height, a->out_width, p);
-        EACH_RUN(u.first, u.end)
-            for (i64 v = 0; v < p.vectors; v++)
-                METHOD->gather_gradient(a, r, p.first + v, gradients + r.site * p.vectors + v, p.vectors, point_stride, spare);
         lookahead later;
+        gather_gradients(a, u, panel_at(a, i), own);
         look_ahead_of_sums(&later, a, t, u, i);
-        vf *to = sums_of(a, t, p);
-        for (i64 point = 0; point < POINTS; point++)
-            multiply_in_steps(a->multiply, (product){
-                .a = (float *)own + point * a->point_stride, .a_row_stride = a->depth_stride, .a_depth_stride = a->site_stride,
-                .b = gradients + point * point_stride,
-                .c = to + point * depth * p.vectors, .c_row_stride = p.vectors, .c_vector_stride = 1,
-                .rows = depth, .depth = sites, .vectors = p.vectors, .accumulate = u.number > 0, .later = &later}, 0);
+        add_products(a, t, u, panel_at(a, i), (float *)own, own, &later);
     }
 }
 
@@ -79,7 +87,37 @@ static void store_sums(const conv_args *a, task t, i64 i, i64 channel) {
     }
 }
 
+#define OWN_WORKSPACE ((vf *)a->workspace + omp_get_thread_num() * a->workspace_vectors)
+#define SHARED_SITES(chunk) ((float *)((vf *)a->partial + a->shared_at) + (chunk) * POINTS * a->point_stride)
+
+/* With few sites, all bands are one unit and each panel is a part, so that nothing is gathered twice. */
+static void from_shared_sites(const conv_args *a) {
+    const unit u = unit_at(a, 0, 0);
+#pragma omp parallel
+    {
+        vf *own = OWN_WORKSPACE;
+#pragma omp for schedule(static)
+        for (i64 chunk = 0; chunk < CHUNKS; chunk++) {
+            const task t = task_at(a, chunk * a->panels);
+            EACH_RUN(u.first, u.end) METHOD->gather(a, r, t.first, t.count, SHARED_SITES(chunk), own + a->spare_at);
+        }
+#pragma omp for schedule(static) nowait
+        for (i64 i = 0; i < a->panels; i++) {
+            gather_gradients(a, u, panel_at(a, i), own);
+            for (i64 chunk = 0; chunk < CHUNKS; chunk++) {
+                const task t = task_at(a, chunk * a->panels + i);
+                lookahead later;
+                forget(&later);
+                will_touch_filters(&later, a, panel_at(a, i), t.first);
+                add_products(a, t, u, panel_at(a, i), SHARED_SITES(chunk), own, &later);
+                for (i64 c = 0; c < t.count; c += STORED_CHANNELS) store_sums(a, t, i, c);
+            }
+        }
+    }
+}
+
 void weight_gradient(const conv_args *a) {
+    if (a->shared_at) return from_shared_sites(a);
     const i64 tasks_of_a_part = CHUNKS * a->panel_parts, pieces = ceil_div(CHUNK_CHANNELS, STORED_CHANNELS);
     const i64 most_panels = ceil_div(a->panels, a->panel_parts);
 #pragma omp parallel
@@ -87,7 +125,7 @@ void weight_gradient(const conv_args *a) {
 #pragma omp for schedule(dynamic)
         for (i64 number = 0; number < a->band_parts * tasks_of_a_part; number++) {
             const task t = task_at(a, number);
-            EACH_UNIT(t.band_part) add_unit(a, t, u, (vf *)a->workspace + omp_get_thread_num() * a->workspace_vectors);
+            EACH_UNIT(t.band_part) add_unit(a, t, u, OWN_WORKSPACE);
             if (a->band_parts == 1) EACH_PANEL(t.panel_part)
                 for (i64 c = 0; c < t.count; c += STORED_CHANNELS) store_sums(a, t, i, c);
         }

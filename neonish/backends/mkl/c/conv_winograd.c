@@ -24,7 +24,7 @@
 #define SPAN_ACROSS (TILE_ACROSS + TAPS_ACROSS - 1)
 #define TAPS (TAPS_DOWN * TAPS_ACROSS)
 #define POINTS (SPAN_DOWN * SPAN_ACROSS)
-#define SITE_VECTORS (POINTS | 1) /* odd, so that sites do not fall on the same cache sets */
+#define POINT_VECTORS(sites) ((sites) | 1) /* odd, so that points do not fall on the same cache sets */
 
 /* Where the `i`th pixel of a tile is, along an axis. A dilated convolution is so many plain ones on
  * interleaved pixels, so DILATION tiles in a row interleave too. */
@@ -117,15 +117,17 @@ NOINLINE void transform_gradient_line(const conv_args *a, image plane, i64 line,
     transform_line(0, a, plane, line, to, site_stride, point_stride, spare);
 }
 
+/* The blocks that share a cache line of the sites are taken one just after the other. */
 static void gather(const conv_args *a, run r, i64 first, i64 count, float *sites, vf *spare) {
-    for (i64 c = 0; c < count; c += LANES) {
-        const image plane = x_plane(a, r.sample, (first + c) / LANES);
-        EACH_LINE(r) {
-            float *to = sites + (r.site + site) * a->site_stride + c;
-            if (OVERLAP_ADD) transform_gradient_line(a, plane, line, to, a->site_stride, a->point_stride, spare);
-            else transform_line(1, a, plane, line, to, a->site_stride, a->point_stride, spare);
-        }
-    }
+    const i64 together = LINE_BYTES / sizeof(float);
+    for (i64 start = 0; start < count; start += together)
+        EACH_LINE(r)
+            for (i64 c = start; c < lesser(count, start + together); c += LANES) {
+                const image plane = x_plane(a, r.sample, (first + c) / LANES);
+                float *to = sites + (r.site + site) * a->site_stride + c;
+                if (OVERLAP_ADD) transform_gradient_line(a, plane, line, to, a->site_stride, a->point_stride, spare);
+                else transform_line(1, a, plane, line, to, a->site_stride, a->point_stride, spare);
+            }
 }
 
 static void gather_gradient(const conv_args *a, run r, i64 block, vf *to, i64 stride, i64 point_stride, vf *spare) {
@@ -133,15 +135,15 @@ static void gather_gradient(const conv_args *a, run r, i64 block, vf *to, i64 st
     EACH_LINE(r) transform_gradient_line(a, plane, line, (float *)(to + site * stride), stride * LANES, point_stride * LANES, spare);
 }
 
-/* The products are [vector][site][point]. Returns the distance from one vector's to the next's. */
+/* The products are [vector][point][site]. Returns the distance from one vector's to the next's. */
 static i64 multiply_panel(const conv_args *a, const float *sites, i64 count, const vf *filters, i64 vectors, vf *products, lookahead *later) {
-    const i64 vector_stride = count * SITE_VECTORS | 1;
+    const i64 vector_stride = POINTS * POINT_VECTORS(count) | 1;
     for (i64 point = 0; point < POINTS; point++)
         multiply_in_steps(a->multiply, (product){
             .a = sites + point * a->point_stride, .a_row_stride = a->site_stride, .a_depth_stride = 1,
             .b = filters + point * a->channels * vectors,
-            .c = products + point, .c_row_stride = SITE_VECTORS, .c_vector_stride = vector_stride,
-            .rows = count, .depth = a->channels, .vectors = vectors, .later = later}, a->prefetch);
+            .c = products + point * POINT_VECTORS(count), .c_row_stride = 1, .c_vector_stride = vector_stride,
+            .rows = count, .depth = a->channels, .vectors = vectors, .accumulate = a->accumulate, .later = later}, a->prefetch);
     return vector_stride;
 }
 
@@ -151,12 +153,13 @@ static void finish_sites(const conv_args *a, const finisher *f, run r, vf *produ
     const i64 height = a->out_height, width = a->out_width, tiles = LINE_TILES, columns = COLUMNS(SPAN_ACROSS);
     column *half = (column *)spare;
     vf *raw = half[columns];
-    const vf *from = products + r.site * SITE_VECTORS;
+    const vf *from = products + r.site;
     for (i64 i = 0; i < height * width; i++) raw[i] = (vf){0};
     EACH_LINE(r) { /* a run is one sample */
-        for (i64 tile = 0; tile < tiles; tile++, from += SITE_VECTORS)
+        for (i64 tile = 0; tile < tiles; tile++, from++)
             for (int i = 0; i < SPAN_DOWN; i++) {
-                const vf *x = from + i * SPAN_ACROSS;
+                vf x[SPAN_ACROSS];
+                UNROLL for (int j = 0; j < SPAN_ACROSS; j++) x[j] = from[(i * SPAN_ACROSS + j) * POINT_VECTORS(count)];
                 vf y[SPAN_ACROSS];
                 INPUT_GRADIENT_ACROSS
                 UNROLL for (int j = 0; j < SPAN_ACROSS; j++) {
@@ -185,12 +188,13 @@ static void finish_sites(const conv_args *a, const finisher *f, run r, vf *produ
     const i64 width = a->out_width, tiles = LINE_TILES;
     column *half = (column *)spare;
     vf *raw = half[COLUMNS(TILE_ACROSS)];
-    const vf *from = products + r.site * SITE_VECTORS;
+    const vf *from = products + r.site;
     i64 first_row = r.band * a->band_rows * TILE_DOWN;
     EACH_LINE(r) {
-        for (i64 tile = 0; tile < tiles; tile++, from += SITE_VECTORS)
+        for (i64 tile = 0; tile < tiles; tile++, from++)
             for (int i = 0; i < SPAN_DOWN; i++) {
-                const vf *x = from + i * SPAN_ACROSS;
+                vf x[SPAN_ACROSS];
+                UNROLL for (int j = 0; j < SPAN_ACROSS; j++) x[j] = from[(i * SPAN_ACROSS + j) * POINT_VECTORS(count)];
                 vf y[TILE_ACROSS];
                 OUTPUT_ACROSS
                 UNROLL for (int j = 0; j < TILE_ACROSS; j++) half[PIXEL(ACROSS, tile, j)][i] = y[j];

@@ -7,7 +7,7 @@ so none makes a cycle.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
 
 from neonish.backends.mkl.conv.problem import GRADIENTS, convolution_of, is_ours, prologue_of
@@ -17,6 +17,7 @@ from neonish.compiler.fuse_norms_and_pools import index_of
 from neonish.compiler.fusion import Matcher, Test, fuse, in_running_order
 from neonish.compiler.simplify import drop_dead_nodes
 from neonish.core.graph import Graph, Node, Value
+from neonish.ops.conv import conv_values
 
 FUSED_CONV = "fused_conv"
 
@@ -42,7 +43,10 @@ def fuse_convolutions(graph: Graph, fusible: Test, lanes: int) -> Graph:
     graph = _fused(graph, _poolings(graph, takes_part, fusible))
     graph = _fused(graph, _prologues(graph, takes_part))
     rectified = _rectified(graph)
-    return graph.rewritten(_completed(n, rectified) if takes_part(n) else n for n in graph.nodes)
+    trained = {_filters(m) for n in graph.nodes for m in n.members if m.op == "conv_weight_grad"}
+    return graph.rewritten(
+        _completed(n, rectified, trained) if takes_part(n) else n for n in graph.nodes
+    )
 
 
 def put_weight_gradients_first(graph: Graph) -> Graph:
@@ -153,11 +157,17 @@ def _rectified(graph: Graph) -> set[Value]:
     return found
 
 
-def _completed(node: Node, rectified: set[Value]) -> Node:
-    """Note if x is rectified. What a prologue makes is stored even if nobody else reads it."""
+def _filters(conv: Node) -> Hashable:
+    """The same for a convolution and its gradients."""
+    return conv.origin.layers, conv_values(conv)[1].shape
+
+
+def _completed(node: Node, rectified: set[Value], trained: set[Hashable]) -> Node:
+    """Note what bears on the choice of a method. What a prologue makes is always stored."""
     conv = convolution_of(node)
-    if conv.inputs[0] in rectified:
-        node = replace(node, op=FUSED_CONV, attrs={"x_is_rectified": True}, body=node.members)
+    hints = {"x_is_rectified": conv.inputs[0] in rectified, "is_trained": _filters(conv) in trained}
+    if any(hints.values()):
+        node = replace(node, op=FUSED_CONV, attrs=hints, body=node.members)
     made = (x for member in prologue_of(node) for x in member.outputs if x in conv.inputs)
     outputs = tuple(dict.fromkeys((*node.outputs, *made)))
     return node if outputs == node.outputs else replace(node, outputs=outputs)

@@ -126,7 +126,7 @@ def _winograd(p: Problem, down: _Axis, across: _Axis, overlap_add: bool) -> Meth
         bands=ceil_div(lines, band_rows),
         band_sites=band_rows * line_sites,
         points=points,
-        site_products=points | 1,
+        site_products=points,
         spare_vectors=(columns + max(p.size[1], p.out_size[1])) * down.span + raw_vectors,
         gather_cycles=(mean_span + 1) * points,
         finish_cycles=(mean_span + 2 * overlap_add) * points,

@@ -43,6 +43,7 @@ class Problem:
     groups: int = 1
     x_is_pooled: bool = False
     y_is_pooled: bool = False
+    is_trained: bool = False  # so that the filters change at every step
     x_is_rectified: bool = False  # so that about half of it is zero
 
     @property
@@ -103,7 +104,7 @@ def read(node: Node) -> tuple[Problem, dict[str, Value], dict[str, Any]]:
         _size(w),
         groups=main.attrs["groups"],
         **window,
-        x_is_rectified=bool(node.attrs.get("x_is_rectified")),
+        **(node.attrs if node.body else {}),
     )
     pointers = {"x": x, "w": w} | ({"y": y} if problem.is_weight_grad else {})
     flags: dict[str, Any] = {}

@@ -14,7 +14,7 @@ from neonish.backends.mkl.conv.methods import Method
 from neonish.backends.mkl.conv.problem import Problem
 from neonish.backends.mkl.long_sums import parts_for
 from neonish.backends.mkl.products import DEPTH_STEP
-from neonish.core.layout import ceil_div
+from neonish.core.layout import ceil_div, round_up
 
 FMA_CYCLES = 0.56  # two a cycle, less the loop's overhead
 BYTES_PER_CYCLE = 5  # that one core gets from beyond its L2
@@ -22,9 +22,15 @@ BLOCK_CYCLES = 1.5  # for each vector of a product's result: the loop's ends, an
 CALL_CYCLES = 60  # for each product
 L2_SHARE = 0.5  # what a unit may fill: images stream through, and a sibling thread may share it
 L2_SHARE_FOR_SUMS = 0.7  # a weight gradient's, which repeats its transforms if it has less
+MOST_SHARED_TILES = 160  # up to here, a weight gradient may take all of them as one unit
+L2_SHARE_FOR_CHUNKS = 0.5  # for each of two buffers, where filters are packed late
+PACKING_CYCLES = 4  # for each vector of packed filters, while those stay in the cache
 STRIP_BYTES = 20 * 1024  # of L1, for the methods that keep a strip of an image there
 MOST_SITES = 384  # a larger unit gains nothing
 STREAMED_SITES = 64  # at least, where each unit fetches all filters from beyond L2
+SHORT_SITE_BYTES = (
+    512  # up to here, the few sites of a product's block fall on different cache sets
+)
 MOST_CHUNK_CHANNELS = 192  # a weight gradient's product reads across them, a site at a time
 MOST_TILES, STREAMED_TILES = 48, 32  # the same for Winograd's sites, which are many points each
 
@@ -61,6 +67,8 @@ class _Division(NamedTuple):
     chunk_blocks: int
     unit_bands: int
     prefetch: bool = False
+    shares_sites: bool = False  # a weight gradient gathers all of x once, for all threads
+    packs_late: bool = False  # each chunk of a panel just before its product
 
 
 def _even_splits(count: int) -> list[int]:
@@ -99,7 +107,7 @@ class _Planner:
             4 * self.depth * p.channels + m.site_products * self.panel_vectors * self.vector_bytes
         )
         packed_vectors = self.depth * p.channels * self.filter_blocks
-        packing = packed_vectors * (4 + self.fetch_cycles) / threads
+        packing = packed_vectors * (PACKING_CYCLES + self.fetch_cycles) / threads
         for panel_parts in (n for n in _even_splits(self.panels) if n <= threads):
             band_parts = min(threads // panel_parts, self.bands)
             bands = ceil_div(self.bands, band_parts)
@@ -127,13 +135,37 @@ class _Planner:
             )
             division = _Division(band_parts, panel_parts, self.channel_blocks, unit_bands, streamed)
             yield packing + site * bands * m.band_sites, division
+            if p.is_trained and m.points > 1 and not m.planner:
+                yield self._packing_late(band_parts, panel_parts, blocks)
+
+    def _packing_late(
+        self, band_parts: int, panel_parts: int, blocks: float
+    ) -> tuple[float, _Division]:
+        """A panel's products and a chunk's filters stay in L2, and the sites stream past them."""
+        m, bands = self.method, ceil_div(self.bands, band_parts)
+        row_bytes = m.points * self.panel_vectors * self.vector_bytes
+        rows = int(L2_SHARE_FOR_CHUNKS * self.target.l2_bytes / row_bytes)
+        unit_bands = ceil_div(bands, ceil_div(bands, max(rows // m.band_sites, 1)))
+        chunk_blocks = max(rows // self.target.lanes // 2 * 2, 1)
+        filter_vectors = self.depth * self.p.channels * blocks
+        site = (
+            filter_vectors * (FMA_CYCLES + PACKING_CYCLES / (unit_bands * m.band_sites))
+            + m.points * blocks * ceil_div(self.channel_blocks, chunk_blocks) * 2 * BLOCK_CYCLES
+            + self.channel_blocks
+            * (m.gather_cycles + (m.points + self.pixels_per_site) * self.fetch_cycles)
+            + blocks * m.finish_cycles
+        )
+        division = _Division(band_parts, panel_parts, chunk_blocks, unit_bands, packs_late=True)
+        return site * bands * m.band_sites, division
 
     def weight_gradients(self) -> Iterator[tuple[float, _Division]]:
         p, m, threads = self.p, self.method, self.target.threads
         fetch = self.pixels_per_site * self.fetch_cycles
+        if m.points > 1 and self.bands * m.band_sites <= MOST_SHARED_TILES:
+            yield self._sharing_sites()
         for chunks in [1] if m.planar else _even_splits(self.channel_blocks):
             chunk_blocks = ceil_div(self.channel_blocks, chunks)
-            if chunk_blocks * self.target.lanes > MOST_CHUNK_CHANNELS:
+            if chunk_blocks * self.target.lanes > MOST_CHUNK_CHANNELS and not m.planar:
                 continue
             rows = self.depth * min(chunk_blocks * self.target.lanes, p.channels)
             site_bytes = 4 * rows + m.points * self.panel_vectors * self.vector_bytes
@@ -169,6 +201,21 @@ class _Planner:
                     division = _Division(band_parts, panel_parts, chunk_blocks, unit_bands)
                     yield rounds * site * bands * m.band_sites + collecting, division
 
+    def _sharing_sites(self) -> tuple[float, _Division]:
+        """A chunk's sums for one panel are complete at once, and are stored from L2."""
+        m, threads, sites = self.method, self.target.threads, self.bands * self.method.band_sites
+        row_bytes = m.points * self.panel_vectors * self.vector_bytes
+        rows = int(L2_SHARE_FOR_CHUNKS / 2 * self.target.l2_bytes / row_bytes)
+        chunk_blocks = max(rows // self.target.lanes // 2 * 2, 1)
+        blocks = self.filter_blocks * ceil_div(self.panels, threads) / self.panels
+        fetch = (m.points + self.pixels_per_site) * self.fetch_cycles
+        cycles = (
+            self.depth * self.p.channels * blocks * (sites * FMA_CYCLES + BLOCK_CYCLES + 8)
+            + sites * self.channel_blocks * (m.gather_cycles + 2 * fetch) / threads
+            + sites * blocks * (m.points * 5 + fetch)
+        )
+        return cycles, _Division(1, self.panels, chunk_blocks, self.bands, shares_sites=True)
+
     def complete(self, cycles: float, division: _Division) -> Schedule:
         """Lay out a thread's workspace. Odd strides, in vectors, spread over the cache's sets."""
         p, m, lanes = self.p, self.method, self.target.lanes
@@ -178,22 +225,33 @@ class _Planner:
             site_stride, depth_stride = 1, (ceil_div(sites, lanes) + 1 | 1) * lanes
             point_vectors = depth * depth_stride // lanes
         else:
-            overrun = -channels % lanes
-            site_stride, depth_stride = (ceil_div(depth + overrun, lanes) | 1) * lanes, 1
-            point_vectors = sites * site_stride // lanes | 1
-        products_at = m.points * point_vectors
-        spare_at = products_at + self.panel_vectors * (sites * m.site_products + 1) + m.points
-        workspace_vectors = (
-            spare_at + m.spare_vectors + m.spare_vectors_per_band * division.unit_bands
+            site_vectors, depth_stride = ceil_div(depth + -channels % lanes, lanes), 1
+            if site_vectors % 2 or 4 * depth > SHORT_SITE_BYTES:
+                site_vectors, point_vectors = site_vectors | 1, sites * (site_vectors | 1) | 1
+            else:  # whole cache lines
+                point_vectors = 2 * (sites * site_vectors // 2 | 1)
+            site_stride = site_vectors * lanes
+        chunks = ceil_div(p.channels, channels)
+        all_sites = chunks * m.points * point_vectors
+        products_at = all_sites if division.packs_late else m.points * point_vectors
+        filters_at = (
+            products_at + self.panel_vectors * ((sites + 1) * m.site_products + 1) + m.points
         )
+        spare_at = filters_at + division.packs_late * self.depth * channels * self.panel_vectors
+        spare_vectors = m.spare_vectors + m.spare_vectors_per_band * division.unit_bands
+        workspace_vectors = round_up(spare_at + spare_vectors, 2)
         task_blocks = ceil_div(self.panels, division.panel_parts) * self.panel_vectors
         task_vectors = self.depth * channels * task_blocks
         tasks = division.band_parts * ceil_div(p.channels, channels) * division.panel_parts
         sums = (self.target.threads if division.band_parts == 1 else tasks) * task_vectors
+        shared_at = round_up(sums, 2) * division.shares_sites
+        sums = shared_at + all_sites if shared_at else sums
         return Schedule(
             cycles,
             {
-                **division._asdict(),
+                **{name: getattr(division, name) for name in division._fields[:-2]},
+                "shared_at": shared_at,
+                "filters_at": filters_at * division.packs_late,
                 "bands": m.bands,
                 "band_sites": m.band_sites,
                 "panels": self.panels,
@@ -207,5 +265,7 @@ class _Planner:
             },
             self.target.threads * workspace_vectors * self.vector_bytes,
             sums * self.vector_bytes if p.is_weight_grad else 0,
-            self.depth * p.channels * self.filter_blocks * self.vector_bytes,
+            0
+            if division.packs_late
+            else self.depth * p.channels * self.filter_blocks * self.vector_bytes,
         )

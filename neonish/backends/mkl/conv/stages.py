@@ -66,6 +66,7 @@ def _runs_in_pieces(p: Problem, method: Method, plan: Schedule, lanes: int) -> b
     if p.groups > 1:
         return not splits_samples or method.bands == 1 or p.is_weight_grad
     if p.is_weight_grad:
-        return plan.arguments["chunk_blocks"] * lanes >= p.channels
+        is_one_chunk = plan.arguments["chunk_blocks"] * lanes >= p.channels
+        return is_one_chunk or bool(plan.arguments["shared_at"])
     bands_overlap = method.band_lead or p.padding[0]
     return plan.arguments["panel_parts"] == 1 and not (bands_overlap and splits_samples)

@@ -101,7 +101,7 @@ def convolution(backend: MklBackend, node: Node, method: Method) -> Kernel:
         layouts[: len(node.inputs)],
         layouts[len(node.inputs) :],
         scratch_bytes=plan.workspace_bytes + binder.partial_bytes,
-        packing=None if problem.is_weight_grad else packing,
+        packing=packing if plan.packed_bytes and not problem.is_weight_grad else None,
         in_place=_in_place(node, binder.stages),
         sources=binder.sources,
         tile=method.tile,
