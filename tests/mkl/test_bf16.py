@@ -22,7 +22,7 @@ from neonish.consistency.reproducer import replay, save_reproducer
 from neonish.core.graph import Node, Value
 from neonish.core.layout import PLAIN
 from neonish.data import ArrayIterator
-from neonish.layers import Affine, Conv, GeneralizedCost, Pooling
+from neonish.layers import GPT, Activation, Affine, Conv, GeneralizedCost, Pooling
 from neonish.models import Model
 from neonish.optimizers import GradientDescentMomentum
 from neonish.transforms import CrossEntropyMulti, Rectlin, Softmax
@@ -177,6 +177,17 @@ def test_the_audit_sees_an_error_far_below_the_rounding(emulated, tmp_path, laye
     assert ("bf16" in raised.value.fault.kernel) == (layer == "pointwise")
     save_reproducer(raised.value.fault, tmp_path / "fault.h5")
     assert replay(tmp_path / "fault.h5", backend=emulated).first
+
+
+def test_a_transformer_with_its_epilogues_passes_the_check(emulated):
+    ids = np.random.default_rng(0).integers(40, size=(2, 33), dtype=np.int32)
+    model = Model([GPT(40, width=32, heads=2, depth=1, max_length=32), Activation(Softmax())])
+    with emulated.lowering_all():
+        batches = [(ids[:, :-1], ids[:, 1:])]
+        report = check(model, batches, *training()[2:], backends=[emulated], steps=2)
+        names = {kernel.name for kernel in emulated._chosen.values()}
+    assert report.ok, str(report)
+    assert {"blocked_product:bf16", "blocked_attention:bf16"} <= names
 
 
 def test_equal_operands_that_all_round_one_way_are_no_fault(emulated):
