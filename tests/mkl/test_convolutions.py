@@ -133,7 +133,7 @@ def test_narrower_vectors(shape, isa, monkeypatch):
     check_methods(start(isa, monkeypatch), SHAPES[shape], TAILS["relu-pool"], one_tile_size)
 
 
-@pytest.mark.parametrize(("vectors", "stride"), [(0.5, 1), (1, 1), (3, 1), (3, 2)])
+@pytest.mark.parametrize(("vectors", "stride"), [(0.5, 1), (1, 1), (2, 1), (2, 2)])
 def test_a_group_may_be_a_part_of_a_vector_or_several(vectors, stride):
     backend = start()
     channels, options = int(3 * vectors * backend.lanes), {"groups": 3, "stride": stride}

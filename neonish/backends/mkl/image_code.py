@@ -298,7 +298,7 @@ class ImageCode:
             if dbias in self._outputs:
                 self._sum_channels(first, dbias)
         elif sums_each_plane(member):
-            j, y = self._keep_terms(first), self._position(member.output)
-            self._c["AFTER_STRETCH"].append(f"ADD_TO_PLANE({j}, {y})")
+            j, output = self._keep_terms(first), self._position(member.output)
+            self._c["AFTER_STRETCH"].append(f"ADD_TO_PLANE({j}, {output})")
         else:
             self._sum_channels(first, member.output)

@@ -16,7 +16,7 @@ GRADIENTS = ("conv_input_grad", "conv_weight_grad")
 CONV_OPS = ("conv1d", "conv2d", "conv_transpose2d", *GRADIENTS)
 _TRANSPOSED = ("conv_transpose2d", "conv_input_grad")
 MAX_TAPS = 128  # a block of filters is transposed on the stack
-WIDEST_GROUP = 64  # channels; the filters and strips of a wider one would not stay in L1
+WIDEST_GROUP = 32  # channels; with 64, oneDNN's GEMMs measured faster
 LONGEST_ROW = 1 << 15  # a weight gradient's sum is cut into parts only between rows
 
 Pair = tuple[int, int]
@@ -94,18 +94,10 @@ def read(node: Node) -> tuple[Problem, dict[str, Value], dict[str, Any]]:
     if main.op in _TRANSPOSED:
         x, y = y, x
     neutral = {"stride": 1, "padding": 0, "dilation": 1}  # a sequence is an image of one row
-    window: dict[str, Any] = {key: (down, *main.attrs[key])[-2:] for key, down in neutral.items()}
+    given: dict[str, Any] = {key: (down, *main.attrs[key])[-2:] for key, down in neutral.items()}
+    given |= {"groups": main.attrs["groups"], **(node.attrs if node.body else {})}  # and any hints
     counts = x.shape[0], x.shape[1], y.shape[1]
-    problem = Problem(
-        main.op,
-        *counts,
-        _size(x),
-        _size(y),
-        _size(w),
-        groups=main.attrs["groups"],
-        **window,
-        **(node.attrs if node.body else {}),
-    )
+    problem = Problem(main.op, *counts, _size(x), _size(y), _size(w), **given)
     pointers = {"x": x, "w": w} | ({"y": y} if problem.is_weight_grad else {})
     flags: dict[str, Any] = {}
     generated = {*prologue_of(node), *epilogue_of(node)}

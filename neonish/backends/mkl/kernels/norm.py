@@ -67,7 +67,7 @@ def channel_norm(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
         return [backend.call(source, norm.op, scratch=o.scratch, **buffers, **sizes, **norm.attrs)]
 
     layouts = [backend.blocked if value.ndim == 4 else PLAIN for value in values]
-    images = (
+    written, read = (
         [i for i, x in enumerate(side) if x.ndim == 4] for side in (node.outputs, node.inputs)
     )
     return Kernel(
@@ -76,7 +76,7 @@ def channel_norm(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
         layouts[: len(node.inputs)],
         layouts[len(node.inputs) :],
         4 * parts * (2 * backend.lanes + 4) * round_up(channels, backend.lanes),
-        in_place=frozenset(itertools.product(*images)),
+        in_place=frozenset(itertools.product(written, read)),
         sources=[source],
     )
 
