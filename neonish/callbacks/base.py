@@ -1,4 +1,4 @@
-"""What a callback is."""
+"""The base class of callbacks."""
 
 from __future__ import annotations
 
@@ -30,11 +30,11 @@ class Callback:
     ...         print(epoch, model.total_cost)
     """
 
-    #: With several workers, is it left out on all but the first? For what only prints or writes.
+    #: Set this to run only on rank 0, in a callback that only prints or writes files.
     first_rank_only = False
     epoch_freq: Any = 1
     minibatch_freq: Any = 1
-    #: When training begins, on the first rank: the claimed files that the run has written before.
+    #: On rank 0, when training begins: the claimed files that this run has written before.
     _run_files: Collection[Path] = ()
 
     def __init__(self, epoch_freq: Frequency = 1, minibatch_freq: Frequency = 1) -> None:
@@ -79,18 +79,18 @@ class Callback:
         """After Ctrl-C or SIGTERM, between two steps, before the signal takes effect."""
 
     def catch_up(self, callback_data: h5py.File, model: Model) -> None:
-        """Write what was held back for speed, since a hook may be about to read it."""
+        """Flush buffered records, since a hook may be about to read them."""
 
     def close(self) -> None:
         """After training, however it ended."""
 
     def _files_to_claim(self, epochs: range, others: Collection[RunFile] = ()) -> list[RunFile]:
-        """The files that it would write in those epochs, beside the `others` of all callbacks."""
+        """The files that it would write in `epochs`. `others` are those of all callbacks."""
         return []
 
     @staticmethod
     def should_fire(index: int, freq: Frequency) -> bool:
-        """Is a hook with this frequency due at an epoch or minibatch, counted from 0?"""
+        """True if a hook with this frequency is due at an epoch or minibatch, counted from 0."""
         if freq is None or isinstance(freq, Collection):
             return freq is not None and index in freq
         return freq > 0 and (index + 1) % freq == 0
@@ -98,7 +98,10 @@ class Callback:
     def _get_cached_epoch_loss(
         self, callback_data: h5py.File, model: Model, epoch: int, label: str = "loss"
     ) -> dict[str, Any] | None:
-        """The `cost`, `time` and `costnm` of this epoch's evaluation, under neon's name for it."""
+        """The `cost`, `time` and `costnm` of this epoch's evaluation.
+
+        The method's name is neon's.
+        """
         if f"cost/{label}" not in callback_data:
             return None
         losses = callback_data[f"cost/{label}"]

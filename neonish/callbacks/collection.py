@@ -50,7 +50,7 @@ class Callbacks(Hooks):
     Args:
         train_set: ignored, as in neon.
         output_file: an HDF5 file for the costs and metrics. By default they stay in memory.
-        eval_freq: every so many epochs, compute the loss and `metric` on `eval_set`. By default
+        eval_freq: how often, in epochs, to compute the loss and `metric` on `eval_set`. By default
             that is every epoch. None, which neon's scripts pass without -eval, means only if a
             callback needs the loss, and 0 never.
         save_path: a checkpoint, written every `serialize` epochs, at the end, and on a signal.
@@ -112,7 +112,7 @@ class Callbacks(Hooks):
     def add_callback(self, callback: Callback, insert_pos: int | None = None) -> None:
         """Add a callback at a position, or else at the end.
 
-        One that computes what another shows or saves goes ahead of that one instead.
+        A stock callback that computes what another shows or saves is inserted before that one.
         """
         if not isinstance(callback, Callback):
             raise TypeError(f"a callback is an object of a subclass of Callback, not {callback!r}")
@@ -252,7 +252,7 @@ class Callbacks(Hooks):
     def _claim_files(self, epochs: range) -> None:
         model, done = self.model, list(self.model.journal.epochs)
         if (part := self._unfinished) and part.index == epochs.start and part not in done:
-            done.append(part)  # it starts again, but the run's files still record it
+            done.append(part)  # the epoch restarts, but the run's files still record it
 
         def claim() -> ExitStack:
             own = [real(self.output_file)] if self.output_file else []
@@ -270,13 +270,13 @@ class Callbacks(Hooks):
                 callback._run_files = written
             return locks
 
-        if self._first((SerializeModelCallback, SaveBestStateCallback)):  # all ranks have those
+        if self._first((SerializeModelCallback, SaveBestStateCallback)):  # these run on all ranks
             self._locks = claim_together(claim)
         elif world().rank == 0:
             self._locks = claim()
 
     def _add_monitored_metrics(self) -> None:
-        """Have each metric that a callback goes by computed whenever the validation loss is."""
+        """Compute each metric that a callback monitors whenever the validation loss is computed."""
         monitored = [c.monitor for c in self.callbacks if isinstance(c, LossWatcher) and c.monitor]
         for metric in monitored if (loss := self._first(LossCallback)) else ():
             computed = (c.metric_names for c in self.callbacks if isinstance(c, MetricCallback))
@@ -309,12 +309,13 @@ class Callbacks(Hooks):
 
     @contextmanager
     def _saving_on_failure(self) -> Iterator[None]:
-        """A log that cannot be written ends training, but not before the work is saved."""
+        """If a log cannot be written, save a checkpoint before the error ends training."""
         try:
             yield
         except OSError:
             saver = self._first(SerializeModelCallback)
-            if saver and not any_sharded(self.model.named_tensors().values()):  # or it takes all
+            # Saving sharded tensors needs all ranks.
+            if saver and not any_sharded(self.model.named_tensors().values()):
                 with suppress(OSError):
                     saver.on_interrupt(self.callback_data, self.model)
             raise
@@ -339,7 +340,7 @@ class Callbacks(Hooks):
         if (done := steps_done(self.model)) != self._caught_up_to:
             self._caught_up_to = done
             latest = np.array([self.model.journal.recent_costs(1)], self.model.be.dtype)
-            vars(self.model.cost)["cost"] = latest  # not by setattr, which would outdate the trace
+            vars(self.model.cost)["cost"] = latest  # `setattr` would invalidate the trace
             self._markers.modify("minibatches_complete", done)
             self._call("catch_up", self._active)
 

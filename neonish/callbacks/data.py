@@ -50,7 +50,7 @@ class _Group(h5py.Group):
 
 
 class CallbackData(h5py.File, _Group):
-    """It lives in memory, since HDF5 does not survive a write that fails on a full disk."""
+    """An in-memory HDF5 file, since HDF5 does not recover from a write to a full disk."""
 
     def __init__(self) -> None:
         self._image = io.BytesIO()

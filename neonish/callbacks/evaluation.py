@@ -31,7 +31,7 @@ class _Evaluation(Callback):
     def __init__(self, eval_set: Any, epoch_freq: Frequency = 1) -> None:
         super().__init__(epoch_freq)
         samples = eval_set[0] if isinstance(eval_set, tuple) and eval_set else eval_set
-        # A frame is raw, and only the model knows how to prepare it.
+        # A data frame is left as it is, since only the model knows how to preprocess it.
         self.eval_set = eval_set if is_frame(samples) else as_iterator(eval_set)
         self._series: dict[str, h5py.Dataset] = {}  # by path, which h5py is slow to look up
 
@@ -138,7 +138,7 @@ class LossWatcher(Callback):
 class EarlyStopCallback(LossWatcher):
     """Calls `state, stop = stop_func(state, validation_loss)`, at first with the state None.
 
-    A resumed run first shows it the earlier losses, to bring the state up to date.
+    A resumed run first calls it with the earlier losses, to rebuild the state.
     """
 
     def __init__(
@@ -166,7 +166,7 @@ class EarlyStopCallback(LossWatcher):
 class PatienceCallback(EarlyStopCallback):
     """Stops once `patience` evaluations in a row have brought no new lowest validation loss.
 
-    With a metric to `monitor`, such as `ROCAUC()`, it goes by that instead.
+    With a metric to `monitor`, such as `ROCAUC()`, it uses that instead.
     """
 
     def __init__(self, patience: int, *, monitor: Any = None) -> None:
@@ -182,7 +182,7 @@ class PatienceCallback(EarlyStopCallback):
 
 
 class BatchNormTuneCallback(Callback):
-    """Replaces the batch norms' running statistics by plain means over the samples of `tune_set`.
+    """Replaces the batch norms' running statistics by exact means over the samples of `tune_set`.
 
     With B batches, the variance is then multiplied by B / (B - 1). Frozen layers are left alone.
     """

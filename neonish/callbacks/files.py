@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 
 class Kind(NamedTuple):
-    """The costs that a file of this kind has, and those that it would have after some epochs."""
+    """How to read the costs from a kind of file, and which costs to expect after some epochs."""
 
     read: Callable[[Path], Any]
     expected: Callable[[Sequence[Epoch]], Any]
@@ -48,7 +48,7 @@ def _csv_costs(path: Path) -> Any:
 CHECKPOINT = Kind(lambda path: all_costs(Checkpoint.read(path).journal().epochs), all_costs)
 CALLBACK_FILE = Kind(_callback_file_costs, lambda done: running_mean(all_costs(done), COST_WINDOW))
 CSV_LOG = Kind(_csv_costs, lambda done: [epoch.cost for epoch in done if epoch.is_complete])
-#: TensorBoard's files are only added to, so any run that has begun may go on in their folder.
+#: TensorBoard's files are only appended to, so any run that has begun may continue in their folder.
 EVENTS = Kind(lambda path: [0], lambda done: [0] * any(epoch.costs for epoch in done))
 
 #: The model that has last claimed each file in this process, or has been loaded from it.
@@ -67,7 +67,7 @@ class RunFile(NamedTuple):
 
 
 def recorded_costs(file: RunFile) -> np.ndarray | None:
-    """None unless there is such a file, and it is of its kind."""
+    """The costs in a file, or None if it is missing or of another kind."""
     try:
         return np.array(file.kind.read(file.path), float) if file.path.is_file() else None
     except (OSError, ValueError, TypeError, LookupError, csv.Error):
@@ -75,23 +75,24 @@ def recorded_costs(file: RunFile) -> np.ndarray | None:
 
 
 def is_earlier_state(costs: np.ndarray | None, kind: Kind, epochs: Sequence[Epoch]) -> bool:
-    """Are these the costs of the run of `epochs`, up to now or to some earlier step?"""
+    """True if `costs` are those of the run of `epochs`, up to now or to an earlier step."""
     own = kind.expected(epochs)
     return costs is not None and 0 < len(costs) <= len(own) and _begin_alike(costs, own)
 
 
 def adopt(path: PathLike, model: Model) -> None:
-    """Let `model` save over a checkpoint that it has written, or from which it goes on."""
+    """Let `model` overwrite a checkpoint that it has written or resumed from."""
     _owners[real(path), CHECKPOINT] = model
 
 
 def claim_run_files(
     files: Sequence[RunFile], model: Model, epochs: Sequence[Epoch], inputs: Iterable[Input]
 ) -> tuple[ExitStack, set[Path]]:
-    """`claim`, with leave to replace what the run of `epochs` has written. Also gives those files.
+    """`claim` the files, allowing this run's own to be replaced. Return the locks and those.
 
-    They are the files with an earlier state of the run. If the run goes on from one of these very
-    checkpoints, they are all that began as it did: a kill can leave a log ahead of the checkpoint.
+    A run's own files hold an earlier state of its `epochs`. If it resumes from one of these
+    checkpoints, every file that began as it did is its own, since a kill can leave a log ahead of
+    the checkpoint.
     """
     found = {file: costs for file in files if (costs := recorded_costs(file)) is not None}
     own = {file for file, costs in found.items() if is_earlier_state(costs, file.kind, epochs)}
@@ -112,7 +113,7 @@ def claim_run_files(
 
 
 def unless_saved_over(source: PathLike | None, files: Iterable[RunFile]) -> PathLike | None:
-    """The file that a run goes on from is an input, unless it is one of the run's checkpoints."""
+    """`source`, to be protected as an input, or None if it is one of the run's checkpoints."""
     checkpoints = (file.path for file in files if file.kind is CHECKPOINT)
     return None if source and any(is_same_file(source, path) for path in checkpoints) else source
 

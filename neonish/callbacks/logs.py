@@ -138,8 +138,8 @@ class TensorBoardCallback(Callback):
         from tensorboardX.proto.event_pb2 import SessionLog
 
         self._logged = steps_done(model)
-        # A file is named for its second, and they are read in the order of their names. This
-        # writer has no thread, in which the error of a full disk would be lost.
+        # TensorBoard reads files in name order, and a name has only whole seconds, so add
+        # nanoseconds. This writer has no thread, which would swallow the error of a full disk.
         self._writer = EventsWriter(str(self.log_dir / "events"), f".{time.time_ns()}")
         self._write(self._logged + 1, session_log=SessionLog(status=SessionLog.START))
 

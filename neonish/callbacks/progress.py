@@ -27,7 +27,7 @@ class _Line(tqdm):
 
 
 def in_notebook() -> bool:
-    """Does what is printed go to a Jupyter cell? That redraws a line as a terminal does."""
+    """True if output goes to a Jupyter cell, which can redraw a line as a terminal does."""
     return type(sys.stdout).__module__.startswith("ipykernel.")
 
 

@@ -20,7 +20,7 @@ COST_WINDOW = 10  # steps, over which the cost is averaged for display
 
 
 def steps_done(model: Model) -> int:
-    """How many steps the model's journal has, which is where the next goes in a series."""
+    """The number of steps in the model's journal, which is the next index in a series."""
     return sum(len(epoch.costs) for epoch in model.journal.epochs)
 
 
@@ -55,7 +55,7 @@ class TrainMulticostCallback(TrainCostCallback):
             raise ValueError("multicost=True needs a Multicost as the cost")
         super().on_train_begin(callback_data, model, epochs)
         self._parts = create_step_series(callback_data, "multicost/train", len(parts))
-        # A checkpoint has only the sums of its steps.
+        # A checkpoint stores only each step's total cost, so earlier parts are NaN.
         write_steps(self._parts, 0, np.full((self._written, len(parts)), np.nan))
 
     def catch_up(self, callback_data: h5py.File, model: Model) -> None:

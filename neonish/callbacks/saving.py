@@ -18,7 +18,7 @@ from neonish.callbacks.files import CHECKPOINT, RunFile, adopt, is_earlier_state
 from neonish.distributed.replicas import gather_carried_state
 from neonish.files.atomic import replacing
 from neonish.formats.checkpoint import Checkpoint
-from neonish.formats.checkpoint.saving import plain_metadata
+from neonish.formats.checkpoint.saving import json_metadata
 from neonish.outputs import real
 from neonish.workers import world
 
@@ -63,7 +63,7 @@ class SerializeModelCallback(Callback):
         return files
 
     def on_train_begin(self, callback_data: h5py.File, model: Model, epochs: int) -> None:
-        plain_metadata(model)  # fail now, and not after an epoch's work
+        json_metadata(model)  # fail now, and not after an epoch's work
         self._saved_step = model.step_index
         done = model.journal.epochs if self.history > 1 and world().rank == 0 else []
         earlier = (RunFile("", self._numbered(epoch.index), CHECKPOINT) for epoch in done)
@@ -107,8 +107,8 @@ class SerializeModelCallback(Callback):
 class SaveBestStateCallback(LossWatcher):
     """Saves a checkpoint at each new lowest validation loss, or best value of `monitor`.
 
-    A resumed run, or a further `fit`, has to beat the checkpoint that it has left there earlier.
-    A file of another run is an error, unless `overwrite` is set.
+    A resumed run, or a further `fit`, has to beat the checkpoint that it saved earlier. A file of
+    another run is an error, unless `overwrite` is set.
     """
 
     def __init__(
@@ -122,7 +122,7 @@ class SaveBestStateCallback(LossWatcher):
         return [RunFile("the best checkpoint", self.best_path, CHECKPOINT, self.overwrite)]
 
     def on_train_begin(self, callback_data: h5py.File, model: Model, epochs: int) -> None:
-        plain_metadata(model)
+        json_metadata(model)
         saved = Checkpoint.read(self.best_path) if self.best_path in self._run_files else None
         scores = saved.journal().current.scores if saved else {}
         earlier = self._as_loss(scores.get(self._score, math.nan))
@@ -135,7 +135,7 @@ class SaveBestStateCallback(LossWatcher):
 
 
 def _link_or_copy(source: Path, target: Path) -> None:
-    """A hard link, since saving through a symbolic one would overwrite the numbered file."""
+    """Make a hard link or a copy. Saving through a symbolic link would overwrite `source`."""
     target.unlink()
     try:
         os.link(source.resolve(), target)

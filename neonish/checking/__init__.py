@@ -1,6 +1,6 @@
 """Recompute what a plan's kernels did in float64, and name the one that is wrong.
 
-Bottom up: `regions` and `rounding` know the ops, and `reference_check` judges one node with
-them. An `inspection` applies that to a launch, an `examination` to a whole step, and the `audit` to
-samples of a run. `blame` explains a step that the guard stopped.
+From the bottom up: `regions`, `parts` and `rounding` describe the ops, and `reference_check` uses
+them to check one node. `inspection` applies that to one kernel launch, `examination` to a whole
+step, and `audit` to samples of a run. `blame` explains a step that the guard stopped.
 """

@@ -1,4 +1,4 @@
-"""Recheck a run's kernels as it goes, since a cost that is wrong from the first step never jumps.
+"""The audit: spot checks of a run's kernels, which catch errors that cause no spike in the cost.
 
 An audited run is the real run, launched in pieces, with a sample of some nodes' outputs recomputed
 in float64 in between. It makes the same calls on the same memory, so no result changes.
@@ -29,52 +29,53 @@ from neonish.core.layout import Shape, ceil_div
 from neonish.core.op import communicates
 from neonish.errors import Step
 
-#: Of a run's time. The promise is 2%, and the caches that an audit leaves cold take the rest.
+#: The audit's share of a run's time. The documented limit is 2%; cache misses after an audit take
+#: the rest.
 DEFAULT_SHARE = 0.015
 
-LEAST_WORK = 3e4  # elements for one output: below this, Python takes longer than NumPy
-_WORK_PER_PASS = 2e7  # for a training step, shared out among the nodes of its plan
+LEAST_WORK = 3e4  # elements per output; below this, Python's overhead dominates
+_WORK_PER_PASS = 2e7  # elements for a training step, divided among its plan's outputs
 _LATE_BYTES = 1 << 16  # see `_Pieces`
-_TURN_SECONDS, _QUICK_TURN_SECONDS = 0.01, 0.002  # at least, for one turn of the rotation
-#: On a first step, velocities and biases are zero, which hides what is done with them. So a
-#: function that has state gets a second pass two steps later, if its first was quick.
+_TURN_SECONDS, _QUICK_TURN_SECONDS = 0.01, 0.002  # the least length of one turn
+#: On the first step, velocities and biases are zero, which hides faults in the code that uses them.
+#: So a function with state gets a second pass two steps later, if its first pass was quick.
 _SECOND_PASS_STEP, _QUICK_PASS_SECONDS = 2, 0.6
 
 
 @dataclass
 class _Rotation:
-    """Where the audit of one stage of a plan stands, once it has had its first pass."""
+    """The next node to audit in one stage of a plan, after its first pass."""
 
     next_node: int = 0
 
 
 class Audit:
-    """The audit of one function, whose plans share one budget of time.
+    """The audit of one function, whose plans share one time budget.
 
-    Each new plan gets a pass over its nodes. From then on they are rechecked in turns, within
-    `share` of the time that `elapse` is told of. A `quick` audit takes small samples and short
-    turns, for a caller who waits for each result.
+    Each new plan gets a *pass* over all its nodes. After that, each audited run is a *turn* that
+    checks the next few nodes, round-robin, within `share` of the time reported to `elapse`. A
+    `quick` audit takes small samples and short turns, for a caller that waits for each result.
     """
 
     def __init__(self, share: float = DEFAULT_SHARE, quick: bool = False) -> None:
         self.share, self._quick = share, quick
         self._rotations: WeakKeyDictionary[Graph, dict[int, _Rotation]] = WeakKeyDictionary()
         self._passed: WeakValueDictionary[Hashable, Kernel] = WeakValueDictionary()
-        self._latest: Graph | None = None  # of a plan that has had its first pass
+        self._latest: Graph | None = None  # the latest graph known to have had its first pass
         self._sampler = Sampler()
         self._runs_to_second_pass = math.inf
         self._is_first = True
-        self._debt = 0.0  # seconds of auditing that the run has yet to earn
-        self._snapshot_seconds = 0.0  # the latest: a turn should be worth them
+        self._debt = 0.0  # seconds of auditing in excess of the budget
+        self._snapshot_seconds = 0.0  # the latest snapshot's cost, which a turn should amortise
 
     def elapse(self, seconds: float) -> None:
-        """Count time that went into other things than the audit. Call it once for each run."""
+        """Add time spent outside the audit to its budget. Call this once for each run."""
         self._debt -= seconds * self.share
         self._runs_to_second_pass -= 1
 
     def is_due(self, plan: Plan, stage: int = 0) -> bool:
-        """Should the coming run be audited?"""
-        if plan.graph is not self._latest or stage:  # a weak lookup shows in a small model's step
+        """True if the next run should be audited."""
+        if plan.graph is not self._latest or stage:  # skip the weak lookup, which is measurable
             if stage not in self._rotations.get(plan.graph, ()):
                 return True
             self._latest = plan.graph
@@ -88,12 +89,12 @@ class Audit:
         suspects: Collection[str] = (),
         stage: int = 0,
     ) -> Fault | None:
-        """Run a stage that has been fed, and return the first fault that shows.
+        """Run a stage whose inputs are in place, and return the first fault found.
 
         Args:
-            before: an empty snapshot. It receives the state that the run replaces, and keeps that
+            before: an empty snapshot. It receives the state that the run overwrites, and is valid
                 until a plan of the function runs again.
-            suspects: layers whose nodes are to be checked whole.
+            suspects: layers whose nodes are checked in full, not sampled.
         """
         launchers = plan.stages[stage].launchers
         rotation = self._rotations.get(plan.graph, {}).get(stage)
@@ -102,13 +103,13 @@ class Audit:
         turn = _QUICK_TURN_SECONDS if self._quick else _TURN_SECONDS
         allowed = math.inf if is_pass else max(turn, 3 * self._snapshot_seconds)
         work = self._work_for(launchers, is_new)
-        # A plan for another shape need not repeat what it has in common with the earlier ones.
+        # A plan for a new shape skips the kernels that have passed in earlier plans.
         known = set(self._passed) if is_new and not suspects else set()
         if not stage:
             plan.prepare()
         spare = SpareMemory(plan.backend)
         start, pieces, fault = perf_counter(), _Pieces(plan, launchers, before), None
-        spent = perf_counter() - start - before.seconds  # those are added at the end
+        spent = perf_counter() - start - before.seconds  # added at the end
         for position in range(0 if is_pass else rotation.next_node, len(launchers)):
             launcher = launchers[position]
             key = launcher.node.origin, id(launcher.kernel)
@@ -124,7 +125,7 @@ class Audit:
                 del inspection  # so that `spare` can free a block that it outgrows
                 spent += perf_counter() - start
                 if fault:
-                    break  # and the next turn begins here again
+                    break  # the next turn starts at this node again
                 self._passed[key] = launcher.kernel
             rotation.next_node = (position + 1) % len(launchers)
             if spent >= allowed:
@@ -162,7 +163,7 @@ class Sampler:
         self, inspection: Inspection, step: Step, work: float | None, is_first: bool
     ) -> Fault | None:
         """Check about `work` elements' worth of each output, or with None all of it."""
-        with _numpys_blas().limit(limits=1):
+        with _numpy_blas().limit(limits=1):
             if work is None:
                 return inspection.fault(step)
             return self._fault_in_sample(inspection, step, work, is_first)
@@ -190,8 +191,8 @@ class Sampler:
 class _Pieces:
     """Launches a stage a piece at a time, and copies its state before that is replaced.
 
-    The large tensors wait until the first of them is due. By then the activations are no longer
-    needed, and the copies can take their memory.
+    Copying the large tensors is deferred until the first of them is about to be overwritten. By
+    then the activations are dead, and the copies can reuse their memory.
     """
 
     def __init__(self, plan: Plan, launchers: Sequence[Launcher], before: Snapshot) -> None:
@@ -214,7 +215,7 @@ class _Pieces:
         self._launch_until(position)
 
     def launch_next(self) -> None:
-        """After `launch_until`. The node's operands stay as it has left them."""
+        """Launch one more node after `launch_until`, and leave its operands intact for checking."""
         self._launch_until(self._launched + 1)
 
     def _launch_until(self, position: int) -> None:
@@ -224,8 +225,8 @@ class _Pieces:
 
 
 @cache
-def _numpys_blas() -> ThreadpoolController:
-    """Its threads spin for a long while after a product, on the cores that the next steps need."""
+def _numpy_blas() -> ThreadpoolController:
+    """NumPy's OpenBLAS, whose threads would spin after a matmul on cores that training needs."""
     return ThreadpoolController().select(internal_api="openblas")
 
 
@@ -236,7 +237,7 @@ def _span(size: int, whole: int, place: float) -> range:
 
 
 def run_audited(program: Program, arrays: Sequence[Any], step: Step = 0) -> None:
-    """Run a new program with every node audited. A fault raises, and leaves the state as it was."""
+    """Run a new program with every node audited. A fault raises and restores the state."""
     program.feed(arrays)
     before = Snapshot()
     fault = Audit().run(program.plan, step, before)

@@ -1,4 +1,4 @@
-"""Why was a step refused: is it the backend, the model or the data?"""
+"""Diagnose a cancelled step: blame the backend, the model or the data."""
 
 from __future__ import annotations
 
@@ -32,16 +32,16 @@ class Diagnosis:
 
     error: NumericalError
     faults: Sequence[Fault] = ()
-    is_curable: bool = False  # by other kernels, or by just taking the step again
+    is_recoverable: bool = False  # by replacing kernels, or by repeating the step
 
 
 def diagnose(
     program: Program, arrays: Sequence[Any], step: int, cost: float, first_row: int = 0
 ) -> Diagnosis | None:
-    """Replay a refused step, whose gate must be open again, under the checker. It changes nothing.
+    """Replay a cancelled step under the checker, changing nothing. Clear `halted` first.
 
-    None means that the step is sound, and its `cost` just high. All workers call this together,
-    each with the place of its rows in the global batch.
+    None means that the step is correct, and its `cost` is just high. All workers call this
+    together, each with the offset of its rows in the global batch.
     """
     plan, findings = program.plan, examine(program, arrays, step)
     _raise_for_bad_indices(program)
@@ -54,24 +54,25 @@ def diagnose(
     if found:
         return found
     if findings.halted:
-        # With NaN all over, any gradient passes, and a closed gate hides the update. A fault in
-        # either may be what blew the weights up, so both get a trial with sane weights.
-        faults = _examine_tamed(program, arrays, step).faults
+        # Once NaN has spread, every gradient kernel passes its check, and the commit flag hides the
+        # update. A fault in either may have blown up the weights, so check both again with weights
+        # of normal size.
+        faults = _examine_rescaled(program, arrays, step).faults
         cost = findings.cost
         what = "a gradient or statistic" if math.isfinite(cost) else f"the cost ({cost})"
         error = model_error(what, findings.first_non_finite, step)
         return blame_backend(faults, plan) or agree(_diagnosis(error, plan))
     if math.isclose(cost, findings.cost, rel_tol=_SAME_COST):
         return None
-    return Diagnosis(blame_chance(program, step, cost, findings.cost), is_curable=True)
+    return Diagnosis(blame_nondeterminism(program, step, cost, findings.cost), is_recoverable=True)
 
 
 def _diagnosis(error: NumericalError | None, plan: Plan) -> Diagnosis | None:
-    return Diagnosis(completed(error, plan, _UNCHANGED)) if error else None
+    return Diagnosis(with_context(error, plan, _UNCHANGED)) if error else None
 
 
-def completed(error: NumericalError, plan: Plan, *notes: str) -> NumericalError:
-    """`error`, with further sentences and with the environment in which `plan` runs."""
+def with_context(error: NumericalError, plan: Plan, *notes: str) -> NumericalError:
+    """Add `notes` to the message of `error`, and the environment in which `plan` runs."""
     batches = (len(x) for x in plan.stages[0].inputs if x.ndim)
     error.environment = Environment.of(plan.backend, next(batches, None))
     error.args = (" ".join([error.args[0], *notes]),)
@@ -85,7 +86,7 @@ def agree(own: Diagnosis | None) -> Diagnosis | None:
         return own
     fault = own.faults[0] if own and own.faults else None
     if own and fault:
-        own.error.fault = replace(fault, evidence=None)  # which holds a backend
+        own.error.fault = replace(fault, evidence=None)  # a backend cannot be sent
     told = workers.all_gather(own and replace(own, faults=()), "a diagnosis")
     if own and fault:
         own.error.fault = fault
@@ -93,8 +94,8 @@ def agree(own: Diagnosis | None) -> Diagnosis | None:
         if theirs:
             error = own.error if own and rank == workers.rank else theirs.error
             error.args = (f"rank {rank}: {error.args[0]}",)
-            is_curable = all(one.is_curable for one in told if one)
-            return Diagnosis(error, own.faults if own else (), is_curable)
+            is_recoverable = all(one.is_recoverable for one in told if one)
+            return Diagnosis(error, own.faults if own else (), is_recoverable)
     return None
 
 
@@ -103,16 +104,16 @@ def blame_backend(faults: Sequence[Fault], plan: Plan) -> Diagnosis | None:
     if not faults:
         return agree(None)
     first = faults[0]
-    is_curable = (first.kind == "kernel" and first.kernel != "reference") or (
+    is_recoverable = (first.kind == "kernel" and first.kernel != "reference") or (
         first.kind == "rewrite" and first.kernel != "choose_kernels"
     )
     remedy = (
         'on_fault="fallback" trains on without it'
-        if is_curable
+        if is_recoverable
         else "train on another backend, and please report this"
     )
     error = backend_error(first, f", and this step has not changed the model; {remedy}")
-    return agree(Diagnosis(completed(error, plan), faults, is_curable))
+    return agree(Diagnosis(with_context(error, plan), faults, is_recoverable))
 
 
 def backend_error(
@@ -124,8 +125,10 @@ def backend_error(
     return error
 
 
-def blame_chance(program: Program, step: int, cost: float, replayed: float) -> NumericalError:
-    """For a step that went wrong once, and was sound when it was taken again."""
+def blame_nondeterminism(
+    program: Program, step: int, cost: float, replayed: float
+) -> NumericalError:
+    """The error for a step that failed once and then passed when it was replayed."""
     is_cost = not math.isclose(cost, replayed, rel_tol=_SAME_COST)
     what = f"a cost of {cost:.6g}" if is_cost else "a gradient or statistic that is not finite"
     error = NumericalError(
@@ -136,7 +139,7 @@ def blame_chance(program: Program, step: int, cost: float, replayed: float) -> N
         phase="fprop" if is_cost else "bprop",
         blame="backend",
     )
-    return completed(error, program.plan, _UNCHANGED)
+    return with_context(error, program.plan, _UNCHANGED)
 
 
 def _raise_for_bad_indices(program: Program) -> None:
@@ -153,7 +156,7 @@ def _raise_for_bad_indices(program: Program) -> None:
 def data_error(
     batch: Iterable[tuple[str, np.ndarray]], reader: Node | None, step: Step, first_row: int = 0
 ) -> NumericalError | None:
-    """For the first row that has a NaN, an infinity or an absurd value, in arrays named by role."""
+    """An error for the first row with a NaN, an infinity or an outlier, in (role, array) pairs."""
     for role, array in batch:
         if not is_float(array.dtype) or not array.ndim or not array.size:
             continue
@@ -182,7 +185,7 @@ def data_error(
 
 
 def model_error(what: str, node: Node | None, step: Step) -> NumericalError:
-    """For a NaN or an infinity that right kernels have made of finite numbers, first in `node`."""
+    """The error for a NaN or an infinity that correct kernels produced, first in `node`."""
     where = ""
     if node:
         place = f"layer '{node.origin.layer}'" if node.origin.layers else principal(node.members).op
@@ -203,8 +206,8 @@ def model_error(what: str, node: Node | None, step: Step) -> NumericalError:
     )
 
 
-def _examine_tamed(program: Program, arrays: Sequence[Any], step: int) -> Findings:
-    """Examine the step with its state brought down to the size that new weights have."""
+def _examine_rescaled(program: Program, arrays: Sequence[Any], step: int) -> Findings:
+    """Examine the step with its state rescaled to the magnitude of newly initialised weights."""
     state = [tensor for tensor in program.plan.state if is_float(tensor.dtype) and tensor.size]
     before, rng = Snapshot(state), np.random.default_rng(0)
     try:

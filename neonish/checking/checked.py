@@ -1,7 +1,7 @@
-"""The NaN guard and the audit of every compiled function but the step of `fit`.
+"""The NaN guard and the audit for all compiled functions other than the step of `fit`.
 
 A checked trace ends with a finiteness test of its results. The host reads that one flag after each
-run, and looks further only if it is down.
+run, and investigates only if it is false.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from neonish import ops
 from neonish.checking.audit import Audit
-from neonish.checking.blame import Diagnosis, agree, backend_error, completed
+from neonish.checking.blame import Diagnosis, agree, backend_error, with_context
 from neonish.checking.inspection import Snapshot
 from neonish.checking.nan_tracer import NAN
 from neonish.checking.non_finite import explain, severity_of
@@ -36,7 +36,8 @@ UNCHANGED = "This call has changed no weight."
 _COMMITTED = "The call's assignments have taken effect."
 _IF_MEANT = "If a NaN is a result that you want, call this under neonish.unchecked()."
 
-#: With the finiteness test, and the caches that a short turn leaves cold, the promise is 3%.
+#: The audit's share of the time. With the finiteness test and the cache misses after each turn, the
+#: documented limit is 3%.
 _AUDIT_SHARE = 0.0075
 
 _checking = ContextVar("checking", default=True)
@@ -59,12 +60,12 @@ def unchecked() -> Iterator[None]:
 class Verdict(NamedTuple):
     """Two boolean scalars, which are the last results of a checked stage."""
 
-    committed: Tensor  # did the run's assignments take effect?
-    passed: Tensor  # that, and are its results finite?
+    committed: Tensor  # the run's assignments took effect
+    passed: Tensor  # `committed`, and the results are finite
 
 
 def new_state(trace: Trace, phases: Collection[Phase]) -> list[Tensor]:
-    """What has to be finite, of the values that `phases` of the open trace have assigned.
+    """The values assigned in `phases` of the open trace that must be finite.
 
     A tensor that is neither a layer's nor a gradient, such as a mask or a table of the best losses,
     may hold infinities, and keep the NaNs that it has.
@@ -86,7 +87,7 @@ def all_finite(tensors: Sequence[Any]) -> Tensor:
 
 
 def verdict_on(results: Sequence[Any]) -> Verdict:
-    """End a function that is being traced. If it trains, it commits only finite state."""
+    """Finish a function that is being traced. In training, only finite state is committed."""
     opened = context.trace
     assert opened
     with scoped(recording=False), attributed_to("guard", "update"):
@@ -102,7 +103,7 @@ def verdict_on(results: Sequence[Any]) -> Verdict:
 
 
 class Checks:
-    """Audits the runs of one function's plans, and looks into those whose verdict is bad.
+    """Audits the runs of one function's plans, and diagnoses those that fail the guard.
 
     A NaN in a result is an error. An infinity, such as a masked logit, is one only if a kernel is
     to blame for it.
@@ -114,13 +115,13 @@ class Checks:
         self._makes_infinities = False
 
     def run(self, plan: Plan, stage: int = 0) -> None:
-        """Run a stage that has been fed. A wrong kernel raises, and leaves the state as it was."""
+        """Run a stage whose inputs are in place. A wrong kernel raises and restores the state."""
         audit = self.audit
         if audit.is_due(plan, stage) and is_checking():
             before = Snapshot()
             try:
                 if fault := audit.run(plan, self.name, before, stage=stage):
-                    raise completed(backend_error(fault), plan)
+                    raise with_context(backend_error(fault), plan)
             except BaseException:
                 before.restore()
                 raise
@@ -133,9 +134,9 @@ class Checks:
     def enforce(
         self, plan: Plan, stage: int, results: Sequence[Tensor], rewind: Callable[[], None]
     ) -> None:
-        """Raise if a run's `results`, which end with its verdict, are not to be used.
+        """Raise if a run's `results`, which end with its `Verdict`, failed the guard.
 
-        `rewind` feeds the stage again.
+        `rewind` restores the stage's inputs.
         """
         passed = results[-1]
         if plan.backend.borrow(passed.buffer, passed.value):
@@ -145,9 +146,9 @@ class Checks:
         if committed and (not is_checking() or (self._makes_infinities and not has_nan)):
             return
         is_joint = any(communicates(node) for node in plan.graph.nodes if node.op != "pause")
-        if is_joint and committed:  # the other workers have gone on, so there can be no replay
+        if is_joint and committed:  # the other workers have moved on, so no replay is possible
             if has_nan:
-                raise completed(NumericalError(f"{self.name}: a result has a NaN."), plan)
+                raise with_context(NumericalError(f"{self.name}: a result has a NaN."), plan)
             return
         kept = Snapshot([*plan.state, *results])
         try:
@@ -161,11 +162,11 @@ class Checks:
         notes = [UNCHANGED] if not committed else [_COMMITTED] if plan.state else []
         if committed and error and error.blame == "model":
             notes.append(_IF_MEANT)
-        if is_joint:  # only the worker on which it arose can say where
-            told = agree(Diagnosis(completed(error, plan, *notes)) if error else None)
+        if is_joint:  # only the worker on which it arose can locate it
+            told = agree(Diagnosis(with_context(error, plan, *notes)) if error else None)
             if told:
                 raise told.error
-        raise completed(error or self._unrepeatable(plan), plan, *notes)
+        raise with_context(error or self._unrepeatable(plan), plan, *notes)
 
     def _unrepeatable(self, plan: Plan) -> NumericalError:
         problem = f"{self.name}: a result is not finite, and is finite when it is computed again."
@@ -199,14 +200,14 @@ class CheckedFunction(CompiledFunction):
     def enforce(self, program: Program) -> None:
         """Wait for the latest run, and raise if it has failed. Its arguments are still in place."""
         program.raise_for_bad_indices()
-        self.checks.enforce(program.plan, 0, program.results, _as_it_is)
+        self.checks.enforce(program.plan, 0, program.results, _do_nothing)
 
     def enforce_later(self, program: Program, leaves: Leaves) -> Callable[[], None]:
-        """`enforce`, as a function to call after further runs, so that a device stays busy."""
+        """Return a function that does `enforce` after further runs, so that a device stays busy."""
         passed = self.backend.read_later(program.results[-1])
         if passed.ready():
             self.enforce(program)
-            return _as_it_is
+            return _do_nothing
         raise_for_bad_indices = program.check_indices_later()
 
         def enforce() -> None:
@@ -231,9 +232,9 @@ class CheckedFunction(CompiledFunction):
             return [*results, *verdict_on(results)]
 
         traced = trace(self.backend, guarded, *args)
-        traced.result_structure = structure  # which leaves the verdict out
+        traced.result_structure = structure  # without the `Verdict`
         return Program(traced, notes, self._workspace)
 
 
-def _as_it_is() -> None:
+def _do_nothing() -> None:
     pass

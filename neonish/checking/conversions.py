@@ -1,4 +1,4 @@
-"""Notice a plan that spends its time converting between layouts."""
+"""Warn of a plan that spends much of its time converting between layouts."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from neonish.errors import SlowPathWarning
 
 MOST_SHARE = 0.2
 _LEAST_MS = 1.0  # below this, a timer sees little but its own overhead
-_TIMED_STEPS = range(2, 5)  # of those that are not audited, once the memory has been touched
+_TIMED_STEPS = range(2, 5)  # counting unaudited steps; the first one pays for page faults
 
 
 class _Stopwatch:
@@ -29,12 +29,12 @@ _stopwatches: WeakKeyDictionary[Plan, _Stopwatch] = WeakKeyDictionary()
 
 
 def is_timing_conversions(plan: Plan) -> bool:
-    """Once this is False, `run_and_time_conversions` is no more than `plan.run`."""
+    """False once `run_and_time_conversions` has become the same as `plan.run`."""
     return plan not in _stopwatches or _stopwatches[plan].steps is not None
 
 
 def run_and_time_conversions(program: Program) -> None:
-    """Run the step that has been fed. On a few early ones, see what its conversions take."""
+    """Run a step whose inputs are in place. On a few early steps, time its conversions."""
     plan = program.plan
     watch = _stopwatches.get(plan) or _stopwatches.setdefault(plan, _Stopwatch(plan))
     if watch.steps is None:

@@ -1,4 +1,4 @@
-"""The audit of a model that runs op by op, and the cause of a loss that is not finite."""
+"""The audit of eager mode, and the diagnosis of a loss that is not finite."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from neonish.core.tensor import Tensor
 from neonish.errors import NumericalError
 
 _STEP = "eager mode"
-_ROUND_SECONDS = 0.05  # of unspent budget: then every kernel in use has had its turn
+_ROUND_SECONDS = 0.05  # this much unspent budget means that every kernel in use has had its turn
 
 
 class EagerAudit:
@@ -35,7 +35,7 @@ class EagerAudit:
 
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
-        #: Why a loss since the last update was not finite, for the update's guard to say.
+        #: Why a loss since the last update was not finite. The update's guard reports it.
         self.finding: NumericalError | None = None
         self._sampler = Sampler()
         self._seen: set[Hashable] = set()
@@ -68,7 +68,7 @@ class EagerAudit:
         self.backend.launch(calls)
         work = None if self._checks_all else LEAST_WORK
         if fault := self._sampler.fault(inspection, _STEP, work, is_new):
-            raise self._completed(backend_error(fault), node)
+            raise self._with_context(backend_error(fault), node)
         self._seen.add(key)
         self._had_turn.add(id(kernel))
         self._budget -= 0 if is_new else perf_counter() - start
@@ -80,29 +80,29 @@ class EagerAudit:
             self.finding = self._explain(loss)
 
     def _explain(self, tensor: Tensor) -> NumericalError | None:
-        """Go back along the tape to the op whose inputs are finite, or come from outside."""
+        """Walk back along the tape to the first op whose inputs are finite or external."""
         edge: Any = tensor.source
         while isinstance(edge, tuple) and (saved := (record := edge[0]).saved):
             given = [severity_of(x) for x in saved.inputs]
             node = _node_of(record)
             if not any(given):
-                return self._completed(
+                return self._with_context(
                     self._recheck(record) or model_error("the loss", node, _STEP), node
                 )
             worst = given.index(max(given))
             edge = record.edges[worst]
             if edge is None or isinstance(edge, str):  # no gradient flows there
                 data = data_error([("input", saved.inputs[worst].get())], node, _STEP)
-                return self._completed(data or model_error("the loss", node, _STEP), node)
+                return self._with_context(data or model_error("the loss", node, _STEP), node)
             if isinstance(edge, Tensor):
-                return self._completed(state_error(edge, node, _STEP), node)
+                return self._with_context(state_error(edge, node, _STEP), node)
         return None
 
     def _recheck(self, record: Record) -> NumericalError | None:
         assert record.saved
         self._checks_all = True
         try:
-            if OPS.get(record.op.name) is record.op:  # and not a call that is on the tape only
+            if OPS.get(record.op.name) is record.op:  # not a `tape_only` op
                 self.backend.execute(_node_of(record), record.saved.inputs)
         except NumericalError as error:
             return error
@@ -110,7 +110,7 @@ class EagerAudit:
             self._checks_all = False
         return None
 
-    def _completed(self, error: NumericalError, node: Node) -> NumericalError:
+    def _with_context(self, error: NumericalError, node: Node) -> NumericalError:
         batches = (value.shape[0] for value in node.inputs if value.shape)
         error.environment = Environment.of(self.backend, next(batches, None))
         return error

@@ -1,4 +1,4 @@
-"""What a bug report must say about a run, for somebody else to repeat it."""
+"""The details of a run that a bug report needs to reproduce it."""
 
 from __future__ import annotations
 

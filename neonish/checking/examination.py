@@ -1,10 +1,10 @@
 """The full check of one training step. It runs the very plan that trains, and then undoes it.
 
 1. The plan is replayed as in training.
-2. It runs again node by node. The referee judges each kernel on the inputs that it really got, and
+2. It runs again node by node. The reference check tests each kernel on its actual inputs, and
    checksums show whether each input is still what its producer wrote.
-3. The traced graph runs in float64, and whatever the compiler's passes changed is held against it.
-4. The replay's cost and new state must be those of the run that has now been checked throughout.
+3. The traced graph runs in float64, and whatever the compiler's passes changed is compared with it.
+4. The cost and new state of the replay (1) must equal those of the checked run (2).
 """
 
 from __future__ import annotations
@@ -36,7 +36,7 @@ from neonish.errors import Step
 
 @dataclass
 class Findings:
-    """What one step did. A *report* is the step's first result: its cost, and whether it halted."""
+    """What examining one step found."""
 
     faults: list[Fault] = field(default_factory=list)  # the first is the likeliest cause
     nodes: int = 0
@@ -56,9 +56,9 @@ def examine(
     keep: bool = False,
     progress: Callable[[float], object] = lambda share: None,
 ) -> Findings:
-    """Check a step on a batch. With `keep`, one that has no fault takes effect.
+    """Check a step on a batch. With `keep`, a step that has no fault takes effect.
 
-    `progress` is told of each further share of the work that is done.
+    `progress` is called with each further fraction of the work that is done.
     """
     program.feed(arrays)
     before = Snapshot(program.plan.state)
@@ -131,9 +131,9 @@ class _Examination:
         tracer = NanTracer(self.plan)
         for node in self.plan.graph.nodes:
             launcher = launchers.get(node)
-            if not communicates(node):  # whose inputs may be on their way
+            if not communicates(node):  # a collective's inputs may be in flight
                 self._check_memory(node, launcher)
-            if launcher:  # or else the node is a view
+            if launcher:  # a view has none
                 tracer.before(node)
                 inspection = Inspection(self.backend, launcher, self.before)
                 self.backend.launch(calls_of([launcher]))
@@ -204,7 +204,7 @@ class _Examination:
 
     @cached_property
     def _old(self) -> Mapping[int, np.ndarray]:
-        """What each result that is a float of the state replaces, by its position."""
+        """The old value of each floating-point state tensor, by the position of its update."""
         updated = enumerate(self.traced.updates, start=len(self.traced.outputs))
         return {i: self.given[value] for i, value in updated if is_float(value.dtype)}
 
@@ -218,14 +218,16 @@ class _Examination:
         replayed, stepped, ideal = runs
         if all(a.tobytes() == b.tobytes() for a, b in zip(replayed, stepped, strict=True)):
             return None
-        yardsticks = []
+        baselines = []
         if not (self.backend.always_deterministic or self.backend.deterministic):
             # Two correct runs may be as far apart as float32 is from float64.
             rounded = interpret(self.traced.nodes, self.given, set(self.traced.results), False)
-            yardsticks = [stepped, [rounded[value] for value in self.traced.results]]
+            baselines = [stepped, [rounded[value] for value in self.traced.results]]
         for i, value in enumerate(self.plan.graph.results):
-            others = [run[i] for run in yardsticks]
-            if mismatch := _apart(replayed[i], stepped[i], ideal[i], self._old.get(i, 0), others):
+            others = [run[i] for run in baselines]
+            if mismatch := _replay_mismatch(
+                replayed[i], stepped[i], ideal[i], self._old.get(i, 0), others
+            ):
                 launcher = self._first_to_differ()
                 return self._fault(
                     launcher.node if launcher else self.plan.graph.producers()[value],
@@ -238,7 +240,7 @@ class _Examination:
         return None
 
     def _first_to_differ(self) -> Launcher | None:
-        """Replay ever longer beginnings of the plan, until one ends in other bits."""
+        """Replay longer and longer prefixes of the plan, and return the first node that differs."""
         launchers = self.plan.launchers
         if any(communicates(one.node) for one in launchers):
             return None  # the other workers would not join in
@@ -254,10 +256,10 @@ def _report(report: np.ndarray) -> tuple[float, bool]:
     return float(report[0]), bool(report[1])
 
 
-def _apart(
+def _replay_mismatch(
     got: np.ndarray, checked: np.ndarray, ideal: np.ndarray, old: Any, others: Sequence[np.ndarray]
 ) -> Mismatch | None:
-    """Is a replay's result further from the checked run's than the `others` are from the ideal?"""
+    """Compare a replay with the checked run, allowing for how far `others` are from `ideal`."""
     if not got.size:
         return None
     got, checked = got.astype(np.float64), checked.astype(np.float64)

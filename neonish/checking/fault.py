@@ -25,7 +25,7 @@ _PART_OF = {"batch_moments": "batch_norm"}
 
 
 class Evidence(NamedTuple):
-    """All that it takes to run a wrong kernel again."""
+    """Everything needed to run a wrong kernel again."""
 
     backend: Backend
     node: Node

@@ -1,4 +1,4 @@
-"""Run one node of a plan under the referee's eyes, and put a program's state back afterwards."""
+"""Check one launch of a node against the reference, and snapshot a program's state."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ from neonish.errors import Step
 if TYPE_CHECKING:
     from neonish.backends.base import Backend
 
-_LARGE_BYTES = 1 << 22  # copies of so much are given back at once, and not kept for reuse
+_LARGE_BYTES = 1 << 22  # larger copies bypass the allocator's pool
 
 
 def calls_of(launchers: Iterable[Launcher]) -> list[Call]:
@@ -48,7 +48,7 @@ class Snapshot:
         self.add(tensors)
 
     def add(self, tensors: Iterable[Tensor], idle: Iterable[Buffer] = ()) -> None:
-        """Copy further tensors, into `idle` memory as far as that goes."""
+        """Copy further tensors, into `idle` memory while there is enough of it."""
         start, rooms = perf_counter(), list(idle)
         for tensor in tensors:
             nbytes = tensor.value.nbytes(tensor.layout)
@@ -67,7 +67,7 @@ class Snapshot:
 
 
 class SpareMemory:
-    """Numbered blocks that one node after the other uses, since fresh pages are slow to fill."""
+    """Numbered blocks that successive nodes reuse, to avoid page faults."""
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
@@ -80,7 +80,7 @@ class SpareMemory:
 
 
 class Inspection:
-    """One launch of one node. Make this before the launch, and ask for the verdict right after.
+    """The check of one launch. Create it before the launch, and call `fault` right after.
 
     An input that the kernel overwrites is found in `before`, or else copied into `spare` memory.
     """
@@ -110,7 +110,7 @@ class Inspection:
                     copy, copies = spare.block(copies, buffer.nbytes), copies + 1
                     backend.copy(copy, buffer, buffer.nbytes)
                 stored[value] = stored[value]._replace(buffer=copy)
-        # Not a method: the cycle through the referee would keep the copies until a collection.
+        # Not a method: the reference cycle would keep the copies until a garbage collection.
         self.read: Reader = lambda value, region: stored[value].read(region)
         self.reference_check = ReferenceCheck(node, self.read, Arithmetic.of(backend, kernel))
 
@@ -120,7 +120,7 @@ class Inspection:
         sample: Mapping[Value, Region] | None = None,
         blocks: BlockShapes | None = None,
     ) -> Fault | None:
-        """What is wrong with the outputs. A `sample` can acquit, but only the whole can convict."""
+        """The fault in the outputs, or None. If a `sample` fails, the full check decides."""
         node, kernel = self.launcher.node, self.launcher.kernel
         if communicates(node) or (sample and not self.reference_check.judge(sample, blocks)):
             return None

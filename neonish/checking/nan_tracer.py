@@ -28,22 +28,22 @@ def severity(backend: Backend, buffer: Buffer, value: Value, layout: Layout = PL
     return FINITE if np.isfinite(array).all() else NAN if np.isnan(array).any() else INFINITE
 
 
-class Source(NamedTuple):
-    """The first node that made a value that is not finite, or that `read` one from outside."""
+class NanSource(NamedTuple):
+    """The first node that produced a non-finite value, or that `read` one from outside."""
 
     node: Node
     read: Buffer | None
 
 
 class NanTracer:
-    """Is told before and after each launch. A NaN that no finiteness test meets does no harm."""
+    """Called before and after each launch. It ignores NaNs that reach no finiteness test."""
 
     def __init__(self, plan: Plan) -> None:
-        #: The source of what failed the first test.
-        self.culprit: Source | None = None
+        #: The source of the value that failed the first finiteness test.
+        self.culprit: NanSource | None = None
         self._plan = plan
-        self._sources: dict[int, Source] = {}  # by the address of the value, which views share
-        self._inherited: Source | None = None
+        self._sources: dict[int, NanSource] = {}  # by the address of the value, which views share
+        self._inherited: NanSource | None = None
         self._worst_input = FINITE
 
     def before(self, node: Node) -> None:
@@ -51,13 +51,13 @@ class NanTracer:
         self._worst_input, self._inherited = max(given, default=FINITE), None
         if self._worst_input:
             read = self._plan.buffer(node.inputs[given.index(self._worst_input)])
-            self._inherited = self._sources.get(read.address) or Source(node, read)
+            self._inherited = self._sources.get(read.address) or NanSource(node, read)
             if any(member.op == "all_finite" for member in node.members):
                 self.culprit = self.culprit or self._inherited
 
     def after(self, node: Node) -> bool:
-        """Is an output worse than every input?"""
-        made, source = self._severities(node.outputs), self._inherited or Source(node, None)
+        """True if an output has a higher severity than every input."""
+        made, source = self._severities(node.outputs), self._inherited or NanSource(node, None)
         for value, is_bad in zip(node.outputs, made, strict=True):
             address = self._plan.buffer(value).address
             self._sources.pop(address, None)

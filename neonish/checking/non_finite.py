@@ -5,7 +5,7 @@ from __future__ import annotations
 from neonish.checking.audit import LEAST_WORK, Sampler
 from neonish.checking.blame import backend_error, data_error, model_error
 from neonish.checking.inspection import Inspection
-from neonish.checking.nan_tracer import NanTracer, Source, severity
+from neonish.checking.nan_tracer import NanSource, NanTracer, severity
 from neonish.compiler.plan import Plan
 from neonish.core.graph import Node
 from neonish.core.op import communicates
@@ -18,10 +18,10 @@ def severity_of(tensor: Tensor) -> int:
 
 
 def explain(plan: Plan, stage: int, step: Step) -> NumericalError | None:
-    """Run a stage that has been fed, node by node, and blame what fails its finiteness test.
+    """Rerun a stage node by node, and return an error that blames its non-finite result.
 
-    A node that turns finite numbers into others is checked whole, and the rest by samples. None
-    means that all is finite this time.
+    A node that turns finite inputs into non-finite outputs is checked in full, and the others by
+    samples. None means that everything is finite this time.
     """
     backend, sampler, tracer = plan.backend, Sampler(), NanTracer(plan)
     fault = None
@@ -39,7 +39,7 @@ def explain(plan: Plan, stage: int, step: Step) -> NumericalError | None:
     return _blame(plan, tracer.culprit, step) if tracer.culprit else None
 
 
-def _blame(plan: Plan, source: Source, step: Step) -> NumericalError:
+def _blame(plan: Plan, source: NanSource, step: Step) -> NumericalError:
     address = source.read.address if source.read else None
     held = (t for t in plan.captured_by(0) if t.buffer.address == address)
     if (tensor := next(held, None)) is not None:

@@ -4,7 +4,7 @@ This is what makes the checker's work and memory small. A patch of a convolution
 only a patch of its input, and a few filters' gradients only those channels. A long sum, such as
 that gradient over all pixels, can also be taken over a region of its *terms* at a time.
 
-Windows, attention and recurrences have rules here. Other ops say it with `Op.axes`.
+Windowed ops, attention and recurrences have rules here. Other ops declare it in `Op.axes`.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ _STEPS_AT_ONCE = 256  # of a recurrence
 
 
 class Launch(NamedTuple):
-    """What the rules know of the kernel's run that is being judged."""
+    """The kernel launch that is being checked."""
 
     read: Reader  # its inputs, and the outputs that it gave
     tile: int
@@ -53,14 +53,14 @@ class Request(NamedTuple):
 
 
 class Part(NamedTuple):
-    """The op on `needs` makes arrays that cover `gives`, right in the requested region."""
+    """A smaller op that maps the regions `needs` to `gives`. The requested region is exact."""
 
     needs: tuple[Region, ...]
     gives: tuple[Region, ...]
     attrs: Mapping[str, Any] = {}  # that differ from the node's
     summed: Shape = ()  # the sizes of the axes that `Request.terms` can restrict
     temporaries: float = 0  # elements, such as im2col's columns
-    #: Inputs that are not read but worked out, by position. Each function takes a float type.
+    #: Inputs that are computed rather than read, by position. Each function takes a float type.
     derived: Mapping[int, Callable[[type], np.ndarray]] = {}
     function: Callable[..., Any] | None = None  # in place of the reference's
 
@@ -68,9 +68,9 @@ class Part(NamedTuple):
 def part_for(request: Request) -> Part:
     node = request.node
     is_empty = any(0 in value.shape for value in (*node.inputs, request.output))
-    if is_empty and not node.op.startswith("recurrent"):  # whose tape may be empty
+    if is_empty and not node.op.startswith("recurrent"):  # a recurrence's tape may be empty
         return Part(tuple(map(whole, node.inputs)), tuple(map(whole, node.outputs)))
-    if OPS[node.op].axes is broadcasting:  # the usual case, without the cost of spelling it out
+    if OPS[node.op].axes is broadcasting:  # fast path for the usual case
         return _elementwise(node, request.region)
     return _RULES.get(node.op, _by_letters)(request)
 
@@ -87,7 +87,7 @@ def _elementwise(node: Node, region: Region) -> Part:
     return Part(tuple(needs), (region,), attrs)
 
 
-@lru_cache(maxsize=128)  # sizing a sample asks about the same few nodes again and again
+@lru_cache(maxsize=128)  # sizing a sample queries the same few nodes repeatedly
 def _letters(node: Node) -> list[list[str]]:
     """The letters that name the axes of each input, and of each output."""
     sides = zip(OPS[node.op].axes(node).split("->"), (node.inputs, node.outputs), strict=True)
@@ -178,7 +178,7 @@ class _Axis(NamedTuple):
         return range(start, start + (len(windows) - 1) * self.stride + self.extent)
 
     def patch(self, pixels: range, tile: int) -> range:
-        """Real pixels around these, on which the op's own padding puts its windows as on all."""
+        """An unpadded range around `pixels` whose windows line up with those of the full op."""
         # Winograd mixes a tile's errors and NaNs, so the pixels around count too.
         halo = (tile + 1) * self.dilation if tile > 1 else 0
         start = max(min(pixels.start - halo, self.size - self.extent), 0)
@@ -195,7 +195,7 @@ def _axes_of(node: Node, x: Value, taps: Shape) -> list[_Axis]:
 def _patch_and_windows(
     request: Request, axes: Sequence[_Axis], is_transposed: bool, count: Callable[[Shape], Shape]
 ) -> tuple[Region, Region]:
-    """The spatial regions of x and of y in a smaller op, which is right in the requested region."""
+    """The spatial regions of x and y for a smaller op that is exact in the requested region."""
     patch = []
     for axis, span in zip(axes, request.region[2:], strict=True):
         reach = axis.extent - 1  # all windows that meet a pixel lie within this distance of it
@@ -220,7 +220,10 @@ def _pooling(request: Request) -> Part:
 
 
 def _groups(channels: range, width: int, other_width: int) -> tuple[range, range, int]:
-    """Channels, in whole groups unless they lie in one; those across the filter; and the groups."""
+    """Return `channels`, the channels that they connect to, and the number of groups.
+
+    Channels that span several groups are widened to whole groups.
+    """
     groups = range(channels.start // width, ceil_div(channels.stop, width))
     if len(groups) > 1:
         channels = range(groups.start * width, groups.stop * width)
@@ -332,16 +335,17 @@ def _attention(request: Request) -> Part:
 
 
 def _recurrence(request: Request) -> Part:
-    """Some steps of some rows.
+    """Recompute some time steps of some rows.
 
-    They start from the state that the kernel itself wrote for the step before. Its gradient is
-    stored for no step, so that is carried up to them in float64, and remembered along the way.
+    They start from the state that the kernel itself wrote for the previous step. The kernel does
+    not store the state's gradient at each step, so that is backpropagated to them in float64 and
+    cached.
     """
     node, output, region, _, launch = request
     total, is_gradient = Sizes.of(node).T, node.op == "recurrent_grad"
     descends = node.attrs["reverse"] != is_gradient
     rows, steps = region[:2]
-    if output.ndim == 2:  # what the last step leaves
+    if output.ndim == 2:  # the final state, or its gradient
         steps = range(total)[:_STEPS_AT_ONCE] if descends else range(total)[-_STEPS_AT_ONCE:]
     values = named_operands(node, node.inputs, node.outputs)
     names = list(values)

@@ -1,4 +1,4 @@
-"""Recompute a region of a node's output in float64, with the slack that rounding gives it."""
+"""Recompute a region of a node's output in float64, with its error bound (see `rounding`)."""
 
 from __future__ import annotations
 
@@ -20,19 +20,19 @@ from neonish.core.op import count_flops
 
 #: Elements that are recomputed at a time. Their slack takes several arrays of that size.
 BLOCK_ELEMENTS = 2**18
-_FLOPS_PER_ELEMENT = 100  # BLAS does about so many while NumPy handles one element
+_FLOPS_PER_ELEMENT = 100  # BLAS does about this many while NumPy handles one element
 _DRIFT = 16 * rounding.UNIT  # the most that a running sum of 64 equal terms loses
 _ONE_TERM = (range(1),) * 64
 
 
 @dataclass
 class Computed:
-    """One member's outputs for a request. Their slack is worked out only on demand."""
+    """One member's outputs for a request. Their slack is computed on demand."""
 
     request: Request
     part: Part
     outputs: dict[Value, Array]
-    op: Application | None = None  # unless it is a sum that is taken in blocks
+    op: Application | None = None  # None for a sum that is computed in blocks
     slacks: dict[Value, Slack] | None = None
 
 
@@ -70,7 +70,7 @@ class Stage:
         return self._cost(value, region, None, is_work=True)
 
     def memory(self, value: Value, region: Region, terms: Region = _ONE_TERM) -> float:
-        """Roughly how many elements `region` holds at once, with only so many terms of a sum."""
+        """Roughly how many elements `region` needs at once, if a sum is limited to `terms`."""
         return self._cost(value, region, terms, is_work=False)
 
     def _cost(self, value: Value, region: Region, terms: Region | None, is_work: bool) -> float:
@@ -118,7 +118,7 @@ class Stage:
 
     def _apply(self, request: Request, part: Part) -> Computed:
         member = request.node
-        # The gate looks at all gradients at once, and would only waste memory on wider ones.
+        # The finiteness test reads all gradients at once, so widening them would waste memory.
         is_finite_check = member.op == "all_finite" and not self.node.body
         inputs = list(
             map(self.launch.read if is_finite_check else self.exact, member.inputs, part.needs)
@@ -163,7 +163,7 @@ class Stage:
     def slack(self, value: Value, region: Region) -> Slack:
         if value not in self._producers:
             if value in self.node.outputs:
-                # The kernel may have gone on with this output as it was before it was stored.
+                # The kernel may have used this output before rounding it to its storage type.
                 return rounding.storage_slack(self.exact(value, region), value.dtype)
             return rounding.flushing_slack(self.exact(value, region), value.dtype)
         computed = self.computed(value, region)
@@ -192,7 +192,7 @@ class Stage:
         return dict(zip(computed.outputs, errors, strict=True))
 
     def _error_of_row_sum(self, computed: Computed, inherited: Slack) -> Error:
-        """The errors that do not average out along a row, and that later members may lay bare.
+        """The errors that do not average out along a row, and that later members may amplify.
 
         Equal terms all round the same way, and all terms share the error of their row's statistics.
         """

@@ -1,4 +1,4 @@
-"""Judge what a kernel computed, against a float64 recomputation from the same inputs.
+"""The reference check: compare a kernel's outputs with a float64 recomputation from its inputs.
 
 Each output of a fused node is recomputed from the node's inputs and from its other outputs, so the
 first that is wrong points at a few of its members. An output must have its NaNs and infinities in
@@ -57,7 +57,7 @@ class Verdict(NamedTuple):
 
 
 class _Tally(NamedTuple):
-    """One block's share of a comparison. `error`, `exact` and `bound` are L2 norms."""
+    """The comparison of one block. `error`, `exact` and `bound` are L2 norms."""
 
     size: int
     error: float = 0
@@ -109,12 +109,12 @@ class ReferenceCheck:
         summed = any(map(rounding.adds_up, stage.members()))
         if block_shape == shape_of(region):
             tally = self._tally(stage, output, region, summed, None)
-            return _concluded([tally]) if tally.worst else None
+            return _combined([tally]) if tally.worst else None
         blocks = list(blocks_of(region, block_shape))
-        # The exact values' typical size is not known yet. If the result's own is another one,
-        # that shows in the L2 norm.
+        # The typical size of the exact values is not known yet, so use the kernel's. If the two
+        # differ, the L2 bound catches that.
         typical = _typical_size(self.read(output, block) for block in blocks) if summed else 0
-        return _concluded(
+        return _combined(
             self._tally(stage.afresh(), output, block, summed, typical) for block in blocks
         )
 
@@ -127,7 +127,8 @@ class ReferenceCheck:
                 return tally
             got, slack = got.astype(np.float64, order="C"), stage.slack(output, block)
             if not np.isfinite(got + exact).all():
-                # What overflows in the reference too, at the node's own precision, is no fault.
+                # An overflow is no fault if the reference overflows too at the node's own
+                # precision.
                 theirs = stage.afresh(widen=False).exact(output, block).astype(np.float64)
                 alike = (got == theirs) | (np.isnan(got) & np.isnan(theirs))
                 exact = np.where(alike & ~np.isfinite(got + exact), got, exact)
@@ -135,7 +136,7 @@ class ReferenceCheck:
         else:
             wrong = np.asarray(got != exact)
             if wrong.any():
-                wrong = wrong & ~_could_go_either_way(stage, output, block, got)
+                wrong = wrong & ~_is_within_rounding(stage, output, block, got)
             tally = _discrete(got, exact, wrong)
         if tally.worst is None:
             return tally
@@ -143,11 +144,11 @@ class ReferenceCheck:
         return tally._replace(worst=replace(tally.worst, index=index))
 
 
-def _could_go_either_way(stage: Stage, output: Value, region: Region, got: Array) -> Array:
+def _is_within_rounding(stage: Stage, output: Value, region: Region, got: Array) -> Array:
     if stage.last.op != "max_pool_index":
         slack = stage.slack(output, region)
         return np.asarray(False if slack is None else slack != 0)
-    # An index is as good as the value that it picks.
+    # Accept an index if the value that it picks is within rounding of the maximum.
     computed, attrs = stage.computed(output, region), stage.last.attrs
     (source,), (patch,), (given,) = stage.last.inputs, computed.part.needs, computed.part.gives
     x, slack = stage.exact(source, patch), stage.slack(source, patch)
@@ -163,11 +164,11 @@ def _could_go_either_way(stage: Stage, output: Value, region: Region, got: Array
 
 
 def compare(got: Array, exact: Array, slack: Slack, summed: bool) -> Mismatch | None:
-    """Hold float64 arrays against each other. `summed` allows for the order of a long sum."""
-    return _concluded([_with_slack(got, exact, slack, summed, None)])
+    """Compare float64 arrays. `summed` allows for the order in which a long sum is added."""
+    return _combined([_with_slack(got, exact, slack, summed, None)])
 
 
-def _concluded(blocks: Iterable[_Tally]) -> Mismatch | None:
+def _combined(blocks: Iterable[_Tally]) -> Mismatch | None:
     tallies = list(blocks)
     sizes, *norms, _, _ = zip(*tallies, strict=True)
     error, norm, bound = (math.hypot(*column) for column in norms)
@@ -222,7 +223,7 @@ def _least_bounds(
 
 
 def _without_slack(got: Array, exact: Array, summed: bool, typical: float | None) -> _Tally | None:
-    """The usual case, which passes with small temporaries. None if this is not one."""
+    """Fast path: check against the least bounds, with small temporaries. None if that fails."""
     got, exact = got.ravel(), exact.ravel()
     norm, squares = _norm(exact), 0.0
     factor, floor, norm_bound = _least_bounds(norm, exact.size, summed, typical)
@@ -245,7 +246,7 @@ def _discrete(got: Array, exact: Array, wrong: Array) -> _Tally:
 
 
 def _typical_size(blocks: Iterable[Array]) -> float:
-    """The root mean square, in which what is not finite counts as zero."""
+    """The root mean square, counting non-finite values as zero."""
     norms, count = [], 0
     for block in blocks:
         norms.append(_norm(np.nan_to_num(block.astype(np.float64), False, 0, 0, 0)))

@@ -1,4 +1,4 @@
-"""Boxes of a tensor's elements: how to choose them, tile a tensor with them, and read one."""
+"""Regions, which are boxes of a tensor's elements: sizing, tiling and reading them."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class Stored(NamedTuple):
     layout: Layout
 
     def raw(self) -> np.ndarray:
-        """The elements as they lie, padding included. It may be a view."""
+        """The elements as stored, padding included. It may be a view."""
         shape = self.layout.stored_shape(self.value.shape)
         stored = self.value if shape == self.value.shape else Value(shape, self.value.dtype)
         return self.backend.borrow(self.buffer, stored)
@@ -52,7 +52,7 @@ class Stored(NamedTuple):
         return self.layout.unpack(stored, shape)[:, lanes.start :]
 
     def _read_as_stored(self, region: Region) -> np.ndarray:
-        """Fetch just the contiguous stretch around `region`, since from a card that is a copy."""
+        """Read only the contiguous range around `region`, since reading from a GPU copies."""
         shape, dtype = self.layout.stored_shape(self.value.shape), self.value.dtype
         if not size_of(region):
             return np.empty(shape_of(region), dtype)

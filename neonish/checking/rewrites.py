@@ -1,8 +1,8 @@
-"""Does a compiled graph still mean what was traced? No kernel takes part in this.
+"""Translation validation: check that a compiled graph computes the same as the traced one.
 
-Values get numbers, equal where the same op is applied to the same operands. That proves most of a
-compiled graph right at no cost. What a pass has really changed is computed both ways in float64,
-where rounding is too small to send a ReLU or a pooling window another way.
+No kernel takes part. Value numbering proves most of a compiled graph equal at little cost. What a
+pass has really changed is computed both ways in float64, where rounding is too small to flip a ReLU
+or change a pooling window's maximum.
 """
 
 from __future__ import annotations
@@ -56,11 +56,11 @@ class WrongRewrite(NamedTuple):
 
 
 class Translation:
-    """`compiled` beside `traced`. `needed` are the values of `traced` that `first_error` takes."""
+    """Compares `compiled` with `traced`. `first_error` needs the traced values in `needed`."""
 
     def __init__(self, traced: Graph, compiled: Graph) -> None:
         self._numbers: dict[Hashable, Value] = {}
-        #: The first value of `traced` that is known, or due, to equal each value of either graph.
+        #: For each value of either graph, the first value of `traced` that does or should equal it.
         self._same: dict[Value, Value] = {value: value for value in traced.inputs}
         for node in traced.nodes:
             for value, key in zip(node.outputs, self._keys(node), strict=True):
@@ -109,7 +109,7 @@ class Translation:
                     self._changed.append((node, member))
 
     def first_error(self, exact: Arrays) -> WrongRewrite | None:
-        """The first place where the graphs part, given the `needed` values in float64."""
+        """The first place where the graphs differ, given the `needed` values in float64."""
         known, largest = dict(exact), 1.0
         for node, member in self._changed:
             inputs = [known[self._same[value]] for value in member.inputs]
@@ -138,7 +138,7 @@ def _difference(got: np.ndarray, expected: np.ndarray, largest_term: float) -> M
         return None
     got, expected = np.asarray(got, np.float64), np.asarray(expected, np.float64)
     with np.errstate(all="ignore"):
-        # A pass may move a product past a choice, which changes where a NaN goes, and only that.
+        # A pass may move a multiplication past a selection, which changes only where a NaN goes.
         if not np.isfinite(got.sum()) and not np.isfinite(expected.sum()):
             return None
         return compare(got, expected, np.full(got.shape, _NEGLIGIBLE * largest_term), summed=True)

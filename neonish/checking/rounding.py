@@ -1,11 +1,11 @@
-"""How far rounding alone can take one op's result from the exact one.
+"""Error analysis: how far rounding alone can move one op's result from the exact one.
 
-The answer is the *slack* of each element: about the most that a correct kernel's error can be, in
-the root mean square. One element may be off by `REACH` times its slack. A slack of None means that
-the value is exact, and NaN that nothing can be said, as after an overflow.
+The *slack* of an element is an estimate of the largest root-mean-square error of a correct kernel.
+A single element may be off by `REACH` times its slack. A slack of None means that the value is
+exact, and NaN that there is no bound, as after an overflow.
 
-An op's slack has two parts: what it inherits from inexact inputs, and its own rounding. The latter
-is in proportion to the size of the terms that it adds up, whatever is left of them in the sum. An
+An op's slack has two parts: the error that it inherits from inexact inputs, and its own rounding.
+The latter is proportional to the magnitudes of the terms that it adds, however much they cancel. An
 op whose `Op.rounding` is "general", and which has no formula here, is measured instead, by
 perturbing its inputs in their last bits.
 """
@@ -79,7 +79,7 @@ _TERM_SIZES: dict[str, Callable[..., list[Array]]] = {
 
 @dataclass(frozen=True)
 class Arithmetic:
-    """What a kernel is entitled to: its backend's precision, and what `Kernel` declares."""
+    """The arithmetic that a kernel may use, from its backend's precision and its `Kernel`."""
 
     precision: str = "fp32"
     tile: int = 1
@@ -91,8 +91,8 @@ class Arithmetic:
         return cls(backend.precision if is_lowered else "fp32", kernel.tile, kernel.rounds_operands)
 
     def rounded_inputs(self, node: Node) -> range:
-        """Those that the recomputation rounds as the kernel does, so float32's bounds apply."""
-        factors = 2 if OPS[node.op].autocast == "product" else 0
+        """The inputs that the recomputation rounds like the kernel, so float32's bounds apply."""
+        factors = 2 if OPS[node.op].autocast == "gemm" else 0
         return range(self.rounds_operands * {ATTENTION: 3, ATTENTION_GRAD: 4}.get(node.op, factors))
 
 
@@ -118,16 +118,16 @@ class Application:
 class Error(NamedTuple):
     """The sources of one output's slack, each in a form that adds up over the blocks of a sum."""
 
-    terms: Slack = None  # the roundings of a sum, which can pile up
-    bias: Slack = None  # with its sign
-    variance: Slack = None  # of errors that are independent
+    terms: Slack = None  # the rounding of a sum's terms, which can accumulate
+    bias: Slack = None  # systematic error, with its sign
+    variance: Slack = None  # of independent errors
 
     def plus(self, other: Error) -> Error:
         return Error(*map(_added, zip(self, other, strict=True)))
 
 
 def adds_up(node: Node) -> bool:
-    """Does this table op combine many elements, so that their order shows in its result?"""
+    """True if this op combines many elements, so that their order affects its result."""
     return not OPS[node.op].elementwise and OPS[node.op].rounding != "exact"
 
 
@@ -142,7 +142,7 @@ def storage_slack(exact: Array, dtype: np.dtype) -> Slack:
 
 def flushing_slack(x: Array, dtype: np.dtype) -> Slack:
     """The slack of an exact input, if it is so small that a kernel may flush some of it to zero."""
-    if not is_float(dtype) or dtype == np.float16:  # which is widened before any arithmetic
+    if not is_float(dtype) or dtype == np.float16:  # float16 is widened before any arithmetic
         return None
     unit, flushed, _ = _FORMATS[name_of(dtype)]
     is_tiny = (np.abs(x) < flushed / unit) & (x != 0)
@@ -154,7 +154,7 @@ def nearest_bfloat16(x: Array) -> Array:
 
 
 def slack_after_rounding(x: Array, slack: Slack) -> Slack:
-    """Of `nearest_bfloat16(x)`: one whole step where an error in x could decide between two."""
+    """The slack of `nearest_bfloat16(x)`: a whole ulp where x's error could change the rounding."""
     if slack is None:
         return None
     return np.maximum(
@@ -163,8 +163,8 @@ def slack_after_rounding(x: Array, slack: Slack) -> Slack:
 
 
 def slack_from_float32(rounded: Array, exact: Array) -> Array:
-    """The slack of a result, going by the error that the reference has in float32."""
-    return _evened((2 * (rounded - exact)) ** 2, exact)
+    """Estimate a result's slack from the error of the reference in float32."""
+    return _smoothed((2 * (rounded - exact)) ** 2, exact)
 
 
 def slack_of(node: Node, output: Value, exact: Array, error: Error) -> Slack:
@@ -260,9 +260,9 @@ def _rounding_of_terms(op: Application, outputs: Sequence[Array]) -> list[Array]
 
 
 def _rounding_of_operands(op: Application, arithmetic: Arithmetic) -> Error:
-    """What a product loses by rounding its operands to a lower precision, or by Winograd."""
+    """The error of a GEMM or convolution from low-precision operands, or from Winograd."""
     name, precision = op.node.op, arithmetic.precision
-    tiled = arithmetic.tile > 1 and "dilation" in op.attrs  # which is a convolution
+    tiled = arithmetic.tile > 1 and "dilation" in op.attrs  # only convolutions have this attribute
     if (precision == "fp32" and not tiled) or arithmetic.rounded_inputs(op.node):
         return Error()
     unit = _OPERAND_UNITS[precision] + (WINOGRAD_ERROR if tiled else 0)
@@ -284,7 +284,7 @@ def _rounding_of_operands(op: Application, arithmetic: Arithmetic) -> Error:
 
 
 def _cancelled_in_layer_norm(op: Application) -> Array:
-    """The rounding of the terms of dx, of which next to nothing is left in a row of two features.
+    """The rounding of the terms of dx, which cancel almost completely in a row of two features.
 
     Trials would not show it, since other inputs cancel just as well.
     """
@@ -294,7 +294,7 @@ def _cancelled_in_layer_norm(op: Application) -> Array:
 
 
 def _rounding_of_attention(op: Application, arithmetic: Arithmetic) -> list[Slack]:
-    """Follow the errors through the formulae of `neonish.ops.attention`.
+    """Propagate the errors through the formulae of `neonish.ops.attention`.
 
     Random trials would not do. Where the softmax is saturated, dP - sum(P * dP) cancels, so the
     gradients keep an error in proportion to dP however small they are. And an error in a large
@@ -306,12 +306,12 @@ def _rounding_of_attention(op: Application, arithmetic: Arithmetic) -> list[Slac
     *dy, q, k, v = map(arranged, op.inputs[: 3 + is_gradient])
     scores, p, factor = attention.weights(q, k, *op.inputs[3 + is_gradient :], **attrs)
 
-    def product(a: Array, b: Array, slack_of_a: Slack = None) -> Array:
+    def matmul_slack(a: Array, b: Array, slack_of_a: Slack = None) -> Array:
         """The slack of a @ b."""
         sizes = np.abs(a) @ np.abs(b)
         parts = [np.where(sizes < _SAFE_TERMS, 2 * UNIT * sizes + _FLUSHED * b.shape[2], np.nan)]
         if arithmetic.rounds_operands:
-            # The inputs are rounded already. Equal weights round alike, so their errors pile up.
+            # The inputs are rounded already. Equal weights round alike, so their errors add up.
             parts.append(_OPERAND_UNITS[precision] * sizes * (slack_of_a is not None))
         elif precision != "fp32":
             parts.append(_OPERAND_UNITS[precision] * np.sqrt(np.square(a) @ np.square(b)))
@@ -320,10 +320,11 @@ def _rounding_of_attention(op: Application, arithmetic: Arithmetic) -> list[Slac
             parts.append(np.sqrt(np.square(slack_of_a) @ np.square(b)))
         return np.asarray(joined(parts))
 
-    # A weight rises with its score's distance from the top one, and the others make room for it.
+    # An error in a score's distance from the top score scales its weight, and normalisation passes
+    # that on to the other weights.
     is_seen, top = scores != -np.inf, scores.argmax(-1, keepdims=True)
     gaps = scores - np.take_along_axis(scores, top, -1)
-    shift = abs(attrs["scale"]) * product(q, k.swapaxes(2, 3)) + UNIT * np.abs(scores)
+    shift = abs(attrs["scale"]) * matmul_slack(q, k.swapaxes(2, 3)) + UNIT * np.abs(scores)
     shift = np.hypot(shift, np.take_along_axis(shift, top, -1))
     risen = np.take_along_axis(p, top, -1) * np.exp(gaps + REACH * shift)
     rise = np.where(is_seen, np.minimum(np.abs(risen - p) / REACH, 1), 0)
@@ -331,9 +332,12 @@ def _rounding_of_attention(op: Application, arithmetic: Arithmetic) -> list[Slac
     slack_of_p = rise + p * (rise.sum(-1, keepdims=True) + 4 * UNIT) + _FLUSHED * is_seen
     del scores, gaps, shift, risen, rise
     if not dy:
-        return [arranged(product(p * factor, v, slack_of_p * factor))]
+        return [arranged(matmul_slack(p * factor, v, slack_of_p * factor))]
 
-    dp, slack_of_dp = dy[0] @ v.swapaxes(2, 3) * factor, product(dy[0], v.swapaxes(2, 3)) * factor
+    dp, slack_of_dp = (
+        dy[0] @ v.swapaxes(2, 3) * factor,
+        matmul_slack(dy[0], v.swapaxes(2, 3)) * factor,
+    )
     mean = (p * dp).sum(-1, keepdims=True)
     variance = np.square(slack_of_p * (dp - mean)) + np.square(p * slack_of_dp)
     # The error of the mean is the same for all of a query's keys.
@@ -343,9 +347,9 @@ def _rounding_of_attention(op: Application, arithmetic: Arithmetic) -> list[Slac
     ds = scale * p * (dp - mean)
     slack_of_ds = scale * np.sqrt(variance + np.square(p * slack_of_mean)) + _FLUSHED * is_seen
     slacks = (
-        np.hypot(product(ds, k, slack_of_ds), scale * slack_of_mean * (p @ k)),
-        product(ds.swapaxes(2, 3), q, slack_of_ds.swapaxes(2, 3)),
-        product((p * factor).swapaxes(2, 3), dy[0], (slack_of_p * factor).swapaxes(2, 3)),
+        np.hypot(matmul_slack(ds, k, slack_of_ds), scale * slack_of_mean * (p @ k)),
+        matmul_slack(ds.swapaxes(2, 3), q, slack_of_ds.swapaxes(2, 3)),
+        matmul_slack((p * factor).swapaxes(2, 3), dy[0], (slack_of_p * factor).swapaxes(2, 3)),
     )
     return list(map(arranged, slacks))
 
@@ -364,7 +368,7 @@ def _blurred(x: Array, radius: int, steps: Sequence[int]) -> Array:
 
 
 def _by_extremes(op: Application, outputs: Sequence[Array], slacks: Sequence[Slack]) -> list[Slack]:
-    """Push each input as far as it can be off. This finds the choices that could go either way."""
+    """Move each input to the ends of its error range, which finds comparisons that could flip."""
     (y,) = outputs
     moves = []
     for i, (x, slack) in enumerate(zip(op.inputs, slacks, strict=True)):
@@ -386,13 +390,13 @@ def _by_extremes(op: Application, outputs: Sequence[Array], slacks: Sequence[Sla
             move = move + ((np.abs(op.inputs[0] - op.inputs[1]) <= REACH * slack) & (slack > 0))
         jumps = not is_float(x.dtype) or not is_float(y.dtype) or i in OPS[op.node.op].jumps
         if jumps and OPS[op.node.op].elementwise:
-            move = move + 0 * slack  # what is unknown stays so
+            move = move + 0 * slack  # an unknown (NaN) slack stays unknown
         moves.append(move if jumps else move / REACH)
     return [joined(moves)]
 
 
 def _by_trials(op: Application, outputs: Sequence[Array], slacks: Sequence[Slack]) -> list[Slack]:
-    """See what random errors in the inputs do to the outputs."""
+    """Estimate the outputs' errors by perturbing the inputs at random."""
     rng = np.random.default_rng(0)
     squares = [np.zeros(y.shape) for y in outputs]
     for _ in range(_TRIALS):
@@ -404,7 +408,7 @@ def _by_trials(op: Application, outputs: Sequence[Array], slacks: Sequence[Slack
         )
         for total, y, trial in zip(squares, outputs, moved, strict=True):
             total += np.subtract(trial, y, dtype=np.float64) ** 2 / _TRIALS
-    return [_evened(total, y) for total, y in zip(squares, outputs, strict=True)]
+    return [_smoothed(total, y) for total, y in zip(squares, outputs, strict=True)]
 
 
 def _error_of_float32_reference(
@@ -419,7 +423,7 @@ def _error_of_float32_reference(
     ]
 
 
-def _evened(squares: Array, y: Array) -> Array:
-    """A few trials can miss an element's error by luck, so each also gets the tensor's mean."""
+def _smoothed(squares: Array, y: Array) -> Array:
+    """Average each squared error with the tensor's mean, since a few trials can miss one."""
     known = squares[np.isfinite(squares)]
     return np.sqrt((squares + known.mean()) / 2 if known.size and is_float(y.dtype) else squares)

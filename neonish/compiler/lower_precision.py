@@ -49,12 +49,12 @@ def lower_precision(graph: Graph, dtype: np.dtype, rewritable: Test) -> Graph:
     for node in graph.nodes:
         inputs = [narrow.get(value, value) for value in node.inputs]
         narrowed: list[Value] = []
-        if role(node) == "product":
+        if role(node) == "gemm":
             for i, operand in enumerate(node.inputs[:2]):
                 inputs[i] = narrow.get(operand) or built.shared_cast(operand, dtype, node.origin)
             # A GEMM can give float32, as a weight's gradient should be. A convolution cannot.
             is_gemm = node.op in ("matmul", "linear")
-            if not is_gemm or {"product", "follows"} & set(roles_of_users(node.output)):
+            if not is_gemm or {"gemm", "follows"} & set(roles_of_users(node.output)):
                 narrowed = [node.output]
         elif role(node) == "follows":
             # A running sum that is float32, such as a residual, stays so.
@@ -66,7 +66,7 @@ def lower_precision(graph: Graph, dtype: np.dtype, rewritable: Test) -> Graph:
             inputs = list(node.inputs)
             if role(node) == "writes":
                 users = {value: set(roles_of_users(value)) for value in node.outputs}
-                narrowed = [v for v in node.outputs if users[v] - {"reads"} == {"product"}]
+                narrowed = [v for v in node.outputs if users[v] - {"reads"} == {"gemm"}]
         narrow.update((value, Value(value.shape, dtype)) for value in narrowed)
         outputs = tuple(narrow.get(value, value) for value in node.outputs)
         built.add(replace(node, inputs=tuple(inputs), outputs=outputs))

@@ -33,7 +33,7 @@ _BAR = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}<{remaining}"
 
 
 class _Bar(tqdm):
-    monitor_interval = 0  # or tqdm starts a thread that outlives the check
+    monitor_interval = 0  # otherwise tqdm starts a thread that outlives the check
 
 
 def check(
@@ -129,7 +129,7 @@ class _Replica:
 
 
 def _record(report: Report, step: int, found: dict[str, Findings]) -> bool:
-    """Add a step to the report. Can there be a next one?"""
+    """Add a step to the report, and return whether the check can continue."""
     first = next(iter(found.values()))
     costs = {name: findings.cost for name, findings in found.items()}
     drift = {name: findings.drift for name, findings in found.items()}
@@ -167,7 +167,7 @@ def _backends(own: Backend, wanted: Any) -> dict[str, Backend]:
 
 @contextmanager
 def _with_the_same_random_state(own: Backend, backends: Sequence[Backend]) -> Iterator[None]:
-    """Afterwards, the user's weights and dropout masks are drawn as if there had been no check."""
+    """Give all backends the same random state, and restore the user's afterwards."""
     generator = own.rng.get_state()
     counters = Snapshot(backend.random_state for backend in (own, *backends))
     try:

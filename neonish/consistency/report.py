@@ -29,7 +29,7 @@ class StepCosts:
 
 @dataclass(repr=False)
 class Report(Displayed):
-    """The costs of each step, and the faults. Printed, it says all of that in words."""
+    """The costs of each step, and the faults. Print it for a readable summary."""
 
     nodes: dict[str, int] = field(default_factory=dict)  # checked in a step, on each backend
     steps: list[StepCosts] = field(default_factory=list)
@@ -40,7 +40,7 @@ class Report(Displayed):
 
     @property
     def ok(self) -> bool:
-        """Was there no fault?"""
+        """True if there was no fault."""
         return not self.faults
 
     @property

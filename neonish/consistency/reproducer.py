@@ -98,7 +98,7 @@ def is_reproducer(path: Path) -> bool:
 def replay(path: Path, backend: Backend | None = None) -> Report:
     """Run a reproducer's kernel again, by default on a backend like the one that it came from.
 
-    Where that kernel does not exist, the referee judges the outputs that were recorded.
+    Where that kernel does not exist, the recorded outputs are checked against float64.
     """
     case = _read(path)
     report = Report(notes=[f"Recorded with {_listed(case.versions)}"])
@@ -224,7 +224,7 @@ def _layout(told: Sequence[Any]) -> Layout:
 
 
 def _node(told: Mapping[str, Any], values: Sequence[Value]) -> Node:
-    """Attributes and shapes end up in generated C, so each node must be one that we could make."""
+    """Validate and build a node. Its attributes and shapes end up in generated C."""
     attrs = {decode_attribute(name): decode_attribute(item) for name, item in told["attrs"].items()}
     if "layout" in attrs:
         attrs["layout"] = _layout(attrs["layout"])

@@ -1,11 +1,11 @@
-"""What travels with a tensor's value.
+"""Annotations: metadata that is propagated with a tensor's value.
 
-- `lengths`: of a padded batch (N, T, ...), the number of real steps in each row.
+- `lengths`: for a padded batch (N, T, ...), the number of valid time steps in each row.
 - `logits`: a softmax or sigmoid keeps its input, so that a cross-entropy can use the stable form.
 - `labels`: a one-hot tensor keeps its class indices.
 
-`propagate` hands them from an op's inputs to its result. `pack` and `unpack` take them across the
-boundary of a plan.
+`propagate` copies them from an op's inputs to its result. `pack` and `unpack` pass them into and
+out of a plan.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from neonish.core.graph import Node
 from neonish.core.op import OPS
 from neonish.core.tensor import Tensor
 
-PIXELWISE_SOFTMAX = "pixelwise softmax"  # in `logits`: one over the channels of images
+PIXELWISE_SOFTMAX = "pixelwise softmax"  # in `logits`: a softmax over the channel axis
 
 
 def propagate(node: Node, inputs: Sequence[Tensor], y: Tensor) -> None:
@@ -37,7 +37,7 @@ def propagate(node: Node, inputs: Sequence[Tensor], y: Tensor) -> None:
 def inherit_lengths(y: Tensor, *sources: Tensor) -> Tensor:
     """Give `y`, unless it has its own, the lengths of the `sources` with its batch and time axes.
 
-    A step is real if it is real in all of them. Returns `y`.
+    A time step is valid if it is valid in all sources. Returns `y`.
     """
     aligned = (x.lengths for x in sources if x.shape[:2] == y.shape[:2])
     found = {id(lengths): lengths for lengths in aligned if lengths is not None}

@@ -1,4 +1,4 @@
-"""A stretch of a backend's memory."""
+"""A contiguous range of a backend's memory."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ from typing import Any
 class Buffer:
     """`nbytes` at `address`, valid for as long as `owner` is referenced.
 
-    The owner is the one object that frees the memory. `version` counts the times that the
-    contents were replaced, so that whatever was derived from them can tell that it is stale.
-    Once it `is_shared` with another library, the contents may also change without notice.
+    The owner is the object that frees the memory. `version` counts writes, so that values derived
+    from the contents can detect that they are stale. If `is_shared`, another library can write to
+    the memory without changing `version`.
     """
 
     __slots__ = ("__weakref__", "address", "is_shared", "nbytes", "owner", "version", "viewed")
@@ -21,7 +21,7 @@ class Buffer:
         self.owner = owner
         self.version = 0
         self.is_shared = False
-        self.viewed: Any = None  # on the host: the latest view of it, with its value and layout
+        self.viewed: Any = None  # host only: the cached NumPy view, with its value and layout
 
     def part(self, offset_bytes: int, nbytes: int) -> Buffer:
         assert 0 <= offset_bytes <= offset_bytes + nbytes <= self.nbytes

@@ -1,8 +1,8 @@
 """The access paths in a function's bytecode, such as `self.config.weights[0]`.
 
-Bytecode rather than source, since a function from a prompt or from `exec` has none. A pattern that
-is not recognised ends a path early. The whole object at its end then counts as read, so the
-analysis errs towards too many dependencies.
+This reads bytecode because a function from the REPL or from `exec` has no source. An unrecognised
+pattern ends a path early. The whole object at its end then counts as read, so the analysis errs
+towards too many dependencies.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from typing import Any, Literal, NamedTuple
 #: Where a path starts: at a global, in the closure, at the first parameter, at an imported module,
 #: or at a value that only the running function knows.
 Scope = Literal["global", "closure", "self", "module", "unknown"]
-#: What happens at its end. "write" changes the value without using it, as `n += 1` does.
+#: How the end of a path is used. "write" changes the value without using it, as `n += 1` does.
 Use = Literal["read", "write", "len", "reflect"]
 
 _IGNORED = {"EXTENDED_ARG", "NOP", "PUSH_NULL", "PRECALL", "RESUME"}
@@ -42,7 +42,7 @@ class Access(NamedTuple):
     use: Use
     file: str
     line: int
-    decides: bool = False  # can its value reach a branch, or what the function returns?
+    decides: bool = False  # whether its value can reach a branch or the return value
 
     def __str__(self) -> str:
         return self.name + "".join(map(str, self.steps))
@@ -104,7 +104,7 @@ def _instructions(code: CodeType) -> Iterator[_Instruction]:
 def _deciding(program: list[_Instruction]) -> set[int]:
     """The offsets in the statements that branch or return, or assign a variable that those use."""
     offsets, variables, known = set(), set[str](), -1
-    while known != len(variables):  # in a loop, a value reaches the statements above it
+    while known != len(variables):  # iterate to a fixed point, because of loops
         known, decides = len(variables), False
         for one in reversed(program):
             if one.name == "RETURN_VALUE" or "_IF_" in one.name or one.name == "FOR_ITER":
@@ -125,7 +125,7 @@ def _scan(code: CodeType, scopes: Mapping[str, Scope], file: str) -> Iterator[Ac
     deciding = _deciding(program)
     branch_ends: list[int] = []
     stored: dict[tuple[Any, ...], float] = {}  # up to which offset a path is certain to be assigned
-    callee, at = "", 0  # the callee is what the path just before this one named
+    callee, at = "", 0  # `callee` is the last name of the previous path
     while program[at].name != "END":
         first = program[at]
         if first.jumps_to is not None:
@@ -165,7 +165,7 @@ def _scope_of(instruction: _Instruction, scopes: Mapping[str, Scope]) -> Scope |
 def _extended(
     access: Access, program: list[_Instruction], at: int, callee: str
 ) -> tuple[Access, int]:
-    """`access`, with the steps that follow from instruction `at` on; and where they end."""
+    """Extend `access` by the steps from instruction `at` on. Also return the index after them."""
     steps: list[Step] = []
 
     def ending(use: Use, length: int = 0, *last: Step) -> tuple[Access, int]:

@@ -1,4 +1,4 @@
-"""The base of layers, costs, optimizers and the like: objects that their arguments describe."""
+"""The base class of layers, costs and optimizers, which their constructor arguments describe."""
 
 from __future__ import annotations
 
@@ -23,9 +23,9 @@ class _CurrentBackend:
 
 
 class Configurable(Revised):
-    """Remembers its constructor's arguments, and reports a change of its settings."""
+    """Records its constructor's arguments, and invalidates traces when a setting changes."""
 
-    #: Attributes that no trace bakes in, so that changing them costs nothing.
+    #: Attributes that no trace bakes in, so changing them causes no new trace.
     live_attributes: ClassVar[frozenset[str]] = frozenset()
     be: Any = _CurrentBackend()
     _arguments: tuple[tuple[Any, ...], dict[str, Any]]
@@ -43,18 +43,19 @@ class Configurable(Revised):
         super().__setattr__(name, value)
 
     def _is_setting(self, name: str, *values: Any) -> bool:
-        """Does neonish's own code depend on it? What only a user's code reads has guards."""
+        """True if neonish's own code reads the attribute. Guards cover what user code reads."""
         if name in library_names(type(self)):
             return not name.startswith("_")
-        is_builtin = is_library(type(self).__module__)  # which name some tensors at run time
+        # built-in classes name some tensors at run time.
+        is_builtin = is_library(type(self).__module__)
         return any(
             parts_in(value) or (is_builtin and isinstance(value, Tensor)) for value in values
         )
 
     def config(self) -> dict[str, Any]:
-        """Arguments that make an object like this one, as it is now.
+        """The constructor arguments that reproduce this object with its current settings.
 
-        An attribute with an argument's name stands for that argument, unless it is a tensor.
+        An attribute with an argument's name supplies that argument's value, unless it is a tensor.
         """
         args, kwargs = self._arguments
         signature = inspect.signature(type(self).__init__)
@@ -86,7 +87,10 @@ class Configurable(Revised):
 
 
 def parts_in(value: Any) -> tuple[Any, ...]:
-    """The layers and parameters in a collection. One that starts with anything else has none."""
+    """The layers and parameters in a collection.
+
+    One that starts with a number or a string is skipped.
+    """
     if isinstance(value, Configurable) or (isinstance(value, Tensor) and value.grad_mode):
         return (value,)
     if not isinstance(value, (list, tuple, dict)):

@@ -1,4 +1,4 @@
-"""What surrounds a call to an op: the backend, the mode, the open trace and the current layer."""
+"""The thread-local context of an op call: backend, mode, open trace and current layer."""
 
 from __future__ import annotations
 
@@ -22,14 +22,14 @@ class Context(threading.local):
         self.backends: list[Backend] = []  # the open `with backend:` blocks
         self.recording = False
         self.training = False
-        self.stream: Stream | None = None  # the mode in which each batch continues the one before
+        self.stream: Stream | None = None  # set if each batch continues the previous one
         self.stateless = False
         self.trace: Trace | None = None
         self.origin = Origin()
 
     @property
     def mode(self) -> Hashable:
-        """All of the context that decides what a layer computes: part of a plan's cache key."""
+        """The fields that affect what a layer computes. They are part of a plan's cache key."""
         return self.training, self.stream, self.stateless
 
 
@@ -54,7 +54,7 @@ def attributed_to(layer: str | None, phase: Phase | None = None) -> AbstractCont
 
 
 def stateless() -> AbstractContextManager[None]:
-    """Have layers that carry state between batches start from zeros, and keep nothing."""
+    """Make layers that carry state between batches start from zeros and store nothing."""
     return scoped(stateless=True)
 
 

@@ -24,7 +24,7 @@ _graphs: dict[Hashable, tuple[Graph, list[bool]]] = {}
 
 
 class _Recorder:
-    """Stands in for a trace and its backend. It has no memory, so it takes no arrays."""
+    """Acts as both trace and backend, to record nodes. It has no memory and accepts no arrays."""
 
     def __init__(self, dtype: np.dtype) -> None:
         self.backend: Any = self
@@ -58,7 +58,7 @@ def decomposed(
 def _recorded(
     function: Callable[..., Results], inputs: Sequence[Value], origin: Origin
 ) -> tuple[Graph, list[bool]]:
-    """The graph of `function`, and which of its results are there, rather than None."""
+    """The graph of `function`, and for each of its results whether it is a tensor or None."""
     floats = (value.dtype for value in inputs if is_float(value.dtype))
     recorder = _Recorder(next(floats, np.dtype(np.float32)))
     with recorder, scoped(trace=recorder, recording=False, origin=origin):
@@ -88,7 +88,10 @@ def results_of(op: Op, inputs: Sequence[Value], attrs: Mapping[str, Any]) -> tup
 def run_fused(
     key: Hashable, function: Callable[..., Results], inputs: Sequence[Tensor]
 ) -> list[Any] | None:
-    """Eagerly compute `function`, which `key` identifies, if the backend can fuse its ops."""
+    """Run `function` eagerly as fused kernels, or return None if the backend cannot.
+
+    `key` identifies the function in the cache.
+    """
     if not inputs:
         return None
     graph, are_there = _recorded_once(key, function, inputs)
@@ -99,14 +102,14 @@ def run_fused(
 
 
 def runs_whole(backend: Backend, node: Node) -> bool:
-    """Is `node` a primitive, or a composite that an override or a kernel of `backend` claims?"""
+    """True for a primitive, and for a composite that has an override or a kernel on `backend`."""
     if not OPS[node.op].composite or backend.is_overridden(node):
         return True
     return bool(backend.kernels and backend.kernels.factories(node.op))
 
 
 def expand_composites(graph: Graph, is_claimed: Callable[[Node], bool] = lambda _: False) -> Graph:
-    """Replace each composite that is not claimed with its decomposition."""
+    """Replace each composite for which `is_claimed` is false with its decomposition."""
     nodes: list[Node] = []
     renamed: dict[Value, Value] = {}  # results that are inputs of their node, or repeat each other
 
@@ -117,7 +120,7 @@ def expand_composites(graph: Graph, is_claimed: Callable[[Node], bool] = lambda 
             return
         parts = decomposed(OPS[node.op], node.inputs, node.attrs, node.origin)
         made = {value for part in parts.nodes for value in part.outputs}
-        own: dict[Value, Value] = {}  # the node's outputs live on, for whoever holds on to them
+        own: dict[Value, Value] = {}  # keep the node's output values, since others refer to them
         for inner, outer in zip(parts.outputs, node.outputs, strict=True):
             if inner not in made or own.setdefault(inner, outer) is not outer:
                 renamed[outer] = own.get(inner, inner)

@@ -1,4 +1,4 @@
-"""The one way in: every op is validated here, then run or traced, and recorded for autograd."""
+"""The dispatcher: every op is validated here, then run or traced, and recorded for autograd."""
 
 from __future__ import annotations
 
@@ -37,7 +37,8 @@ def apply_many(name: str, *inputs: Tensor, **attrs: Any) -> tuple[Tensor, ...]:
     results = inferred if isinstance(inferred, tuple) else (inferred,)
     node = Node(name, values, results, attrs, origin)
 
-    # In a recorded backward pass, an op without a gradient must raise, not stop it.
+    # In a recorded backward pass, an op without a gradient rule is recorded too, so that
+    # differentiating it raises an error and does not silently give zero.
     needs_record = op.gradient or op.decompose or origin.phase == "bprop"
     if trace:
         outputs = trace.add(node)
@@ -47,7 +48,7 @@ def apply_many(name: str, *inputs: Tensor, **attrs: Any) -> tuple[Tensor, ...]:
         outputs = tuple(fused)
     else:
         with backend:
-            outputs, needs_record = op.expand(*inputs, **attrs), False  # its parts have records
+            outputs, needs_record = op.expand(*inputs, **attrs), False  # its parts are recorded
     if needs_record and is_recorded(inputs):
         Record(op, inputs, outputs, attrs)
     if outputs:

@@ -62,8 +62,8 @@ def contents(capsule: Any) -> DLTensor:
     return DLTensor.from_address(_capsule_pointer(capsule, name) + header)
 
 
-class _Loan:
-    """Shows NumPy a buffer, and keeps it alive for as long as anybody holds that view."""
+class _ExportedBuffer:
+    """Exposes a buffer to NumPy, and keeps it alive as long as the view exists."""
 
     def __init__(self, buffer: Buffer, shape: Shape, typestr: str) -> None:
         self._buffer = buffer
@@ -73,10 +73,10 @@ class _Loan:
 
 def _make_shareable(tensor: Tensor) -> None:
     if context.trace or tensor.is_placeholder:
-        tensor.get()  # which raises, with the user's line
+        tensor.get()  # raises an error that names the user's line
     tensor.make_plain()
     tensor.buffer.is_shared = True
-    tensor.logits = tensor.labels = None  # they need no longer agree with the contents
+    tensor.logits = tensor.labels = None  # an outside write would make them stale
 
 
 def export(
@@ -99,11 +99,13 @@ def export(
     _make_shareable(tensor)
     backend.hand_over(stream)
 
-    # NumPy makes the capsule, for the sake of its deleter, and never looks at the data. What it
-    # cannot say is put right afterwards.
+    # NumPy builds the capsule, because it supplies a deleter, and never reads the data. The device
+    # and bfloat16, which NumPy cannot express, are patched in afterwards.
     is_bfloat = is_bfloat16(tensor.dtype)
-    loan = _Loan(tensor.buffer, tensor.shape, "<u2" if is_bfloat else tensor.dtype.str)
-    capsule = np.asarray(loan).__dlpack__(**options)
+    exported = _ExportedBuffer(
+        tensor.buffer, tensor.shape, "<u2" if is_bfloat else tensor.dtype.str
+    )
+    capsule = np.asarray(exported).__dlpack__(**options)
     described = contents(capsule)
     described.device_type, described.device_id = own_device
     if is_bfloat:
@@ -115,7 +117,7 @@ def cuda_array_interface(tensor: Tensor) -> dict[str, Any]:
     if tensor.backend.dlpack_device()[0] != CUDA:
         raise AttributeError(f"a tensor on {tensor.backend.name} has no __cuda_array_interface__")
     _make_shareable(tensor)
-    tensor.backend.synchronize()  # naming our stream would do, if all libraries heeded it
+    tensor.backend.synchronize()  # not all libraries honour the interface's "stream" field
     return {
         "shape": tensor.shape,
         "typestr": tensor.dtype.str,

@@ -1,6 +1,6 @@
 """The element types of tensors. They are NumPy's, and bfloat16, which NumPy lacks.
 
-To NumPy bfloat16 is of the kind "V", and not "f". So ask `is_float`, and never `dtype.kind`.
+NumPy gives bfloat16 the kind "V", not "f". So use `is_float`, never `dtype.kind`.
 """
 
 from __future__ import annotations
@@ -35,7 +35,7 @@ def half_type(precision: str) -> np.dtype | None:
 
 @cache
 def name_of(dtype: np.dtype) -> str:
-    """`dtype.name`, which NumPy works out in Python at every access."""
+    """`dtype.name`, cached because NumPy computes it in Python at every access."""
     return dtype.name
 
 
@@ -52,10 +52,10 @@ def is_integer(dtype: np.dtype) -> bool:
 
 
 def is_numeric(dtype: np.dtype) -> bool:
-    """Can a tensor hold it: is it a float, an integer or a boolean?"""
+    """True for the types that a tensor can hold: floats, integers and booleans."""
     return dtype.kind in "biuf" or is_bfloat16(dtype)
 
 
 def storable(array: np.ndarray) -> np.ndarray:
-    """For a file format that has no bfloat16: those as float32, which holds them exactly."""
+    """Convert bfloat16 to float32, which is exact, for file formats that have no bfloat16."""
     return array.astype(FLOAT32) if is_bfloat16(array.dtype) else array

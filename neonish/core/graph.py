@@ -59,7 +59,7 @@ class Origin(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Node:
-    """One use of an op. A fused node has a `body`: the ordinary nodes that say what it means."""
+    """One call of an op. A fused node has a `body`: the unfused nodes that define it."""
 
     op: str
     inputs: tuple[Value, ...]
@@ -99,14 +99,15 @@ class Node:
 
 @dataclass(frozen=True, eq=False)
 class Graph:
-    """Nodes in an order in which they can run."""
+    """Nodes in topological order."""
 
     inputs: tuple[Value, ...]
     nodes: tuple[Node, ...]
     outputs: tuple[Value, ...]
-    updates: Mapping[Value, Value] = field(default_factory=dict)  # input -> what it holds next
-    #: A value that follows from an updated input alone -> the same of the input's next value. A
-    #: plan may keep that from one run to the next, and then need not compute the first.
+    updates: Mapping[Value, Value] = field(default_factory=dict)  # input -> its next value
+    #: Loop-carried values. Each key is a function of one updated input, and maps to the same
+    #: function of that input's next value. A plan may keep the latter for its next run and skip the
+    #: former.
     carried: Mapping[Value, Value] = field(default_factory=dict)
 
     @property

@@ -38,11 +38,11 @@ class Guard(NamedTuple):
 
 
 def first_failing(guards: list[Guard]) -> Guard | None:
-    """This runs before every replay."""
+    """The first guard whose value has changed, or None. This runs before every replay."""
     for guard in guards:
         try:
             now = guard[0]()
-        except Exception:  # the owner's own code may run, as in `__getattr__`
+        except Exception:  # reading may run user code, such as `__getattr__`
             return guard
         if now is not guard[1] and not same(now, guard[1]):
             return guard
@@ -50,7 +50,7 @@ def first_failing(guards: list[Guard]) -> Guard | None:
 
 
 def same(a: Any, b: Any) -> bool:
-    """Would a trace do the same with either? 1, 1.0 and True differ, and NaN equals itself."""
+    """True if `a` and `b` give the same trace. 1, 1.0 and True differ, and NaN equals itself."""
     if a is b:
         return True
     if type(a) is not type(b):
@@ -83,7 +83,7 @@ def contents_reader(collection: Any) -> Callable[[], tuple[Any, ...]]:
 
 
 def is_read_only(values: Any) -> bool:
-    """Is it an array that cannot be written, nor can the arrays that it is a view of?"""
+    """True for a read-only array whose bases are all read-only too."""
     while isinstance(values, np.ndarray) and not values.flags.writeable:
         values = values.base
         if not isinstance(values, BUFFERS):
@@ -92,7 +92,7 @@ def is_read_only(values: Any) -> bool:
 
 
 def fingerprint(buffer: Any) -> tuple[Any, ...]:
-    """Something that changes when an array does."""
+    """A comparable summary of an array: its shape, its type, and its bytes or their CRC-32."""
     values = np.asarray(buffer)
     if is_read_only(values):
         return values.shape, values.dtype
@@ -105,9 +105,9 @@ def fingerprint(buffer: Any) -> tuple[Any, ...]:
 
 
 def position(source: Any) -> Any:
-    """Something that changes when a value is drawn from a random generator or an iterator."""
+    """A snapshot that changes when a value is drawn from a random generator or an iterator."""
     if isinstance(source, (random.SystemRandom, itertools.cycle)):
-        return object()  # these show no position, so any mention counts as a draw
+        return object()  # these expose no state, so any mention counts as a draw
     if isinstance(source, random.Random):
         return hash(source.getstate())
     if isinstance(source, np.random.RandomState):

@@ -1,4 +1,4 @@
-"""Questions about live Python objects: whose code they are, and how they store attributes."""
+"""Inspect live Python objects: which code they come from, and how they store attributes."""
 
 from __future__ import annotations
 
@@ -74,7 +74,7 @@ def stored_attribute(owner: Any, name: str) -> Any:
 
 
 def computes_attributes(owner: Any) -> bool:
-    """Might an object have an attribute that it does not store in the usual way?"""
+    """True if `owner` may have attributes that a static look-up does not find."""
     if not hasattr(type(owner), "__getattr__"):
         return isinstance(owner, threading.local)
-    return origin_of(module_of(owner)) != "standard"  # a mock makes whatever it is asked for
+    return origin_of(module_of(owner)) != "standard"  # a mock invents any attribute

@@ -1,6 +1,6 @@
 """How the elements of a tensor are arranged in memory.
 
-Shapes are always logical, (N, C, *spatial). A layout is a backend's private business.
+Shapes are always logical, (N, C, *spatial). Layouts are internal to a backend.
 """
 
 from __future__ import annotations
@@ -23,12 +23,12 @@ def round_up(count: int, multiple: int) -> int:
 class Layout(NamedTuple):
     """An arrangement of (N, C, *spatial), with C padded by zeros to a multiple of `block`.
 
-    - plain:         (N, C, *spatial), for any number of axes
+    - plain:         (N, C, *spatial), contiguous in row-major order, for any number of axes
     - channels_last: (N, *spatial, padded C)
     - filters:       (padded N, *spatial, padded C), for the weights of a convolution
     - blocked:       (N, padded C / block, *spatial, block)
 
-    Whoever writes a tensor writes its padding too, so that readers can rely on the zeros.
+    Every kernel that writes a tensor also writes its padding, so readers can rely on the zeros.
     """
 
     kind: Literal["plain", "channels_last", "filters", "blocked"]

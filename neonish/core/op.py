@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Saved:
-    """What a gradient rule gets to know about the forward call."""
+    """The inputs, outputs and attributes of a forward call, saved for its gradient rule."""
 
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
@@ -26,8 +26,8 @@ class Saved:
         return self.outputs[0]
 
 
-#: The gradient of one input: None if it has none, or a function so that it is computed only
-#: when somebody needs it.
+#: The gradient of one input: None if it has none, or a function, which is called only if the
+#: gradient is needed.
 Gradient = Union["Tensor", "Part", Callable[[], "Tensor"], None]
 Rounding = Literal["exact", "rounded", "approximate", "sum", "general"]
 
@@ -48,40 +48,42 @@ class Op:
     `rounding` tells the checker what error to allow a kernel:
 
     - "exact": none, since it only moves or picks elements, or gives no floats;
-    - "rounded": that of the result, as in IEEE arithmetic;
+    - "rounded": one rounding of the result, as in IEEE arithmetic;
     - "approximate": a few units in the last place, as for a library's exp;
-    - "sum": in proportion to its terms. On the magnitudes of its inputs, with those that it
-      `subtracts` made negative, the op itself gives their size;
+    - "sum": proportional to the sum of the terms' magnitudes. The checker finds that by running the
+      op on the absolute values of its inputs, negating those listed in `subtracts`;
     - "general": whatever the checker derives or measures for it.
 
-    `axes(node)` tells it which part of the inputs a part of the output needs, in the notation of
-    `einsum`: axes with one letter go together, and one that an output lacks is summed. An axis with
-    a dot, or beyond the last letter, is needed whole.
+    `axes(node)` tells the checker which region of the inputs a region of the output depends on, in
+    the notation of `einsum`: axes with the same letter correspond, and an axis that the output
+    lacks is summed over. An axis marked with a dot, or beyond the last letter, is needed in full.
 
-    `autocast` is its part in mixed precision. A "product" rounds its two factors to 16 bits. An op
-    that "follows" gives a 16-bit result from a 16-bit input, and one that "reads" takes either
-    width. Any other gets float32; if it "writes", its result has 16 bits where only products and
-    readers use it.
+    `autocast` is the op's policy in mixed precision. A "gemm" rounds its two operands to 16 bits.
+    An op that "follows" gives a 16-bit result from a 16-bit input, and one that "reads" accepts
+    either width. All others get float32 inputs; one that "writes" gives a 16-bit result if only
+    "gemm" and "reads" ops consume it.
     """
 
     name: str
     infer: Callable[..., Value | tuple[Value, ...]]
     gradient: Callable[..., Sequence[Gradient]] | None = None
     decompose: Callable[..., Tensor | tuple[Tensor, ...]] | None = None
-    #: The decomposition is all there is: it runs, unless a kernel or an override claims the op.
+    #: Defined only by its decomposition, which runs unless the op has a kernel or an override.
     composite: bool = False
-    differentiable_once: bool = False  # the tape cannot follow its gradient rule
-    flops: Callable[[Node], int] | None = None  # of the direct algorithm, where it is notable
-    #: The inputs whose first two axes, if they keep their sizes, are those of the first output.
+    differentiable_once: bool = False  # its gradient rule cannot be differentiated
+    flops: Callable[[Node], int] | None = None  # of the direct algorithm, for compute-bound ops
+    #: The inputs whose batch and time axes, if their sizes are unchanged, are those of the first
+    #: output. Their `lengths` are propagated.
     keeps_steps: Callable[[Node], Iterable[int]] = lambda node: ()
     elementwise: bool = False
     communicates: bool = False  # with other processes: never dropped, merged or hoisted
-    in_inference: bool = True  # and so in stored graphs; not if only gradients or passes make it
+    # False if only gradients or passes emit it, so no stored graph has it.
+    in_inference: bool = True
     rounding: Rounding = "general"
     subtracts: tuple[int, ...] = ()
     jumps: tuple[int, ...] = ()  # the inputs in which it is not continuous
     axes: Callable[[Node], str] = lambda node: "->"
-    autocast: Literal["product", "follows", "reads", "writes"] | None = None
+    autocast: Literal["gemm", "follows", "reads", "writes"] | None = None
 
     def expand(self, *inputs: Tensor, **attrs: Any) -> tuple[Tensor, ...]:
         """The outputs, by the decomposition."""

@@ -1,8 +1,8 @@
-"""What optimizers keep for parameters, and how it gets to and from files.
+"""Optimizer state for each parameter, and its way into and out of checkpoints.
 
-A `State` belongs to one optimizer and one parameter, and the optimizer holds it. Saving a model
-has to find it from the parameter, as an optimizer has to find what a file brought. So an index
-here lists, for each parameter, the states that were last used and those that wait for an owner.
+A `State` belongs to one optimizer and one parameter, and the optimizer owns it. Saving a model must
+find it from the parameter, and an optimizer must find the state that a file supplied. So an index
+lists, for each parameter, the states in use and the loaded states that no optimizer has taken yet.
 """
 
 from __future__ import annotations
@@ -19,13 +19,13 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-#: What each of neon's optimizers kept for a parameter, in order, by the names that it has here.
+#: The state tensors of each of neon's optimizers, in neon's order, under our names.
 STATE_NAMES = {
     "GradientDescentMomentum": ("velocity",),
     "RMSProp": ("mean_square",),
     "Adagrad": ("sum_square",),
     "Adam": ("m", "v"),
-    "Adadelta": ("mean_square", "mean_square_step"),  # its third is scratch
+    "Adadelta": ("mean_square", "mean_square_step"),  # neon's third is scratch
 }
 _serial_numbers = itertools.count()
 
@@ -55,9 +55,9 @@ class ByTensor(Generic[T]):
 class Record:
     """What a checkpoint keeps of an optimizer besides its tensors."""
 
-    kind: str | None = None  # its class's name. Older files do not say, and then any kind will do
+    kind: str | None = None  # the class name; None, as in older files, matches any optimizer
     steps: int = 0
-    #: The numeric settings that have been assigned since it was made: (at first, now).
+    #: The numeric settings that were assigned after construction: (initial, current).
     changed: dict[str, tuple[float, float]] = field(default_factory=dict)
 
 
@@ -67,30 +67,33 @@ class State:
 
     record: Record
     tensors: dict[str, Tensor] = field(default_factory=dict)
-    #: Rises in the order in which optimizers first meet the parameter.
+    #: Increases in the order in which optimizers first update the parameter.
     serial: int = field(default_factory=_serial_numbers.__next__)
-    #: Has another optimizer of this kind updated the parameter since this one began?
-    has_rival: bool = False
-    #: Has its optimizer come back in a `fit`? Then `serial` rises with each turn.
+    #: Whether another optimizer of this kind has updated the parameter since this one began.
+    is_contested: bool = False
+    #: Whether its optimizer was used again in a later `fit`. Then `serial` increases with each one.
     takes_turns: bool = False
-    #: Of a loaded state: the optimizers that have taken another one of the same file.
+    #: For a loaded state: the optimizers that already took another state from the same file.
     not_for: list[Record] = field(default_factory=list)
 
 
 @dataclass
 class Entry:
-    """A parameter's states: those that wait for an optimizer, and those that are in use."""
+    """A parameter's states: those loaded but not yet taken by an optimizer, and those in use."""
 
     loaded: list[State] = field(default_factory=list)
     used: list[State] = field(default_factory=list)
 
     def use(self, state: State) -> None:
-        """A new optimizer replaces those of its kind. One that comes back alternates with them."""
+        """Mark `state` as in use.
+
+        A new optimizer replaces those of its kind, and one that is used again alternates with them.
+        """
         if state in self.used:
             return
-        if not state.has_rival:
+        if not state.is_contested:
             for other in self.used:
-                other.has_rival |= other.record.kind == state.record.kind
+                other.is_contested |= other.record.kind == state.record.kind
             self.used = [other for other in self.used if other.record.kind != state.record.kind]
         self.used = sorted([*self.used, state], key=lambda one: one.serial)
 
@@ -102,7 +105,7 @@ class Entry:
             state.serial, state.takes_turns = next(_serial_numbers), True
 
     def take(self, kinds: Iterable[str | None], taker: Record) -> State | None:
-        """Give away the first loaded state of the first of `kinds` that there is."""
+        """Remove and return the first loaded state of the first of `kinds` that has one."""
         for kind in kinds:
             if found := [
                 s for s in self.loaded if s.record.kind == kind and taker not in s.not_for
@@ -126,12 +129,12 @@ def entry_of(param: Tensor) -> Entry:
 def states_of(param: Tensor) -> list[State]:
     """What a checkpoint keeps for `param`."""
     entry = _index.get(param) or Entry()
-    by_turns = any(state.takes_turns for state in entry.used)  # those that wait are next
+    by_turns = any(state.takes_turns for state in entry.used)  # then the loaded ones are next
     return entry.loaded + entry.used if by_turns else entry.used + entry.loaded
 
 
 def state_of(param: Tensor) -> dict[str, Tensor]:
-    """The tensors of `states_of`, by name. A name that comes again is numbered."""
+    """The tensors of `states_of`, by name. A repeated name gets a number."""
     found: dict[str, Tensor] = {}
     for number, state in enumerate(states_of(param), start=1):
         for name, tensor in state.tensors.items():
@@ -140,19 +143,19 @@ def state_of(param: Tensor) -> dict[str, Tensor]:
 
 
 def offer(param: Tensor, *states: State) -> None:
-    """Leave states from a file for the optimizers of their kinds, in the order of meeting `param`.
+    """Register loaded states, which optimizers of their kinds take in the order of first use.
 
     If the file had none, the first optimizer starts afresh.
     """
     for state in states:
-        state.has_rival = sum(other.record.kind == state.record.kind for other in states) > 1
+        state.is_contested = sum(other.record.kind == state.record.kind for other in states) > 1
     _index[param] = Entry(list(states or [State(Record())]))
     param.revise()  # a compiled step holds the tensors that these replace
 
 
 @contextmanager
 def undoing_states(params: Iterable[Tensor]) -> Iterator[None]:
-    """After a trial run, the same states are saved with `params`, or wait for an optimizer."""
+    """Restore the index entries of `params` after a trial run."""
     before = {p: Entry(list(entry_of(p).loaded), list(entry_of(p).used)) for p in params}
     try:
         yield

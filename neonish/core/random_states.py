@@ -1,4 +1,4 @@
-"""What `rng_reset` has to reach: the random states in use, and the numbering of their streams."""
+"""The random states in use and the numbering of their streams, both of which `rng_reset` resets."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A tensor that another was made from, such as the logits of a softmax, until it is overwritten."""
+"""A reference to a tensor, such as a softmax's logits, that expires when it is overwritten."""
 
 from __future__ import annotations
 
@@ -12,18 +12,18 @@ if TYPE_CHECKING:
 
 
 class Remembered:
-    """`source`, with a mark of what it holds now."""
+    """`source`, with the version of its current contents."""
 
     def __init__(self, source: Tensor) -> None:
         self._source, self._mark = source, _mark(source)
 
     def recall(self) -> Tensor | None:
-        """The source, if it is certain to hold what it did."""
+        """The source, or None if it may have changed."""
         return self._source if self._mark and self._mark == _mark(self._source) else None
 
 
 def _mark(tensor: Tensor) -> Hashable:
-    """Something that changes when the contents do, or None if they may change without notice."""
+    """A token that changes when the contents do, or None if another library can write to them."""
     if tensor.is_placeholder:
         return tensor.value
     if context.trace:

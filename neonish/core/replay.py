@@ -1,7 +1,7 @@
-"""The library's own state that a compiled function reads or changes, outside its graph.
+"""Library state outside the graph that a compiled function reads or changes.
 
-Which gradients are new is such state, and so is what the other workers have. Code that depends on
-it says so while it is traced. Outside a trace these calls note nothing.
+Examples are which gradients are fresh, and values gathered from other workers. Code that depends on
+such state declares it during tracing. Outside a trace these calls record nothing.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 @dataclass
 class Notes:
-    """What came up during one trace."""
+    """The assumptions, side effects and gathered values that one trace declared."""
 
     assumptions: list[Callable[[], bool]] = field(default_factory=list)
     effects: list[Callable[[], None]] = field(default_factory=list)
@@ -56,7 +56,10 @@ def after_replay(effect: Callable[[], None]) -> None:
 
 
 def agree(purpose: str, item: T) -> list[T]:
-    """Every rank's `item`. A trace that depends on them is replayed on all ranks or on none."""
+    """Gather every rank's `item`.
+
+    A trace that depends on them is replayed on all ranks or on none.
+    """
     notes = current()
     key = notes.agreements_made, purpose
     notes.agreements_made += 1

@@ -1,4 +1,4 @@
-"""How sequences of unequal lengths travel in a batch."""
+"""A padded batch of sequences of unequal lengths."""
 
 from __future__ import annotations
 

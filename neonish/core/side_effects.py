@@ -1,7 +1,8 @@
-"""Tell work that a function does once, such as memoising, from work that no replay can repeat.
+"""Distinguish one-off side effects, such as memoising, from those that a replay cannot repeat.
 
-A function that changed state which it also reads, or called something opaque, is traced a second
-time. One-off work is over by then. What still changes is noise or a side effect, and is refused.
+A function that changed state which it also reads, or made an opaque call, is traced a second time.
+One-off work is finished by then. Anything that still changes is randomness or a recurring side
+effect, and raises an error.
 """
 
 from __future__ import annotations
@@ -35,7 +36,7 @@ def located(source: Access | str) -> str:
 
 
 def changes(trace: Trace) -> Iterator[tuple[Guard, Any]]:
-    """The old guard and the new value of whatever the function reads that changed as it ran."""
+    """For each value that the function both reads and changed: its old guard and its new value."""
     before, after = trace.state_before, trace.state_after
     for location, guard in after.read.items():
         old = before.read.get(location) or before.written.get(location)
@@ -55,7 +56,7 @@ def placeholders_in(value: Any) -> list[Tensor]:
 
 
 def refuse_rebound_tensors(trace: Trace) -> None:
-    """`self.h = f(self.h)` would have every replay read the first `self.h`."""
+    """Raise on `self.h = f(self.h)`, since every replay would read the first `self.h`."""
     for old, new in changes(trace):
         if isinstance(old.value, Tensor) and old.value in trace.captured and placeholders_in(new):
             raise RuntimeError(
@@ -74,12 +75,12 @@ def refuse_lasting_effects(second: Trace) -> None:
         if not _equivalent(old.value, new):
             raise RuntimeError(
                 f"{located(old.source)} is used and changed at every call, {_REPLAYED} it would "
-                f"stand still. Change it outside the function, or {_FOR_VALUES}."
+                f"stay constant. Change it outside the function, or {_FOR_VALUES}."
             )
 
 
 def _equivalent(old: Any, new: Any, depth: int = 4) -> bool:
-    """Is `new` just `old` made again? Where that is unclear, comparing the graphs will tell."""
+    """True if `new` looks like a rebuilt `old`. Unclear cases are left to the graph comparison."""
     if old is new or not depth:
         return True
     if type(old) is not type(new):
@@ -100,7 +101,7 @@ def _equivalent(old: Any, new: Any, depth: int = 4) -> bool:
 
 def refuse_different_graphs(first: Trace, second: Trace) -> None:
     numbers: dict[Hashable, int] = {}
-    if _meaning(first, second, numbers) == _meaning(second, first, numbers):
+    if _value_numbers(first, second, numbers) == _value_numbers(second, first, numbers):
         _refuse_clocks(second)
         return
     if once := [old.source for old, _ in changes(first) if isinstance(old.value, SCALARS)]:
@@ -111,22 +112,22 @@ def refuse_different_graphs(first: Trace, second: Trace) -> None:
     calls = dict.fromkeys(map(located, second.state_after.opaque_calls))
     raise RuntimeError(
         f"{' or '.join(calls) or 'something in the function'} gives a new value at every call, "
-        f"{_REPLAYED} it would stand still. {_FOR_NOISE}; for a clock or the like, {_FOR_VALUES} "
-        "outside the function."
+        f"{_REPLAYED} it would stay constant. {_FOR_NOISE}; for a clock or the like, "
+        f"{_FOR_VALUES} outside the function."
     )
 
 
 def _refuse_clocks(trace: Trace) -> None:
-    """Two traces in a row take the same branch at `if time.time() > deadline`."""
+    """Raise on `if time.time() > deadline`, which two traces in a row would not reveal."""
     for clock in trace.state_after.clocks:
         raise RuntimeError(
             f"what is computed depends on the clock {located(clock)}, {_REPLAYED} the time would "
-            "stand still. Read it outside the function, and keep the outcome in an attribute or "
+            "stay constant. Read it outside the function, and keep the outcome in an attribute or "
             "a tensor."
         )
 
 
-def _meaning(trace: Trace, other: Trace, numbers: dict[Hashable, int]) -> Hashable:
+def _value_numbers(trace: Trace, other: Trace, numbers: dict[Hashable, int]) -> Hashable:
     """The results and updates by value numbering: equal numbers are equal expressions."""
 
     def number(*expression: Hashable) -> int:
@@ -137,7 +138,7 @@ def _meaning(trace: Trace, other: Trace, numbers: dict[Hashable, int]) -> Hashab
     for tensor, value in trace.captured.items():
         if tensor in other.captured:
             of[value] = number("shared", id(tensor))
-        else:  # made by this call. If it is written to, it may have come from `empty`
+        else:  # created by this call; if it is written to, it may have come from `empty`
             contents = None if tensor in written else zlib.crc32(tensor.get().tobytes())
             of[value] = number("constant", value.shape, value.dtype, contents)
     for node in trace.nodes:
@@ -148,7 +149,7 @@ def _meaning(trace: Trace, other: Trace, numbers: dict[Hashable, int]) -> Hashab
 
 
 def keep_memoised_tensors(first: Trace) -> bool:
-    """Give data to the tensors that the function has stored, if they do not depend on its input."""
+    """Compute the tensors that the function memoised, if they do not depend on its arguments."""
     stored = (t for guard in first.state_after.read.values() for t in placeholders_in(guard.value))
     wanted = [tensor for tensor in stored if tensor.source is None]
     known = _evaluate(first, [tensor.value for tensor in wanted])
@@ -160,7 +161,7 @@ def keep_memoised_tensors(first: Trace) -> bool:
 
 
 def make_one_off_writes(first: Trace, second: Trace) -> bool:
-    """Carry out the assignments with which the first call, and no later one, starts a tensor."""
+    """Perform the assignments that only the first call makes, which initialise a tensor."""
     one_off = {}
     for target in dict(first.writes).keys() & second.captured.keys():
         values = [value for tensor, value in first.writes if tensor is target]
@@ -180,7 +181,7 @@ def make_one_off_writes(first: Trace, second: Trace) -> bool:
 
 
 def _evaluate(trace: Trace, wanted: list[Value]) -> dict[Value, Tensor]:
-    """Compute now those of some values that depend on no argument."""
+    """Eagerly compute those of the `wanted` values that depend on no argument."""
     constant = set(trace.captured.values())
     for node in trace.nodes:
         if constant.issuperset(node.inputs):

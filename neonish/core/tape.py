@@ -1,4 +1,4 @@
-"""The record of differentiable calls, and the walk back along it."""
+"""The autograd tape, and reverse-mode differentiation along it."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def edge_of(tensor: Tensor) -> Edge | None:
 
 
 def is_recorded(inputs: Iterable[Tensor]) -> bool:
-    """Does a call with these inputs go on the tape?"""
+    """True if a call with these inputs goes on the tape."""
     return context.recording and any(x.requires_grad or x._is_gradient for x in inputs)
 
 
@@ -83,7 +83,7 @@ class Record:
         elif op.gradient is None:
             raise NotImplementedError(f"there is no second derivative through {where}")
         elif create_graph and op.differentiable_once:
-            gradients = self._as_dead_ends(saved, heads)
+            gradients = self._non_differentiable(saved, heads)
         else:
             gradients = op.gradient(self._with_history(saved) if create_graph else saved, *heads)
         found = []
@@ -120,14 +120,14 @@ class Record:
         count = len(saved.inputs)
 
         def gradients(*tensors: Tensor) -> list[Any]:
-            inputs, heads = tensors[:count], tensors[count:]  # which also stand in for the outputs
+            inputs, heads = tensors[:count], tensors[count:]  # the heads double as the outputs
             return self._through_decomposition(Saved(inputs, heads, saved.attrs), heads, False)
 
         key = self.op, repr(saved.attrs), tuple(edge is None for edge in self.edges)
         return run_fused(key, gradients, (*saved.inputs, *heads))
 
-    def _as_dead_ends(self, saved: Saved, heads: Sequence[Any]) -> list[Any]:
-        """Gradients that are right, but raise if somebody differentiates them."""
+    def _non_differentiable(self, saved: Saved, heads: Sequence[Any]) -> list[Any]:
+        """Compute gradients that raise an error if they are differentiated again."""
         assert self.op.gradient
         with scoped(recording=False):
             pairs = zip(self.edges, self.op.gradient(saved, *heads), strict=False)
@@ -146,10 +146,11 @@ def _computed(gradient: Any) -> Any:
 
 
 class Expiry:
-    """Says when a tensor that was assigned to under `record` becomes a constant again.
+    """Tells when a tensor that was assigned to under `record` loses its history.
 
-    It does once its trace is over, or `backward` has freed a part of its history. So state that
-    one step leaves for the next is truncated there, eagerly just as in a plan.
+    That happens when its trace ends, or when `backward` has freed part of its history. So
+    backpropagation is truncated at state that one step leaves for the next, in eager mode as in a
+    plan.
     """
 
     def __init__(self, record: Record) -> None:
@@ -173,10 +174,10 @@ class Expiry:
 
 
 class Part(ABC):
-    """A gradient that is zero but for a part of its tensor.
+    """A gradient that is zero outside one part of its tensor.
 
-    Made dense one by one, n of them would cost n passes over the whole tensor. So the tape collects
-    them, and has them added up together.
+    Densifying n of them one by one would cost n passes over the whole tensor, so the tape collects
+    them and sums them together.
     """
 
     shape: tuple[int, ...]
@@ -188,7 +189,7 @@ class Part(ABC):
 
 
 class _Sum:
-    """The gradient of one tensor, while its terms arrive."""
+    """Accumulates the gradient of one tensor."""
 
     def __init__(self) -> None:
         self._total: Any = None
@@ -225,11 +226,11 @@ def differentiate(
     """
     inner = {x: x.source for x in wanted or () if x.source}
     kept = set(inner.values())
-    # If no leaf is wanted, the walk ends at the earliest tensor that is.
+    # If no leaf is wanted, the walk stops at the earliest wanted tensor.
     all_inner = wanted is not None and all(x.source for x in wanted)
     end = min((record.time for record, _ in kept), default=-1) if all_inner else -1
     sums: dict[Any, _Sum] = {}
-    waiting: list[tuple[int, Record]] = []  # a heap: the latest record has no users left
+    waiting: list[tuple[int, Record]] = []  # a heap, latest first: reverse topological order
     reached: set[Record] = set()
 
     def deliver(edge: Edge | None, gradient: Any) -> None:

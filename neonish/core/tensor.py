@@ -70,18 +70,18 @@ class Tensor(Revised):
     unpickled onto the current backend.
     """
 
-    __array_ufunc__ = None  # so that `array * tensor` comes to us
+    __array_ufunc__ = None  # so that `array * tensor` calls `__rmul__`
 
-    name: str | None = None  # of a layer's tensor: its attribute
-    layer: str | None = None  # and the layer's name
-    layer_class: str | None = None  # and its class
-    lengths: Tensor | None = None  # of a padded batch of sequences: the real steps of each row
-    whole_shape: Shape | None = None  # if it is one worker's shard: the shape that all add up to
+    name: str | None = None  # for a layer's tensor: the attribute that holds it
+    layer: str | None = None  # that layer's name
+    layer_class: str | None = None  # that layer's class name
+    lengths: Tensor | None = None  # for padded sequences: the valid time steps of each row
+    whole_shape: Shape | None = None  # for one worker's shard: the shape of the full tensor
     scales: Tensor | None = None  # of a matrix whose int8 values are codes: see `ops.quantized`
     grad_mode: Literal["write", "add"] | None = None
     _source: tuple[Record, int] | None = None
-    _expiry: Callable[[], bool] | None = None  # of a history that it got by assignment
-    _is_gradient = False  # and has no history, so that a `backward` must not come to it
+    _expiry: Callable[[], bool] | None = None  # for a history acquired by assignment
+    _is_gradient = False  # a gradient without history: `backward` raises if it reaches one
     _logits: tuple[str, Remembered] | None = None
     _labels: Remembered | None = None
     _grad: Any = None
@@ -154,18 +154,18 @@ class Tensor(Revised):
         return self.get().item()
 
     def alias(self) -> Tensor:
-        """The same data under another name, without history. For the library's own use."""
+        """A new tensor object for the same data, without autograd history."""
         if context.trace:
             return Tensor(self.backend, context.trace.value_of(self))
         return Tensor(self.backend, self.value, self.buffer, self.layout)
 
     def make_plain(self) -> None:
-        """Store the data in the plain layout, as all tensors that plans read or write do."""
+        """Convert the data to the contiguous layout, which plans need at their boundary."""
         if self.layout != PLAIN:
             self._buffer, self.layout = self.backend.convert(self, PLAIN).buffer, PLAIN
 
     def move_to(self, backend: Backend) -> None:
-        """Move this very tensor, with its gradient, to another backend."""
+        """Move this tensor and its gradient to another backend, in place."""
         if backend is not self.backend:
             moved = backend.array(self.get())
             if self.scales is not None:
@@ -175,7 +175,7 @@ class Tensor(Revised):
             self._grad.move_to(backend)
 
     def take_storage(self, other: Tensor) -> None:
-        """Take over another tensor's backend, type and memory. For the library's own use."""
+        """Take over another tensor's backend, type and memory."""
         self.backend, self.value, self.scales = other.backend, other.value, other.scales
         self._buffer, self.layout = other.buffer, other.layout
         self.revise()
@@ -236,7 +236,7 @@ class Tensor(Revised):
         return format(self.item(), spec) if spec else repr(self)
 
     def _own_fields(self) -> dict[str, Any]:
-        """What a copy has in common with this tensor, beside its values."""
+        """The attributes that a copy or a pickle keeps."""
         names = "name", "layer", "layer_class", "lengths", "whole_shape", "grad_mode", "_frozen"
         return {name: getattr(self, name) for name in (*names, "scales")}
 
@@ -255,7 +255,7 @@ class Tensor(Revised):
 
     @property
     def logits(self) -> tuple[str, Tensor] | None:
-        """The op that made it, "softmax" or "sigmoid", and that op's input. Provisional."""
+        """The op that produced it, "softmax" or "sigmoid", and that op's input."""
         if self._logits is None:
             return None
         made_by, remembered = self._logits
@@ -268,7 +268,7 @@ class Tensor(Revised):
 
     @property
     def labels(self) -> Tensor | None:
-        """Of a one-hot tensor: the class indices. Provisional."""
+        """The class indices, if this is a one-hot tensor."""
         return None if self._labels is None else self._recall(self._labels)
 
     @labels.setter
@@ -283,7 +283,7 @@ class Tensor(Revised):
 
     @property
     def source(self) -> tuple[Record, int] | None:
-        """The recorded call that made it, and which of its outputs it is. Provisional."""
+        """The recorded call that produced it, and which of that call's outputs it is."""
         if self._expiry and self._expiry():
             self._source = self._expiry = None
         return self._source
@@ -313,7 +313,7 @@ class Tensor(Revised):
     def grad(self, values: Any) -> None:
         if not self.grad_mode:
             raise AttributeError("this tensor has no gradient: call attach_grad() first")
-        if values is not self.grad:  # as it is after `w.grad *= 0.5`
+        if values is not self.grad:  # `w.grad *= 0.5` assigns the same tensor back
             self.grad.set(0 if values is None else values)
 
     @property
@@ -329,7 +329,7 @@ class Tensor(Revised):
 
     @property
     def requires_grad(self) -> bool:
-        """Does `backward` pass a gradient to it, or through it?"""
+        """True if `backward` passes a gradient to it or through it."""
         return self.source is not None or (self.grad_mode is not None and not self._frozen)
 
     def backward(self, head_gradient: Any = None, retain_graph: bool = False) -> None:

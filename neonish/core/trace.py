@@ -27,13 +27,13 @@ _OP_PACKAGES = "neonish.core", "neonish.ops", "neonish.backends"
 
 
 class IndexCheck(NamedTuple):
-    """A test of indices that runs on the device. `finding` is (position or -1, index)."""
+    """A range check that runs on the device. `finding` is (position or -1, the bad index)."""
 
     finding: Tensor
     explain: Callable[[int, int], str]
 
     def enforce(self) -> None:
-        """Raise now if it has failed, or inside a trace leave that to whoever replays it."""
+        """Raise now if the check failed. Inside a trace, defer that until after each replay."""
         if context.trace:
             context.trace.index_checks.append(self)
         else:
@@ -53,8 +53,8 @@ class _Assignment(NamedTuple):
 class Trace:
     """A graph under construction.
 
-    A real tensor that the function uses is *captured*: it becomes an input of the graph, and
-    every replay reads what it holds at that time. Assigning to one only notes its next value.
+    A real tensor that the function uses is *captured*: it becomes an input of the graph, and every
+    replay reads its current contents. Assigning to one only records its next value.
     """
 
     def __init__(self, backend: Backend) -> None:
@@ -67,8 +67,9 @@ class Trace:
         self.index_checks: list[IndexCheck] = []
         self.before_replay: list[Callable[[], None]] = []  # host work, such as setting a rate
         self.steps_taken: Counter[Hashable] = Counter()  # by each optimizer, so far
-        self.state_before = Dependencies(backend)  # each part as it was when first met
-        #: A boolean scalar. Where it turns out false, no assignment of the trace takes effect.
+        self.state_before = Dependencies(backend)  # snapshots taken as each object is first reached
+        #: The commit flag, a boolean scalar. If it is false at run time, the trace's conditional
+        #: assignments have no effect.
         self.commit: Tensor | None = None
         self._assigned: dict[Tensor, _Assignment] = {}
         self._known: set[Value] = set()
@@ -86,7 +87,7 @@ class Trace:
         self._watched[id(dependency)] = dependency
 
     def enter(self, *called: Any) -> None:
-        """Depend on all that some callables can read. Give their constant arguments too."""
+        """Depend on everything that some callables can read. Pass their constant arguments too."""
         for one in called:
             if isinstance(one, (tuple, list, dict)):
                 self.enter(*(one.values() if isinstance(one, dict) else one))
@@ -98,7 +99,7 @@ class Trace:
 
     @cached_property
     def state_after(self) -> Dependencies:
-        """The Python state that the graph depends on. Ask once the function has returned."""
+        """The Python state that the graph depends on. Valid once the function has returned."""
         found = self.state_before
         if found.has_user_code or Revised.latest != self._revision:
             found = Dependencies(self.backend)
@@ -142,7 +143,7 @@ class Trace:
             self._written_by_user.add(target)
 
     def reset_temporaries(self, earlier: Trace) -> None:
-        """Have each replay start anew on tensors that the function makes and then writes to.
+        """Make each replay reinitialise the tensors that the function creates and then writes to.
 
         They are those that an `earlier` trace of the same function did not see.
         """
@@ -152,11 +153,11 @@ class Trace:
                 self.captured[target] = self.placeholder(Value(target.shape, target.dtype)).value
 
     def assigned_values(self) -> dict[Tensor, Tensor]:
-        """The next values noted so far, by the tensor that gets each."""
+        """The next value of each tensor that has been assigned to so far."""
         return {x: Tensor(self.backend, noted.value) for x, noted in self._assigned.items()}
 
     def indices_are_valid(self) -> Tensor | None:
-        """A boolean scalar that sums up the index checks, if there are any."""
+        """A boolean scalar that is true if all index checks pass, or None if there are none."""
         verdict = None
         for check in self.index_checks:
             passed = check.finding[0] < 0
@@ -199,7 +200,7 @@ class Traced:
         return self.graph.inputs[: len(self.graph.inputs) - len(self.captured)]
 
     def is_current(self) -> bool:
-        """Would tracing again give the same graph? Ask once before each replay."""
+        """True if tracing again would give the same graph. Call it once before each replay."""
         return self.validity.check()
 
 
@@ -263,7 +264,7 @@ def _record(
 def _settled(
     first: Trace, record: Callable[[], tuple[Trace, list[Tensor], Hashable]]
 ) -> tuple[Trace, list[Tensor], Hashable]:
-    """Trace again, now that one-off work is over, and raise unless that can be replayed."""
+    """Trace again after the one-off work, and raise unless the result can be replayed."""
     memoised = side_effects.keep_memoised_tensors(first)
     last, results, structure = record()
     side_effects.refuse_rebound_tensors(last)
@@ -276,7 +277,7 @@ def _settled(
 
 
 def _is_called_by_user() -> bool:
-    """Was the running op called from outside neonish, and not by a layer or the like of ours?"""
+    """True if the running op was called from user code, not from one of neonish's layers."""
     frame = sys._getframe(1)
     while frame.f_back and frame.f_globals.get("__name__", "").startswith(_OP_PACKAGES):
         frame = frame.f_back

@@ -1,4 +1,4 @@
-"""Is a trace still valid? And say so if finding out, or tracing again, keeps costing time."""
+"""Check that a trace is still valid, and warn if checking or retracing keeps costing time."""
 
 from __future__ import annotations
 
@@ -12,15 +12,17 @@ from neonish.core.revision import Revised
 from neonish.core.side_effects import located, placeholders_in
 from neonish.errors import SlowPathWarning
 
-#: So many traces in a row, each replayed once at most, are no longer a matter of trying settings.
+#: Warn after this many traces in a row that were each replayed at most once. Fewer may just be a
+#: user trying out settings.
 RETRACES_TO_WARN = 5
 
 
 class _History:
-    """Of one backend's traces."""
+    """The retraces and warnings of one backend."""
 
     def __init__(self) -> None:
-        self.streaks: dict[str, int] = {}  # how many traces in a row a value has ended at once
+        # By cause: consecutive traces that it invalidated at once.
+        self.streaks: dict[str, int] = {}
         self.warned: set[str] = set()
 
     def warn_once(self, message: str) -> None:
@@ -37,7 +39,7 @@ class Validity:
 
     def __init__(self, state: Dependencies, is_reusable: bool = True) -> None:
         self.watched = list(state.watched.values())
-        # What holds a placeholder was stored by the function itself, for use later in the call.
+        # A placeholder was stored by the function itself during the trace, so it needs no guard.
         self.guards = [guard for guard in state.read.values() if not placeholders_in(guard.value)]
         self._revision = Revised.latest
         self._is_valid = is_reusable
@@ -53,7 +55,7 @@ class Validity:
 
     def check(self) -> bool:
         if self._revision != Revised.latest:
-            latest = Revised.latest  # another thread may move it on
+            latest = Revised.latest  # read once, since another thread may advance it
             for watched in self.watched:
                 if watched.revised_since(self._revision):
                     return self._invalidate(_revised_setting(watched))

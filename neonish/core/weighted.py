@@ -1,4 +1,4 @@
-"""How the weights of samples travel in a batch."""
+"""Targets with sample weights."""
 
 from __future__ import annotations
 
@@ -20,8 +20,8 @@ def unweighted(t: Any) -> tuple[Any, Any]:
     return t if isinstance(t, Weighted) else (t, None)
 
 
-def weights_moved_in(t: Any) -> Any:
-    """A weighted list of targets as a list of weighted targets."""
+def distribute_weights(t: Any) -> Any:
+    """Turn a `Weighted` list of targets into a list of `Weighted` targets."""
     if isinstance(t, Weighted) and type(t.targets) in (list, tuple):
-        return [weights_moved_in(Weighted(part, t.weights)) for part in t.targets]
+        return [distribute_weights(Weighted(part, t.weights)) for part in t.targets]
     return t

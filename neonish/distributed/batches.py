@@ -37,15 +37,15 @@ class Share(NamedTuple):
 
 
 def first_row(program: Program) -> int:
-    """Where the rows that `program` takes begin in the global batch."""
+    """The position in the global batch of the first row that `program` takes."""
     return program.about.first if program.about else 0
 
 
 def is_idle() -> bool:
-    """Is the open trace that of a rank without samples?
+    """True while tracing on a rank that has no samples.
 
-    Such a rank still has to take part in every collective. So it computes on one sample that does
-    not count, and whatever it sends must be left out.
+    Such a rank still has to take part in every collective. So it computes on one dummy sample, and
+    must send zeros in place of its results.
     """
     return _idle.get()
 
@@ -84,8 +84,8 @@ def shard(batch: Any) -> Any:
 class SharedFunction(Generic[F]):
     """Compiles `function(x, t, *constants, share)`, for this rank's share of a global batch.
 
-    The rows are dealt out evenly. But if `net` carries state from batch to batch, a short batch
-    leaves each row with the rank that it had in the longest. A single worker's share is None.
+    The rows are divided evenly. But if `net` carries state from batch to batch, each row of a short
+    batch stays on the rank that had it in the longest batch. A single worker's share is None.
     """
 
     def __init__(
@@ -95,12 +95,13 @@ class SharedFunction(Generic[F]):
         self.compiled = compile(self._traced)
         self._carries = any(getattr(layer, "reset_cells", None) is False for layer in net.walk())
         self._longest = 0
-        # Ranks meet a shape together, but one of them may trace it again on its own later.
+        # Ranks first trace a shape together, but one may retrace it alone later. So keep what they
+        # gathered.
         self._agreements: defaultdict[Hashable, dict[Hashable, Any]] = defaultdict(dict)
 
     @property
     def rows_are_pinned(self) -> bool:
-        """Does each row of the batch stay with one rank?"""
+        """True if each row of the batch must stay on one rank, because of recurrent state."""
         return self._carries or context.stream is not None
 
     def prepare(self, batch: Batch, *constants: Any) -> tuple[Program, list[Any]]:

@@ -1,5 +1,6 @@
-"""A script: `die_with_parent.py PARENT PROGRAM ARGUMENT...` becomes the program, which Linux kills
-when its parent ends, however that happens. PARENT is that process's id, or 0 if it is not known.
+"""`die_with_parent.py PARENT PROGRAM ARGUMENT...` executes a program that dies with its parent.
+
+Linux kills it however the parent ends. PARENT is that process's id, or 0 if it is not known.
 
 It imports nothing of neonish, so that it starts at once.
 """

@@ -1,4 +1,4 @@
-"""Add up gradients over the ranks, while the backward pass is still running."""
+"""Bucketed all-reduce of the gradients, overlapped with the backward pass."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ from neonish.ops.sparse import RowSparse, merge_rows
 
 Gradient = Tensor | RowSparse
 
-#: A bucket leaves once it holds this much. Less would pay the network's latency too often, and more
-#: would leave too little of the backward pass to hide behind.
+#: A bucket is sent once it holds this much. Smaller ones would pay the network's latency too often,
+#: and larger ones would overlap with less of the backward pass.
 BUCKET_BYTES = 2 << 20
 
 
@@ -25,9 +25,9 @@ def sum_over_ranks(
 ) -> tuple[dict[Tensor, Gradient], list[Tensor]]:
     """In a trace: the sums of the parameters' gradients, and of `extras`.
 
-    Priority goes to the gradients that the backward pass finishes first. Each full bucket of them
-    is started in the background at the place where it is complete. What is left travels with the
-    extras. The gradient of a sharded table is a sum already.
+    Gradients are bucketed in the order in which the backward pass finishes them. Each full bucket
+    starts its all-reduce in the background as soon as it is complete. The remainder is sent with
+    the extras. The gradient of a sharded table is a sum already.
     """
     summed = dict(gradients)
     whole = {param: g for param, g in gradients.items() if param.whole_shape is None}
@@ -54,7 +54,7 @@ def sum_over_ranks(
 
 
 def sum_rows(gradient: RowSparse, name: str) -> RowSparse:
-    """The sum of a row-sparse tensor over the ranks. Only ids and rows travel."""
+    """The sum of a row-sparse tensor over the ranks. Only its ids and rows are sent."""
     slots = max(replay.agree(f"counting the rows of {name}", gradient.ids.size))
     ids = gather_ids(gradient.ids, slots)
     return merge_rows(ids, all_gather(padded(gradient.rows, slots)), gradient.shape)
@@ -67,14 +67,14 @@ def gather_ids(ids: Tensor, slots: int) -> Tensor:
 
 
 def padded(x: Tensor, rows: int) -> Tensor:
-    """`x` with zeros below it, up to so many rows."""
+    """`x`, padded with zeros to `rows` rows."""
     return ops.pad(x, [(0, rows - len(x)), *[(0, 0)] * (x.ndim - 1)])
 
 
 def buckets(params: Sequence[Tensor]) -> list[list[Tensor]]:
-    """The parameters in lots of at least `BUCKET_BYTES`, and then those that are left, if any.
+    """Group the parameters into buckets of at least `BUCKET_BYTES`, and then the remainder.
 
-    One that is so large by itself travels alone, which spares it two copies.
+    A parameter that fills a bucket is sent alone, which saves two copies.
     """
     full: list[list[Tensor]] = []
     rest: list[Tensor] = []
@@ -90,7 +90,7 @@ def buckets(params: Sequence[Tensor]) -> list[list[Tensor]]:
 
 
 def in_order_of_completion(gradients: Mapping[Tensor, Tensor]) -> list[Tensor]:
-    """The parameters as rank 0 finishes their gradients: others may take other branches."""
+    """The parameters in the order of their gradients on rank 0. Other ranks may differ."""
     params = list(gradients)
     own = sorted(range(len(params)), key=lambda i: _ready_at([gradients[params[i]]]))
     return [params[i] for i in replay.agree(f"ordering {len(params)} gradients", own)[0]]
@@ -98,7 +98,7 @@ def in_order_of_completion(gradients: Mapping[Tensor, Tensor]) -> list[Tensor]:
 
 @contextmanager
 def as_soon_as(ready: Sequence[Tensor]) -> Iterator[None]:
-    """Move the nodes of a block, which read nothing newer than `ready`, up to where that is."""
+    """Hoist the nodes of a block to just after `ready`. They must read nothing newer."""
     assert context.trace
     nodes, place = context.trace.nodes, _ready_at(ready)
     first = len(nodes)

@@ -50,7 +50,7 @@ def _dying_with(parent: int) -> list[str]:
 
 
 def launch(workers: int, arguments: Sequence[str]) -> int:
-    """Run `python *arguments` as so many workers, and return the job's exit status.
+    """Run `python *arguments` as `workers` processes, and return the job's exit status.
 
     The workers end with this process, even if it is killed.
     """
@@ -81,7 +81,7 @@ def _on_all_allowed_cpus() -> Iterator[None]:
 
 @contextmanager
 def _forwarding_signals(job: subprocess.Popen[bytes]) -> Iterator[None]:
-    """The job has a session of its own, so it gets each signal once, from here."""
+    """Forward signals to the job. It has its own session, so it gets each only once."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return

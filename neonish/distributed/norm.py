@@ -1,4 +1,4 @@
-"""Batch normalisation with the statistics of the global batch. `neonish.ops.norm` derives it."""
+"""Synchronised batch norm, with the global batch's statistics. See `neonish.ops.norm`."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ def normalise(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> tuple[Tens
 
 
 def _global_moments(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Combine the ranks' own moments. Sums of squares would lose a small spread at a large mean."""
+    """Combine the ranks' means and variances. Sums of squares would cancel at a large mean."""
     channels = x.shape[1]
     own = [*apply_many("batch_moments", x), ops.full(channels, x.size // channels, x.dtype)]
     gathered = all_gather(counted(ops.stack(own)))

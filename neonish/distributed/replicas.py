@@ -23,14 +23,14 @@ if TYPE_CHECKING:
     from neonish.layers import Layer
 
 LEAST_STEPS_BETWEEN_CHECKS = 200
-#: A check reads every weight, so larger models are checked less often: as if each step read this.
+#: A check reads every weight, so larger models are checked less often, at this amortised cost.
 BYTES_CHECKED_PER_STEP = 1 << 16
 
 _carried: ByTensor[np.ndarray] = ByTensor()
 
 
 def shared_tensors(net: Layer) -> list[Tensor]:
-    """The parameters and state of `net`, but for what belongs to the rows of a batch."""
+    """The parameters and state of `net`, except for the state of individual batch rows."""
     found = (
         tensor
         for layer in net.walk()
@@ -41,7 +41,7 @@ def shared_tensors(net: Layer) -> list[Tensor]:
 
 
 def statistic_weights(layers: Iterable[Layer]) -> dict[Tensor, Tensor | float]:
-    """For the running statistics that do not go by the workers' samples, what they go by."""
+    """The averaging weights of the running statistics that are not weighted by sample count."""
     return {key: weight for layer in layers for key, weight in layer._statistic_weights().items()}
 
 
@@ -116,8 +116,11 @@ def compared(batches: Iterable[Batch]) -> Iterator[Batch]:
 
 
 def own_batches(data: DataIterator, epoch: int, start: int, whole: bool) -> Iterator[Batch]:
-    """An epoch's batches. Unless they must be `whole`, the rows of other ranks are left unread,
-    if `data` can do that and has the same samples in the same order on all ranks."""
+    """An epoch's batches.
+
+    Unless they must be `whole`, the rows of other ranks are not read, if `data` supports that and
+    has the same samples in the same order on all ranks.
+    """
     workers = world()
     if workers.size == 1:
         return data.batches(epoch, start)
@@ -130,7 +133,7 @@ def own_batches(data: DataIterator, epoch: int, start: int, whole: bool) -> Iter
 
 
 class Replicas:
-    """Watches over the tensors that a step or a trainer keeps equal on all ranks."""
+    """Synchronises and checks the tensors that must be equal on all ranks."""
 
     def __init__(self) -> None:
         self._known: dict[Tensor, None] = {}
@@ -138,7 +141,7 @@ class Replicas:
         self._interval = LEAST_STEPS_BETWEEN_CHECKS
 
     def adopt(self, tensors: Iterable[Tensor]) -> None:
-        """Give all ranks the values that rank 0 has for those of `tensors` that are new here."""
+        """Copy rank 0's values of any new `tensors` to all ranks."""
         if not (new := [tensor for tensor in tensors if tensor not in self._known]):
             return
         self._known.update(dict.fromkeys(new))
@@ -169,7 +172,7 @@ def _checksum(array: np.ndarray) -> int:
 
 
 def _differences(tensors: Sequence[Tensor]) -> list[tuple[Tensor, str, list[int]]]:
-    """Each tensor that is not the same everywhere, its name, and the ranks unlike rank 0."""
+    """Each tensor that differs between ranks, its name, and the ranks that differ from 0."""
     names: dict[Tensor, str] = {}
     for number, tensor in enumerate(tensors):
         name = f"'{tensor.layer}.{tensor.name}'" if tensor.layer else f"tensor {number}"

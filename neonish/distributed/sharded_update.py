@@ -1,6 +1,7 @@
 """`update_on_kvstore`: each rank updates its block of every parameter, and the others pull that.
 
-The parameters stay whole on every rank. The optimizer's state and its work are divided.
+The parameters stay whole on every rank. The optimizer's state and work are sharded, as in ZeRO
+stage 1.
 """
 
 from __future__ import annotations
@@ -60,7 +61,7 @@ def update_in_shards(gradients: Mapping[Tensor, Gradient], update: Update) -> No
 
 
 def _by_rank(x: Tensor) -> Tensor:
-    """(ranks, the elements of a block)"""
+    """`x` padded and reshaped to (ranks, elements per block)."""
     size = world().size
     return padded(x, size * block_shape(x.shape)[0]).reshape(size, -1)
 

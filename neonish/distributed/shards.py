@@ -69,17 +69,17 @@ def with_state(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
 
 
 def any_sharded(tensors: Iterable[Tensor]) -> bool:
-    """Does it take every rank to read these tensors and their optimizer state?"""
+    """True if any of these tensors or their optimizer state is sharded."""
     return any(tensor.whole_shape is not None for tensor in with_state(tensors))
 
 
 def own_part(tensor: Tensor, values: np.ndarray) -> np.ndarray:
-    """What `tensor` holds on this rank, of `values` for all of it."""
+    """This rank's part of `values`, which are those of the whole `tensor`."""
     return values if tensor.whole_shape is None or not values.ndim else own_block(values)
 
 
 def arranged_like(param: Tensor, state: Tensor) -> Tensor:
-    """An optimizer's `state` on the backend of `param`, and sharded just if that is."""
+    """An optimizer's `state` on the backend of `param`, and sharded only if `param` is."""
     is_sharded = param.whole_shape is not None
     with scoped(trace=None):
         state.move_to(param.backend)

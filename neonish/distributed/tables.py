@@ -34,10 +34,10 @@ def is_sharded_table(param: Tensor) -> bool:
 
 
 def sharded_table(backend: Backend, shape: Shape, values: Callable[[range], np.ndarray]) -> Tensor:
-    """This rank's block of a new parameter. `values(rows)` gives a run of its rows.
+    """This rank's block of a new parameter. `values(rows)` gives a range of its rows.
 
-    Every rank goes through all the runs, so the table does not depend on the number of ranks, and
-    no rank ever holds all of it.
+    Every rank draws all the ranges in turn, so the table does not depend on the number of ranks,
+    and no rank ever holds all of it.
     """
     own, block = own_rows(shape), np.zeros(block_shape(shape), backend.dtype)
     for start in range(0, shape[0], ROWS_DRAWN_AT_ONCE):

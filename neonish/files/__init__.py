@@ -1,1 +1,1 @@
-"""Plain files, read and written with care: atomically, within limits, and without running code."""
+"""Safe file access: atomic writes, and reads that are bounded and run no code."""

@@ -15,7 +15,7 @@ from pathlib import Path
 
 @contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """Give a temporary path to write to. If the block ends well, sync it and rename it to `path`.
+    """Yield a temporary path to write to. If the block succeeds, sync it and rename it to `path`.
 
     Missing folders are made. A symbolic link is followed, and the old file's mode is kept.
     """

@@ -1,4 +1,4 @@
-"""Guards for a file whose contents may be anything."""
+"""Error handling and size limits for reading a damaged or untrusted file."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-#: Weights up to this size are made all the same, so that an error can show both shapes.
+#: Weights up to this size are always allocated, so that an error can show both shapes.
 _HARMLESS_VALUES = 1 << 22
 _FROM_BAD_DATA = (
     ValueError,
@@ -24,7 +24,7 @@ _FROM_BAD_DATA = (
 
 @contextmanager
 def reported_as(problem: str) -> Iterator[None]:
-    """What a block raises as it walks through unchecked data becomes a ValueError."""
+    """Turn the errors that a block raises on unchecked data into a ValueError."""
     try:
         yield
     except _FROM_BAD_DATA as error:
@@ -37,5 +37,5 @@ def reported_as(problem: str) -> Iterator[None]:
 
 
 def most_values(arrays: Iterable[Any]) -> int:
-    """The size beyond which a parameter cannot be meant to be filled from these arrays."""
+    """An upper bound on the size of a parameter that these arrays can fill."""
     return max(sum(map(np.size, arrays)), _HARMLESS_VALUES)

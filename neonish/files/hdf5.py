@@ -1,4 +1,4 @@
-"""Find data in an HDF5 file, without letting it lead to any other file."""
+"""Look up data in an HDF5 file, without following links to other files."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ _MAX_SOFT_LINKS = 16  # in one path, as in the HDF5 library
 
 
 class NotInFile(ValueError):
-    """Its text continues a sentence that begins with the name of what was looked for."""
+    """The message is a predicate, such as "is missing", to follow the name that was looked up."""
 
 
 def find_within(file: h5py.File, name: str) -> Any:

@@ -1,8 +1,8 @@
-"""Read pickles that hold only data: NumPy arrays, numbers, strings and plain containers.
+"""Read pickles that hold only data: NumPy arrays, numbers, strings and built-in containers.
 
-A pickle is a program that calls functions by name. Here no name is ever imported: each must be in
-a table of stand-ins that can only make data. Not even NumPy sees the file's description of a type
-or an array before it is checked, since a forged one could point it at arbitrary memory.
+A pickle is a program that calls functions by name. Here no name is ever imported: each must be in a
+table of stubs that can only build data. NumPy does not see the file's description of a type or an
+array until it is checked, since a forged one could point it at arbitrary memory.
 """
 
 from __future__ import annotations
@@ -36,7 +36,7 @@ class _Refused(Exception):
 
 
 class _Type:
-    """Stands for `numpy.dtype`."""
+    """The stub for `numpy.dtype`."""
 
     def __init__(self, code: Any, *flags: Any) -> None:
         if not isinstance(code, str) or not _PLAIN_TYPE.fullmatch(code):
@@ -49,7 +49,7 @@ class _Type:
 
 
 class _Array:
-    """Stands for `numpy.ndarray`, which a pickle makes empty and then fills."""
+    """The stub for `numpy.ndarray`, which a pickle creates empty and then fills."""
 
     def __init__(self, *placeholders: Any) -> None:
         self.contents: np.ndarray | None = None
@@ -93,7 +93,7 @@ _STUBS: dict[str, Any] = {
 
 
 class _Stub:
-    """A stand-in as the file gets it: something to call, with no attribute that can be set."""
+    """What a pickle gets for a name: a callable with no attribute that it could set."""
 
     __slots__ = ("_name",)
 
@@ -115,7 +115,7 @@ class _Unpickler(pickle.Unpickler):
 
 
 def _resolved(item: Any, seen: dict[int, tuple[Any, Any]]) -> Any:
-    """`item` with real arrays and types in place of the stand-ins. Shared parts stay shared."""
+    """`item` with real arrays and types in place of the stubs. Shared parts stay shared."""
     if isinstance(item, (int, float, str, bytes)):
         return item
     if id(item) not in seen:
@@ -136,9 +136,9 @@ def _resolved(item: Any, seen: dict[int, tuple[Any, Any]]) -> Any:
 
 
 def _checked_length(content: bytes) -> int:
-    """The bytes of the first pickle. Python would allocate for any length or index it declares."""
+    """The length of the first pickle. Raise on a size or index that would exhaust memory."""
     stream = io.BytesIO(content)
-    for opcode, argument, _ in pickletools.genops(stream):  # which refuses a length beyond the end
+    for opcode, argument, _ in pickletools.genops(stream):  # this rejects a length beyond the end
         if opcode.name in ("PUT", "LONG_BINPUT") and argument > len(content):  # type: ignore[operator]
             raise ValueError(f"it numbers an object {argument:,} in only {len(content):,} bytes")
         while opcode.name != "STOP" and (run := _SIZELESS.match(content, stream.tell())):

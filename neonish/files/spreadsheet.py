@@ -1,4 +1,4 @@
-"""CSV that a spreadsheet is going to open."""
+"""Write CSV that is safe to open in a spreadsheet."""
 
 from __future__ import annotations
 

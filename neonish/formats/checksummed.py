@@ -1,8 +1,8 @@
-"""The checkpoint as a file: a JSON manifest and plain arrays in HDF5, under a seal.
+"""The checkpoint container: a JSON manifest and arrays in HDF5, behind a checksum header.
 
-The seal is a few lines of text in the 512 bytes that HDF5 leaves to its users: the format version,
-and the length and SHA-256 of the rest. It is verified first, so the HDF5 library never has to
-parse a damaged file.
+The header is a few lines of text in HDF5's 512-byte user block: the format version, the file's
+length, and the SHA-256 of the rest. It is verified first, so the HDF5 library never has to parse a
+damaged file.
 """
 
 from __future__ import annotations
@@ -36,7 +36,7 @@ Path = str | os.PathLike[str]
 
 
 def has_header(path: Path) -> bool:
-    """Does the file begin as a checkpoint does, even one that is cut short or damaged?"""
+    """True if the file begins like a checkpoint, even a truncated or damaged one."""
     with open(path, "rb") as file:
         start = file.read(HEADER_BYTES)
     return bool(start) and (MAGIC.startswith(start[: len(MAGIC)]) or b"\nsha256 " in start)
@@ -62,7 +62,7 @@ def write(path: Path, manifest: Mapping[str, Any], arrays: Mapping[str, Any]) ->
 
 
 class _Output(io.FileIO):
-    """Keeps a full disk from the HDF5 library, which does not recover from a failed write."""
+    """Defers write errors, such as a full disk, since HDF5 does not recover from them."""
 
     _error: OSError | None = None
 
@@ -165,7 +165,7 @@ def read(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
 
 
 def _verify(source: BinaryIO) -> tuple[int, int]:
-    """The file's format version and size, if its seal holds."""
+    """Verify the header and the checksum, and return the format version and the file's size."""
     header, size = source.read(HEADER_BYTES), os.fstat(source.fileno()).st_size
     if not header:
         raise ValueError("is empty")
@@ -195,7 +195,7 @@ def _verify(source: BinaryIO) -> tuple[int, int]:
 
 
 def _dataset(file: h5py.File, name: str, most_bytes: int) -> h5py.Dataset:
-    """Plain numbers that lie in this very file. A chunked array could load a filter."""
+    """A numeric dataset stored within this file. A chunked one could load a filter plugin."""
     try:
         item = find_within(file, name)
     except NotInFile as error:

@@ -67,7 +67,7 @@ class PortableGraph:
     """What a model computes in inference mode."""
 
     samples: tuple[Value, ...]  # of each input, without the batch axis
-    arrays: Mapping[str, Any]  # tensors or NumPy arrays; a model's own go by `named_tensors`
+    arrays: Mapping[str, Any]  # tensors or arrays; a model's own by their `named_tensors` key
     steps: tuple[Step, ...]
     outputs: Any  # the number of a value, or a list or dict of such
     padded: tuple[int, ...] = ()  # the inputs that come with a length for each row
@@ -178,7 +178,7 @@ class GraphLayer(Layer):
                 "lookup", "id", inputs[0], attrs["high"], attrs["low"], attrs["ignore"]
             )
             return [None]
-        if op in ("random_bits", "random_mask"):  # the stored state would give one draw for ever
+        if op in ("random_bits", "random_mask"):  # the stored state would repeat one draw forever
             return [draw(op, self.be.random_state, **attrs)]
         if "dtype" in attrs and is_float(np.dtype(attrs["dtype"])):
             attrs["dtype"] = self.be.dtype.name

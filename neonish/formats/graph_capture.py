@@ -1,8 +1,8 @@
 """Find a model's inference graph for any batch size.
 
-Layers see plain integers for shapes, so a trace holds for one batch size only. Three traces show
-which numbers follow it: two give a line through each, and the third has to lie on that line.
-The result is then held against the model at the sizes that code most often treats apart.
+Layers see concrete integers for shapes, so a trace holds for one batch size only. Three traces show
+which numbers depend on it: two fit a line to each number, and the third must lie on that line. The
+result is then compared with the model at batch sizes 1 and 2, which code most often special-cases.
 """
 
 from __future__ import annotations
@@ -35,10 +35,10 @@ if TYPE_CHECKING:
     from neonish.models.model import Model
 
 # An op that happens to change nothing is left out of a trace, so a batch size that equals another
-# size of the model can give another graph. The second set is for that case.
+# size of the model can give another graph. The second set is the fallback for that case.
 _BATCH_SIZES = (19, 34, 47), (53, 74, 89)
 _SMALL_BATCHES = 1, 2
-_MOST_MIXTURES = 64  # of float and integer inputs, to be tried
+_MOST_MIXTURES = 64  # combinations of float and integer inputs to try
 
 
 class BatchDependence(ValueError):
@@ -169,7 +169,7 @@ def _compare(model: Model, inputs: _Inputs, graph: PortableGraph, rows: int) -> 
 
 
 def _work_of(steps: Iterable[tuple[str, Mapping[str, Any]]]) -> str:
-    """The ops and their attributes, but for those that a batch of one row can make needless."""
+    """The ops and their attributes, except those that a batch of one row can optimise away."""
     return repr([(op, dict(attrs)) for op, attrs in steps if op not in ("reshape", "broadcast_to")])
 
 
@@ -229,7 +229,7 @@ def _holds_ids(value: Value, users: Mapping[Value, list[Node]]) -> bool:
 
 
 class _Fit:
-    """Walks several traces side by side. A tuple of values, one from each, is one value here."""
+    """Walks several traces in step, treating a tuple of corresponding values as one value."""
 
     def __init__(self, model: Model, inputs: _Inputs, sizes: Sequence[int]) -> None:
         self.inputs, self.sizes = inputs, sizes
@@ -237,8 +237,8 @@ class _Fit:
         self.names = {tensor: name for name, tensor in model.named_tensors().items()}
         self.arrays: dict[str, Any] = {}
         self.steps: list[Step] = []
-        # Arrays are still being found, so values are numbered at the end. Until then they go by
-        # the name of their array, or by a number that leaves the arrays out.
+        # Arrays are still being found, so values are numbered at the end. Until then a value is
+        # identified by its array's name, or by a number that does not count the arrays.
         self.count = self.input_count = len(inputs.samples) + len(inputs.padded)
         arguments = zip(*map(inputs.arguments, self.traces), strict=True)
         self.known: dict[tuple[Value, ...], Any] = {v: i for i, v in enumerate(arguments)}
@@ -297,7 +297,7 @@ class _Fit:
         return self.known[column]
 
     def _constant(self, tensors: list[Tensor]) -> Any:
-        """A weight, a fixed array, or one made for the batch: of equal rows, or of row numbers."""
+        """Add a weight, a fixed array, or a batch-sized array of equal rows or of row numbers."""
         if all(tensor is tensors[0] for tensor in tensors):
             return self._add_array(tensors[0], self.names.get(tensors[0]))
         arrays = [tensor.get() for tensor in tensors]

@@ -26,12 +26,12 @@ from neonish.layers.initial_values import parameters_within
 
 Entry = Mapping[str, Any]
 
-#: Arguments that only told neon how to compute, and that some classes here do without.
+#: Arguments that were only performance hints to neon, and that some classes here lack.
 _HINTS = {"name", "parallelism", "bsum", "is_unique"}
 
 
 def is_neon_file(path: str | os.PathLike[str]) -> bool:
-    """Does the file begin as a pickle does, gzipped or not?"""
+    """True if the file, compressed or not, begins like a pickle."""
     with open_bytes(path) as file:
         try:
             start = file.read(2)
@@ -122,7 +122,7 @@ def _is_foreign_initializer(key: str, value: Any, known: Mapping[str, type]) -> 
 
 
 def _take_compat_mode(root: Layer, description: Entry) -> None:
-    """Give Caffe's conventions to the layers that they concern, and leave the backend alone."""
+    """Set Caffe's conventions on the layers that they affect, and not on the backend."""
     if (description.get("backend") or {}).get("compat_mode") == "caffe":
         for layer in root.walk():
             if isinstance(layer, (Pooling, Dropout)):
@@ -167,7 +167,7 @@ def _weighted(entry: Entry) -> Iterator[Entry]:
 
 
 def _has_weights(layer: Layer) -> bool:
-    """Has it parameters, or will it once it is built?"""
+    """True if it has parameters, or will have once it is built."""
     if layer.is_built:
         return layer.has_params
     if type(layer).__module__.startswith("neonish."):

@@ -24,16 +24,16 @@ from neonish.core.tensor import Tensor
 from neonish.initializers import Constant, Initializer
 from neonish.layers import Layer, Sequential
 
-#: Attributes of a layer that may refer to layers or functions, and are no part of its structure.
+#: Layer attributes that may refer to layers or functions, but are not part of its structure.
 _BOOKKEEPING = ("_arguments", "_once_built", "_hybridized", "_frozen")
 
 
 class NeedsCode(ValueError):
-    """A description names a class or a function that was not handed in."""
+    """A description names a class or a function that the caller did not supply."""
 
 
 def stock() -> dict[str, Any]:
-    """What a description can name without help: the library's building blocks, and the ops."""
+    """What a description can always name: the library's own classes, and the ops."""
     packages = tuple(f"{p.__name__}." for p in (layers, transforms, initializers, optimizers))
     kinds: list[type] = [Configurable]
     for kind in kinds:
@@ -52,7 +52,7 @@ class Encoder:
 
     def __init__(self) -> None:
         self.arrays: dict[str, np.ndarray | Tensor] = {}
-        #: Whatever has been met that cannot be rebuilt without its code.
+        #: The names of the encoded objects that cannot be rebuilt without the user's code.
         self.custom: list[str] = []
         self._stock = stock()
         self._seen: dict[int, tuple[int, Configurable]] = {}
@@ -103,7 +103,9 @@ class Encoder:
         return entry | ({"custom": True} if is_custom else {})
 
     def _encode_parts(self, layer: Layer, described: Mapping[str, Any]) -> dict[str, Any]:
-        """The `vacancies` are the attributes in which something else may have replaced a layer."""
+        """Encode the sublayers, and the `vacancies`: attributes where a layer may have been
+        removed.
+        """
         parts, vacancies, holders = {}, {}, _holders(layer)
         for name, value in vars(layer).items():
             if name in described or name in layer.live_attributes or name in _BOOKKEEPING:

@@ -1,6 +1,6 @@
 """Initializers. They draw on the host, so that a seed gives the same weights on every backend.
 
-Their formulae speak of a matrix of (rows, columns), as neon stored it: (outputs, inputs) for a
+Their formulae refer to a matrix of (rows, columns), as neon stored it: (outputs, inputs) for a
 dense layer, but (inputs * window, filters) for a convolution.
 """
 
@@ -56,7 +56,7 @@ class Initializer(Configurable):
 
 
 class _Independent(Initializer):
-    """Draws each value by itself. A generator gives the same values in blocks as all at once."""
+    """Draws independent values, which are the same in blocks as all at once."""
 
     def _sample(self, shape: Matrix, rng: np.random.RandomState, size: Matrix) -> np.ndarray:
         """The next block of `size`, of a matrix of `shape`."""

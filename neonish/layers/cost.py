@@ -13,7 +13,7 @@ from neonish.core import tree
 from neonish.core.configurable import Configurable
 from neonish.core.context import attributed_to
 from neonish.core.tensor import Tensor
-from neonish.core.weighted import unweighted, weights_moved_in
+from neonish.core.weighted import distribute_weights, unweighted
 from neonish.layers.base import Layer
 from neonish.layers.containers import SingleOutputTree
 from neonish.ops.operands import as_tensor
@@ -162,7 +162,7 @@ class GeneralizedCostMask(GeneralizedCost):
         self.weights = weights
 
     def terms(self, y: Any, t: Any) -> CostTerms:
-        t = weights_moved_in(t)
+        t = distribute_weights(t)
         if type(t) not in (list, tuple) or len(t) != 2:
             raise ValueError("GeneralizedCostMask: the target is a pair, (targets, mask)")
         return self._summed(y, t[0], t[1], self.weights)
@@ -205,7 +205,7 @@ class Multicost(GeneralizedCost):
             return CostTerms(total, first.rows, objective, tuple(each), weights)
 
     def _targets(self, t: Any) -> list[Any]:
-        t = weights_moved_in(t)
+        t = distribute_weights(t)
         is_list = type(t) in (list, tuple)
         all_masked = all(isinstance(cost, GeneralizedCostMask) for cost in self.costs)
         if not is_list or (all_masked and type(t[0]) not in (list, tuple)):
@@ -220,7 +220,7 @@ def trunk_with_mask(net: Layer, y: Any, t: Any) -> tuple[Any, Any, Any]:
 
     A pair of targets is (targets, mask), unless `net` is trained on several outputs.
     """
-    t = weights_moved_in(t)
+    t = distribute_weights(t)
     is_list = type(t) in (list, tuple)
     if isinstance(cost := getattr(net, "cost", None), Multicost):
         t = cost._targets(t)[0]

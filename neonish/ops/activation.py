@@ -71,7 +71,7 @@ def gelu(input: Operand, approximate: str = "none") -> Tensor:
 
 
 def sigmoid(input: Operand) -> Tensor:
-    """1 / (1 + exp(-x)). The result remembers x, for a cross-entropy that may follow."""
+    """1 / (1 + exp(-x)). The result keeps x, so that a cross-entropy can use the stable form."""
     return apply("sigmoid", *floats(input))
 
 
@@ -82,7 +82,7 @@ def silu(input: Operand) -> Tensor:
 
 
 def hardsigmoid(input: Operand) -> Tensor:
-    """x / 6 + 1 / 2, held between 0 and 1."""
+    """x / 6 + 1 / 2, clipped to [0, 1]."""
     (x,) = floats(input)
     return where(x <= -3, 0, where(x >= 3, 1, (x + 3) / 6))
 
@@ -139,7 +139,7 @@ define(
 
 
 def softmax(input: Operand, axis: int = -1) -> Tensor:
-    """exp(x) / sum(exp(x)) along an axis. Along the last, the result remembers its logits."""
+    """exp(x) / sum(exp(x)) along an axis. Along the last axis, the result keeps its logits."""
     (x,) = floats(input)
     return apply("softmax", x, axis=one_axis("softmax", axis, x.ndim))
 

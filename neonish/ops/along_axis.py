@@ -1,4 +1,4 @@
-"""Picking and adding with an index for each element, as `take` and its gradient on flat tensors."""
+"""Gather and scatter-add along an axis, written as `take` and its gradient on flat tensors."""
 
 from __future__ import annotations
 
@@ -12,13 +12,16 @@ from neonish.core.dispatch import apply
 from neonish.core.dtypes import INT64, is_float
 from neonish.core.tensor import Tensor
 from neonish.ops.elementwise import broadcast_to, full, where
-from neonish.ops.indexing import from_the_front, take_rows
+from neonish.ops.indexing import checked_indices, take_rows
 from neonish.ops.movement import concatenate
 from neonish.ops.operands import Operand, as_tensor, backend_of, one_axis, promote, refuse
 
 
 def _flat_positions(x: Tensor, indices: Tensor, axis: int) -> Tensor:
-    """Where in the flat `x` each index points: along `axis` to itself, elsewhere to its place."""
+    """The flat position in `x` of each index.
+
+    Other axes than `axis` use the index's own position.
+    """
     positions = indices.astype(INT64) * math.prod(x.shape[axis + 1 :])
     for i, size in enumerate(indices.shape):
         if i != axis and size > 1:
@@ -39,7 +42,7 @@ def _checked_places(op: str, x: Tensor, axis: int, index: Operand) -> tuple[Tens
     others = (i for i in range(x.ndim) if i != axis)
     if indices.ndim != x.ndim or any(indices.shape[i] > x.shape[i] for i in others):
         raise refuse(op, f"the indices {indices.shape} do not fit {x.shape} beside axis {axis}")
-    return from_the_front(op, x, indices, axis), axis
+    return checked_indices(op, x, indices, axis), axis
 
 
 def gather(input: Operand, axis: int, index: Operand) -> Tensor:
@@ -80,7 +83,7 @@ def scatter_add(input: Operand, axis: int, index: Operand, src: Operand) -> Tens
 
 
 def _integer_sums(terms: Tensor, positions: Tensor, size: int) -> Tensor:
-    """Sorted by position, each sum is the difference of a running sum across its run of terms."""
+    """Integer scatter-add: sort by position, and take differences of the cumulative sum."""
     order = apply("argsort", positions)
     terms, positions = take_rows(terms, order), take_rows(positions, order)
     running = apply("cumsum", terms)

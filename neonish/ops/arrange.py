@@ -1,4 +1,4 @@
-"""Padding, repeating and cutting up: functions of the ops in `movement` and `indexing`."""
+"""Padding, repeating and splitting, written with the ops in `movement` and `indexing`."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from neonish.ops.indexing import take_known
 from neonish.ops.movement import concatenate, expand_dims, narrow, pad_with_zeros
 from neonish.ops.operands import Axes, Operand, as_tensor, one_axis, refuse, whole_sizes
 
-#: NumPy's name for each mode of padding, by that name and by PyTorch's
+#: NumPy's name for each padding mode, keyed by NumPy's and PyTorch's names.
 _PAD_MODES: dict[str, Any] = {
     **{mode: mode for mode in ("constant", "reflect", "symmetric", "edge", "wrap")},
     "replicate": "edge",
@@ -88,7 +88,7 @@ def tile(x: Operand, reps: int | Sequence[int]) -> Tensor:
 
 
 def split(x: Operand, indices_or_sections: int | Sequence[int], axis: int = 0) -> list[Tensor]:
-    """`x` in so many equal parts along an axis, or cut before each of some positions."""
+    """Split `x` along an axis into a number of equal parts, or before each of some positions."""
     x = as_tensor(x)
     axis, cuts = one_axis("split", axis, x.ndim), whole_sizes("split", indices_or_sections)
     size = x.shape[axis]

@@ -8,8 +8,8 @@ With dP = dropout(dY V^T) and dS = scale * P * (dP - sum(P * dP)), the gradients
 dK = dS^T Q and dV = dropout(P)^T dY. They compute P again. Dropout draws the numbers that
 `neonish.ops.random` gives to a tensor of (N, H, T, S).
 
-The op's tensors are (N, H, length, size) if `heads_first`, and else (N, length, H, size), which is
-how a projection leaves them.
+The op's tensors are (N, H, length, size) if `heads_first`, and otherwise (N, length, H, size),
+which is the layout of a projection's output.
 """
 
 from __future__ import annotations
@@ -56,13 +56,13 @@ def sizes_of(node: Node) -> Sizes:
 
 
 def optional_inputs(rest: Sequence[T]) -> tuple[T | None, T | None, T | None]:
-    """What may follow q, k and v: the mask, and for dropout the random state and the first row."""
+    """The optional inputs after q, k and v: the mask, and dropout's random state and first row."""
     mask = rest[0] if len(rest) % 2 else None
     return (mask, rest[-2], rest[-1]) if len(rest) > 1 else (mask, None, None)
 
 
 def operand_names(node: Node) -> list[str]:
-    """What the formulae call a node's inputs, and then its outputs."""
+    """The names of a node's inputs and then of its outputs, as in the formulae above."""
     before, after = (["dy"], ["dq", "dk", "dv"]) if node.op == ATTENTION_GRAD else ([], ["y"])
     given = optional_inputs(node.inputs[len(before) + 3 :])
     optional = [name for name, x in zip(("mask", "state", "first_row"), given, strict=True) if x]
@@ -124,15 +124,15 @@ def _flops(node: Node) -> int:
 def _formula(
     *inputs: Tensor, scale: float, is_causal: bool, keep: float, heads_first: bool
 ) -> Tensor:
-    """With all the scores written out."""
+    """The decomposition, which materialises all the scores."""
     order = (0, 1, 2, 3) if heads_first else (0, 2, 1, 3)
     q, k, v = (x.transpose(order) for x in inputs[:3])
     mask, state, first_row = optional_inputs(inputs[3:])
     scores = q @ k.transpose(0, 1, 3, 2) * scale + (0 if mask is None else mask)
     if is_causal:
         scores = where(np.tri(*scores.shape[2:], dtype=bool), scores, -math.inf)
-    blind = scores.max(-1, keepdims=True) == -math.inf
-    weights = where(blind, 0, softmax(where(blind, 0, scores)))
+    fully_masked = scores.max(-1, keepdims=True) == -math.inf
+    weights = where(fully_masked, 0, softmax(where(fully_masked, 0, scores)))
     if state is not None and first_row is not None:
         threshold = round(keep * 2**32)
         kept = apply("random_mask", state, first_row, shape=weights.shape, threshold=threshold)
@@ -189,7 +189,7 @@ def attend(
     scale = 1 / math.sqrt(max(q.shape[-1], 1)) if scale is None else float(scale)
     rest = [] if mask is None else [mask]
     if state is not None and keep < 1:
-        rest += [state + 0, q.backend.first_row]  # a copy, for the gradient to draw from as well
+        rest += [state + 0, q.backend.first_row]  # a copy, so that the gradient draws the same mask
         state.set(state + np.array([0, 0, 1]))
     attrs: dict[str, Any] = {"scale": scale, "is_causal": bool(is_causal), "keep": float(keep)}
     if mask is not None and mask.requires_grad and context.recording:

@@ -34,8 +34,8 @@ def _infer_finish(bucket: Value, shapes: tuple[Shape, ...], **attrs: Any) -> tup
 # (*parts) -> a bucket that will hold their sums over the ranks, end to end. With `background`,
 # other nodes run meanwhile. Nothing may read the bucket before its `all_reduce_finish`.
 define("all_reduce_start", _infer_start, communicates=True, rounding="general")
-# (bucket) -> the sums, of `shapes`. A lone part is summed in place and not copied out: then this
-# gives an empty tensor, and the nodes after it read the bucket itself.
+# (bucket) -> the sums, of `shapes`. A single part is summed in place and not copied out: then this
+# returns an empty tensor, and later nodes read the bucket itself.
 define("all_reduce_finish", _infer_finish, communicates=True, rounding="general")
 define(
     "all_gather",

@@ -1,9 +1,9 @@
 """Convolution. Inputs are (N, C, *spatial) and filters (K, C / groups, *window).
 
-Think of a convolution as a matrix product y = W cols(x), where cols lays out every window of x
-as a column. Then dW = dy cols(x)^T, and dx = cols^T(W^T dy): each window's share, added back to
-where it came from. The second is also what a transposed convolution computes, so three ops
-cover both directions of both.
+A convolution is a matmul y = W cols(x), where cols (im2col) lays out every window of x as a column.
+Then dW = dy cols(x)^T, and dx = cols^T(W^T dy), where cols^T (col2im) adds each column back to its
+window. A transposed convolution computes the same as dx, so three ops cover the forward and
+backward passes of both.
 """
 
 from __future__ import annotations
@@ -172,7 +172,7 @@ for _ndim, _name in enumerate(CONVOLUTIONS, start=1):
         _conv_gradient,
         flops=_flops,
         rounding="sum",
-        autocast="product",
+        autocast="gemm",
     )
 for _ndim, _name in enumerate(TRANSPOSED_CONVOLUTIONS, start=2):
     define(
@@ -181,7 +181,7 @@ for _ndim, _name in enumerate(TRANSPOSED_CONVOLUTIONS, start=2):
         _transposed_gradient,
         flops=_flops,
         rounding="sum",
-        autocast="product",
+        autocast="gemm",
     )
 # (dy, w)
 define(
@@ -190,7 +190,7 @@ define(
     _input_grad_gradient,
     flops=_flops,
     rounding="sum",
-    autocast="product",
+    autocast="gemm",
     in_inference=False,
 )
 # (x, dy)
@@ -200,7 +200,7 @@ define(
     _weight_grad_gradient,
     flops=_flops,
     rounding="sum",
-    autocast="product",
+    autocast="gemm",
     in_inference=False,
 )
 
@@ -227,7 +227,7 @@ def _convolve(op: str, ndim: int, operands: list[Tensor], groups: int, **window:
 def _within_a_stride(
     op: str, x: Tensor, stride: Shape, dilation: Shape, output_padding: Shape
 ) -> tuple[Tensor, Shape]:
-    """Turn each whole stride of `output_padding`, which no kernel takes, into zeros after `x`."""
+    """Replace whole strides of `output_padding`, which no kernel accepts, by padding `x`."""
     if any(map(operator.ge, output_padding, map(max, stride, dilation))):
         limits = f"the stride {stride} or the dilation {dilation}"
         raise refuse(op, f"output_padding must be less than {limits}, not {output_padding}")

@@ -1,4 +1,4 @@
-"""Give the result of some ops a gradient other than theirs."""
+"""Attach a custom gradient to the result of some ops."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`einsum`, as transposes, sums and matrix products."""
+"""`einsum`, as transposes, sums and matmuls."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ class _Term(NamedTuple):
 def einsum(subscripts: str, *operands: Operand) -> Tensor:
     """A sum of products in Einstein's notation, as in NumPy: `einsum("nij,njk->nik", a, b)`.
 
-    Of several operands, those two are multiplied first whose result is the smallest.
+    With more than two operands, the pair with the smallest result is contracted first.
     """
     tensors = promote(*operands, at_least="int")
     inputs, output = _parse(subscripts, tensors)
@@ -63,7 +63,7 @@ def einsum(subscripts: str, *operands: Operand) -> Tensor:
     while len(terms) > 1:
         pairs = itertools.combinations(range(len(terms)), 2)
         i, j = min(pairs, key=lambda pair: math.prod(sizes[c] for c in needed_after(pair)))
-        terms[i] = _product(terms[i], terms[j], needed_after((i, j)), sizes)
+        terms[i] = _contract(terms[i], terms[j], needed_after((i, j)), sizes)
         del terms[j]
     last = terms[0].summed(output)
     y = last.arranged(*(_among(letter, last.letters) for letter in output))
@@ -111,7 +111,7 @@ def _distinct(x: Tensor, letters: str) -> _Term:
     return _Term(x.reshape([sizes[letter] for letter in kept]), kept)
 
 
-def _product(a: _Term, b: _Term, kept: str, sizes: dict[str, int]) -> _Term:
+def _contract(a: _Term, b: _Term, kept: str, sizes: dict[str, int]) -> _Term:
     a, b = a.summed(kept + b.letters), b.summed(kept + a.letters)
     shared = _among(a.letters, b.letters)
     stack = _among(shared, kept)
@@ -121,7 +121,7 @@ def _product(a: _Term, b: _Term, kept: str, sizes: dict[str, int]) -> _Term:
         y = a.arranged(stack, rows, "") * b.arranged(stack, "", columns)
     elif not is_float(a.tensor.dtype):
         y = matmul(a.arranged(stack, rows, inner), b.arranged(stack, inner, columns))
-    else:  # GEMM reads a transposed operand as it is
+    else:  # GEMM takes transposed operands without a copy
         turn_a, turn_b = a.letters == stack + inner + rows, b.letters == stack + columns + inner
         front = [stack] if stack else []
         left = a.arranged(*front, *((inner, rows) if turn_a else (rows, inner)))

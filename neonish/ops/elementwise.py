@@ -185,11 +185,12 @@ less = _binary("less", "`a` < `b`.", "bool", result=BOOL, rounding="exact")
 less_equal = _binary("less_equal", "`a` <= `b`.", "bool", result=BOOL, rounding="exact")
 greater = _binary("greater", "`a` > `b`.", "bool", result=BOOL, rounding="exact")
 greater_equal = _binary("greater_equal", "`a` >= `b`.", "bool", result=BOOL, rounding="exact")
-logical_and = _binary("logical_and", "Are `a` and `b` both true?", "bool", result=BOOL,
+logical_and = _binary("logical_and", "`a` and `b`.", "bool", result=BOOL,
     rounding="exact")
-logical_or = _binary("logical_or", "Is `a` or `b` true?", "bool", result=BOOL, rounding="exact")
-logical_not = _unary("logical_not", "Is `x` false?", "bool", result=BOOL, rounding="exact")
-isfinite = _unary("isfinite", "Is `x` neither NaN nor infinite?", "float", result=BOOL,
+logical_or = _binary("logical_or", "`a` or `b`.", "bool", result=BOOL, rounding="exact")
+logical_not = _unary("logical_not", "True where `x` is false.", "bool", result=BOOL,
+    rounding="exact")
+isfinite = _unary("isfinite", "True where `x` is neither NaN nor infinite.", "float", result=BOOL,
     rounding="exact")
 
 define_elementwise("power", "float float",
@@ -266,7 +267,7 @@ def ceil(x: Operand) -> Tensor:
 
 
 def round(x: Operand, decimals: int = 0) -> Tensor:
-    """`x` rounded to so many decimals, halves to even. Integers stay integers."""
+    """`x` rounded to `decimals` places, halves to even. Integers stay integers."""
     x = as_tensor(x)
     scale = 10 ** max(decimals, -decimals)
     if is_float(x.dtype):
@@ -280,7 +281,7 @@ def round(x: Operand, decimals: int = 0) -> Tensor:
 
 
 def isnan(x: Operand) -> Tensor:
-    """Is `x` NaN?"""
+    """True where `x` is NaN."""
     x = as_tensor(x)
     return x != x
 
@@ -292,7 +293,7 @@ def where(condition: Operand, a: Operand, b: Operand) -> Tensor:
 
 
 def clip(x: Operand, low: Operand | None = None, high: Operand | None = None) -> Tensor:
-    """`x`, held between the bounds that are given. NaN stays NaN."""
+    """`x`, limited to the bounds that are given. NaN stays NaN."""
     x = as_tensor(x, backend_of((x, low, high)))
     if low is not None:
         x = where(x < low, low, x)

@@ -1,4 +1,4 @@
-"""Where `backward` leaves a gradient: memory that stays put, for plans to read and write."""
+"""The storage of `grad`: memory at fixed addresses, which plans read and write."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ KEPT_CAPACITIES = 16
 
 
 class SparseGradient(RowSparse):
-    """A parameter's `grad`. It has memory for each number of slots that it has recently needed."""
+    """A parameter's row-sparse `grad`. It keeps a buffer for each recently used number of rows."""
 
     def __init__(self, shape: Shape, backend: Backend) -> None:
         self.shape = shape
@@ -56,7 +56,7 @@ class SparseGradient(RowSparse):
         self.set(values)
 
     def pin(self) -> None:
-        """Say that the open trace reads the memory that is in use now."""
+        """Make the open trace valid only while the current buffer is in use."""
         if self._switched_in is not context.trace:
             ids = self.ids
             replay.assume(lambda: self.ids is ids)
@@ -80,7 +80,7 @@ class SparseGradient(RowSparse):
 
 
 def held_gradient(leaf: Tensor) -> Tensor | SparseGradient | None:
-    """`leaf.grad`, or None if nobody has asked for it or stored it yet."""
+    """`leaf.grad`, or None if it has not been allocated yet."""
     held = leaf._grad
     replay.assume(lambda: leaf._grad is held)
     if isinstance(held, SparseGradient):
@@ -113,7 +113,7 @@ def store_gradient(leaf: Tensor, gradient: Tensor | RowSparse) -> None:
 
 
 def _is_blank(held: Tensor | None) -> bool:
-    """Are these just the zeros that `grad` makes, before it knows that it will be sparse?"""
+    """True if there is no gradient yet, or only the dense zeros that reading `grad` allocates."""
     if held is None:
         return True
     if context.trace and held in context.trace.captured:

@@ -20,7 +20,7 @@ def group_norm(
     bias: Operand | None = None,
     eps: float = 1e-5,
 ) -> Tensor:
-    """weight * (input - mean) / sqrt(var + eps) + bias, over each of `num_groups` runs of channels.
+    """weight * (input - mean) / sqrt(var + eps) + bias, over each of `num_groups` channel groups.
 
     `weight` and `bias` have one number for each channel. The variance is biased.
     """
@@ -40,9 +40,9 @@ def instance_norm(
 ) -> Tensor:
     """`group_norm` with a group for each channel.
 
-    The running tensors, if given, move towards the samples' mean statistics by the share
-    `momentum`, and take their place without `use_input_stats`. As in `batch_norm`, and unlike in
-    PyTorch, the running variance is the biased one.
+    The running tensors, if given, move towards the samples' mean statistics by the fraction
+    `momentum`. They are used in place of the input's statistics if `use_input_stats` is false. As
+    in `batch_norm`, and unlike in PyTorch, the running variance is the biased one.
     """
     (x,) = floats(input)
     if math.prod(x.shape[2:]) < 2 and use_input_stats:
@@ -67,7 +67,7 @@ def _normalised(
         vector = as_tensor(given, x.backend, x.dtype)
         if vector.shape != x.shape[1:2]:
             raise refuse(op, f"the {name} needs the shape {x.shape[1:2]}, not {vector.shape}")
-        # With a copy for each sample, its gradient begins as a sum along rows, which fuses.
+        # Broadcast over the samples first, so that the gradient starts with a row sum, which fuses.
         ones = (1,) * (x.ndim - 2)
         vector = vector.reshape(-1, *ones)
         return broadcast_to(vector, (*x.shape[:2], *ones)) if ones else vector

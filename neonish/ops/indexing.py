@@ -1,8 +1,8 @@
 """Picking elements by position: `take`, `embedding`, and NumPy's `x[...]`.
 
-A kernel cannot raise, so a bad index never reaches memory (it reads as zeros), and a separate op
-finds it. Eagerly that is an error at once. In a plan it closes the gate, and is an error when the
-host next looks.
+A kernel cannot raise, so an index out of range touches no memory and reads as zeros. `find_invalid`
+records it. In eager mode that raises `ValueError` at once. In a plan it cancels the step's updates,
+and Python raises at its next read from the device.
 """
 
 from __future__ import annotations
@@ -115,7 +115,7 @@ def as_indices(x: Operand) -> Tensor:
 def require_in_range(
     op: str, noun: str, indices: Tensor, count: int, low: int = 0, ignore: int | None = None
 ) -> None:
-    """Make it an error, which names the index and its row, if one is outside [low, count)."""
+    """Raise an error that names the index and its row if any index is outside [low, count)."""
     who, shape = context.origin.describe(op), indices.shape
 
     def explain(position: int, index: int) -> str:
@@ -127,7 +127,7 @@ def require_in_range(
 
 
 def require_all(op: str, holds: Tensor, problem: str) -> None:
-    """Make it an error, which names the `problem` and its row, if `holds` is false anywhere."""
+    """Raise an error that names the `problem` and its row if `holds` is false anywhere."""
     who, shape = context.origin.describe(op), holds.shape
 
     def explain(position: int, index: int) -> str:
@@ -141,8 +141,8 @@ def _in_row(position: int, shape: Shape) -> str:
     return f" in row {position // math.prod(shape[1:])} of the batch" if shape else ""
 
 
-def from_the_front(op: str, x: Tensor, indices: Operand, axis: int) -> Tensor:
-    """Checked indices into an axis of `x`, the negative ones counted from its end."""
+def checked_indices(op: str, x: Tensor, indices: Operand, axis: int) -> Tensor:
+    """Range-check indices into an axis of `x`, and make the negative ones positive."""
     indices, size = as_indices(as_tensor(indices, x.backend)), x.shape[axis]
     require_in_range(op, "index", indices, size, low=-size)
     return where(indices < 0, indices + size, indices)
@@ -154,7 +154,7 @@ def take(x: Operand, indices: Operand, axis: int | None = None) -> Tensor:
     if axis is None:
         x, axis = x.reshape(-1), 0
     axis = one_axis("take", axis, x.ndim)
-    return apply("take", x, from_the_front("take", x, indices, axis), axis=axis)
+    return apply("take", x, checked_indices("take", x, indices, axis), axis=axis)
 
 
 def take_rows(table: Tensor, ids: Tensor) -> Tensor:
@@ -182,7 +182,7 @@ def embedding(input: Operand, weight: Operand, padding_idx: int | None = None) -
 
 
 def one_hot(labels: Operand, num_classes: int) -> Tensor:
-    """Rows of zeros with a one at each label. The result remembers its labels."""
+    """Rows of zeros with a one at each label. The result keeps its labels, for cross-entropy."""
     labels = as_indices(labels)
     require_in_range("one_hot", "label", labels, num_classes)
     classes = labels.backend.array(np.arange(num_classes), labels.dtype)
@@ -192,7 +192,7 @@ def one_hot(labels: Operand, num_classes: int) -> Tensor:
 
 
 def index(x: Operand, key: Any) -> Tensor:
-    """`x[key]`, by NumPy's rules. A boolean mask must be known, so it cannot be a traced one."""
+    """`x[key]`, by NumPy's rules. A boolean mask cannot be traced, since it decides the shape."""
     x = as_tensor(x)
     entries = one_entry_per_axis(x, key)
     fancy = any(isinstance(entry, Tensor) for entry in entries)
@@ -233,7 +233,7 @@ def index(x: Operand, key: Any) -> Tensor:
 
 
 def _lengths_of_slice(lengths: Tensor, steps: int, entries: list[Any]) -> Tensor | None:
-    """The real steps of `x[rows, span]`, if that is still a padded batch."""
+    """The `lengths` of `x[rows, span]`, if that is still a padded batch."""
     rows, span = [entry for entry in entries if entry is not Ellipsis][:2]
     if not (isinstance(rows, slice) and isinstance(span, slice) and (span.step or 1) > 0):
         return None
@@ -242,7 +242,7 @@ def _lengths_of_slice(lengths: Tensor, steps: int, entries: list[Any]) -> Tensor
 
 
 def one_entry_per_axis(x: Tensor, key: Any) -> list[Any]:
-    """The key with `...` written out after itself, and masks turned into indices."""
+    """Normalise a key: follow `...` with the slices that it means, and turn masks into indices."""
     entries: list[Any] = []
     for entry in key if isinstance(key, tuple) else (key,):
         if entry is None or entry is Ellipsis or isinstance(entry, slice):
@@ -286,7 +286,7 @@ def _pick(x: Tensor, picked: dict[int, Tensor], ellipsis_at: int) -> Tensor:
     axes = list(picked)
     flat: Any = None
     for axis, indices in picked.items():
-        positions = from_the_front("index", x, indices, axis).astype(INT64)
+        positions = checked_indices("index", x, indices, axis).astype(INT64)
         flat = positions if flat is None else flat * x.shape[axis] + positions
     first = axes[0]
     # If anything lies between them, even an empty `...`, NumPy puts the new axes in front.

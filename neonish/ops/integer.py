@@ -65,7 +65,7 @@ def right_shift(a: Operand, b: Operand) -> Tensor:
 
 
 def _truncated(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    """C's remainder, and where its quotient is one above the floor."""
+    """C's remainder, and a mask of where C's quotient is one above the floor."""
     rest = apply("fmod", a, b)
     return rest, (rest != 0) & ((rest < 0) != (b < 0))
 

@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""Matrix multiplication."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from neonish.ops.operands import Operand, floats, promote, refuse
 from neonish.ops.rules import over_features, require, require_floats
 
 
-def _product(a: Tensor, b: Tensor, transpose_a: bool = False, transpose_b: bool = False) -> Tensor:
+def _matmul(a: Tensor, b: Tensor, transpose_a: bool = False, transpose_b: bool = False) -> Tensor:
     return apply("matmul", a, b, transpose_a=transpose_a, transpose_b=transpose_b)
 
 
@@ -37,8 +37,8 @@ def _matmul_gradient(saved: Saved, dy: Tensor) -> Sequence[Gradient]:
     a, b = saved.inputs
     ta, tb = saved.attrs["transpose_a"], saved.attrs["transpose_b"]
     return [
-        lambda: _product(b, dy, tb, True) if ta else _product(dy, b, False, not tb),
-        lambda: _product(dy, a, True, ta) if tb else _product(a, dy, not ta, False),
+        lambda: _matmul(b, dy, tb, True) if ta else _matmul(dy, b, False, not tb),
+        lambda: _matmul(dy, a, True, ta) if tb else _matmul(a, dy, not ta, False),
     ]
 
 
@@ -61,8 +61,8 @@ def _linear_gradient(saved: Saved, dy: Tensor) -> Sequence[Gradient]:
     x, weight = saved.inputs[:2]
     rows = _rows(dy)
     return [
-        lambda: _product(rows, weight).reshape(x.shape),
-        lambda: _product(rows, _rows(x), transpose_a=True),
+        lambda: _matmul(rows, weight).reshape(x.shape),
+        lambda: _matmul(rows, _rows(x), transpose_a=True),
         lambda: rows.sum(0),
     ]
 
@@ -91,7 +91,7 @@ define(
     flops=_flops,
     keeps_steps=_stacked_inputs,
     rounding="sum",
-    autocast="product",
+    autocast="gemm",
     axes=_matmul_axes,
 )
 define(
@@ -101,7 +101,7 @@ define(
     flops=_flops,
     keeps_steps=over_features,
     rounding="sum",
-    autocast="product",
+    autocast="gemm",
     axes=spelled("{rows}K,NK,N->{rows}N"),
 )
 
@@ -128,10 +128,10 @@ def matmul(a: Operand, b: Operand) -> Tensor:
         terms = a[..., None] * b[..., None, :, :]
         return terms.sum(-2).astype(a.dtype)
     if b.ndim == 2:
-        y = _product(_rows(a), b).reshape((*a.shape[:-1], b.shape[1]))
+        y = _matmul(_rows(a), b).reshape((*a.shape[:-1], b.shape[1]))
         return inherit_lengths(y, a) if a.ndim > 2 else y
     try:
         stack = broadcast_shape(*(Value(x.shape[:-2], x.dtype) for x in (a, b)))
     except ValueError:
         raise refuse("matmul", f"the stacks {a.shape} and {b.shape} do not broadcast") from None
-    return _product(broadcast_to(a, stack + a.shape[-2:]), broadcast_to(b, stack + b.shape[-2:]))
+    return _matmul(broadcast_to(a, stack + a.shape[-2:]), broadcast_to(b, stack + b.shape[-2:]))

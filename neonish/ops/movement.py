@@ -1,4 +1,4 @@
-"""Ops that rearrange elements without looking at them."""
+"""Ops that only rearrange elements."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ from neonish.ops.operands import (
 )
 from neonish.ops.rules import first_input, require, require_axes, require_one_type, require_sizes
 
-_FEW_WINDOWS = 4  # so many are made dense one by one, where their sum can be fused
+_FEW_WINDOWS = 4  # up to this many are densified one by one, and their sum is fused
 
 
 def _infer_concatenate(*parts: Value, axis: int) -> Value:

@@ -38,7 +38,7 @@ def assign(target: Tensor, values: Operand, key: Any = Ellipsis) -> None:
 
 
 def store(target: Tensor, values: Operand, key: Any = Ellipsis) -> None:
-    """`assign`, of the values alone: `target` has no history afterwards."""
+    """`assign` without gradients: `target` has no history afterwards."""
     if target.source is not None and target._expiry is None:
         raise RuntimeError(
             "assign: autograd has recorded this tensor. For the gradient to follow, write "
@@ -56,7 +56,8 @@ def store(target: Tensor, values: Operand, key: Any = Ellipsis) -> None:
         target.buffer.version += 1
         return
 
-    # Gating the result would copy all of it. In training, though, the gate may yet close.
+    # A `where` on the commit flag would copy the whole tensor, so mask the row ids instead. That is
+    # not possible in training, where the flag is not known until the end of the step.
     in_place = not (whole or context.training or target.is_placeholder or _is_mask(key))
     with scoped(recording=False):
         source = _updated(target, values, key, masks_ids=in_place)
@@ -108,17 +109,17 @@ def _is_mask(key: Any) -> bool:
 def _updated(target: Tensor, values: Operand, key: Any, masks_ids: bool = False) -> Tensor:
     """A copy of `target` with `values` at `key`.
 
-    The axes that the key leaves whole, at the end, are rows. Indexing the rows' numbers with the
-    key says which of them to replace.
+    The trailing axes that the key leaves whole form a row. Indexing an array of row numbers with
+    the key gives the rows to replace.
     """
     backend = target.backend
     if isinstance(values, Tensor) and values.backend is not backend:
-        values = np.asarray(values)  # which refuses to drop a gradient
+        values = np.asarray(values)  # this raises if it would drop a gradient
     source = as_tensor(values, backend, target.dtype)
     if _is_whole(key):
         return broadcast_to(source, target.shape)
     if _is_mask(key) and source.size == 1 and key.ndim and key.shape == target.shape[: key.ndim]:
-        mask = key.reshape(key.shape + (1,) * (target.ndim - key.ndim))  # it need not be known
+        mask = key.reshape(key.shape + (1,) * (target.ndim - key.ndim))  # works for a traced mask
         return where(mask, source.reshape(()), target)
 
     entries, leading = one_entry_per_axis(target, key), target.ndim
@@ -142,7 +143,7 @@ def _updated(target: Tensor, values: Operand, key: Any, masks_ids: bool = False)
 
 
 def _without_repeats(ids: Tensor) -> Tensor:
-    """`ids`, with -1 for each that comes again later."""
+    """`ids`, with -1 in place of all but the last occurrence of each."""
     order = apply("argsort", ids)
     ascending = take_rows(ids, order)
     with ids.backend:

@@ -4,8 +4,8 @@ With r = 1 / sqrt(var + eps) and z = (x - mean) * r, the output is y = weight * 
 dbias = sum(dy) and dweight = sum(dy * z). When mean and var are the batch's own, over m elements,
 they depend on x as well, which gives dx = weight * r * (dy - dbias / m - z * dweight / m).
 
-Each direction is a reduction and then a sweep, and each of the four is an op: a kernel can fuse
-them with their neighbours, and workers can share their sums in between.
+Each direction is a reduction and then an elementwise pass, and each of the four is an op. So a
+kernel can fuse them with their neighbours, and workers can all-reduce the sums in between.
 """
 
 from __future__ import annotations
@@ -119,7 +119,7 @@ def batch_norm(
     """weight * (input - mean) / sqrt(var + eps) + bias, for each channel of (N, C, ...).
 
     In training, mean and var are the batch's, and the running tensors move towards them by the
-    share `momentum`. Unlike in PyTorch, the running variance is the biased one.
+    fraction `momentum`. Unlike in PyTorch, the running variance is the biased one.
     """
     (x,) = floats(input)
     if x.ndim < 2:

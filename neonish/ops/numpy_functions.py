@@ -24,7 +24,7 @@ _AS_OPS = {
 
 
 def call(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """The op, where a gradient or a trace depends on it; elsewhere NumPy's own result.
+    """Call the neonish op if a gradient or a trace needs it, and otherwise NumPy's function.
 
     Other functions convert their tensors with `__array__`, which refuses to drop a gradient.
     """

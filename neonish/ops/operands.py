@@ -23,7 +23,7 @@ _NUMBERS = (int, float, np.bool_, np.number)
 
 
 def refuse(op: str, problem: str) -> ValueError:
-    """The error for a bad call that is found out before it reaches a shape rule."""
+    """Build the `ValueError` for a bad argument that is caught before the shape rule."""
     return ValueError(f"{context.origin.describe(op)}: {problem}")
 
 
@@ -51,7 +51,7 @@ def promote(*operands: Operand, at_least: str = "bool") -> list[Tensor]:
     meet floats take the floats' type, so that nothing widens to float64 by accident.
     """
     tensors = [x for x in operands if isinstance(x, Tensor) and x.dtype is FLOAT32]
-    if len(tensors) == len(operands) > 0:  # the usual case, which an op on tiny tensors notices
+    if len(tensors) == len(operands) > 0:  # fast path for the usual case
         return tensors
     backend = backend_of(operands)
     given = [x if isinstance(x, _NUMBERS) else as_tensor(x, backend) for x in operands]

@@ -51,8 +51,9 @@ def pooled_sizes(
 
 
 def _straddles(starts: range, gap: int, size: int) -> bool:
-    """Do two neighbouring cells of a window lie on either side of the whole axis?"""
-    in_padding = range(starts.start, min(starts.stop, 0), starts.step)[: size + 1]  # they repeat
+    """True if the dilation lets a window skip the whole axis between two of its cells."""
+    # Later ones repeat.
+    in_padding = range(starts.start, min(starts.stop, 0), starts.step)[: size + 1]
     return gap > size and any(start % gap >= size for start in in_padding)
 
 

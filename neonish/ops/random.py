@@ -47,13 +47,13 @@ define(
     lambda state, row, shape: Value(drawn_shape(state, row, shape), UINT32),
     rounding="exact",
 )
-# The same inputs -> is each word below `threshold`? It writes a quarter of the bytes.
+# The same inputs -> whether each word is below `threshold`. It writes a quarter of the bytes.
 define(
     "random_mask",
     lambda state, row, shape, threshold: Value(drawn_shape(state, row, shape), BOOL),
     rounding="exact",
 )
-# (x, mask) -> x * mask * scale; a product, so that a dropped NaN stays NaN
+# (x, mask) -> x * mask * scale. It multiplies, so that a dropped NaN stays NaN.
 define_elementwise(
     "dropout",
     "float mask",
@@ -98,11 +98,11 @@ def randn(shape: int | Sequence[int]) -> Tensor:
 
 
 def randint(low: int, high: int, shape: int | Sequence[int]) -> Tensor:
-    """Uniform int64 from `low` up to, but without, `high`. See `rand`."""
+    """Uniform int64 in [`low`, `high`). See `rand`."""
     low, high = operator.index(low), operator.index(high)
     if not -(2**63) <= low < high <= min(low + 2**48, 2**63):
         raise refuse("randint", f"[{low}, {high}) must hold from 1 to 2^48 numbers of int64")
-    # Of 63 bits, so that the remainder favours no number by more than 2^-15 of its probability.
+    # Draw 63 bits, so that the modulo bias is at most 2^-15 of a number's probability.
     upper, lower = (_bits("randint", shape).astype(INT64) for _ in range(2))
     return ((upper >> 1) << 32 | lower) % (high - low) + low
 

@@ -14,9 +14,9 @@ for the LSTM h and c side by side. A step beyond a row's length leaves its state
 outputs zeros. With `reverse`, a row runs from its last real step to its first.
 
 The op also writes a tape (N, T, blocks * H) for its gradient: the gates after their activations,
-then c for the LSTM, or W h' + u for gru_reset_after. Every activation's derivative follows from
-its output. The gradient op walks back through time once. What W needs is then a sum over all rows
-and steps, which is left to ordinary matrix products.
+then c for the LSTM, or W h' + u for gru_reset_after. Every activation's derivative follows from its
+output. The gradient op walks back through time once. The gradient of W is then a sum over all rows
+and steps, which ordinary matmuls compute.
 """
 
 from __future__ import annotations
@@ -60,7 +60,7 @@ Item = TypeVar("Item")
 
 
 def named_operands(node: Node, inputs: Sequence[Item], outputs: Sequence[Item]) -> dict[str, Item]:
-    """What a kernel has for each of a node's inputs and outputs, by name."""
+    """Key a kernel's inputs and outputs by the operand names of `node`."""
     input_names, output_names = (names.split() for names in _OPERANDS[node.op])
     return dict([*zip(input_names, inputs, strict=False), *zip(output_names, outputs, strict=True)])
 

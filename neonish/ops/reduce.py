@@ -92,7 +92,7 @@ def mean(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
 
 
 def var(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    """The biased variance, from the deviations so that a large mean does no harm."""
+    """The biased variance. It takes two passes, so a large mean costs no precision."""
     (x,) = floats(x)
     return mean((x - mean(x, axis, keepdims=True)) ** 2, axis, keepdims)
 
@@ -127,12 +127,12 @@ def argmin(x: Operand, axis: int | None = None, keepdims: bool = False) -> Tenso
 
 
 def any(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    """Is some element true, along some axes or all?"""
+    """True if any element is true, along some axes or all."""
     return sum(as_tensor(x, dtype=BOOL), axis, keepdims) > 0
 
 
 def all(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    """Is every element true, along some axes or all?"""
+    """True if every element is true, along some axes or all."""
     return sum(~as_tensor(x, dtype=BOOL), axis, keepdims) == 0
 
 
@@ -162,17 +162,17 @@ def norm(x: Operand, ord: float | None = None, axis: Axes = None, keepdims: bool
     total = sum(x * x if power == 2 else abs(x) ** power, axis, keepdims)
     if power < 0:
         return total ** (1 / power)
-    safe = where(total == 0, 1, total)  # whose root has a finite slope
+    safe = where(total == 0, 1, total)  # the root's derivative is infinite at 0
     return where(total == 0, 0, sqrt(safe) if power == 2 else safe ** (1 / power))
 
 
 def all_finite(*tensors: Any) -> Tensor:
-    """Is every element of every tensor neither NaN nor infinite?"""
+    """True if no element of any tensor is NaN or infinite."""
     return apply("all_finite", *(promote(x, at_least="float")[0] for x in tensors))
 
 
 def _mirrored(x: Tensor) -> Tensor:
-    """Reverses the order, and is its own inverse. -x would overflow at the least integer."""
+    """An order-reversing map that is its own inverse. -x would overflow at the least integer."""
     if is_float(x.dtype):
         return -x
     if x.dtype == np.uint64:

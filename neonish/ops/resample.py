@@ -59,7 +59,7 @@ def interpolate(
     strides = np.divide(x.shape[2:], sizes) if scale_factor is None else 1 / factors
     if mode == "area":
         return _adaptive("interpolate", ndim, _window_means, x, sizes)
-    for axis in reversed(range(2, x.ndim)):  # the last is the slowest, so it gets the least data
+    for axis in reversed(range(2, x.ndim)):  # the last axis is the slowest, so resize it first
         count, stride = sizes[axis - 2], strides[axis - 2]
         if mode in _MODES:
             x = _nearest(x, axis, count, stride, 0.5 if mode == "nearest-exact" else 0)
@@ -70,7 +70,7 @@ def interpolate(
 
 def _nearest(x: Tensor, axis: int, count: int, stride: float, offset: float) -> Tensor:
     size = x.shape[axis]
-    # In float32, as the models that were trained with it have rounded.
+    # Round in float32, as PyTorch does, so that pretrained models see the same pixels.
     places = np.float32(stride) * (np.arange(count) + offset).astype(np.float32)
     taps = np.minimum(places.astype(int), size - 1)
     is_exact = not offset and count in (size, 2 * size)  # there PyTorch disregards the factor
@@ -94,7 +94,10 @@ def _smooth(x: Tensor, axis: int, count: int, stride: float, corners: bool, cubi
 
 
 def _windows(x: Tensor, axis: int, count: int) -> tuple[Tensor, np.ndarray]:
-    """`x` with (count, taps) for an axis, and each window's length. A short one repeats its end."""
+    """`x` with the axis split into (count, taps), and each window's length.
+
+    A short window repeats its last element.
+    """
     size, numbers = x.shape[axis], np.arange(count)[:, None]
     if size % count == 0:
         lengths = np.full((count, 1), size // count)

@@ -19,7 +19,7 @@ from neonish.ops.rules import composite, first_input, require, require_floats
 
 ROTATE_HALVES = "rotate_halves"
 
-#: The cosines and sines that a trace has made of some positions. All its layers share them.
+#: The cosine and sine tables that a trace has computed, by positions. All its layers share them.
 _tables: WeakKeyDictionary[Value, dict[Hashable, tuple[Tensor, Tensor]]] = WeakKeyDictionary()
 
 
@@ -57,7 +57,7 @@ def _axes(node: Node) -> str:
 def _rotate_halves(x: Tensor, c: Tensor, s: Tensor) -> Tensor:
     require_floats(x.value, c.value, s.value)
     fits = x.ndim == c.ndim == 4 and c.shape == s.shape and 2 * c.shape[3] <= x.shape[3]
-    require(fits and broadcasts(c.shape[:3], x.shape[:3]), f"{c.shape} does not turn {x.shape}")
+    require(fits and broadcasts(c.shape[:3], x.shape[:3]), f"{c.shape} cannot rotate {x.shape}")
     return _rotated(x, c, s)
 
 
@@ -69,12 +69,12 @@ def rotary(
     interleaved: bool = False,
     frequencies: Operand | None = None,
 ) -> Tensor:
-    """Turn pair i of each step's D features by the angle position * base ** (-2 * i / D).
+    """Rotate pair i of each step's D features by the angle position * base ** (-2 * i / D).
 
     The steps lie along `axis`: -2 for (N, heads, T, D), and 1 for (N, T, heads, D). `positions` is
     (T,) or (N, T), or a scalar for the first step's; it may be a tensor. By default they count from
     0. Pair i is the features i and i + D / 2, as in Llama, or if `interleaved` 2 * i and 2 * i + 1.
-    `frequencies` replaces the powers of `base`; with fewer than D / 2, the last features stay put.
+    `frequencies` replaces the powers of `base`; with fewer than D / 2, the rest are not rotated.
     """
     (x,) = floats(input)
     axis, backend = one_axis("rotary", axis, x.ndim), x.backend

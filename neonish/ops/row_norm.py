@@ -78,7 +78,7 @@ def layer_norm(
 def as_rows(
     op: str, x: Tensor, normalized_shape: int | Sequence[int], **parameters: Operand | None
 ) -> list[Tensor]:
-    """`x` and its parameters, with the normalised axes merged. A missing one changes nothing."""
+    """`x` and its parameters, with the normalised axes merged. Defaults are weight 1 and bias 0."""
     shape = whole_sizes(op, normalized_shape)
     if not shape or x.shape[-len(shape) :] != shape:
         raise refuse(op, f"the input {x.shape} does not end in the sizes {shape}")

@@ -1,6 +1,6 @@
-"""What the entries of the op table have in common.
+"""Helpers for defining entries of the op table.
 
-A shape rule checks all that a kernel takes for granted, since a stored graph calls ops directly.
+A shape rule checks everything that a kernel assumes, since a stored graph calls ops directly.
 """
 
 from __future__ import annotations
@@ -56,7 +56,7 @@ def require_sizes(name: str, sizes: Any, count: int | None = None, least: int = 
 
 
 def first_input(node: Node) -> Sequence[int]:
-    """`Op.keeps_steps` of an op that moves no element of its first input along those two axes."""
+    """`Op.keeps_steps` of an op that keeps the batch and time axes of its first input."""
     return [0]
 
 

@@ -1,4 +1,4 @@
-"""Masks for padded sequences. Inside a network, the lengths ride on the tensor, as `lengths`."""
+"""Masks for padded sequences. Inside a network, a tensor carries them as `lengths`."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def without_padding(x: Tensor, lengths: Tensor | None) -> Tensor:
 
 
 def with_lengths(batch: Sequences) -> Tensor:
-    """One tensor that knows its checked lengths, and has zeros for its padding."""
+    """One tensor with range-checked `lengths`, and zeros for its padding."""
     values = as_tensor(batch.values)
     lengths = as_tensor(batch.lengths, values.backend)
     if values.ndim < 2 or lengths.shape != values.shape[:1] or is_float(lengths.dtype):

@@ -54,7 +54,7 @@ def _put_rows_gradient(saved: Saved, dy: Tensor) -> Sequence[Gradient]:
 # (ids) -> the distinct ids in [0, limit) other than `skip`, ascending and then padded with -1;
 # and for each id its slot among those, or -1
 define("unique_ids", _infer_unique_ids, rounding="exact")
-# (table, distinct ids, rows) -> the table with those rows replaced. Ids out of range are passed by.
+# (table, distinct ids, rows) -> the table with those rows replaced. Ids out of range are ignored.
 define(
     "put_rows", _infer_put_rows, _put_rows_gradient, rounding="exact", axes=spelled(".c,,.c->.c")
 )
@@ -171,14 +171,14 @@ def merge_rows(ids: Tensor, rows: Tensor, shape: Shape, skip: int | None = None)
 
 
 def stored_values(gradient: RowSparse | Tensor) -> Tensor:
-    """A tensor with all the elements of `gradient` that may not be zero."""
+    """The tensor that holds the stored elements of a dense or row-sparse `gradient`."""
     return gradient.rows if isinstance(gradient, RowSparse) else gradient
 
 
 def sparse_embedding(input: Operand, weight: Operand, padding_idx: int | None = None) -> Tensor:
     """`embedding`, which gives a parameter `weight` a `RowSparse` gradient."""
     if not isinstance(weight, Tensor) or weight.source is not None:
-        return embedding(input, weight, padding_idx)  # the ops that made it take dense gradients
+        return embedding(input, weight, padding_idx)  # upstream ops need dense gradients
     ids = as_indices(as_tensor(input, weight.backend))
     with scoped(recording=False):
         y = embedding(ids, weight, padding_idx)
@@ -194,9 +194,9 @@ def record_lookup(ids: Tensor, table: Tensor, y: Tensor, skip: int | None) -> No
 
 
 def committed_ids(ids: Tensor) -> Tensor:
-    """`ids`, or all -1 where the open trace's gate is closed, as far as that is known by now.
+    """`ids`, or all -1 if the open trace's commit flag, as known so far, is false.
 
-    Gating a table would read and write all of it, so a closed gate withholds the ids instead.
+    A `where` on the whole table would read and write all of it, so the ids are masked instead.
     """
     trace = context.trace
     if trace is None:
@@ -215,7 +215,7 @@ def write_rows(table: Tensor, ids: Tensor, rows: Tensor) -> None:
 
 
 class ParameterPart(Tensor):
-    """Some of the elements of a parameter, which an optimizer takes for the parameter."""
+    """Part of a parameter, such as some rows or a shard, that an optimizer updates in its place."""
 
     def __init__(self, param: Tensor, values: Tensor) -> None:
         buffer = None if values.is_placeholder else values.buffer
@@ -246,7 +246,7 @@ class Rows(ParameterPart):
 
 @contextmanager
 def touched(param: Tensor, gradient: RowSparse | Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    """The part of `param` that `gradient` touches, to be set in the block, and its gradient."""
+    """Yield the part of `param` that `gradient` touches, and its gradient. Then write it back."""
     if not isinstance(gradient, RowSparse):
         yield param, gradient
         return

@@ -5,7 +5,7 @@ from __future__ import annotations
 from neonish import ops
 from neonish.core.tensor import Tensor
 from neonish.optimizers.base import Optimizer
-from neonish.optimizers.rules import warmth
+from neonish.optimizers.rules import bias_correction
 from neonish.optimizers.schedules import Schedule
 
 
@@ -53,5 +53,5 @@ class AdamW(Optimizer):
         v.set(self.beta_2 * v + (1 - self.beta_2) * g * g)
         if self.weight_decay and (self.decay_vectors or param.ndim > 1):
             param = param * (1 - rate * self.weight_decay)
-        spread = ops.sqrt(v) * (1 / ops.sqrt(warmth(self.beta_2, t))) + self.epsilon
-        return param - rate / warmth(self.beta_1, t) * (m / spread)
+        spread = ops.sqrt(v) * (1 / ops.sqrt(bias_correction(self.beta_2, t))) + self.epsilon
+        return param - rate / bias_correction(self.beta_1, t) * (m / spread)

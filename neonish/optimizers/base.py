@@ -19,23 +19,23 @@ from neonish.optimizers.schedules import Progress, Schedule
 
 
 class Optimizer(Configurable):
-    """Subclasses write `rule` with ops. The compiler fuses it into one sweep per parameter.
+    """Subclasses write `rule` with ops. It compiles to one fused elementwise kernel per parameter.
 
     `gradient_clip_value` clamps each element of a gradient, and `param_clip_value` each new
     weight. `gradient_clip_norm` shrinks the step when the joint L2 norm of all the gradients,
     taken before clamping, exceeds it.
 
-    Each optimizer has its own state for each parameter, and counts its own steps. What a file
-    brought goes to the first optimizer of the same class that meets the parameter, and the state
-    of one that alternated with it to the next.
+    Each optimizer has its own state for each parameter, and counts its own steps. State loaded from
+    a file goes to the first optimizer of the same class that updates the parameter. If two such
+    optimizers alternated, the second state goes to the next one.
     """
 
     live_attributes = frozenset({"learning_rate", "schedule", "name", "steps"})
     _record: Record
     _states: ByTensor[State]
     _variants: WeakSet[Optimizer]
-    _original: Optimizer | None = None  # of a variant
-    _overridden: frozenset[str] = frozenset()  # the settings in which a variant does not follow it
+    _original: Optimizer | None = None  # for a variant: the optimizer that it was made from
+    _overridden: frozenset[str] = frozenset()  # the settings in which a variant differs
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         self = super().__new__(cls, *args, **kwargs)
@@ -73,7 +73,7 @@ class Optimizer(Configurable):
         raise NotImplementedError(f"{type(self).__name__} must define rule()")
 
     def state(self, param: Tensor, name: str, scalar: bool = False) -> Tensor:
-        """A tensor that is kept for `param`, at first zeros: like it, or an int64 counter."""
+        """A state tensor for `param`, initially zero: of its shape, or a `scalar` int64 counter."""
         if isinstance(param, Rows) and not scalar:
             return param.of(self.state(param.table, name))
         kept = self._state_for(param).tensors
@@ -94,17 +94,17 @@ class Optimizer(Configurable):
         self._record.steps = count
 
     def count_step(self) -> None:
-        """`steps += 1`, without the cost of watching a setting. Provisional."""
+        """`steps += 1`, bypassing the change detection of `__setattr__`."""
         object.__setattr__(self, "steps", self.steps + 1)
 
     def advance_to(self, progress: Progress) -> None:
-        """Say where the next update stands, for the schedule. A step may be taken again."""
+        """Set the position of the next update in the schedule. A step may be repeated."""
         if progress.origin:
             progress = Progress(progress.epoch, progress.step - progress.origin)
-        self.__dict__["_progress"] = progress  # once a step, so without `__setattr__`
+        self.__dict__["_progress"] = progress  # runs every step, so bypass `__setattr__`
 
     def adopt(self, params: Iterable[Tensor]) -> None:
-        """Take over what a file brought for `params`, if it is for this class. Provisional."""
+        """Take over the loaded state of `params`, if it belongs to this class of optimizer."""
         kinds = [*(kind.__name__ for kind in type(self).__mro__), None]
         for param in params:
             entry = entry_of(param)
@@ -112,14 +112,14 @@ class Optimizer(Configurable):
                 # A parameter that joins later may bring the state of an earlier optimizer.
                 if not self.steps or self._states.get(param):
                     (self._original or self)._resume(saved.record)
-                own = State(self._record, saved.tensors, has_rival=saved.has_rival)
+                own = State(self._record, saved.tensors, is_contested=saved.is_contested)
                 self._states[param] = own
                 entry.use(own)
 
     def _resume(self, saved: Record) -> None:
-        """Go on with the steps of `saved`, and with the settings that its run had changed.
+        """Continue from the step count of `saved`, with the settings that its run had changed.
 
-        A setting for which this optimizer was given another value than that one keeps it.
+        A setting keeps its value if that is neither the initial nor the final one of the saved run.
         """
         self.steps = saved.steps
         self.advance_to(Progress(self._progress.epoch, saved.steps))
@@ -156,7 +156,7 @@ class Optimizer(Configurable):
         """
         variant = type(self)(**self.config() | settings)
         if "learning_rate" not in settings and variant.learning_rate != self.learning_rate:
-            variant.learning_rate = self.learning_rate  # which some constructors do not take
+            variant.learning_rate = self.learning_rate  # some constructors do not take it
         vars(variant).update(_record=self._record, _states=self._states)
         vars(variant).update(_original=self._original or self, _overridden=frozenset(settings))
         self._variants.add(variant)
@@ -219,7 +219,7 @@ class Optimizer(Configurable):
             given = layer.get_params()
             for (param, gradient), states in given if isinstance(given, list) else [given]:
                 gradients[param], lists[param] = gradient, states
-                if not param.layer_class:  # by which a MultiOptimizer chooses
+                if not param.layer_class:  # a MultiOptimizer chooses by these
                     param.layer, param.layer_class = (
                         getattr(layer, "name", None),
                         type(layer).__name__,
@@ -252,7 +252,7 @@ class Optimizer(Configurable):
         kept.update(zip(names, states, strict=False))
 
     def refuse_own_optimize(self, caller: str) -> None:
-        """For a `caller` that takes its steps with `update`, and so would skip it. Provisional."""
+        """Raise if a subclass overrides `optimize`, which `caller` would never call."""
         if getattr(self.optimize, "__func__", None) is not Optimizer.optimize:
             raise NotImplementedError(
                 f"{caller} never calls {type(self).__name__}.optimize: write it with ops, as "
@@ -267,7 +267,7 @@ class Optimizer(Configurable):
         vars(self).update(kept, _variants=WeakSet(kept["_variants"]))
 
     def has_run_out(self, progress: Progress) -> bool:
-        """Does its schedule hold the rate at 0 from `progress` on? Provisional."""
+        """True if the schedule holds the rate at 0 from `progress` on."""
         return self.schedule is not None and self.schedule.has_run_out(progress)
 
     def _rate_tensor(self, backend: Any) -> Tensor:

@@ -1,7 +1,7 @@
-"""The one way in which gradients become an update: exchange, guard, and commit.
+"""The one path from gradients to an update: exchange them, check them, and commit.
 
-`fit`, `Trainer` and the kvstore all trace this. The guard is the trace's gate: where it is closed,
-no assignment of the step takes effect, on any worker.
+`fit`, `Trainer` and the kvstore all trace this. The checks set the trace's commit flag. If that is
+false, no assignment of the step takes effect on any worker.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from neonish.ops.sparse import stored_values
 from neonish.workers import world
 
 Gradients = Mapping[Tensor, Gradient]
-#: How the workers meet: not at all, each updating everything, or each updating its own shard.
+#: No exchange, every worker updating all parameters, or each worker updating its own shard.
 Exchange = Literal["none", "replicated", "sharded"]
 
 
@@ -28,16 +28,16 @@ class Update:
     """One step's gradients inside a trace, summed over the workers and tested.
 
     Args:
-        samples: this worker's, which weigh its `statistics` against those of the others.
+        samples: this worker's sample count, which weighs its `statistics` in their mean.
         sums: further scalars to add up over the workers.
         statistics: running statistics that this step has changed. They become the workers' mean.
-        weights: for some of those, what weighs them in the place of `samples`: a number, or
-            another of them whose weight is 1.
+        weights: for some statistics, a weight to use in place of `samples`: a number, or another
+            statistic whose own weight is 1.
 
     Attributes:
         samples, sums: those of all workers.
-        sound: are the sums and the new statistics finite, and the indices in range?
-        finite: are the gradients?
+        sound: whether the sums and the new statistics are finite, and the indices in range.
+        finite: whether the gradients are finite.
     """
 
     def __init__(
@@ -68,7 +68,7 @@ class Update:
         divisor: Tensor | float = 1,
         condition: Tensor | None = None,
     ) -> None:
-        """Have `apply` take the gradients over `divisor`, if they are `sound` and `finite`.
+        """Call `apply` on the gradients / `divisor`. It commits if they are `sound` and `finite`.
 
         A `condition` takes the place of that test, and must imply it.
         """
@@ -90,15 +90,15 @@ class Update:
     def _exchange(
         self, statistics: Sequence[Tensor], weights: Mapping[Tensor, Tensor | float]
     ) -> None:
-        """Gradients that no other worker sees whole are tested here, and the verdicts added up."""
+        """All-reduce. Local and sharded gradients are tested here, and the failures are summed."""
         own, dtype = self._gradients, self._trace.backend.dtype
         local = {p: g for p, g in own.items() if self._is_sharded or p.whole_shape is not None}
-        objections = ops.stack([~self.sound & (not is_idle()), ~_are_finite(local)]).astype(dtype)
+        failures = ops.stack([~self.sound & (not is_idle()), ~_are_finite(local)]).astype(dtype)
         samples = ops.cast(self.samples, dtype)
         parts = [s * weights[s] if s in weights else counted(s * samples) for s in statistics]
-        summed, (objections, totals, *weighted) = sum_over_ranks(
+        summed, (failures, totals, *weighted) = sum_over_ranks(
             {} if self._is_sharded else own,
-            [objections, counted(ops.stack([samples, *self.sums])), *parts],
+            [failures, counted(ops.stack([samples, *self.sums])), *parts],
         )
         self._gradients = {**own, **summed}
         self.samples, *self.sums = totals
@@ -111,9 +111,9 @@ class Update:
                     statistic.set(ops.where(pooled[weight] == 0, statistic, total / pooled[weight]))
                 else:
                     statistic.set(total / (weight * world().size))
-        self.sound = (objections[0] == 0) & ops.all_finite(totals)
+        self.sound = (failures[0] == 0) & ops.all_finite(totals)
         shared = {param: gradient for param, gradient in summed.items() if param not in local}
-        self.finite = (objections[1] == 0) & _are_finite(shared)
+        self.finite = (failures[1] == 0) & _are_finite(shared)
 
 
 def _are_finite(gradients: Gradients) -> Tensor:

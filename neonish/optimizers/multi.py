@@ -43,7 +43,10 @@ class MultiOptimizer(Optimizer):
     _optimizer_for = optimizer_for
 
     def warn_of_unused_keys(self, params: Iterable[Tensor]) -> None:
-        """A class that the model lacks is common in neon's scripts. Any other key is a mistake."""
+        """Warn of a layer class that the model lacks, as neon's scripts often do.
+
+        Other keys raise.
+        """
         known = {"default", *(key for param in params for key in (param.layer, param.layer_class))}
         unused = [key for key in self.optimizer_mapping if key not in known]
         classes = {kind.__name__ for kind in _subclasses(Configurable)} if unused else set()
@@ -74,7 +77,7 @@ class MultiOptimizer(Optimizer):
             optimizer.steps = max(count - behind, 0)
 
     def _lags(self) -> list[tuple[Optimizer, int]]:
-        """Each optimizer, and how many steps it has had less than the oldest."""
+        """Each optimizer, and how many steps it lags behind the one that has taken most."""
         steps = self.steps
         return [(one, steps - one.steps) for one in self.optimizer_mapping.values()]
 

@@ -157,7 +157,7 @@ class Adam(Optimizer):
         t.set(t + 1)
         m.set(self.beta_1 * m + (1 - self.beta_1) * gradient)
         v.set(self.beta_2 * v + (1 - self.beta_2) * gradient * gradient)
-        rate = rate * ops.sqrt(warmth(self.beta_2, t)) / warmth(self.beta_1, t)
+        rate = rate * ops.sqrt(bias_correction(self.beta_2, t)) / bias_correction(self.beta_1, t)
         return param - _shrunk(rate, shrink) * m / (ops.sqrt(v) + self.epsilon)
 
 
@@ -165,6 +165,6 @@ def _shrunk(rate: Tensor, shrink: Tensor | None) -> Tensor:
     return rate if shrink is None else rate * shrink
 
 
-def warmth(decay: float, t: Tensor) -> Tensor:
+def bias_correction(decay: float, t: Tensor) -> Tensor:
     """1 - decay^t, without the cancellation that costs float32 three digits at decay 0.999."""
     return -ops.expm1(t * (math.log(decay) if decay else -math.inf))

@@ -15,7 +15,7 @@ class Progress(NamedTuple):
 
     epoch: int = 0
     step: int = 0
-    origin: int = 0  # if `step` counts a model's steps: the one that was the optimizer's first
+    origin: int = 0  # if `step` counts a model's steps: its value at the optimizer's first step
 
 
 class Schedule(Configurable):
@@ -38,11 +38,14 @@ class Schedule(Configurable):
         self.step_config, self.change = step_config, change
 
     def rate_at(self, learning_rate: float, progress: Progress) -> float:
-        """The rate of one step. Schedules by step override this, and the others the next."""
+        """The rate of one step.
+
+        Per-step schedules override this, and others `get_learning_rate`.
+        """
         return self.get_learning_rate(learning_rate, progress.epoch)
 
     def has_run_out(self, progress: Progress) -> bool:
-        """Is the rate 0 from `progress` on? Provisional."""
+        """True if the rate is 0 from `progress` on."""
         return False
 
     def get_learning_rate(self, learning_rate: float, epoch: int) -> float:

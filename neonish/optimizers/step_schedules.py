@@ -1,4 +1,4 @@
-"""Learning-rate schedules that move with every step. They count their optimizer's steps."""
+"""Learning-rate schedules that change at every step of their optimizer."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ from neonish.optimizers.schedules import Progress, Schedule
 
 
 class WarmupSchedule(Schedule):
-    """Step s takes (s + 1) / `warmup_steps` of the rate, until that is all of it.
+    """Linear warm-up: step s uses min((s + 1) / `warmup_steps`, 1) times the rate.
 
-    The rate is the optimizer's, or the one that `schedule` makes of it.
+    The rate is the optimizer's, after `schedule` if one is given.
     """
 
     def __init__(self, warmup_steps: int, schedule: Schedule | None = None) -> None:

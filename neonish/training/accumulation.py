@@ -20,7 +20,7 @@ class Group(list[Batch]):
     """The batches of one update."""
 
 
-class Part(NamedTuple):
+class GroupPosition(NamedTuple):
     """A batch's place in its group."""
 
     is_first: bool
@@ -39,15 +39,15 @@ def in_groups(batches: Iterable[Batch], size: int) -> Iterator[Group]:
 
 
 class Accumulator:
-    """The sums of a group's gradients. Of a row-sparse one it also notes which rows there were."""
+    """The sums of a group's gradients. For a row-sparse one it also records the touched rows."""
 
     def __init__(self) -> None:
-        #: The parameters that the current group has had a gradient for. Each group brings its own.
+        #: The parameters that have had a gradient in the current group. Each group has its own set.
         self.reached: set[Tensor] = set()
         self._sums: dict[Tensor, Tensor] = {}
         self._row_counts: dict[Tensor, Tensor] = {}
 
-    def add(self, gradients: Gradients, part: Part, skipped: Tensor | None) -> Gradients:
+    def add(self, gradients: Gradients, part: GroupPosition, skipped: Tensor | None) -> Gradients:
         """In a trace: add a batch's gradients. For the last batch, return the totals.
 
         Where a step is `skipped` for an overflow in fp16, its batch adds nothing.
@@ -83,13 +83,15 @@ class Accumulator:
         return {p: total for p, total in totals.items() if p not in unused and not p.frozen}
 
 
-def _carry(held: Tensor, term: Tensor | None, part: Part, skipped: Tensor | None) -> Tensor:
+def _carry(
+    held: Tensor, term: Tensor | None, part: GroupPosition, skipped: Tensor | None
+) -> Tensor:
     """The sum so far, which stays in `held` for the next batch."""
     term = ops.full(held.shape, 0, held.dtype) if term is None else term
     total = term if part.is_first else held + term
     trace = context.trace
     assert trace and trace.commit is not None
-    if part.is_first and skipped is not None:  # the sum of the group before must go all the same
+    if part.is_first and skipped is not None:  # clear the previous group's sum anyway
         trace.assign(
             held, ops.where(trace.commit, total, ops.where(skipped, 0, held)), conditional=False
         )

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 def with_class_weights(cost: Any, wanted: Any, model: Model, data: DataIterator) -> Any:
-    """The weights become part of the cost, so the validation loss and checkpoints have them too."""
+    """Put the weights into the cost, so that the validation loss and checkpoints have them too."""
     if wanted is None:
         return cost
     function = getattr(cost, "costfunc", None)

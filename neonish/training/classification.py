@@ -1,4 +1,4 @@
-"""How a classifier does on each class."""
+"""Per-class precision, recall and confusion of a classifier."""
 
 from __future__ import annotations
 
@@ -34,7 +34,8 @@ class ClassificationReport(Displayed):
             rows = outputs.reshape(-1, count)
             truth = _labels(targets, *rows.shape)
             own = rows[np.arange(len(rows)), truth][:, None]
-            # As with argmax, the first of equals wins. In a row with a NaN the truth comes last.
+            # As with argmax, the first of equal outputs wins. In a row with a NaN the true class
+            # ranks last.
             ahead = np.where(np.arange(count) < truth[:, None], rows >= own, rows > own)
             ahead |= np.isnan(rows).any(1, keepdims=True)
             truths.append(truth)

@@ -1,4 +1,4 @@
-"""A language model's logits for the next token of some texts, step after step."""
+"""Autoregressive decoding: a language model's next-token logits, step after step."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ NextLogits = Callable[[Texts], np.ndarray]
 # Sizes are rounded up to powers of two, so that a few plans serve all lengths.
 _LEAST_STEPS, _CHUNK_STEPS, _LEAST_CAPACITY = 16, 256, 256
 _IDLE_CACHES = 3
-#: In a model of these, nothing but the attention looks at another step.
+#: In a model made of these layers, only attention reads other time steps.
 _CACHEABLE = (
     *(TransformerDecoder, GPT, TransformerBlock, MultiHeadAttention),
     *(PositionEmbedding, LayerNorm, RMSNorm),
@@ -61,7 +61,7 @@ class Decoding:
 
     @contextmanager
     def steps(self, decoder: TransformerDecoder, rows: int, length: int) -> Iterator[NextLogits]:
-        """A block in which `rows` texts grow to `length` tokens. It has a cache to itself."""
+        """A block in which `rows` texts grow to `length` tokens, with a KV cache of its own."""
         if obstacle := _obstacle_to_caching(self.net, decoder):
             warnings.warn(
                 f"generate: each token costs a pass over all earlier ones. There is no KV cache, "
@@ -77,7 +77,7 @@ class Decoding:
             decoder, CacheMemory(layers, rows, capacity), self.backend, self._run
         )
         steps.filled = [0] * rows
-        try:  # after an error it is not used again, since it may hold NaNs
+        try:  # after an error the cache is dropped, since it may hold NaNs
             yield steps.next_logits
         except GeneratorExit:
             self._idle.append(steps)
@@ -124,8 +124,9 @@ class Decoding:
 class _CachedSteps:
     """A KV cache with its plans: one for all decoding steps, and one for each size of chunk.
 
-    A prompt goes into its slot in chunks, but for its last token, which is the first step. So a
-    short prompt is not padded to the longest, and only steps compute logits.
+    A prompt is prefilled into its slot in chunks, except for its last token, which is the first
+    decoding step. So a short prompt is not padded to the longest, and only decoding computes
+    logits.
     """
 
     def __init__(
@@ -169,7 +170,7 @@ class _CachedSteps:
 
 
 def _obstacle_to_caching(net: Layer, decoder: TransformerDecoder) -> Layer | None:
-    """A layer that makes the model more than a causal decoder with perhaps a softmax after it."""
+    """The layer that prevents a KV cache: anything but a causal decoder and a final softmax."""
     layers = getattr(net, "layers", None)
     if not getattr(net, "is_plain_model", False) or type(layers) is not Sequential:
         return net
@@ -189,7 +190,7 @@ def _obstacle_to_caching(net: Layer, decoder: TransformerDecoder) -> Layer | Non
 
 
 def _one_step(y: Tensor, step: Tensor) -> Tensor:
-    """`y[0, step]` in a trace. Of a closing projection to the vocabulary, only that row is made."""
+    """`y[0, step]` in a trace. If `y` comes from a `linear`, only that row is computed."""
     assert context.trace
     node = next((node for node in reversed(context.trace.nodes) if y.value in node.outputs), None)
     if not node or node.op != "linear":

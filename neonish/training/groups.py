@@ -1,4 +1,4 @@
-"""What a trainer is given to train: parameters, in groups that each have an optimizer."""
+"""A trainer's parameter groups, each with its optimizer."""
 
 from __future__ import annotations
 

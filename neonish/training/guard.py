@@ -1,4 +1,4 @@
-"""Run steps ahead of their reports, audit some, and look into any that the gate refused."""
+"""The training guard: launch steps ahead of their reports, audit some, diagnose cancelled ones."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ import numpy as np
 
 from neonish.backends.base import Pending
 from neonish.checking.audit import DEFAULT_SHARE
-from neonish.checking.blame import Diagnosis, blame_backend, blame_chance, diagnose
+from neonish.checking.blame import Diagnosis, blame_backend, blame_nondeterminism, diagnose
 from neonish.checking.conversions import is_timing_conversions, run_and_time_conversions
 from neonish.checking.examination import examine
 from neonish.checking.fault import Fault
@@ -26,7 +26,7 @@ from neonish.data.iterator import Batch
 from neonish.distributed.batches import first_row
 from neonish.errors import NumericalError
 from neonish.optimizers.schedules import Progress
-from neonish.training.accumulation import Group, Part
+from neonish.training.accumulation import Group, GroupPosition
 from neonish.training.step import TrainingStep, global_samples
 from neonish.workers import world
 
@@ -38,16 +38,16 @@ MAX_STEPS_AHEAD = 8
 SPIKE_FACTOR, SPIKE_MARGIN = 3.0, 0.25
 _PEAK_DECAY = 0.99
 
-#: Workers audit together, so they vote on it: on the first steps, on each new shape of batch,
-#: and on every so many steps.
+#: Workers must audit the same steps, so they vote: on the first steps, on each new batch shape, and
+#: at regular intervals.
 _EARLY_VOTES, _STEPS_BETWEEN_VOTES = 4, 32
 _WORKERS_STEPS_AHEAD = 2
-_MOST_RETRIES = 2  # of a step that goes wrong in a way that no replay shows
+_MOST_RETRIES = 2  # of a failed step whose replay shows no fault
 
 
-@dataclass(slots=True)  # one is made at each step, in half the time of a named tuple
+@dataclass(slots=True)  # one is made per step, twice as fast as a named tuple
 class Outcome:
-    """A step that is known to be done."""
+    """The result of a completed step."""
 
     cost: float
     samples: int
@@ -59,7 +59,7 @@ class _Work(NamedTuple):
 
     batch: Batch
     progress: Progress
-    part: Part | None = None
+    part: GroupPosition | None = None
     reached: set[Tensor] | None = None
 
 
@@ -68,7 +68,7 @@ _Started = tuple[_Work, Pending, float]
 
 
 class Guard:
-    """Keeps each batch until its report is in, so that a refused step can be looked into.
+    """Keeps each batch until its report has arrived, so that a cancelled step can be diagnosed.
 
     Args:
         audit: True rechecks samples of the kernels' outputs within 2% of the time, and a number
@@ -93,8 +93,8 @@ class Guard:
         self._count = 0  # of the steps that were started
         self._met: set[Hashable] = set()  # the shapes of their batches
         self._peak, self._margin, self._limit = -math.inf, math.nan, math.inf
-        self._given_up: set[Hashable] = set()
-        self._program: Program | None = None  # the latest, which `_is_timed` is about
+        self._disabled: set[Hashable] = set()
+        self._program: Program | None = None  # the latest one, to which `_is_timed` refers
         step.cost_limit.set(math.inf)
         step.halted.set(False)
 
@@ -139,12 +139,12 @@ class Guard:
             if not report[1]:
                 self._record(work, report)
                 continue
-            later = list(started)  # the gate has kept these from changing anything
+            later = list(started)  # `halted` has cancelled these too
             started.clear()
             try:
                 self._record(work, self._redo(oldest, report[0]))
             except NumericalError as error:
-                if error.row is not None:  # which counts from the start of the step's first batch
+                if error.row is not None:  # count it from the group's first batch
                     error.row += sum(outcome.samples for outcome in self._of_group)
                 raise
             for work, _, _ in later:
@@ -164,7 +164,7 @@ class Guard:
             self._margin = SPIKE_MARGIN * abs(cost)
         self._peak = max(abs(cost), _PEAK_DECAY * self._peak)
         limit = SPIKE_FACTOR * self._peak + self._margin
-        if limit and not 0.9 * limit <= self._limit <= 1.1 * limit:  # or each step would write it
+        if limit and not 0.9 * limit <= self._limit <= 1.1 * limit:  # avoid a write per step
             self._set_limit(limit)
 
     def _set_limit(self, limit: float) -> None:
@@ -193,7 +193,7 @@ class Guard:
             try:
                 faults = self._audit(program, arrays, work.progress.step, before, suspects)
                 diagnosis = blame_backend(faults, program.plan)
-            except BaseException:  # half a step must not stay
+            except BaseException:  # undo a partial step
                 before.restore()
                 raise
             if diagnosis is None:
@@ -212,10 +212,10 @@ class Guard:
         fault = self.step.audit.run(program.plan, step, before, suspects)
         return [fault] if fault else []
 
-    # A refused step
+    # A cancelled step
 
     def _redo(self, refused: _Started, cost: float) -> list[float]:
-        """Find out why a step was refused. If it can be taken after all, return its report."""
+        """Diagnose a cancelled step. If it can be taken after all, return its report."""
         work, _, limit = refused
         step = work.progress.step
         was_spike, retries = math.isfinite(cost) and cost > 0.999 * limit, 0
@@ -225,9 +225,9 @@ class Guard:
             program, arrays = self.step.prepare(*work)
             diagnosis = diagnose(program, arrays, step, cost, first_row(program))
             if diagnosis is None and not was_spike:
-                diagnosis = Diagnosis(blame_chance(program, step, cost, cost), (), True)
+                diagnosis = Diagnosis(blame_nondeterminism(program, step, cost, cost), (), True)
             if diagnosis is None:
-                self._margin = max(self._margin, cost)  # this model has such spikes
+                self._margin = max(self._margin, cost)  # this model's cost does spike
                 program.run(arrays)
             else:
                 retries += diagnosis.error.layer is None
@@ -241,30 +241,30 @@ class Guard:
             cost, was_spike = report[0], False
 
     def _recover(self, diagnosis: Diagnosis) -> None:
-        """Have the backend do without what is wrong, or else raise."""
-        if self.on_fault == "raise" or not diagnosis.is_curable:
+        """Disable the faulty kernels and passes on the backend, or raise if that cannot help."""
+        if self.on_fault == "raise" or not diagnosis.is_recoverable:
             raise diagnosis.error
-        backend, given_up = self.step.backend, len(self._given_up)
+        backend, disabled = self.step.backend, len(self._disabled)
         for fault in diagnosis.faults:
             if fault.kind == "rewrite":
-                self._given_up.add(fault.kernel)
+                self._disabled.add(fault.kernel)
                 backend.disabled_passes.add(fault.kernel)
                 backend.revise()
             elif fault.evidence and fault.kernel != "reference":
-                self._given_up.add((fault.evidence.node.signature(), fault.kernel))
+                self._disabled.add((fault.evidence.node.signature(), fault.kernel))
                 backend.ban(fault.evidence.node, fault.evidence.kernel)
             else:
                 continue
             _warn(f"{fault}\nTraining redoes the step, and goes on without {fault.kernel} there.")
         if diagnosis.error.layer is None:
             _warn(f"{diagnosis.error.args[0]} Training redoes it, and goes on.")
-        elif diagnosis.faults and len(self._given_up) == given_up:
+        elif diagnosis.faults and len(self._disabled) == disabled:
             raise diagnosis.error
 
 
 def _runs_of(batch: Group, progress: Progress) -> list[_Work]:
     samples, last = sum(map(global_samples, batch)), len(batch) - 1
-    parts = (Part(i == 0, i == last, samples) if last else None for i in range(len(batch)))
+    parts = (GroupPosition(i == 0, i == last, samples) if last else None for i in range(len(batch)))
     reached: set[Tensor] = set()
     return [_Work(one, progress, part, reached) for one, part in zip(batch, parts, strict=True)]
 

@@ -1,4 +1,4 @@
-"""What training has done: in one call of `fit`, and over a model's whole life."""
+"""Training history, for one call of `fit` and for a model's whole life."""
 
 from __future__ import annotations
 
@@ -97,21 +97,21 @@ class RandomState(NamedTuple):
 
 @dataclass
 class Journal:
-    """A model's epochs so far, and all else that a run needs in order to go on. Provisional."""
+    """A model's epochs so far, and everything else that is needed to resume its run."""
 
     epochs: list[Epoch] = field(default_factory=list)  # only the last can be incomplete
-    #: What the position in the last epoch refers to: the data's sample count, batches and order.
+    #: The data's sample count, batch size and order, which define the position in the last epoch.
     ndata: int = 0
     batch_size: int = 0  # of a step, which may accumulate several batches
     seed: int | None = None
     shuffled: bool | None = None
-    #: The epochs that `fit` was last asked for on each data set, with the latest last.
+    #: The latest `num_epochs` given to `fit` for each data set, with the most recent last.
     requests: dict[str, int] = field(default_factory=dict)
     #: The optimizer of the last `fit` in this process.
     optimizer: Any = None
-    #: Set when a checkpoint is loaded with its states, until a `fit` has gone on from it.
+    #: Set from loading a checkpoint with its optimizer state until a `fit` has resumed it.
     is_resuming: bool = False
-    #: What that checkpoint held. Only a `fit` that resumes its run gives it to the backend.
+    #: That checkpoint's random state. Only a `fit` that resumes its run restores it.
     random: RandomState | None = None
     #: Set while the callbacks of an epoch's end run, when `epoch_index` does not yet count it.
     is_closing_epoch: bool = False
@@ -142,7 +142,7 @@ class Journal:
         return scored if self.is_resuming else []
 
     def recent_costs(self, count: int) -> list[float]:
-        """Those of the last `count` steps."""
+        """The costs of the last `count` steps."""
         found: list[float] = []
         for epoch in reversed(self.epochs):
             if len(found) >= count:
@@ -156,7 +156,7 @@ def all_costs(epochs: Iterable[Epoch]) -> np.ndarray:
 
 
 def running_mean(values: Any, window: int) -> np.ndarray:
-    """The mean of each row with those before it, `window` in all or as many as there are."""
+    """The moving average over the last `window` rows, or over fewer at the start."""
     sums = np.cumsum(values, axis=0, dtype=np.float64)
     sums[window:] = sums[window:] - sums[: max(len(sums) - window, 0)]
     return (sums.T / np.minimum(np.arange(1, len(sums) + 1), window)).T

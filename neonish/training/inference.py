@@ -33,7 +33,7 @@ from neonish.transforms.targets import Scored, labels_of
 from neonish.workers import world
 
 MAX_BATCHES_AHEAD = 8
-_AS_IT_IS = nullcontext()
+_NO_CONTEXT = nullcontext()
 
 
 class Scores(np.ndarray):
@@ -50,7 +50,7 @@ class Scores(np.ndarray):
 
 
 class Inference:
-    """Runs a network in inference mode, and keeps its plans. Threads take turns, by the batch."""
+    """Runs a network in inference mode and caches its plans. A lock serialises the batches."""
 
     def __init__(self, net: Layer, backend: Backend) -> None:
         self.net, self.backend = net, backend
@@ -60,7 +60,7 @@ class Inference:
         checked = partial(CheckedFunction, backend=backend, name="eval")
         self._sums = SharedFunction(self._batch_sums, net, checked)
         self._rows = SharedFunction(self._batch_rows, net, checked)
-        self._turn = fork_safe_lock()  # layers may hold state, and the plans share their arenas
+        self._lock = fork_safe_lock()  # layers may hold state, and the plans share their arenas
 
     def outputs(self, inputs: Iterable[Any], layer: str | None = None) -> Any:
         """The outputs for all batches of inputs, joined. Images are flattened."""
@@ -131,19 +131,19 @@ class Inference:
         A device runs some batches ahead of their checks.
         """
         started: deque[tuple[list[Pending], Callable[[], None], int]] = deque()
-        rows = 0  # before the oldest of those
+        rows = 0  # the rows before the oldest batch in `started`
 
         def oldest() -> list[np.ndarray]:
             nonlocal rows
             results, check, count = started.popleft()
-            with self._turn:
+            with self._lock:
                 check()
             rows += count
             return [result.get() for result in results]
 
         try:
             for batch in compared(batches):
-                with self._turn, autograd.predict_mode():
+                with self._lock, autograd.predict_mode():
                     program, arrays = function.prepare(batch, *constants)
                     function.compiled.launch(program, arrays)
                     results = list(map(self.backend.read_later, program.result(lambda y: y)[0]))
@@ -159,7 +159,7 @@ class Inference:
             raise
 
     def _run(self, function: CheckedFunction, *args: Any) -> Any:
-        with self._turn, autograd.predict_mode() if context.training else _AS_IT_IS:
+        with self._lock, autograd.predict_mode() if context.training else _NO_CONTEXT:
             return function.run(*args).result(Tensor.get)
 
     def _batch_trunk(self, x: Any) -> tuple[Tensor, Tensor | None]:
@@ -191,7 +191,7 @@ class Inference:
     ) -> tuple[list[Tensor], Any]:
         """The sums over the batch's rows, with their numbers of rows.
 
-        The outputs come along for the guard, since a metric may make a number of a NaN.
+        The outputs are returned too, for the guard, since a metric may hide a NaN.
         """
         y = self.net(x)
         if isinstance(measure, GeneralizedCost):

@@ -1,7 +1,7 @@
 """The loop over epochs and batches.
 
-Steps are started ahead of their costs, which the guard hands over as they arrive. The loop waits
-for them only at the end of an epoch, and around a step that a callback has asked to see.
+Steps are launched before earlier costs are known, and the guard returns those as they arrive. The
+loop waits for them only at the end of an epoch, and around a step that a callback has asked to see.
 """
 
 from __future__ import annotations
@@ -36,15 +36,15 @@ EVALUATION_GRACE_SECONDS = 2.0
 
 
 class Hooks:
-    """What the loop calls, with nothing behind it. `Callbacks` fills it in."""
+    """The loop's hooks, which do nothing by default. `Callbacks` implements them."""
 
-    #: Is there a hook for single steps? If not, the loop does not even ask `wants_step`.
+    #: Whether any hook runs on single steps. If not, the loop never calls `wants_step`.
     watches_steps = False
-    #: Does `on_interrupt` save the model?
+    #: Whether `on_interrupt` saves the model.
     saves = False
 
     def prepare(self, model: Model, data: DataIterator | None = None) -> None:
-        """Before the loop looks at the model: the moment to load a checkpoint."""
+        """Called before the loop reads the model, so that a checkpoint can be loaded."""
 
     def on_train_begin(self, epochs: int) -> None: ...
 
@@ -70,7 +70,7 @@ class Hooks:
 
 
 class _Interrupted(BaseException):
-    """A signal has come, and training stands between two steps. No callback is to catch this."""
+    """Raised between two steps after a signal. Callbacks must not catch it."""
 
 
 class Loop:
@@ -90,7 +90,7 @@ class Loop:
         self.history = History()
         self._world = world()
         self._signals = DeferredSignals([signal.SIGINT, *TERMINATING * hooks.saves])
-        self._origin = 0  # the step of the model that was its optimizer's first
+        self._origin = 0  # the model's step index at its optimizer's first step
 
     def run(self, num_epochs: int, train_epoch: Callable[[], None]) -> History:
         model, hooks = self.model, self.hooks
@@ -104,8 +104,9 @@ class Loop:
                 hooks.on_train_end()
             except _Interrupted:
                 hooks.on_interrupt()
-                self._world.barrier()  # or the launcher would end rank 0 while it saves
-                self._signals.pending = self._signals.pending or signal.SIGINT  # another rank's
+                self._world.barrier()  # otherwise the launcher would kill rank 0 while it saves
+                # Sent to another rank.
+                self._signals.pending = self._signals.pending or signal.SIGINT
             finally:
                 model.journal.is_resuming &= position.is_idle
                 model.journal.is_closing_epoch = False
@@ -118,7 +119,7 @@ class Loop:
                 self._run_epoch(train_epoch)
                 self._stop_if_signalled()
         except Exception as error:
-            if self._signals.pending:  # it has also reached a process that we depend on
+            if self._signals.pending:  # the signal has also ended a process that we depend on
                 raise _Interrupted from error
             raise
 
@@ -150,7 +151,7 @@ class Loop:
             train_epoch()
         self.step.check_replicas()
         gather_carried_state(model.walk())
-        note_size(model, self.data, self.accumulate)  # a stream's is known by now
+        note_size(model, self.data, self.accumulate)  # a stream's size is known by now
         epoch.seconds, epoch.is_complete = seconds + perf_counter() - started, True
         model.total_cost = MeanCost(epoch.cost)
         self.history.costs += epoch.costs[done:]
@@ -175,7 +176,7 @@ class Loop:
             self._take_steps(epoch, batches)
             self._record(epoch, self.guard.drain())
         except BaseException as error:
-            with suppress(Exception):  # steps that are under way still count; the first error wins
+            with suppress(Exception):  # steps in flight still count; the first error wins
                 self._record(epoch, self.guard.drain())
             model.step_index = first_step + len(epoch.costs)
             if isinstance(error, NumericalError) and error.row is not None:
@@ -185,7 +186,7 @@ class Loop:
             getattr(batches, "close", lambda: None)()
 
     def _name_the_sample(self, error: NumericalError, epoch: Epoch, row: int) -> None:
-        """The guard knows the row of the batch, and the user needs the row of the data."""
+        """Add the sample's row in the data set to an error that names its row in the batch."""
         if source_row := getattr(self.data, "source_row", None):
             found = source_row(epoch.index, len(epoch.costs) * self.model.journal.batch_size + row)
             where = f"The sample is row {found} of the data, counting from 0."
@@ -203,7 +204,7 @@ class Loop:
                 hooks.on_minibatch_begin(epoch.index, number)
             progress = Progress(epoch.index, model.step_index, self._origin)
             self._record(epoch, guard.submit(batch, progress))
-            vars(model)["step_index"] += 1  # without the cost of looking for a changed setting
+            vars(model)["step_index"] += 1  # bypass the change detection of `__setattr__`
             if watched and hooks.wants_step("on_minibatch_end", number):
                 self._record(epoch, guard.drain())
                 epoch.seconds = perf_counter() - origin

@@ -1,4 +1,4 @@
-"""Dynamic loss scaling, which keeps fp16 gradients inside their narrow range."""
+"""Dynamic loss scaling, which keeps gradients within the range of fp16."""
 
 from __future__ import annotations
 
@@ -8,19 +8,19 @@ from neonish.core.tensor import Tensor
 from neonish.core.trace import Trace
 
 INITIAL_SCALE = 2.0**15
-LARGEST_SCALE = 2.0**40  # with gradients of 0 it would else reach infinity, and never come back
+LARGEST_SCALE = 2.0**40  # with zero gradients it would otherwise grow to infinity and stay there
 STEPS_BEFORE_GROWING = 2000
 
 
 class LossScale:
-    """A factor for the cost. It halves when a gradient overflows, and doubles after a calm run."""
+    """A factor for the cost. It halves on overflow, and doubles after many steps without one."""
 
     def __init__(self, backend: Backend) -> None:
         self.scale = backend.array(INITIAL_SCALE)
         self.calm_steps = backend.array(0, "int32")
 
     def adapt(self, trace: Trace, overflowed: Tensor, active: Tensor) -> Tensor:
-        """Adapt the scale, if `active`. Is this an overflow that a smaller scale may cure?"""
+        """Adapt the scale, if `active`. Return whether to skip the step for an overflow."""
         skipped = overflowed & (self.scale > 1)
         grow = self.calm_steps + 1 >= STEPS_BEFORE_GROWING
         factor = ops.where(skipped, 0.5, ops.where(grow, 2.0, 1.0))

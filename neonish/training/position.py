@@ -1,4 +1,4 @@
-"""Where a call of `fit` takes up: within a run, at its end, or at the start of a new one."""
+"""Decide whether a call of `fit` resumes a run, has nothing to do, or starts a new run."""
 
 from __future__ import annotations
 
@@ -21,13 +21,13 @@ _BY_FIRST_BATCH = "~"
 
 
 def identify(data: DataIterator) -> str:
-    """What tells a data set from others: its size, and a digest of it or of its first batch."""
+    """A data set's identity: its size, and a digest of it or of its first batch."""
     found = digest(data) or _BY_FIRST_BATCH + first_batch_digest(data)
     return world().broadcast(f"{data.ndata}:{found}")
 
 
 def is_other_data(journal: Journal, identity: str) -> bool:
-    """Is it known that the journal's latest epochs were trained on other data?"""
+    """True if the journal's latest epochs are known to have been trained on other data."""
     latest = next(reversed(journal.requests), None)
     if latest and (identity in journal.requests or _BY_FIRST_BATCH not in identity + latest):
         return identity != latest
@@ -40,7 +40,7 @@ def note_size(model: Model, data: DataIterator, accumulate: int) -> None:
 
 
 def start_new_run(model: Model) -> None:
-    """Count from 0. Of the optimizer state that a file brought, only the tensors stay."""
+    """Count epochs and steps from 0. Of a loaded optimizer state, only the tensors are kept."""
     model.epoch_index = model.step_index = 0
     model.journal = Journal()
     for param in model.parameters().existing():
@@ -49,10 +49,10 @@ def start_new_run(model: Model) -> None:
 
 
 class Position:
-    """Brings the model, its journal, the data and the optimizer to where training goes on.
+    """Sets the model, its journal, the data and the optimizer to where training continues.
 
-    `num_epochs` is a total, so a call that has been carried out before does nothing: a script can
-    be run again. A call that asks for something else, within that total, starts a new run.
+    `num_epochs` is a total, so a call that has already been completed does nothing, and a script
+    can be rerun. A different call whose total is already reached starts a new run.
     """
 
     def __init__(
@@ -89,9 +89,9 @@ class Position:
             self._hand_over_state(had_last_turn)
 
     def begin(self) -> None:
-        """Record the call, or say why it trains nothing. Callbacks may have had a part in that."""
+        """Record the call, or report why it trains nothing. This runs after `on_train_begin`."""
         model, steps = self.model, self.optimizer.steps
-        if not self.num_epochs:  # asked for, as to score a model as it is
+        if not self.num_epochs:  # deliberate, for example to score an untrained model
             return
         if self.is_idle:
             reason = f"num_epochs is a total, and {model.epoch_index} are done"
@@ -110,7 +110,7 @@ class Position:
         warnings.warn(f"fit has nothing to do: {reason}", stacklevel=4)
 
     def _was_an_earlier_stage(self) -> bool:
-        """Is a script being resumed that has done this call, and gone on to other data?"""
+        """True if a resumed script has already completed this call and moved on to other data."""
         journal = self.model.journal
         asked = journal.requests.get(self._identity, 0)
         return journal.is_resuming and self._is_other and asked >= self.num_epochs
@@ -125,7 +125,7 @@ class Position:
         if not self.num_epochs or not any(epoch.is_complete for epoch in journal.epochs):
             return False
         if model.epoch_index < self.num_epochs:
-            return not model.epoch_index  # which the user has set back
+            return not model.epoch_index  # the user has reset it to 0
         is_stream = _BY_FIRST_BATCH in self._identity
         if not journal.is_resuming:
             return self._is_other or is_stream or journal.optimizer is not self.optimizer
@@ -142,7 +142,7 @@ class Position:
         )
 
     def _find_batch(self, batch_size: int) -> None:
-        """Go on where the journal ends, if these are the batches that it speaks of."""
+        """Resume within the unfinished epoch if the batches are the same, or else restart it."""
         data, journal = self.data, self.model.journal
         shuffled = bool(getattr(data, "shuffle", False))
         same_order = journal.batch_size == batch_size and journal.shuffled in (None, shuffled)
@@ -168,9 +168,10 @@ class Position:
             backend.random_state.set(saved.dropout)
 
     def _hand_over_state(self, had_last_turn: bool) -> None:
-        """Before any callback can change the rate. What other optimizers kept is left to them.
+        """Give the optimizer its loaded state, before any callback can change the rate.
 
-        Of a file's alternating optimizers, this is the one whose turn is next, or else the last.
+        If a file has the states of alternating optimizers, this one takes the state whose turn is
+        next, or with `had_last_turn` the last one. The other states stay for their optimizers.
         """
         trained = [param for param in self.model.parameters().existing() if not param.frozen]
         for param in trained:

@@ -1,4 +1,4 @@
-"""Hold Ctrl-C and SIGTERM back until training is between two steps."""
+"""Defer Ctrl-C and SIGTERM until training is between two steps."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ TERMINATING = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasatt
 class DeferredSignals:
     """Inside its block a signal only sets `pending`, and it takes effect when the block ends.
 
-    A second one takes effect at once, for the user who will not wait.
+    A second signal takes effect at once.
     """
 
     def __init__(self, numbers: Iterable[signal.Signals]) -> None:

@@ -1,4 +1,4 @@
-"""One training step as one function of ops: forward, backward, exchange, gate and update."""
+"""One training step as one function of ops: forward, backward, exchange, guard and update."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ from neonish.ops.operands import promote
 from neonish.optimizers import MultiOptimizer, Optimizer
 from neonish.optimizers.guarded_update import Gradients, Update
 from neonish.optimizers.schedules import Progress
-from neonish.training.accumulation import Accumulator, Group, Part, in_groups
+from neonish.training.accumulation import Accumulator, Group, GroupPosition, in_groups
 from neonish.training.loss_scale import LossScale
 
 
@@ -50,8 +50,9 @@ class TrainingStep:
 
     A program's one result is that report: (cost, halted, *the parts of a `Multicost`).
 
-    Several workers each compute on their share of the batch. They add up their gradients and
-    their verdicts before the gate, so all have the same report, and all commit or none does.
+    Each of several workers computes on its share of the batch. They all-reduce their gradients and
+    their checks before the commit flag is set, so all get the same report, and all commit or none
+    does.
     """
 
     def __init__(
@@ -73,7 +74,7 @@ class TrainingStep:
     ) -> Iterator[Batch | Group]:
         """What an epoch's steps take, from step `start` on: a batch each, or `accumulate` of them.
 
-        If `data` can spare a rank the rows of others, they are left out.
+        If `data` can read one rank's rows alone, those of other ranks are left out.
         """
         batches = own_batches(data, epoch, start * accumulate, whole=self._compiled.rows_are_pinned)
         return batches if accumulate == 1 else in_groups(batches, accumulate)
@@ -82,13 +83,13 @@ class TrainingStep:
         self,
         batch: Batch,
         progress: Progress,
-        part: Part | None = None,
+        part: GroupPosition | None = None,
         reached: set[Tensor] | None = None,
     ) -> tuple[Program, list[Any]]:
         """The program for a global batch, and the arrays to run it on. No step is taken yet.
 
         A batch that is a `part` of a group adds to its gradients, and only the last one updates.
-        The batches of a group share the set `reached`, in which they note what has a gradient.
+        The batches of a group share the set `reached`, the parameters that have had a gradient.
         """
         self.optimizer.advance_to(progress)
         if reached is not None:
@@ -106,7 +107,7 @@ class TrainingStep:
         if self._replicas:
             self._replicas.check()
 
-    def compute(self, x: Any, t: Any, part: Part | None, share: Share | None) -> Tensor:
+    def compute(self, x: Any, t: Any, part: GroupPosition | None, share: Share | None) -> Tensor:
         """The function that is traced."""
         self.optimizer.refuse_own_optimize("fit")
         trace = context.trace
@@ -147,7 +148,7 @@ class TrainingStep:
         return report
 
     def _gradients(self, objective: Tensor, samples: int) -> Gradients:
-        """Of the mean over `samples`, times the loss scale."""
+        """The gradients of the mean over `samples`, times the loss scale."""
         params = [param for param in self.net.parameters() if not param.frozen]
         if not params or not objective.requires_grad:
             raise ValueError("fit: the cost depends on no parameter that can be trained")

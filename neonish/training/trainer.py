@@ -1,4 +1,4 @@
-"""The trainer: it turns the gradients that `backward` left into an update."""
+"""`Trainer`, which turns the gradients from `backward` into an update."""
 
 from __future__ import annotations
 
@@ -56,10 +56,10 @@ class Trainer:
         params: a layer, its `parameters()`, a tensor, or a list of those. A dict in the list is a
             group with an optimizer or settings of its own: `{"params": head, "wdecay": 0}`. A
             parameter that is named twice belongs to the first group that has it.
-        kvstore: how the workers' gradients meet: "dist_sync" (MPI), "nccl", "local" or None (not
-            at all), or a store. By default NCCL on `gpu`, and otherwise MPI.
+        kvstore: how the workers' gradients are summed: "dist_sync" (MPI), "nccl", "local" or None
+            (not at all), or a store. By default NCCL on `gpu`, and otherwise MPI.
         update_on_kvstore: with True each rank updates a shard of every parameter, and the others
-            pull it; with False each updates all. None means True just if a table is sharded.
+            pull it; with False each updates all. None means True only if a table is sharded.
     """
 
     def __init__(
@@ -74,14 +74,14 @@ class Trainer:
         self.groups = make_groups(params, optimizer)
         self.optimizer = optimizer
         self.kvstore = kvstore if isinstance(kvstore, stores.KVStore) else stores.create(kvstore)
-        self.epoch = 0  # for the optimizers' schedules: yours to advance
+        self.epoch = 0  # for the optimizers' schedules; the user advances it
         self._update_on_kvstore = update_on_kvstore
-        self._seen: dict[Tensor, tuple[Tensor, int]] = {}  # what the last step found, and when
+        self._seen: dict[Tensor, tuple[Tensor, int]] = {}  # buffer versions at the last step
         self._seen_in_trace: dict[Tensor, Value] = {}
         self._replicas = Replicas()
         self._carrying: list[Layer] = []  # the layers that keep state from batch to batch
         self._compiled_step = Hybridized(self._step, "Trainer.step")
-        self._first_param: Tensor | None = None  # whose backend is the one to step on
+        self._first_param: Tensor | None = None  # it determines the backend
         self._check_tables()
         self._resume_noise()
 
@@ -240,7 +240,7 @@ class Trainer:
             self._mark_seen(statistic, statistic)
 
     def _is_new(self, key: Tensor, values: Tensor) -> bool:
-        """Has anything been written to `values` since the last step saw them?"""
+        """True if `values` has been written to since the last step."""
         trace = context.trace
         assert trace
         now = trace.value_of(values)
@@ -270,19 +270,19 @@ class Trainer:
         return [self.optimizer, *(group.optimizer for group in self.groups)]
 
     def _adopt(self) -> None:
-        """Take over the rates and counts of steps that a checkpoint has brought."""
+        """Take over the rates and step counts of a loaded checkpoint."""
         for param, group in self._owners().items():
             group.optimizer.adopt([param])
 
     def _resume_noise(self) -> None:
-        """Go on with the noise of `ops.randn` and its kin where a loaded model's run left off."""
-        for model in reversed(self._layers()):  # the first has the last word
+        """Restore the random state of `ops.randn` and the like from a loaded model."""
+        for model in reversed(self._layers()):  # reversed, so that the first model wins
             if (journal := getattr(model, "journal", None)) and journal.random:
                 model.be.random_state.set(journal.random.dropout)
                 journal.random = None
 
     def _advance(self, ahead: Mapping[Optimizer, int]) -> None:
-        """To the step that comes after as many as each optimizer takes earlier in the same plan."""
+        """Advance each schedule, counting its optimizer's earlier steps in this plan."""
         for optimizer, steps in ahead.items():
             optimizer.advance_to(Progress(self.epoch, optimizer.steps + steps))
 
@@ -293,7 +293,7 @@ class Trainer:
                 optimizer.count_step()
         if self.kvstore.num_workers > 1:
             self._replicas.check_if_due(self.optimizer.steps)
-            if self._carrying:  # now, since rank 0 may save without the others
+            if self._carrying:  # gather now, since rank 0 may save without the others
                 gather_carried_state(self._carrying)
 
     def _owners(self) -> dict[Tensor, Group]:

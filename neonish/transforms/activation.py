@@ -18,7 +18,7 @@ class Transform(Configurable):
         raise NotImplementedError(f"{type(self).__name__} must define __call__(x)")
 
     def bprop(self, y: Tensor) -> Tensor | float:
-        """neon's: the derivative where the output is `y`. Training does not use it."""
+        """neon's method: the derivative, given the output `y`. Training does not use it."""
         raise NotImplementedError(
             f"{type(self).__name__} has no bprop: its gradient follows from __call__, through "
             "neonish.autograd"

@@ -41,9 +41,9 @@ class Cost(Configurable):
         )
 
     def bprop(self, y: Tensor, t: Tensor) -> Tensor:
-        """neon's: `scale` times the gradient for `y`. Training does not use it.
+        """neon's method: `scale` times the gradient for `y`. Training does not use it.
 
-        A cross-entropy gives that for the logits, to go with an activation's `bprop` of 1.
+        A cross-entropy returns the gradient for the logits, to match an activation's `bprop` of 1.
         """
         leaf = ops.detach(y)
         leaf.attach_grad()

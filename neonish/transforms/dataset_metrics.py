@@ -1,4 +1,4 @@
-"""Metrics that are no mean over rows, and so need all of a data set's outputs at once."""
+"""Metrics that are not a mean over rows, and so need all of a data set's outputs at once."""
 
 from __future__ import annotations
 

@@ -114,7 +114,7 @@ class TopKMisclassification(Metric):
 
 
 class PooledMetric(Metric):
-    """Ratios of counts that are added up over the whole data set. Provisional."""
+    """A metric that is a ratio of counts summed over the whole data set."""
 
     _by_pixel = False
 
@@ -127,7 +127,7 @@ class PooledMetric(Metric):
         raise NotImplementedError
 
     def _ratios(self, counts: Any) -> list[Any]:
-        """Of a tensor or an array."""
+        """The scores, from counts given as a tensor or an array."""
         raise NotImplementedError
 
     @staticmethod

@@ -13,7 +13,7 @@ from neonish.transforms.suitability import require_binary_targets, require_proba
 
 
 def has_pixel_classes(y: Tensor, t: Tensor) -> bool:
-    """Whether the targets are a map of labels, or the outputs a softmax at each pixel."""
+    """True if the targets are a map of labels, or the outputs a softmax at each pixel."""
     if y.ndim < 4 or math.prod(y.shape[2:]) == 1:
         return False
     if t.shape == y.shape:
@@ -31,7 +31,7 @@ def channels_last(x: Tensor) -> Tensor:
 
 
 def pixel_rows(who: str, y: Tensor, t: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Outputs, targets, and which pixels count: not those with a negative label or no target.
+    """Outputs, targets, and a mask that excludes pixels with a negative label or no target.
 
     A single channel is the probability of class 1, and becomes two.
     """

@@ -45,8 +45,8 @@ class PixelwiseSoftmax(Transform):
 class DiceLoss(Cost):
     """1 - 2 sum(y t) / (sum(y) + sum(t)) over an image's pixels, averaged over the classes in it.
 
-    `cross_entropy` adds so many times each pixel's cross-entropy. An image counts by its pixels
-    that are not ignored.
+    `cross_entropy` is the weight of each pixel's cross-entropy, which is added. An image is
+    weighted by its number of pixels that are not ignored.
     """
 
     _by_pixel = True

@@ -1,8 +1,8 @@
-"""Do a model's outputs and the targets suit a cost or a metric?
+"""Check that a model's outputs and the targets suit a cost or a metric.
 
-What the last activation settles is refused while tracing. Anything else is tested on the device,
-like an index: the step is discarded, and the error names the row. A NaN passes, since it is the
-guard that finds its cause.
+A mismatch that shows in the last activation raises while tracing. Anything else is checked on the
+device, like an index: the step is cancelled, and the error names the row. A NaN passes, since the
+guard reports its cause.
 """
 
 from __future__ import annotations
@@ -16,18 +16,18 @@ from neonish.core.tensor import Tensor
 from neonish.ops.indexing import require_all
 from neonish.ops.operands import refuse
 
-_ONE = 1.01  # and the rounding of a 16-bit product
+_ONE = 1.01  # 1, plus the rounding error of a 16-bit GEMM
 
 
 def require_probabilities(who: str, y: Tensor, activation: str) -> None:
-    """Each output is a probability."""
+    """Require each output to be a probability."""
     if not y.logits:
         problem = f"end the model with {activation}, since it takes probabilities and not logits"
         require_all(who, ~((y < 0) | (y > _ONE)), f"{problem}: an output is outside [0, 1]")
 
 
 def require_distributions(who: str, y: Tensor, t: Tensor) -> None:
-    """The outputs of a row compete, so that raising them all cannot lower a cross-entropy."""
+    """Require normalised rows, so that raising all outputs cannot lower a cross-entropy."""
     made_by, logits = y.logits or (None, y)
     if y.shape[-1] == 1:
         raise refuse(who, "it needs an output for each class; one takes CrossEntropyBinary()")
@@ -54,7 +54,7 @@ def require_binary_targets(who: str, t: Tensor) -> None:
 
 
 def require_one_class(who: str, t: Tensor) -> None:
-    """The targets name one true class for each row."""
+    """Require the targets to name one true class for each row."""
     if t.labels is None:
         problem = "it needs labels or one-hot rows as targets, and there is no one true class"
         require_all(who, ~((t.min(-1) < 0) | (t.sum(-1) > _ONE)), problem)

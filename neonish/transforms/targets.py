@@ -20,9 +20,9 @@ from neonish.transforms.pixels import channels_last, has_pixel_classes, pixel_ro
 
 _LOGIT_OF_ZERO = -1e4
 _ADDITIVE_WITHIN = 1e-3  # far above float32's rounding in a sum
-_SMALL = 1e-3  # a row's value, against which totals that cancel to 0 are judged
+_SMALL = 1e-3  # a floor for a row's magnitude, for totals that cancel to 0
 _NOT_ADDITIVE = (
-    "its result is no mean over the rows, so padded or masked rows cannot be taken out of it; "
+    "its result is not a mean over the rows, so padded or masked rows cannot be taken out of it; "
     "return a value for each row, which in a sequence is each step"
 )
 
@@ -31,8 +31,8 @@ def aligned(who: str, y: Operand, t: Operand) -> tuple[Tensor, Tensor]:
     """Outputs and targets of one shape: (N, features), or (N, T, features) for sequences.
 
     Images are flattened, but with a class for each pixel they are (N, pixels, classes). Integer
-    targets with one entry for each row are labels, and become one-hot rows that remember them.
-    So are whole numbers as floats, if the outputs are those of a softmax.
+    targets with one entry for each row are labels, and become one-hot rows that keep them as
+    `labels`. So do whole numbers stored as floats, if the outputs are those of a softmax.
     """
     y = as_tensor(y)
     t = as_tensor(t, y.backend)
@@ -62,14 +62,14 @@ def aligned(who: str, y: Operand, t: Operand) -> tuple[Tensor, Tensor]:
 
 
 def _are_float_labels(y: Tensor, t: Tensor) -> bool:
-    """One real number for each row of class probabilities can only be the class."""
+    """True for one float per row of softmax outputs, which can only be a class label."""
     is_softmax = y.ndim in (2, 3) and y.shape[-1] > 1 and y.logits and y.logits[0] == "softmax"
     rows = y.shape[:-1]
     return bool(is_softmax) and is_float(t.dtype) and t.shape in (rows, (*rows, 1))
 
 
 def _refuse_other_axes(who: str, y: Tensor, t: Tensor) -> None:
-    """Reshaping must not pair an output with the target of another place."""
+    """Raise if reshaping would pair an output with the target of another position."""
     y_axes, t_axes = ([size for size in x.shape[1:] if size != 1] for x in (y, t))
     if min(len(y_axes), len(t_axes)) > 1 and y.size == t.size and y_axes != t_axes:
         raise refuse(who, f"the outputs are {y.shape}, but the targets are {t.shape}")
@@ -91,9 +91,9 @@ class Scored(NamedTuple):
     real: Tensor | None  # (N,) or (N, T): false for padding, and where a mask or weight is 0
     unpadded: Tensor | int  # the number of rows that are not padding
     mask: Tensor | None  # with an entry for each row or for each output
-    has_labels: bool  # were the targets given as the classes' numbers?
+    has_labels: bool  # the targets were given as class indices
     weights: Tensor | None  # of each row, if the targets were `Weighted`; 0 for padding
-    pixels: int  # of an image, if they are the rows, where an ignored one is padding; or else 1
+    pixels: int  # pixels per image if the rows are pixels, and otherwise 1
 
     @classmethod
     def of(
@@ -124,8 +124,8 @@ class Scored(NamedTuple):
         y, t = aligned(who, y, t)
         rows, has_labels = y.shape[:-1], t.labels is not None
         unpadded = math.prod(rows) if real is None else real.astype(y.dtype).sum()
-        if real is not None and not y.logits:  # so that padding passes for probabilities
-            y = ops.where(real[..., None], y, _harmless(y))
+        if real is not None and not y.logits:  # make the padding valid probabilities
+            y = ops.where(real[..., None], y, _neutral_output(y))
         if weights is not None:
             weights = _row_weights(who, as_tensor(weights, y.backend).astype(y.dtype), rows, real)
             real = weights != 0
@@ -155,9 +155,9 @@ class Scored(NamedTuple):
     def totals(self, who: str, function: Callable[[Tensor, Tensor], Any]) -> list[Tensor]:
         """For each tensor that `function(y, t)` returns, its sum over the rows that count.
 
-        A tensor without axes is a mean over the rows. If the rows cannot be told apart in it, those
-        that do not count are all given one constant value, whose share is then taken off. That
-        holds only if the totals of two sets of rows add up to the total of both, which is checked.
+        A scalar result is a mean over the rows, from which single rows cannot be removed. So the
+        rows that do not count are set to one constant value, and their contribution is subtracted.
+        That is valid only if the function is additive over sets of rows, which is checked.
         """
         y, real, rows = self.y, self.real, math.prod(self.y.shape[:-1])
 
@@ -202,13 +202,13 @@ class Scored(NamedTuple):
         ]
 
     def _blanked(self, *keeps: Tensor) -> tuple[Tensor, Tensor]:
-        """Outputs and targets whose other rows are constant: for each mask, end to end."""
+        """For each mask, outputs and targets with the other rows set to a constant, concatenated."""
 
         def blanked(x: Tensor, value: float) -> Tensor:
             each = [ops.where(keep[..., None], x, value) for keep in keeps]
             return ops.concatenate(each, x.ndim - 2) if each[1:] else each[0]
 
-        y = blanked(self.y, _harmless(self.y) if self.mask is None else 0)
+        y = blanked(self.y, _neutral_output(self.y) if self.mask is None else 0)
         if self.y.logits:
             y.logits = self.y.logits[0], blanked(self.y.logits[1], 0)
         return y, blanked(self.t, 0)
@@ -223,7 +223,7 @@ def _row_weights(who: str, weights: Tensor, rows: tuple[int, ...], real: Tensor 
     return weights
 
 
-def _harmless(y: Tensor) -> float:
+def _neutral_output(y: Tensor) -> float:
     """An output that has a finite cost under any of the usual formulae."""
     return 1 / max(y.shape[-1], 2)
 

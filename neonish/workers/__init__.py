@@ -1,4 +1,4 @@
-"""The processes that train one model together, and this one's place among them."""
+"""The processes that train one model together, and this process's rank among them."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ def cores_of_this_rank() -> int:
 
 
 def _cores_of(workers: World) -> int:
-    """Ranks that are bound to different cores still share a quota."""
+    """The cores for this rank. Ranks that are bound to different cores still share a quota."""
     ranks = workers._ranks_under_quota
     shares = (limit / ranks.get(group, 1) for group, limit in cpu_quotas().items())
     return max(1, int(min([physical_cores(allowed_cpus()) / workers.ranks_sharing_cpus, *shares])))
@@ -108,7 +108,7 @@ def _load_mpi(is_needed: bool) -> Any:
 
 
 def _share_blas_threads(cores: int) -> None:
-    """NumPy's BLAS takes every core in every process, unless the user has told it otherwise."""
+    """Limit NumPy's BLAS, which uses every core in every process, unless the user has done so."""
     if any(name.endswith("_NUM_THREADS") for name in os.environ):
         return
     try:

@@ -1,4 +1,4 @@
-"""What the workers of a job can do together on the host."""
+"""Collective operations on the host."""
 
 from __future__ import annotations
 
@@ -14,13 +14,13 @@ class WorkerError(RuntimeError):
 
 
 class World:
-    """The workers of this job. This class is the job of one, which needs no MPI."""
+    """The workers of this job. This base class is a single worker, which needs no MPI."""
 
     rank = 0
     size = 1
     local_rank = 0  # among the ranks on this host
     local_size = 1
-    ranks_sharing_cpus = 1  # that may run on the CPUs that this rank may, itself included
+    ranks_sharing_cpus = 1  # ranks whose affinity overlaps this rank's, itself included
     seed: int | None = None  # random, but the same on all ranks: the default of `rng_seed`
     _ranks_under_quota: Mapping[int, int] = {}  # for each key of `cpu_quotas`
 

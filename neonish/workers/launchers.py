@@ -1,7 +1,7 @@
 """What MPI launchers leave in the environment.
 
-The variables are inherited, and outlive the job that set them. So they only decide whether MPI is
-worth asking, and MPI says how many ranks there are.
+The variables are inherited, and outlive the job that set them. So they only decide whether to start
+MPI, and MPI says how many ranks there are.
 """
 
 from __future__ import annotations
@@ -15,7 +15,8 @@ class Launcher(NamedTuple):
     variable: str  # by which it was found
     processes: int  # that it says it has started, at least
     may_be_more: bool = False
-    #: Does it offer MPI a connection? Then a job of one means that the wrong library was loaded.
+    #: Whether it offers MPI a connection. If so, a job of size 1 means that the wrong MPI library
+    #: was loaded.
     is_connected: bool = True
 
 
@@ -39,7 +40,7 @@ def find_launchers() -> list[Launcher]:
 
 
 def is_cut_off(launchers: list[Launcher]) -> bool:
-    """Was PMI's socket closed, as `subprocess` does to it? MPICH would abort as it starts."""
+    """True if PMI's socket was closed, as by `subprocess`. MPICH would then abort at start-up."""
     return "PMI_FD" in os.environ and not any(launcher.is_connected for launcher in launchers)
 
 

@@ -1,8 +1,8 @@
 """The workers of a job that MPI connects.
 
-Every collective call opens with a *meeting*, at which each rank says what it has come for. While
-it waits there a rank leaves the CPU to others, and watches for ranks that have exited. So ranks
-that are out of step, or gone, give an error where MPI alone would hang.
+Every collective call starts with a *rendezvous*, a non-blocking barrier at which the ranks compare
+the purposes of their calls. While it waits there, a rank sleeps and polls for ranks that have
+exited. So ranks that are out of step or gone cause an error where MPI alone would hang.
 """
 
 from __future__ import annotations
@@ -28,8 +28,8 @@ from neonish.workers.cpus import allowed_cpus, cpu_quotas
 
 T = TypeVar("T")
 
-_SPIN_S = 2e-4  # at a meeting, before the first nap
-_LONGEST_NAP_S = 5e-3
+_SPIN_S = 2e-4  # at a rendezvous, before the first sleep
+_LONGEST_SLEEP_S = 5e-3
 _SHUTDOWN_TAG = 1
 _PARENT_POLL_S = 0.25
 
@@ -39,11 +39,11 @@ class MpiWorld(World):
 
     def __init__(self, mpi: Any) -> None:
         self.mpi = mpi
-        self.comm = mpi.COMM_WORLD.Dup()  # so that the user's own messages cannot meet ours
+        self.comm = mpi.COMM_WORLD.Dup()  # so that the user's messages cannot match ours
         self.rank, self.size = self.comm.rank, self.comm.size
-        self._meetings = 0
-        self._meetings_of_the_departed: dict[int, int] = {}
-        self._courier = ThreadPoolExecutor(1, "neonish-exchange")
+        self._rendezvous_count = 0
+        self._counts_at_exit: dict[int, int] = {}
+        self._background = ThreadPoolExecutor(1, "neonish-exchange")
         self._latest: Future[Any] | None = None
 
         host, cpus = mpi.Get_processor_name(), allowed_cpus()
@@ -88,7 +88,7 @@ class MpiWorld(World):
             done: Future[T] = Future()
             done.set_result(run())
             return done
-        self._latest = started = self._courier.submit(run)
+        self._latest = started = self._background.submit(run)
         return started
 
     def abort(self, message: str, status: int = 1) -> None:
@@ -98,7 +98,7 @@ class MpiWorld(World):
         self.mpi.COMM_WORLD.Abort(status)
 
     def _run(self, purpose: str, call: Callable[[], T]) -> T:
-        self._meetings += 1
+        self._rendezvous_count += 1
         code = zlib.crc32(purpose.encode())
         extremes = np.array([code, -code], np.int64)
         self._wait(self.comm.Iallreduce(self.mpi.IN_PLACE, extremes, self.mpi.MAX), purpose)
@@ -118,27 +118,30 @@ class MpiWorld(World):
             waited = time.perf_counter() - start
             if waited < _SPIN_S:
                 continue
-            time.sleep(min(waited / 20, _LONGEST_NAP_S))
+            time.sleep(min(waited / 20, _LONGEST_SLEEP_S))
             while message := self.comm.improbe(tag=_SHUTDOWN_TAG):
-                rank, meetings = message.recv()
-                self._meetings_of_the_departed[rank] = meetings
-            for rank, meetings in self._meetings_of_the_departed.items():
-                if meetings < self._meetings:
+                rank, count = message.recv()
+                self._counts_at_exit[rank] = count
+            for rank, count in self._counts_at_exit.items():
+                if count < self._rendezvous_count:
                     self.abort(f"rank {rank} has exited, but is needed for '{purpose}'")
 
     def _shutdown_handshake(self) -> None:
-        """Meet the others a last time. If they still need this rank, they end the job."""
+        """Tell the others that this rank is exiting, and wait for them.
+
+        They abort if they need it.
+        """
         if os.getpid() != self._pid or self.mpi.Is_finalized():
             return
-        notice = self.rank, self._meetings
+        notice = self.rank, self._rendezvous_count
         others = [rank for rank in range(self.size) if rank != self.rank]
         sent = [self.comm.isend(notice, rank, _SHUTDOWN_TAG) for rank in others]
-        while len(self._meetings_of_the_departed) < len(others):
+        while len(self._counts_at_exit) < len(others):
             if message := self.comm.improbe(tag=_SHUTDOWN_TAG):
-                rank, meetings = message.recv()
-                self._meetings_of_the_departed[rank] = meetings
+                rank, count = message.recv()
+                self._counts_at_exit[rank] = count
             else:
-                time.sleep(_LONGEST_NAP_S)
+                time.sleep(_LONGEST_SLEEP_S)
         self.mpi.Request.waitall(sent)
 
     def _on_exception(
@@ -150,7 +153,7 @@ class MpiWorld(World):
 
 
 def _die_with(parent: int) -> None:
-    """Open MPI's ranks outlive an `mpiexec` that was killed, and would go on writing files."""
+    """Kill this process when its parent ends. Open MPI's ranks outlive a killed `mpiexec`."""
     while os.getppid() == parent:
         time.sleep(_PARENT_POLL_S)
     os.kill(os.getpid(), signal.SIGKILL)

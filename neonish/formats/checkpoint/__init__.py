@@ -23,7 +23,7 @@ from neonish.formats.checkpoint.loading import (
 from neonish.formats.checkpoint.migration import migrated
 from neonish.formats.checkpoint.pairing import pair_layers, require_same_ties, tie_as_saved
 from neonish.formats.checkpoint.recovery import unlisted_weights
-from neonish.formats.checkpoint.saving import Snapshot, plain_metadata
+from neonish.formats.checkpoint.saving import Snapshot, json_metadata
 from neonish.formats.graph import GraphLayer, PortableGraph
 from neonish.formats.structure import Decoder, NeedsCode
 from neonish.layers import Layer, Sequential
@@ -81,7 +81,10 @@ class Checkpoint:
             return read_journal(self.manifest["training"], self.arrays["training/costs"])
 
     def build(self, classes: Iterable[Any], has_own_forward: bool) -> tuple[Layer, Any, Any]:
-        """New layers, cost and optimizer. Layers whose code is missing become the stored graph."""
+        """Build the layers, cost and optimizer.
+
+        If a layer's code is missing, use the stored graph.
+        """
         decoder, manifest = Decoder(self.arrays, classes), self.manifest
 
         def if_known(key: str) -> Any:
@@ -164,7 +167,10 @@ class Checkpoint:
 
 
 class StoredGraph(GraphLayer):
-    """What stands in for layers whose code is missing. It is saved as it was read."""
+    """Runs the stored graph in place of layers whose code is missing.
+
+    It is saved as it was read.
+    """
 
     def __init__(self, checkpoint: Checkpoint, lacking: str) -> None:
         stored = checkpoint.manifest["graph"]
@@ -177,12 +183,12 @@ class StoredGraph(GraphLayer):
     def checkpoint(self, model: Model) -> Checkpoint:
         keys = self._checkpoint.manifest["graph"]["arrays"]
         arrays = {keys[name]: tensor for name, tensor in self.tensors().items()}
-        manifest = self._checkpoint.manifest | {"metadata": plain_metadata(model)}
+        manifest = self._checkpoint.manifest | {"metadata": json_metadata(model)}
         return Checkpoint(manifest, self._checkpoint.arrays | arrays)
 
 
 def stored_graph(model: Model, read_from: Checkpoint | None = None) -> StoredGraph | None:
-    """The stand-in that `model` runs on, if it does, and if that was `read_from` there."""
+    """The `StoredGraph` that `model` runs, or None. `read_from` requires a certain checkpoint."""
     match model.layers.sublayers():
         case [StoredGraph() as only] if read_from in (None, only._checkpoint):
             return only

@@ -13,7 +13,7 @@ from neonish.core.tensor import Tensor
 from neonish.data.iterator import shard_rows
 from neonish.distributed.shards import block_shape, own_part
 from neonish.formats.checkpoint.pairing import findable
-from neonish.formats.checkpoint.saving import caffe_flags, is_weight, modal_layers
+from neonish.formats.checkpoint.saving import caffe_flags, caffe_mode_layers, is_weight
 from neonish.formats.checksummed import StoredArray
 from neonish.layers import Layer
 from neonish.layers.initial_values import write_blocks
@@ -61,7 +61,7 @@ def read_record(entry: dict[str, Any]) -> Record:
 
 
 def read_states(entry: dict[str, Any], arrays: Mapping[str, Any], journal: Journal) -> None:
-    """The random states and the loss scale wait in the journal, for a `fit` that resumes."""
+    """Store the random states and the loss scale in the journal, for a `fit` that resumes."""
     keys, position, has_gauss, gauss = entry["rng"]
     if as_count(position) > arrays[keys].size:
         raise ValueError("its random state is out of range")
@@ -108,7 +108,7 @@ class SavedLayer:
         )
 
     def prepare_new(self, layer: Layer, with_frozen: bool) -> None:
-        """For a layer that was made for this entry: its matrices get the type that they had."""
+        """Give a newly built layer's matrices their saved type, and optionally their frozen flags."""
         for name, tensor in self.weights_of(layer).items():
             is_matrix = isinstance(layer, TransformerPart) and tensor.ndim == 2
             if self.dtypes[name] == "bfloat16" and is_matrix:
@@ -165,8 +165,8 @@ def _state(param: Tensor, record: Record, arrays: Mapping[str, Any]) -> State:
 
 
 def take_caffe_flags(model: Model, flags: list[bool]) -> None:
-    """They decide what the weights mean, so the layers keep them whatever the backend's mode."""
-    layers = modal_layers(model)
+    """Restore the layers' Caffe mode, which their weights assume, whatever the backend's mode."""
+    layers = caffe_mode_layers(model)
     flags = flags if len(flags) == len(layers) else [any(flags)] * len(layers)
     for layer, own, saved in zip(layers, caffe_flags(model), flags, strict=True):
         if saved or own:

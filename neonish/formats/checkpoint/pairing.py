@@ -1,4 +1,4 @@
-"""Which layer of a model gets which layer's tensors from a checkpoint."""
+"""Match the layers of a checkpoint to those of a model."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def paths_of(root: Layer) -> dict[Layer, str]:
 
 
 def pair_layers(saved: list[SavedLayer], root: Layer, source: str) -> Pairs:
-    """Layers with parameters go by name, and else by place. Those with state alone go by class."""
+    """Match layers with parameters by name or else position, and those with only state by class."""
     is_version_1 = any(entry.path is None for entry in saved)
     layers = _found_by_version_1(root) if is_version_1 else root.walk()
     own = [layer for layer in layers if _has_params(layer, is_version_1)]
@@ -60,7 +60,7 @@ def pair_layers(saved: list[SavedLayer], root: Layer, source: str) -> Pairs:
 
 
 def _matched(layers: list[Layer], entries: list[SavedLayer], paths: dict[Layer, str]) -> Pairs:
-    """By the names that both sides were given. The rest by path if all agree, or else in order."""
+    """Match by explicit names, and the rest by path if all paths agree, or else in order."""
     names = _given_names((layer.label, type(layer).__name__) for layer in layers)
     names &= _given_names((entry.name, entry.kind) for entry in entries)
     named = {entry.name: entry for entry in entries if entry.name in names}
@@ -98,14 +98,14 @@ def _has_params(layer: Layer, is_version_1: bool) -> bool:
 
 
 def _found_by_version_1(layer: Layer) -> list[Layer]:
-    """It looked for sublayers only in public attributes, and in lists."""
+    """The layers that format version 1 saved: those in public attributes and in lists."""
     public = [value for name, value in vars(layer).items() if not name.startswith("_")]
     below = (_found_by_version_1(item) for item in flattened(public) if isinstance(item, Layer))
     return list(dict.fromkeys([layer, *(low for found in below for low in found)]))
 
 
 def require_same_ties(pairs: Pairs, source: str) -> None:
-    """One tensor of the model cannot take two different ones of the file."""
+    """Raise if the file has different values for weights that are tied in the model."""
     first: dict[Tensor, tuple[str, Any]] = {}
     for layer, entry in pairs:
         for name, tensor in entry.weights_of(layer).items():
@@ -119,7 +119,7 @@ def require_same_ties(pairs: Pairs, source: str) -> None:
 
 
 def tie_as_saved(pairs: Pairs) -> None:
-    """Make one tensor of those that the file stores as one."""
+    """Tie the weights that the file stores as one array."""
     first: dict[str, Tensor] = {}
     for layer, entry in pairs:
         for name, tensor in entry.weights_of(layer).items():

@@ -61,7 +61,7 @@ class Snapshot:
                 for record in self._records
             ],
             "training": self._training(),
-            "metadata": plain_metadata(model),
+            "metadata": json_metadata(model),
         }
         if self.keep_states:
             manifest["states"] = self._states()
@@ -70,7 +70,7 @@ class Snapshot:
         return manifest, self.arrays | encoder.arrays
 
     def _store(self, array: Any, *path: str) -> str:
-        """The array's name in the file, which is readable but means nothing."""
+        """Add an array, and return its name in the file. Readers do not interpret that name."""
         if isinstance(array, Tensor) and array in self._keys:
             return self._keys[array]
         key = "/".join(re.sub(r"[^\w-]", "_", part, flags=re.ASCII)[:80] or "_" for part in path)
@@ -154,21 +154,23 @@ class Snapshot:
 
 
 def is_weight(layer: Layer, name: str) -> bool:
-    """Is this tensor a parameter or a statistic, rather than what only a resumed run needs?"""
+    """True for a parameter or a statistic, and False for state that only a resumed run needs."""
     return name not in layer.run_state and name not in layer.per_row_state
 
 
 def caffe_flags(model: Model) -> list[bool]:
-    """For each layer to which it matters: does it follow Caffe's conventions?"""
-    return [(layer.compat_mode or model.be.compat_mode) == "caffe" for layer in modal_layers(model)]
+    """For each of `caffe_mode_layers`, whether it follows Caffe's conventions."""
+    return [
+        (layer.compat_mode or model.be.compat_mode) == "caffe" for layer in caffe_mode_layers(model)
+    ]
 
 
-def modal_layers(model: Model) -> list[Pooling | Dropout]:
-    """Those that Caffe's conventions concern."""
+def caffe_mode_layers(model: Model) -> list[Pooling | Dropout]:
+    """The layers that behave differently under Caffe's conventions."""
     return [layer for layer in model.walk() if isinstance(layer, (Pooling, Dropout))]
 
 
-def plain_metadata(model: Model) -> dict[str, Any]:
+def json_metadata(model: Model) -> dict[str, Any]:
     def plain(item: Any) -> Any:
         if isinstance(item, (np.ndarray, np.generic)):
             return item.tolist()

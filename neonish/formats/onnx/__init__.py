@@ -31,10 +31,9 @@ def export_onnx(
 
     `input_shape` is that of one sample, by default the one that the model was built for. With
     `lengths`, padded sequences come with a second input that holds their lengths. That is the
-    default for a model that was trained on texts, whose metadata says so, and for a text encoder
-    or classifier from the hub. With `state`, recurrent
-    layers take their state as an input and return the next. By default those with
-    `reset_cells=False` do.
+    default for a model that was trained on texts, and for a text encoder or classifier from the
+    hub. With `state`, recurrent layers take their state as an input and return the next. By default
+    those with `reset_cells=False` do.
     """
     onnx = require_extra("onnx", "onnx", "exporting to ONNX")
     from neonish.formats.onnx.convert import to_onnx
@@ -55,13 +54,13 @@ def export_onnx(
 
 
 def _reads_padded_texts(layer: Layer) -> bool:
-    """Would padding change its other steps, or its result? In a causal model it does not."""
+    """True if padding affects the layer's result. In a causal language model it does not."""
     is_classifier = isinstance(layer, TransformerDecoder) and layer.output == "last"
     return is_classifier or isinstance(layer, TextEmbedding)
 
 
 def _without_folder(metadata: dict[str, Any]) -> dict[str, Any]:
-    """A pretrained model that has no revision came from a local path, which is not handed on."""
+    """Remove the local path from the name of a pretrained model that has no revision."""
     match metadata.get("pretrained"):
         case {"name": str(path), "revision": None}:
             info = metadata["pretrained"] | {"name": os.path.basename(path)}

@@ -51,8 +51,9 @@ class Builder:
         self.nodes: list[Any] = []
         self.initializers: list[Any] = []
         self.scope = ""  # the layer that new nodes are named after
-        self.projections: dict[str, tuple[Wire, ...]] = {}  # what made each `linear`'s output
-        self._checks: list[str] = []  # zeros, which fail to be computed if an input is bad
+        # The inputs of each `linear`, by its output.
+        self.projections: dict[str, tuple[Wire, ...]] = {}
+        self._checks: list[str] = []  # zeros whose computation fails on a bad input
         self._first_input = inputs[0]
         self._taken = Counter([*(wire.name for wire in inputs), *reserved])
         self._batch: str | None = None
@@ -96,7 +97,7 @@ class Builder:
         return self("Reshape", x, self.numbers(shape), **({"allowzero": 1} if 0 in shape else {}))
 
     def fail_if(self, condition: Any, name: str) -> None:
-        """ONNX has no assertion, but a runtime checks the indices of Gather, and names its node."""
+        """Emulate an assertion with a Gather, whose index a runtime checks, naming the node."""
         count = self("ReduceSum", self.cast(condition, np.int64), keepdims=0)
         self._checks.append(self("Gather", np.zeros(1, np.int64), count))
         self.nodes[-1].name = self._fresh(f"{self.scope}/{name}")

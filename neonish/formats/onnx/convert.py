@@ -80,7 +80,7 @@ def to_onnx(graph: PortableGraph, name: str, states: int = 0) -> Any:
 
 
 def _least_batch(graph: PortableGraph, numbers: Sequence[int]) -> int:
-    """From which batch size on the graph holds. `numbers` are those of each step's first output.
+    """The smallest batch size for which the graph is valid. `numbers` are the steps' first outputs.
 
     A slice such as `x[-5:]` gives fewer rows of a small batch. So does ONNX's, but the steps that
     read it were traced for five.

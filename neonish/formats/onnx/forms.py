@@ -33,7 +33,7 @@ _LOGIC = {"logical_and": "And", "logical_or": "Or", "logical_not": "Not"}
 
 
 def _is_wide(x: Wire) -> bool:
-    """Runtimes leave out many kernels for booleans and narrow integers."""
+    """True for floats, int32 and int64. Runtimes lack many kernels for the other types."""
     return is_float(x.dtype) or x.dtype in (np.int32, np.int64)
 
 
@@ -41,13 +41,13 @@ def _widened(b: Builder, x: Wire) -> Any:
     return x if _is_wide(x) else b.cast(x, np.int64)
 
 
-def _narrowed(b: Builder, y: str, like: Wire) -> str:
+def _cast_back(b: Builder, y: str, like: Wire) -> str:
     return y if _is_wide(like) else b.cast(y, like.dtype)
 
 
 def _same(op: str) -> Form:
     def same(b: Builder, *x: Wire, **attrs: Any) -> str:
-        return _narrowed(b, b(op, *(_widened(b, one) for one in x), **attrs), x[0])
+        return _cast_back(b, b(op, *(_widened(b, one) for one in x), **attrs), x[0])
 
     return same
 
@@ -93,7 +93,7 @@ def log1p(b: Builder, x: Wire) -> str:
 
 @form()
 def where(b: Builder, condition: Wire, x: Wire, y: Wire) -> str:
-    return _narrowed(b, b("Where", condition, _widened(b, x), _widened(b, y)), x)
+    return _cast_back(b, b("Where", condition, _widened(b, x), _widened(b, y)), x)
 
 
 @form()
@@ -129,14 +129,14 @@ def transpose(b: Builder, x: Wire, axes: Sizes) -> str:
 
 @form("slice")
 def part(b: Builder, x: Any, start: Sizes, step: Sizes, shape: Sizes) -> str:
-    """An end of -1 would count from the back, so an axis that runs backwards is turned first."""
+    """An end of -1 would count from the back, so an axis with a negative step is flipped first."""
     first, strides = list(start), [abs(stride) for stride in step]
-    turned = [axis for axis, stride in enumerate(step) if stride < 0]
-    for axis in turned:
+    flipped = [axis for axis, stride in enumerate(step) if stride < 0]
+    for axis in flipped:
         first[axis] = affine(start[axis], -1, affine(x.shape[axis], plus=-1))
-    if turned:
-        back, beyond = [-1] * len(turned), [-(2**62)] * len(turned)
-        x = b("Slice", x, *map(b.numbers, (back, beyond, turned, back)))
+    if flipped:
+        back, beyond = [-1] * len(flipped), [-(2**62)] * len(flipped)
+        x = b("Slice", x, *map(b.numbers, (back, beyond, flipped, back)))
     ends = list(map(affine, shape, strides, first))
 
     def bounds(positions: list[Any]) -> str:
@@ -157,12 +157,12 @@ def unslice(b: Builder, x: Wire, start: Sizes, step: Sizes, shape: Sizes) -> str
         affine(affine(n, plus=at), -1, size)
         for n, at, size in zip(x.shape, start, shape, strict=True)
     ]
-    return _narrowed(b, b("Pad", _widened(b, x), b.numbers([*start, *after])), x)
+    return _cast_back(b, b("Pad", _widened(b, x), b.numbers([*start, *after])), x)
 
 
 @form()
 def take(b: Builder, x: Wire, indices: Wire, axis: int) -> str:
-    return _narrowed(b, b("Gather", _widened(b, x), indices, axis=axis), x)
+    return _cast_back(b, b("Gather", _widened(b, x), indices, axis=axis), x)
 
 
 @form()
@@ -178,7 +178,7 @@ def put_rows(b: Builder, table: Wire, ids: Wire, rows: Wire) -> str:
     places = b("Unsqueeze", b("Where", is_valid, ids, end), b.numbers([-1]))
     longer = b("Pad", _widened(b, table), b.numbers([0, 1]), None, first)
     written = b("ScatterND", longer, places, _widened(b, rows))
-    return _narrowed(b, b("Slice", written, first, end), table)
+    return _cast_back(b, b("Slice", written, first, end), table)
 
 
 @form()
@@ -206,14 +206,14 @@ def total(b: Builder, x: Wire, axis: Sizes) -> str:
 
 
 def _nans(b: Builder, x: Wire, axis: Sizes) -> tuple[str, str]:
-    """Ones at the NaNs, and whether an axis has any. Runtimes' maxima pass over them."""
+    """A mask of the NaNs, and whether an axis has any. Runtimes' maxima ignore NaN."""
     marks = b.cast(b("IsNaN", x), np.float32)
     return marks, b.cast(b("ReduceMax", marks, b.numbers(axis)), bool)
 
 
 @form("max")
 def largest(b: Builder, x: Wire, axis: Sizes) -> str:
-    y = _narrowed(b, b("ReduceMax", _widened(b, x), b.numbers(axis)), x)
+    y = _cast_back(b, b("ReduceMax", _widened(b, x), b.numbers(axis)), x)
     return b("Where", _nans(b, x, axis)[1], x.dtype.type(math.nan), y) if is_float(x.dtype) else y
 
 
@@ -285,7 +285,7 @@ form("right_shift")(_shift("RIGHT"))
 
 @form()
 def quotient(b: Builder, x: Wire, y: Wire) -> str:
-    """A runtime may trap on the divisors 0 and -1, for which the product is the answer."""
+    """A runtime may trap on the divisors 0 and -1, for which x * y gives the right result."""
     top, bottom = b.cast(x, np.int64), b.cast(y, np.int64)
     may_trap = b("Or", *(b("Equal", bottom, np.int64(divisor)) for divisor in (0, -1)))
     ratio = b("Div", top, b("Where", may_trap, np.int64(1), bottom))

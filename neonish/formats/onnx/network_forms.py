@@ -93,7 +93,7 @@ def max_pool(b: Builder, x: Wire, **attrs: Any) -> str:
 
 @form(*AVG_POOLS)
 def avg_pool(b: Builder, x: Wire, **attrs: Any) -> str:
-    """The mean of each window's real cells, times what the op itself makes of a map of ones."""
+    """The mean of each window's unpadded cells, corrected by this op's result on a map of ones."""
     window = {"kernel_shape": attrs["kernel_size"], "strides": attrs["stride"]}
     y = b("AveragePool", x, pads=_pool_pads(x, attrs), **window)
     shares = reference.functions()[AVG_POOLS[0]](np.ones((1, 1, *x.shape[2:]), x.dtype), **attrs)
@@ -142,6 +142,6 @@ def attention(
         scores = b("Where", future, number(-math.inf), scores)
     weights = b("Softmax", scores)
     if mask is not None:
-        blind = b("Equal", b("ReduceMax", scores, b.numbers([3])), number(-math.inf))
-        weights = b("Where", blind, number(0), weights)
+        fully_masked = b("Equal", b("ReduceMax", scores, b.numbers([3])), number(-math.inf))
+        weights = b("Where", fully_masked, number(0), weights)
     return by_head(b("MatMul", weights, by_head(v)))

@@ -43,7 +43,7 @@ def recurrent(
     zeros, first, second = np.zeros(len(rows), a.dtype), b.numbers([0]), b.numbers([1])
 
     def in_onnx_order(blocks: Any, ndim: int) -> str:
-        """Its update gate is 1 - z of neon's GRU, and 1 - sigmoid(x) = sigmoid(-x)."""
+        """Reorder the gates. ONNX's update gate is 1 - z of neon's GRU, so negate its logits."""
         ordered = b("Gather", blocks, rows)
         if cell == "gru":
             signs = np.repeat(np.array([-1, 1, 1], a.dtype), units)
