@@ -83,7 +83,7 @@ def unsupported(name: str, package: str | None = None) -> str | None:
 
 
 class UnsupportedAttribute:
-    """Stands in a class for an attribute of neon's, and explains itself when it is read."""
+    """A class attribute in place of one of neon's, which names the alternative when it is read."""
 
     def __init__(self, alternative: str) -> None:
         self.alternative = alternative

@@ -33,7 +33,7 @@ __all__ = [
 
 
 def record(train_mode: bool = True) -> AbstractContextManager[None]:
-    """Record the ops of a block for `backward`. Layers are in training mode, unless told not."""
+    """Record the ops of a block for `backward`. Layers are in training mode by default."""
     return scoped(recording=True, training=train_mode)
 
 
@@ -53,12 +53,12 @@ def predict_mode() -> AbstractContextManager[None]:
 
 
 def is_recording() -> bool:
-    """Are ops being recorded for `backward`?"""
+    """True if ops are being recorded for `backward`."""
     return context.recording
 
 
 def is_training() -> bool:
-    """Do dropout and batch norm act as in training?"""
+    """True if dropout and batch norm act as in training."""
     return context.training
 
 
@@ -96,7 +96,7 @@ def gradients(
 
 
 def _without_history(results: list[Any], head_gradient: Any) -> list[Any]:
-    """Mark gradients as such. Each gets memory of its own, since `g *= 0.5` changes it."""
+    """Mark tensors as gradients. Each gets its own memory, since `g *= 0.5` changes it in place."""
     taken = {id(head_gradient)}
     for i, gradient in enumerate(results):
         if isinstance(gradient, Tensor):
@@ -127,5 +127,5 @@ def _differentiate(
             raise ValueError(
                 f"backward: the head gradient has shape {seed.shape}, the tensor {head.shape}"
             )
-    replay.current().ran_backward |= not create_graph  # then the real backward is still to come
+    replay.current().ran_backward |= not create_graph  # with `create_graph`, another follows
     return differentiate([(head, seed)], wanted, retain, create_graph)

@@ -115,10 +115,10 @@ def measure(
             loading_ms = (time.perf_counter() - start) * 1e3
             program, arrays = prepare(batch)
             is_new = remember(program)
-            if is_new:  # a wrong kernel's time is worth nothing
+            if is_new:  # never time a wrong kernel
                 run_audited(program, arrays, model.step_index)
             if is_new or iteration < 0:
-                program.run(arrays)  # which also packs the weights that stay the same
+                program.run(arrays)  # this also packs the constant weights
                 program.raise_for_bad_indices()
             if iteration >= 0:
                 program.feed(arrays)
@@ -139,7 +139,7 @@ def _time_step(program: Program, timings: Timings, inference: bool, layers: bool
         fprop = phases.get("fprop", 0)
         for row, ms in (("fprop", fprop), ("bprop", total - fprop), ("iteration", total)):
             timings.steps[row].append(ms)
-    if layers:  # in a run of its own, since reading the clock so often takes time too
+    if layers:  # a separate run, since reading the clock so often takes time
         for part, cost in time_parts(program.plan).items():
             timings.parts[part].append(cost)
 
@@ -172,7 +172,7 @@ def _forward_pass(model: Model) -> Prepare:
 
 
 def _full_batches(data: DataIterator) -> Iterator[Batch]:
-    """The data over and over, without the short last batch, which would flatter the figures."""
+    """Cycle through the data, without the short last batch, which would skew the timings."""
     size = 0
     while True:
         served = False
@@ -187,9 +187,9 @@ def _full_batches(data: DataIterator) -> Iterator[Batch]:
 
 @contextmanager
 def _undoing(model: Model) -> Iterator[Callable[[Program], bool]]:
-    """Put back what the programs that were remembered have changed, even after an error.
+    """Restore the state that the remembered programs change, even after an error.
 
-    The function that remembers a program says whether it is a new one.
+    This yields a function that remembers a program, and returns whether it is a new one.
     """
     backend = model.be
     saved: dict[Tensor, Tensor] = {}

@@ -1,4 +1,4 @@
-"""Tables, and how an object shows itself as them: in text, or in a notebook as HTML."""
+"""Tables, and the display of objects as tables: in text, or in a notebook as HTML."""
 
 from __future__ import annotations
 

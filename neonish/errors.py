@@ -25,7 +25,7 @@ class NumericalError(ArithmeticError):
     """
 
     fault: Any = None  # if a backend is to blame: the `neonish.consistency.Fault`, if known
-    row: int | None = None  # if the data is: which row of the batch
+    row: int | None = None  # if the data is to blame: the row of the batch
 
     def __init__(
         self,

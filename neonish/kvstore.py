@@ -113,7 +113,7 @@ class KVStore:
     def push(self, key: Any, value: Any, priority: int = 0) -> None:
         """Replace a key's value with the sum of `value` (or of a list) over all workers.
 
-        Pushes wait for the next pull or barrier, and then travel by falling `priority`.
+        Pushes are queued until the next pull or barrier, and then sent by descending `priority`.
         """
         for name, values in _by_key("push", key, value):
             first, *others = (self._fitting("push", name, given) for given in values)
@@ -172,7 +172,7 @@ class KVStore:
         for push in waiting:
             ranks[push.key] = max(ranks.get(push.key, push.priority), push.priority)
         self._waiting = sorted(waiting, key=lambda push: -ranks[push.key])
-        while self._waiting:  # if one is refused, the others go on waiting
+        while self._waiting:  # if one raises, the others stay queued
             push = self._waiting.pop(0)
             self._world.meet(f"kvstore.push({push.key!r})")
             if self._optimizer:

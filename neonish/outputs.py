@@ -1,4 +1,4 @@
-"""The one check that a command or callback passes before it starts: may it write these files?"""
+"""Check, before a command or callback starts, that it may write its output files."""
 
 from __future__ import annotations
 
@@ -25,7 +25,8 @@ class Output(NamedTuple):
     role: str  # what messages call it
     path: PathLike
     may_replace: bool = False
-    #: Is the file there known to be an earlier output, and so no data even in a data folder?
+    #: Whether the existing file is known to be an earlier output, and so not data, even in a data
+    #: folder.
     is_known: bool = False
     remedy: str = "choose another name"
 
@@ -79,7 +80,7 @@ def claim(outputs: Sequence[Output], inputs: Iterable[Input] = ()) -> ExitStack:
 
 
 def claim_together(claim_files: Callable[[], ExitStack]) -> ExitStack:
-    """For all workers to call: the first, which writes, makes the claim, and all get its error."""
+    """Call on all workers. Rank 0 makes the claim, and its error is raised on every rank."""
     locks, refusal = ExitStack(), None
     try:
         locks = locks if world().rank else claim_files()
@@ -95,7 +96,7 @@ def real(path: PathLike) -> Path:
 
 
 def is_same_file(one: PathLike, other: PathLike) -> bool:
-    """Do both exist, as one file under whatever names and links?"""
+    """True if both exist and are the same file, under any names and links."""
     try:
         return real(one).samefile(real(other))
     except OSError:
@@ -110,7 +111,7 @@ def _status(path: Any) -> os.stat_result | None:
 
 
 def _holds(folder: Path, file: Path) -> bool:
-    """Not by the path alone, since links in the folder may lead anywhere."""
+    """True if `file` is in `folder`, also through a link."""
     return file.is_file() and any(e.exists() and e.samefile(file) for e in files_under(folder))
 
 
@@ -126,7 +127,7 @@ def _locked(target: Path, name: PathLike) -> Iterator[None]:
         try:
             if sys.platform != "win32":
                 os.lockf(descriptor, os.F_TLOCK, 0)
-        except OSError as error:  # any other: the file system has no locks
+        except OSError as error:  # other errors mean that the file system has no locks
             if error.errno in (errno.EACCES, errno.EAGAIN):
                 raise FileExistsError(f"another process is writing {name}") from None
         try:

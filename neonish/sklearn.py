@@ -82,7 +82,7 @@ class _Network(BaseEstimator):
         super().__setstate__(state)
 
     def _checked(self, X: Any, y: Any = "no_validation", *, reset: bool) -> Any:
-        """A frame with the columns' names as it is, and anything else as an array."""
+        """Validate `X`. A frame with column names stays a frame, and anything else is an array."""
         is_frame = hasattr(type(X), "columns")
         if not is_frame:
             X = _dense(X) if hasattr(X, "toarray") else X
@@ -98,7 +98,7 @@ class _Network(BaseEstimator):
     def _fit(
         self, X: Any, targets: np.ndarray, sample_weight: Any, classes: list[str] | None, **how: Any
     ) -> None:
-        """`targets` has a column for each, or one of positions in `classes`."""
+        """`targets` has a column for each target, or one column of indices into `classes`."""
         for name in ("epochs", "batch_size", "patience"):
             check_whole(name, getattr(self, name), 1)
         seed = int(check_random_state(self.random_state).randint(2**31))
@@ -151,7 +151,7 @@ class _Network(BaseEstimator):
             columns=[*table.columns, *map(Numbers, added.values())],
             has_header=True,
         )
-        if sample_weight is not None and not weights.all():  # they must not shape the preparation
+        if sample_weight is not None and not weights.all():  # drop them before preprocessing
             table = table.with_rows(np.flatnonzero(weights))
         return load(
             table,
@@ -193,7 +193,7 @@ class Classifier(ClassifierMixin, _Network):
         hidden_layer_sizes: the units of each hidden layer.
         epochs: at most.
         validation_fraction: held out for early stopping. With 0, all epochs run on all rows.
-        patience: stop after so many epochs without a new lowest validation loss.
+        patience: stop after this many epochs without a new lowest validation loss.
         categorical: the names or positions of columns whose numbers are codes.
         class_weight: "balanced", or a dict from labels to weights.
         backend: to train on. By default `mkl`, or `cpu` where that cannot start.
@@ -295,7 +295,7 @@ def _float64_backend() -> Backend:
 
 @contextmanager
 def _without_flags() -> Iterator[None]:
-    """`load` ends a refusal with the flags that settle it, which an estimator does not have."""
+    """Remove command-line advice from the errors of `load`, since an estimator has no flags."""
     try:
         yield
     except ValueError as error:

@@ -16,7 +16,7 @@ def printable(text: object, keep: str = "") -> str:
 
 
 class PrintableStream:
-    """A text stream that passes all that is written through `printable`, but for the layout."""
+    """A text stream that passes everything through `printable`, except newlines and tabs."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream

@@ -1,4 +1,4 @@
-"""What every backend is: memory, copies, and a choice of kernels. The protocol is provisional."""
+"""The base class of backends: memory, copies, and the choice of kernels."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ _FUNCTIONAL_STREAM = 2**32 - 1  # the random stream of `ops.dropout`; layers use
 
 
 class Pending(Protocol):
-    """A value on its way to the host."""
+    """The result of an asynchronous read to the host."""
 
     def ready(self) -> bool: ...
 
@@ -57,10 +57,11 @@ class Backend(NeonFunctions, Revised, ABC):
     kernels: ClassVar[KernelTable | None] = None  # without any, all ops run on the reference
     float_types: ClassVar[tuple[str, ...]] = ("float32",)
     precisions: ClassVar[tuple[str, ...]] = ("fp32",)
-    #: Otherwise only the kernels that say `rounds_operands` may fall short of float32.
-    lowers_every_product: ClassVar[bool] = True
-    pins_batches: ClassVar[bool] = False  # is it worth copying a batch into an `empty_batch`?
-    always_deterministic: ClassVar[bool] = True  # or only if `deterministic` is asked for
+    #: Whether `precision` applies to every GEMM and convolution. If not, only kernels that declare
+    #: `rounds_operands` may be less precise than float32.
+    lowers_every_gemm: ClassVar[bool] = True
+    pins_batches: ClassVar[bool] = False  # whether to copy a batch into an `empty_batch`
+    always_deterministic: ClassVar[bool] = True  # if False, only with `deterministic=True`
 
     def __init__(
         self,
@@ -141,7 +142,7 @@ class Backend(NeonFunctions, Revised, ABC):
     def read_later(self, tensor: Tensor) -> Pending:
         """Start to read what a tensor holds once earlier work is done, without waiting for it."""
 
-    # What it may refine
+    # What a backend may override
 
     def borrow(self, buffer: Buffer, value: Value, layout: Layout = PLAIN) -> np.ndarray:
         """`read`, for a caller that neither changes nor keeps the array: it may be a view."""
@@ -152,13 +153,13 @@ class Backend(NeonFunctions, Revised, ABC):
         self.write(buffer, value, array)
 
     def read_in_place(self, launchers: Sequence[Launcher], argument: Tensor) -> InPlaceInput | None:
-        """A replay of `launchers` for which `argument` need not be fed, if there can be one."""
+        """A replay of `launchers` that reads `argument` without a copy, if that is possible."""
         return None
 
     def empty_batch(
         self, shape: Sequence[int], dtype: Any, device_id: int | None = None
     ) -> np.ndarray:
-        """A host array that `feed` copies quickly: pinned by card `device_id`, unless -1."""
+        """A host array that `feed` copies quickly: pinned memory of GPU `device_id`, unless -1."""
         return np.empty(shape, dtype)
 
     def discard(self, buffer: Buffer) -> None:
@@ -170,7 +171,7 @@ class Backend(NeonFunctions, Revised, ABC):
         return
 
     def dlpack_device(self) -> tuple[int, int]:
-        """The kind of memory and its number, as DLPack counts."""
+        """The DLPack device type and device id."""
         return dlpack.CPU, 0
 
     def hand_over(self, stream: int | None) -> None:
@@ -178,7 +179,7 @@ class Backend(NeonFunctions, Revised, ABC):
         return
 
     def lowering_all(self) -> AbstractContextManager[None]:
-        """For tests: a block in which all products take the lower precision. Provisional."""
+        """For tests: a block in which every GEMM and convolution uses the lower precision."""
         return nullcontext()
 
     def collective_route(self) -> str:
@@ -194,7 +195,7 @@ class Backend(NeonFunctions, Revised, ABC):
         return
 
     def sequence(self, calls: Sequence[Call]) -> Call:
-        """One call that makes all of `calls`, in order. It is meant to be made many times."""
+        """One reusable call that makes all of `calls`, in order."""
 
         def run() -> None:
             for call in calls:
@@ -328,7 +329,7 @@ class Backend(NeonFunctions, Revised, ABC):
         return node.op in self.overrides
 
     def ban(self, node: Node, kernel: Kernel) -> None:
-        """From now on, take the next kernel for nodes like this one."""
+        """From now on, skip this kernel for nodes with the signature of `node`."""
         self._banned.add((node.signature(), kernel.name))
         self._forget_choices()
 
@@ -411,7 +412,7 @@ class Backend(NeonFunctions, Revised, ABC):
         return outputs
 
     def execute_fused(self, graph: Graph, inputs: Sequence[Tensor]) -> tuple[Tensor, ...] | None:
-        """Provisional. Run a composite's graph now, or return None to have it run op by op."""
+        """Run a composite's graph now, or return None to have it run op by op."""
         return None
 
 

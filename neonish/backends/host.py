@@ -16,12 +16,12 @@ from neonish.core.layout import PLAIN, Layout, round_up
 from neonish.core.tensor import Tensor
 
 ALIGNMENT_BYTES = 64
-POOLED_BYTES = range(1 << 16, 1 << 28)  # malloc is quick with less, and more is worth giving back
+POOLED_BYTES = range(1 << 16, 1 << 28)  # malloc is fast below this; above it, free the memory
 POOL_LIMIT_BYTES = 1 << 30
 
 
 class _Pool:
-    """Keeps freed blocks for reuse, since fresh pages cost eager code more than its arithmetic."""
+    """Keeps freed blocks for reuse, since page faults cost eager code more than arithmetic."""
 
     def __init__(self) -> None:
         self._free: defaultdict[int, list[np.ndarray]] = defaultdict(list)
@@ -75,7 +75,7 @@ class _View:
         }
 
 
-class _Arrived:
+class _Ready:
     def __init__(self, array: np.ndarray) -> None:
         self._array = array
 
@@ -104,7 +104,7 @@ class HostBackend(Backend):
 
     def allocate(self, nbytes: int, pooled: bool = True) -> Buffer:
         padded = nbytes + 2 * ALIGNMENT_BYTES
-        if pooled and padded in POOLED_BYTES:  # in eight sizes to each power of two
+        if pooled and padded in POOLED_BYTES:  # round up to one of eight sizes per power of two
             owner = _Allocation(round_up(padded, 1 << (padded.bit_length() - 4)), self._pool)
         else:
             owner = _Allocation(padded, None)
@@ -135,4 +135,4 @@ class HostBackend(Backend):
             ctypes.CDLL(None).madvise(*span, mmap.MADV_DONTNEED)
 
     def read_later(self, tensor: Tensor) -> Pending:
-        return _Arrived(self.read(tensor.buffer, tensor.value, tensor.layout))
+        return _Ready(self.read(tensor.buffer, tensor.value, tensor.layout))

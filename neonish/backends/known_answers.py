@@ -1,4 +1,4 @@
-"""A few sums with known answers, which a backend must get right before it is handed out.
+"""The known-answer test, which a backend must pass before it is returned to the user.
 
 A mismatched library or a miscompiled kernel is then refused at once, and not found by training.
 The operands are small integers, so the answers are exact in every precision.
@@ -45,7 +45,7 @@ def _convolved(x: np.ndarray, w: np.ndarray) -> np.ndarray:
 def _quick_questions() -> Iterator[Question]:
     a, b, x, w = _small_integers((2, 5, 19), (2, 19, 7), (2, 3, 6, 6), (5, 3, 3, 3))
     yield ops.matmul, [a[0], b[0]], a[0] @ b[0]
-    yield ops.matmul, [a, b], a @ b  # on `mkl`, a stack goes to another library
+    yield ops.matmul, [a, b], a @ b  # on `mkl`, a batched GEMM uses another library
     yield ops.conv2d, [x, w], _convolved(x, w)
     yield ops.relu, [np.array([-1, 2, np.nan])], np.array([0, 2, np.nan])
 
@@ -56,27 +56,27 @@ def _bf16_questions() -> Iterator[Question]:
     given_a, given_b = a.astype(float), b.astype(float)
     given_a[0, :3], a[0, :3] = (257, 259, -515), (256, 260, -516)  # two ties, which go to even
     given_b[0, -3:], b[0, -3:] = (257, 259, -515), (256, 260, -516)
-    product = (a @ b.T).astype(float)
-    given_a[1, 1] = product[1] = np.nan
-    yield ops.matmul, [given_a, given_b.T], product
-    yield ops.linear, [given_a, given_b, b[:, 0]], product + b[:, 0]
+    answer = (a @ b.T).astype(float)
+    given_a[1, 1] = answer[1] = np.nan
+    yield ops.matmul, [given_a, given_b.T], answer
+    yield ops.linear, [given_a, given_b, b[:, 0]], answer + b[:, 0]
     yield ops.conv2d, [257 * x, w], _convolved(256 * x, w)
 
 
 def threaded_questions() -> Iterator[Question]:
     """For `doctor`: large enough that our kernels and each library share them among threads."""
     a, b = _small_integers((512, 256), (384, 256))
-    product = a @ b.T
-    yield ops.linear, [a, b], product
-    yield ops.linear, [a, b, b[:, 0]], product + b[:, 0]
-    yield ops.matmul, [np.stack([a, -a]), np.stack([b.T, b.T])], np.stack([product, -product])
+    answer = a @ b.T
+    yield ops.linear, [a, b], answer
+    yield ops.linear, [a, b, b[:, 0]], answer + b[:, 0]
+    yield ops.matmul, [np.stack([a, -a]), np.stack([b.T, b.T])], np.stack([answer, -answer])
     x, w = _small_integers((8, 16, 6, 10, 10), (16, 16, 3, 3, 3))
     yield ops.conv3d, [x, w], _convolved(x, w)
     yield ops.conv2d, [x[:, :, 0], w[:, :, 0]], _convolved(x[:, :, 0], w[:, :, 0])
 
 
 def first_wrong_answer(backend: Backend, questions: Iterable[Question]) -> str | None:
-    """What `backend` gets wrong, in words, if anything."""
+    """A description of the first wrong answer of `backend`, or None."""
     with backend, scoped(trace=None, recording=False, origin=Origin()), warnings.catch_warnings():
         warnings.simplefilter("ignore", SlowPathWarning)
         for op, operands, answer in questions:
@@ -91,7 +91,7 @@ def first_wrong_answer(backend: Backend, questions: Iterable[Question]) -> str |
 
 def _first_wrong_at_start(backend: Backend) -> str | None:
     wrong = first_wrong_answer(backend, _quick_questions())
-    if not wrong and backend.precision == "bf16" and not backend.lowers_every_product:
+    if not wrong and backend.precision == "bf16" and not backend.lowers_every_gemm:
         with backend.lowering_all():
             wrong = first_wrong_answer(backend, _bf16_questions())
     return wrong

@@ -19,11 +19,11 @@ from neonish.core.tensor import Tensor
 
 __all__ = ["Block", "Tensor"]
 
-ops: Any = neonish.ops  # ops and backends refer to each other, so a checker has no types for it yet
+ops: Any = neonish.ops  # an import cycle hides their types from mypy
 
 
 class Block(Enum):
-    """The stretches of training that `be.begin` and `be.end` mark."""
+    """The phases of training that `be.begin` and `be.end` mark."""
 
     epoch, minibatch, fprop, bprop, update = range(5)
 
@@ -119,7 +119,7 @@ class NeonFunctions:
         restart_streams(self)
 
     def begin(self, block: Block, identifier: Any) -> None:
-        """Marks the start of a stretch of training. No backend needs to know."""
+        """Mark the start of a phase of training. It has no effect."""
 
     def end(self, block: Block, identifier: Any) -> None:
-        """Marks its end."""
+        """Mark the end of a phase of training. It has no effect."""

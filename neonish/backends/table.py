@@ -1,4 +1,4 @@
-"""A backend's kernels: for each op, the candidates in the order in which they are asked."""
+"""A backend's kernel factories: for each op, the candidates in the order in which they are tried."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ F = TypeVar("F", bound=Factory)
 
 
 class KernelTable:
-    """Filled by the modules of `package`, one for each family of ops, when it is first asked."""
+    """Filled on first use by the modules of `package`, one for each family of ops."""
 
     def __init__(self, package: str) -> None:
         self._package = package
@@ -27,7 +27,7 @@ class KernelTable:
         self._factories: defaultdict[str, list[tuple[int, Factory]]] = defaultdict(list)
 
     def register(self, *ops: str, rank: int = 0) -> Callable[[F], F]:
-        """Add a factory for `ops`. Lower ranks are asked first."""
+        """Add a factory for `ops`. Lower ranks are tried first."""
 
         def add(factory: F) -> F:
             for op in ops:

@@ -62,5 +62,5 @@ def _calls(backend: Backend, node: Node, kernel: Kernel) -> list[Call]:
     *buffers, scratch, packed = (backend.zeros(size, np.uint8).buffer for size in sizes)
     operands = Operands(buffers[: len(node.inputs)], buffers[len(node.inputs) :], scratch, packed)
     backend.build([kernel])
-    # The last call does nothing but keep the memory alive for as long as the others.
+    # The last call only keeps the memory alive for as long as the others.
     return [*kernel.calls(operands), lambda: operands]

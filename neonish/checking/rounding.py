@@ -87,7 +87,7 @@ class Arithmetic:
 
     @classmethod
     def of(cls, backend: Backend, kernel: Kernel) -> Arithmetic:
-        is_lowered = kernel.rounds_operands or backend.lowers_every_product
+        is_lowered = kernel.rounds_operands or backend.lowers_every_gemm
         return cls(backend.precision if is_lowered else "fp32", kernel.tile, kernel.rounds_operands)
 
     def rounded_inputs(self, node: Node) -> range:

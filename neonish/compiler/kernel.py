@@ -1,4 +1,4 @@
-"""What a backend gives the compiler for one node. Provisional."""
+"""What a backend gives the compiler for one node."""
 
 from __future__ import annotations
 

@@ -23,7 +23,7 @@ from neonish.data import DataIterator, as_iterator
 from neonish.data.iterator import Batch
 from neonish.layers import GeneralizedCost, Layer
 from neonish.layers.base import streaming
-from neonish.layers.random_streams import streams_given_back
+from neonish.layers.random_streams import restoring_streams
 from neonish.optimizers import GradientDescentMomentum, Optimizer
 from neonish.optimizers.schedules import Progress
 from neonish.workers import alone
@@ -173,7 +173,7 @@ def _with_the_same_random_state(own: Backend, backends: Sequence[Backend]) -> It
     try:
         for backend in backends:
             backend.random_state.set(own.random_state.get())
-        with streams_given_back(own):
+        with restoring_streams(own):
             yield
     finally:
         own.rng.set_state(generator)

@@ -103,9 +103,7 @@ class Encoder:
         return entry | ({"custom": True} if is_custom else {})
 
     def _encode_parts(self, layer: Layer, described: Mapping[str, Any]) -> dict[str, Any]:
-        """Encode the sublayers, and the `vacancies`: attributes where a layer may have been
-        removed.
-        """
+        """Encode the sublayers, and the `vacancies`: attributes that may have lost a layer."""
         parts, vacancies, holders = {}, {}, _holders(layer)
         for name, value in vars(layer).items():
             if name in described or name in layer.live_attributes or name in _BOOKKEEPING:
@@ -127,11 +125,11 @@ class Decoder:
         self._given = {n: item for item in classes if "<lambda>" not in (n := _name_of(item))}
         self._stock = stock()
         self._made: dict[int, Any] = {}
-        self._postponed: dict[int, Any] = {}  # entries by id, which `same_as` may yet ask for
+        self._postponed: dict[int, Any] = {}  # entries by id, which a later `same_as` may refer to
         self._kept: set[Layer] = set()  # made by a constructor, and matched with an entry
 
     def decode(self, item: Any, usual: Any = None) -> Any:
-        """`usual` is what a constructor has put in this place. It stays if `item` describes it."""
+        """Decode `item`. `usual` is what a constructor put in its place, kept if it matches."""
         match item:
             case list(parts) | {"tuple": list(parts)}:
                 is_like = isinstance(usual, (list, tuple, range)) and len(usual) == len(parts)
@@ -193,7 +191,7 @@ class Decoder:
         return usual
 
     def _fit_parts(self, layer: Layer, entry: dict[str, Any]) -> None:
-        """Those that a custom layer may yet make in its `build` wait until it has."""
+        """Restore the sublayers. Those that a custom layer's `build` may make are deferred."""
 
         def fit(parts: Mapping[str, Any]) -> None:
             for name, part in parts.items():
@@ -232,7 +230,7 @@ def _entries(item: Any) -> Iterator[tuple[int, Any]]:
 
 
 def _name_of(item: Any) -> str:
-    """A lambda goes by the function in which it was written."""
+    """The name of a class or function. A lambda gets its qualified name."""
     name = getattr(item, "__name__", type(item).__name__)
     return item.__qualname__ if name == "<lambda>" else name
 

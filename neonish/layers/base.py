@@ -51,7 +51,7 @@ def streaming(net: Layer, stream: Stream, continues: bool, start: int = 0) -> It
     """A block for one pass of `net` over some data, from batch number `start` on.
 
     If each batch `continues` the one before, recurrent layers carry state from one to the next.
-    They hold the state of one stream, so threads that predict take turns by the pass.
+    They hold the state of one stream, so threads that predict hold a lock for the whole pass.
     """
     is_shared = continues and stream == "inference"
     with _stream_turns.setdefault(net, fork_safe_lock()) if is_shared else nullcontext():
@@ -74,15 +74,15 @@ def _first_call(root: Layer, arguments: Any) -> Iterator[None]:
         _used.reset(token)
     lent = members(enumerate(arguments), Layer).values()  # type: ignore[arg-type]
     borrowed = {param for layer in lent for param in layer.parameters().existing()}
-    refuse_strays(root, [param for param in used if param not in borrowed])
+    refuse_unregistered(root, [param for param in used if param not in borrowed])
 
 
-def refuse_strays(root: Layer, used: Iterable[Tensor]) -> None:
+def refuse_unregistered(root: Layer, used: Iterable[Tensor]) -> None:
     """Raise if a trainable parameter among `used` is not one of `root.parameters()`."""
     held = set(root.parameters().existing())
-    strays = [t for t in used if t.grad_mode and not t.frozen and t not in held]
-    if strays:
-        names = (f"layer '{t.layer}'" if t.layer else f"the shape {t.shape}" for t in strays)
+    unregistered = [t for t in used if t.grad_mode and not t.frozen and t not in held]
+    if unregistered:
+        names = (f"layer '{t.layer}'" if t.layer else f"the shape {t.shape}" for t in unregistered)
         raise ValueError(
             f"'{root.label}' uses parameters of {', '.join(dict.fromkeys(names))} that it does "
             "not hold, so they would be neither trained nor saved. Keep each parameter and "
@@ -112,11 +112,11 @@ class Layer(Configurable):
     out_shape: Any = None
     #: The attributes that hold a row of state for each row of the batch, once it has been seen.
     per_row_state: ClassVar[frozenset[str]] = frozenset()
-    #: The attributes that only a resumed run needs, which are no part of the weights. Provisional.
+    #: The attributes that only a resumed run needs, which are not part of the weights.
     run_state: ClassVar[frozenset[str]] = frozenset({"random_state"})
-    #: The LoRA layers that `add_lora` has given it, by the attribute of their matrix. Provisional.
+    #: The LoRA layers that `add_lora` has given it, by the attribute of their matrix.
     lora_adapters: Mapping[str, Any] = MappingProxyType({})
-    _frozen: bool | None = None  # as it was last set, for the parameters that are yet to be made
+    _frozen: bool | None = None  # applied to parameters that are made later
     _built_with: frozenset[str] = frozenset()  # the paths of the tensors that `build` left
     _once_built: Callable[[], None] | None = None
     _hybridized: Callable[..., Any] | None = None
@@ -139,7 +139,8 @@ class Layer(Configurable):
         backend = context.trace.backend if context.trace else None
         own = (v for k, v in vars(self).items() if isinstance(v, Tensor) and k[0] != "_")
         backend = backend or backend_of([*own, *inputs])
-        is_first = self.out_shape is None and not context.origin.layers  # and the outermost call
+        # The first call of the outermost layer.
+        is_first = self.out_shape is None and not context.origin.layers
         checks = _first_call(self, (args, kwargs)) if is_first else nullcontext()
         with checks, backend, attributed_to(self.label):
             x = _received(tree.unflatten(structure, map(as_tensor, inputs)))
@@ -176,7 +177,7 @@ class Layer(Configurable):
 
     @property
     def frozen(self) -> bool:
-        """Is all of it left out of training? It can be set at any time, and covers sublayers."""
+        """Whether it is left out of training. It can be set at any time, and covers sublayers."""
         params = self.parameters().existing()
         return all(param.frozen for param in params) if params else bool(self._frozen)
 
@@ -242,7 +243,7 @@ class Layer(Configurable):
         """This layer's own parameters and state, by attribute: `W`, or within one `heads.0`.
 
         State under a private name or in a list or dict counts if `build` or the constructor made
-        it. What `forward` puts there is taken for a cache.
+        it. What `forward` puts there is treated as a cache.
         """
         return {
             path: tensor
@@ -255,7 +256,7 @@ class Layer(Configurable):
         return list(self._sublayers().values())
 
     def _sublayers(self) -> dict[str, Layer]:
-        """By path. A private reference that leads back here is one to a parent."""
+        """The sublayers by path. A private attribute that leads back here refers to a parent."""
         return {
             path: layer
             for path, layer in self._members(Layer).items()
@@ -287,7 +288,7 @@ class Layer(Configurable):
                     tensor.set(0)
 
     def _statistic_weights(self) -> dict[Tensor, Tensor | float]:
-        """What running statistics weigh in the workers' mean, if not each worker's samples."""
+        """The weights of running statistics in the workers' mean, if not the sample counts."""
         return {}
 
     def _start_stream(self, stream: Stream) -> None:
@@ -317,7 +318,7 @@ class Layer(Configurable):
         return neon_weights.described(self, True, keep_states)
 
     def neon_matrices(self, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-        """Arrays shaped like this layer's tensors, arranged as neon stored them. Provisional."""
+        """Arrays shaped like this layer's tensors, arranged as neon stored them."""
         return {name: array.reshape(len(array), -1) for name, array in arrays.items()}
 
     def load_weights(self, layer_dict: Mapping[str, Any], load_states: bool = True) -> None:
@@ -376,7 +377,7 @@ def _is_public_attribute(path: str) -> bool:
 
 
 def _refuse_neon_methods(kind: type) -> None:
-    """Nothing would call an `fprop` or a `bprop` that was added to an inherited `forward`."""
+    """Raise on an `fprop` or `bprop` beside an inherited `forward`, since nothing calls them."""
     has_forward = next(base for base in kind.__mro__ if "forward" in vars(base))
     if any(hasattr(kind, name) and not hasattr(has_forward, name) for name in ("fprop", "bprop")):
         raise NotImplementedError(

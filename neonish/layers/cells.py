@@ -1,4 +1,4 @@
-"""Run a recurrent cell with any activations: as one op if it knows them, and else step by step."""
+"""Run a recurrent cell: as one op if that supports its activations, and otherwise step by step."""
 
 from __future__ import annotations
 
@@ -91,8 +91,8 @@ class Recurrence:
             i, k, o = (s(a[:, block * H : (block + 1) * H]) for block in range(3))
             c = k * state[:, H:] + i * f(a[:, 3 * H :])
             return ops.concatenate([o * f(c), c], axis=1)
-        switches = a[:, : 2 * H] + ops.linear(h, W[: 2 * H])
-        r, z = s(switches[:, :H]), s(switches[:, H:])
+        gates = a[:, : 2 * H] + ops.linear(h, W[: 2 * H])
+        r, z = s(gates[:, :H]), s(gates[:, H:])
         if self.cell == "gru":
             return (1 - z) * h + z * f(a[:, 2 * H :] + ops.linear(r * h, W[2 * H :]))
         return z * h + (1 - z) * f(a[:, 2 * H :] + r * ops.linear(h, W[2 * H :], self.bias))

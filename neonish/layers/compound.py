@@ -1,4 +1,4 @@
-"""What follows the main layer of an `Affine` or a `Conv`."""
+"""The bias, batch norm and activation that follow the main layer of an `Affine` or a `Conv`."""
 
 from __future__ import annotations
 

@@ -150,8 +150,8 @@ class Convolution_bias(Convolution):
 class Deconvolution(Convolution):
     """The transpose of a `Convolution`: a side X becomes (X - 1) * stride - 2 * padding + span.
 
-    The span is dilation * (R - 1) + 1. The last entry of `fshape` counts the output channels K.
-    W is (C, K, R, S). With `padding="same"`, X becomes X * stride.
+    The span is dilation * (R - 1) + 1. The last entry of `fshape` counts the output channels K. W
+    is (C, K, R, S). With `padding="same"`, X becomes X * stride.
     """
 
     def __init__(

@@ -27,10 +27,10 @@ class CostTerms(NamedTuple):
     """Sums over a batch. Those of several batches, or of several workers, can be added up."""
 
     total: Tensor  # of the reported cost, over rows: samples, or the real steps of sequences
-    rows: Tensor | float  # how many that is
+    rows: Tensor | float  # the number of those rows
     objective: Tensor  # what `fit` differentiates, after dividing it by the number of samples
     costs: tuple[CostTerms, ...] = ()  # of a `Multicost`: each cost's own terms
-    weights: tuple[float, ...] = ()  # of those
+    weights: tuple[float, ...] = ()  # the weights of those costs
     row_weight: Tensor | None = None  # of all the rows together, if the targets are `Weighted`
 
     def sums(self, weighted: bool = False) -> list[Tensor | float]:
@@ -62,8 +62,8 @@ def _at_least_one(rows: Tensor | float) -> Tensor | float:
 class GeneralizedCost(Configurable):
     """Applies a cost function: `CrossEntropyMulti()`, say, or any function (y, t) of ops.
 
-    That gets outputs and targets of one shape, and returns the cost of each row, or their mean.
-    The padding of sequences does not count; any other summary of padded rows is refused.
+    The function gets outputs and targets of one shape, and returns the cost of each row, or their
+    mean. The padding of sequences does not count. With padding, any other reduction is an error.
     """
 
     live_attributes = frozenset({"cost"})
@@ -131,7 +131,7 @@ class GeneralizedCost(Configurable):
 class WeightedMeanCost(GeneralizedCost):
     """For `Weighted` targets: the reported cost is the mean by weight, and not by rows.
 
-    So the tokens of a chat's prompts, whose weight is 0, do not dilute that of its answers.
+    So the tokens of a chat's prompts, whose weight is 0, do not dilute the cost of its answers.
     """
 
     def terms(self, y: Any, t: Any) -> CostTerms:

@@ -1,4 +1,4 @@
-"""The text of `print(model)`, in neon's words."""
+"""The text of `print(model)`, in neon's format."""
 
 from __future__ import annotations
 

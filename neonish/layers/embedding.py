@@ -87,7 +87,7 @@ class LookupTable(Layer):
         return look_up(self, "W", ids, self.pad_idx)
 
     def _refuse_steps_first(self, x: Tensor) -> None:
-        """neon calls a sample of ids (T, 1) and a batch (T, N), which here would be T samples."""
+        """Raise on a batch in neon's layout (T, N), which would be read here as T samples."""
         steps, *column = self.in_shape or (0,)
         if column == [1] and x.shape in ((steps, 1), (steps, self.be.bsz)) and x.shape[1] != steps:
             raise ValueError(

@@ -40,7 +40,7 @@ def margins(given: Spacing | str, ndim: int) -> Shape | str:
 
 
 def span_of(taps: int, dilation: int) -> int:
-    """How many places a dilated window reaches over."""
+    """The extent of a dilated window."""
     return dilation * (taps - 1) + 1
 
 

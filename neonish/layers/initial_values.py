@@ -18,7 +18,7 @@ from neonish.initializers import Constant, Initializer
 if TYPE_CHECKING:
     from neonish.layers.base import Layer
 
-_STRIP_ROWS = 16  # which make a cache line of float32 in the transpose
+_STRIP_ROWS = 16  # 16 float32 values fill a cache line of the transpose
 
 _most_values: ContextVar[float] = ContextVar("most_values", default=math.inf)
 _skipped: ContextVar[bool] = ContextVar("initial_values_skipped", default=False)
@@ -28,7 +28,7 @@ _matrix_type: ContextVar[np.dtype | None] = ContextVar("matrix_type", default=No
 
 @contextmanager
 def parameters_within(values: int) -> Iterator[None]:
-    """Refuse to make a larger parameter in a block, whose sizes come from a file."""
+    """In a block whose sizes come from a file, refuse a parameter of more than `values`."""
     token = _most_values.set(values)
     try:
         yield
@@ -40,7 +40,7 @@ def parameters_within(values: int) -> Iterator[None]:
 def without_initial_values() -> Iterator[None]:
     """Have the library's layers start at zero and draw nothing, since weights will be loaded.
 
-    A custom layer still gets its values: it may keep them where no file reaches.
+    A custom layer still gets its values, since it may keep them where loading does not reach.
     """
     token = _skipped.set(True)
     try:
@@ -51,7 +51,7 @@ def without_initial_values() -> Iterator[None]:
 
 @contextmanager
 def left_unwritten(matrices: np.dtype | None = None) -> Iterator[None]:
-    """Have parameters made in a block hold arbitrary values: the caller writes every one of them.
+    """Leave the parameters made in a block uninitialised. The caller must write all of them.
 
     A transformer's matrices get the type `matrices`, by default the backend's.
     """

@@ -1,7 +1,7 @@
 """Fill one layer from its entry in a file of neon's, and make such an entry.
 
-A layer only says how its tensors map to neon's matrices, in `neon_matrices`. Sending the
-elements' positions through that gives the way back.
+A layer only says how its tensors map to neon's matrices, in `neon_matrices`. Applying that to the
+elements' indices gives the inverse mapping.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ _KNOWN_BY_COUNT = {2: "Adam", 3: "Adadelta"}
 
 
 class PackedWeights(Tensor):
-    """A copy of a layer's parameters as neon's matrix W. What is written to it reaches them."""
+    """A copy of a layer's parameters as neon's matrix W. Writing to it updates them."""
 
     def __init__(self, layer: Layer, matrix: Tensor) -> None:
         super().__init__(matrix.backend, matrix.value, matrix.buffer)
@@ -67,7 +67,7 @@ def described(item: Any, with_weights: bool = False, keep_states: bool = False) 
         entry["container"] = True
     if with_weights and hasattr(item, "sublayers"):
         entry.update(entry_of(cast("Layer", item), keep_states))
-        if "layers" not in given and item.sublayers():  # which it makes by itself
+        if "layers" not in given and item.sublayers():  # the layer makes these itself
             entry["sublayers"] = described(item.sublayers(), True, keep_states)
     return entry
 

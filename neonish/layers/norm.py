@@ -60,8 +60,8 @@ class BatchNorm(Layer):
         self.gamma = self.parameter(channels, 1)
         self.gmean = self.be.zeros(channels)
         self.gvar = self.be.ones(channels)
-        # The running average of the batches' rows, and 0 at first. It has an entry for each
-        # channel so that its update fuses with that of the statistics.
+        # The running average of the batch size, initially 0. It has an entry for each channel so
+        # that its update fuses with that of the statistics.
         self.mean_rows = self.be.zeros(channels)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -93,17 +93,17 @@ class BatchNorm(Layer):
         return centred * (self.gamma / ops.sqrt(var + self.eps)) + self.beta
 
     def _track_share(self, mean: Tensor, var: Tensor, rows: Tensor | int) -> None:
-        """For one worker's rows, scaled so that the workers' mean is the global batch's count."""
+        """`_track`, with the rows scaled so that the workers' mean is the global batch size."""
         workers = 0 if is_idle() else world().size
         self._track(counted(mean), counted(var), rows if workers == 1 else rows * workers)
 
     def _statistic_weights(self) -> dict[Tensor, Tensor | float]:
-        """`mean_rows` and its products with the averages are linear in the rows, so they pool."""
+        """Weigh the averages by `mean_rows`, which makes their mean over the workers exact."""
         rows = self.mean_rows if self.is_built else None
         return {} if rows is None else {self.gmean: rows, self.gvar: rows, rows: 1}
 
     def _track(self, mean: Tensor, var: Tensor, rows: Tensor | int) -> None:
-        """Update averages in which a row weighs rho^age, whatever the size of its batch."""
+        """Update the running averages, in which a row weighs rho^age whatever its batch size."""
         with scoped(recording=False):
             usual = ops.where(self.mean_rows == 0, rows, self.mean_rows)
             usual = usual + (rows - usual) * (1 - self.rho)

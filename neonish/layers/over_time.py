@@ -1,4 +1,4 @@
-"""Layers that sum up the output of a recurrent layer. Padding does not count."""
+"""Layers that reduce the output of a recurrent layer over time. Padding does not count."""
 
 from __future__ import annotations
 

@@ -85,7 +85,7 @@ class Pooling(Layer):
         return pooled.reshape(len(y), -1, *y.shape[2:])
 
     def _same(self, x: Tensor, window: Shape, stride: Shape) -> Tensor:
-        """The ops pad both sides alike, and rounding up adds the odd cell at the end.
+        """ "same" padding. The ops pad both sides equally, and `ceil_mode` adds the odd last cell.
 
         With stride 1 nothing is rounded: both sides get that cell, and the first window is dropped.
         """

@@ -19,8 +19,8 @@ if TYPE_CHECKING:
 def new_random_state(layer: Layer) -> Tensor:
     """[seed, stream, calls], as `neonish.ops.random` reads it.
 
-    In a model the streams are counted up for each backend, which leaves its generator to the
-    weights. A layer outside a model has no position to count from, and draws its number.
+    In a model, streams are numbered by a counter for each backend, so the backend's generator is
+    used only for the weights. A layer outside a model has no position, and draws its number.
     """
     be = layer.be
     stream = _next_stream(be, layer.position) if layer.position else be.rng.randint(2**16, 2**31)
@@ -28,7 +28,7 @@ def new_random_state(layer: Layer) -> Tensor:
 
 
 def separate_streams(root: Layer) -> None:
-    """Give new streams to layers that have the same as another, as copies of one layer do."""
+    """Give a new stream to each layer that shares one with another, as copied layers do."""
     found = (layer.tensors().get("random_state") for layer in root.walk())
     states = {state: state.get() for state in found if state is not None and state.shape == (3,)}
     last = max((int(values[1]) for values in states.values()), default=0)
@@ -40,8 +40,8 @@ def separate_streams(root: Layer) -> None:
 
 
 @contextmanager
-def streams_given_back(backend: Backend) -> Iterator[None]:
-    """A block that builds throwaway layers, which must not change the masks of later ones."""
+def restoring_streams(backend: Backend) -> Iterator[None]:
+    """Restore the stream counter after a block, so that its layers do not change later masks."""
     last = last_stream.get(backend, 0)
     try:
         yield

@@ -31,7 +31,7 @@ _states: ContextVar[States | None] = ContextVar("recurrent_states", default=None
 
 @contextmanager
 def recurrent_states(states: States) -> Iterator[States]:
-    """In a block, layers start from their entry in `states`, if any, and leave their last there.
+    """In a block, layers start from their entry in `states`, and store their final state there.
 
     Unlike the state that a layer carries between batches, these pass gradients.
     """
@@ -58,7 +58,7 @@ class Recurrent(Layer):
 
     per_row_state = frozenset({"training_state", "inference_state"})
     cell = "rnn"
-    directions: tuple[str, ...] = ("",)  # what the names of each direction's parameters end in
+    directions: tuple[str, ...] = ("",)  # the suffix of each direction's parameter names
     gate_activation: Function | None = None
     split_inputs = False
     _carries_by_default = False
@@ -155,7 +155,10 @@ class Recurrent(Layer):
 
     @property
     def _follows_streams(self) -> bool:
-        """What a backward direction ends with does not lead into the next batch."""
+        """Whether it carries state through a stream.
+
+        A backward direction's state cannot continue.
+        """
         return self.reset_cells is None and len(self.directions) == 1
 
     def _start_stream(self, stream: Stream) -> None:
@@ -204,7 +207,7 @@ class Recurrent(Layer):
 
 
 def note_carrying_by_default(root: Layer) -> None:
-    """For layers from a file in which `reset_cells=False` need not have been asked for."""
+    """Mark layers from a file in which `reset_cells=False` may be only a default."""
     for layer in root.walk():
         if isinstance(layer, Recurrent):
             layer._carries_by_default = True
@@ -255,10 +258,10 @@ class LSTM(Recurrent):
 
 
 class GRU(Recurrent):
-    """h = (1 - z) * h' + z * g, where g sees W_recur (r * h'). The gate blocks are r, z and g.
+    """h = (1 - z) * h' + z * g, where g uses W_recur (r * h'). The gate blocks are r, z and g.
 
-    `reset_after=True` gives the form of cuDNN and PyTorch: g sees r * (W_recur h' + b_recur), and
-    h = z * h' + (1 - z) * g. See `Recurrent`.
+    `reset_after=True` gives the form of cuDNN and PyTorch: g uses r * (W_recur h' + b_recur), and h
+    = z * h' + (1 - z) * g. See `Recurrent`.
     """
 
     def __init__(

@@ -41,7 +41,7 @@ class _ChannelNorm(Layer):
 
 
 class GroupNorm(_ChannelNorm):
-    """gamma * (x - mean) / sqrt(var + eps) + beta, over each of `groups` runs of channels."""
+    """gamma * (x - mean) / sqrt(var + eps) + beta, over each of `groups` groups of channels."""
 
     def __init__(self, groups: int, eps: float = 1e-5, name: str | None = None) -> None:
         super().__init__(eps, name)

@@ -1,4 +1,4 @@
-"""Windows over the steps of (N, T, F), such that a padded row gives what it gives alone."""
+"""Windows over the steps of (N, T, F), whose results do not depend on a row's padding."""
 
 from __future__ import annotations
 
@@ -41,13 +41,13 @@ class StepWindows(NamedTuple):
         return (steps + 2 * self.padding - reach + self.stride) // self.stride
 
     def lengths(self, x: Tensor) -> Tensor | None:
-        """Of the result. A row that is empty, or shorter than a window, has no steps."""
+        """The result's lengths. A row that is empty, or shorter than a window, has no steps."""
         if x.lengths is None:
             return None
         return ops.where(x.lengths == 0, 0, ops.maximum(self.count(x.lengths), 0))
 
     def padded(self, x: Tensor, lengths: Tensor | None, fill: float = 0) -> Tensor:
-        """`x` as (N, F, steps) with `fill` around each row's real steps: all the windows cover."""
+        """`x` as (N, F, steps), with `fill` around each row's valid steps as far as windows reach."""
         steps = x.shape[1]
         if self.count(steps) < 1:
             raise refuse(

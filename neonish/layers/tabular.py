@@ -70,8 +70,8 @@ class Rescale(Layer):
 class Forecast(Layer):
     """Lets `layers` forecast changes from a window's last values, which can follow a trend.
 
-    The first features of the window (N, T, F) are the series. `layers` get them less their last
-    values and divided by `spread`, and give (N, horizon * series) in the same terms.
+    The first features of the window (N, T, F) are the series. `layers` get them minus their last
+    values and divided by `spread`, and return (N, horizon * series) in the same units.
 
     Args:
         spread: for each series, the usual size of a change within the horizon.

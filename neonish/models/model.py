@@ -137,7 +137,7 @@ class Model(Displayed, Layer):
 
     @property
     def is_plain_model(self) -> bool:
-        """Is it `layers` and nothing more, so that they describe it? Provisional."""
+        """True if the model is only its `layers`, so that they describe it."""
         return type(self).forward is Model.forward
 
     @property
@@ -283,7 +283,7 @@ class Model(Displayed, Layer):
         return with_weights(as_iterator(dataset, shuffle=not carries), sample_weight)
 
     def start_new_run(self) -> None:
-        """Keep the weights, and count epochs, steps and loaded schedules from 0. Provisional."""
+        """Keep the weights, and count epochs, steps and loaded schedules from 0."""
         start_new_run(self)
 
     def _epoch_fit(self, dataset: DataIterator, callbacks: Hooks) -> None:
@@ -292,7 +292,7 @@ class Model(Displayed, Layer):
         self._loop.train_epoch()
 
     def training_step(self, cost: Any, optimizer: Any) -> TrainingStep:
-        """The compiled step that `fit` runs. Provisional."""
+        """The compiled step that `fit` runs."""
         if graph := stored_graph(self):
             raise ValueError(graph.cannot_train)
         if not isinstance(cost, GeneralizedCost):
@@ -341,7 +341,7 @@ class Model(Displayed, Layer):
     # Inference
 
     def inference(self) -> Inference:
-        """The compiled forward pass that `eval` and `get_outputs` run. Provisional."""
+        """The compiled forward pass that `eval` and `get_outputs` run."""
         if self._inference is None:
             self._inference = Inference(self, self.be)
         return self._inference

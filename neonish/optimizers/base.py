@@ -150,7 +150,7 @@ class Optimizer(Configurable):
             context.trace.before_replay.append(again)
 
     def variant(self, **settings: Any) -> Optimizer:
-        """This optimizer, with other values of some settings, for a group. Provisional.
+        """This optimizer, with other values of some settings, for a group.
 
         It shares the state and the count of steps, and follows every other setting.
         """

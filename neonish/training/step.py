@@ -22,7 +22,7 @@ from neonish.data.iterator import Batch, DataIterator, Shard
 from neonish.distributed.batches import Share, SharedFunction, is_idle
 from neonish.distributed.replicas import Replicas, own_batches, shared_tensors, statistic_weights
 from neonish.layers import GeneralizedCost, Layer
-from neonish.layers.base import refuse_strays
+from neonish.layers.base import refuse_unregistered
 from neonish.ops.operands import promote
 from neonish.optimizers import MultiOptimizer, Optimizer
 from neonish.optimizers.guarded_update import Gradients, Update
@@ -114,7 +114,7 @@ class TrainingStep:
         assert trace
         with autograd.record():
             y = self.net(x)
-            refuse_strays(self.net, trace.captured)
+            refuse_unregistered(self.net, trace.captured)
             terms = self.cost.terms(y, t)
         if isinstance(self.optimizer, MultiOptimizer):
             self.optimizer.warn_of_unused_keys(self.net.parameters())

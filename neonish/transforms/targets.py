@@ -202,7 +202,7 @@ class Scored(NamedTuple):
         ]
 
     def _blanked(self, *keeps: Tensor) -> tuple[Tensor, Tensor]:
-        """For each mask, outputs and targets with the other rows set to a constant, concatenated."""
+        """For each mask, outputs and targets with the other rows made constant, concatenated."""
 
         def blanked(x: Tensor, value: float) -> Tensor:
             each = [ops.where(keep[..., None], x, value) for keep in keeps]

@@ -109,7 +109,7 @@ class NeonArgparser(configargparse.ArgumentParser):
         self, gen_be: Any = True, args: Sequence[str] | None = None
     ) -> argparse.Namespace:
         """Read `args` or else the command line. Set up logging and, if `gen_be`, the backend."""
-        if not isinstance(gen_be, (bool, int)):  # called as argparse's own is
+        if not isinstance(gen_be, (bool, int)):  # called with argparse's signature
             gen_be, args = True, gen_be
         parsed = super().parse_args(args)
         self._complete(parsed)
@@ -145,7 +145,7 @@ class NeonArgparser(configargparse.ArgumentParser):
         args.callback_args = {name: vars(args).get(name) for name in _CALLBACK_ARGS}
 
     def _protect_inputs(self, args: argparse.Namespace) -> None:
-        """No output may be a file that another flag names. `Callbacks` judges the others."""
+        """Raise if an output is a file that another flag names. `Callbacks` checks the rest."""
         written = {"save_path": "-s", "output_file": "-o", "logfile": "--log"}
         named = {
             f"--{name}": value

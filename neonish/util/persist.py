@@ -39,7 +39,7 @@ def save_obj(obj: Any, save_path: PathLike | None) -> None:
 
 
 def load_obj(load_path: PathLike | IO[bytes]) -> Any:
-    """Read a pickle of NumPy arrays and plain containers. Anything else is refused by name."""
+    """Read a pickle of NumPy arrays and built-in containers. Anything else is refused by name."""
     return pickles.load(load_path)
 
 

@@ -67,7 +67,7 @@ def h5_hist_data(filename: Path, epoch_axis: bool = True) -> list[tuple[Any, ...
 
 
 class _Axis:
-    """Places steps and the ends of epochs, given the number of steps in each epoch."""
+    """The x coordinates of steps and of epochs' ends, given each epoch's number of steps."""
 
     def __init__(self, counts: Mapping[int, int], in_epochs: bool) -> None:
         self.counts, self.in_epochs = dict(counts), in_epochs

@@ -33,7 +33,7 @@ def _figure(width: float, height: float) -> Any:
 
 
 def _literal(text: str) -> str:
-    """matplotlib reads what stands between dollar signs as a formula."""
+    """Shorten and escape a label, since matplotlib reads text between dollar signs as math."""
     text = "".join(letter if letter.isprintable() else "?" for letter in text)
     return (text if len(text) <= 48 else f"{text[:22]}...{text[-23:]}").replace("$", r"\$")
 
@@ -147,7 +147,7 @@ def timing_figure(profiles: Mapping[str, Sequence[Mapping[str, Any]]]) -> Any:
 
 
 def _by_layer(profile: Sequence[Mapping[str, Any]]) -> dict[str, dict[str, float]]:
-    """A kernel that fuses several layers counts for the first, so that backends can be compared."""
+    """Sum by layer. A fused kernel counts for its first layer, so backends can be compared."""
     times: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
     forward_first = sorted(profile, key=lambda row: row["phase"] != "fprop")
     order = [name for row in forward_first for name in row["layer"].split("+")]

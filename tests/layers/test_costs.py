@@ -156,7 +156,7 @@ def test_no_form_of_cost_charges_for_steps_that_do_not_count(cpu, form, by):
 )
 def test_a_cost_that_padding_would_change_is_refused(cpu, function):
     t = Sequences(normal(2, 3, 2, seed=1), np.array([3, 1]))
-    with pytest.raises(ValueError, match="no mean over the rows"):
+    with pytest.raises(ValueError, match="not a mean over the rows"):
         GeneralizedCost(function)(cpu.array(normal(2, 3, 2)), t)
 
 

@@ -1,4 +1,4 @@
-"""Reduce a walk over several strided tensors to as few nested loops as it needs."""
+"""Collapse the iteration over several strided tensors into as few nested loops as possible."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ def dense_strides(shape: Shape) -> Shape:
 
 
 def broadcast_strides(shape: Shape, ndim: int) -> Shape:
-    """The strides of a dense tensor, seen with `ndim` axes: 0 where it is repeated."""
+    """The strides of a contiguous tensor, seen with `ndim` axes: 0 where it is broadcast."""
     padded = (1,) * (ndim - len(shape)) + shape
     return tuple(0 if n == 1 else s for n, s in zip(padded, dense_strides(padded), strict=True))
 

@@ -79,7 +79,7 @@ class MklBackend(HostBackend):
     name = "mkl"
     kernels = KERNELS
     precisions = ("fp32", "bf16")
-    lowers_every_product = False
+    lowers_every_gemm = False
 
     def __init__(self, threads: int | None = None, **options: Any) -> None:
         super().__init__(threads=_granted(threads), **options)

@@ -1,6 +1,6 @@
 """Kernels that serve every backend, because they need only its memory and copies.
 
-A backend asks them after its own kernels, and before the reference.
+A backend tries them after its own kernels, and before the reference.
 """
 
 from neonish.backends.table import KernelTable

@@ -1,4 +1,4 @@
-"""What each op means, in NumPy. This is the `cpu` backend, and in float64 the checker's referee.
+"""The reference: each op in NumPy. It is the `cpu` backend, and in float64 the checker's oracle.
 
 A kernel here is a function of arrays, with the op's attributes as keywords. It computes in the
 type of its inputs and leaves them unchanged.
@@ -23,7 +23,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 class _Kernels(dict[str, Callable[..., Any]]):
-    """A composite needs no kernel here: it means what its decomposition does."""
+    """A composite needs no kernel here: its decomposition defines it."""
 
     def __missing__(self, name: str) -> Callable[..., Any]:
         if not OPS[name].composite:
@@ -35,7 +35,7 @@ _KERNELS = _Kernels()
 
 
 def reference(*ops: str) -> Callable[[F], F]:
-    """Register a function as the meaning of `ops`, by default of the op with its name."""
+    """Register a function as the reference for `ops`, by default for the op with its name."""
 
     def add(function: F) -> F:
         _KERNELS.update(dict.fromkeys(ops or [function.__name__], function))
@@ -68,7 +68,7 @@ def evaluate(node: Node, inputs: Sequence[np.ndarray], widen: bool = False) -> l
 def interpret(
     nodes: Iterable[Node], inputs: Mapping[Value, np.ndarray], widen: bool = False
 ) -> dict[Value, np.ndarray]:
-    """Every value of a run of `nodes`."""
+    """Run `nodes`, and return every value."""
 
     def typed(value: Value, array: Any) -> np.ndarray:
         return np.asarray(array).astype(

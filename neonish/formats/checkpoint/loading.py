@@ -108,7 +108,7 @@ class SavedLayer:
         )
 
     def prepare_new(self, layer: Layer, with_frozen: bool) -> None:
-        """Give a newly built layer's matrices their saved type, and optionally their frozen flags."""
+        """Give a newly built layer's matrices their saved type, and optionally `frozen`."""
         for name, tensor in self.weights_of(layer).items():
             is_matrix = isinstance(layer, TransformerPart) and tensor.ndim == 2
             if self.dtypes[name] == "bfloat16" and is_matrix:

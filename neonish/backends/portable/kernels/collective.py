@@ -1,4 +1,4 @@
-"""The collectives on MPI. It works on host memory directly, and on a copy of a card's."""
+"""The collectives on MPI, which works on host memory directly, and on a copy of a GPU's."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def slots(bucket: Buffer, parts: Sequence[Value]) -> Iterator[Buffer]:
 
 
 def lone_part(node: Node) -> frozenset[tuple[int, int]]:
-    """`Kernel.in_place` of an all-reduce: a part that travels alone can be its own bucket."""
+    """`Kernel.in_place` of an all-reduce: a single part can be its own bucket."""
     return frozenset({(0, 0)} if len(node.inputs) == 1 else ())
 
 
@@ -50,9 +50,10 @@ def _describe(node: Node) -> str:
 
 
 def _gains_from_overlap(backend: Backend) -> bool:
-    """Within one host, an exchange is work for the cores and no wait for a network.
+    """Whether to all-reduce in the background. Within one host, that needs a spare core.
 
-    If the kernels keep them all busy, a further thread only spins while its peer is descheduled.
+    There the exchange is CPU work, not a wait for a network. If the kernels keep all cores busy, a
+    further thread only spins while its peer is descheduled.
     """
     is_local = team().local_size == team().size and isinstance(backend, HostBackend)
     return not is_local or backend.threads < cores_of_this_rank()

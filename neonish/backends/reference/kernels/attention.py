@@ -1,4 +1,4 @@
-"""Attention, with all its scores written out. The formulae are in `neonish.ops.attention`."""
+"""Attention, with all its scores materialised. The formulae are in `neonish.ops.attention`."""
 
 from __future__ import annotations
 

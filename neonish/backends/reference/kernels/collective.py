@@ -1,4 +1,4 @@
-"""What the collectives mean. These do communicate, so all ranks must evaluate them together."""
+"""The reference collectives. They do communicate, so all ranks must evaluate them together."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Convolution as a matrix product with the windows laid out as columns."""
+"""Convolution as im2col and a matmul."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from neonish.backends.reference import reference
-from neonish.backends.reference.kernels.linalg import product
+from neonish.backends.reference.kernels.linalg import blocked_matmul
 from neonish.backends.reference.kernels.windows import Windows
 from neonish.core.layout import Shape
 from neonish.ops.conv import CONVOLUTIONS, TRANSPOSED_CONVOLUTIONS, convolved_sizes, restored_sizes
@@ -38,7 +38,7 @@ def conv(
     x: np.ndarray, w: np.ndarray, bias: np.ndarray | None = None, *, groups: int, **window: Shape
 ) -> np.ndarray:
     counts = convolved_sizes(x.shape[2:], w.shape[2:], **window)
-    y = product(_as_rows(w, groups), _columns(x, w.shape[2:], counts, groups, **window))
+    y = blocked_matmul(_as_rows(w, groups), _columns(x, w.shape[2:], counts, groups, **window))
     return _biased(y.reshape(len(x), len(w), *counts), bias)
 
 
@@ -47,7 +47,7 @@ def conv_input_grad(
     dy: np.ndarray, w: np.ndarray, shape: Shape, groups: int, **window: Shape
 ) -> np.ndarray:
     taps, counts = w.shape[2:], dy.shape[2:]
-    columns = product(_as_rows(w, groups).swapaxes(1, 2), _by_group(dy, groups))
+    columns = blocked_matmul(_as_rows(w, groups).swapaxes(1, 2), _by_group(dy, groups))
     cells = columns.reshape(*shape[:2], math.prod(taps), *counts)
     return Windows(shape[2:], counts, taps, **window).scatter(cells)
 
@@ -59,7 +59,7 @@ def conv_weight_grad(
     columns = _columns(x, shape[2:], dy.shape[2:], groups, **window)
     dw = np.zeros((groups, shape[0] // groups, columns.shape[2]), np.float64)
     for sample_dy, sample_columns in zip(_by_group(dy, groups), columns, strict=True):
-        dw += product(sample_dy, sample_columns.swapaxes(1, 2))
+        dw += blocked_matmul(sample_dy, sample_columns.swapaxes(1, 2))
     return dw.reshape(shape)
 
 

@@ -44,4 +44,4 @@ def concatenate(*parts: np.ndarray, axis: int) -> np.ndarray:
 
 @reference()
 def convert(x: np.ndarray, layout: Layout) -> np.ndarray:
-    return x  # these arrays are logical: a layout changes nothing about them
+    return x  # reference arrays are always in logical order

@@ -42,8 +42,8 @@ def recurrent(
         if cell == "rnn":
             return f(a + h @ weight.T), h[:, :0]
         if cell == "lstm":
-            *switches, candidate = np.hsplit(a + h @ weight.T, 4)
-            (i, k, o), g = map(s, switches), f(candidate)
+            *gates, candidate = np.hsplit(a + h @ weight.T, 4)
+            (i, k, o), g = map(s, gates), f(candidate)
             c = k * state[:, H:] + i * g
             return np.hstack([o * f(c), c]), np.hstack([i, k, o, g, c])
         r, z = np.hsplit(s(a[:, : 2 * H] + h @ weight[: 2 * H].T), 2)
@@ -66,7 +66,7 @@ def recurrent(
 def _step_before(
     values: np.ndarray, start: np.ndarray, lengths: np.ndarray, reverse: bool
 ) -> np.ndarray:
-    """For each real step, what `values` (N, T, H) held in the one that ran before it."""
+    """For each valid step, what `values` (N, T, H) held in the step that ran before it."""
     t, lengths = np.arange(values.shape[1])[:, None], lengths[:, None, None]
     is_first = t == (np.minimum(lengths, len(t)) - 1 if reverse else 0)
     shifted = np.where(is_first, start[:, None], np.roll(values, -1 if reverse else 1, axis=1))
@@ -103,8 +103,8 @@ def recurrent_grad(
         if cell == "lstm":
             i, k, o, g, c = np.hsplit(tape[at], 5)
             dc = dstate[:, H:] + dh * o * df(f(c))
-            switches = dc * g * ds(i), dc * previous_c[at] * ds(k), dh * f(c) * ds(o)
-            da = np.hstack([*switches, dc * i * df(g)])
+            gates = dc * g * ds(i), dc * previous_c[at] * ds(k), dh * f(c) * ds(o)
+            da = np.hstack([*gates, dc * i * df(g)])
             return np.hstack([da @ weight, dc * k]), da, h[:, :0]
         r, z, g = np.hsplit(tape[at][:, : 3 * H], 3)
         if cell == "gru":

@@ -1,4 +1,4 @@
-"""Sliding windows over (N, C, *spatial): the common ground of convolution and pooling."""
+"""Sliding windows over (N, C, *spatial), shared by convolution and pooling."""
 
 from __future__ import annotations
 
