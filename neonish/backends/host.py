@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from neonish.backends.base import Backend, Pending
-from neonish.core.buffer import Buffer
+from neonish.core.buffer import ArrayInterface, Buffer
 from neonish.core.graph import Value
 from neonish.core.layout import PLAIN, Layout, round_up
 from neonish.core.tensor import Tensor
@@ -59,22 +59,6 @@ class _Allocation:
             self._pool.give_back(self._block)
 
 
-class _View:
-    """Lets NumPy see a buffer, and keeps its owner alive for as long as it does."""
-
-    __slots__ = ("__array_interface__", "_owner")
-
-    def __init__(self, buffer: Buffer, shape: tuple[int, ...], dtype: np.dtype) -> None:
-        self._owner = buffer.owner
-        data = buffer.address, False
-        self.__array_interface__ = {
-            "shape": shape,
-            "typestr": dtype.str,
-            "data": data,
-            "version": 3,
-        }
-
-
 class _Ready:
     def __init__(self, array: np.ndarray) -> None:
         self._array = array
@@ -90,7 +74,9 @@ def view(buffer: Buffer, value: Value, layout: Layout = PLAIN) -> np.ndarray:
     """A host buffer as a writable array, in its stored shape."""
     viewed = buffer.viewed
     if viewed is None or viewed[1] is not value or viewed[2] is not layout:
-        array = np.asarray(_View(buffer, layout.stored_shape(value.shape), value.dtype))
+        array = np.asarray(
+            ArrayInterface(buffer, layout.stored_shape(value.shape), value.dtype.str)
+        )
         if array.dtype != value.dtype:  # the array interface has no name for bfloat16
             array = array.view(value.dtype)
         viewed = buffer.viewed = array, value, layout

@@ -1,4 +1,4 @@
-"""A backend's kernel factories: for each op, the candidates in the order in which they are tried."""
+"""A backend's kernel factories for each op, in the order in which they are tried."""
 
 from __future__ import annotations
 

@@ -26,3 +26,14 @@ class Buffer:
     def part(self, offset_bytes: int, nbytes: int) -> Buffer:
         assert 0 <= offset_bytes <= offset_bytes + nbytes <= self.nbytes
         return Buffer(self.address + offset_bytes, nbytes, self.owner)
+
+
+class ArrayInterface:
+    """Exposes a buffer to `np.asarray`, and keeps its owner alive as long as that array exists."""
+
+    __slots__ = ("__array_interface__", "_owner")
+
+    def __init__(self, buffer: Buffer, shape: tuple[int, ...], typestr: str) -> None:
+        self._owner = buffer.owner
+        data = buffer.address, False
+        self.__array_interface__ = {"shape": shape, "typestr": typestr, "data": data, "version": 3}

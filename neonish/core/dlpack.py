@@ -7,10 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from neonish.core.buffer import Buffer
+from neonish.core.buffer import ArrayInterface
 from neonish.core.context import context
 from neonish.core.dtypes import is_bfloat16
-from neonish.core.layout import Shape
 
 if TYPE_CHECKING:
     from neonish.core.tensor import Tensor
@@ -62,15 +61,6 @@ def contents(capsule: Any) -> DLTensor:
     return DLTensor.from_address(_capsule_pointer(capsule, name) + header)
 
 
-class _ExportedBuffer:
-    """Exposes a buffer to NumPy, and keeps it alive as long as the view exists."""
-
-    def __init__(self, buffer: Buffer, shape: Shape, typestr: str) -> None:
-        self._buffer = buffer
-        data = buffer.address, False
-        self.__array_interface__ = {"shape": shape, "typestr": typestr, "data": data, "version": 3}
-
-
 def _make_shareable(tensor: Tensor) -> None:
     if context.trace or tensor.is_placeholder:
         tensor.get()  # raises an error that names the user's line
@@ -102,9 +92,7 @@ def export(
     # NumPy builds the capsule, because it supplies a deleter, and never reads the data. The device
     # and bfloat16, which NumPy cannot express, are patched in afterwards.
     is_bfloat = is_bfloat16(tensor.dtype)
-    exported = _ExportedBuffer(
-        tensor.buffer, tensor.shape, "<u2" if is_bfloat else tensor.dtype.str
-    )
+    exported = ArrayInterface(tensor.buffer, tensor.shape, "<u2" if is_bfloat else tensor.dtype.str)
     capsule = np.asarray(exported).__dlpack__(**options)
     described = contents(capsule)
     described.device_type, described.device_id = own_device

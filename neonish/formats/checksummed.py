@@ -93,10 +93,6 @@ def _on_the_host(array: Any) -> np.ndarray:
     return storable(np.asarray(array))
 
 
-def header_for(body: bytes) -> bytes:
-    return _header(hashlib.sha256(body).hexdigest(), HEADER_BYTES + len(body))
-
-
 def _header(checksum: str, size: int) -> bytes:
     lines = f"format version {VERSION}\nbytes {size}\nsha256 {checksum}\n"
     return (MAGIC + lines.encode()).ljust(HEADER_BYTES, b"\0")

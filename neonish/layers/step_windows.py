@@ -47,7 +47,7 @@ class StepWindows(NamedTuple):
         return ops.where(x.lengths == 0, 0, ops.maximum(self.count(x.lengths), 0))
 
     def padded(self, x: Tensor, lengths: Tensor | None, fill: float = 0) -> Tensor:
-        """`x` as (N, F, steps), with `fill` around each row's valid steps as far as windows reach."""
+        """`x` as (N, F, steps), with each row's valid steps padded by `fill` for the windows."""
         steps = x.shape[1]
         if self.count(steps) < 1:
             raise refuse(

@@ -1,4 +1,5 @@
 import errno
+import hashlib
 import io
 import json
 import os
@@ -253,7 +254,8 @@ def test_only_plain_arrays_inside_the_file_are_read(path, tmp_path, kind):
             }
             file.create_dataset("a", **{"shape": (8,), "dtype": "u1"} | options[kind])
     body = image.getvalue()[checksummed.HEADER_BYTES :]
-    path.write_bytes(checksummed.header_for(body) + body)
+    header = checksummed._header(hashlib.sha256(body).hexdigest(), len(image.getvalue()))
+    path.write_bytes(header + body)
     with pytest.raises(ValueError, match=r"lacks the array a|a is not a plain array|not followed"):
         checksummed.read(path)
 

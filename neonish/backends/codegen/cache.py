@@ -167,7 +167,7 @@ def _others_can_write(status: os.stat_result, sticky_protects: bool = False) -> 
 
 
 def _is_own_group(gid: int) -> bool:
-    """Is it this user's private group? Systems that have those let it write every new folder."""
+    """True for this user's private group, which some systems let write every new folder."""
     import grp  # neither exists on Windows, which imports this module for `cpu`
     import pwd
 

@@ -320,6 +320,6 @@ class HostCublasLt(HostLibrary):
         self.calls.append(SimpleNamespace(views=views))
 
         def compute():
-            blend(d, alpha, linalg.product(operand(a, tf32), operand(b, tf32)), beta)
+            blend(d, alpha, linalg.blocked_matmul(operand(a, tf32), operand(b, tf32)), beta)
 
         self.run(tuple(views), stream, workspace, workspace_bytes, compute)
