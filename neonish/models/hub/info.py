@@ -41,9 +41,11 @@ class PretrainedInfo:
     @classmethod
     def of(cls, model: Model) -> PretrainedInfo | None:
         """That of a model from `pretrained`, or from a checkpoint of one."""
-        match model.metadata.get("pretrained"):
-            case {"name": str(name), "config": dict(config), "files": dict(files), **rest}:
-                return cls(name, rest.get("revision"), config, files, rest.get("new_weights", []))
+        stored = model.metadata.get("pretrained", {})
+        match stored:
+            case {"name": str(name), "config": dict(config), "files": dict(files)}:
+                new = stored.get("new_weights", [])
+                return cls(name, stored.get("revision"), config, files, new)
         return None
 
     @classmethod
