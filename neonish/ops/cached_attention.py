@@ -32,7 +32,7 @@ def _cached_attention(
 ) -> Tensor:
     require_floats(q.value, keys.value, values.value)
     fits = (q.ndim, keys.ndim) == (5, 4) and keys.shape == values.shape
-    fits = fits and keys.shape[1::2] == q.shape[2::2] and q.size and keys.size
+    fits = fits and keys.shape[1::2] == q.shape[2::2] and q.size * keys.size > 0
     require(fits, f"the queries {q.shape} do not suit the cache of {keys.shape} and {values.shape}")
     batch, steps, heads, group, size = q.shape
     fits = (positions.shape, positions.dtype) == ((batch, steps), INT64)

@@ -9,10 +9,11 @@ from neonish.core.dtypes import as_dtype, bfloat16, is_float
 from neonish.core.layout import ceil_div
 from neonish.core.tensor import Tensor
 from neonish.ops.axes import spelled
-from neonish.ops.elementwise import broadcast_to
+from neonish.ops.elementwise import broadcast_to, full, maximum, rint
+from neonish.ops.movement import concatenate
 from neonish.ops.rules import composite, require
 
-DEQUANTIZE = "dequantize"
+DEQUANTIZE, ROUND_TO_INT16 = "dequantize", "round_to_int16"
 GROUP = 64
 _BLOCK_ELEMENTS, _TINY = 1 << 16, np.finfo(np.float32).tiny
 
@@ -56,3 +57,18 @@ def _dequantize(codes: Tensor, scales: Tensor, dtype: str) -> Tensor:
 def dequantize(codes: Tensor, scales: Tensor) -> Tensor:
     """codes[..., i] * scales[..., i // 64], in the backend's type."""
     return apply(DEQUANTIZE, codes, scales, dtype=codes.backend.dtype.name)
+
+
+@composite(ROUND_TO_INT16, axes=spelled("{rows}.->{rows}."))
+def _round_to_int16(x: Tensor) -> Tensor:
+    """Round each group to the multiples of its largest magnitude / 32767.
+
+    A backend that multiplies int8 weights as integers puts this before the layer, and is checked
+    against it. Its error is 1/256 of that of the weights.
+    """
+    *rows, columns = x.shape
+    padded = concatenate([x, full((*rows, -columns % GROUP), 0, x.dtype)], -1)
+    groups = padded.reshape(*rows, ceil_div(columns, GROUP), GROUP)
+    largest = maximum(abs(groups).max(-1, keepdims=True), 1e-30)
+    rounded = rint(groups * (32767 / largest)) * (largest / 32767)
+    return rounded.reshape(padded.shape)[..., :columns]

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from neonish.backends.codegen.expressions import is_supported
-from neonish.backends.mkl import channel_norms, epilogue, image_fusions, widening
+from neonish.backends.mkl import channel_norms, epilogue, gemv_fusion, image_fusions, widening
 from neonish.backends.mkl.conv import fusions as conv_fusions
 from neonish.backends.mkl.conv import single_pixels
 from neonish.backends.mkl.row_sweep import can_be_member
@@ -56,6 +56,9 @@ def passes(backend: MklBackend) -> list[Callable[[Graph], Graph]]:
     def widen_weights_late(graph: Graph) -> Graph:
         return widening.widen_weights_late(graph, fusible)
 
+    def fuse_gemvs(graph: Graph) -> Graph:
+        return gemv_fusion.fuse_gemvs(graph, fusible)
+
     def save_slopes(graph: Graph) -> Graph:
         return slopes.save_slopes(graph, fusible)
 
@@ -88,6 +91,7 @@ def passes(backend: MklBackend) -> list[Callable[[Graph], Graph]]:
         single_pixels_as_dense,
         broadcast_mean_gradients,
         widen_weights_late,
+        fuse_gemvs,
         save_slopes,
         *fusions,
         fuse_dense_layers,

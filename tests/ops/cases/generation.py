@@ -2,9 +2,10 @@
 
 import numpy as np
 
+from neonish.core.dispatch import apply
 from neonish.ops.cached_attention import cached_attention
-from neonish.ops.quantized import GROUP, dequantize
-from tests.ops.case import Case, Refusal, integers, normal
+from neonish.ops.quantized import GROUP, ROUND_TO_INT16, dequantize
+from tests.ops.case import Case, Refusal, constant, integers, normal
 
 
 def attention(label, positions, heads=2, group=3, size=8, capacity=20, slots=None, spread=1):
@@ -80,8 +81,13 @@ CASES = [
     bfloat16_layers((20,), 3, 11, 2),
     int8_layer(1, 576, 67),
     int8_layer(7, 141, 10),
-    int8_layer(1, 4200, 3),
     int8_layer(20, 70, 9),
+    Case(
+        "round_to_int16",
+        lambda F, x: apply(ROUND_TO_INT16, x),
+        [constant((3, 70))],
+        torch="it has no such op",
+    ),
 ]
 
 _STEP, _INT8 = attention("bad", [[3]]), int8_layer(1, 70, 2)

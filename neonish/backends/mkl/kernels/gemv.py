@@ -1,17 +1,18 @@
-"""Weights in bfloat16 and int8: widened for a GEMM, or multiplied by a few rows as they are."""
+"""Weights as they are stored: multiplied by a few rows in place, or widened for a GEMM."""
 
 from __future__ import annotations
 
 import math
 
 from neonish.backends.mkl.backend import MklBackend
+from neonish.backends.mkl.gemv_fusion import FUSED_GEMV
 from neonish.backends.mkl.kernels import KERNELS
-from neonish.backends.mkl.widening import FUSED_GEMV, is_widening
+from neonish.backends.mkl.widening import is_widening
 from neonish.backends.table import require
 from neonish.compiler.kernel import Call, Kernel, Operands
 from neonish.core.graph import Node, Value
-from neonish.core.layout import PLAIN, Layouts
-from neonish.ops.quantized import DEQUANTIZE
+from neonish.core.layout import PLAIN, Layouts, ceil_div, round_up
+from neonish.ops.quantized import DEQUANTIZE, GROUP
 
 PARALLEL_WEIGHTS = 1 << 15
 
@@ -20,7 +21,8 @@ PARALLEL_WEIGHTS = 1 << 15
 def widen(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
     require(is_widening(node), "it does not make float32 of bfloat16, or of int8 with such scales")
     require(node.op == DEQUANTIZE or offered == (PLAIN,), "it is an image in another layout")
-    source, shape = backend.source("widening.c", INT8=node.op == DEQUANTIZE), node.output.shape
+    source = backend.source("widening.c", WEIGHT_BITS=8 * node.inputs[0].dtype.itemsize)
+    shape = node.output.shape
     sizes = {"rows": math.prod(shape[:-1]), "depth": math.prod(shape[-1:])}
 
     def bind(o: Operands) -> list[Call]:
@@ -33,10 +35,11 @@ def widen(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
 @KERNELS.register(FUSED_GEMV)
 def gemv(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
     linears = [member for member in node.body if member.op == "linear"]
-    widening_of = {member.output: member for member in node.body}
-    stored = [widening_of[linear.inputs[1]].inputs for linear in linears]
-    x, places = linears[0].inputs[0], (*node.inputs, *node.outputs)
-    source = backend.source("widening.c", INT8=len(stored[0]) == 2)
+    sources = {member.output: member.inputs for member in node.body}
+    stored = [sources.get(linear.inputs[1], linear.inputs[1:2]) for linear in linears]
+    (x,) = sources.get(linears[0].inputs[0], linears[0].inputs[:1])
+    places, weight_bits = (*node.inputs, *node.outputs), 8 * stored[0][0].dtype.itemsize
+    source = backend.source("gemv.c", WEIGHT_BITS=weight_bits)
     operands: dict[str, list[tuple[Value, ...]]] = {
         "weights": [inputs[:1] for inputs in stored],
         "scales": [inputs[1:] for inputs in stored],
@@ -45,7 +48,11 @@ def gemv(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
     }
     columns, depth = [linear.output.shape[-1] for linear in linears], x.shape[-1]
     parts = backend.threads if sum(columns) * depth >= PARALLEL_WEIGHTS else 1
-    sizes = {"matrices": len(linears), "rows": x.size // depth, "depth": depth, "parts": parts}
+    rows = x.size // depth
+    # With int8, each thread has its own x in int16, and a float for each group of that.
+    part_bytes = round_up(rows * ceil_div(depth, GROUP) * (2 * GROUP + 4), 64) * (weight_bits == 8)
+    sizes = {"matrices": len(linears), "rows": rows, "depth": depth, "columns": columns}
+    sizes |= {"parts": parts, "part_bytes": part_bytes}
 
     def bind(o: Operands) -> list[Call]:
         memory = dict(zip(places, (*o.inputs, *o.outputs), strict=True))
@@ -53,6 +60,6 @@ def gemv(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
             name: [memory[value[0]] if value else None for value in values]
             for name, values in operands.items()
         }
-        return [backend.call(source, "gemv", x=memory[x], columns=columns, **pointers, **sizes)]
+        return [backend.call(source, "gemv", x=memory[x], scratch=o.scratch, **pointers, **sizes)]
 
-    return Kernel("gemv", bind, sources=[source])
+    return Kernel("gemv", bind, scratch_bytes=parts * part_bytes, sources=[source])
