@@ -202,6 +202,14 @@ def finetuning(monkeypatch):
     return {}
 
 
+@scene("generation", substitute="a tiny local Llama for the hub's")
+def generation(monkeypatch):
+    from tests.generation import chatting
+
+    chatting.write(Path("HuggingFaceTB/SmolLM2-135M-Instruct"))
+    return {}
+
+
 def reference(monkeypatch):
     """For the examples in the docstrings."""
     monkeypatch.setattr(sys, "argv", ["script.py", "-b", "cpu"])
