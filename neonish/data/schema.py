@@ -122,9 +122,9 @@ class Schema:
             found[:, position] = column.codes(table, index)
         return found
 
-    def features(self, codes: np.ndarray, stand_ins: np.ndarray | None = None) -> np.ndarray:
-        """(rows, width). Missing values are taken from `stand_ins`, or failing that are `fill`."""
-        known = codes if stand_ins is None else stand_ins
+    def features(self, codes: np.ndarray, imputed: np.ndarray | None = None) -> np.ndarray:
+        """(rows, width). Missing values are taken from `imputed`, or failing that are `fill`."""
+        known = codes if imputed is None else imputed
         known = np.where(np.isnan(known), self._fills, known)
         if not self._expanded and not self._indicated:
             return known

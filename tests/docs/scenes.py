@@ -1,4 +1,4 @@
-"""What each page's Python takes for granted: names, files, and stand-ins for what is not at hand.
+"""What each page's Python takes for granted: names, files, and substitutes for what is missing.
 
 A scene runs in an empty folder, with `cpu` as the default backend, and returns the page's globals.
 A page without a scene gets none, and must import all that it uses.
