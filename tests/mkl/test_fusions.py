@@ -8,6 +8,8 @@ from neonish.backends import gen_backend
 from neonish.backends.host import view
 from neonish.compiler import recompute
 from neonish.compiler.function import CompiledFunction
+from neonish.compiler.plan import optimise
+from neonish.core.trace import trace
 from neonish.layers import GeneralizedCost
 from neonish.models.workloads import WORKLOADS
 from neonish.optimizers.schedules import Progress
@@ -47,6 +49,16 @@ def test_batch_norm_runs_inside_the_convolutions(mkl):
         ("broadcast_to", "relu_grad", "batch_norm_param_grads"),
     ]
     assert found.count(("convert",)) == 2  # into the classifier, and back
+
+
+def test_zeros_are_expected_after_a_relu_unless_an_identity_shortcut_fills_them(mkl):
+    def blocks(x, w):
+        first = ops.relu(ops.conv2d(x, w))
+        return ops.conv2d(ops.relu(ops.conv2d(first, w) + first), w)
+
+    graph = trace(mkl, blocks, np.ones((1, 2, 3, 3), "f4"), np.ones((2, 2, 1, 1), "f4")).graph
+    hints = [node.attrs.get("x_is_rectified", False) for node in optimise(graph, mkl).nodes]
+    assert hints == [False, True, False]
 
 
 def test_an_overridden_op_is_not_fused(mkl):

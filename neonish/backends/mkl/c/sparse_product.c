@@ -64,7 +64,7 @@ INLINE void multiply_slab(const int vectors, product *restrict p, const float *a
             reg sum[WIDEST_SPARSE_PANEL];
             UNROLL for (int v = 0; v < vectors; v++) sum[v] = start[v];
             if (p->next_b.at < p->next_b.end) fetch_from(&p->next_b, pace);
-            if (p->later) fetch_some(p->later, vectors / 2);
+            if (p->later) fetch_some(p->later, vectors);
             for (mask bits = masks[i]; bits; bits &= bits - 1) {
                 const i64 k = lowest_bit(bits);
                 const reg factor = splat(a[k * step]);

@@ -148,11 +148,19 @@ def _prologues(graph: Graph, takes_part: Test) -> Iterable[Sequence[Node]]:
 
 
 def _rectified(graph: Graph) -> set[Value]:
-    """The values that have the zeros of a ReLU."""
+    """The values that have the zeros of a ReLU. After an identity shortcut, few may be left."""
     found: set[Value] = set()
+    raised: set[Value] = set()  # by an addend that is never negative
+    never_negative: set[Value] = set()
     for member in (member for node in graph.nodes for member in node.members):
-        keeps_zeros = member.op in ("multiply", "dropout") and not found.isdisjoint(member.inputs)
-        if keeps_zeros or member.op in ("relu", "relu_grad"):
+        if member.op == "add" and not never_negative.isdisjoint(member.inputs):
+            raised.add(member.output)
+        elif member.op == "relu":
+            never_negative.add(member.output)
+            found.update(() if member.inputs[0] in raised else member.outputs)
+        elif member.op == "relu_grad" or (
+            member.op in ("multiply", "dropout") and not found.isdisjoint(member.inputs)
+        ):
             found.add(member.output)
     return found
 
