@@ -67,6 +67,16 @@ def test_gradients_that_outlive_their_step_keep_their_values(arenas, habit):
     assert len(arenas) <= 2 + (habit == "grad")
 
 
+@pytest.mark.backends("gpu-emulated")
+def test_a_backend_with_memory_of_its_own_copies_all():
+    def use(function, module):
+        for _ in range(2):
+            function(torch.randn(3, 4)).square().sum().backward()
+
+    module = Lambda(lambda m, x: m.a(x) * m.state.add_(1).clone())
+    agree(module, use, backend=start_backend("gpu-emulated"))
+
+
 def test_two_parameters_with_one_gradient_get_a_copy_each():
     def use(function, module):
         function(torch.randn(3, 4)).square().sum().backward()
