@@ -62,8 +62,9 @@ def narrowed(steps: Sequence[Step], needed: Iterable[Ref]) -> list[Step]:
                 factors = part(x, window, step), part(mask, window, step)
                 add(step, aten.mul.Tensor, factors, small)
                 continue
-            cut = {ref: part(ref, window, step) for ref in _by_position(step)}
-            args, kwargs = mapped(Ref, lambda r, cut=cut: cut.get(r, r), (step.args, step.kwargs))
+            operands = {ref: ref for ref in step.inputs}
+            operands |= {ref: part(ref, window, step) for ref in _by_position(step)}
+            args, kwargs = mapped(Ref, operands.__getitem__, (step.args, step.kwargs))
             result.append(replace(step, args=args, kwargs=kwargs, outputs=[small]))
         elif (window := _selected(step)) and (step.args[0], window) in parts:
             result.append(replace(step, args=(parts[step.args[0], window], window.axis, 0)))
