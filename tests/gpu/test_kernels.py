@@ -87,7 +87,7 @@ def test_long_sums_in_float32_stay_accurate(make_gpu, arrange):
         mean, var = apply_many("batch_moments", x)
         return mean, var, *apply_many("batch_norm_param_grads", x, x, mean, var, eps=0.0)
 
-    with mock.patch.object(reduction, "BUSY_BLOCKS", 1):
+    with mock.patch.object(reduction, "SATURATING_BLOCKS", 1):
         mean, var, _, total = (result.get() for result in sums())
     exact = x.get().astype(np.float64)
     np.testing.assert_allclose(mean, exact.mean((0, 2, 3)), 1e-6, 1e-6 * exact.std())
@@ -100,7 +100,7 @@ def test_our_own_products(make_emulated, case):
     device = HostDevice()
     for library in device.libraries.values():
         library.refuses = True
-    with pytest.warns(SlowPathWarning, match="plain CUDA kernel"):
+    with pytest.warns(SlowPathWarning, match="naive CUDA kernel"):
         check(make_emulated(device=device), case)
 
 

@@ -75,9 +75,9 @@ def test_a_node_that_frees_memory_does_not_wait(cpu):
 @pytest.mark.parametrize(
     ("op", "phase", "kernel"),
     [
-        ("subtract", "update", "sweep"),
+        ("subtract", "update", "elementwise"),
         ("cast", "fprop", "pack_filter"),
-        ("cast", "update", "sweep"),
+        ("cast", "update", "elementwise"),
         ("cast", "bprop", "unpack_filter"),
     ],
 )

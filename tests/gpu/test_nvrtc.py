@@ -58,7 +58,7 @@ def test_every_expression_and_every_kernel_that_the_op_cases_can_reach():
         for node, kernels in nodes:
             for source in survey.sources_of(kernels):
                 features.setdefault(source, {source.name}).update(m.op for m in node.members)
-    done = {source.name for source in _compiled} - {"sweep"}
+    done = {source.name for source in _compiled} - {"elementwise"}
     features = {source: found for source, found in features.items() if source.name not in done}
     ordered = specialise(read_file("indexing.cu"), "scatter_add_in_order", INDEX="int")
     assert_all_compile([*survey.covering(features), ordered])
@@ -79,8 +79,8 @@ DISASSEMBLED = {
     "batch_moments": "",
     "batch_norm_param_grads": "",
     "sum": "LANES 4",
-    "sweep": "(batch_norm(",
-    "sweep_batch": "",
+    "elementwise": "(batch_norm(",
+    "elementwise_batch": "",
     "pack_filter_batch": "BFloat T",
 }
 
@@ -112,14 +112,14 @@ def test_a_reduction_has_four_loads_of_16_bytes_in_flight_and_adds_floats(sass, 
     assert not re.search(r"LDG\.E\.U16|\bD(ADD|MUL|FMA)|\bSTL", sass[name])
 
 
-@pytest.mark.parametrize("name", ["sweep", "pack_filter_batch"])
+@pytest.mark.parametrize("name", ["elementwise", "pack_filter_batch"])
 def test_the_hardware_rounds_to_bf16(sass, name):
     assert "F2FP.BF16.F32.PACK_AB" in sass[name]
 
 
 def test_a_shared_launch_loads_16_bytes_at_a_time_and_keeps_its_job_in_registers(sass):
-    assert "LDG.E.128" in sass["sweep_batch"]
-    assert not re.search(r"\b(LD|ST|STL)\b", sass["sweep_batch"])
+    assert "LDG.E.128" in sass["elementwise_batch"]
+    assert not re.search(r"\b(LD|ST|STL)\b", sass["elementwise_batch"])
 
 
 def test_a_card_without_bf16_still_converts_it():

@@ -35,7 +35,7 @@ from neonish.workers import world
 
 L = TypeVar("L", bound=Library)
 
-SLACK_BYTES = 64  # that a kernel may read past the end of a buffer
+SLACK_BYTES = 64  # a kernel may read this far past the end of a buffer
 _AMPERE = (8, 0)
 
 _libraries: dict[tuple[type, Device], Any] = {}
@@ -46,7 +46,7 @@ def _mebibytes(nbytes: int) -> str:
 
 
 class GpuBackend(Backend):
-    """Runs on one NVIDIA card. Calls return once their work is on its stream; reads wait."""
+    """Runs on one NVIDIA card. Calls return once their work is enqueued, and reads synchronize."""
 
     name = "gpu"
     kernels = kernels
@@ -167,10 +167,10 @@ class GpuBackend(Backend):
         return dlpack.CUDA, self.device.index
 
     def hand_over(self, stream: int | None) -> None:
-        if stream != -1:  # with which the other library takes the ordering upon itself
+        if stream != -1:  # in DLPack, -1 means that the consumer synchronizes by itself
             self.device.order(self.device.stream.handle, stream or foreign.LEGACY_STREAM)
 
-    # What kernels are made of
+    # Building blocks for kernel factories
 
     def function(self, file: str, name: str, **defines: object) -> Function:
         """The kernel `name` of a file in `cu/`, compiled with `defines` as macros."""
@@ -178,7 +178,7 @@ class GpuBackend(Backend):
 
     @cached_property
     def arrivals(self) -> Buffer:
-        """Counters by which a reduction's blocks find the last of them. Each leaves them at 0."""
+        """Atomic counters that identify the last block of a reduction. Kernels leave them at 0."""
         counters = self.allocate(4 * COUNTERS, pooled=False)
         self.filling(counters)()
         return counters
@@ -222,7 +222,7 @@ class GpuBackend(Backend):
             call()
 
     def time_ms(self, groups: Sequence[Sequence[Call]]) -> list[float]:
-        """Timed on the card, by an event before and after the graph of each group."""
+        """The time of each group's CUDA graph, measured with events on the card."""
         device = self.device
         replays = [Replay(device, calls) for calls in groups]
         for replay in replays:

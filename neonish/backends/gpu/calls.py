@@ -1,4 +1,4 @@
-"""Work for the stream, and how a list of it becomes a CUDA graph."""
+"""Calls that enqueue work on the stream, and their capture into CUDA graphs."""
 
 from __future__ import annotations
 
@@ -12,14 +12,15 @@ from neonish.backends.gpu.source import Source, pack_arguments
 from neonish.compiler.kernel import Call, Kernel, Operands
 from neonish.core.layout import ceil_div
 
-THREADS = 256  # in a block, unless a kernel has a reason
+THREADS = 256  # the default block size
 
 
 class DeviceCall:
     """A call that only puts work on the device's stream, so that it can be captured.
 
-    A library loads code and allocates when it first meets a problem, which a capture forbids. So
-    its calls are not `warm` until they have been made once. A call keeps `memory` from being freed.
+    A library loads code and allocates memory the first time it sees a problem, which is forbidden
+    during capture. So a library call is not `warm` until it has run once. A call holds a reference
+    to `memory`, to keep it from being freed.
     """
 
     __slots__ = ("device", "enqueue", "memory", "warm")
@@ -62,13 +63,13 @@ class Function:
         return DeviceCall(self.device, enqueue, warm=True, memory=arguments)
 
     def over(self, count: int, *arguments: Any) -> DeviceCall:
-        """A launch with at least `count` threads. Those whose `thread_index()` is more return."""
+        """A launch with at least `count` threads. The kernel must ignore the surplus threads."""
         return self.launch(ceil_div(count, THREADS), THREADS, *arguments)
 
 
 @dataclass(frozen=True, kw_only=True)
 class FlatKernel(Kernel):
-    """One launch whose threads know nothing but `thread_index()`. It can join a batch of such."""
+    """A launch whose threads use only `thread_index()`, so that it can be fused horizontally."""
 
     threads: int
     arguments: Callable[[Operands], tuple[Any, ...]]
@@ -89,10 +90,11 @@ class FlatKernel(Kernel):
 
 
 class Replay:
-    """Calls that are made again and again: each run of device calls is one CUDA graph.
+    """A repeated list of calls. Consecutive device calls are captured into one CUDA graph.
 
-    Calls that are not warm make the first run a direct one. It is a real run, so no warm-up ever
-    touches the weights. Host calls, such as a user's override, stand between the graphs.
+    If any call is not warm, the first run is made without graphs. That run counts as a real step,
+    so no extra warm-up run changes the weights. Host calls, such as a user's override, run between
+    the graphs.
     """
 
     def __init__(self, device: Device, calls: Sequence[Call]) -> None:
@@ -100,7 +102,7 @@ class Replay:
         self._captured: list[Call] | None = None
 
     def capture(self) -> None:
-        """Make the graphs, if that is still to do and can be done."""
+        """Capture the graphs, unless they exist already or a call is not warm yet."""
         if self._captured is None and all(getattr(call, "warm", True) for call in self._calls):
             steps: list[Call] = []
             for on_device, run in itertools.groupby(self._calls, _is_on_device):

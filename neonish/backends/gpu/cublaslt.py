@@ -1,4 +1,4 @@
-"""cuBLASLt's matrix products, for matrices that are stored row by row."""
+"""cuBLASLt's GEMM, for row-major matrices."""
 
 from __future__ import annotations
 
@@ -52,9 +52,9 @@ class Heuristic(ctypes.Structure):
 
 
 class Gemm(NamedTuple):
-    """`batch` times c (m, n) = a (m, k) b (k, n). A transposed operand is stored as its transpose.
+    """A batch of c (m, n) = a (m, k) b (k, n). A transposed operand is stored as its transpose.
 
-    By default the matrices are dense and follow each other. Sums are always in float32.
+    By default the matrices are contiguous and adjacent. Accumulation is always in float32.
     """
 
     m: int
@@ -66,9 +66,9 @@ class Gemm(NamedTuple):
     dtype: str = "float32"  # of a and b
     result_dtype: str = "float32"
     accumulate: bool = False  # add to c
-    pitches: tuple[int, int, int] | None = None  # elements from row to row, in a, b and c
+    pitches: tuple[int, int, int] | None = None  # leading dimensions of a, b and c
     batch_strides: tuple[int, int, int] | None = None  # elements from matrix to matrix
-    alignment_bytes: int = 256  # that every address is sure to have
+    alignment_bytes: int = 256  # guaranteed for every address
 
     def matrices(self) -> list[tuple[int, int, int, int]]:
         """The stored rows, columns, pitch and batch stride of a, b and c."""
@@ -117,7 +117,7 @@ class CublasLt(Library):
 
     @cached_property
     def handle(self) -> Handle:
-        """Made on first use. It lasts as long as the card."""
+        """Made on first use. It is never destroyed."""
         handle = Handle()
         with self.device:
             self.call("cublasLtCreate", byref(handle))
@@ -139,7 +139,7 @@ class CublasLt(Library):
         return made
 
     def describe(self, gemm: Gemm, tf32: bool) -> Descriptors:
-        """cuBLAS reads memory column by column, so it is asked for c^T = b^T a^T."""
+        """cuBLAS is column-major, so it is asked for c^T = b^T a^T."""
 
         def transposition(transposed: bool) -> c_int32:
             return c_int32(ENUMS["CUBLAS_OP_T" if transposed else "CUBLAS_OP_N"])
@@ -167,7 +167,7 @@ class CublasLt(Library):
         preference = self._object(
             "MatmulPreference",
             MAX_WORKSPACE_BYTES=c_uint64(MAX_WORKSPACE_BYTES),
-            # The other ways to split a sum keep its parts in the result's type, or use atomics.
+            # The other split-K schemes keep partial sums in the result's type, or use atomics.
             REDUCTION_SCHEME_MASK=c_uint32(ENUMS["CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE"]),
             **{f"MIN_ALIGNMENT_{x}_BYTES": c_uint32(gemm.alignment_bytes) for x in "ABCD"},
         )
@@ -200,7 +200,7 @@ class Matmul:
             "cublasLtMatmul",
             *(library.handle, self._operation, byref(_ONE), b, of_b, a, of_a),
             *(byref(_ONE if self._gemm.accumulate else _ZERO), c, of_c, c, of_c),
-            *(byref(self._chosen), workspace, self.workspace_bytes),  # it begins with the algorithm
+            *(byref(self._chosen), workspace, self.workspace_bytes),  # algo is the first field
             library.device.stream.handle,
             about=str(self._gemm),
         )

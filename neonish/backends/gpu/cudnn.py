@@ -40,8 +40,8 @@ DATA_TYPES = {
     "float16": ENUMS["CUDNN_DATA_HALF"],
     "bfloat16": ENUMS["CUDNN_DATA_BFLOAT16"],
 }
-#: The algorithms that are plain sums of products. The FFT and Winograd ones, which are left
-#: out, spread rounding errors and NaNs over whole tiles.
+#: The direct and GEMM-based algorithms. FFT and Winograd are left out, because they spread rounding
+#: errors and NaNs over whole tiles.
 _ALGORITHMS = {
     direction: {number for name, number in ENUMS.items() if f"_{short}_ALGO" in name}
     for direction, short in (
@@ -54,7 +54,7 @@ _ONE, _ZERO = c_float(1), c_float(0)
 
 
 class Performance(ctypes.Structure):
-    """cudnnConvolutionFwdAlgoPerf_t, and its twins for the two gradients."""
+    """cudnnConvolutionFwdAlgoPerf_t, and the identical structs for the two gradients."""
 
     _fields_ = (
         ("algo", c_int),
@@ -128,7 +128,7 @@ class Cudnn(Library):
 
     @cached_property
     def handle(self) -> Handle:
-        """Made on first use, since that loads much of the library. It lasts as long as the card."""
+        """Made on first use, since that loads much of the library. It is never destroyed."""
         handle = Handle()
         with self.device:
             self.call("cudnnCreate", byref(handle))
@@ -164,7 +164,7 @@ class Cudnn(Library):
             ndim - 2,
             *map(ints, (problem.padding, problem.stride, problem.dilation)),
             ENUMS["CUDNN_CROSS_CORRELATION"],
-            ENUMS["CUDNN_DATA_FLOAT"],  # what the products are summed in
+            ENUMS["CUDNN_DATA_FLOAT"],  # the accumulator's type
         )
         if problem.dtype != "float32":
             math = "CUDNN_TENSOR_OP_MATH"
@@ -181,14 +181,14 @@ class _Choice(NamedTuple):
 
 
 class Convolution:
-    """One direction of one problem, with its algorithm chosen. It raises `LibraryError` if none."""
+    """One direction of a convolution and its algorithm. Raises `LibraryError` if there is none."""
 
     def __init__(
         self, cudnn: Cudnn, direction: Direction, problem: Problem, deterministic: bool, tune: bool
     ) -> None:
         self._cudnn, self._direction, self._about = cudnn, direction, str(problem)
         self._descriptors = cudnn.describe(problem).in_order(direction)
-        # The other algorithms add atomically into the result, and so in its type.
+        # Nondeterministic algorithms add atomically into the result, and so would add in 16 bits.
         in_order = deterministic or problem.dtype != "float32"
         with cudnn.device:
             # Timing would choose differently from run to run.
@@ -217,7 +217,7 @@ class Convolution:
                 continue
             if deterministic and entry.determinism != ENUMS["CUDNN_DETERMINISTIC"]:
                 continue
-            # The entry may be for another math type than ours, which stays as it was set.
+            # The entry's workspace size may be for another math type, so query it for ours.
             nbytes, ask = c_size_t(), "cudnnGetConvolution{}WorkspaceSize"
             try:
                 self._call(ask, *self._descriptors, entry.algo, byref(nbytes))

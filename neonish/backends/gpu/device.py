@@ -23,7 +23,7 @@ from neonish.workers import world
 Dim3 = tuple[int, int, int]
 
 LEAST_CAPABILITY = (7, 5)  # CUDA 13 has dropped the older cards
-DEFAULT_SHARED_BYTES = 48 << 10  # a kernel has to ask for more
+DEFAULT_SHARED_BYTES = 48 << 10  # a kernel must opt in to use more
 
 
 class Event(Protocol):
@@ -43,7 +43,7 @@ class Stream(Protocol):
 class _Allocation:
     """Device memory. PyCUDA can only free it while its context is current, on any thread.
 
-    Work that uses it may still be in flight: the pool serves one stream, and cuMemFree waits.
+    It is safe to free while work is in flight: the pool serves one stream, and cuMemFree waits.
     """
 
     __slots__ = ("_block", "_device", "address")
@@ -57,7 +57,7 @@ class _Allocation:
 
 
 class _Event:
-    """PyCUDA's event, which it too can only destroy while its context is current."""
+    """A PyCUDA event. PyCUDA can only destroy it while its context is current."""
 
     __slots__ = ("_device", "native")
 
@@ -79,7 +79,7 @@ class _Event:
 
 
 @contextmanager
-def _no_collection() -> Iterator[None]:
+def _gc_disabled() -> Iterator[None]:
     collecting = gc.isenabled()
     gc.disable()
     try:
@@ -92,10 +92,10 @@ def _no_collection() -> Iterator[None]:
 class Device:
     """A card's primary context, which PyTorch and CuPy share, and two streams in it.
 
-    All kernels run on `stream`, so memory that is freed can be reused at once. The context is
-    current only inside `with device:`, which leaves the thread as it was found. It admits one
-    thread at a time: a capture would swallow another thread's work on the stream, and the
-    libraries' handles are not thread-safe.
+    All kernels run on `stream`, so freed memory can be reused at once. The context is current only
+    inside `with device:`, which restores the thread's previous context on exit. That block also
+    holds a lock: a capture would record another thread's work on the stream, and the libraries'
+    handles are not thread-safe.
     """
 
     def __init__(self, index: int) -> None:
@@ -181,7 +181,7 @@ class Device:
         return None
 
     def memory_bytes(self) -> tuple[int, int]:
-        """How much is free, and how much there is."""
+        """The free and the total memory."""
         with self:
             return self._cuda.mem_get_info()
 
@@ -199,7 +199,7 @@ class Device:
             except self._cuda.MemoryError:
                 return None
 
-    # Work on the streams. None of it waits, except that copies of pageable memory may.
+    # Stream operations. They are asynchronous, except that a copy of pageable memory may block.
 
     def upload(self, address: int, data: np.ndarray, stream: Stream) -> None:
         with self:
@@ -218,7 +218,7 @@ class Device:
             self._cuda.memset_d8_async(address, byte, nbytes, self.stream)
 
     def record(self, stream: Stream, timed: bool = False) -> Event:
-        """An event that happens when the work now on `stream` is done."""
+        """An event that completes when the work now on `stream` is done."""
         flags = self._cuda.event_flags
         with self:
             event = self._cuda.Event(flags.DEFAULT if timed else flags.DISABLE_TIMING)
@@ -252,7 +252,8 @@ class Device:
         new = [source for source in dict.fromkeys(sources) if source not in self._functions]
         if not new:
             return
-        with ThreadPoolExecutor() as compilers:  # without the lock: a collection there may need it
+        # Do not hold the lock here: garbage collection on a compiler thread may need it.
+        with ThreadPoolExecutor() as compilers:
             cubins = list(compilers.map(self.compile, new))
         with self:
             for source, cubin in zip(new, cubins, strict=True):
@@ -278,7 +279,7 @@ class Device:
         """Record, without running it, what `enqueue` puts on the stream. The result replays it."""
         handle = self.stream.handle
         mode = self._bindings.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
-        with self, _no_collection():  # freeing device memory would spoil the capture
+        with self, _gc_disabled():  # freeing device memory would invalidate the capture
             self._call("cuStreamBeginCapture", handle, mode)
             try:
                 enqueue()

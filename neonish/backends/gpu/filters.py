@@ -1,4 +1,4 @@
-"""The layouts in which cuDNN takes a convolution, and the pass that puts filters into theirs."""
+"""The layouts that cuDNN's convolutions take, and the pass that packs filters into theirs."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _READ_FILTERS = {*CONVOLUTIONS, *TRANSPOSED_CONVOLUTIONS, "conv_input_grad"}
 
 
 def image_layout(node: Node) -> Layout:
-    """Padding would move the borders between groups, so their channels go without."""
+    """Channels last. Grouped convolutions get no channel padding, which would shift the groups."""
     x, _, y = conv_values(node)
     whole = x.shape[1] % CHANNELS_LAST.block == 0 == y.shape[1] % CHANNELS_LAST.block
     return CHANNELS_LAST if whole or node.attrs["groups"] == 1 else Layout("channels_last")
@@ -28,14 +28,14 @@ def filter_layout(node: Node) -> Layout:
 
 
 def filters_fit(node: Node) -> bool:
-    """Do a convolution's filters have few enough elements, once they are padded?"""
+    """True if a convolution's padded filters have at most `MAX_ELEMENTS` elements."""
     return math.prod(filter_layout(node).stored_shape(conv_values(node)[1].shape)) <= MAX_ELEMENTS
 
 
 def pack_filters(graph: Graph, rewritable: Test) -> Graph:
     """Convert each filter once for both passes, and each gradient back, together with its cast.
 
-    Choosing the kernels would add those conversions too, but too late for any fusion.
+    Kernel selection would insert these conversions too, but it runs after fusion.
     """
     nodes: list[Node] = []
     packed: dict[tuple[Value, Layout], Value] = {}

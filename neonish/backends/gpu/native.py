@@ -18,7 +18,7 @@ class LibraryError(RuntimeError):
 
 
 class Handle(ctypes.c_void_p):
-    """An object of a library. It is destroyed when Python no longer refers to it."""
+    """A handle to a library's object, which is destroyed when the handle is garbage-collected."""
 
 
 def ints(values: Sequence[int]) -> ctypes.Array[ctypes.c_int]:

@@ -31,7 +31,7 @@ ENUMS = {
 
 
 class UniqueId(ctypes.Structure):
-    """ncclUniqueId. It is bytes and not a string: it has zeros inside."""
+    """ncclUniqueId. It may contain zero bytes, so it is not declared as a string."""
 
     _fields_ = (("internal", ctypes.c_ubyte * 128),)
 
@@ -40,7 +40,7 @@ _REDUCTION = c_int, c_void_p, c_void_p, c_size_t, c_int, c_int, c_void_p, c_void
 
 
 class Nccl(Library):
-    """One card's place among the ranks. All ranks must make theirs at the same time.
+    """One rank's NCCL communicator. All ranks must create theirs at the same time.
 
     The calls are made from the host, between the plan's CUDA graphs, and return at once.
     """
@@ -74,7 +74,7 @@ class Nccl(Library):
             threading.Thread(None, self.watch, "neonish-nccl", [exiting], daemon=True).start()
 
     def watch(self, stop: threading.Event) -> None:
-        """End the job if the network fails. The collective would hang, and any wait with it."""
+        """Abort the job if the network fails, since the collective would otherwise hang."""
         status = c_int()
         while not status.value:
             if stop.wait(POLL_SECONDS):
@@ -98,7 +98,7 @@ class Nccl(Library):
             )
         summing = () if function == "ncclAllGather" else (ENUMS["ncclSum"],)
         arguments = sent.address, received.address, count, kind, *summing
-        # The hosts meet first, since a card would wait for ever for a rank that is gone.
+        # A host barrier comes first, because the card would wait forever for a rank that has died.
         self.workers.meet(f"{function} of {count} {dtype}")
         self.device.wait(self.stream, self.device.record(self.device.stream))
         with self.device:

@@ -1,4 +1,4 @@
-"""The backend's rewrites of a graph, in order."""
+"""The backend's graph passes, in order."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ def in_order(backend: Backend) -> list[Callable[[Graph], Graph]]:
         return update_wrapper(partial(rewrite, **options), rewrite)
 
     dtype = half_type(backend.precision)
-    # A bias must not become an `add` of the user's making.
+    # If the user has overridden `add`, biases must not be routed through that override.
     splits = [] if "add" in backend.overrides else [named(split_biases, rewritable=rewritable)]
     return [
         *splits,
@@ -57,9 +57,9 @@ def in_order(backend: Backend) -> list[Callable[[Graph], Graph]]:
 
 
 def split_biases(graph: Graph, rewritable: Test) -> Graph:
-    """Make a product's bias an `add`, which is then fused with the activation.
+    """Split the bias of a GEMM or convolution off as an `add`, to be fused with the activation.
 
-    The libraries' own fused ReLUs are not used, because they need not keep a NaN.
+    The libraries' own fused ReLUs are not used, because they may not propagate NaN.
     """
     nodes = []
     for node in graph.nodes:
@@ -68,18 +68,18 @@ def split_biases(graph: Graph, rewritable: Test) -> Graph:
             nodes.append(node)
             continue
         y, bias = node.output, node.inputs[2]
-        product = Value(y.shape, y.dtype)
-        nodes.append(replace(node, inputs=node.inputs[:2], outputs=(product,)))
+        unbiased = Value(y.shape, y.dtype)
+        nodes.append(replace(node, inputs=node.inputs[:2], outputs=(unbiased,)))
         if node.op != "linear":
             column = Value(bias.shape + (1,) * (y.ndim - 2), bias.dtype)
             nodes.append(Node("reshape", (bias,), (column,), {"shape": column.shape}, node.origin))
             bias = column
-        nodes.append(Node("add", (product, bias), (y,), origin=node.origin))
+        nodes.append(Node("add", (unbiased, bias), (y,), origin=node.origin))
     return graph.rewritten(nodes)
 
 
 def fuse_param_grads(graph: Graph, rewritable: Test) -> Graph:
-    """Let the reduction of batch norm's gradient also divide its two sums by their terms."""
+    """Fuse the division of batch norm's two gradient sums by their count into the reduction."""
     matcher = Matcher(graph, rewritable)
 
     def division_of(total: Value, sums: Node) -> list[Node]:

@@ -18,12 +18,13 @@ if TYPE_CHECKING:
 
 THREADS = 256  # as in reduction.cuh
 STATE_BYTES = 16  # no reducer's state is larger
-BUSY_BLOCKS = 512  # enough to fill a large card
-MOST_PARTS = 256  # unless accuracy needs more: a single block combines them
-LEAST_STEPS, MOST_STEPS = 8, 1024  # of a thread: 32 runs of 32 keep the rounding error small
-#: The length of `GpuBackend.arrivals`. In a grid wider than BUSY_BLOCKS, a column is split only if
-#: half of its threads or more would exceed MOST_STEPS, and a tensor has room for so many such.
-COUNTERS = 2**31 // (MOST_STEPS * THREADS // 2)
+SATURATING_BLOCKS = 512  # enough to fill a large card
+MAX_PARTS = 256  # unless accuracy needs more: a single block combines them
+MIN_STEPS, MAX_STEPS = 8, 1024  # per thread; 32 runs of 32 keep the rounding error small
+#: The length of `GpuBackend.arrivals`. In a grid wider than SATURATING_BLOCKS, a column is split
+#: only if at least half of its threads would exceed MAX_STEPS. A tensor of 2^31 elements has at
+#: most this many such columns.
+COUNTERS = 2**31 // (MAX_STEPS * THREADS // 2)
 
 
 def _power_of_two_from(count: int) -> int:
@@ -35,7 +36,7 @@ def _in_packs(loops: list[Loop], lanes: int) -> list[Loop]:
 
 
 def _lanes(x: Value, kept: list[Loop], reduced: list[Loop], across: bool) -> int:
-    """A whole pack if all loads would be aligned. Only a row of outputs may end within one."""
+    """The vector width: a pack if all loads are aligned, else 1. Only output rows may be ragged."""
     lanes = pack_size([x])
     (*outer, inner), others = (kept, reduced) if across else (reduced, kept)
     is_aligned = not any(loop.strides[0] % lanes for loop in (*outer, *others))
@@ -67,7 +68,7 @@ def reduction(
     rows, row_length = math.prod(loop.length for loop in kept[:-1]), kept[-1].length
     across = kept[-1].strides == (1,)
     lanes = _lanes(x, kept, reduced, across)
-    spread = lanes if across else 1  # the outputs of a thread
+    spread = lanes if across else 1  # outputs per thread
     kept, reduced = _in_packs(kept, spread), _in_packs(reduced, lanes // spread)
     slots, steps = (math.prod(loop.length for loop in part) for part in (kept, reduced))
 
@@ -76,8 +77,8 @@ def reduction(
     line = (8 if lanes > 1 else 32) if across else 1
     width = min(max(filling, line), _power_of_two_from(slots))
     blocks, depth = ceil_div(slots, width), THREADS // width
-    worthwhile = min(steps // (depth * LEAST_STEPS), BUSY_BLOCKS // max(blocks, 1), MOST_PARTS)
-    parts = max(worthwhile, ceil_div(steps, depth * MOST_STEPS), 1)
+    worthwhile = min(steps // (depth * MIN_STEPS), SATURATING_BLOCKS // max(blocks, 1), MAX_PARTS)
+    parts = max(worthwhile, ceil_div(steps, depth * MAX_STEPS), 1)
     assert parts == 1 or blocks <= COUNTERS
 
     count = walk_axes(kept, reduced)

@@ -8,8 +8,8 @@ import importlib.util
 from neonish.errors import BackendUnavailable
 
 DRIVER_LIBRARY = "libcuda.so.1"
-LEAST_CUDA = 13000  # as the driver counts: 1000 * major + 10 * minor
-LEAST_DRIVER = 580  # the first with that CUDA
+LEAST_CUDA = 13000  # in the driver's encoding: 1000 * major + 10 * minor
+LEAST_DRIVER = 580  # the first driver that supports that CUDA version
 INSTALL = 'run `pip install ".[gpu]"` in neonish\'s source folder'
 
 _PACKAGES = {
@@ -59,7 +59,7 @@ def require_driver() -> None:
 def _is_installed(module: str) -> bool:
     try:
         return importlib.util.find_spec(module) is not None
-    except ModuleNotFoundError:  # its parent package
+    except ModuleNotFoundError:  # its parent package is missing
         return False
 
 

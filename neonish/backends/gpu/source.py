@@ -33,11 +33,11 @@ class Source(NamedTuple):
     name: str
     text: str
     parameters: tuple[str, ...]  # their C types
-    contract: bool  # may a * b + c become one instruction, with one rounding?
+    contract: bool  # whether a * b + c may be contracted to an FMA
 
 
 def cuda_type(value: Value) -> str:
-    """In a factory: the C type of a tensor's elements. It declines a type that kernels lack."""
+    """The C type of a tensor's elements. Raises `Unsupported` if the kernels lack that type."""
     require(value.dtype.name in CUDA_TYPES, f"no CUDA kernel takes {value.dtype}")
     return CUDA_TYPES[value.dtype.name]
 

@@ -1,4 +1,4 @@
-"""The table that the modules in `kernels` fill."""
+"""The kernel registry, which the modules in `kernels` fill."""
 
 from neonish.backends.table import KernelTable
 

@@ -1,4 +1,4 @@
-"""Copies between host and card that keep neither waiting for the other."""
+"""Asynchronous copies between host and card."""
 
 from __future__ import annotations
 
@@ -14,13 +14,13 @@ from neonish.backends.gpu.device import Device, Event, Stream
 from neonish.core.buffer import Buffer
 from neonish.core.layout import round_up
 
-SMALL_BYTES = 1 << 16  # so little is quicker to copy into pinned memory than to wait for
-BATCHES_AHEAD = 4  # arrays of one size that may wait on the card for their step
-MOST_SIZES = 16  # that keep their slots; those of others go back to the pool
+SMALL_BYTES = 1 << 16  # up to this size, staging in pinned memory beats waiting for the upload
+BATCHES_AHEAD = 4  # staging buffers on the card, for each size class
+MOST_SIZES = 16  # size classes that keep their staging buffers; the others' go back to the pool
 
 
 def _size_class(nbytes: int) -> int:
-    """Four sizes to each power of two, so that a block serves many requests."""
+    """Round up to one of four sizes per power of two, so that a block serves many requests."""
     return round_up(max(nbytes, 1), max(1 << max(nbytes.bit_length() - 3, 0), 256))
 
 
@@ -41,7 +41,7 @@ class _Lease:
 
 
 def is_pinned(array: Any) -> bool:
-    """Is this an array from a `PinnedPool`, or a view of one?"""
+    """True for an array from a `PinnedPool`, or a view of one."""
     while isinstance(array, np.ndarray):
         array = array.base
     return isinstance(array, _Lease)
@@ -80,7 +80,7 @@ pinned_pool = cache(PinnedPool)
 
 
 class Download:
-    """An array that the card is still filling."""
+    """A pending copy from the card to the host."""
 
     def __init__(self, device: Device, done: Event, result: Callable[[], np.ndarray]) -> None:
         self._device, self._done, self._result = device, done, result
@@ -96,7 +96,7 @@ class Download:
 
 
 class _Slot(NamedTuple):
-    """A place on the card where a batch waits for its step."""
+    """A staging buffer on the card, which holds a batch until its step runs."""
 
     buffer: Buffer
     emptied: Event
@@ -110,15 +110,16 @@ class Transfers:
         self._in_flight = _in_flight(device)
 
     def write(self, target: Buffer, array: np.ndarray, dtype: np.dtype) -> None:
-        """Copy in turn with the kernels. The caller may change `array` as soon as this returns."""
+        """Upload on the compute stream. The caller may change `array` as soon as this returns."""
         small = array.size * dtype.itemsize <= SMALL_BYTES
         data = self._pinned_copy(array, dtype) if small else np.ascontiguousarray(array, dtype)
         self._upload(target, data, self._device.stream, wait=not small)
 
     def feed(self, target: Buffer, array: np.ndarray, dtype: np.dtype) -> None:
-        """Copy beside the kernels of earlier steps, to a slot, and from there in turn.
+        """Upload to a staging buffer on the copy stream, then copy to `target` in stream order.
 
-        An array from the pool is read after this returns, and must not be changed.
+        The upload overlaps earlier steps. An array from the pinned pool is read after this returns,
+        and must not be changed.
         """
         device, nbytes = self._device, array.size * dtype.itemsize
         as_stored = array.dtype == dtype and array.flags.c_contiguous
@@ -163,7 +164,7 @@ class Transfers:
     def _upload(self, target: Buffer, data: np.ndarray, stream: Stream, wait: bool) -> Event:
         self._device.upload(target.address, as_bytes(data), stream)
         done = self._hold(data, stream)
-        if wait:  # it is the caller's memory, which another library may have pinned
+        if wait:  # the caller's memory may be pinned by another library, and so be read later
             with self._device:
                 done.synchronize()
         return done
@@ -180,5 +181,5 @@ class Transfers:
 
 @cache
 def _in_flight(device: Device) -> deque[tuple[Event, np.ndarray]]:
-    """The arrays that a card is copying. They outlive the backend that started the copy."""
+    """The arrays with a copy in flight. They must outlive the backend that started the copy."""
     return deque()

@@ -1,4 +1,7 @@
-"""Layouts and strides, as the structs through which kernels find their elements."""
+"""Encode layouts and strides as the index structs that kernels take.
+
+A walk is a loop nest with a stride for each tensor, which maps a linear index to their offsets.
+"""
 
 from __future__ import annotations
 
@@ -10,12 +13,12 @@ from neonish.backends.gpu.source import divisor
 from neonish.core.graph import Value
 from neonish.core.layout import PLAIN, Layout, Shape, round_up
 
-#: Tensor cores take channels in eights.
+#: Tensor cores need the channel count to be a multiple of 8.
 CHANNELS_LAST = Layout("channels_last", 8)
 
 
 def strided(layout: Layout) -> Layout:
-    """`layout` if strides can describe it and only its channels are padded, and else plain."""
+    """`layout` if strides can describe it and only its channels are padded, and else contiguous."""
     return layout if layout.kind == "channels_last" else PLAIN
 
 
@@ -25,25 +28,25 @@ def pack_size(tensors: Iterable[Value]) -> int:
 
 
 def in_stored_order(per_axis: Sequence[int], layout: Layout) -> Shape:
-    """Reorder a number for each logical axis, so that the outermost in memory comes first."""
+    """Permute per-axis values from logical order to memory order, outermost first."""
     if layout.kind == "plain":
         return tuple(per_axis)
     return (per_axis[0], *per_axis[2:], per_axis[1])
 
 
 def element_strides(shape: Shape, layout: Layout) -> Shape:
-    """The distance between neighbours along each logical axis."""
+    """The stride of each logical axis, in elements."""
     stored = dense_strides(layout.stored_shape(shape))
     return stored if layout.kind == "plain" else (stored[0], stored[-1], *stored[1:-1])
 
 
 def walk_axes(*walks: Sequence[Loop]) -> int:
-    """The `AXES` of a kernel that takes these walks. Few sizes, so that builds are shared."""
+    """The `AXES` macro for these walks, rounded up to even so that more shapes share a build."""
     return round_up(max(map(len, walks)), 2)
 
 
 def walk(loops: Sequence[Loop], axes: int) -> list[int]:
-    """The words of the prelude's `Walk<axes, tensors>`."""
+    """The 32-bit words of the prelude's `Walk<axes, tensors>`."""
     unused = Loop(1, (0,) * len(loops[0].strides))
     inner_first = [*reversed(loops), *[unused] * (axes - len(loops))]
     lengths = [word for loop in inner_first for word in divisor(loop.length)]
@@ -55,7 +58,7 @@ def _three_axes(per_axis: Sequence[int], missing: int) -> list[int]:
 
 
 def image(shape: Shape, layout: Layout) -> list[int]:
-    """The words of windows.cuh's `Image`."""
+    """The 32-bit words of windows.cuh's `Image`."""
     full = (*shape[:2], *_three_axes(shape[2:], 1))
     stored = layout.stored_shape(full)
     return [
@@ -68,7 +71,7 @@ def image(shape: Shape, layout: Layout) -> list[int]:
 
 
 def window(taps: Shape, attrs: Mapping[str, Any]) -> list[int]:
-    """The words of windows.cuh's `Window`."""
+    """The 32-bit words of windows.cuh's `Window`."""
     return [
         *_three_axes(taps, 1),
         *_three_axes(attrs["stride"], 1),

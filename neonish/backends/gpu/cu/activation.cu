@@ -2,15 +2,17 @@
 
 // The row's maximum, and the sum of exp(x - maximum).
 struct Normaliser {
-    float top, total;
+    float maximum, total;
 };
 
 template <class Item> __device__ Normaliser normaliser(const Item* row, int length, int stride) {
-    float top = -INFINITY, total = 0;
-    for (unsigned i = threadIdx.x; i < length; i += blockDim.x) top = larger(top, row[i * stride]);
-    top = block_max(top);
-    for (unsigned i = threadIdx.x; i < length; i += blockDim.x) total += expf(row[i * stride] - top);
-    return {top, block_sum(total)};
+    float maximum = -INFINITY, total = 0;
+    for (unsigned i = threadIdx.x; i < length; i += blockDim.x)
+        maximum = larger(maximum, row[i * stride]);
+    maximum = block_max(maximum);
+    for (unsigned i = threadIdx.x; i < length; i += blockDim.x)
+        total += expf(row[i * stride] - maximum);
+    return {maximum, block_sum(total)};
 }
 
 // x and y are (outer, length, inner). With LOG, y is the logarithm.
@@ -21,12 +23,12 @@ KERNEL softmax(const T* x, T* y, int length, Divisor inner) {
     const Normaliser row = normaliser(x + start, length, stride);
     const float log_total = logf(row.total);
     for (unsigned i = threadIdx.x; i < length; i += blockDim.x) {
-        const float shifted = x[start + i * stride] - row.top;
+        const float shifted = x[start + i * stride] - row.maximum;
         y[start + i * stride] = T(LOG ? shifted - log_total : expf(shifted) / row.total);
     }
 }
 
-__device__ inline bool counts(long long label, int classes, long long ignore) {
+__device__ inline bool is_counted(long long label, int classes, long long ignore) {
     return label >= 0 && label < classes && label != ignore;
 }
 
@@ -35,24 +37,24 @@ KERNEL cross_entropy(const T* logits, const INDEX* labels, T* losses, int classe
                      long long ignore) {
     const long long label = labels[blockIdx.x];
     float loss = 0;
-    if (counts(label, classes, ignore)) {
+    if (is_counted(label, classes, ignore)) {
         logits += blockIdx.x * classes;
         const Normaliser row = normaliser(logits, classes, 1);
-        loss = logf(row.total) - (logits[label] - row.top);
+        loss = logf(row.total) - (logits[label] - row.maximum);
     }
     if (threadIdx.x == 0) losses[blockIdx.x] = T(loss);
 }
 
-// ... and dy (rows) -> dx (rows, classes)
+// logits (rows, classes), labels (rows), dy (rows) -> dx (rows, classes)
 KERNEL cross_entropy_grad(const T* logits, const INDEX* labels, const T* dy, T* dx, int classes,
                           long long ignore) {
     const long long label = labels[blockIdx.x];
-    const bool counted = counts(label, classes, ignore);
+    const bool counted = is_counted(label, classes, ignore);
     logits += blockIdx.x * classes;
     dx += blockIdx.x * classes;
     const Normaliser row = normaliser(logits, classes, 1);
     for (unsigned i = threadIdx.x; i < classes; i += blockDim.x) {
-        const float slope = expf(logits[i] - row.top) / row.total - (i == label);
+        const float slope = expf(logits[i] - row.maximum) / row.total - (i == label);
         dx[i] = T(counted ? slope * dy[blockIdx.x] : 0.0f);
     }
 }

@@ -1,4 +1,4 @@
-// Clears `verdict` if an element of any tensor is NaN or infinite. blockIdx.y picks the tensor.
+// Clears `flag` if an element of any tensor is NaN or infinite. blockIdx.y picks the tensor.
 
 #include "packs.cuh"
 
@@ -11,7 +11,7 @@ struct Tensors {
     } entries[TENSORS];
 };
 
-KERNEL all_finite(unsigned char* verdict, Tensors tensors) {
+KERNEL all_finite(unsigned char* flag, Tensors tensors) {
     const T* x = tensors.entries[blockIdx.y].data;
     const unsigned count = tensors.entries[blockIdx.y].count;
     bool finite = true;
@@ -21,5 +21,5 @@ KERNEL all_finite(unsigned char* verdict, Tensors tensors) {
         for (int lane = 0; lane < PACK; ++lane)
             finite &= (fabsf(pack.items[lane]) < INFINITY) | (i + lane >= count);
     }
-    if (!finite) *verdict = 0;
+    if (!finite) *flag = 0;
 }

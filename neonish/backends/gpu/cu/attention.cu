@@ -1,9 +1,10 @@
 // Attention and its gradient; see `neonish.ops.attention`. Outputs are overwritten.
 //
-// Scores exist only in registers, a 32 x 32 tile at a time. A block of four warps owns 32 queries
-// (or, for dk and dv, 32 keys) of one head, and walks along the others. A warp has 8 of the block's
-// own rows, and a lane one of the others. A first stage leaves each query's statistics, from which
-// the later stages compute P again, each for one output. So no two blocks add to the same place.
+// As in FlashAttention, scores exist only in registers, a 32 x 32 tile at a time. A block of four
+// warps owns 32 queries (or, for dk and dv, 32 keys) of one head, and loops over the other side:
+// the keys (or the queries). A warp has 8 of the block's own rows, and a lane has one row of the
+// other side. The first stage computes each query's statistics by online softmax. Each later stage
+// recomputes the probabilities P from them and writes one output, so no atomics are needed.
 //
 // STAGE names the output, GRADIENT says whether there is a dy and DROPOUT whether there is a state.
 // A block writes 32 * COLUMNS columns of the output, whose elements are OUT.
@@ -42,11 +43,11 @@ struct Rows {
 
 struct Tiles {
     float own[TILE][TILE];        // read by broadcast
-    float other[TILE][TILE + 1];  // padded, so that neither rows nor columns meet in a bank
+    float other[TILE][TILE + 1];  // padded to avoid bank conflicts
 };
 
 // The dot products of a warp's own rows with a lane's other row.
-__device__ inline void pair_up(float (&dots)[ROWS], Tiles& tiles, Rows own, Rows other) {
+__device__ inline void tile_dots(float (&dots)[ROWS], Tiles& tiles, Rows own, Rows other) {
     const int lane = threadIdx.x % 32, first_row = threadIdx.x / 32 * ROWS;
 #pragma unroll
     for (int r = 0; r < ROWS; ++r) dots[r] = 0;
@@ -66,7 +67,7 @@ __device__ inline void pair_up(float (&dots)[ROWS], Tiles& tiles, Rows own, Rows
 
 // Add the other rows, weighted, to a warp's own. Here a lane is a column.
 template <int WIDTH>
-__device__ inline void mix(float (&sums)[WIDTH][ROWS], Tiles& tiles, const float (&weights)[ROWS], Rows other) {
+__device__ inline void add_weighted(float (&sums)[WIDTH][ROWS], Tiles& tiles, const float (&weights)[ROWS], Rows other) {
     const int lane = threadIdx.x % 32, first_row = threadIdx.x / 32 * ROWS;
     __syncthreads();
 #pragma unroll
@@ -76,7 +77,7 @@ __device__ inline void mix(float (&sums)[WIDTH][ROWS], Tiles& tiles, const float
         if (c) __syncthreads();
         other.load(tiles.other, (blockIdx.y * WIDTH + c) * TILE);
         __syncthreads();
-        float of_tile[ROWS] = {};  // summed apart, which bounds the rounding error of a long sequence
+        float of_tile[ROWS] = {};  // a separate partial sum bounds the rounding error of a long sequence
 #pragma unroll 4
         for (int i = 0; i < TILE; ++i) {
             const float x = tiles.other[i][lane];
@@ -88,9 +89,9 @@ __device__ inline void mix(float (&sums)[WIDTH][ROWS], Tiles& tiles, const float
     }
 }
 
-// Of a query: P = exp(score - shift) * share, and mean_dp = sum(P * dP).
+// For one query: P = exp(score - shift) * inv_sum, and mean_dp = sum(P * dP).
 struct Statistics {
-    float shift, share, mean_dp;
+    float shift, inv_sum, mean_dp;
 };
 
 __device__ inline float shift_for(float top) { return top == -INFINITY ? 0.0f : top; }
@@ -111,8 +112,8 @@ __device__ inline float count_not_finite(const float* tensor, Head head) {
     return count;
 }
 
-// A block handles a head. The tiles that causality hides are skipped, unless 0 * NaN would come of
-// them, as it does in the reference.
+// A block handles a head. Tiles under the causal mask may be skipped only if the head is all
+// finite: otherwise the reference gets NaN from 0 * NaN there, and so must we.
 KERNEL attention_may_skip(const float* q, const float* k, const float* v, const float* dy,
                           int* may_skip, Problem p) {
     const int head = blockIdx.x;
@@ -149,11 +150,11 @@ attention(const float* q, const float* k, const float* v, const float* dy, const
 #pragma unroll 1
     for (int other = begin; other < end; other += TILE) {
         const int first_query = owns_keys ? other : own, first_key = owns_keys ? own : other;
-        const Rows queries{q, q_head, first_query}, slopes{dy, y_head, first_query};
+        const Rows queries{q, q_head, first_query}, dy_rows{dy, y_head, first_query};
         const Rows keys{k, k_head, first_key}, values{v, v_head, first_key};
         float pairs[ROWS], dp[ROWS] = {};
-        pair_up(pairs, tiles, owns_keys ? keys : queries, owns_keys ? queries : keys);
-        if (needs_dp) pair_up(dp, tiles, owns_keys ? values : slopes, owns_keys ? slopes : values);
+        tile_dots(pairs, tiles, owns_keys ? keys : queries, owns_keys ? queries : keys);
+        if (needs_dp) tile_dots(dp, tiles, owns_keys ? values : dy_rows, owns_keys ? dy_rows : values);
 #pragma unroll
         for (int r = 0; r < ROWS; ++r) {
             const int query = owns_keys ? other + lane : first_of_warp + r;
@@ -171,17 +172,17 @@ attention(const float* q, const float* k, const float* v, const float* dy, const
             }
             if (STAGE == STATISTICS) {
                 const float before = top[r], shift = shift_for(top[r] = fmaxf(before, score));
-                const float fade = expf(before - shift), weight = expf(score - shift);
-                total[r] = total[r] * fade + weight;
-                weighted[r] = weighted[r] * fade + weight * dp[r] * factor;
+                const float rescale = expf(before - shift), weight = expf(score - shift);
+                total[r] = total[r] * rescale + weight;
+                weighted[r] = weighted[r] * rescale + weight * dp[r] * factor;
             } else {
                 const Statistics s = statistics[query];
-                const float weight = expf(score - s.shift) * s.share;
+                const float weight = expf(score - s.shift) * s.inv_sum;
                 pairs[r] = needs_dp ? weight * (dp[r] * factor - s.mean_dp) * scale : weight * factor;
             }
         }
         if (STAGE != STATISTICS)
-            mix(sums, tiles, pairs, STAGE == Y ? values : STAGE == DQ ? keys : STAGE == DK ? queries : slopes);
+            add_weighted(sums, tiles, pairs, STAGE == Y ? values : STAGE == DQ ? keys : STAGE == DK ? queries : dy_rows);
     }
 
     const Head result = STAGE == Y ? y_head : STAGE == DQ ? q_head : STAGE == DK ? k_head : v_head;
@@ -189,10 +190,10 @@ attention(const float* q, const float* k, const float* v, const float* dy, const
     for (int r = 0; r < ROWS; ++r) {
         const int row = first_of_warp + r;
         if (STAGE == STATISTICS) {
-            const float shift = shift_for(warp_max(top[r])), fade = expf(top[r] - shift);
-            const float all = warp_sum(total[r] * fade), share = all == 0 ? 0.0f : 1 / all;
-            const float mean_dp = warp_sum(weighted[r] * fade) * share;
-            if (lane == 0 && row < own_count) statistics[row] = {shift, share, mean_dp};
+            const float shift = shift_for(warp_max(top[r])), rescale = expf(top[r] - shift);
+            const float all = warp_sum(total[r] * rescale), inv_sum = all == 0 ? 0.0f : 1 / all;
+            const float mean_dp = warp_sum(weighted[r] * rescale) * inv_sum;
+            if (lane == 0 && row < own_count) statistics[row] = {shift, inv_sum, mean_dp};
             continue;
         }
 #pragma unroll

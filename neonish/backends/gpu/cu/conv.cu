@@ -1,4 +1,5 @@
-// What convolution needs beside cuDNN. A filter is (K, C / groups, cells), in the type W.
+// Filter packing for cuDNN, and naive convolutions. A filter is (K, C / groups, cells), in the type
+// W, where `cells` is the number of positions in its window.
 
 #include "windows.cuh"
 
@@ -14,7 +15,7 @@ KERNEL pack_filter(const W* filter, T* packed, unsigned count, int filters, int 
         T(real ? float(filter[(k * channels + c) * cells.value + cell]) : 0.0f);
 }
 
-// And back. One thread for each element of the filter.
+// The inverse of pack_filter. One thread for each element of the filter.
 KERNEL unpack_filter(const T* packed, W* filter, unsigned count, Divisor channels, Divisor cells,
                      int padded_channels) {
     unsigned k = thread_index();
@@ -23,7 +24,7 @@ KERNEL unpack_filter(const T* packed, W* filter, unsigned count, Divisor channel
     filter[thread_index()] = W(float(packed[(k * cells.value + cell) * padded_channels + c]));
 }
 
-// The three directions by their definitions, for what cuDNN refuses or gets wrong. One thread
+// Naive forward and backward kernels, for problems that cuDNN refuses or gets wrong. One thread
 // computes one element of the result. `image` describes x and dx, and `maps` y and dy.
 
 KERNEL direct_forward(const T* x, const W* filter, T* y, Image image, Image maps, Window window,

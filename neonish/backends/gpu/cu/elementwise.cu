@@ -1,9 +1,10 @@
 // The loop around generated statements. `kernels/elementwise.py` fills in the $names.
 //
-// A thread handles PACK neighbours in the stored order of the outputs. An input that is stored like
-// them is read in one load, and the others through a walk. With IN_ROWS no pack crosses the end of
-// the walk's innermost loop, so one step of it serves the pack. All loads precede all stores, so an
-// output may take the place of an input that is stored like it. Padding channels are set to zero.
+// A thread handles PACK consecutive elements, in the memory order of the outputs. An input with the
+// same shape and layout is read in one vector load, and a broadcast input through a `Walk`. With
+// IN_ROWS no pack crosses the end of the walk's innermost loop, so its offsets are computed once.
+// All loads precede all stores, so an output may overwrite an input with the same layout. Padding
+// channels are set to zero.
 
 #include "packs.cuh"
 
@@ -23,23 +24,23 @@
 
 __device__ inline float nn_softplus(float x) { return (x < 0 ? 0 : x) + log1pf(expf(-fabsf(x))); }
 
-// gelu(x) = x * share(x), where the share is the normal distribution function or an approximation.
+// gelu(x) = x * cdf(x), where cdf is the normal distribution function or its tanh approximation.
 constexpr float GELU_SCALE = 1.5957691216f, GELU_CUBIC = 0.044715f;  // 2 * sqrt(2 / pi)
-__device__ inline float exact_share(float x) { return 0.5f * erfcf(x * -0.70710678119f); }
-__device__ inline float tanh_share(float x) {
+__device__ inline float exact_cdf(float x) { return 0.5f * erfcf(x * -0.70710678119f); }
+__device__ inline float tanh_cdf(float x) {
     return nn_sigmoid(GELU_SCALE * (x + GELU_CUBIC * x * x * x));
 }
-__device__ inline float nn_gelu_none(float x) { return x * exact_share(x); }
-__device__ inline float nn_gelu_tanh(float x) { return x * tanh_share(x); }
+__device__ inline float nn_gelu_none(float x) { return x * exact_cdf(x); }
+__device__ inline float nn_gelu_tanh(float x) { return x * tanh_cdf(x); }
 __device__ inline float nn_gelu_none_slope(float x) {
-    return exact_share(x) + x * (0.3989422804f * expf(-0.5f * x * x));
+    return exact_cdf(x) + x * (0.3989422804f * expf(-0.5f * x * x));
 }
 __device__ inline float nn_gelu_tanh_slope(float x) {
-    const float share = tanh_share(x);
-    return share + x * (share * (1 - share) * GELU_SCALE * (1 + 3 * GELU_CUBIC * x * x));
+    const float cdf = tanh_cdf(x);
+    return cdf + x * (cdf * (1 - cdf) * GELU_SCALE * (1 + 3 * GELU_CUBIC * x * x));
 }
 
-// The sweeps of batch normalisation, with the inputs of their ops.
+// Batch norm's elementwise ops. The parameters are in the order of the ops' inputs.
 __device__ inline float batch_norm(float x, float mean, float var, float weight, float bias,
                                    float eps) {
     return (x - mean) * (weight * rsqrtf(var + eps)) + bias;
@@ -53,15 +54,16 @@ __device__ inline float batch_norm_input_grad(float dy, float x, float mean, flo
 }
 
 #if COPIES
-// Where an update also writes the 16-bit copy of a weight. The weight is (filters, channels, cells)
-// and the copy (padded filters, cells, padded channels); a matrix counts as one filter of one cell.
+// The shape of the 16-bit copy of a weight that an update also writes. The weight is (filters,
+// channels, cells) and the copy (padded filters, cells, padded channels). A matrix counts as one
+// filter of one cell.
 struct CopyShape {
     int output;  // the one that is copied, or -1
     unsigned filters, count, stored_count;
     Divisor channels, cells, padded_channels;
 };
 
-// The thread's elements go to their places. It also clears the padding among the copy's elements
+// Scatters the thread's elements into the copy, and zeroes the padding among the copy's elements
 // `first` to `first + PACK`.
 __device__ inline void write_copy(Copy* copy, const CopyShape& shape, unsigned first,
                                   const Pack<float, PACK>& weights) {
@@ -88,8 +90,8 @@ __device__ inline void write_copy(Copy* copy, const CopyShape& shape, unsigned f
 
 typedef Walk<AXES, (WALKED > 0 ? WALKED : 1)> InputWalk;
 
-KERNEL sweep(unsigned count, Divisor stored_channels, unsigned channels, InputWalk walk,
-             $parameters) {
+KERNEL elementwise(unsigned count, Divisor stored_channels, unsigned channels, InputWalk walk,
+                   $parameters) {
     const unsigned first = thread_index() * PACK, left = count - first;
     if (thread_index() >= (count + PACK - 1) / PACK) {
 #if COPIES
@@ -103,7 +105,8 @@ KERNEL sweep(unsigned count, Divisor stored_channels, unsigned channels, InputWa
 #pragma unroll
     for (int lane = 0; lane < PACK; ++lane) {
         unsigned pixel = first + lane;
-        // A lane past the end computes on spare bytes, but must not follow a walk out of its tensor.
+        // A lane past the end may read a buffer's slack bytes, but no broadcast input out of
+        // bounds.
         if (WALKED > 0 && !IN_ROWS) {
             if (lane >= left) break;
             walk.locate(first + lane, at);

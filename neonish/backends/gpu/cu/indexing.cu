@@ -1,5 +1,5 @@
-// Picking along an axis. The table is (outer, size, inner), and what is picked from it is
-// (outer, picks, inner). An index outside [0, size) reads as zeros and is never written to.
+// Gather and scatter-add along an axis. The table is (outer, size, inner), and the gathered tensor
+// is (outer, picks, inner). An index outside [0, size) reads as zeros and is never written to.
 
 // One thread for each picked element. T is any type of the elements' size.
 KERNEL take(const T* table, const INDEX* indices, T* picked, unsigned count, int size,
@@ -12,9 +12,10 @@ KERNEL take(const T* table, const INDEX* indices, T* picked, unsigned count, int
     picked[thread_index()] = valid ? table[(outer * size + index) * inner.value + column] : 0;
 }
 
-// A float32 sum of many equal terms drifts. So an index that is picked more than SPILL_TERMS times
-// is summed in float64, in `spills` (spill, outer, inner), and moved into the table afterwards.
-// tallies: (size, 2), its count and its spill's number, from 1; and then how many spills there are.
+// A float32 sum of many equal terms accumulates rounding error. So an index that occurs more than
+// SPILL_TERMS times is summed in a float64 buffer (a spill), and copied into the table afterwards.
+// `spills` is (spill, outer, inner). `tallies` is (size, 2): each index's count, and its spill's
+// number from 1. One more element after those holds the number of spills.
 #define SPILL_TERMS 64
 
 // One thread for each index. `spilled` gets the index that each spill is for.
@@ -44,8 +45,8 @@ KERNEL scatter_add(const float* dy, const INDEX* indices, float* dtable, const u
         atomicAdd(&dtable[(outer * size + index) * inner.value + column], dy[thread_index()]);
 }
 
-// The same in a fixed order. A thread owns one column of those rows of the table whose number is
-// its `share` modulo `shares`, a power of two, and goes through all the indices.
+// A deterministic scatter_add. A thread owns one column of the table's rows whose number is `share`
+// modulo `shares`, a power of two, and loops over all the indices.
 KERNEL scatter_add_in_order(const float* dy, const INDEX* indices, float* dtable,
                             const unsigned* tallies, double* spills, unsigned count, int size,
                             Divisor picks, Divisor inner, unsigned columns, long long skip,

@@ -1,4 +1,4 @@
-// A matrix product by its definition, for what cuBLASLt refuses or gets wrong.
+// A naive GEMM, for problems that cuBLASLt refuses or gets wrong.
 
 struct Strides {
     int matrix, row, column;
@@ -6,8 +6,8 @@ struct Strides {
 
 // c (m, n) = a (m, k) b (k, n), or with `accumulate` c += a b, for a stack of matrices. One thread
 // computes one element of c.
-KERNEL direct_product(const T* a, const T* b, RESULT* c, unsigned count, Divisor m, Divisor n,
-                      int k, Strides of_a, Strides of_b, Strides of_c, int accumulate) {
+KERNEL direct_gemm(const T* a, const T* b, RESULT* c, unsigned count, Divisor m, Divisor n,
+                   int k, Strides of_a, Strides of_b, Strides of_c, int accumulate) {
     unsigned matrix = thread_index();
     if (matrix >= count) return;
     const int column = n.split(matrix), row = m.split(matrix);

@@ -12,10 +12,10 @@ KERNEL copy_strided(T* y, const T* x, unsigned count, CopyWalk walk) {
 
 // Transposes each of a stack of matrices: y[b][column][row] = x[b][row][column]. Rows of x are
 // `x_pitch` apart, and rows of y are filled up to `y_pitch` with zeros. A block of 32 x 8 threads
-// takes a 32 x 32 tile through shared memory, so that both its reads and its writes are contiguous.
+// takes a 32 x 32 tile through shared memory, so that both its reads and its writes coalesce.
 KERNEL transpose_tiles(T* y, const T* x, int rows, int columns, int x_pitch, int y_pitch,
                        Divisor row_tiles, Divisor column_tiles) {
-    __shared__ T tile[32][33];  // one more, so that a column lies in different banks
+    __shared__ T tile[32][33];  // padded to avoid bank conflicts
     unsigned matrix = blockIdx.x;
     const int left = column_tiles.split(matrix) * 32, top = row_tiles.split(matrix) * 32;
     x += matrix * rows * x_pitch;

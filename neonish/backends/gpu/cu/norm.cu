@@ -2,8 +2,9 @@
 
 #include "reduction.cuh"
 
-// A run sums d and d^2, where d is the distance from its first term, so that a large mean does not
-// cancel the variance away. Runs are merged by the parallel algorithm of Chan, Golub and LeVeque.
+// A run (see reduction.cuh) sums d and d^2, where d is the difference from its first term, to avoid
+// cancellation when the mean is large. Runs are merged by the parallel algorithm of Chan, Golub and
+// LeVeque.
 template <class In, class Out> struct Moments {
     struct Run {
         float shift, sum, squares;
@@ -20,8 +21,8 @@ template <class In, class Out> struct Moments {
         run.sum += d, run.squares += d * d;
     }
     __device__ State close(Run run, float count) const {
-        const float share = 1 / count, d = run.sum * share;
-        return {count, run.shift + d, larger(run.squares * share - d * d, 0)};
+        const float inv_count = 1 / count, d = run.sum * inv_count;
+        return {count, run.shift + d, larger(run.squares * inv_count - d * d, 0)};
     }
     __device__ State neutral() const { return {0, 0, 0}; }
     __device__ State combine(State a, State b) const {
@@ -47,7 +48,7 @@ template <class Gradient, class In, class Vector> struct ParamGrads {
         float dy, x;
     };
     struct State {
-        float weighted, plain;  // the sums of dy * (x - mean), and of dy
+        float weighted, unweighted;  // the sums of dy * (x - mean), and of dy
     };
     struct Run {
         float mean;
@@ -59,11 +60,11 @@ template <class Gradient, class In, class Vector> struct ParamGrads {
     Vector *dweight, *dbias, *mean_dweight, *mean_dbias;
     float eps;
     __device__ auto fetch(int offset) const {
-        const auto slopes = load<LANES>(dy + offset);
+        const auto grads = load<LANES>(dy + offset);
         const auto inputs = load<LANES>(x + offset);
         Pack<Term, LANES> terms;
 #pragma unroll
-        for (int i = 0; i < LANES; ++i) terms.items[i] = {slopes.items[i], inputs.items[i]};
+        for (int i = 0; i < LANES; ++i) terms.items[i] = {grads.items[i], inputs.items[i]};
         return terms;
     }
     __device__ Run open(Term, int channel) const { return {mean[channel], neutral()}; }
@@ -73,15 +74,15 @@ template <class Gradient, class In, class Vector> struct ParamGrads {
     __device__ State close(Run run, unsigned) const { return run.sums; }
     __device__ State neutral() const { return {0, 0}; }
     __device__ State combine(State a, State b) const {
-        return {a.weighted + b.weighted, a.plain + b.plain};
+        return {a.weighted + b.weighted, a.unweighted + b.unweighted};
     }
     __device__ void store(unsigned channel, State sums) const {
         const float of_weight = sums.weighted / sqrtf(float(var[channel]) + eps);
         if (dweight) dweight[channel] = Vector(of_weight);
-        if (dbias) dbias[channel] = Vector(sums.plain);
+        if (dbias) dbias[channel] = Vector(sums.unweighted);
         if (!divisor) return;
         mean_dweight[channel] = Vector(of_weight / *divisor);
-        mean_dbias[channel] = Vector(sums.plain / *divisor);
+        mean_dbias[channel] = Vector(sums.unweighted / *divisor);
     }
 };
 

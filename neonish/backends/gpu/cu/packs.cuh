@@ -1,4 +1,4 @@
-// Neighbouring elements that move together, 16 bytes to an instruction.
+// Vectorised loads and stores. A pack is consecutive elements, moved 16 bytes per instruction.
 
 template <class Item, int COUNT>
 struct alignas(COUNT * sizeof(Item) < 16 ? COUNT * sizeof(Item) : 16) Pack {
@@ -10,7 +10,7 @@ template <int COUNT, class Item> __device__ inline Pack<Item, COUNT> load(const 
     return *reinterpret_cast<const Pack<Item, COUNT>*>(from);
 }
 
-// Only the first `left` items, if there are more.
+// Stores the first min(left, COUNT) items.
 template <int COUNT, class Item>
 __device__ inline void store(Item* to, unsigned left, const Pack<Item, COUNT>& pack) {
     if (left >= COUNT) {

@@ -35,8 +35,8 @@ KERNEL max_pool_grad(const T* dy, const INDEX* index, T* dx, Image image, Image 
     dx[i] = T(sum);
 }
 
-// What the sum of the window at `at` is divided by: `fixed` unless it is 0, or else its cells
-// inside the image or, with `count_padding`, inside the padded image.
+// The divisor of the window at `at`: `fixed` unless that is 0, and otherwise the number of its
+// cells inside the image or, with `count_padding`, inside the padded image.
 __device__ inline float divisor_of(At at, const Image& image, const Window& window, int fixed,
                                    int count_padding) {
     if (fixed) return fixed;

@@ -1,10 +1,10 @@
-// What every kernel may use. It includes no header, so NVRTC needs no toolkit and starts quickly.
-// Tensors have fewer than 2^31 elements, so offsets are ints. A counter that steps past the end,
-// by a whole block or grid, is unsigned.
+// Prepended to every kernel. It includes no header, so NVRTC needs no toolkit and starts quickly.
+// Tensors have fewer than 2^31 elements, so offsets are ints. A loop counter that may step past the
+// end, by a whole block or grid, is unsigned.
 
 #define KERNEL extern "C" __global__ void
 
-#ifdef __CUDACC__  // What is not C++. The tests, which also build kernels for the host, replace it.
+#ifdef __CUDACC__  // CUDA-only code, which the tests replace to build kernels for the host
 #define INFINITY __int_as_float(0x7f800000)
 #define NAN __int_as_float(0x7fc00000)
 
@@ -21,7 +21,7 @@ __device__ inline float half_bits_to_float(unsigned short bits) {
 }
 
 __device__ inline unsigned short float_to_bfloat_bits(float x) {
-#if __CUDA_ARCH__ >= 800  // converting a pair is an ordinary instruction, and one alone a slow one
+#if __CUDA_ARCH__ >= 800  // the paired conversion has full throughput, unlike the scalar one
     unsigned pair;
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(0.0f), "f"(x));
     return pair;
@@ -31,7 +31,7 @@ __device__ inline unsigned short float_to_bfloat_bits(float x) {
 #endif
 }
 
-// For a pointer that is not a kernel's parameter, so that its loads need not be generic ones.
+// Marks a pointer that is not a kernel parameter as global, to avoid generic loads.
 template <class Item> __device__ inline Item* in_global(Item* pointer) {
     __builtin_assume(__isGlobal(pointer));
     return pointer;
@@ -44,7 +44,7 @@ template <class Item> __device__ inline Item* dynamic_shared() {
 }
 #endif
 
-// The 16-bit floats are only a way to store: they read as floats, and round to nearest even.
+// The 16-bit floats are storage types: they convert to float, and round to nearest even.
 struct Half {
     unsigned short bits;
     Half() = default;
@@ -61,7 +61,7 @@ struct BFloat {
 
 __device__ inline unsigned thread_index() { return blockIdx.x * blockDim.x + threadIdx.x; }
 
-// Divides numbers below 2^31 by a number that the host knows, in three instructions.
+// Divides numbers below 2^31 by a multiply and a shift, with constants that the host precomputes.
 struct Divisor {
     unsigned value, multiplier, shift;
     __device__ unsigned quotient(unsigned n) const {
@@ -75,7 +75,7 @@ struct Divisor {
     }
 };
 
-// Nested loops over several tensors, innermost first: where step i finds its element in each.
+// A loop nest over several tensors, innermost first. `locate` gives iteration i's offset in each.
 template <int LOOPS, int TENSORS> struct Walk {
     Divisor lengths[LOOPS];
     int strides[LOOPS][TENSORS];
@@ -92,7 +92,7 @@ template <int LOOPS, int TENSORS> struct Walk {
     }
 };
 
-// Unlike fmaxf, it keeps a NaN.
+// The maximum. Unlike fmaxf, it propagates NaN.
 __device__ inline float larger(float a, float b) { return a > b || a != a ? a : b; }
 
 // Reductions over a warp, and over a one-dimensional block of whole warps. Every thread must take
@@ -111,7 +111,7 @@ __device__ inline float warp_max(float x) {
 __device__ inline float gather_warps(float of_warp, float neutral) {
     __shared__ float of_warps[32];
     const unsigned lane = threadIdx.x % 32;
-    __syncthreads();  // the call before may still be reading
+    __syncthreads();  // the previous call may still be reading
     if (lane == 0) of_warps[threadIdx.x / 32] = of_warp;
     __syncthreads();
     return lane < blockDim.x / 32 ? of_warps[lane] : neutral;

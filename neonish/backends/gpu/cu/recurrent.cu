@@ -1,12 +1,13 @@
 // The time loop of a recurrent layer, and its gradient (see neonish.ops.recurrent).
 //
-// A row of the batch works in slots of H floats, PITCH apart: h, then c or what the reset gate lets
-// through, then one for each gate. In the backward pass they hold the gradients of the same things.
-// A step is products of slots with the weights, and sweeps in which a thread handles one unit.
+// Each row of the batch has working slots of H floats, PITCH apart: h, then c (LSTM) or r h' (GRU),
+// then one for each gate. h' is the previous step's h. In the backward pass the slots hold the
+// gradients of these. A step alternates GEMMs of slots and weights with elementwise stages, in
+// which a thread handles one unit.
 //
-// If the weights fit into one block's registers, a `resident` kernel takes a row through all steps,
-// with the slots in shared memory. If not, the slots are in global memory, and each step is a few
-// launches: cuBLASLt's products, and the `sweep` kernels. All outputs are overwritten.
+// If the weights fit into one block's registers, a persistent (`resident`) kernel takes a row
+// through all steps, with the slots in shared memory. Otherwise the slots are in global memory, and
+// each step is a few launches of cuBLASLt and `step_stage`. All outputs are overwritten.
 //
 // The build defines CELL, ACTIVATION, GATE_ACTIVATION, REVERSE, H and PITCH.
 
@@ -18,7 +19,7 @@ constexpr int GATES = CELL == RNN ? 1 : CELL == LSTM ? 4 : 3;
 constexpr int TAPE_BLOCKS = CELL == RNN ? 0 : CELL == LSTM ? 5 : CELL == GRU ? 3 : 4;
 constexpr int STATE_BLOCKS = CELL == LSTM ? 2 : 1;
 constexpr int ROW_FLOATS = (2 + GATES) * PITCH;
-constexpr int EARLY_GATES = GATES - (CELL == GRU);  // those whose product is with h' itself
+constexpr int EARLY_GATES = GATES - (CELL == GRU);  // the gates whose GEMM reads h' directly
 
 struct Tensors {
     const float *weight, *state;  // (GATES * H, H), (N, STATE_BLOCKS * H)
@@ -60,20 +61,20 @@ struct Unit {
         return ((row * steps + t) * blocks + b) * H + j;
     }
     __device__ int in_state(int b) const { return (row * STATE_BLOCKS + b) * H + j; }
-    __device__ void take(const float* state) const {
+    __device__ void load_state(const float* state) const {
         for (int b = 0; b < STATE_BLOCKS; ++b) slots[b * PITCH] = state[in_state(b)];
     }
-    __device__ void give(float* state) const {
+    __device__ void store_state(float* state) const {
         for (int b = 0; b < STATE_BLOCKS; ++b) state[in_state(b)] = slots[b * PITCH];
     }
 };
 
-// The t of the s-th step that runs.
+// The time index of the s-th step in execution order.
 __device__ inline int time_of(int s, int steps, bool backward) {
     return backward != bool(REVERSE) ? steps - 1 - s : s;
 }
 
-// ---- Forward. Reading is apart from computing, so that a resident kernel can read a step ahead.
+// ---- Forward. Loads are separate from the arithmetic, so that a resident kernel can prefetch.
 
 struct Inputs {
     float a[4], bias;
@@ -86,8 +87,8 @@ __device__ inline Inputs read_inputs(const Tensors& p, const Unit& u, int t) {
     return in;
 }
 
-// A GRU's r and z, and the r h' that the candidate's product waits for.
-__device__ inline void forward_switches(const Unit& u, const Inputs& in) {
+// A GRU's r and z, and r h', which is the input of the candidate's GEMM.
+__device__ inline void forward_gru_gates(const Unit& u, const Inputs& in) {
     for (int b = 0; b < 2; ++b) u.gate(b) = S(in.a[b] + u.gate(b));
     u.slots[RESET_SLOT] = u.gate(0) * u.slots[H_SLOT];
 }
@@ -135,8 +136,9 @@ __device__ inline Record read_record(const Tensors& p, const Unit& u, int t) {
     return r;
 }
 
-// Leaves in the gate slots what the weights multiply, and in the state's what bypasses them. For a
-// GRU that resets first, r's gradient has to wait for a product, and `backward_reset` completes it.
+// Writes the gates' gradients, which the weights multiply next, to the gate slots, and the gradient
+// that bypasses the weights to the state slots. In a GRU that resets first, r's gradient depends on
+// a GEMM, after which `backward_reset` completes it.
 __device__ inline void backward_gates(const Tensors& p, const Unit& u, const Record& r, int t) {
     float d[4] = {}, reset = 0;
     if (t < u.length) {
@@ -146,9 +148,9 @@ __device__ inline void backward_gates(const Tensors& p, const Unit& u, const Rec
             d[0] = dh * DF(r.y);
         } else if (CELL == LSTM) {
             const float i = r.kept[0], k = r.kept[1], o = r.kept[2], g = r.kept[3];
-            const float shown = F(r.kept[4]), dc = u.slots[C_SLOT] + dh * o * DF(shown);
+            const float cell_out = F(r.kept[4]), dc = u.slots[C_SLOT] + dh * o * DF(cell_out);
             d[0] = dc * g * DS(i), d[1] = dc * r.c_before * DS(k);
-            d[2] = dh * shown * DS(o), d[3] = dc * i * DF(g);
+            d[2] = dh * cell_out * DS(o), d[3] = dc * i * DF(g);
             u.slots[C_SLOT] = dc * k;
         } else if (CELL == GRU) {
             const float z = r.kept[1], g = r.kept[2];
@@ -175,7 +177,7 @@ __device__ inline void backward_reset(const Tensors& p, const Unit& u, const Rec
 }
 
 // ---- Resident kernels: a block for each row, and a thread for each unit of each gate, which keeps
-// its H weights in registers. The threads of gate 0 also do the sweeps.
+// its H weights in registers. The threads of gate 0 also do the elementwise stages.
 
 __device__ inline float dot(const float (&weights)[H], const float* slot) {
     float sums[4] = {};
@@ -192,7 +194,7 @@ KERNEL __launch_bounds__(GATES * H, 1) resident_forward(Tensors p, int steps) {
 #pragma unroll
     for (int k = 0; k < H; ++k) weights[k] = p.weight[threadIdx.x * H + k];
     Inputs next = {};
-    if (b == 0) u.take(p.state), next = read_inputs(p, u, time_of(0, steps, false));
+    if (b == 0) u.load_state(p.state), next = read_inputs(p, u, time_of(0, steps, false));
     for (int s = 0; s < steps; ++s) {
         const Inputs in = next;
         if (b == 0 && s + 1 < steps) next = read_inputs(p, u, time_of(s + 1, steps, false));
@@ -200,19 +202,19 @@ KERNEL __launch_bounds__(GATES * H, 1) resident_forward(Tensors p, int steps) {
         if (b < EARLY_GATES) u.gate(b) = dot(weights, slots + H_SLOT);
         __syncthreads();
         if (CELL == GRU) {
-            if (b == 0) forward_switches(u, in);
+            if (b == 0) forward_gru_gates(u, in);
             __syncthreads();
             if (b == 2) u.gate(2) = dot(weights, slots + RESET_SLOT);
             __syncthreads();
         }
         if (b == 0) forward_output(p, u, in, time_of(s, steps, false));
     }
-    if (b == 0) u.give(p.final);
+    if (b == 0) u.store_state(p.final);
 }
 
 KERNEL __launch_bounds__(GATES * H, 1) resident_backward(Tensors p, int steps) {
     __align__(16) __shared__ float slots[ROW_FLOATS];
-    __shared__ float shares[GATES * H];  // of the gradient of h', from each gate
+    __shared__ float dh_parts[GATES * H];  // of the gradient of h', from each gate
     const int b = threadIdx.x / H;
     const Unit u(p, slots, blockIdx.x, threadIdx.x % H, steps);
     const float* own_gate = slots + GATE_SLOT + b * PITCH;
@@ -220,7 +222,7 @@ KERNEL __launch_bounds__(GATES * H, 1) resident_backward(Tensors p, int steps) {
 #pragma unroll
     for (int k = 0; k < H; ++k) weights[k] = p.weight[(b * H + k) * H + u.j];
     Record next = {};
-    if (b == 0) u.take(p.dfinal), next = read_record(p, u, time_of(0, steps, true));
+    if (b == 0) u.load_state(p.dfinal), next = read_record(p, u, time_of(0, steps, true));
     for (int s = 0; s < steps; ++s) {
         const int t = time_of(s, steps, true);
         const Record record = next;
@@ -233,30 +235,30 @@ KERNEL __launch_bounds__(GATES * H, 1) resident_backward(Tensors p, int steps) {
             if (b == 0) backward_reset(p, u, record, t);
             __syncthreads();
         }
-        if (b < EARLY_GATES) shares[threadIdx.x] = dot(weights, own_gate);
+        if (b < EARLY_GATES) dh_parts[threadIdx.x] = dot(weights, own_gate);
         __syncthreads();
         if (b == 0)
-            for (int from = 0; from < EARLY_GATES; ++from) u.slots[H_SLOT] += shares[from * H + u.j];
+            for (int from = 0; from < EARLY_GATES; ++from) u.slots[H_SLOT] += dh_parts[from * H + u.j];
     }
-    if (b == 0) u.give(p.dstate);
+    if (b == 0) u.store_state(p.dstate);
 }
 
-// ---- One stage of step t, between two products. A thread for each of the (N, H) units.
+// ---- One stage of step t, between two GEMMs. A thread for each of the (N, H) units.
 
-enum { TAKE_STATE, SWITCHES, OUTPUT, GIVE_FINAL, TAKE_DFINAL, GATE_GRADS, RESET_GRAD, GIVE_DSTATE };
+enum { LOAD_STATE, GRU_GATES, OUTPUT, STORE_FINAL, LOAD_DFINAL, GATE_GRADS, RESET_GRAD, STORE_DSTATE };
 
-KERNEL sweep(Tensors p, float* slots, int rows, int steps, int stage, int t) {
+KERNEL step_stage(Tensors p, float* slots, int rows, int steps, int stage, int t) {
     const int row = thread_index() / H;
     if (row >= rows) return;
     const Unit u(p, slots + row * ROW_FLOATS, row, thread_index() % H, steps);
     switch (stage) {
-        case TAKE_STATE: return u.take(p.state);
-        case SWITCHES: return forward_switches(u, read_inputs(p, u, t));
+        case LOAD_STATE: return u.load_state(p.state);
+        case GRU_GATES: return forward_gru_gates(u, read_inputs(p, u, t));
         case OUTPUT: return forward_output(p, u, read_inputs(p, u, t), t);
-        case GIVE_FINAL: return u.give(p.final);
-        case TAKE_DFINAL: return u.take(p.dfinal);
+        case STORE_FINAL: return u.store_state(p.final);
+        case LOAD_DFINAL: return u.load_state(p.dfinal);
         case GATE_GRADS: return backward_gates(p, u, read_record(p, u, t), t);
         case RESET_GRAD: return backward_reset(p, u, read_record(p, u, t), t);
-        case GIVE_DSTATE: return u.give(p.dstate);
+        case STORE_DSTATE: return u.store_state(p.dstate);
     }
 }

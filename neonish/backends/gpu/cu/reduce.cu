@@ -2,7 +2,7 @@
 
 #include "reduction.cuh"
 
-template <class In, class Out, class Wide> struct Sum : PlainRuns<Sum<In, Out, Wide>, Wide> {
+template <class In, class Out, class Wide> struct Sum : SimpleReducer<Sum<In, Out, Wide>, Wide> {
     const In* x;
     Out* y;
     __device__ auto fetch(int offset) const { return load<LANES>(x + offset); }
@@ -23,7 +23,7 @@ template <class Wide> struct Candidate {
 
 // The first NaN, or else the first maximum: its value, or with POSITION where it is.
 template <class In, class Out, class Wide, bool POSITION>
-struct Best : PlainRuns<Best<In, Out, Wide, POSITION>, Candidate<Wide>> {
+struct Best : SimpleReducer<Best<In, Out, Wide, POSITION>, Candidate<Wide>> {
     typedef Candidate<Wide> State;
     const In* x;
     Out* y;
@@ -50,7 +50,7 @@ KERNEL best(Reduction plan, void* scratch, unsigned* arrivals, const X* x, Y* y)
 }
 
 // finding = (position, value) of the first index outside [low, high) but not `ignore`, or (-1, 0).
-template <class Index> struct FirstInvalid : PlainRuns<FirstInvalid<Index>, unsigned> {
+template <class Index> struct FirstInvalid : SimpleReducer<FirstInvalid<Index>, unsigned> {
     const Index* indices;
     long long *finding, low, high, ignore;
     __device__ auto fetch(int offset) const { return load<LANES>(indices + offset); }

@@ -1,24 +1,25 @@
-// The frame of every reduction, in one launch. It combines in a fixed order, so results repeat.
+// The skeleton of every reduction. It is one launch, and deterministic: the order is fixed.
 //
-// A thread loads LANES neighbours at once: of as many outputs if those are adjacent in memory, and
-// else of one. A block of 256 threads is `width` such loads wide, and 256 / width deep. A thread
-// takes its terms in runs of 32, the block combines its threads in a tree, and a long reduction is
-// also split over gridDim.y blocks, of which the last to finish combines the parts. So no chain of
-// additions is long, and float32 is accurate enough.
+// A thread loads LANES consecutive elements at once. They belong to LANES outputs if the outputs
+// are adjacent in memory, and otherwise to one. A block of 256 threads is `width` such loads wide,
+// and 256 / width deep. A thread accumulates its terms in runs of 32, and the block combines its
+// threads in a tree. A long reduction is also split over gridDim.y blocks, and the last of those to
+// finish combines the partial results. So no chain of additions is long, and float32 is accurate
+// enough.
 //
 // A reducer says what is computed:
-//   fetch(offset)                      the pack of LANES terms there
-//   Run open(first term, output)       what is known of a run, before its first term is added
+//   fetch(offset)                      loads LANES terms
+//   Run open(first term, output)       the empty accumulator of a run
 //   void add(Run&, term, position)
-//   State close(Run, terms)            what is known of any set of terms
-//   State neutral()                    ... of none
+//   State close(Run, terms)            the partial result of a run
+//   State neutral()                    the identity of `combine`
 //   State combine(State, State)
 //   void store(output, State)
 
 #include "packs.cuh"
 
 constexpr unsigned REDUCTION_THREADS = 256, RUN = 32, ENTRIES = REDUCTION_THREADS * LANES;
-constexpr int IN_FLIGHT = 4;  // loads of a thread
+constexpr int IN_FLIGHT = 4;  // loads that a thread issues before it uses them
 
 struct Reduction {
     Walk<AXES, 1> kept, reduced;  // over packs; their offsets add up
@@ -34,10 +35,10 @@ struct Reduction {
     }
 };
 
-// For a reducer whose runs need nothing but its state.
-template <class Self, class Known> struct PlainRuns {
-    typedef Known State;
-    typedef Known Run;
+// The base of a reducer whose Run and State are the same type.
+template <class Self, class Partial> struct SimpleReducer {
+    typedef Partial State;
+    typedef Partial Run;
     template <class Term> __device__ Run open(Term, int) const {
         return static_cast<const Self*>(this)->neutral();
     }
@@ -57,8 +58,8 @@ __device__ void combine_rows(const Reducer& reducer, State* states, unsigned col
     }
 }
 
-// True in the block of a column of the grid that comes last, which then sees the others' writes.
-// The counter is zero before, and again afterwards.
+// True in the last block of a grid column to finish, which then sees the other blocks' writes. The
+// counter is zero before and after.
 __device__ inline bool is_last_to_arrive(unsigned* counter) {
     __shared__ bool is_last;
     __threadfence();

@@ -1,4 +1,5 @@
-// Layer normalisation of (rows, width); see `neonish.ops.row_norm`. Outputs are overwritten.
+// Layer normalisation of (rows, width); see `neonish.ops.row_norm`. Outputs are overwritten. The
+// row's first element is subtracted from each, to avoid cancellation when the mean is large.
 
 // Elements are taken as differences from the row's first, which are exact where the mean is large.
 struct Moments {

@@ -1,4 +1,4 @@
-// Sorting and running sums along the rows of (rows, width). T is the elements' type.
+// Sorting and prefix sums along the rows of (rows, width). T is the elements' type.
 
 __device__ inline bool precedes(T a, T b) { return a < b || (b != b && a == a); }  // NaN comes last
 
@@ -24,7 +24,7 @@ KERNEL merge_pass(const T* x, const long long* from, long long* to, unsigned cou
     to[start + pair + (at & (run - 1)) + (low - other)] = position;
 }
 
-// A row is cut into `chunks` of `length`, with a thread for each. First their sums, in TOTAL.
+// A row is cut into `chunks` of `length`, with a thread for each. This sums each, in TOTAL.
 KERNEL sum_chunks(const T* x, TOTAL* sums, unsigned count, Divisor chunks, unsigned length,
                   unsigned width) {
     unsigned row = thread_index();
@@ -35,7 +35,7 @@ KERNEL sum_chunks(const T* x, TOTAL* sums, unsigned count, Divisor chunks, unsig
     sums[thread_index()] = total;
 }
 
-// Then each thread adds up the chunks before its own, and runs through that.
+// Then each thread adds up the chunks before its own, and scans its own.
 KERNEL scan_chunks(const T* x, const TOTAL* sums, T* y, unsigned count, Divisor chunks,
                    unsigned length, unsigned width) {
     unsigned row = thread_index();

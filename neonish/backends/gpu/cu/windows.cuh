@@ -1,11 +1,11 @@
-// Sliding windows over (N, C, D, H, W): the common ground of convolution and pooling. A tensor with
+// Sliding windows over (N, C, D, H, W): shared by convolution and pooling. A tensor with
 // fewer spatial axes has leading ones of size 1.
 
 struct Position {
     int n, c, at[3];
 };
 
-// A tensor, plain or with its channels last.
+// A tensor, contiguous or with its channels last.
 struct Image {
     int samples, channels, sizes[3];
     int strides[5];

@@ -1,4 +1,4 @@
-"""Attention, in memory that grows only in proportion to the length."""
+"""Tiled attention, as in FlashAttention: memory grows linearly with the sequence length."""
 
 from __future__ import annotations
 

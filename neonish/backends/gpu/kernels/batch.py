@@ -32,7 +32,7 @@ def batch(backend: GpuBackend, node: Node, offered: Layouts) -> Kernel:
             raise Unsupported(f"{kernel.name} cannot share a launch")
         needed = *kernel.input_layouts, *kernel.output_layouts
         for value, layout in zip((*part.inputs, *part.outputs), needed, strict=True):
-            require(layouts.setdefault(value, layout) == layout, "its parts differ on a layout")
+            require(layouts.setdefault(value, layout) == layout, "its parts need different layouts")
         by_function[kernel.sources[0]].append((part, kernel))
     batches = {Function(f.device, batched(f.source)): jobs for f, jobs in by_function.items()}
 
@@ -58,7 +58,7 @@ def batch(backend: GpuBackend, node: Node, offered: Layouts) -> Kernel:
 
 
 def _in_place(node: Node, jobs: Sequence[tuple[Node, FlatKernel]]) -> frozenset[tuple[int, int]]:
-    """The parts run side by side, so none may overwrite what another reads."""
+    """The in-place pairs. The parts run concurrently, so none may overwrite what another reads."""
     readers = Counter(value for part, _ in jobs for value in set(part.inputs))
     place = {value: i for side in (node.inputs, node.outputs) for i, value in enumerate(side)}
     return frozenset(
@@ -70,7 +70,7 @@ def _in_place(node: Node, jobs: Sequence[tuple[Node, FlatKernel]]) -> frozenset[
 
 
 def _launch(backend: GpuBackend, function: Function, jobs: Sequence[tuple[int, bytes]]) -> Call:
-    """Each job is its threads and its parameters. The tables of `batch.cu` stay on the card."""
+    """A job is (thread count, packed parameters). The tables of `batch.cu` stay on the card."""
     stride = round_up(len(jobs[0][1]), 8)
     parameters = np.frombuffer(b"".join(block.ljust(stride) for _, block in jobs), np.uint8)
     blocks = [ceil_div(threads, THREADS) for threads, _ in jobs]

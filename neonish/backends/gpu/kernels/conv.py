@@ -1,7 +1,7 @@
 """Convolution: cuDNN, with the channels last and padded so that they reach the tensor cores.
 
-The padded filters are zeros, so the results' padding is too, except beside an input that is not
-finite. Our own kernels never read padding.
+The filters' padding is zero, so the results' padding is zero too, unless the input has a NaN or an
+infinity there. Our own kernels never read padding.
 """
 
 from __future__ import annotations
@@ -53,7 +53,7 @@ def _bias_adder(backend: GpuBackend, node: Node, layout: Layout) -> Kernel | Non
 
 
 def _problem(node: Node, layout: Layout, tf32: bool) -> Problem:
-    """What cuDNN is told: padding channels count as channels, and a line as an image one high."""
+    """The problem for cuDNN: padding channels count as channels, and 1-D is 2-D of height 1."""
     x, w, y = conv_values(node)
     groups = node.attrs["groups"]
     channels, filters = (round_up(value.shape[1], layout.block) for value in (x, y))
@@ -142,7 +142,7 @@ def direct(backend: GpuBackend, node: Node, offered: tuple[Layout, ...]) -> Kern
         call = function.over(count, *tensors, *geometry, node.attrs["groups"])
         return [call, *add_bias(adder, operands)]
 
-    slow = "cuDNN has no usable algorithm for it, so it runs on a plain CUDA kernel"
+    slow = "cuDNN has no usable algorithm for it, so it runs on a naive CUDA kernel"
     return Kernel(
         f"cuda:{name}",
         bind,

@@ -1,4 +1,4 @@
-"""Elementwise ops and the sweeps of batch normalisation, alone or fused: generated kernels.
+"""Generated kernels for elementwise ops, alone or fused, including those of batch norm.
 
 Sizes and strides are arguments, so one build serves every shape.
 """
@@ -29,8 +29,8 @@ from neonish.core.layout import PLAIN, Layout, ceil_div
 if TYPE_CHECKING:
     from neonish.backends.gpu.backend import GpuBackend
 
-#: For each sweep, the position of its first input that has one number for each channel
-_SWEEPS = {"batch_norm": 1, "batch_norm_input_grad": 2}
+#: Batch norm's elementwise ops, each with the position of its first per-channel input
+_NORM_OPS = {"batch_norm": 1, "batch_norm_input_grad": 2}
 
 
 class _Copy(NamedTuple):
@@ -42,13 +42,13 @@ class _Copy(NamedTuple):
     shape: list[int]  # the words of elementwise.cu's `CopyShape`
 
 
-@kernels.register(*EXPRESSIONS, *_SWEEPS, FUSED_ELEMENTWISE, FUSED_NORM)
-def sweep(
+@kernels.register(*EXPRESSIONS, *_NORM_OPS, FUSED_ELEMENTWISE, FUSED_NORM)
+def elementwise(
     backend: GpuBackend, node: Node, offered: tuple[Layout, ...], copy: _Copy | None = None
 ) -> Kernel:
     shape = node.output.shape
     head = node.members[0]
-    vectors = head.inputs[_SWEEPS[head.op] :] if head.op in _SWEEPS else ()
+    vectors = head.inputs[_NORM_OPS[head.op] :] if head.op in _NORM_OPS else ()
     shapes = [v.shape + (1,) * (len(shape) - 2) if v in vectors else v.shape for v in node.inputs]
     whole = (given for s, given in zip(shapes, offered, strict=True) if s == shape)
     layout = next((given for given in whole if given.kind == "channels_last"), PLAIN)
@@ -72,8 +72,8 @@ def sweep(
     macros: dict[str, Any] = {"AXES": axes, "PACK": pack, "WALKED": len(walked), "IN_ROWS": in_rows}
     macros["PADDED"] = channels[0] != channels[1]
     macros |= {"COPIES": True, "Copy": copy.c_type} if copy else {"COPIES": False}
-    # With contraction, a * b - a * b is not 0, and a fused kernel would differ from its parts.
-    function = Function(backend.device, specialise(text, "sweep", contract=False, **macros))
+    # With FMA contraction, a * b - a * b is not 0, so fusion would change the results.
+    function = Function(backend.device, specialise(text, "elementwise", contract=False, **macros))
     geometry = count, *channels, walk(loops, axes)
 
     def arguments(operands: Operands) -> tuple[Any, ...]:
@@ -113,11 +113,11 @@ def update(backend: GpuBackend, node: Node, offered: tuple[Layout, ...]) -> Kern
         shape += [word for length in lengths for word in divisor(length)]
         copy = _Copy(cuda_type(made), [layout], math.prod(stored), shape)
     inner = fused_node(FUSED_ELEMENTWISE, members, set(node.outputs).__contains__)
-    return sweep(backend, inner, (PLAIN,) * len(offered), copy)
+    return elementwise(backend, inner, (PLAIN,) * len(offered), copy)
 
 
 def _stays_in_rows(loops: Sequence[Loop], pack: int) -> bool:
-    """Does each pack of the outputs need one element, or one aligned pack, of each walked input?"""
+    """True if each output pack needs one element, or one aligned pack, of each broadcast input."""
     *outer, inner = loops
     return not inner.length % pack and all(
         step == 0 or (step == 1 and not any(loop.strides[k] % pack for loop in outer))
@@ -147,7 +147,7 @@ def _generate(
 
     members, known = node.members, list(node.inputs)
     constants: list[tuple[str, str, float]] = []
-    if (head := members[0]).op in _SWEEPS:  # its result is one more input for the others
+    if (head := members[0]).op in _NORM_OPS:  # its result is one more input for the others
         operands = "".join(f"x{known.index(value)}, " for value in head.inputs)
         lines.append(f"const {cuda_type(head.output)} x{len(known)}({head.op}({operands}eps));")
         constants.append(("float", "eps", head.attrs["eps"]))
@@ -180,11 +180,13 @@ def _generate(
 def bias_adder(backend: GpuBackend, y: Value, layout: Layout, bias: Value, axis: int) -> Kernel:
     """A kernel of the inputs (y, bias) that adds the bias along an axis of y, in place."""
     column = Value(bias.shape + (1,) * (y.ndim - 1 - axis), bias.dtype)
-    return sweep(backend, Node("add", (y, column), (Value(y.shape, y.dtype),)), (layout, PLAIN))
+    return elementwise(
+        backend, Node("add", (y, column), (Value(y.shape, y.dtype),)), (layout, PLAIN)
+    )
 
 
 def add_bias(adder: Kernel | None, operands: Operands) -> Sequence[Call]:
-    """The calls of a `bias_adder`, if any, for the operands of a product whose bias comes last."""
+    """The calls of a `bias_adder`, if any, for a GEMM or convolution whose bias comes last."""
     if adder is None:
         return []
     return adder.bind(operands._replace(inputs=[operands.outputs[0], operands.inputs[-1]]))

@@ -1,4 +1,4 @@
-"""Picking by position."""
+"""Gather, scatter-add and index validation."""
 
 from __future__ import annotations
 
@@ -17,8 +17,8 @@ from neonish.core.layout import PLAIN, Layout
 if TYPE_CHECKING:
     from neonish.backends.gpu.backend import GpuBackend
 
-BUSY_THREADS = 1 << 16
-SPILL_TERMS = 64  # indexing.cu's
+SATURATING_THREADS = 1 << 16
+SPILL_TERMS = 64  # as in indexing.cu
 
 
 @kernels.register("take", "embedding")
@@ -48,7 +48,7 @@ def take_grad(backend: GpuBackend, node: Node, offered: tuple[Layout, ...]) -> K
     geometry = [size, indices.size, inner, columns, skip]
     name, count = "scatter_add", dy.size
     if backend.deterministic and count:
-        shares = 1 << (max(min(size, BUSY_THREADS // columns), 1).bit_length() - 1)
+        shares = 1 << (max(min(size, SATURATING_THREADS // columns), 1).bit_length() - 1)
         name, count = "scatter_add_in_order", columns * shares
         geometry.append(shares)
     most_spills = min(size, indices.size // (SPILL_TERMS + 1))

@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""Matmul and linear layers."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ import math
 from typing import TYPE_CHECKING
 
 from neonish.backends.gpu.cublaslt import Gemm
+from neonish.backends.gpu.gemm import GemmKernel, cublaslt_gemm, direct_gemm
 from neonish.backends.gpu.kernels.elementwise import add_bias, bias_adder
-from neonish.backends.gpu.products import Product, direct_product, library_product
 from neonish.backends.gpu.table import kernels
 from neonish.backends.table import require
 from neonish.compiler.kernel import Call, Kernel, Operands
@@ -30,30 +30,30 @@ def _gemm(node: Node) -> Gemm:
     return gemm._replace(dtype=a.dtype.name, result_dtype=c.dtype.name)
 
 
-def _kernel(backend: GpuBackend, node: Node, product: Product) -> Kernel:
+def _kernel(backend: GpuBackend, node: Node, gemm: GemmKernel) -> Kernel:
     y, adder = node.output, None
     if len(node.inputs) == 3:
         adder = bias_adder(backend, y, PLAIN, node.inputs[2], axis=y.ndim - 1)
 
     def bind(operands: Operands) -> list[Call]:
         a, b = operands.inputs[:2]
-        call = product.bind(a, b, operands.outputs[0], operands.scratch)
+        call = gemm.bind(a, b, operands.outputs[0], operands.scratch)
         return [call, *add_bias(adder, operands)]
 
     return Kernel(
-        product.name,
+        gemm.name,
         bind,
-        scratch_bytes=product.scratch_bytes,
-        sources=[*product.sources, *(adder.sources if adder else ())],
-        slow_because=product.slow_because,
+        scratch_bytes=gemm.scratch_bytes,
+        sources=[*gemm.sources, *(adder.sources if adder else ())],
+        slow_because=gemm.slow_because,
     )
 
 
 @kernels.register("matmul", "linear")
 def with_cublaslt(backend: GpuBackend, node: Node, offered: tuple[Layout, ...]) -> Kernel:
-    return _kernel(backend, node, library_product(backend, _gemm(node)))
+    return _kernel(backend, node, cublaslt_gemm(backend, _gemm(node)))
 
 
 @kernels.register("matmul", "linear", rank=1)
 def direct(backend: GpuBackend, node: Node, offered: tuple[Layout, ...]) -> Kernel:
-    return _kernel(backend, node, direct_product(backend, _gemm(node)))
+    return _kernel(backend, node, direct_gemm(backend, _gemm(node)))

@@ -93,7 +93,7 @@ def _dot(positions: Shape, strides: Shape) -> int:
 
 @kernels.register("reshape")
 def reshape(backend: GpuBackend, node: Node, offered: tuple[Layout, ...]) -> Kernel:
-    """Outside a plan, where a result is never a view."""
+    """Eager mode only, where a reshape copies. In a plan it is a view."""
     nbytes = node.output.nbytes()
     return Kernel("cuda:memcpy", lambda o: [backend.copying(o.outputs[0], o.inputs[0], nbytes)])
 

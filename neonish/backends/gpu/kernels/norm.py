@@ -1,4 +1,4 @@
-"""The reductions of batch normalisation. Its sweeps are generated in `elementwise`."""
+"""The reductions of batch normalisation. Its other ops are generated in `elementwise`."""
 
 from __future__ import annotations
 

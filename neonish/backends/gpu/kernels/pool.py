@@ -57,9 +57,9 @@ def pool(backend: GpuBackend, node: Node, offered: tuple[Layout, ...]) -> Kernel
     given, result = node.inputs[0], node.output
     forward = node.op in AVG_POOLS
     name = "avg_pool" if forward else node.op
-    layout = strided(offered[-1])  # that of the index, if there is one, and so of the image
+    layout = strided(offered[-1])  # the index, if there is one, has the image's layout
     if node.op == "avg_pool_grad" and math.prod(given.shape[2:]) == 1:
-        # The gradient of a global pool comes plain, and goes to convolutions.
+        # A global pool's gradient arrives contiguous, but its consumers are convolutions.
         layout = CHANNELS_LAST
     indices = {"INDEX": cuda_type(node.inputs[1])} if len(node.inputs) > 1 else {}
     function = backend.function("pool.cu", name, T=cuda_type(given), **indices)

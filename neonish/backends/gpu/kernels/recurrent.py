@@ -1,4 +1,4 @@
-"""Recurrences: one launch in all if the weights fit into registers, and else a few a step."""
+"""Recurrent layers: one persistent kernel if the weights fit in registers, else several a step."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from neonish.backends.gpu.calls import Function
 from neonish.backends.gpu.cublaslt import Gemm
-from neonish.backends.gpu.products import Product, product
+from neonish.backends.gpu.gemm import GemmKernel, choose_gemm
 from neonish.backends.gpu.source import MAX_ELEMENTS
 from neonish.backends.gpu.table import kernels
 from neonish.backends.table import require
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from neonish.backends.gpu.backend import GpuBackend
 
 REGISTERS_PER_BLOCK, REGISTERS_PER_THREAD = 65536, 255
-WORKING_REGISTERS = 48  # what a resident thread needs besides its weights
+WORKING_REGISTERS = 48  # what a thread of the persistent kernel needs besides its weights
 
 #: The fields of `Tensors` in recurrent.cu.
 _FIELDS = "weight state lengths y tape a bias final dy dfinal da dstate previous reset"
@@ -32,14 +32,14 @@ _H_SLOT, _RESET_SLOT, _GATE_SLOT = range(3)
 
 
 class _Stage(IntEnum):
-    TAKE_STATE, SWITCHES, OUTPUT, GIVE_FINAL = range(4)
-    TAKE_DFINAL, GATE_GRADS, RESET_GRAD, GIVE_DSTATE = range(4, 8)
+    LOAD_STATE, GRU_GATES, OUTPUT, STORE_FINAL = range(4)
+    LOAD_DFINAL, GATE_GRADS, RESET_GRAD, STORE_DSTATE = range(4, 8)
 
 
 class _Multiply(NamedTuple):
-    """A product of the slots from `source` on, with the weights of the gates from `gate` on."""
+    """A GEMM of the slots from `source` on with the weights of the gates from `gate` on."""
 
-    product: Product
+    gemm: GemmKernel
     source: int
     gate: int
     target: int
@@ -75,20 +75,20 @@ def resident(backend: GpuBackend, node: Node, offered: Layouts) -> Kernel:
 def _step(backend: GpuBackend, node: Node, row_floats: int) -> list[_Stage | _Multiply]:
     """What is launched for each step."""
     (N, _, H), cell = Sizes.of(node), node.attrs["cell"]
-    early = CELLS[cell].gates - (cell == "gru")  # the gates whose product is with h' itself
+    early = CELLS[cell].gates - (cell == "gru")  # the gates whose GEMM reads the previous h
     gemm = partial(Gemm, pitches=(row_floats, H, row_floats), alignment_bytes=4 if H % 4 else 16)
 
     def forward(source: int, gate: int, count: int) -> _Multiply:
         shape = gemm(N, count * H, H, transpose_b=True)
-        return _Multiply(product(backend, shape), source, gate, _GATE_SLOT + gate)
+        return _Multiply(choose_gemm(backend, shape), source, gate, _GATE_SLOT + gate)
 
     def backward(gate: int, count: int, target: int) -> _Multiply:
         shape = gemm(N, H, count * H, accumulate=target == _H_SLOT)
-        return _Multiply(product(backend, shape), _GATE_SLOT + gate, gate, target)
+        return _Multiply(choose_gemm(backend, shape), _GATE_SLOT + gate, gate, target)
 
     late: list[_Stage | _Multiply]
     if node.op == "recurrent":
-        late = [_Stage.SWITCHES, forward(_RESET_SLOT, 2, 1)] if cell == "gru" else []
+        late = [_Stage.GRU_GATES, forward(_RESET_SLOT, 2, 1)] if cell == "gru" else []
         return [forward(_H_SLOT, 0, early), *late, _Stage.OUTPUT]
     late = [backward(2, 1, _RESET_SLOT), _Stage.RESET_GRAD] if cell == "gru" else []
     return [_Stage.GATE_GRADS, *late, backward(0, early, _H_SLOT)]
@@ -97,16 +97,16 @@ def _step(backend: GpuBackend, node: Node, row_floats: int) -> list[_Stage | _Mu
 @kernels.register("recurrent", "recurrent_grad", rank=1)
 def stepwise(backend: GpuBackend, node: Node, offered: Layouts) -> Kernel:
     (N, T, H), is_forward = Sizes.of(node), node.op == "recurrent"
-    function = _function(backend, node, "sweep", pitch=H)
+    function = _function(backend, node, "step_stage", pitch=H)
     row_floats = (2 + CELLS[node.attrs["cell"]].gates) * H
     require(N * row_floats <= MAX_ELEMENTS, "the gates of one step have 2^31 elements or more")
     step = _step(backend, node, row_floats)
-    products = [part.product for part in step if isinstance(part, _Multiply)]
-    work_bytes = round_up(max(one.scratch_bytes for one in products), 256)
+    gemms = [part.gemm for part in step if isinstance(part, _Multiply)]
+    work_bytes = round_up(max(one.scratch_bytes for one in gemms), 256)
     first, last = (
-        (_Stage.TAKE_STATE, _Stage.GIVE_FINAL)
+        (_Stage.LOAD_STATE, _Stage.STORE_FINAL)
         if is_forward
-        else (_Stage.TAKE_DFINAL, _Stage.GIVE_DSTATE)
+        else (_Stage.LOAD_DFINAL, _Stage.STORE_DSTATE)
     )
     times = range(T)[:: 1 if is_forward != node.attrs["reverse"] else -1]
 
@@ -120,7 +120,7 @@ def stepwise(backend: GpuBackend, node: Node, offered: Layouts) -> Kernel:
             if isinstance(part, _Stage):
                 return function.over(N * H, tensors, slots, N, T, int(part), t)
             source, target = (_after(slots, 4 * slot * H) for slot in (part.source, part.target))
-            return part.product.bind(source, _after(weight, 4 * part.gate * H * H), target, work)
+            return part.gemm.bind(source, _after(weight, 4 * part.gate * H * H), target, work)
 
         return [launch(first), *(launch(part, t) for t in times for part in step), launch(last)]
 
@@ -128,8 +128,8 @@ def stepwise(backend: GpuBackend, node: Node, offered: Layouts) -> Kernel:
         "cuda:stepwise",
         bind,
         scratch_bytes=256 + work_bytes + 4 * N * row_floats,
-        sources=[function, *(source for one in products for source in one.sources)],
-        slow_because=next((one.slow_because for one in products if one.slow_because), None),
+        sources=[function, *(source for one in gemms for source in one.sources)],
+        slow_because=next((one.slow_because for one in gemms if one.slow_because), None),
     )
 
 

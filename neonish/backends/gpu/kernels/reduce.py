@@ -59,7 +59,7 @@ def best(backend: GpuBackend, node: Node, offered: tuple[Layout, ...]) -> Kernel
 
 @kernels.register("all_finite")
 def all_finite(backend: GpuBackend, node: Node, offered: tuple[Layout, ...]) -> Kernel:
-    """One launch looks at many tensors, such as all the gradients of a step."""
+    """One launch checks many tensors, such as all the gradients of a step."""
     by_type = defaultdict(list)
     for i, value in enumerate(node.inputs):
         by_type[cuda_type(value)].append(i)
@@ -71,8 +71,8 @@ def all_finite(backend: GpuBackend, node: Node, offered: tuple[Layout, ...]) -> 
     }
 
     def bind(operands: Operands) -> list[Call]:
-        (verdict,) = operands.outputs
-        calls: list[Call] = [backend.filling(verdict, 1)]
+        (flag,) = operands.outputs
+        calls: list[Call] = [backend.filling(flag, 1)]
         for c_type, positions in by_type.items():
             for first in range(0, len(positions), TENSORS_PER_LAUNCH):
                 chosen = positions[first : first + TENSORS_PER_LAUNCH]
@@ -80,9 +80,7 @@ def all_finite(backend: GpuBackend, node: Node, offered: tuple[Layout, ...]) -> 
                 for row, i in enumerate(chosen):
                     table[row] = operands.inputs[i].address, node.inputs[i].size
                 blocks = min(ceil_div(int(table[:, 1].max()), 16 * THREADS), MOST_BLOCKS_PER_TENSOR)
-                calls.append(
-                    functions[c_type].launch((blocks, len(chosen)), THREADS, verdict, table)
-                )
+                calls.append(functions[c_type].launch((blocks, len(chosen)), THREADS, flag, table))
         return calls
 
     return Kernel("cuda:all_finite", bind, sources=list(functions.values()))

@@ -43,15 +43,15 @@ def layer_norm(backend: GpuBackend, node: Node, offered: Layouts) -> Kernel:
 def layer_norm_grad(backend: GpuBackend, node: Node, offered: Layouts) -> Kernel:
     rows, width = _rows_and_width(node)
     parts = min(rows, _MOST_PARTS)
-    sweep, sums = (backend.function("row_norm.cu", f"layer_norm_{end}") for end in ("grad", "sums"))
+    grad, sums = (backend.function("row_norm.cu", f"layer_norm_{end}") for end in ("grad", "sums"))
 
     def bind(operands: Operands) -> list[Call]:
         dx, *vectors = operands.outputs
         arguments = *operands.inputs, dx, operands.scratch, rows, width, node.attrs["eps"]
         return [
-            sweep.launch(parts, row_threads(width), *arguments),
+            grad.launch(parts, row_threads(width), *arguments),
             sums.launch(2 * width, 32, operands.scratch, *vectors, parts, width),
         ]
 
     scratch_bytes = parts * 2 * width * 4
-    return Kernel("cuda:layer_norm_grad", bind, scratch_bytes=scratch_bytes, sources=[sweep, sums])
+    return Kernel("cuda:layer_norm_grad", bind, scratch_bytes=scratch_bytes, sources=[grad, sums])

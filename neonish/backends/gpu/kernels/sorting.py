@@ -1,4 +1,4 @@
-"""Sorting and running sums."""
+"""Sorting and prefix sums."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Matrix products, for the kernels that are one or contain some."""
+"""GEMM kernels, for matmul and for the ops that contain one."""
 
 from __future__ import annotations
 
@@ -18,8 +18,8 @@ if TYPE_CHECKING:
     from neonish.backends.gpu.backend import GpuBackend
 
 
-class Product(NamedTuple):
-    """A `Gemm` that lacks only its memory: `bind(a, b, c, scratch)`, scratch aligned to 256."""
+class GemmKernel(NamedTuple):
+    """A kernel chosen for a `Gemm`. `bind(a, b, c, scratch)` needs scratch aligned to 256 bytes."""
 
     name: str
     bind: Callable[[Buffer, Buffer, Buffer, Buffer], Call]
@@ -33,7 +33,7 @@ def _require_floats(gemm: Gemm) -> None:
         require(dtype in DATA_TYPES, f"no CUDA kernel multiplies matrices of {dtype}")
 
 
-def library_product(backend: GpuBackend, gemm: Gemm) -> Product:
+def cublaslt_gemm(backend: GpuBackend, gemm: Gemm) -> GemmKernel:
     _require_floats(gemm)
     require(gemm.m and gemm.n and gemm.k and gemm.batch, "cuBLASLt takes no empty matrix")
     try:
@@ -45,13 +45,13 @@ def library_product(backend: GpuBackend, gemm: Gemm) -> Product:
         addresses = a.address, b.address, c.address, scratch.address
         return DeviceCall(backend.device, partial(matmul.enqueue, *addresses))
 
-    return Product("cublaslt", bind, matmul.workspace_bytes)
+    return GemmKernel("cublaslt", bind, matmul.workspace_bytes)
 
 
-def direct_product(backend: GpuBackend, gemm: Gemm) -> Product:
+def direct_gemm(backend: GpuBackend, gemm: Gemm) -> GemmKernel:
     _require_floats(gemm)
     types = {"T": CUDA_TYPES[gemm.dtype], "RESULT": CUDA_TYPES[gemm.result_dtype]}
-    function = backend.function("linalg.cu", "direct_product", **types)
+    function = backend.function("linalg.cu", "direct_gemm", **types)
     flips = gemm.transpose_a, gemm.transpose_b, False
     strides = [
         (stride, 1, pitch) if flipped else (stride, pitch, 1)
@@ -63,13 +63,13 @@ def direct_product(backend: GpuBackend, gemm: Gemm) -> Product:
         sizes = count, gemm.m, gemm.n, gemm.k
         return function.over(count, a, b, c, *sizes, *strides, gemm.accumulate)
 
-    slow = "cuBLASLt has no usable algorithm for it, so it runs on a plain CUDA kernel"
-    return Product("cuda:direct_product", bind, 0, [function], slow if count * gemm.k else None)
+    slow = "cuBLASLt has no usable algorithm for it, so it runs on a naive CUDA kernel"
+    return GemmKernel("cuda:direct_gemm", bind, 0, [function], slow if count * gemm.k else None)
 
 
-def product(backend: GpuBackend, gemm: Gemm) -> Product:
-    """cuBLASLt's, or else our own."""
+def choose_gemm(backend: GpuBackend, gemm: Gemm) -> GemmKernel:
+    """cuBLASLt's kernel if it accepts the problem, and otherwise our naive one."""
     try:
-        return library_product(backend, gemm)
+        return cublaslt_gemm(backend, gemm)
     except Unsupported:
-        return direct_product(backend, gemm)
+        return direct_gemm(backend, gemm)
