@@ -28,10 +28,10 @@ class BrokenMkl(MklBackend):
         leaves_blocks = node.op == "convert" and offered[0].kind == "blocked"
         for kernel in super().candidates(node, offered):
             if leaves_blocks and kernel.name != "reference":
-                yield self.spoilt(kernel, node.output)
+                yield self.corrupted(kernel, node.output)
             yield kernel
 
-    def spoilt(self, kernel, output):
+    def corrupted(self, kernel, output):
         def bind(operands):
             def scramble():
                 right = self.read(operands.outputs[0], output)

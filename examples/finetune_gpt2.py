@@ -25,8 +25,6 @@ args = parser.parse_args()
 BATCH, LENGTH = 4, 64
 tokenizers = require_extra("tokenizers", "pretrained", "this example")
 tokenizer = tokenizers.Tokenizer.from_file(str(fetch(args.model, "tokenizer.json")))
-if hasattr(tokenizer, "compile"):  # since tokenizers 1.0
-    tokenizer = tokenizer.compile()
 gen_backend(args.backend, batch_size=BATCH, rng_seed=0)
 model = pretrained(args.model, softmax=True, input_shape=(LENGTH,))
 ids = tokenizer.encode(read_text(args.text)).ids

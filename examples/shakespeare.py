@@ -6,14 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from neonish.data import ArrayIterator
-from neonish.data.download import Published, data_folder
-
-#: Passages of Shakespeare's plays, put together by Andrej Karpathy for char-rnn (2015).
-TINY_SHAKESPEARE = Published(
-    "https://raw.githubusercontent.com/karpathy/char-rnn/"
-    "6f9487a6fe5b420b7ca9afb0d7c078e37c1d1b4e/data/tinyshakespeare/input.txt",
-    "86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed",
-)
+from neonish.data.download import data_folder
+from neonish.data.text import TINY_SHAKESPEARE
 
 
 def read_text(path=None):

@@ -67,7 +67,7 @@ def _run(argv: list[str]) -> int:
     except KeyboardInterrupt:
         print(f"{prog}: interrupted", file=sys.stderr)
         return 128 + signal.SIGINT
-    except BrokenPipeError:  # the reader has seen enough, as `head` does
+    except BrokenPipeError:  # the reader closed the pipe, as `head` does
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except (*USER_ERRORS, MemoryError) as error:
@@ -108,7 +108,7 @@ def _parser(commands: dict[str, ModuleType]) -> argparse.ArgumentParser:
             help=doc.splitlines()[0].replace("%", "%%"),
             description=doc,
             formatter_class=argparse.RawDescriptionHelpFormatter,
-            allow_abbrev=False,  # or each new flag would break somebody's script
+            allow_abbrev=False,  # otherwise a new flag could break a script's abbreviation
         )
         module.configure(subparser)
         subparser.set_defaults(run=module.run)

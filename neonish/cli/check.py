@@ -73,7 +73,7 @@ def conclude(report: Report, as_json: bool = False, path: str | None = None) -> 
     try:
         save_reproducer(first, path)
         report.reproducer = path
-    finally:  # the finding matters more than the file
+    finally:  # show the report even if the file cannot be written
         _show(report, as_json)
     return 1
 

@@ -7,7 +7,7 @@ from dataclasses import fields
 from functools import partial
 from typing import Any
 
-from neonish.cli.options import names, path, spare_data, whole_number
+from neonish.cli.options import names, path, protect_data_files, whole_number
 from neonish.data import LoadedData, load
 from neonish.data.catalog import CATALOG
 from neonish.data.dates import ORDERS
@@ -118,7 +118,7 @@ def add_data_options(parser: argparse.ArgumentParser, default: str | None = "dig
 
 
 def add_table_options(add: Any) -> None:
-    """The flags that reading a table can ask for, also when it has no labels."""
+    """The flags for parsing a table, with or without labels."""
     add = _once(add)
     add("--encoding", metavar="NAME", help="of text files, such as cp1252 (default: UTF-8)")
     add("--header", action=argparse.BooleanOptionalAction, help="the first row names the columns")
@@ -207,5 +207,5 @@ def load_from_args(args: argparse.Namespace, **defaults: Any) -> LoadedData:
     data = load(
         args.data, args.data_dir, workers=args.data_workers, **defaults | given_options(args)
     )
-    spare_data(args, data.train)
+    protect_data_files(args, data.train)
     return data

@@ -1,6 +1,6 @@
-"""Say which backends start and with which libraries, and how to mend those that do not.
+"""Say which backends start and with which libraries, and how to fix those that do not.
 
-Each backend that starts also trains a tiny network for one step, and computes products and
+Each backend that starts also trains a tiny network for one step, and computes GEMMs and
 convolutions that are large enough for all of its threads. It must match the known answers.
 The exit status is 1 if one gives a wrong answer, or if one that -b names does not start.
 """
@@ -100,7 +100,7 @@ def _find_problem(backend: Backend) -> str | None:
 
 
 def known_answer(backend: Backend) -> list[float]:
-    """Convolution, batch norm, pooling, a product and a cost, forward and backward."""
+    """Convolution, batch norm, pooling, a GEMM and a cost, forward and backward."""
 
     def wave(*shape: int) -> neonish.Tensor:
         return backend.array(np.sin(np.arange(np.prod(shape)) ** 1.5).reshape(shape))

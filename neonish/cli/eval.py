@@ -30,9 +30,9 @@ from neonish.models import Model
 from neonish.models.prediction import Predictor, probabilities
 from neonish.transforms import ROCAUC, AveragePrecision, DatasetMetric, Logistic, Softmax
 
-MOST_RANKED_CLASSES = 1000  # the curves take the memory of every class's output for every sample
+MOST_RANKED_CLASSES = 1000  # ROC and PR curves keep every class's output for every sample
 #: Options of a run that describe its own files, and not what the model takes.
-_OF_THE_RUN = ("validation", "split_seed", "group", "sample_weight", "augment")
+_RUN_ONLY_OPTIONS = ("validation", "split_seed", "group", "sample_weight", "augment")
 _TITLES = {"log_loss": "Log loss", "roc_auc": "ROC AUC", "average_precision": "Average precision"}
 
 
@@ -69,18 +69,20 @@ def run(args: argparse.Namespace) -> int:
 
 
 def data_to_score(args: argparse.Namespace, model: Model, file: str) -> LoadedData:
-    """That of --data, or else the run's own. Its `held_out` part, if any, was not trained on."""
+    """The data of --data, or else the run's own. Its `held_out` part was not trained on."""
     run, given = model.metadata.get("run", {}), args.data
     inherit_data(args, run, file)
     if not args.data:
         raise ValueError(f"{file} does not say what data it was trained on: give --data")
-    known = model.metadata if model.metadata.get("preprocessing") else _as_it_is(model, file)
+    known = (
+        model.metadata if model.metadata.get("preprocessing") else _identity_metadata(model, file)
+    )
     asked, stored = data_options.given_options(args), data_options_of(run, file, given)
     if "validation" in asked or (given and not is_trained_on(given, run, file)):
-        stored = {name: value for name, value in stored.items() if name not in _OF_THE_RUN}
+        stored = {name: value for name, value in stored.items() if name not in _RUN_ONLY_OPTIONS}
         data = load_data(args, stored | {"validation": 0} | asked, known)
         if known is not model.metadata:
-            for_inference(model, next(data.train.batches())[0])  # which checks the range of pixels
+            for_inference(model, next(data.train.batches())[0])  # checks the range of the pixels
         split = known.get("split") or {}
         if data.held_out:
             return data
@@ -95,8 +97,8 @@ def data_to_score(args: argparse.Namespace, model: Model, file: str) -> LoadedDa
     return data
 
 
-def _as_it_is(model: Model, file: str) -> dict[str, Any]:
-    """The record for a model that was trained on plain arrays: no scaling, and numbered classes."""
+def _identity_metadata(model: Model, file: str) -> dict[str, Any]:
+    """Metadata for a model that was trained on bare arrays: no scaling, and numbered classes."""
     plan = Predictor(model, f"the model in {file}").plan
     last = [layer for layer in model.walk() if not layer.sublayers()][-1]
     transform, count = last.transform if isinstance(last, Activation) else None, model.out_shape[-1]
@@ -106,7 +108,7 @@ def _as_it_is(model: Model, file: str) -> dict[str, Any]:
 
 
 def _probability_scores(model: Model, loaded: LoadedData, classes: list[Any]) -> dict[str, float]:
-    """Print and return them, all from one pass. The curves need samples of two classes."""
+    """Print and return log loss, and ROC AUC and average precision if two classes have samples."""
     has_two = sum(row["samples"] > 0 for row in classes) > 1
     curves = [ROCAUC(), AveragePrecision()] if has_two else []
     names = list(_TITLES)[: 1 + len(curves)]

@@ -21,7 +21,7 @@ from neonish.models.workloads import WORKLOADS
 from neonish.optimizers import GradientDescentMomentum, Optimizer
 from neonish.transforms import CrossEntropyMulti, SumSquared
 
-_BATCH_SIZE = 32  # for a model that has none of its own
+_BATCH_SIZE = 32  # for a model without a default of its own
 
 
 class Setup(NamedTuple):
@@ -73,7 +73,7 @@ def open_model(source: str) -> Setup:
 
 
 def complete_setup(source: str, args: argparse.Namespace, batches: int) -> Setup:
-    """All that a trial step needs. Unless --data or the function gives data, it is random."""
+    """Everything for a trial step. Unless --data or the function gives data, the data is random."""
     samples = batches * (args.batch_size or usual_batch_size(source))
     if source in WORKLOADS:
         workload = WORKLOADS[source]
@@ -99,7 +99,7 @@ def complete_setup(source: str, args: argparse.Namespace, batches: int) -> Setup
 
 def _call(file: str, function: str) -> Setup:
     folder = os.path.dirname(os.path.abspath(file))
-    sys.path.insert(0, folder)  # as for a script, so that it finds its neighbours
+    sys.path.insert(0, folder)  # as for a script, so that it can import the files beside it
     try:
         defined = runpy.run_path(file)
         if not callable(defined.get(function)):

@@ -88,7 +88,7 @@ def add_backend_options(
     add(
         "--precision",
         choices=("fp32", "tf32", "bf16", "fp16"),
-        help="of the products (mkl has bf16, gpu all); the weights stay float32 (default: fp32)",
+        help="of GEMM operands (mkl has bf16, gpu all); weights stay float32 (default: fp32)",
     )
     add("--threads", type=whole_number(1), metavar="N", help="on mkl (default: all usable cores)")
     add("--deterministic", action="store_true", help="the same bits on every run on gpu too")
@@ -102,7 +102,7 @@ def backend_options(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def start_backend(args: argparse.Namespace, name: str | None = None, **defaults: Any) -> Backend:
-    """Start the backend of -b, or the named one. `defaults` stand for flags that were not given."""
+    """Start the backend of -b, or the named one. `defaults` fill in for the flags not given."""
     options = {key: value for key, value in backend_options(args).items() if value is not None}
     return gen_backend(name or args.backend, **defaults | options)
 
@@ -116,14 +116,14 @@ def add_overwrite_option(parser: argparse.ArgumentParser) -> None:
 def claim_outputs(
     args: argparse.Namespace, written: Mapping[str, str | None], read: Sequence[Input]
 ) -> None:
-    """Claim the files, each under the name of its flag, until the command ends."""
+    """Check and lock the output files until the command ends. `written` maps flags to paths."""
     outputs = [Output(role, file, args.overwrite) for role, file in written.items() if file]
     args.claims.enter_context(claim(outputs, read))
     args.claimed = outputs
 
 
-def spare_data(args: argparse.Namespace, data: Any) -> None:
-    """Refuse outputs among the files of an iterator, which are known only once it has been made."""
+def protect_data_files(args: argparse.Namespace, data: Any) -> None:
+    """Refuse an output that is one of the data's files, which are known only once it is loaded."""
     read = [("a file of the data", path) for path in getattr(data, "_files", ())]
     require_distinct(getattr(args, "claimed", ()), read)
 
@@ -134,14 +134,14 @@ def add_json_option(parser: argparse.ArgumentParser) -> None:
 
 def print_json(results: Any) -> None:
     """Print strict JSON: NumPy's values become Python's, and non-finite numbers become null."""
-    print(json.dumps(_plain(results), indent=2, allow_nan=False))
+    print(json.dumps(_json_value(results), indent=2, allow_nan=False))
 
 
-def _plain(value: Any) -> Any:
+def _json_value(value: Any) -> Any:
     if isinstance(value, (np.ndarray, np.generic)):
         value = value.tolist()
     if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
+        return {key: _json_value(item) for key, item in value.items()}
     if isinstance(value, (list, tuple)):
-        return [_plain(item) for item in value]
+        return [_json_value(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -73,7 +73,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _labels(files: list[str]) -> list[str]:
-    """As short as tells the files apart."""
+    """The files' stems if those are distinct, and otherwise their paths."""
     stems = [Path(file).stem for file in files]
     return stems if len(set(stems)) == len(files) else files
 
@@ -136,7 +136,7 @@ def _read_profiles(file: str) -> dict[str, list[dict[str, Any]]]:
 
 
 def _measure_profiles(args: argparse.Namespace, source: str) -> dict[str, list[dict[str, Any]]]:
-    """Of a training step, or with --inference of the forward pass."""
+    """Each backend's profile of a training step, or with --inference of the forward pass."""
     profiles = {}
     if not args.batch_size and os.path.isfile(source) and checksummed.has_header(source):
         args = copy.copy(args)

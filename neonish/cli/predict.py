@@ -58,7 +58,7 @@ def run(args: argparse.Namespace) -> int:
         return _write_masks(args, model, predictor)
     options.claim_outputs(args, {"-o": args.output}, read)
     inputs = predictor.inputs(model, list(map(Path, args.files)), data_options.given_options(args))
-    options.spare_data(args, inputs)
+    options.protect_data_files(args, inputs)
     found = predictor.prediction(model, inputs)
     if found.classes is None and (args.top > 1 or args.all):
         raise ValueError(f"--top and --all are for classes, and {args.checkpoint} gives values")
@@ -98,7 +98,7 @@ def _write_masks(args: argparse.Namespace, model: Model, predictor: Predictor) -
 
 
 def _records(found: Prediction) -> Iterator[dict[str, Any]]:
-    """One for each sample, or for each step of a forecast."""
+    """One output record for each sample, or for each step of a forecast."""
     rows = found.values.reshape(len(found) if found.times is None else found.times.size, -1)
     keys = [f"output{_nth(i)}" for i in range(rows.shape[1])]
     if found.targets and len(keys) > 1 and {"file", "time"}.isdisjoint(found.targets):
@@ -128,13 +128,13 @@ def _nth(index: int) -> str:
 
 
 def _short(value: np.floating) -> float:
-    """With no more digits than its type has."""
+    """The value with only the digits that its dtype holds, so that 0.1 prints as 0.1."""
     return float(str(value))
 
 
 def _print_csv(records: list[dict[str, Any]]) -> None:
     for number, record in enumerate(records):
-        shares = record.pop("probabilities", {})
+        probabilities = record.pop("probabilities", {})
         if number == 0:
-            print(csv_line([*record, *(f"p({name})" for name in shares)]))
-        print(csv_line([*record.values(), *shares.values()]))
+            print(csv_line([*record, *(f"p({name})" for name in probabilities)]))
+        print(csv_line([*record.values(), *probabilities.values()]))

@@ -1,4 +1,4 @@
-"""What a checkpoint remembers of `neonish train`, so that a resumed run need not repeat it."""
+"""The flags of `neonish train` that a checkpoint stores, so that resuming need not repeat them."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ def inherit(
     for name in _KEPT_FLAGS:
         if getattr(args, name) is None:
             setattr(args, name, run.get(name))
-    if run.get("datatype") == "f64":  # alone of the backend's flags, or the weights get rounded
+    if run.get("datatype") == "f64":  # the one backend flag kept: float32 would round the weights
         args.datatype = args.datatype or "f64"
     kept = data_options_of(run, source, args.data)
     inherit_data(args, run, source)
@@ -62,7 +62,7 @@ def inherit(
 
 
 def data_options_of(run: dict[str, Any], source: str, data: str | None = None) -> dict[str, Any]:
-    """Those of the checkpoint `source`. Its folder of masks goes only with its own `data`."""
+    """The data options of the checkpoint `source`. Its mask folder applies only to its own data."""
     options = dict(run.get("data_options", {}))
     if (masks := options.pop("masks", None)) and (not data or is_trained_on(data, run, source)):
         options["masks"] = _found_path(masks, source)
@@ -80,7 +80,7 @@ def inherit_data(args: argparse.Namespace, run: dict[str, Any], source: str) -> 
 
 
 def is_trained_on(data: str, run: dict[str, Any], source: str) -> bool:
-    """Is `data` the name or the path of the data of the checkpoint `source`?"""
+    """True if `data` names the data that the checkpoint `source` was trained on."""
     stored = run.get("data")
     if not stored or stored in CATALOG or data in CATALOG:
         return data == stored
@@ -88,7 +88,8 @@ def is_trained_on(data: str, run: dict[str, Any], source: str) -> bool:
 
 
 def _stored_path(path: str, checkpoint: str | None) -> str:
-    folder, name = os.path.split(os.path.abspath(path))  # a link's own name can say what it holds
+    # keep a symlink's name: it can identify the format
+    folder, name = os.path.split(os.path.abspath(path))
     return os.path.relpath(real(folder) / name, real(checkpoint).parent if checkpoint else None)
 
 

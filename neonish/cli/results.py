@@ -33,7 +33,7 @@ def evaluate(model: Model, loaded: LoadedData, per_class: bool) -> dict[str, Any
         return results | _errors(model, data)
     if loaded.has_masks:
         print(f"On the {data.ndata:,} {part} images, at {data.shape[1]}x{data.shape[2]} pixels:")
-        return results | _overlaps(model, data, loaded.classes, per_class)
+        return results | _iou_and_dice(model, data, loaded.classes, per_class)
     report = model.classification_report(data)
     if per_class:
         print(f"\n{report}\n")
@@ -47,7 +47,7 @@ def evaluate(model: Model, loaded: LoadedData, per_class: bool) -> dict[str, Any
     return results | {"classes": report.rows()}
 
 
-def _overlaps(model: Model, data: Any, classes: list[str], per_class: bool) -> dict[str, Any]:
+def _iou_and_dice(model: Model, data: Any, classes: list[str], per_class: bool) -> dict[str, Any]:
     """Print and return the IoU and the Dice score, which follows from it class by class."""
     mean, *each = model.eval(data, MeanIoU(classes)).tolist()
     pairs = zip(classes, each, strict=True)

@@ -1,4 +1,4 @@
-"""The files that a run of `neonish train` goes on from, and those that it writes."""
+"""The files that a run of `neonish train` resumes from, and those that it writes."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ def starting_point(args: argparse.Namespace) -> str | None:
 
 
 def is_in_place(args: argparse.Namespace, source: str | None) -> bool:
-    """Does the run go on from its own checkpoint?"""
+    """True if the run resumes from its own checkpoint."""
     own = [args.save_path, latest_path(args.save_path)] if args.save_path else []
     return any(source and is_same_file(source, path) for path in own)
 
@@ -53,7 +53,7 @@ def metadata_of(path: str) -> dict[str, Any]:
 
 
 def inputs(args: argparse.Namespace) -> list[Input]:
-    """All that the run reads and does not go on writing."""
+    """The files that the run reads and must not overwrite."""
     code = None if args.model in (None, *WORKLOADS) else model_source.file_of(args.model)
     return [
         *data_options.inputs_of(args),
@@ -64,7 +64,7 @@ def inputs(args: argparse.Namespace) -> list[Input]:
 
 
 def claim_early(args: argparse.Namespace) -> ExitStack:
-    """Refuse what can be refused before the data is read. The callbacks claim the rest."""
+    """Check and lock the output files before the data is read. The callbacks lock the others."""
     if not args.save_path and (args.serialize or args.save_every or args.history > 1):
         raise ValueError("--serialize, --save-every and --history need a file to save to: -s")
     named = [
@@ -73,12 +73,12 @@ def claim_early(args: argparse.Namespace) -> ExitStack:
         ("-o", args.output_file, files.CALLBACK_FILE),
         ("--csv", args.csv, files.CSV_LOG),
     ]
-    goes_on = bool(starting_point(args))
+    resumes = bool(starting_point(args))
     outputs = []
     for flag, path, kind in named:
         if path:
             is_known = files.recorded_costs(files.RunFile(flag, Path(path), kind)) is not None
-            output = Output(flag, path, args.overwrite or goes_on, is_known)
+            output = Output(flag, path, args.overwrite or resumes, is_known)
             if is_known and kind is files.CHECKPOINT:
                 output = output._replace(remedy=f"go on from it with --resume, {output.remedy}")
             outputs.append(output)

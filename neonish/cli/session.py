@@ -1,4 +1,4 @@
-"""From the flags of `neonish train`, and the checkpoint that it goes on from, to a run."""
+"""Set up a training run from the flags of `neonish train` and any checkpoint that it resumes."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ class Session:
 
 
 def prepare(args: argparse.Namespace) -> Session:
-    """Also fills in `args` with every choice that was left open."""
+    """Build the session, and fill in `args` with every choice that was left open."""
     source = run_files.starting_point(args)
     saved = run_files.metadata_of(source) if source else {}
     wanted = data_options.given_options(args)
@@ -143,14 +143,14 @@ def load_data(
     data = load(
         args.data or "digits", args.data_dir, workers=args.data_workers, like=trained, **wanted
     )
-    options.spare_data(args, data.train)
+    options.protect_data_files(args, data.train)
     return data
 
 
 def _starts_anew(
     args: argparse.Namespace, data: LoadedData, is_other: bool, saved: dict[str, Any], source: str
 ) -> bool:
-    """Is this another run's model on other data, and not on the same data moved, or grown?"""
+    """True if another run's model is to train on different data, not its own moved or grown."""
     if run_files.is_in_place(args, source):
         return False
     if data._seen_before:  # such as a part of its samples, under another path
@@ -164,7 +164,7 @@ def _starts_anew(
 def _require_nothing_asked(
     args: argparse.Namespace, model: Model, is_other: bool, has_recipe: bool, source: str
 ) -> None:
-    """A finished run may be run again, or evaluated. It is no answer to a request to train."""
+    """A finished run may be rerun or evaluated, but a request to train it further is an error."""
     is_rerun = run_files.is_in_place(args, source) and (args.resume or not has_recipe)
     if is_other or (not is_rerun and (has_recipe or args.save_path)):
         raise ValueError(
@@ -185,10 +185,13 @@ def require_known_split(model: Model, data: LoadedData, source: str) -> None:
 
 
 def _recount_steps(model: Model, optimizer: Optimizer, data: LoadedData, accumulate: int) -> None:
-    """A recipe's schedule counts steps of this run's size, whatever the checkpoint's were."""
+    """Recount the steps done at this run's batch size, which the schedule assumes."""
     journal, train = model.journal, data.train
-    goes_on = (journal.ndata, journal.batch_size) == (train.ndata, train.batch_size * accumulate)
-    done = len(journal.unfinished.costs) if journal.unfinished and goes_on else 0
+    is_same_size = (journal.ndata, journal.batch_size) == (
+        train.ndata,
+        train.batch_size * accumulate,
+    )
+    done = len(journal.unfinished.costs) if journal.unfinished and is_same_size else 0
     model.step_index = model.epoch_index * math.ceil(train.nbatches / accumulate) + done
     optimizer.adopt(model.parameters().existing())
     optimizer.steps = model.step_index
@@ -237,7 +240,7 @@ def _is_language_model(name: str | None) -> bool:
 def _data_for_a_new_model(
     args: argparse.Namespace, wanted: dict[str, Any]
 ) -> tuple[LoadedData, dict[str, Any]]:
-    """Also chooses the model, if none is named."""
+    """Load the data for a new model, and choose the model if none is named."""
     defaults: dict[str, Any] = {}
     if args.model and len(shape := find_workload(args.model).in_shape) == 3:
         defaults["fallback_size"] = list(shape[1:])

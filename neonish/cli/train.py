@@ -132,7 +132,7 @@ def run(args: argparse.Namespace) -> int:
     with ExitStack() as stack:
         if world().rank:
             stack.enter_context(redirect_stdout(io.StringIO()))
-            warnings.simplefilter("ignore", UserWarning)  # the first rank has the same ones
+            warnings.simplefilter("ignore", UserWarning)  # rank 0 shows the same warnings
         elif args.json:
             stack.enter_context(redirect_stdout(sys.stderr))
         session = prepare(args)
@@ -224,7 +224,7 @@ def _counted(count: int, noun: str) -> str:
 
 
 class _ResumeHint(stock.Callback):
-    """Says how to go on: with the same flags, since a checkpoint leaves out the backend's."""
+    """Prints the command that resumes. It repeats all flags: a checkpoint omits the backend's."""
 
     first_rank_only = True
 
@@ -263,7 +263,8 @@ def _callbacks(
     add = callbacks.add_callback
     if latest := run_files.latest(args):
         every: Any = args.serialize or 1
-        if args.resume and every > 1:  # the first too: by it a restarted job knows its logs
+        # also save epoch 0, by which a restarted job recognises its logs
+        if args.resume and every > 1:
             every = {0, *range(every - 1, args.epochs, every)}
         add(stock.SerializeModelCallback(latest, every, args.history, args.save_every))
         add(_ResumeHint(args.argv))
@@ -272,7 +273,7 @@ def _callbacks(
     extras: tuple[tuple[Any, Any], ...] = (
         (args.patience, stock.PatienceCallback),
         (args.csv, stock.CSVLogCallback),
-        # A job may be restarted before its first checkpoint, and event files are only added to.
+        # A job may restart before its first checkpoint. That is safe: event files are only added.
         (args.tensorboard, partial(stock.TensorBoardCallback, overwrite=args.resume)),
         (args.log_every, stock.SpeedometerCallback),
     )
@@ -301,7 +302,7 @@ def _train(
     args: argparse.Namespace, session: Session, callbacks: stock.Callbacks
 ) -> dict[str, Any]:
     model, started = session.model, time.perf_counter()
-    # The session has found that a finished run is asked for nothing new; `fit` cannot always tell.
+    # `prepare` has checked that a finished run has nothing to train, which `fit` cannot tell.
     is_done = args.epochs <= model.epoch_index
     is_done = is_done and identify(session.data.train) not in model.journal.requests
     history = model.fit(
@@ -338,7 +339,7 @@ def _train(
 
 def _take_best(model: Model, saver: stock.SaveBestStateCallback) -> dict[str, Any]:
     world().barrier()  # the first rank has written it
-    if not math.isfinite(saver.best_cost):  # or else a file there is this run's
+    if not math.isfinite(saver.best_cost):  # a file at that path would be from another run
         warnings.warn("--keep-best has kept nothing: no epoch has a finite loss", stacklevel=1)
         return {}
     model.load_params(saver.best_path, load_states=False)

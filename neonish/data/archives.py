@@ -1,4 +1,4 @@
-"""Unpack archives into the user's cache: whole or not at all, and for that user alone."""
+"""Unpack archives atomically into the user's cache, where only that user can read them."""
 
 from __future__ import annotations
 
@@ -22,8 +22,8 @@ from neonish.data.files import note_read, open_bytes, reading
 SUFFIXES = (".zip", ".tar", ".tgz", ".tar.gz", ".tar.xz", ".tar.bz2")
 KEPT_UNUSED_S = 30 * 24 * 3600
 _MAX_PADDING_BYTES = 16 << 20  # tar pads to its record size, which is usually 10 KiB
-#: A hidden file in each unpacked copy. It holds the archive's path, has the time of the last use,
-#: and is locked by the processes that read the copy.
+#: A hidden file in each unpacked copy. It holds the archive's path, its mtime is the last use, and
+#: processes that read the copy hold a shared lock on it.
 _ORIGIN = ".neonish-archive"
 _in_use: dict[Path, int] = {}  # descriptors of those files
 
@@ -45,16 +45,16 @@ def unpacked(archive: Path) -> Path:
         os.utime(folder / _ORIGIN)
     _evict(cache)
     if not folder.is_dir():
-        with tempfile.TemporaryDirectory(dir=cache, prefix="unpacking-") as workshop:
-            draft = Path(workshop) / "files"
+        with tempfile.TemporaryDirectory(dir=cache, prefix="unpacking-") as temporary:
+            draft = Path(temporary) / "files"
             draft.mkdir(mode=0o700)
-            with reading(archive, RuntimeError):  # zipfile's, for a password
+            with reading(archive, RuntimeError):  # raised by zipfile if a password is needed
                 _extract(archive, draft)
             (draft / _ORIGIN).write_bytes(os.fsencode(archive.resolve()))
             try:
                 draft.rename(folder)
             except OSError:
-                if not folder.is_dir():  # or else another process was quicker
+                if not folder.is_dir():  # if it exists, another process unpacked it first
                     raise
     if folder not in _in_use:
         with suppress(OSError):
@@ -70,7 +70,7 @@ def _name_of_copy(archive: Path) -> str:
 
 
 def _lock(descriptor: int, exclusive: bool) -> None:
-    """An OSError if another holds it. The lock ends with the process, however that ends."""
+    """Raises OSError if another process holds the lock. It is released when this one ends."""
     with suppress(ImportError):  # Windows does not rename a folder in which a file is open
         import fcntl
 
@@ -81,7 +81,7 @@ def _evict(cache: Path) -> None:
     """Delete the copies whose archive has changed or is gone, and those long unused."""
     for folder in list(cache.iterdir()):
         with suppress(OSError):
-            if not (origin := folder / _ORIGIN).exists():  # as a killed process leaves it
+            if not (origin := folder / _ORIGIN).exists():  # left behind by a killed process
                 if _is_old(folder):
                     shutil.rmtree(folder)
                 continue
@@ -89,8 +89,8 @@ def _evict(cache: Path) -> None:
             if _is_old(origin) or not archive.exists() or _name_of_copy(archive) != folder.name:
                 with open(origin, "r+b") as file:
                     _lock(file.fileno(), exclusive=True)
-                with tempfile.TemporaryDirectory(dir=cache, prefix="deleting-") as bin_:
-                    folder.rename(Path(bin_) / "files")
+                with tempfile.TemporaryDirectory(dir=cache, prefix="deleting-") as trash:
+                    folder.rename(Path(trash) / "files")
 
 
 def _is_old(path: Path) -> bool:
@@ -112,7 +112,7 @@ def _extract(archive: Path, folder: Path) -> None:
             )
         target.parent.mkdir(parents=True, exist_ok=True)
         with opener() as source:
-            target.unlink(missing_ok=True)  # which may be the source
+            target.unlink(missing_ok=True)  # a hard link may name itself, so do not truncate
             with open(target, "wb") as file:
                 shutil.copyfileobj(source, file)
 
@@ -145,15 +145,17 @@ def _in_tar(archive: Path, folder: Path) -> Iterator[_Member]:
         for member in tar:
             if member.isfile():
                 yield member.name, member.size, partial(tar.extractfile, member)
-            elif member.islnk() and (twin := _inside(folder, member.linkname)) and twin.is_file():
-                yield member.name, twin.stat().st_size, partial(open, twin, "rb")
+            elif (
+                member.islnk() and (linked := _inside(folder, member.linkname)) and linked.is_file()
+            ):
+                yield member.name, linked.stat().st_size, partial(open, linked, "rb")
             elif not member.isdir():
                 yield member.name, 0, None
         _check_end(stream, tar.offset)
 
 
 def _check_end(stream: IO[bytes], end: int) -> None:
-    """tarfile takes a broken header for the end, and stops short of the compression's checksum."""
+    """Detect truncation: tarfile takes a broken header for the end, and skips the final CRC."""
     padding = stream.read(_MAX_PADDING_BYTES)
     if padding.strip(b"\0") or stream.read(1) or stream.tell() < end + tarfile.BLOCKSIZE:
         raise tarfile.ReadError(f"its list of files breaks off after {end:,} bytes")

@@ -24,7 +24,7 @@ from neonish.data.source import PARTS, Part, Source, only, part_named, without_p
 from neonish.files.hdf5 import NotInFile, find_within
 
 HDF5_SUFFIXES = (".h5", ".hdf5", ".hdf")
-HDF5_DAMAGE = (KeyError, RuntimeError, TypeError, OverflowError)  # h5py's, beside OSError
+HDF5_DAMAGE = (KeyError, RuntimeError, TypeError, OverflowError)  # raised by h5py, like OSError
 _IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
 _NPY_HEADER_BYTES = 1 << 16  # more than NumPy accepts
 _ROLES = {
@@ -55,7 +55,7 @@ def read_idx(path: Path) -> np.ndarray:
 def _npy_header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
     if npy.read_magic(stream) == (1, 0):
         return npy.read_array_header_1_0(stream)
-    # Later versions can declare 4 GiB of header, which NumPy reads before it objects.
+    # Later versions can declare a header of 4 GiB, which NumPy would read before rejecting it.
     length = stream.read(4)
     text = stream.read(min(int.from_bytes(length, "little"), _NPY_HEADER_BYTES))
     return npy.read_array_header_2_0(io.BytesIO(length + text))
@@ -86,12 +86,12 @@ def _body(where: object, stream: IO[bytes], shape: tuple[int, ...], dtype: np.dt
 def open_hdf5(path: Path) -> h5py.File:
     path.stat()
     with reading(path, *HDF5_DAMAGE):
-        # Rows are read at random, so a cache of chunks would only copy what nobody asks for.
+        # Rows are read in random order, so a chunk cache would only add copies.
         return h5py.File(path, "r", rdcc_nbytes=0)
 
 
 def hdf5_dataset(file: h5py.File, name: str, whole: bool = True) -> h5py.Dataset:
-    """A dataset that lies in this file, is of a size within the limits, and was written."""
+    """The dataset, checked to be stored in this file, within the size limits and fully written."""
     where = f"{file.filename}: {name!r}"
     with reading(where, *HDF5_DAMAGE):
         try:
@@ -113,7 +113,7 @@ def hdf5_dataset(file: h5py.File, name: str, whole: bool = True) -> h5py.Dataset
 
 
 class HDF5Rows:
-    """Reads the rows that are asked for, neighbours in one piece, and gives each `row_shape`."""
+    """Reads rows on demand, consecutive ones in a single read, and reshapes each to `row_shape`."""
 
     def __init__(self, dataset: h5py.Dataset, row_shape: tuple[int, ...] | None = None) -> None:
         self._dataset, self._where = dataset, f"{dataset.file.filename}: {dataset.name!r}"
@@ -132,7 +132,7 @@ class HDF5Rows:
 
 
 class MappedRows:
-    """Rows that pass through a function on their way."""
+    """Rows to which a function is applied as they are read."""
 
     def __init__(self, rows: Rows, function: Callable[[np.ndarray], np.ndarray]) -> None:
         self._rows, self._function = rows, function
@@ -182,13 +182,13 @@ def _with_siblings(path: Path) -> dict[str, Any]:
 
 
 def _dataset_names(file: h5py.File) -> list[str]:
-    """With those of links. Two names for one dataset count once if they mean the same."""
+    """All dataset names, links included. Aliases with the same role and part count once."""
 
     def item(name: str) -> Any:
         try:
             return find_within(file, name)
         except NotInFile:
-            return name  # it is refused by name if it is needed
+            return name  # an external link, which is an error only if it is used
 
     visited: list[Any] = [*file]
     file.visit(visited.append)  # which gives each object under one name only

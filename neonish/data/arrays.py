@@ -20,7 +20,7 @@ class ArrayIterator(RowIterator):
         y: labels in [0, nclass), or with `make_onehot=False` the targets themselves. Without
             it, the target is the input. In a map of labels, (N, H, W), -1 marks ignored pixels.
         lshape: the shape of a flat row: (C, H, W), or for a sequence neon's (F, T).
-        lengths: the real steps of each sequence, if they are padded on the right. For several
+        lengths: the unpadded length of each sequence, if they are padded on the right. For several
             inputs a list, with None for those that have none. Labels in the padding are ignored.
         sample_weight: how much each sample, or each step (N, T), counts in `fit` and `eval`.
         shuffle: take the rows in a new order in every training epoch.

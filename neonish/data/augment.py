@@ -1,4 +1,4 @@
-"""Random changes to a batch of images, (N, C, H, W), as a function of the numbers drawn for it."""
+"""Image augmentation of (N, C, H, W) batches, as a pure function of pre-drawn random numbers."""
 
 from __future__ import annotations
 
@@ -11,13 +11,13 @@ from PIL import Image
 
 from neonish.data.decode import LUMA
 
-#: What each column of an image's uniform draws decides. A change keeps its column whichever others
-#: are on.
+#: Each image has a row of uniform draws, and these are its columns. An augmentation uses the same
+#: column whichever others are on.
 _TOP, _LEFT, _FLIP, _ANGLE, _ZOOM, _ZOOM_Y, _ZOOM_X, _BRIGHTNESS, _CONTRAST, _SATURATION = range(10)
 DRAWS = 10
 
-_USUAL = {"flip": 1, "pad": 4, "shift": 4, "crop": 0.8, "rotate": 10, "jitter": 0.2}
-_MOST = {"flip": 1, "pad": 1024, "shift": 1024, "crop": 1, "rotate": 180, "jitter": 1}
+_DEFAULTS = {"flip": 1, "pad": 4, "shift": 4, "crop": 0.8, "rotate": 10, "jitter": 0.2}
+_MAXIMA = {"flip": 1, "pad": 1024, "shift": 1024, "crop": 1, "rotate": 180, "jitter": 1}
 _LUMA_PLANES = np.array(LUMA, np.float32).reshape(3, 1, 1)
 
 
@@ -42,7 +42,7 @@ class Augmentation:
     jitter: float = 0.0
 
     def __post_init__(self) -> None:
-        for name, most in _MOST.items():
+        for name, most in _MAXIMA.items():
             value, whole = getattr(self, name), name in ("flip", "pad", "shift")
             if not 0 <= value <= most or (whole and value != int(value)):
                 kind = "a whole number " if whole else ""
@@ -62,10 +62,12 @@ class Augmentation:
             name, _, value = (part.strip() for part in item.partition("="))
             if name == "none":
                 continue
-            if name not in _USUAL:
-                raise ValueError(f"augment: there is no {name!r}; choose from {', '.join(_USUAL)}")
+            if name not in _DEFAULTS:
+                raise ValueError(
+                    f"augment: there is no {name!r}; choose from {', '.join(_DEFAULTS)}"
+                )
             try:
-                number = float(value or _USUAL[name])
+                number = float(value or _DEFAULTS[name])
             except ValueError:
                 raise ValueError(f"augment: {name} takes a number, not {value!r}") from None
             chosen[name] = int(number) if number.is_integer() else number
@@ -77,7 +79,7 @@ class Augmentation:
     def move(
         self, images: np.ndarray, size: tuple[int, int], draws: np.ndarray, masks: bool = False
     ) -> np.ndarray:
-        """The changes of geometry. They end in a window of `size`, in the images' own type.
+        """Apply the geometric augmentations and crop to `size`. The dtype is kept.
 
         With `masks`, an image of whole numbers is sampled by nearest neighbour.
         """
@@ -95,7 +97,7 @@ class Augmentation:
         return images
 
     def recolour(self, images: np.ndarray, draws: np.ndarray, white: float | None) -> None:
-        """The changes of colour, in place on floats.
+        """Apply colour jitter, in place on floats.
 
         Values stay between 0 and `white`, or within the image's own range where that is wider.
         """

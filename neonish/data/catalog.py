@@ -26,7 +26,7 @@ _IDX_NAMES = [
 
 @dataclass(frozen=True)
 class IdxSet:
-    """MNIST, or a set in its image. Its files may be unpacked, or packed anew."""
+    """MNIST, or a set in its format. Its files may be uncompressed, or recompressed."""
 
     folders: tuple[str, ...]  # ours, then those of other libraries
     url: str
@@ -39,14 +39,14 @@ class IdxSet:
         return Source({"train": train, "test": test}, list(self.classes))
 
     def _obtain(self, root: Path, index: int) -> Path:
-        name, (packed, plain) = _IDX_NAMES[index], self.checksums[index]
+        name, (compressed, uncompressed) = _IDX_NAMES[index], self.checksums[index]
         for folder in (*self.folders, "."):
             for spelling in (f"{name}.gz", name, name.replace("-idx", ".idx")):
                 if (path := root / folder / spelling).is_file():
                     with reading(path), open_bytes(path) as stream:
-                        verify(path, stream, plain)
+                        verify(path, stream, uncompressed)
                     return path
-        return Published(f"{self.url}{name}.gz", packed).obtain(root / self.folders[0])
+        return Published(f"{self.url}{name}.gz", compressed).obtain(root / self.folders[0])
 
 
 MNIST = IdxSet(
@@ -152,7 +152,7 @@ def polarity(root: Path, options: Options) -> Source:
     pair = pair or files(unpacked(POLARITY_ARCHIVE.obtain(*homes)) / "rt-polaritydata")
     try:
         return folders.read_class_files(pair, options.encoding)
-    except WrongEncoding:  # so they are the originals, not a converted copy
+    except WrongEncoding:  # the original files, not a copy converted to UTF-8
         return folders.read_class_files(pair, "windows-1252")
 
 

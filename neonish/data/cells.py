@@ -14,7 +14,7 @@ _MISSING = frozenset(("", "-", "?", "na", "n/a", "nan", "null", "#n/a", "<na>"))
 #: The spellings of false and true.
 BOOLEANS = (("false", "true"), ("no", "yes"), ("f", "t"), ("n", "y"))
 _NUMBERLIKE = re.compile(r"[-+\u2212]?(?=[.,]?\d)[\d.,' \u2019]+([eE][-+]?\d+)?")
-#: For each decimal mark, a whole number with it. The other mark may group thousands.
+#: For each decimal mark, the pattern of a complete number. The other mark may group thousands.
 _NUMBERS = {
     mark: re.compile(
         rf"[-+\u2212]?(?=\{mark}?\d)(\d*|[1-9]\d{{0,2}}([{other}' \u2019]\d{{3}})+)"
@@ -27,7 +27,7 @@ _AMOUNT = re.compile(rf"([-+\u2212]?)(?:({_CURRENCY}) ?(.+)|(.{{1,40}}?) ?(%|{_C
 
 
 class Numbers(Sequence[str]):
-    """A frame's column of numbers. It is spelled out only for what asks for its cells."""
+    """A frame's numeric column. Its cells are converted to strings only when they are read."""
 
     def __init__(self, values: np.ndarray) -> None:
         self.values = values
@@ -44,7 +44,7 @@ class Numbers(Sequence[str]):
 
 
 def number_cell(value: float) -> str:
-    """7.0 is `7`, as the class or category that it was before a NaN made its column floats."""
+    """7.0 becomes `7`, since a NaN may have turned a column of integer classes into floats."""
     return repr(value).removesuffix(".0") if value == value else ""
 
 
@@ -66,7 +66,7 @@ def without_unit(cell: str) -> tuple[str, str]:
 
 
 def is_number(cell: str) -> bool:
-    """Whether it looks like one, with any decimal mark and with or without a unit."""
+    """True if the cell looks like a number, with any decimal mark and an optional unit."""
     return bool(_NUMBERLIKE.fullmatch(cell) or _NUMBERLIKE.fullmatch(without_unit(cell)[0]))
 
 

@@ -39,7 +39,7 @@ _BOX_NAMES = [
     )
 ]
 _FRAME = re.compile(r"(\d{5}(?:_\d{5})?)_\d{5}\.\w+")  # GTSRB's TRACK_FRAME.ppm
-#: The benchmark's signs are 48 pixels a side at the median, and lit in every way.
+#: GTSRB's signs have a median side of 48 pixels, and their lighting varies widely.
 SIGN_DEFAULTS = {"fallback_size": 48, "standardize": "image"}
 
 
@@ -71,9 +71,11 @@ def read_columns(
         groups = table.texts(group)
     weights = None
     if options.sample_weight and (_has(table, options.sample_weight) or not like.names):
-        skipped.add(weighing := table.find(options.sample_weight))
-        if (weights := table.numbers(weighing)).min() < 0:
-            raise ValueError(f"{table.place(int(weights.argmin()), weighing)}: a negative weight")
+        skipped.add(weight_column := table.find(options.sample_weight))
+        if (weights := table.numbers(weight_column)).min() < 0:
+            raise ValueError(
+                f"{table.place(int(weights.argmin()), weight_column)}: a negative weight"
+            )
     text, pair = named_texts(table, options, like)
     if options.tokenizer and text is pair is None and not (named or like.inputs):
         found = named_pair(table)
@@ -205,7 +207,7 @@ def texts_of(table: Table, text: int, pair: int | None) -> list[Any]:
 
 
 def trained_text_column(table: Table, free: Sequence[int], like: Heading) -> int:
-    """The training table's, or one that replaces it. Never another of that table's columns."""
+    """The text column used in training, or else a column that the training table lacked."""
     if like.text and (found := table.lookup(like.text)) is not None:
         return found
     trained = {name.casefold() for name in like.names}
@@ -231,22 +233,22 @@ def _label_columns(table: Table, free: list[int], options: Options, like: Headin
 
 
 def _label_column(table: Table, free: list[int], name: str | None, like: Heading) -> int:
-    """The training table's, or one that replaces it. Never another of that table's columns."""
+    """The label column used in training, or else a column that the training table lacked."""
     if not like.labels:
-        return _own_label_column(table, free, name)
-    is_narrower = len(table.names) < len(like.names)
+        return _guess_label_column(table, free, name)
+    has_fewer = len(table.names) < len(like.names)
     found = table.lookup(like.labels[0])
-    if found is not None and (table.has_header or not is_narrower):
+    if found is not None and (table.has_header or not has_fewer):
         return found
-    if table.named(LABEL_NAMES) is not None or not is_narrower:
-        found = _own_label_column(table, free, name if name and _has(table, name) else None)
+    if table.named(LABEL_NAMES) is not None or not has_fewer:
+        found = _guess_label_column(table, free, name if name and _has(table, name) else None)
         if table.names[found].casefold() not in map(str.casefold, like.names):
             return found
     raise NoLabels(f"{table.path} has no column {like.labels[0]!r}; name its labels with --label")
 
 
-def _own_label_column(table: Table, free: list[int], name: str | None) -> int:
-    """The one that was asked for, or is named like one, or else the last that is not prose."""
+def _guess_label_column(table: Table, free: list[int], name: str | None) -> int:
+    """The column `name`, or one with a usual name for labels, or the last that is not prose."""
     if name is not None:
         return table.find(name)
     named = table.named(LABEL_NAMES)
@@ -259,7 +261,7 @@ def _own_label_column(table: Table, free: list[int], name: str | None) -> int:
 
 
 def _has_real_targets(table: Table, labels: list[int], options: Options, like: Heading) -> bool:
-    """Several labels are, and so is a column of fractions that the user has named."""
+    """True for regression: by default, several label columns, or a named one with fractions."""
     if len(labels) > 1 and options.regression is False:
         raise ValueError(f"{table.path}: several columns of labels must be real-valued targets")
     if options.regression is not None or like.inputs:

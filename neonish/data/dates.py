@@ -25,7 +25,7 @@ _CLOCK = (
     r"(?:(?:t|,? )(?P<hour>\d\d?):(?P<minute>\d\d)(?::(?P<second>[0-5]\d(?:\.\d+)?))?"
     r" ?(?P<half>[ap]m)? ?(?:z|utc|gmt)?(?P<offset>[-+]\d\d(?::?\d\d)?)?)?"
 )
-#: In the first, the order of the three numbers is open.
+#: In the first form, the order of day, month and year is ambiguous.
 _FORMS = [
     re.compile(_WEEKDAY + form + _CLOCK, re.IGNORECASE | re.ASCII)
     for form in (
@@ -38,7 +38,7 @@ _FORMS = [
     )
 ]
 _ISO = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d(\.\d{1,6})?)?)?|", re.ASCII)
-#: Looks like a number, so it is a date only where one is expected.
+#: YYYYMM or YYYYMMDD. It looks like a number, so it is read as a date only where one is expected.
 COMPACT = re.compile(r"((?:19|20)\d\d)(0[1-9]|1[0-2])([0-2]\d|3[01])?")
 
 
@@ -63,12 +63,12 @@ def shown_order(cells: Iterable[str]) -> str | None:
 
 
 def is_ambiguous(cell: str) -> bool:
-    """Is it one date with the day first, and another with the month first?"""
+    """True if the cell gives different dates when read day first and month first."""
     return abs(seconds(cell, "dmy") - seconds(cell, "mdy")) > 0
 
 
 def seconds(cell: str, order: str | None, compact: bool = True) -> float:
-    """NaN if it is no date, or if it needs an `order` and has none."""
+    """Seconds since 1970. NaN if the cell is not a date, or needs an `order` and has none."""
     if compact and (digits := COMPACT.fullmatch(cell)):
         cell = "-".join(filter(None, digits.groups()))
     if not (fields := _fields(cell)):
@@ -104,7 +104,7 @@ def iso_seconds(cells: Sequence[str]) -> np.ndarray | None:
 
 
 def as_datetimes(times: np.ndarray) -> np.ndarray:
-    """In the coarsest unit that loses nothing."""
+    """Seconds as datetime64, in the coarsest unit that loses nothing."""
     fine = np.round(times * 1e6).astype("M8[us]")
     return next(x for unit in ("D", "s", "us") if ((x := fine.astype(f"M8[{unit}]")) == fine).all())
 

@@ -23,14 +23,15 @@ from PIL import Image, ImageChops, ImageFilter
 
 MAX_PIXELS = 80_000_000  # below Pillow's own limit, which only warns
 INTERPOLATIONS = ("bilinear", "bicubic", "nearest")
-LUMA = (0.299, 0.587, 0.114)  # the shares of red, green and blue in grey
+LUMA = (0.299, 0.587, 0.114)  # the weights of red, green and blue in grey
 CROP_MODES = ("center", "squash", "border")
 #: Images that Pillow cannot read. In some raw photos it would find a thumbnail.
 UNREAD_SUFFIXES = (
     *(".heic", ".heif", ".hif", ".jxl", ".jxr", ".exr", ".dcm", ".svg", ".eps"),
     *(".dng", ".cr2", ".cr3", ".crw", ".nef", ".nrw", ".arw", ".raf", ".orf", ".rw2", ".pef"),
 )
-#: These mean an image wherever they end a name. Pillow has more, such as .fit, that need not.
+#: A file with one of these suffixes is always taken as an image. Pillow's others, such as .fit, are
+#: also used by other kinds of file.
 SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".apng", ".ppm", ".pgm", ".pbm", ".pnm"),
     *(".pfm", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".jp2", ".j2k", ".tga", ".qoi"),
@@ -85,7 +86,7 @@ class Geometry(NamedTuple):
 
 
 class _File(io.BufferedReader):
-    """Never asks for more than the file has: a read allocates whatever size a chunk declares."""
+    """Caps each read at the file's size, since a damaged header could request a huge buffer."""
 
     def __init__(self, path: str) -> None:
         status = os.stat(path)
@@ -106,7 +107,7 @@ def _formats() -> list[str]:
 
 
 def is_image(path: str) -> bool:
-    """By its suffix, or by its contents: what is saved from the web may have any name."""
+    """True for an image, judged by suffix or else by contents: downloads may have any name."""
     suffix = os.path.splitext(path)[1].lower()
     if suffix in SUFFIXES:
         return True
@@ -164,7 +165,7 @@ def peak(picture: Picture, frames: int | None) -> float | None:
     with _opened(picture) as image:
         if not _is_deep(image):
             return None
-        least = 1.0 if image.mode == "F" else 0.0  # floats have no unused bits
+        least = 1.0 if image.mode == "F" else 0.0  # a float image's range is at least 0 to 1
         peaks = (abs(_levels(frame, picture)[0]).max() for frame in _frames(image, frames or 1))
         return max(least, *map(float, peaks))
 
@@ -188,8 +189,8 @@ def decode(picture: Picture, geometry: Geometry) -> bytes:
             image.draft(None, (side, side))
         for frame in _frames(image, 1 if geometry.version == 1 else geometry.frames):
             parts = _converted(frame, picture, mode, geometry)
-            is_heeded = geometry.version > 1 or "exif" in frame.info
-            turn = _TO_UPRIGHT.get(_orientation(frame)) if is_heeded else None
+            uses_exif = geometry.version > 1 or "exif" in frame.info
+            turn = _TO_UPRIGHT.get(_orientation(frame)) if uses_exif else None
             for channel, part in enumerate(parts):
                 part = part if turn is None else part.transpose(turn)
                 if picture.box is not None:
@@ -200,7 +201,7 @@ def decode(picture: Picture, geometry: Geometry) -> bytes:
 
 
 def resized(image: Image.Image, geometry: Geometry, channel: int = 0) -> Image.Image:
-    """`channel` says which one it is, if `image` is one plane of several."""
+    """Resize to `geometry`. If `image` is one plane of several, `channel` is its index."""
     (width, height), size = image.size, (geometry.width, geometry.height)
     if image.size == size:
         return image
@@ -223,7 +224,7 @@ def resized(image: Image.Image, geometry: Geometry, channel: int = 0) -> Image.I
 def _frames(image: Any, wanted: int | None) -> Iterator[Any]:
     """`image` at each of its first `wanted` pages or frames."""
     has_more = getattr(image, "is_animated", False) and image.format not in ("MPO", "PSD")
-    if wanted == 1 or not (has_more or wanted):  # those two hold previews, and the image's layers
+    if wanted == 1 or not (has_more or wanted):  # MPO's frames are previews, and PSD's layers
         yield image
         return
     numbers = list(range(image.n_frames if has_more else 1))
@@ -249,7 +250,7 @@ def _is_page(tiff: Any, number: int) -> bool:
 
 
 def _orientation(image: Image.Image) -> Any:
-    """EXIF's, unless Pillow applies it. A damaged block means upright, as it does in viewers."""
+    """The EXIF orientation, unless Pillow applies it. Damaged EXIF means upright, as in viewers."""
     with suppress(Exception):
         # Not `image.getexif()`, which decodes a whole PNG in search of a late block.
         return None if image.format == "TIFF" else Image.Image.getexif(image).get(_ORIENTATION)
@@ -276,7 +277,7 @@ def _converted(image: Any, picture: Picture, mode: str, geometry: Geometry) -> l
 
 
 def _background(image: Image.Image) -> int:
-    """What shows through an RGBA image: white, or grey if white would hide part of its outline."""
+    """The background level for RGBA: white, or grey if white would hide part of the outline."""
     alpha = image.getchannel("A")
     if alpha.getextrema()[0] == 255:
         return 255
@@ -286,7 +287,7 @@ def _background(image: Image.Image) -> int:
 
 
 def _is_deep(image: Any) -> bool:
-    """Whether it has more than 8 bits a channel. Colour shows that only before it is loaded."""
+    """True above 8 bits per channel. For colour images this works only before `load()`."""
     tiles = getattr(image, "tile", None)
     return image.mode[0] in "IF" or bool(tiles and _WIDE_COLOUR.search(str(tiles[0][3])))
 
@@ -311,7 +312,7 @@ def _levels(image: Any, picture: Picture) -> tuple[Any, Any]:
 
 
 def _low_bytes(picture: Picture, frame: int) -> Image.Image:
-    """Pillow keeps the high bytes of 16-bit colour. In the other byte order it keeps the low."""
+    """The low bytes of 16-bit colour, which Pillow drops: decode with the byte order swapped."""
     other = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
 
     def swapped(arguments: Any) -> Any:

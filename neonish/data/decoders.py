@@ -1,4 +1,4 @@
-"""A pool of decoding processes, since threads would queue for Python's lock.
+"""A pool of image decoding processes, since threads would contend for the GIL.
 
 They are fresh interpreters, not forks: a fork is unsafe once OpenMP, CUDA or MPI has started. Nor
 do they import the user's script, as `multiprocessing` would. Each ends when its pipe closes.
@@ -25,7 +25,7 @@ from neonish.data.decode import Geometry, Picture
 PIPE_BYTES = 1 << 20
 _START = """
 import signal
-for name in "SIGINT", "SIGTERM", "SIGHUP":  # these are for the parent, which may save first
+for name in "SIGINT", "SIGTERM", "SIGHUP":  # the parent handles these, and may save first
     if hasattr(signal, name):
         signal.signal(getattr(signal, name), signal.SIG_IGN)
 import runpy, sys
@@ -34,8 +34,8 @@ runpy.run_path(sys.argv[1], run_name="__main__")
 """
 
 
-def _widen(pipe: Any) -> None:
-    """Only Linux can, and only within a quota. A narrow pipe works too, with more switching."""
+def _enlarge(pipe: Any) -> None:
+    """Enlarge the pipe's buffer, to save context switches. Only Linux can, within a quota."""
     with contextlib.suppress(ImportError, AttributeError, OSError):
         import fcntl
 
@@ -44,17 +44,17 @@ def _widen(pipe: Any) -> None:
 
 class _Decoder:
     def __init__(self) -> None:
-        self._complaints = tempfile.TemporaryFile()  # noqa: SIM115 (closed by `stop`)
+        self._stderr = tempfile.TemporaryFile()  # noqa: SIM115 (closed by `stop`)
         self.process: Any = subprocess.Popen(
             [sys.executable, "-I", "-c", _START, decode.__file__, *filter(None, sys.path)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            stderr=self._complaints,
+            stderr=self._stderr,
         )
-        _widen(self.process.stdout)
+        _enlarge(self.process.stdout)
 
     def fill(self, out: np.ndarray, pictures: Sequence[Picture], geometry: Geometry) -> None:
-        with contextlib.suppress(BrokenPipeError):  # the short answer below reports it
+        with contextlib.suppress(BrokenPipeError):  # the short read below reports it
             pickle.dump((tuple(geometry), list(map(tuple, pictures))), self.process.stdin)
             self.process.stdin.flush()
         received = self.process.stdout.readinto(out.reshape(-1).view(np.uint8).data)
@@ -63,8 +63,8 @@ class _Decoder:
 
     def _failure(self, picture: Picture) -> Exception:
         status = self.process.wait()
-        self._complaints.seek(0)
-        last_line = self._complaints.read().decode(errors="replace").strip().rpartition("\n")[2]
+        self._stderr.seek(0)
+        last_line = self._stderr.read().decode(errors="replace").strip().rpartition("\n")[2]
         if last_line.startswith('{"error": '):
             return ValueError(json.loads(last_line)["error"])
         return OSError(
@@ -74,7 +74,7 @@ class _Decoder:
     def stop(self) -> None:
         self.process.kill()
         self.process.wait()
-        for stream in (self.process.stdin, self.process.stdout, self._complaints):
+        for stream in (self.process.stdin, self.process.stdout, self._stderr):
             with contextlib.suppress(OSError):
                 stream.close()
 
@@ -82,7 +82,7 @@ class _Decoder:
 _idle: list[_Decoder] = []
 
 
-def decode_elsewhere(out: np.ndarray, pictures: Sequence[Picture], geometry: Geometry) -> None:
+def decode_in_subprocess(out: np.ndarray, pictures: Sequence[Picture], geometry: Geometry) -> None:
     """Have one process fill `out`, and wait for it. Many threads can call this at once."""
     try:
         decoder = _idle.pop()

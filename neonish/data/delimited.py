@@ -12,8 +12,8 @@ from pathlib import Path
 from neonish.data.cells import is_number, readings
 from neonish.data.files import tidy
 
-SAMPLE_ROWS = 200  # from which a table's format is judged
-_DELIMITERS = "\t;|,"  # of those that fit equally well the first wins: commas may be decimal
+SAMPLE_ROWS = 200  # the rows that are examined to detect a table's format
+_DELIMITERS = "\t;|,"  # ties go to the first; the comma is last, as it may be a decimal mark
 _QUOTED_NAMES = re.compile(r'"[^"\n]*"( "[^"\n]*")+\n')
 
 Row = tuple[int, list[str]]  # a line's number and its cells
@@ -67,7 +67,7 @@ def _sample(text: str, delimiter: str) -> list[list[str]]:
 
 
 def _fit(rows: list[list[str]], delimiter: str) -> tuple[float, ...]:
-    """How well a delimiter has cut these rows. Later entries break the ties of earlier ones."""
+    """A score for how well a delimiter splits these rows, compared lexicographically."""
     widths = Counter(len(cells) for cells in rows if len(cells) > 1)
     if not widths:
         return (0,)
@@ -75,8 +75,8 @@ def _fit(rows: list[list[str]], delimiter: str) -> tuple[float, ...]:
     cells = [cell.strip() for row in rows for cell in row[:SAMPLE_ROWS]]
     return (
         round(even / len(rows), 1),
-        delimiter == "\t",  # which is hardly ever part of a cell
-        even,  # a `;` in every row of data is not in the header
+        delimiter == "\t",  # a tab is hardly ever part of a cell
+        even,  # a `;` inside the data would be missing from the header
         sum(len(cell) for cell in cells if is_number(cell)),
         -sum(len(re.findall(r"[;|,](?![ \d])", cell)) for cell in cells),
     )
@@ -104,18 +104,18 @@ def _trimmed(raw: list[str]) -> list[str]:
 
 
 def _without_stray_quotes(rows: list[Row], text: str, delimiter: str) -> list[Row]:
-    """Undo a quoted cell that has swallowed whole rows, as between `"never again` and `13"`.
+    """Split a quoted cell that spans whole rows by mistake, as from `"never again` to `13"`.
 
     Each of its lines then has the table's width. The lines of a real text can have the right
     number of commas by chance, so there a column must also hold a number or a known value in each.
     """
     is_long = [any("\n" in cell for cell in cells) for _, cells in rows]
-    plain = [row for row, long in zip(rows, is_long, strict=True) if not long]
-    if len(plain) == len(rows):
+    single = [row for row, long in zip(rows, is_long, strict=True) if not long]
+    if len(single) == len(rows):
         return rows
     lines = text.split("\n")
-    width = usual_width(plain or rows)
-    known = [set(column) for column in zip(*(c for _, c in plain if len(c) == width), strict=True)]
+    width = usual_width(single or rows)
+    known = [set(column) for column in zip(*(c for _, c in single if len(c) == width), strict=True)]
 
     def are_rows(pieces: list[list[str]]) -> bool:
         if width < 2 or any(len(cells) != width for cells in pieces):

@@ -1,4 +1,4 @@
-"""Recognise a data set again, without reading all of it from disk."""
+"""Fingerprints of data sets, computed without reading all of the data from disk."""
 
 from __future__ import annotations
 
@@ -15,15 +15,15 @@ from neonish.data.iterator import DataIterator
 from neonish.data.rows import RowIterator
 from neonish.data.text import Text
 
-_SAMPLED_VALUES = 1 << 18  # of each array on disk, and at a time of one in memory
+_SAMPLED_VALUES = 1 << 18  # read from an array on disk; also the chunk size in memory
 _MOST_ROWS = {False: 4096, True: 8}  # by whether they are images, which may have to be decoded
 
 
 def digest(data: DataIterator) -> str:
     """A hash of the samples, whatever the batch size, order and augmentation.
 
-    Of those that are not in memory it takes evenly spaced ones. It is empty for an iterable, whose
-    batches need not be the same twice.
+    Data that is not in memory is sampled at evenly spaced rows. The hash is empty for an iterable,
+    whose batches may differ between passes.
     """
     if isinstance(data, RowIterator):
         return _hashed(_sampled_rows(data))
@@ -31,7 +31,7 @@ def digest(data: DataIterator) -> str:
 
 
 def first_batch_digest(data: DataIterator) -> str:
-    """A hash for data that has no `digest`. Shuffling can give the same data another one.
+    """A hash of the first batch, for data that has no `digest`. Shuffling can change it.
 
     A user's own iterator gets a new one each time: reading a batch could advance its cursor.
     """

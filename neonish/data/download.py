@@ -1,4 +1,4 @@
-"""Find or fetch a published file. A download gets its name only when it is whole and verified."""
+"""Find or download a published file. A download is renamed into place only once it is verified."""
 
 from __future__ import annotations
 
@@ -95,7 +95,7 @@ class Published:
 
 
 class _Transfer:
-    """Appends the rest of a URL's contents to a file. To pooch, it is the file."""
+    """A resumable download that appends to a file. pooch writes to it as to a file object."""
 
     def __init__(self, url: str, file: IO[bytes]) -> None:
         self._url, self._file = url, file
@@ -149,7 +149,7 @@ class _Transfer:
             self._total = int(span[2])
         self._check_size(self._total or 0)
         self._etag = reply.headers.get("ETag")
-        # Some servers call a .gz file an encoding. Its checksum is that of the packed bytes.
+        # Some servers send a .gz file with Content-Encoding. The checksum is of the .gz itself.
         reply.raw.headers.pop("Content-Encoding", None)
         self._bar.reset(self._total)
         self._bar.update(self._file.tell())

@@ -17,9 +17,9 @@ from neonish.data.layout import PAIR_NAMES, TEXT_NAMES
 from neonish.data.source import only, words
 from neonish.data.tables import Table
 
-FEW_CATEGORIES = 100  # more different cells in a column that is named like a text are a text
-PROSE_WORDS = 4  # a column with at least so many in a cell, on average, is a text
-LEAST_EVIDENCE = 20  # in fewer rows, a column can follow the labels by chance
+FEW_CATEGORIES = 100  # a column named like a text is one if it has more distinct cells
+PROSE_WORDS = 4  # a column that averages this many words per cell is a text
+LEAST_EVIDENCE = 20  # with fewer rows, a column can match the labels by chance
 
 _ID = re.compile(r"(.*[\W_])?(?i:id|uuid|guid)|.*[a-z\d]I[dD]|(?i:id)[\W_].*|(?i:(row|user)id)")
 _ROW_NUMBER = re.compile(
@@ -36,7 +36,7 @@ def choose_inputs(
 
     Args:
         labels: the values in each column of labels.
-        screen: leave out the columns that would give the labels away.
+        screen: leave out the columns that would leak the labels.
         pairs: the model could take two texts.
     """
     leaks = _left_out(table, free, labels) if screen else {}
@@ -60,13 +60,13 @@ def choose_inputs(
 
 
 def choose_covariates(table: Table, free: list[int]) -> list[int]:
-    """For a series. A window holds only the past, so no column can give its targets away."""
+    """A series' other input columns. A window holds only the past, so none can leak the targets."""
     _warn_of(table, unusable := _left_out(table, free, {}))
     return [column for column in free if column not in unusable]
 
 
 def named_like_ids(table: Table, features: Sequence[int]) -> set[int]:
-    """Those whose values recur, as the numbers of shops do. They name things and measure none."""
+    """Id columns whose values recur, such as shop numbers. They are categories, not amounts."""
     named = (column for column in features if _ID.fullmatch(table.names[column]))
     return {column for column in named if 2 * table.distinct(column) <= len(table)}
 
@@ -85,7 +85,7 @@ def _left_out(table: Table, free: list[int], labels: dict[int, Any]) -> dict[int
     others = [column for column in free if column not in found]
     for label, values in labels.items() if len(table) >= LEAST_EVIDENCE else ():
         leaks = _leaks(table, others, label, values)
-        # With nothing else to learn from, only a name can show that a column is not meant as input.
+        # If every column leaks, keep them all: there would be nothing else to learn from.
         found |= leaks if len(leaks) < len(others) else {}
     return found
 
@@ -99,15 +99,15 @@ def _leaks(table: Table, free: list[int], label: int, labels: Any) -> dict[int, 
     for column in free:
         if _counts_rows(table.columns[column]) and is_sorted:
             found[column] = "row numbers"
-        elif _restates(table, column, label, labels, kinds):
+        elif _copies_label(table, column, label, labels, kinds):
             found[column] = f"the labels of {table.names[label]!r} under another name"
-        elif _ID.fullmatch(table.names[column]) and _settles(table, column, values):
+        elif _ID.fullmatch(table.names[column]) and _determines_label(table, column, values):
             found[column] = "ids with one label each"
     return found
 
 
-def _settles(table: Table, column: int, labels: list[Any]) -> bool:
-    """Such as patients with several visits: a model would learn them by heart."""
+def _determines_label(table: Table, column: int, labels: list[Any]) -> bool:
+    """True if each id has one label, as patients with several visits do. A model memorises them."""
     count = table.distinct(column)
     return (
         count > LEAST_EVIDENCE
@@ -133,8 +133,11 @@ def _counts_rows(cells: Sequence[str]) -> bool:
     return all(cell.lstrip("0") == str(n or "") for n, cell in enumerate(cells, int(cells[0])))
 
 
-def _restates(table: Table, column: int, label: int, labels: Any, kinds: int) -> bool:
-    """Classes: one value for each. Real targets: the same, or scaled under a similar name."""
+def _copies_label(table: Table, column: int, label: int, labels: Any, kinds: int) -> bool:
+    """True if the column maps one to one to the classes, or equals or rescales the real targets.
+
+    A rescaled copy counts only if its name shares a word with the target's.
+    """
     cells = table.columns[column]
     if not isinstance(labels, np.ndarray):
         is_as_varied = 2 * kinds <= len(cells) and table.distinct(column) == kinds
@@ -160,7 +163,7 @@ def _has_categories(table: Table, column: int) -> bool:
 
 
 def is_prose(table: Table, column: int) -> bool:
-    """Sentences, which unlike the long names of categories seldom recur."""
+    """True if the column holds sentences, which unlike long category names seldom recur."""
     cells = table.columns[column][:SAMPLE_ROWS]
     counts = Counter(cells)
     is_varied = 2 * len(counts) > len(cells) or 2 * list(counts.values()).count(1) > len(counts)
@@ -178,7 +181,7 @@ def named_pair(table: Table) -> tuple[int, int] | None:
 
 
 def text_column(table: Table, free: Sequence[int], pairs: bool = False) -> int | None:
-    """The one that is named like a text, or else that holds sentences."""
+    """The column that is named like a text, or else the one that holds sentences."""
     free = [i for i in free if i not in table.categorical]
     named = [i for i in free if "_".join(words(table.names[i])) in TEXT_NAMES]
     found = [i for i in named if not table.is_numeric(i)]

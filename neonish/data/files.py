@@ -1,4 +1,4 @@
-"""Files as people have them: compressed, and among strays."""
+"""Reading data files: compression, text encodings, and the hidden files that systems add."""
 
 from __future__ import annotations
 
@@ -107,13 +107,13 @@ def without_packed_twins(files: Sequence[Path]) -> list[Path]:
 
 
 def open_bytes(path: Path) -> AbstractContextManager[IO[bytes]]:
-    """The file's contents, decompressed if need be. `files_read` is told of it."""
+    """Open a file, decompressing it if need be, and record its path for `files_read`."""
     note_read(path)
     return compressed.open_bytes(path)
 
 
 def read_up_to(stream: IO[bytes], count: int) -> bytearray:
-    """In pieces, so that memory is taken only for bytes that are really there."""
+    """Read up to `count` bytes in pieces, so that a false `count` allocates no memory."""
     content = bytearray()
     while piece := stream.read(min(count - len(content), 1 << 24)):
         content += piece
@@ -151,7 +151,7 @@ def decode_text(content: bytes, path: object, encoding: str | None = None) -> st
 
 
 def tidy(text: str) -> str:
-    """One spelling for text that looks the same: macOS stores accents apart from their letters."""
+    """Normalise to NFC, since macOS decomposes accents, and drop invisible and outer spaces."""
     if not text.isascii():
         text = unicodedata.normalize("NFC", text).replace("\ufeff", "").replace("\u200b", "")
         text = text.replace("\xa0", " ").replace("\u202f", " ")
@@ -159,7 +159,7 @@ def tidy(text: str) -> str:
 
 
 def warn_of_lookalikes(where: object, names: Iterable[str], what: str) -> None:
-    """`Red`, `red` and `red.` may be slips, but only their owner can tell."""
+    """Warn of names such as `Red`, `red` and `red.`, which may be typos for each other."""
     by_spelling = defaultdict(list)
     for name in sorted(names):
         if len(name) > 1:  # `a` and `A` are two letters
@@ -169,13 +169,13 @@ def warn_of_lookalikes(where: object, names: Iterable[str], what: str) -> None:
 
 
 def entries(folder: Path) -> list[Path]:
-    """What a folder holds, without what systems hide there, in the same order on all of them."""
+    """A folder's entries without hidden and system files, in a platform-independent order."""
     names = [n for n in os.listdir(folder) if not _CLUTTER.fullmatch(n)]
     return [folder / name for name in sorted(names, key=tidy)]
 
 
 def files_under(folder: Path, _above: frozenset[Path] = frozenset()) -> Iterator[Path]:
-    """All files at any depth. Links are followed, but not in a circle."""
+    """All files at any depth. Symbolic links are followed, except those that form a cycle."""
     if (real := folder.resolve()) not in _above:
         for entry in entries(folder):
             if entry.is_dir():

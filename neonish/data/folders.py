@@ -43,7 +43,7 @@ _KINDS = (
     "TSV table, chats in .jsonl, .npz, HDF5, IDX, or an archive of one of these"
 )
 _LEGAL_NOTES = ("LICENSE", "LICENCE", "NOTICE", "COPYING")
-#: Beside `train`, a name such as `test1` or `seg_pred` is no class, though it is no part either.
+#: Beside `train`, names such as `test1` and `seg_pred` are neither classes nor parts.
 _LIKE_A_PART = re.compile(
     r"(train(ing)?|test(ing)?|e?val(id|idation|uation)?|dev|pred(ict|iction)?s?|holdout|"
     r"unlabell?ed|classes|labels|vocab(ulary)?)\d*"
@@ -59,10 +59,10 @@ def is_table(path: Path) -> bool:
 
 
 def is_text(path: Path) -> bool:
-    return plain_name(path).suffix == ".txt" and not _is_paperwork(path)
+    return plain_name(path).suffix == ".txt" and not _is_readme_or_licence(path)
 
 
-def _is_paperwork(path: Path) -> bool:
+def _is_readme_or_licence(path: Path) -> bool:
     """A readme in any spelling, or a legal note in capitals. `notice.txt` may well be data."""
     return "readme" in words(path.name) or re.split("[.-]", path.name)[0] in _LEGAL_NOTES
 
@@ -72,7 +72,7 @@ def read_path(
 ) -> Source:
     """`like` is the heading of the training table, for a held-out part or a trained model.
 
-    Within what `is_part`, names such as `train` are those of classes.
+    With `is_part`, `path` is already one part, so names such as `train` in it are classes.
     """
     if path.is_dir():
         return _read_folder(path, options, like, is_part)
@@ -102,9 +102,9 @@ def _read_folder(
         return read_gtsrb([folder], options)
     found = entries(folder)
     folders = [entry for entry in found if entry.is_dir()]
-    files = [entry for entry in found if not entry.is_dir() and not _is_paperwork(entry)]
+    files = [entry for entry in found if not entry.is_dir() and not _is_readme_or_licence(entry)]
     if pairs := paired_folders(folders):
-        _warn_of_strays(folder, [e for e in folders + files if e not in sum(pairs.values(), ())])
+        _warn_of_ignored(folder, [e for e in folders + files if e not in sum(pairs.values(), ())])
         return read_masked(pairs, options.group)
     data_files = [f for f in files if is_table(f) or is_array_file(f) or is_archive(f)]
     data_files = [f for f in data_files if is_table(f) or not _holds_labels(f)]
@@ -113,7 +113,7 @@ def _read_folder(
     data_files = without_packed_twins(data_files)
     candidates = data_files
     if len([each for each in folders if not part_named(each.name)]) > 1:
-        # Beside folders of classes, `train.csv` is a list of them, but `train_log.csv` is a stray.
+        # Beside class folders, `train.csv` lists their files, but `train_log.csv` is not data.
         candidates = [file for file in data_files if not without_part(plain_name(file).stem)]
     if parts := _named_parts(folder, candidates) or (not is_part and _parts_among(folder, folders)):
         return _joined(parts, options, like)
@@ -125,7 +125,7 @@ def _read_folder(
         if parts := not is_part and _parts_among(folder, class_files):
             return _joined(parts, options, like)
         _check_class_files(folder, class_files, is_part)
-        _warn_of_strays(folder, [file for file in files if file not in class_files])
+        _warn_of_ignored(folder, [file for file in files if file not in class_files])
         return read_class_files(class_files, options.encoding)
     if folders and not any(map(is_picture, files)):
         return _read_folder(folders[0], options, like, is_part or folders[0].name == "train")
@@ -137,14 +137,14 @@ def _holds_labels(path: Path) -> bool:
 
 
 def _named_parts(folder: Path, paths: Sequence[Path]) -> dict[str, Path]:
-    """Those with `train`, `val` and so on in their names."""
+    """The paths with `train`, `val` and so on in their names, by part."""
     by_part = defaultdict(list)
     for path in paths:
         by_part[part_named(path.name)].append(path)
     others = by_part.pop(None, [])
     if "train" not in by_part:
         return {}
-    _warn_of_strays(folder, others)
+    _warn_of_ignored(folder, others)
     return {
         str(part): only(found, f"{folder} has several {part} parts")
         for part, found in by_part.items()
@@ -152,12 +152,12 @@ def _named_parts(folder: Path, paths: Sequence[Path]) -> dict[str, Path]:
 
 
 def _parts_among(folder: Path, paths: Sequence[Path]) -> dict[str, Path]:
-    """The parts among folders or text files that could also be classes. Empty if they are those."""
+    """The parts among these folders or text files. Empty if they are classes instead."""
     named, others = list[Path](), list[Path]()
     for path in paths:
         name = path.name if path.is_dir() else plain_name(path).stem
-        is_plain = without_part(name) in ("", "set", "data", "images", "seg")
-        (named if part_named(name) and is_plain else others).append(path)
+        is_bare = without_part(name) in ("", "set", "data", "images", "seg")
+        (named if part_named(name) and is_bare else others).append(path)
     parts = {part_named(path.name) for path in named}
     train = next((path for path in named if part_named(path.name) == "train"), None)
     if train is None:
@@ -167,13 +167,13 @@ def _parts_among(folder: Path, paths: Sequence[Path]) -> dict[str, Path]:
     has_folders = train.is_dir() and any(map(Path.is_dir, entries(train)))
     if len(parts) == 1 and not has_folders:
         return {}
-    rivals = [path.name for path in others if _could_be_a_class(path)]
-    if rivals and (len(parts) == 1 or train.is_file()):
+    classes = [path.name for path in others if _could_be_a_class(path)]
+    if classes and (len(parts) == 1 or train.is_file()):
         raise ValueError(
-            f"{train} could be the training part, or a class like {some(rivals)}. For the first, "
+            f"{train} could be the training part, or a class like {some(classes)}. For the first, "
             f"give its own path; for the second, move all classes into a new folder called train"
         )
-    _warn_of_strays(folder, others)
+    _warn_of_ignored(folder, others)
     return _named_parts(folder, named)
 
 
@@ -217,7 +217,7 @@ def _joined(paths: dict[str, Path], options: Options, like: Heading | None) -> S
 
 
 def _read_classes(
-    folder: Path, classes: Sequence[Path], strays: Sequence[Path], options: Options
+    folder: Path, classes: Sequence[Path], ignored: Sequence[Path], options: Options
 ) -> Source:
     """A folder for each class, with images or else with a text in each file."""
     lists = [each / f"GT-{each.name}.csv" for each in classes]
@@ -230,7 +230,7 @@ def _read_classes(
     samples = [(f, each) for each, files in contents.items() for f in files if f in wanted]
     if not samples:
         raise NoLabels(f"the folders in {folder} hold no images and no .txt files")
-    _warn_of_strays(folder, [*strays, *(file for file in everything if file not in wanted)])
+    _warn_of_ignored(folder, [*ignored, *(file for file in everything if file not in wanted)])
     if empty := sorted(set(classes) - {each for _, each in samples}):
         warn(f"{folder}: no samples in {some([each.name for each in empty])}, so it is no class")
     paths, labels = [str(file) for file, _ in samples], [tidy(each.name) for _, each in samples]
@@ -242,7 +242,7 @@ def _read_classes(
 
 
 def _samples_among(files: Sequence[Path]) -> tuple[set[Path], set[Path]]:
-    """The images, or else the texts, whichever are more.
+    """(images, texts) among the files. Only the more numerous kind is kept, and the other is empty.
 
     A caption or a raw photo beside an image of the same name is no sample of its own.
     """
@@ -298,7 +298,7 @@ def _class_files(files: Sequence[Path]) -> list[Path]:
 
 
 def read_class_files(files: Sequence[Path], encoding: str | None = None) -> Source:
-    """A text on each line, and a file for each class, which is named by how their names differ."""
+    """One file per class and one text per line. A class is the unique part of its file's name."""
     pieces = [re.sub(r"(?i)(\.txt)?(\.gz|\.xz|\.bz2)?$", "", f.name).split(".") for f in files]
     shared = set.intersection(*map(set, pieces))
     names = [tidy(".".join(word for word in name if word not in shared)) for name in pieces]
@@ -324,7 +324,7 @@ def read_document(path: Path, encoding: str | None = None) -> str:
     return "\n".join(line for _, line in read_lines(path, encoding))
 
 
-def _warn_of_strays(folder: Path, strays: Sequence[Path]) -> None:
-    if strays:
-        names = [stray.relative_to(folder) for stray in strays]
+def _warn_of_ignored(folder: Path, ignored: Sequence[Path]) -> None:
+    if ignored:
+        names = [path.relative_to(folder) for path in ignored]
         warn(f"{folder}: left out {some(names)}, which is not part of the data")

@@ -17,7 +17,7 @@ from neonish.data.source import Heading
 from neonish.data.tables import Table
 
 NAME = Path("the frame")
-#: Up to here, a frame's rows as Python objects come sooner than its columns as arrays.
+#: Up to this many rows, converting a frame to Python objects is faster than to arrays.
 _FEW_ROWS = 16
 
 
@@ -98,7 +98,7 @@ def _columns_of(frame: Any, like: Heading, time: str | None) -> tuple[Mapping[An
 
 
 def _typed_columns(frame: Any, is_small: bool) -> tuple[dict[Any, Any], list[Any]]:
-    import narwhals as nw  # a tenth of a second, which files need not pay
+    import narwhals as nw  # imported late, since it takes 0.1 s and files do not need it
 
     frame = nw.from_native(frame)
     frame = frame.collect() if isinstance(frame, nw.LazyFrame) else frame

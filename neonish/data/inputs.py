@@ -54,7 +54,7 @@ class Inputs(DataIterator):
 
     _origin: Origin
     _files: Sequence[str] = ()  # the images among the samples
-    _times: np.ndarray | None = None  # of series: those that each sample forecasts
+    _times: np.ndarray | None = None  # for time series: the times that each sample forecasts
     _given: Sequence[Any] = ()  # each piece's samples as they came
 
     def __init__(self, pieces: Sequence[RowIterator], names: list[str]) -> None:
@@ -64,7 +64,7 @@ class Inputs(DataIterator):
         self._pieces = pieces
 
     def _sizes(self) -> list[tuple[int, ...]]:
-        """The own height and width of each image."""
+        """The original height and width of each image."""
         sizes: list[tuple[int, ...]] = []
         for given, piece in zip(self._given, self._pieces, strict=True):
             if isinstance(given, Pictures):
@@ -75,7 +75,7 @@ class Inputs(DataIterator):
         return sizes
 
     def _sorted_by_length(self) -> tuple[Inputs, np.ndarray | slice]:
-        """The samples in the order that pads them least, and the index that restores theirs."""
+        """The samples sorted to minimise padding, and the index that restores their order."""
         pieces = [one.sorted_by_length() for one in self._pieces if isinstance(one, TokenIterator)]
         if not pieces:
             return self, slice(None)
@@ -245,7 +245,7 @@ def _text(number: int, item: Any, options: Options) -> str:
 
 
 def _picture(number: int, item: Any) -> Picture:
-    """As a file, so that it is decoded, turned and resized by the code that training used."""
+    """An image as a file, so that it goes through the same decoding and resizing as in training."""
     if isinstance(item, (str, os.PathLike)):
         return Picture(os.path.expanduser(item))
     if isinstance(item, Image.Image):
@@ -256,13 +256,16 @@ def _picture(number: int, item: Any) -> Picture:
 
 
 def _as_file(image: Any) -> bytes:
-    """What is not decoded yet is its own file: training reads a JPEG at a reduced size."""
+    """The image's original file if it is not decoded yet, and otherwise a lossless encoding.
+
+    Training decodes a JPEG at a reduced size, which only the original file can reproduce.
+    """
     if getattr(image, "tile", None) and image.fp and not image.tell():
         if hasattr(image.fp, "getvalue"):
             return image.fp.getvalue()
         if image.filename:
             return Path(os.fsdecode(image.filename)).read_bytes()
-    file, image = io.BytesIO(), image.copy()  # saving leaves notes on the object
+    file, image = io.BytesIO(), image.copy()  # `save` modifies the object
     if image.mode in _PNG_MODES:
         image.save(file, "PNG", compress_level=0, exif=image.info.get("exif"))
     else:
@@ -301,7 +304,7 @@ def _from_frame(frame: Any, plan: Preprocessing, options: Options) -> _Piece:
 
 def _read_paths(paths: Sequence[Any], plan: Preprocessing, options: Options) -> list[_Piece]:
     pieces: list[_Piece] = []
-    loose: list[str] = []  # image files in a row are served together
+    loose: list[str] = []  # consecutive image files are served together
 
     def add(found: Sequence[_Piece]) -> None:
         if loose:
@@ -376,7 +379,7 @@ def _from_table(table: Table, plan: Preprocessing, options: Options) -> _Piece:
 
 
 def _with_features(table: Table, plan: Preprocessing) -> Table:
-    """Every input column must be there. Those that the training table did not have are named."""
+    """Select the model's input columns. A missing one is an error, and an unknown one a warning."""
     # Version 1 calls the columns of a table without a header by their numbers.
     find = table.find if plan.version == 1 else table.require
     like, known = plan.heading, {name.casefold() for name in plan.heading.names}

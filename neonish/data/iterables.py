@@ -78,7 +78,7 @@ class IterableIterator(DataIterator):
         first = next(items, None)
         if first is None:
             raise ValueError(f"the {type(source).__name__} that was given as data has no batches")
-        # Only an iterator cannot be asked again for the batch that shows the shapes.
+        # The first batch gives the shapes. A one-shot iterator cannot yield it again, so keep it.
         self._opened: Iterator[Any] | None = None
         x, t = self._first = self._batch(first, 0)
         if isinstance(source, Iterator) and not hasattr(source, "reset"):
@@ -117,7 +117,7 @@ class IterableIterator(DataIterator):
         return iter(source if isinstance(source, Iterable) else source())
 
     def _batch(self, item: Any, index: int) -> Batch:
-        """Copies, since the source may refill its buffers while a step still needs them."""
+        """A checked copy of a batch: the source may reuse its buffers while a step needs them."""
         parts = list(item) if isinstance(item, (tuple, list)) and not _is_input(item) else [item]
         if not 1 <= len(parts) <= 2 or isinstance(item, dict):
             raise TypeError(
@@ -155,7 +155,7 @@ def _ordering_parts(source: Any) -> list[Any]:
 
 
 def _ranks_that_share(source: Any) -> int:
-    """All of them, if PyTorch's DistributedSampler gives each its own equal part of a batch."""
+    """The number of ranks if a DistributedSampler shards the batches, and otherwise 1."""
     for holder in (source, getattr(source, "batch_sampler", None)):
         sampler: Any = getattr(holder, "sampler", None)
         is_distributed = any(kind.__name__ == "DistributedSampler" for kind in type(sampler).mro())

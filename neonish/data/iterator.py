@@ -1,4 +1,4 @@
-"""What `fit`, `eval` and `get_outputs` ask of their data."""
+"""The iterator interface that `fit`, `eval` and `get_outputs` use."""
 
 from __future__ import annotations
 
@@ -67,8 +67,8 @@ class DataIterator:
     ndata: int
     shape: Any  # of one sample, as the model gets it; a list for several inputs
     nclass: int | None = None  # set if the targets are labels
-    #: Does each row of a batch go on where that row of the batch before ended, as in running text?
-    #: If so, recurrent layers carry their state through a pass.
+    #: True if each row of a batch continues the same row of the previous batch, as in running text.
+    #: Recurrent layers then carry their state through a pass.
     continues: bool = False
 
     # For neon's iterators, which need not call `__init__`.
@@ -134,7 +134,7 @@ class DataIterator:
         return _Sharded(self, rank, size)
 
     def _shards(self, epoch: int | None, start: int, rank: int, size: int) -> Iterator[Batch]:
-        """Iterators that can read some rows without the others do better than this."""
+        """Slices whole batches. An iterator that can read one rank's rows alone overrides this."""
         for batch in self.batches(epoch, start):
             arrays, structure = tree.flatten(tuple(batch))
             own = shard_rows(len(arrays[0]), rank, size)
@@ -142,7 +142,7 @@ class DataIterator:
             yield Shard.of(rows, own.start, len(arrays[0]))
 
     def _pinner(self) -> Backend | None:
-        """The backend that pins the batches' memory, if any has a use for that."""
+        """The backend that pins the batches' memory, or None if they need no pinning."""
         backend = find_backend() or self._backend
         return backend if backend and backend.pins_batches and self.device_id != -1 else None
 
@@ -161,9 +161,9 @@ class DataIterator:
             return batch
 
         def moved(array: np.ndarray) -> np.ndarray:
-            twin = self._empty(array.shape, array.dtype)
-            twin[...] = array
-            return twin
+            pinned = self._empty(array.shape, array.dtype)
+            pinned[...] = array
+            return pinned
 
         return tree.map_leaves(moved, batch)
 

@@ -36,8 +36,8 @@ def encode_labels(
             _refuse_amounts(name, source, stored["train"], found)
         classes = source.classes or _ordered(found)
         _check_classes(name, source, classes, found, trained=coded["train"][0])
-    if strangers := sorted(found - set(classes)):
-        raise ValueError(f"{name} has classes that the model does not know: {some(strangers)}")
+    if unknown := sorted(found - set(classes)):
+        raise ValueError(f"{name} has classes that the model does not know: {some(unknown)}")
     numbers = {label: number for number, label in enumerate(classes)}
     return list(classes), {
         part: np.array([numbers[label] for label in names], np.int32)[codes]
@@ -95,7 +95,10 @@ def _distinct(name: str, y: np.ndarray, classes: list[str] | None) -> tuple[list
 
 
 def _refuse_amounts(name: str, source: Source, y: np.ndarray, found: set[str]) -> None:
-    """Classes are numbered from 0 or 1 with few gaps, or are called so and recur. Prices do not."""
+    """Refuse many distinct integers unless they look like class numbers rather than amounts.
+
+    Classes count from 0 or 1 with few gaps, or recur in a column that is named like labels.
+    """
     if len(found) <= MANY_CLASSES or not all(map(_WHOLE.fullmatch, found)):
         return
     if y.dtype.kind in "OSU" and not source.heading:  # the names of folders or files
@@ -104,8 +107,8 @@ def _refuse_amounts(name: str, source: Source, y: np.ndarray, found: set[str]) -
     recur = len(y) >= 2 * len(found)
     is_counted = numbers[0] in (0, 1) and 10 * len(found) >= 9 * numbers[-1]
     column = source.heading.labels[0] if source.heading else None
-    is_called_so = "_".join(words(column or "")) in set(LABEL_NAMES) - {"target"}
-    if (is_counted and (recur or is_called_so or not column)) or (is_called_so and recur):
+    has_label_name = "_".join(words(column or "")) in set(LABEL_NAMES) - {"target"}
+    if (is_counted and (recur or has_label_name or not column)) or (has_label_name and recur):
         return
     raise ValueError(
         f"{name}: the labels{f' in column {column!r}' if column else ''} are {len(found):,} "
@@ -115,7 +118,7 @@ def _refuse_amounts(name: str, source: Source, y: np.ndarray, found: set[str]) -
 
 
 def _ordered(found: set[str]) -> list[str]:
-    """Numbers by value, and so that label 3 is output 3 if few are missing; or else by alphabet."""
+    """Sort integers by value, filling a few gaps so that label 3 is output 3, and names as text."""
     if not all(map(_WHOLE.fullmatch, found)):
         return sorted(found)
     ordered = sorted(found, key=lambda label: (int(label), label))
@@ -156,13 +159,14 @@ def split(
     group_of = group_of.reshape(count)
     _, first_rows, sizes = np.unique(group_of, return_index=True, return_counts=True)
     strata = np.zeros(len(sizes), int) if labels is None else labels[first_rows]
-    by_keys = isinstance(seed, np.ndarray)  # a split by position must stay as models know it
+    # the split by position must not change: models rely on it
+    by_keys = isinstance(seed, np.ndarray)
     if isinstance(seed, np.ndarray):
         order = np.argsort(seed[first_rows], kind="stable")
     else:
         order = np.random.RandomState(seed).permutation(len(sizes))
     order = order[np.argsort(strata[order], kind="stable")]
-    if by_keys and labels is not None:  # a class for which no group counts keeps one that it is in
+    if by_keys and labels is not None:  # a class that leads no group keeps one for training
         rows = np.flatnonzero(~np.isin(labels, strata))
         kept = group_of[rows[np.unique(labels[rows], return_index=True)[1]]]
         order = order[~np.isin(order, kept)]

@@ -28,7 +28,7 @@ _SUMMARY = re.compile(
     re.IGNORECASE,
 )
 _MOST_SUMMARY_ROWS = 4
-_MOST_PADDING = 10  # cells that are missing from short rows, for each one that is there
+_MOST_PADDING = 10  # the largest ratio of cells after padding short rows to cells in the file
 
 
 def find_body(
@@ -150,7 +150,10 @@ def _may_be_title(cells: list[str], width: int) -> bool:
 
 
 def _is_header(cells: list[str], below: list[list[str]], among_words: bool = True) -> bool | None:
-    """None if it cannot be told. `among_words` allows for a header that only its novelty shows."""
+    """Whether `cells` is a header, or None if that is unclear.
+
+    With `among_words`, in a table without numbers, a row whose cells never recur is a header.
+    """
     if any(map(is_picture, cells)):
         return False
     columns = [[row[i] for row in below if i < len(row) and row[i]] for i in range(len(cells))]
@@ -172,7 +175,7 @@ def _is_header(cells: list[str], below: list[list[str]], among_words: bool = Tru
 
 
 def _is_counted_header(pairs: list[tuple[str, list[str]]]) -> bool | None:
-    """Names that count up, such as pandas' `0,1,2` or `2023,2024,kind`."""
+    """Whether names count up, as in pandas' `0,1,2` or `2023,2024,kind`. None if unclear."""
     counted = [(cell, column) for cell, column in pairs if is_number(cell)]
     if len(counted) < 2 or not all(cell.isdecimal() and len(cell) < 9 for cell, _ in counted):
         return False
@@ -186,12 +189,12 @@ def _is_counted_header(pairs: list[tuple[str, list[str]]]) -> bool | None:
         return True
     if any(len(column) > 2 and not any(map(str.isdecimal, column)) for _, column in counted):
         return True  # a whole number above a column that has none
-    is_stranger = any(len(column) >= 4 * len(set(column)) > 0 for _, column in others)
-    return None if is_stranger or (start == 0 and len(counted) > 2) else False
+    is_odd_one_out = any(len(column) >= 4 * len(set(column)) > 0 for _, column in others)
+    return None if is_odd_one_out or (start == 0 and len(counted) > 2) else False
 
 
 def _holds_units(body: list[Row]) -> bool:
-    """A first row with no number above the columns of numbers, and nothing that recurs below."""
+    """True if the first row has words above numeric columns, and none of its cells recurs below."""
     if len(body) < 3 or any(map(_is_typed, cells := body[0][1])):
         return False
     columns = list(zip(*_below(body, 0), strict=True))
@@ -204,7 +207,7 @@ def _holds_units(body: list[Row]) -> bool:
 
 
 def _ends_in_totals(body: list[Row]) -> bool:
-    """A last row that says so or leaves a full column empty, and that sums up the others."""
+    """True if the last row is labelled as totals or has a telling gap, and sums up the others."""
     if len(body) < 3:
         return False
     last = body[-1][1]
@@ -215,11 +218,11 @@ def _ends_in_totals(body: list[Row]) -> bool:
     worded = {i: cell for i, cell in enumerate(last) if cell and not is_number(cell)}
     if not numeric or any(cells[i] == cell for cells in above for i, cell in worded.items()):
         return False
-    is_called_so = is_summary(list(worded.values()))
+    is_labelled = is_summary(list(worded.values()))
     has_gap = any(not cell and all(cells[i] for cells in above) for i, cell in enumerate(last))
-    if is_called_so and (has_gap or any(is_number(above[0][i]) for i in worded)):
+    if is_labelled and (has_gap or any(is_number(above[0][i]) for i in worded)):
         return True
-    if not (is_called_so or has_gap):
+    if not (is_labelled or has_gap):
         return False
     return all(_is_sum(last[i], [cells[i] for cells in above]) for i in numeric)
 

@@ -50,7 +50,7 @@ class LoadedData:
     preprocessing: dict[str, Any]  # fit for JSON; `read_inputs` applies it to new files
     note: str = ""
     _split: dict[str, Any] | None = field(default=None, repr=False)
-    _seen_before: bool | None = None  # with `like`: the model has met these samples, if known
+    _seen_before: bool | None = None  # with `like`: whether the model's split had these samples
 
     @property
     def metadata(self) -> dict[str, Any]:
@@ -157,10 +157,10 @@ def load(
     regression = bool(source.heading and source.heading.regression) or chosen.regression
     names: list[str] | None
     if legend := _legend(name, source, chosen, trained, workers):
-        # Until the images' size is known. The split has no one class of a sample to go by.
+        # Placeholders until the image size is known. Masks give no class to stratify the split by.
         targets = {part: np.zeros(len(each.labels), int) for part, each in source.parts.items()}
         names = list(known.get("classes") or legend.classes) if trained else legend.classes
-    elif are_chats(source.parts["train"].inputs):  # which hold their own targets
+    elif are_chats(source.parts["train"].inputs):  # chats hold their own targets
         names = None
         targets = {part: np.zeros(len(each.inputs), int) for part, each in source.parts.items()}
     else:
@@ -201,7 +201,7 @@ def load(
             transform=plan.transform(
                 source.parts[part].inputs,
                 chosen.augment if is_training else None,
-                roams=is_training,
+                random_crop=is_training,
                 where=f"the {part} part of {name}" if trained or part != "train" else None,
             ),
             shuffle=is_training,
@@ -216,15 +216,15 @@ def load(
     loaded = LoadedData(name, train, validation, test, names, plan.to_json(), source.note)
     if sides:
         loaded._split, loaded._seen_before = sides.split.to_json(), sides.seen_before
-    anchored, folder = _anchored(data), data_dir and _anchored(Path(data_dir))
-    masks = chosen.masks and _anchored(Path(chosen.masks))
-    again = partial(_part_like, anchored, folder, options | {"workers": workers, "masks": masks})
+    absolute, folder = _absolute(data), data_dir and _absolute(Path(data_dir))
+    masks = chosen.masks and _absolute(Path(chosen.masks))
+    again = partial(_part_like, absolute, folder, options | {"workers": workers, "masks": masks})
     for role, (part, _) in selection.items():
         served = getattr(loaded, role)
         record = loaded.metadata if part == "train" else loaded.metadata | {"split": None}
         served._origin = Origin(record, partial(again, role, part), known.get("split"))
         is_path = name not in CATALOG and not isinstance(data, Table)
-        served._sources = np.ravel(anchored).tolist() if is_path else []
+        served._sources = np.ravel(absolute).tolist() if is_path else []
         served._files = source.files
         if legend:
             served._usual_batch_size = BATCH_SIZE
@@ -259,7 +259,7 @@ def _legend(
 
 
 def _with_trained(options: Options, plan: Preprocessing, known: Mapping[str, Any]) -> Options:
-    """With what a model's record says, for the options that were not given."""
+    """`options`, with those that were not given taken from a trained model's metadata."""
     if lost := {str(name).casefold() for name in options.ignore}.intersection(
         map(str.casefold, plan.heading.inputs)
     ):
@@ -274,19 +274,19 @@ def _with_trained(options: Options, plan: Preprocessing, known: Mapping[str, Any
     return replace(options, encoding=encoding, regression=regression, group=group)
 
 
-def _anchored(data: Any) -> Any:
-    """A name, a table, or paths that hold from any working directory."""
+def _absolute(data: Any) -> Any:
+    """`data` with its paths made absolute. A data set's name or a table is returned as it is."""
     if isinstance(data, Table) or (isinstance(data, str) and data in CATALOG):
         return data
     if isinstance(data, (str, os.PathLike)):
         return os.path.abspath(Path(data).expanduser())
-    return [_anchored(Path(path)) for path in data]
+    return [_absolute(Path(path)) for path in data]
 
 
 def _part_like(
     data: Any, folder: Any, options: dict[str, Any], role: str, part: str, known: dict[str, Any]
 ) -> RowIterator:
-    """One role of a `load` again, for a model with the metadata `known`."""
+    """Repeat a `load` for a model with the metadata `known`, and return the part `role`."""
     known = known if part == "train" else known | {"split": None}
     loaded = load(data, folder, like=known, **options)
     if (served := getattr(loaded, role)) is None:
@@ -364,7 +364,7 @@ def _hold_out(
 
 
 def _leave_out_copies(name: str, source: Source, selection: dict[str, Any]) -> None:
-    """A score on samples that were trained on says nothing of new ones."""
+    """Drop the validation and test samples that are also in the training part."""
     for part in [part for part in source.parts if part != "train"]:
         is_copy = copies_of_training(source.parts["train"], source.parts[part])
         if is_copy.any():

@@ -24,7 +24,7 @@ FolderPairs = dict[str | None, tuple[Path, Path]]  # (images, masks), by the par
 
 
 def paired_folders(folders: Sequence[Path]) -> FolderPairs:
-    """Those named like `images` and `masks`, `val_images` and `val_masks`, or `train` and so on."""
+    """Pair folders named like `images` and `masks`, or `val_images` and `val_masks`, by part."""
     pairs: FolderPairs = {}
     for part in dict.fromkeys(part_named(folder.name) for folder in folders):
         own = [folder for folder in folders if part_named(folder.name) == part]
@@ -93,7 +93,7 @@ def _paired_files(images: Path, masks: Path) -> dict[Path, Path]:
 
 
 def _pictures_in(folder: Path, other: Path) -> list[Path]:
-    """Without those of the `other` folder, which may lie inside this one."""
+    """The images under `folder`, except those in `other`, which may lie inside it."""
     if not folder.is_dir():
         raise FileNotFoundError(f"there is no folder {folder}")
     inner, outer = other.resolve(), folder.resolve()

@@ -1,4 +1,4 @@
-"""Which value in a mask is which class. It is found from all masks, and saved with the model."""
+"""The mapping from mask values to classes. It is found from all masks, and saved with the model."""
 
 from __future__ import annotations
 
@@ -56,15 +56,15 @@ class Legend:
         stored, places = np.unique(mask.pixels, return_inverse=True)
         numbers = {self.ignored: -1} | {value: i for i, value in enumerate(self.values)}
         values = self.values_of(mask._replace(pixels=stored))
-        if strangers := [self.name(value) for value in values if value not in numbers]:
+        if unknown := [self.name(value) for value in values if value not in numbers]:
             raise ValueError(
-                f"the mask {mask.name} has {some(strangers)}, and the model knows only the values "
+                f"the mask {mask.name} has {some(unknown)}, and the model knows only the values "
                 f"{some(self.classes, 12)}"
             )
         return np.array([numbers[value] for value in values])[places].reshape(mask.pixels.shape)
 
     def values_of(self, mask: Mask) -> list[int]:
-        """For a mask whose `pixels` are a vector."""
+        """The value of each pixel under this reading. `mask.pixels` must be a vector."""
         stored, colours = mask.pixels, mask.colours()
         if self.threshold is not None:
             levels = stored if mask.kind == "grey" else _channels(colours).max(-1)
@@ -103,7 +103,7 @@ def _channels(colours: Any) -> np.ndarray:
 
 
 def with_masks(source: Source, regression: bool | None) -> bool:
-    """Whether its labels are masks. Arrays of a few whole numbers, shaped like the images, are."""
+    """Whether the labels are masks. Image-shaped arrays of a few integers become masks."""
     train = source.parts["train"]
     x, y = getattr(train.inputs, "shape", ()), train.labels
     is_map = len(x) == 4 and getattr(y, "shape", ())[1:] in (x[2:], (1, *x[2:]))
@@ -115,9 +115,9 @@ def with_masks(source: Source, regression: bool | None) -> bool:
 
 
 class _Contents(NamedTuple):
-    mask: Mask  # whose `pixels` are the different ones
+    mask: Mask  # its `pixels` are the distinct values
     counts: np.ndarray
-    is_solid: np.ndarray  # does it fill a square of 2 x 2 somewhere?
+    is_solid: np.ndarray  # for each value, whether it fills a 2 x 2 square somewhere
 
 
 def _contents(masks: Masks, row: int) -> _Contents:
@@ -176,7 +176,7 @@ def _require_same_options(trained: Legend, options: Options) -> None:
 
 
 def _reading(name: str, masks: Sequence[Mask], options: Options) -> Legend:
-    """Programs that shrink PNG files give each its own palette, and then only the colours hold."""
+    """Choose how to read the masks. PNG optimisers renumber palettes, and then colours are used."""
     if options.mask_threshold is not None:
         if parse_mask_value(options.ignore_value) is not None:
             raise ValueError("--mask-threshold gives every pixel a class, so none can be ignored")

@@ -15,11 +15,11 @@ from neonish.data.decode import Picture, stored_pixels
 from neonish.data.rows import Rows
 
 BATCH_SIZE = 8  # unless one is given: a U-Net keeps many channels at the full size
-GREY = 0x010101  # times a grey level, its colour
+GREY = 0x010101  # a grey level times this is its colour
 
 
 class Mask(NamedTuple):
-    """A colour is the number 0xRRGGBB."""
+    """One mask as it is stored. A colour is the number 0xRRGGBB."""
 
     name: str
     pixels: np.ndarray  # (H, W): grey levels, positions in the palette, or colours

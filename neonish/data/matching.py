@@ -1,8 +1,8 @@
-"""Give a model its data as its training data was read, prepared and split.
+"""Read, prepare and split new data in the same way as a model's training data.
 
-The record of that is in `model.metadata`: `preprocessing`, `classes` and `split`. Plain arrays
-were prepared by the user, so of those only a `pixel_range` is kept, and of plain frames the names
-of their columns, as `frame_columns`.
+`model.metadata` records how, in `preprocessing`, `classes` and `split`. Arrays and frames that did
+not go through `load` were prepared by the user. For those, only a `pixel_range` and the column
+names, `frame_columns`, are recorded.
 """
 
 from __future__ import annotations
@@ -38,12 +38,12 @@ class Trained(Protocol):
 
 
 def exportable(metadata: Mapping[str, Any]) -> dict[str, Any]:
-    """What may go into a file that is made to be handed on."""
+    """The metadata without its private entries, for files that are shared with others."""
     return {key: value for key, value in metadata.items() if key not in _PRIVATE}
 
 
 def for_training(model: Trained, data: Any) -> Any:
-    """`data` as `model` must get it. The model takes the record of data that `load` has read."""
+    """Prepare `data` for training `model`, and record its preprocessing in the model's metadata."""
     known = record_of(model)
     if (origin := getattr(data, "_origin", None)) is None:
         if known:
@@ -81,7 +81,7 @@ def _has_new_classes(model: Trained, record: dict[str, Any]) -> bool:
 
 
 def for_inference(model: Trained, data: Any, labelled: bool = False) -> Any:
-    """`data` as `model` must get it, or an error if it evidently is not and cannot be made so.
+    """Prepare `data` as the training data of `model` was. Data that clearly differs is an error.
 
     Args:
         labelled: it is to be scored. So a frame by itself must have the columns of the targets,
@@ -106,7 +106,8 @@ def _as_published(model: Trained, data: Any) -> Any:
     """For a model fresh from `pretrained`: `data` with the classes numbered as in its own head."""
     if not (origin := getattr(data, "_origin", None)) or "pretrained" not in model.metadata:
         return data
-    if origin.record["preprocessing"]["vocabulary"]:  # whose ids would mean other words to it
+    # these ids would mean other words to the model
+    if origin.record["preprocessing"]["vocabulary"]:
         raise ValueError(
             "a pretrained model needs the ids of its own tokenizer: read the texts with "
             "load(data, **neonish.models.text_options(name))"
@@ -130,7 +131,7 @@ def _column_names(data: Any) -> dict[str, list[str]]:
 
 
 def _by_column_name(model: Trained, data: Any, training: bool) -> Any:
-    """`data`, whose frames have the columns of the plain frames that the model was trained on."""
+    """`data`, with the columns of its frames selected and ordered by name as in training."""
     if not (trained := model.metadata.get("frame_columns")):
         return data
     given = _column_names(data)
@@ -180,13 +181,13 @@ def _samples(data: Any) -> Any:
 
 
 def record_of(model: Trained) -> dict[str, Any] | None:
-    """A language model's, or a user's own notes under that key, have no version."""
+    """The metadata, if `load` wrote its `preprocessing`. Others' entries there have no version."""
     stored = model.metadata.get("preprocessing")
     return model.metadata if isinstance(stored, dict) and "version" in stored else None
 
 
 def _from_memory(known: dict[str, Any], data: Any, training: bool, labelled: bool) -> Any:
-    """Frames and arrays of integers are raw. Floats are the model's input, unless they look raw."""
+    """Preprocess frames and integer arrays. Floats count as prepared, and must not look raw."""
     if (x := _samples(data)) is None:
         return data
     is_array = isinstance(x, np.ndarray)
@@ -226,15 +227,15 @@ def _in_order(frame: Any, labels: list[str]) -> np.ndarray:
 
 
 def _targets(y: np.ndarray, classes: list[str] | None, count: int) -> np.ndarray:
-    """Beside raw samples, labels are the names of classes, or failing that their numbers."""
+    """Targets for raw samples. Labels are read as class names, or failing that as class numbers."""
     if y.shape[:1] != (count,):
         raise ValueError(f"there are {count} samples, but targets of {y.shape}")
     if not classes or math.prod(y.shape) != count:
         return y.reshape(count, -1).astype(np.float32)
     positions = {str(name): number for number, name in enumerate(classes)}
     names = [str(v).removesuffix(".0" * isinstance(v, float)) for v in y.reshape(-1).tolist()]
-    if not (strangers := sorted(set(names) - positions.keys())):
+    if not (unknown := sorted(set(names) - positions.keys())):
         return np.array([positions[name] for name in names], np.int32)
     if y.dtype.kind not in "biuf":
-        raise ValueError(f"the model does not know the classes {some(strangers)}")
+        raise ValueError(f"the model does not know the classes {some(unknown)}")
     return checked_labels("the labels", y, len(classes))

@@ -107,10 +107,10 @@ class Options:
         return cls(**{name: value for name, value in keywords.items() if value is not None})
 
     def or_else(self, defaults: dict[str, Any]) -> Options:
-        """With a source's own choices for what was not given."""
+        """A copy in which the options that were not given take the data set's own `defaults`."""
         chosen = {name: value for name, value in defaults.items() if getattr(self, name) is None}
         if chosen.get("resize") and (window := parse_size(defaults.get("fallback_size"))):
-            # The source was made to be seen through a window, which keeps its share of the image.
+            # The data set was packed for cropping, so keep the ratio of `resize` to the crop.
             size = chosen["image_size"] = self.image_size or window
             chosen["resize"] = round(chosen["resize"] * max(size) / max(window))
         return replace(self, **chosen)

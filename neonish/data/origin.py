@@ -1,4 +1,4 @@
-"""What an iterator knows of how its samples were prepared, and how to prepare them otherwise."""
+"""How an iterator's samples were prepared, and how to prepare them again for another model."""
 
 from __future__ import annotations
 
@@ -17,13 +17,13 @@ class Origin:
     Args:
         record: those entries of a model's metadata that say how the samples were made.
         read_like: gives the same samples for a model with another record.
-        follows: the earlier split that the record's continues.
+        follows: the earlier split that `record["split"]` extends.
     """
 
     record: dict[str, Any]
     read_like: Callable[[dict[str, Any]], Any]
     follows: Any = None
-    _last: tuple[dict[str, Any], Any] | None = None  # a validation set is asked for every epoch
+    _last: tuple[dict[str, Any], Any] | None = None  # a cache, since validation asks every epoch
 
     def like(self, iterator: Any, metadata: Mapping[str, Any]) -> Any:
         """`iterator`, or if it does not suit a model with this metadata, one that does."""

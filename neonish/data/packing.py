@@ -93,7 +93,7 @@ def pack(
     with replacing(path) as draft, records.create(Path(draft), header) as file:
         for part, content in source.parts.items():
             inputs, count, group = content.inputs, len(labels[part]), file.create_group(part)
-            if is_original:  # decoded only as a test, so as small as can be
+            if is_original:  # decode only to detect damage, and so at the smallest size
                 tried = DecodedRows(inputs, _TRIAL, chosen.boxes, workers)
                 encode = partial(_originals, inputs, tried)
             else:
@@ -203,7 +203,7 @@ class ImageRecordIter(RowIterator):
             labels[part],
             len(classes or ()),
             rows=kept,
-            transform=plan.transform(inputs, chosen.augment, roams=part == "train"),
+            transform=plan.transform(inputs, chosen.augment, random_crop=part == "train"),
             shuffle=shuffle,
             workers=workers,
             seed=seed,

@@ -12,12 +12,12 @@ from PIL import Image
 
 from neonish.data import limits
 from neonish.data.decode import LUMA, Geometry, Picture, decode, peak, probe, resized
-from neonish.data.decoders import decode_elsewhere
+from neonish.data.decoders import decode_in_subprocess
 from neonish.data.rows import Rows
 from neonish.data.workers import Recycler, default_workers, in_order
 
 CHUNK_IMAGES = 64
-FEW_IMAGES = 128  # are decoded sooner than a process starts
+FEW_IMAGES = 128  # up to this many decode in less time than a process takes to start
 
 
 class Pictures:
@@ -63,9 +63,9 @@ class PictureFiles(Pictures):
 def with_rare_kinds(
     pictures: Pictures, sample: np.ndarray, rows: np.ndarray, frames: int | None
 ) -> np.ndarray:
-    """`sample`, and one of `rows` in colour and one of over 8 bits, if it has none and they do.
+    """`sample`, plus one colour image and one of over 8 bits from `rows`, if it lacks those.
 
-    Otherwise those would be turned grey, or cut to 8 bits.
+    Otherwise such images would be converted to grey, or cut to 8 bits.
     """
 
     def is_colour(picture: Picture) -> bool:
@@ -114,7 +114,7 @@ class DecodedRows:
     def _fill(self, out: np.ndarray, rows: np.ndarray) -> np.ndarray:
         pictures = self._pictures.with_boxes(rows) if self._boxed else self._pictures.encoded(rows)
         if self._workers and pictures:
-            decode_elsewhere(out, pictures, self._geometry)
+            decode_in_subprocess(out, pictures, self._geometry)
         else:
             for image, picture in zip(out, pictures, strict=True):
                 image.reshape(-1)[:] = np.frombuffer(decode(picture, self._geometry), self.dtype)

@@ -44,7 +44,7 @@ class Preprocessing:
     std: list[float] = field(default_factory=lambda: [1.0])
     per_image: bool = False
     # Images
-    white: float | None = None  # in arrays like the training data's; in files it is 255
+    white: float | None = None  # the value of white in the training arrays; 255 for files
     resize: int | None = None
     interpolation: str = "bilinear"
     crop_to_box: bool = False
@@ -54,7 +54,7 @@ class Preprocessing:
     vocabulary: list[str] | None = None
     # Since version 2. Version 1 also tokenises in its own way, and always cuts texts.
     holds: list[dict[str, Any]] | None = None  # for each of `columns`, the fields of its `Column`
-    cut: bool = False  # texts longer than `shape`
+    cut: bool = False  # truncate texts that are longer than `shape`
     names: list[str] | None = None  # of all columns of the training table
     has_header: bool = True
     labels: list[str] = field(default_factory=list)
@@ -165,7 +165,7 @@ class Preprocessing:
         """The samples as numbers of one shape, and for texts their lengths.
 
         Args:
-            is_new: warn of values that the training data did not prepare the model for.
+            is_new: warn of missing values and categories that the training data lacked.
         """
         if (tokenizer := self.pretrained_tokenizer) and isinstance(inputs, list):
             return self._tokens(tokenizer, inputs, where), None
@@ -201,7 +201,7 @@ class Preprocessing:
         return encode_chats(tokenizer, texts) if are_chats(texts) else tokenizer.encode(texts)
 
     def iterator(self, samples: Rows, *targets: Any, **options: Any) -> RowIterator:
-        """What serves the result of `rows`. The arguments are those of `RowIterator`."""
+        """An iterator over the result of `rows`. The arguments are those of `RowIterator`."""
         if isinstance(samples, Tokens) and (tokenizer := self.pretrained_tokenizer):
             return TokenIterator(samples, *targets, max_length=tokenizer.max_length, **options)
         return RowIterator(samples, *targets, **options)
@@ -220,9 +220,9 @@ class Preprocessing:
         raise ValueError(f"{where} has samples of {found}, but the training data had {self.shape}")
 
     def transform(
-        self, inputs: Any, augment: Any = None, roams: bool = False, where: str | None = None
+        self, inputs: Any, augment: Any = None, random_crop: bool = False, where: str | None = None
     ) -> Transform | None:
-        """Give `where` for inputs that this was not fitted on: arrays may be on another scale."""
+        """The batch transform. Give `where` for new inputs, whose scale is then checked."""
         if self.is_text:
             return None
         white = 255 if isinstance(inputs, Pictures) else self.white
@@ -240,7 +240,7 @@ class Preprocessing:
             self.mean,
             self.std,
             self.per_image,
-            roams and augment != "none",
+            random_crop and augment != "none",
         )
 
     def looks_raw(self, x: np.ndarray) -> bool:
@@ -271,7 +271,7 @@ def check_window(resize: int | None, size: tuple[int, ...]) -> None:
 
 
 def spread(rows: np.ndarray, most: int) -> np.ndarray:
-    """A fixed selection. Not every n-th, which could keep step with the classes."""
+    """A fixed random sample of at most `most` rows. A stride could alias with the classes."""
     if len(rows) <= most:
         return rows
     return rows[np.unique(np.random.RandomState(0).randint(len(rows), size=most))]

@@ -1,4 +1,4 @@
-"""Whether arrays are on the scale of a model's training data. They do not say what they hold."""
+"""Heuristics for whether an array is on the scale of a model's training data."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-FAR = 30  # standard deviations
-SURE = 10  # nats of log-likelihood ratio
+OUTLIER_Z = 30  # standard deviations
+MIN_EVIDENCE = 10  # nats of log-likelihood ratio
 LEAST_PIXELS = 16
 SAMPLED_VALUES = 1 << 14
 
@@ -34,11 +34,11 @@ def check_range(x: np.ndarray, mean: Sequence[float], std: Sequence[float], wher
     """Refuse samples that are on another scale altogether than the training data was."""
     values = _by_feature(x)
     z = (values - mean) / std
-    far = np.count_nonzero(np.abs(z) > FAR)
+    far = np.count_nonzero(np.abs(z) > OUTLIER_Z)
     is_large = far == z.size or far >= max(8, z.size / 10)
-    # Shrunk samples all lie at one point: where 0 was in the training data.
+    # Samples on far too small a scale all lie near the training data's 0.
     spread, size = z.std(axis=0), np.abs(values / std).max()
-    is_small = len(z) >= 8 and np.median(spread) > 0 and max(spread.max(), size) < 1 / FAR
+    is_small = len(z) >= 8 and np.median(spread) > 0 and max(spread.max(), size) < 1 / OUTLIER_Z
     if is_large or is_small:
         raise ValueError(
             f"{where} has values from {values.min():.4g} to {values.max():.4g}, and the training "
@@ -64,7 +64,7 @@ def looks_raw(
         # Pixels, counts and indicators are never negative, however near to their mean that is.
         gain = np.where((values < 0) & (np.asarray(mean) > 0), np.minimum(gain, -1), gain)
         most = max(most, gain.mean())
-    return bool(most > max(0.1, SURE / values.size))
+    return bool(most > max(0.1, MIN_EVIDENCE / values.size))
 
 
 def pixel_range(x: np.ndarray) -> int | None:

@@ -37,7 +37,7 @@ def is_record_file(path: Path) -> bool:
 
 
 class _Blobs:
-    """Strings of bytes that lie end to end, each with a checksum."""
+    """Concatenated byte strings with an index of offsets, and a checksum for each."""
 
     def __init__(self, file: h5py.File, group: str, in_memory: bool = False) -> None:
         self._where = f"{file.filename}: {group!r}"
@@ -56,7 +56,7 @@ class _Blobs:
             raise ValueError(f"{self._where} has a record of over {MAX_RECORD_BYTES:,} bytes")
 
     def read(self, rows: Any) -> list[np.ndarray | None]:
-        """None stands for one that does not have its checksum."""
+        """The blobs in `rows`, with None for one whose checksum is wrong."""
         spans = zip(self._offsets[rows].tolist(), self.sizes[rows].tolist(), strict=True)
         with reading(self._where, *HDF5_DAMAGE):
             blobs = [self._bytes[start : start + size] for start, size in spans]
@@ -138,7 +138,7 @@ def read_records(path: Path) -> Source:
 
 
 def _described(header: dict[str, Any]) -> Source:
-    """A source without parts. Its defaults are checked here, or they would pass for the user's."""
+    """The data set without its parts. Bad defaults fail here, so the error blames the file."""
     classes, white = header["classes"], header["white"]
     if not isinstance(classes, list) or not all(isinstance(name, str) for name in classes):
         raise ValueError("its classes are not a list of names")
@@ -175,7 +175,7 @@ def write_column(group: h5py.Group, name: str, values: np.ndarray) -> None:
 
 
 def write_blobs(group: h5py.Group, blobs: Iterable[bytes]) -> None:
-    """They are written as they come, so memory does not grow with their size."""
+    """Stream the blobs into `group`, so that memory does not grow with their total size."""
     sizes, checksums, waiting = [0], list[int](), bytearray()
 
     def flush() -> None:

@@ -19,7 +19,7 @@ from neonish.data.workers import default_workers, in_order
 
 
 class Rows(Protocol):
-    """An array, or what stands for one that is on disk. It is indexed by an array of rows."""
+    """An array, or a lazy view of data on disk. It is indexed by an array of row numbers."""
 
     @property
     def shape(self) -> tuple[int, ...]: ...
@@ -49,18 +49,18 @@ class RowIterator(DataIterator):
     Args:
         inputs: a list for several.
         targets: without them, the target is the input.
-        lengths: the real steps of each padded sequence; for several inputs a list, with None for
+        lengths: the unpadded length of each sequence; for several inputs a list, with None for
             those that have none.
         sample_weight: for each row. `fit` and `eval` go by them; `batches` leaves them out.
         rows: the rows to serve; by default all.
-        workers: how many batches are made at once in the background. By default none for plain
-            arrays, and otherwise as many as the work calls for.
+        workers: how many batches are made at once in the background. By default none for arrays in
+            memory, and otherwise as many as the work calls for.
         seed: for shuffling and augmentation; by default the backend's.
     """
 
-    _origin: Any = None  # from `load` and its like: how to read the same data for another model
+    _origin: Any = None  # set by `load`: how to read the same data for another model
     _sources: Sequence[str] = ()  # the files and folders that were named as its data
-    _files: Sequence[str] = ()  # all that were read for it, wherever they lie
+    _files: Sequence[str] = ()  # every file that was read for it
     _serves_weights = False  # as `Weighted` targets: see `with_weights`
 
     def __init__(
@@ -106,20 +106,22 @@ class RowIterator(DataIterator):
             white = 255 if first.dtype == np.uint8 else None
             unscaled = Transform(white=white, std=(1 / (white or 1),))
             transform = replace(self._transform or unscaled, augmentation=augmentation)
-            transform = replace(transform, roams=transform.roams and spec != "none")
+            transform = replace(transform, random_crop=transform.random_crop and spec != "none")
             transform.out_shape(first.shape[1:])
-            self._moves_targets(transform)  # which refuses those that cannot follow
+            self._moves_targets(transform)  # raises if the targets cannot be moved with the images
             self._transform = transform
 
     def _served_like(self, other: RowIterator) -> RowIterator:
         """These samples, with the settings that `other` has now."""
-        twin = copy.copy(self)
+        clone = copy.copy(self)
         for name in ("_batch_size", "_backend", "_workers", "device_id", "name", "seed", "shuffle"):
-            setattr(twin, name, getattr(other, name))
+            setattr(clone, name, getattr(other, name))
         if self._transform and other._transform:
-            varied, roams = other._transform.augmentation, other._transform.roams
-            twin._transform = replace(self._transform, augmentation=varied, roams=roams)
-        return twin
+            varied, random_crop = other._transform.augmentation, other._transform.random_crop
+            clone._transform = replace(
+                self._transform, augmentation=varied, random_crop=random_crop
+            )
+        return clone
 
     @property
     def workers(self) -> int:
@@ -131,13 +133,13 @@ class RowIterator(DataIterator):
         return int(not in_memory or bool(self._transform and self._transform.augmentation))
 
     def batches(self, epoch: int | None = None, start: int = 0) -> Iterator[Batch]:
-        is_plain = isinstance(self._inputs[0], np.ndarray) and self._lengths[0] is None
-        if not is_plain or self._several or self._transform or self.workers or self._pinner():
+        is_array = isinstance(self._inputs[0], np.ndarray) and self._lengths[0] is None
+        if not is_array or self._several or self._transform or self.workers or self._pinner():
             return self._shards(epoch, start, 0, 0)
-        return self._plain_batches(epoch, start)
+        return self._array_batches(epoch, start)
 
-    def _plain_batches(self, epoch: int | None, start: int) -> Iterator[Batch]:
-        """What `_shards` gives for one array as it is. A small model notices the difference."""
+    def _array_batches(self, epoch: int | None, start: int) -> Iterator[Batch]:
+        """A fast path for one untransformed array. The overhead of `_shards` slows small models."""
         order, size = self._order(epoch), self.batch_size
         inputs = self._inputs[0]
         for first in range(start * size, self.ndata, size):
@@ -169,7 +171,7 @@ class RowIterator(DataIterator):
         return shuffled if self._rows is None else self._rows[shuffled]
 
     def _shards(self, epoch: int | None, start: int, rank: int, size: int) -> Iterator[Batch]:
-        """With a `size` of 0, whole batches."""
+        """One rank's rows of each batch, or with a `size` of 0 the whole batches."""
         order = self._order(epoch)
         places: list[tuple[int, int]] = []
 
@@ -206,7 +208,7 @@ class RowIterator(DataIterator):
     def _job(
         self, rows: slice | np.ndarray, draws: np.ndarray | None, parts: list[Rows]
     ) -> Callable[[], Batch]:
-        """The buffer is taken here, on the thread that the backend belongs to."""
+        """A job that reads a batch. Its buffer is allocated now, on the backend's own thread."""
         if isinstance(rows, slice) and not isinstance(self._inputs[0], np.ndarray):
             rows = np.arange(rows.start, rows.stop)
         out = None

@@ -43,11 +43,11 @@ _DATE_PARTS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 
 @dataclass(frozen=True)
 class Column:
-    """One input column, as the training rows showed it."""
+    """One input column, as fitted on the training rows."""
 
     name: str
     kind: str = "number"  # or "boolean", "date", "category" (one-hot) or "embedded"
-    fill: float | None = None  # the code that stands in for a missing value
+    fill: float | None = None  # the code that is imputed for a missing value
     has_indicator: bool = False
     unit: str = ""  # of numbers: "%" or a currency
     categories: list[str] = field(default_factory=list)
@@ -103,9 +103,9 @@ class Schema:
         #: For each embedded column, how many ids it has.
         self.id_counts = [len(c.categories) + 1 for c in columns if c.kind == "embedded"]
         self._indicators = slice(first - len(self.id_counts), self.width - len(self.id_counts))
-        self._plain = [i for i, c in enumerate(columns) if c.kind in ("number", "boolean")]
-        self._plain_places = [self._spans[i].start for i in self._plain]
-        self._expanded = sorted(set(order) - set(self._plain))
+        self._scalar = [i for i, c in enumerate(columns) if c.kind in ("number", "boolean")]
+        self._scalar_places = [self._spans[i].start for i in self._scalar]
+        self._expanded = sorted(set(order) - set(self._scalar))
 
     def to_json(self) -> list[dict[str, Any]]:
         """Without the names, and without the fields that have their defaults."""
@@ -129,7 +129,7 @@ class Schema:
         if not self._expanded and not self._indicated:
             return known
         wide = np.empty((len(codes), self.width))
-        wide[:, self._plain_places] = known[:, self._plain]
+        wide[:, self._scalar_places] = known[:, self._scalar]
         wide[:, self._indicators] = np.isnan(codes[:, self._indicated])
         for i in self._expanded:
             wide[:, self._spans[i]] = self.columns[i].features(known[:, i])
@@ -144,7 +144,7 @@ class Schema:
         return self.features(codes) if is_small else MappedRows(codes, self.features)
 
     def warn_of_surprises(self, table: Table, codes: np.ndarray) -> None:
-        """Only columns are named: a server shows each warning once, and logs no user's data."""
+        """Warn by column name only, so that a server warns once and logs no user's data."""
         gaps = np.flatnonzero(np.isnan(codes).any(axis=0))
         if names := [repr(c.name) for i in gaps if not (c := self.columns[i]).has_indicator]:
             warn(f"{table.path}: filled in missing values of {some(names)}; training had none")
@@ -153,11 +153,11 @@ class Schema:
             warn(f"{table.path}: new or rare categories of {some(names)} count as unknown")
 
     def scales(self, mean: Any, std: Any, is_fitted: bool) -> dict[str, list[float]]:
-        """The standardisation, amended for features that are no measurements. Ids stay ids."""
+        """The mean and std, with a floor on the std of non-numeric features. Ids are not scaled."""
         mean, std = (np.broadcast_to(values, self.width).astype(float) for values in (mean, std))
         if is_fitted:
             numbers = [
-                self._spans[i].start for i in self._plain if self.columns[i].kind == "number"
+                self._spans[i].start for i in self._scalar if self.columns[i].kind == "number"
             ]
             least = np.full(self.width, LEAST_DEVIATION)
             least[numbers] = 0
@@ -201,7 +201,7 @@ def _fit_column(
 
 
 def _recurring(table: Table, index: int, rows: np.ndarray) -> list[str]:
-    """A word of one row teaches nothing, and may be a name or a card number."""
+    """The categories that recur. A unique one teaches nothing, and may be personal data."""
     cells, where = table.columns[index], f"{table.path}, column {table.names[index]!r}"
     counts: Counter[str] = Counter()
     for cell, count in Counter(np.array(list(cells), object)[rows].tolist()).items():
@@ -226,7 +226,7 @@ def _category(cell: str) -> str:
 
 
 def _varying_parts(times: np.ndarray) -> list[str]:
-    """A cycle counts if the training rows go round it. Other dates would be off their arc."""
+    """The date features to use. A cycle counts only if the training rows span a full period."""
     span, days = np.ptp(times), np.unique(times // dates.DAY)
     varies = {
         "trend": True,

@@ -17,7 +17,7 @@ from neonish.data.source import Windowing
 from neonish.data.tables import Table
 
 MONTH = dates.YEAR / 12
-JITTER = 0.25  # of a step: months and days of daylight saving differ in length
+JITTER = 0.25  # tolerance in steps: months, and days with a clock change, vary in length
 MOST_STEPS_PER_ROW = 10
 
 
@@ -52,7 +52,7 @@ class Series:
         return windows(self.ends) if is_small else MappedRows(self.ends, windows)
 
     def fit_schema(self, windows: np.ndarray) -> Schema:
-        """From the steps up to the end of these windows. Later dates would lie beyond a trend's."""
+        """Fit on the steps up to these windows' end. No trend is used: it would extrapolate."""
         steps = np.flatnonzero(self.times <= self.times[self.ends[windows]].max())
         columns = fit_schema(self.table, steps, lambda: steps).columns
         return Schema([replace(column, date_parts=column.date_parts[1:]) for column in columns])

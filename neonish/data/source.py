@@ -1,4 +1,4 @@
-"""What every reader gives: the samples of a data set as they are stored, part by part."""
+"""The result of every reader: a data set's stored samples, in train, validation and test parts."""
 
 from __future__ import annotations
 
@@ -69,7 +69,7 @@ class NoLabels(ValueError):
 @dataclass
 class Source:
     parts: dict[str, Part]
-    classes: list[str] | None = None  # set if the labels are positions in it
+    classes: list[str] | None = None  # set if the labels are indices into this list
     white: float | None = None  # of image arrays, unless their type implies it
     cropped: bool = False  # image arrays that were cut to their boxes when they were made
     defaults: dict[str, Any] = field(default_factory=dict)  # for the options that were not given
@@ -92,8 +92,8 @@ def without_part(name: str) -> str:
     return "_".join(word for word in words(name) if word not in _PART_WORDS)
 
 
-def only(candidates: Sequence[Any], complaint: str) -> Any:
+def only(candidates: Sequence[Any], message: str) -> Any:
     """The one candidate, or None. Several are an error, since choosing would be a guess."""
     if len(candidates) > 1:
-        raise ValueError(f"{complaint}: {', '.join(map(str, candidates[:6]))}")
+        raise ValueError(f"{message}: {', '.join(map(str, candidates[:6]))}")
     return candidates[0] if candidates else None

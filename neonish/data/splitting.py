@@ -26,8 +26,8 @@ from neonish.data.series import Series
 from neonish.data.source import Part
 from neonish.data.tables import Table
 
-WITNESSES = 64
-CHANCE_REPEATS = 10  # where each possible row is due so often, equal rows are no copies
+WITNESSES = 64  # sample checksums that are stored, to recognise the data set
+CHANCE_REPEATS = 10  # equal rows are not copies if each possible row is expected this often
 _CHUNK_BYTES = 1 << 24
 
 
@@ -94,7 +94,7 @@ def hold_out(
     if not seen:
         chosen = replace(chosen, repeats_by_chance=repeat_by_chance(part.inputs, samples))
     if chosen.repeats_by_chance:
-        samples = _told_apart(samples, targets)
+        samples = _made_distinct(samples, targets)
     groups = None if part.groups is None else group_checksums(part.groups)
     keys = _mixed((samples if groups is None else groups) ^ _mixed(np.array([chosen.seed])))
     units = samples if groups is None else _joined_by_copies(groups, samples)
@@ -130,14 +130,14 @@ def _in_time_order(name: str, series: Series, chosen: Split, seen: bool) -> Side
 
 
 def observations(part: Part, rows: np.ndarray) -> np.ndarray:
-    """Where most of the rows are different, those that are equal are copies and count once."""
+    """`rows` without duplicates if most are distinct. Otherwise equal rows count separately."""
     labels = (group_checksums if isinstance(part.labels, list) else checksums)(part.labels)
     different = rows[np.unique((_checksums_of(part) + labels)[rows], return_index=True)[1]]
     return different if 2 * len(different) > len(rows) else rows
 
 
 def copies_of_training(train: Part, other: Part) -> np.ndarray:
-    """For each sample of `other`: is it a copy of one in `train`?"""
+    """For each sample of `other`, whether it is a copy of one in `train`."""
     if isinstance(train.inputs, Series):  # whatever is not later may have been seen
         held, seen = other.inputs, train.inputs
         is_same = not set(held.names).isdisjoint(seen.names)
@@ -155,7 +155,7 @@ def _checksums_of(part: Part) -> np.ndarray:
 
 
 def _shares_samples(earlier: Split, samples: np.ndarray) -> bool:
-    """One witness can match by chance among millions of checksums."""
+    """Whether the data overlaps the earlier split's. In large sets one match could be chance."""
     found = np.isin(earlier.witnesses, samples).sum()
     return bool(found >= (1 if len(samples) < 10_000 else min(2, len(earlier.witnesses))))
 
@@ -211,7 +211,7 @@ def _text_checksum(text: str) -> int:
 
 def _file_checksum(picture: Picture) -> int:
     if picture.content is not None or not os.path.isfile(picture.name):
-        return zlib.crc32(picture.content or b"")  # the decoder names a file that is none
+        return zlib.crc32(picture.content or b"")  # the decoder reports a missing file
     checksum = 0
     with open(picture.name, "rb") as file:
         for chunk in iter(partial(file.read, 1 << 18), b""):
@@ -221,7 +221,7 @@ def _file_checksum(picture: Picture) -> int:
 
 def _by_value(table: Table) -> np.ndarray:
     """The features, so that neither the order of columns nor the format of numbers counts."""
-    table = replace(table, categorical=set())  # which only the first reading of a table is told
+    table = replace(table, categorical=set())  # only training is given this option, so ignore it
     columns = sorted(table.features, key=lambda column: table.names[column].casefold())
     values = np.empty((len(table), len(columns)))
     for position, column in enumerate(columns):
@@ -238,7 +238,8 @@ def _by_value(table: Table) -> np.ndarray:
             found = _mixed(
                 table.mapped(column, lambda c: 0 if is_missing(c) else _text_checksum(c))
             )
-        values[:, position] = np.where(np.isnan(found), np.inf, found)  # NaN has several spellings
+        # NaN has several bit patterns
+        values[:, position] = np.where(np.isnan(found), np.inf, found)
     return values
 
 
@@ -251,9 +252,10 @@ def _mixed(values: np.ndarray) -> np.ndarray:
 
 
 def repeat_by_chance(inputs: Any, samples: np.ndarray) -> bool:
-    """Whether so few rows are possible that new data will repeat them, as with sex by class.
+    """Whether so few distinct rows are possible that new data will repeat them by chance.
 
-    Holding all copies of such a row out would keep a whole case from the model.
+    An example is a table of only sex and ticket class. Holding out all copies of such a row would
+    hide a whole combination from the model.
     """
     distinct, most = len(np.unique(samples)), len(samples) / CHANCE_REPEATS
     if distinct == 1 or distinct > most:
@@ -269,7 +271,7 @@ def repeat_by_chance(inputs: Any, samples: np.ndarray) -> bool:
     return sum(map(math.log, counts)) <= math.log(most) + 1e-9
 
 
-def _told_apart(samples: np.ndarray, targets: np.ndarray) -> np.ndarray:
+def _made_distinct(samples: np.ndarray, targets: np.ndarray) -> np.ndarray:
     """A checksum of each sample, its target, and how often that pair came before."""
     pairs = _mixed(samples + checksums(targets.reshape(len(targets), -1)))
     order = np.argsort(pairs, kind="stable")
@@ -294,6 +296,6 @@ def _joined_by_copies(groups: np.ndarray, samples: np.ndarray) -> np.ndarray:
     for a, b in np.stack([group_of, other], 1)[group_of != other].tolist():
         parents[root(a)] = root(b)
     joined = names[list(map(root, range(len(names))))][group_of]
-    # A sample that most groups have, such as a blank frame, is no copy of one group's.
+    # A sample that most groups have, such as a blank frame, must not merge them all.
     is_most = 2 * np.unique(joined, return_counts=True)[1].max() > len(groups)
     return groups if is_most and len(names) > 2 * len(np.unique(joined)) else joined

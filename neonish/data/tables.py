@@ -30,7 +30,7 @@ from neonish.data.source import Heading, only, words
 
 SUFFIXES = (".csv", ".tsv", ".tab")
 
-_PLAIN = re.compile(r"[-+.0-9eE]*")  # what `float` reads as we do, if the decimal mark is a dot
+_BARE = re.compile(r"[-+.0-9eE]*")  # cells that `float` can parse, if the mark is a dot
 _ENOUGH_VOTES = 20  # of one column, for the decimal mark
 _LARGEST = float(np.finfo(np.float32).max)
 _TRUTH = {word: truth for pair in (*BOOLEANS, "01") for truth, word in enumerate(pair)}
@@ -44,13 +44,13 @@ class Table:
     columns: list[Sequence[str]]
     lines: Sequence[int]
     delimiter: str
-    counted: str = "line"  # what `lines` are numbers of
+    counted: str = "line"  # what `lines` counts, for messages: "line" or "row"
     date_order: str | None = None  # as the user gave it
     decimal: str | None = None  # as the user gave it
     trained_decimal: str | None = None  # the training table's, for where the cells leave it open
     features: Sequence[int] = ()  # the columns that are a model's input
-    categorical: set[int] = field(default_factory=set)  # those that are, whatever they look like
-    has_model: bool = False  # is it read for a trained one, which has settled what each column is?
+    categorical: set[int] = field(default_factory=set)  # columns forced to be categories
+    has_model: bool = False  # it is read for a trained model, which fixes each column's kind
     _parsed: dict[tuple[int, str], np.ndarray] = field(default_factory=dict)
 
     def __len__(self) -> int:
@@ -157,14 +157,14 @@ class Table:
         return self._checked(column, values, lambda cell: f"{cell!r} is neither true nor false")
 
     def order_of_dates(self, column: int, trained: str | None = None) -> str | None:
-        """The one that was given, or the training table's, or the one that the cells show."""
+        """The date order: as given, or else as in training, or else inferred from the cells."""
         return self.date_order or trained or dates.shown_order(self.columns[column])
 
     def times(self, column: int, trained_order: str | None = None) -> np.ndarray:
         """Seconds since 1970, and NaN where the value is missing."""
         order = self.order_of_dates(column, trained_order)
 
-        def complaint(cell: str) -> str:
+        def message(cell: str) -> str:
             if order is None and dates.is_ambiguous(cell):
                 return f"{cell!r} may begin with the day or the month; say which with --date-order"
             return f"{cell!r} is not a date{f' in the order {order}' if order else ''}"
@@ -173,11 +173,11 @@ class Table:
             values = dates.iso_seconds(list(self.columns[column]))
             if values is None:
                 values = self.mapped(column, lambda cell: dates.seconds(cell, order))
-            self._parsed[key] = self._checked(column, values, complaint)
+            self._parsed[key] = self._checked(column, values, message)
         return self._parsed[key]
 
     def _checked(
-        self, column: int, values: np.ndarray, complaint: Callable[[str], str], gaps: bool = True
+        self, column: int, values: np.ndarray, message: Callable[[str], str], gaps: bool = True
     ) -> np.ndarray:
         """`values`, if all are usable or, with `gaps`, come from cells that are missing."""
         if np.abs(values).max() <= _LARGEST:
@@ -185,8 +185,8 @@ class Table:
         for row in np.flatnonzero(~(np.abs(values) <= _LARGEST)).tolist():
             if not (is_missing(cell := self.columns[column][row]) and gaps):
                 if not cell:
-                    self.texts(column)  # which says so
-                raise ValueError(f"{self.place(row, column)}: {complaint(cell)}")
+                    self.texts(column)  # raises the error for an empty cell
+                raise ValueError(f"{self.place(row, column)}: {message(cell)}")
         return values
 
     def holds_pictures(self, column: int) -> bool:
@@ -198,9 +198,9 @@ class Table:
     def unit(self, column: int) -> str:
         """`%`, a currency, or "": the first that the column's cells carry."""
         cells = self.columns[column]
-        if isinstance(cells, Numbers) or _PLAIN.fullmatch("".join(cells)):
+        if isinstance(cells, Numbers) or _BARE.fullmatch("".join(cells)):
             return ""
-        others = itertools.filterfalse(_PLAIN.fullmatch, cells)
+        others = itertools.filterfalse(_BARE.fullmatch, cells)
         return next((unit for cell in others if (unit := without_unit(cell)[1])), "")
 
     def numbers(self, column: int, unit: str | None = None, gaps: bool = False) -> np.ndarray:
@@ -210,20 +210,20 @@ class Table:
         """
         unit = self.unit(column) if unit is None else unit
         if (values := self._parsed.get((column, unit))) is None:
-            values = self._plain_numbers(self.columns[column]) if unit != "%" else None
+            values = self._bare_numbers(self.columns[column]) if unit != "%" else None
         if values is None:
             values = self.mapped(column, lambda cell: self._number(cell, unit))
         self._parsed[column, unit] = values
-        return self._checked(column, values, lambda cell: self._complaint(cell, unit), gaps)
+        return self._checked(column, values, lambda cell: self._error_for(cell, unit), gaps)
 
-    def _plain_numbers(self, cells: Sequence[str]) -> np.ndarray | None:
+    def _bare_numbers(self, cells: Sequence[str]) -> np.ndarray | None:
         """The fast path, for cells without units and separators."""
         if isinstance(cells, Numbers):
             return cells.values.astype(float, copy=False)
         is_filled = [not is_missing(cell) for cell in cells]
         filled = list(itertools.compress(cells, is_filled))
         joined = "".join(filled)
-        if not _PLAIN.fullmatch(joined) or ("." in joined and self._marks != "."):
+        if not _BARE.fullmatch(joined) or ("." in joined and self._marks != "."):
             return None
         values = np.full(len(cells), np.nan)
         try:
@@ -233,14 +233,14 @@ class Table:
         return values
 
     def _number(self, cell: str, unit: str) -> float:
-        """NaN if it is none, if it could be two, or if it is in another unit."""
+        """The cell's value. NaN if it is not a number, is ambiguous, or has another unit."""
         values = {value for mark, value in readings(cell).items() if mark in self._marks}
         own = without_unit(cell)[1]
         # A bare 10 among percentages may be 10% or 1000%. Among prices it is a price.
         has_unit = own == unit or (not own and (unit != "%" or values == {0}))
         return values.pop() if len(values) == 1 and has_unit else np.nan
 
-    def _complaint(self, cell: str, unit: str) -> str:
+    def _error_for(self, cell: str, unit: str) -> str:
         values, own = readings(cell), without_unit(cell)[1]
         if len(self._marks) > 1 and len(set(values.values())) > 1:
             return f"{cell!r} may have decimals or thousands; give the decimal mark with --decimal"
@@ -253,7 +253,7 @@ class Table:
 
     @cached_property
     def decimal_mark(self) -> str | None:
-        """The one that was given, or that the cells show, or else the training table's."""
+        """The decimal mark: as given, or else inferred from the cells, or else as in training."""
         if self.decimal:
             return self.decimal
         votes: Counter[str] = Counter()
@@ -268,7 +268,7 @@ class Table:
         """The decimal mark, or both if nothing settles it."""
         if not self.decimal and self.trained_decimal != "," and self.delimiter != ";":
             written = (cells for cells in self.columns if not isinstance(cells, Numbers))
-            if not any("," in "".join(cells) for cells in written):  # so none needs a closer look
+            if not any("," in "".join(cells) for cells in written):  # fast path
                 return "."
         if self.decimal_mark:
             return self.decimal_mark
@@ -280,7 +280,7 @@ class Table:
         return [self.columns[i] for i in written if self.is_numeric(i)]
 
     def read_with(self, options: Options, like: Heading | None) -> Table:
-        """With what the user says about its cells, and with the training table's names."""
+        """A copy with the user's options for parsing cells, and the training table's names."""
         table = replace(self, decimal=options.decimal, date_order=options.date_order, _parsed={})
         table.categorical, table.trained_decimal = set(self.categorical), like and like.decimal
         table.has_model = bool(like and like.inputs)
@@ -312,7 +312,7 @@ def read_table(
 
 
 def _is_only_input(text: str, like: Heading) -> bool:
-    """A model's one input column by itself. Nothing in such a file shows that commas are data."""
+    """True if the file holds only a model's one input column, so that its commas are data."""
     lines = list(filter(None, map(tidy, text[: 1 << 16].split("\n")[:SAMPLE_ROWS])))
     if len(like.inputs) != 1 or not lines:
         return False

@@ -41,16 +41,16 @@ PTB_CHECKSUMS = {
 class Text(DataIterator):
     """Serves a text in pieces of `time_steps` tokens, each labelled with the token after it.
 
-    The text is laid out in one lane for each row, so that a batch continues the one before it.
-    x is (N, T, V) one-hot, or (N, T) ids; t is ids. All of it is served: if the last piece is
-    short, it is padded, and x and t of its batch are `Sequences`.
+    The text is split into one contiguous stream for each row, so that a batch continues the one
+    before it. x is (N, T, V) one-hot, or (N, T) ids; t is ids. All of it is served: if the last
+    piece is short, it is padded, and x and t of its batch are `Sequences`.
 
     Args:
         vocab: the tokens to number, in sorted order. By default those of the text.
         tokenizer: from the text to its tokens. By default they are its characters.
         reverse_target: the target is the input backwards.
         get_prev_target: x is [x, z], where z is the target delayed by a step, with zeros first.
-        text: stands for the contents of `path`.
+        text: used instead of the contents of `path`.
     """
 
     nclass: int
@@ -74,7 +74,7 @@ class Text(DataIterator):
         self.seq_length, self.onehot_input = time_steps, onehot_input
         self.reverse_target, self.get_prev_target = reverse_target, get_prev_target
         self.continues = not reverse_target
-        self.batch_size = self.batch_size  # fixed, since the lanes depend on it
+        self.batch_size = self.batch_size  # fixed, since the streams depend on it
         text = read_text(Path(path).expanduser()) if text is None else text
         tokens = tokenizer(text) if tokenizer else text
         labelled = len(tokens) if reverse_target else len(tokens) - 1
@@ -82,8 +82,8 @@ class Text(DataIterator):
             raise ValueError(f"{path}: {len(tokens)} tokens are too few to learn from")
         self.ndata = ceil_div(labelled, time_steps)
         self.vocab = sorted(set(tokens if vocab is None else vocab))
-        if strangers := sorted(set(tokens).difference(self.vocab)):
-            raise ValueError(f"{path} has tokens that vocab lacks: {some([*map(repr, strangers)])}")
+        if unknown := sorted(set(tokens).difference(self.vocab)):
+            raise ValueError(f"{path} has tokens that vocab lacks: {some([*map(repr, unknown)])}")
         self.nclass = len(self.vocab)
         self.index_to_token = dict(enumerate(self.vocab))
         self.token_to_index = {token: index for index, token in enumerate(self.vocab)}
@@ -98,10 +98,10 @@ class Text(DataIterator):
         return self.nclass
 
     def _lay_out(self, inputs: np.ndarray, targets: np.ndarray) -> None:
-        """Fill X and y, (lanes, batches, T). The first lanes may have one piece more."""
-        steps, lanes = self.seq_length, min(self.batch_size, self.ndata)
-        self.nbatches = ceil_div(self.ndata, lanes)
-        filled = self.ndata > np.arange(self.nbatches * lanes).reshape(-1, lanes).T
+        """Fill X and y, (streams, batches, T). The first streams may have one piece more."""
+        steps, streams = self.seq_length, min(self.batch_size, self.ndata)
+        self.nbatches = ceil_div(self.ndata, streams)
+        filled = self.ndata > np.arange(self.nbatches * streams).reshape(-1, streams).T
         self._lengths = np.zeros(filled.shape, np.int32)
         self._lengths[filled] = np.minimum(len(inputs) - steps * np.arange(self.ndata), steps)
         real = np.arange(steps) < self._lengths[..., None]
@@ -137,7 +137,7 @@ class Text(DataIterator):
     ) -> tuple[str, str]:
         """Write the beginning and the end of a text to NAME_train and NAME_valid, beside it.
 
-        A file of such a name is replaced only if it holds no more than an end of that text.
+        A file of such a name is replaced only if it holds a prefix or a suffix of that text.
         """
         stem, suffix = os.path.splitext(os.path.expanduser(path))
         suffix = "" if suffix in (".gz", ".xz", ".bz2") else suffix

@@ -21,7 +21,7 @@ class Transform:
     """Gives (x / white - mean) / std, for each channel of images or else each feature.
 
     Args:
-        size: the window taken from larger images: the middle, or with `roams` a random one.
+        size: the crop taken from larger images: the centre, or with `random_crop` a random one.
         white: the value of a white pixel, if that is known.
         per_image: take the mean and deviation of each image by itself instead.
     """
@@ -32,11 +32,11 @@ class Transform:
     mean: Sequence[float] = (0.0,)
     std: Sequence[float] = (1.0,)
     per_image: bool = False
-    roams: bool = False
+    random_crop: bool = False
 
     @property
     def is_random(self) -> bool:
-        return bool(self.augmentation or (self.size and self.roams))
+        return bool(self.augmentation or (self.size and self.random_crop))
 
     def out_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         if (self.augmentation or self.size) and len(shape) != 3:
@@ -47,7 +47,7 @@ class Transform:
         """Whether targets of this shape lie over the images' pixels, and so must move with them."""
         if not (self.augmentation or self.size):
             return False
-        is_varied = bool(replace(self.augmentation, jitter=0) or (self.size and self.roams))
+        is_varied = bool(replace(self.augmentation, jitter=0) or (self.size and self.random_crop))
         if not (is_varied or self.size):
             return False
         if len(targets) in (2, 3) and targets[-2:] == images[1:]:
@@ -61,7 +61,7 @@ class Transform:
         return False
 
     def follow(self, t: np.ndarray, draws: np.ndarray | None, are_labels: bool) -> np.ndarray:
-        """Targets, moved as `apply` moves their images. Where none are left, labels become -1."""
+        """Move targets as `apply` moves their images. Labels from outside the image become -1."""
         if not len(t):
             return np.empty((*t.shape[:-2], *(self.size or t.shape[-2:])), t.dtype)
         planes = t.reshape(len(t), -1, *t.shape[-2:])
@@ -81,7 +81,7 @@ class Transform:
         return x[:, :, top : top + self.size[0], left : left + self.size[1]]
 
     def apply(self, x: np.ndarray, draws: np.ndarray | None, out: np.ndarray) -> np.ndarray:
-        """Fill `out`. Without `draws`, nothing is left to chance."""
+        """Transform `x` into `out`. Without `draws` there is no augmentation and a centre crop."""
         if not len(x):
             return out
         x = self._moved(x, draws)

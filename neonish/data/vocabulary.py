@@ -18,10 +18,10 @@ from neonish.data.rows import Rows
 
 PADDING, UNKNOWN = 0, 1
 _UNKNOWN_CHARACTER = "<unk-char>"  # in place of <unk>, it marks a vocabulary of characters
-STOCK_PHRASE = 10  # a text that comes so often is no one writer's, and counts as several
+STOCK_PHRASE = 10  # a text with this many copies is not personal, and passes `min_texts`
 _IDEOGRAPHS = "\u3040-\u30ff\u3400-\u9fff"  # written without blanks, so each is a token
 _UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff]")  # Thai, Lao, Burmese, Khmer
-_PLAIN_QUOTES = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
+_ASCII_QUOTES = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
 # Version 1 of the stored preprocessing knows only the marks of Latin and Indic scripts.
 _LETTER_V1 = rf"(?:[^\W{_IDEOGRAPHS}]|[\u0300-\u036f\u0900-\u0dff])"
 _TOKEN_V1 = re.compile(rf"{_LETTER_V1}+(?:'{_LETTER_V1}+)*|\S")
@@ -29,7 +29,7 @@ _TOKEN_V1 = re.compile(rf"{_LETTER_V1}+(?:'{_LETTER_V1}+)*|\S")
 
 @cache
 def _patterns() -> tuple[re.Pattern[str], re.Pattern[str]]:
-    """Of a token, and of one character with its marks. `re` has no class for Unicode's marks."""
+    """Patterns for a token, and for a character with its marks. `re` has no class for marks."""
     codes = itertools.chain(range(0x300, 0x1F000), range(0xE0100, 0xE01F0))
     marks = "".join(c for c in map(chr, codes) if unicodedata.category(c)[0] == "M")
     mark, letter = f"[{marks}\u200c\u200d]", rf"[^\W{_IDEOGRAPHS}]"
@@ -41,11 +41,11 @@ def _patterns() -> tuple[re.Pattern[str], re.Pattern[str]]:
 
 def tokenize(text: str) -> list[str]:
     """Words in lower case, and each other sign by itself. Combining marks stay with theirs."""
-    return _patterns()[0].findall(_plain(text))
+    return _patterns()[0].findall(_normalised(text))
 
 
 def _characters(joined: str) -> list[str]:
-    """Of tokens that are joined by blanks, which count too."""
+    """The characters of tokens that are joined by blanks, the blanks included."""
     return _patterns()[1].findall(joined)
 
 
@@ -68,8 +68,8 @@ def _by_frequency(
     return sorted(common, key=lambda token: (-counts[token], token))
 
 
-def _plain(text: str) -> str:
-    return tidy(text).lower().translate(_PLAIN_QUOTES)
+def _normalised(text: str) -> str:
+    return tidy(text).lower().translate(_ASCII_QUOTES)
 
 
 def _spelled(token: str) -> list[str]:
@@ -126,7 +126,7 @@ class Vocabulary:
         return numbers
 
     def _numbers_v1(self, text: str) -> list[int]:
-        return [self._ids.get(token, UNKNOWN) for token in _TOKEN_V1.findall(_plain(text))]
+        return [self._ids.get(token, UNKNOWN) for token in _TOKEN_V1.findall(_normalised(text))]
 
 
 class TokenRows(RaggedRows):

@@ -38,9 +38,9 @@ def with_weights(data: DataIterator, sample_weight: Any = None) -> DataIterator:
         weights = checked_weights(sample_weight, len(weights))
     if not (mean := weights[rows].mean()):
         raise ValueError(f"all {data.ndata} sample weights are zero")
-    twin = copy.copy(data)
-    twin._weights, twin._serves_weights = weights / mean, True
-    return twin
+    clone = copy.copy(data)
+    clone._weights, clone._serves_weights = weights / mean, True
+    return clone
 
 
 def served_weights(data: DataIterator) -> np.ndarray | None:

@@ -1,4 +1,4 @@
-"""Make batches in background threads, a bounded number ahead, and hand them over in order."""
+"""Prefetch batches in background threads, a bounded number ahead, and yield them in order."""
 
 from __future__ import annotations
 
@@ -25,9 +25,9 @@ def default_workers() -> int:
 
 
 class Recycler:
-    """Arrays whose memory is used again once nothing refers to it.
+    """A buffer pool: an array's memory is reused once nothing refers to it.
 
-    A fresh page costs more than all that is then done to its part of a batch.
+    The page faults of newly allocated memory cost more than filling a batch.
     """
 
     def __init__(self) -> None:

@@ -1,7 +1,7 @@
 """The layers that a table needs around any network: embeddings in front, and a `Rescale` behind.
 
-With them a model takes ids for what they are and learns standardised targets, while its outputs,
-its exports and the targets of its data all stay in their own units.
+With them a model embeds category ids and learns standardised targets, while its outputs, its
+exports and the targets of its data all stay in their original units.
 """
 
 from __future__ import annotations
@@ -42,7 +42,7 @@ def adapt_to_data(model: Model, data: Any) -> None:
 
 @contextmanager
 def adapted_to_file(model: Model, saved: Any) -> Iterator[None]:
-    """For loading a file into layers that were written out again: give them the file's adapters."""
+    """Before a checkpoint is loaded into layers built in code, add the adapters that it has."""
     chain = _chain(model)
     if not chain or not isinstance(saved, Checkpoint) or not saved.has_weights:
         yield
@@ -64,7 +64,7 @@ def adapted_to_file(model: Model, saved: Any) -> Iterator[None]:
 
 
 def scaled_cost(model: Model, cost: GeneralizedCost, latest: Any) -> GeneralizedCost:
-    """Behind a `Rescale`, squared errors are standardised. `latest` is reused if it is the same."""
+    """After a `Rescale`, standardise a squared-error cost. `latest` is reused if it is the same."""
     chain, function = _chain(model), cost.costfunc
     is_squared = type(cost) is GeneralizedCost and type(function) in (MeanSquared, SumSquared)
     if not (is_squared and chain and isinstance(last := chain[-1], Rescale)):
@@ -75,12 +75,12 @@ def scaled_cost(model: Model, cost: GeneralizedCost, latest: Any) -> Generalized
 
 
 def ends_linearly(model: Model) -> bool:
-    """Whether nothing bounds its outputs, as a closing activation would."""
+    """True if the model ends in a linear layer or a bias, with no activation after it."""
     return bool(chain := _chain(model)) and isinstance(chain[-1], (Linear, Bias))
 
 
 def _chain(model: Model) -> list[Layer]:
-    """The model's own list of layers, if it is no more than that."""
+    """The model's list of layers if it is a simple `Sequential`, and otherwise an empty list."""
     is_chain = model.is_plain_model and type(model.layers) is Sequential
     return model.layers.layers if is_chain and not stored_graph(model) else []
 

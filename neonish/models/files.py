@@ -24,7 +24,7 @@ class NeonModel:
 
     description: Mapping[str, Any]
     source: str = "the description"  # what messages call it
-    has_weights = False  # not for certain: a description may come without them
+    has_weights = False  # unknown, since a description may come without them
 
     def build(self, classes: Iterable[Any], has_own_forward: bool) -> tuple[Layer, None, None]:
         with reported_as(f"{self.source} cannot be loaded"):

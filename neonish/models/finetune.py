@@ -15,7 +15,7 @@ from neonish.models.input_options import options_for
 from neonish.models.lora import add_lora
 from neonish.models.model import Model
 
-_OF_TRAINING = (
+_TRAINING_OPTIONS = (
     *(field.name for field in fields(recipes.Recipe)),
     *("batch_size", "patience", "class_weight", "audit"),
 )
@@ -45,7 +45,7 @@ def fine_tune(
     """
     if isinstance(data, LoadedData):
         raise TypeError("fine_tune reads the data itself: give it the path or the frame")
-    training = {key: options.pop(key) for key in _OF_TRAINING if key in options}
+    training = {key: options.pop(key) for key in _TRAINING_OPTIONS if key in options}
     info = PretrainedInfo.read(name, revision)
     loaded = load(data, **data_options(info, options))
     model = model_for(name, loaded, info.revision, lora, "" if freeze is True else freeze or None)
@@ -65,7 +65,7 @@ def model_for(
     lora: int | None = None,
     frozen_up_to: str | None = None,
 ) -> Model:
-    """The pretrained model with a head for the data. An empty `frozen_up_to` is all but that."""
+    """The pretrained model with a head for the data. `frozen_up_to=""` trains only the head."""
     if data.has_masks:
         raise ValueError(f"{name} gives one label for an image, and {data.name} has masks")
     if lora is not None and frozen_up_to is not None:
@@ -80,7 +80,7 @@ def model_for(
     model = pretrained(name, outputs, softmax, data.shape, revision=revision)
     if data.kind == "chat" and len(model.out_shape) != 2:
         raise ValueError(f"{name} has a head of classes, and chats need one that predicts tokens")
-    model.initialize(data.train)  # which puts real targets back into their units
+    model.initialize(data.train)  # adds a `Rescale` for real targets
     if lora is not None:
         add_lora(model, lora)
     if frozen_up_to is not None:
@@ -98,7 +98,7 @@ def freeze(model: Model, layer: str | None = None) -> list[Layer]:
         raise ValueError("freeze: the model has no weights yet; call model.initialize(shape) first")
     layers = model.walk()
     if layer is None:
-        mains = (i for i, one in enumerate(layers) if one.has_params and not _is_ending(one))
+        mains = (i for i, one in enumerate(layers) if one.has_params and not _is_bias_or_norm(one))
         boundary = max(mains, default=0)
     else:
         own = [one for one in layers if one.name in (layer, f"{layer}_bias", f"{layer}_bnorm")]
@@ -115,5 +115,5 @@ def freeze(model: Model, layer: str | None = None) -> list[Layer]:
     return training
 
 
-def _is_ending(layer: Layer) -> bool:
+def _is_bias_or_norm(layer: Layer) -> bool:
     return isinstance(layer, (Bias, BatchNorm))

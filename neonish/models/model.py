@@ -116,7 +116,7 @@ class Model(Displayed, Layer):
         is_container = isinstance(layers, Layer) and hasattr(layers, "layers")
         self.layers = layers if is_container else Sequential(layers)
         name_layers(self)
-        # Custom code may keep a layer where no file reaches it.
+        # Skip initialisation if the file fills every weight. Custom code may have unsaved layers.
         is_filled = saved and saved.has_weights and self.is_plain_model and not classes
         with without_initial_values() if is_filled else nullcontext():
             if dataset is not None:
@@ -202,7 +202,7 @@ class Model(Displayed, Layer):
             ("_backend", "_step", "_inference", "_loop", "_recorded", "_predictor")
         )
         if type(self).__init__ is Model.__init__:
-            kept["_arguments"] = (self.layers,), {}  # and not the data that it was made for
+            kept["_arguments"] = (self.layers,), {}  # leave out the `dataset` argument
         return kept | {"_entries": [(p, entry_of(p)) for p in self.parameters().existing()]}
 
     def __setstate__(self, kept: dict[str, Any]) -> None:
@@ -244,7 +244,7 @@ class Model(Displayed, Layer):
             dataset: an iterator, `(X, y)`, or any iterable of batches.
             cost: by default the model's, from an earlier call or a checkpoint.
             optimizer: likewise.
-            callbacks: a list stands for `Callbacks(model, progress_bar=False)` with those added.
+            callbacks: a list is short for `Callbacks(model, progress_bar=False)` with those added.
             audit: recompute some of the kernels' results in float64 as training goes.
             on_fault: "fallback" replaces a kernel that is found to be wrong, and goes on.
             accumulate: the batches whose gradients make one update. A step, its cost and the
@@ -266,11 +266,12 @@ class Model(Displayed, Layer):
             guard = Guard(step, audit, on_fault)
             self.cost, self.optimizer = step.cost, step.optimizer
             hooks.prepare(self, data)
-            if self.journal is not journal:  # a checkpoint has come, with its record of the data
+            # a callback has loaded a checkpoint, with its preprocessing
+            if self.journal is not journal:
                 again = for_training(self, dataset)
                 data = data if again is given else self._training_iterator(again, sample_weight)
             if self.journal.shuffled is None and not isinstance(given, DataIterator):
-                self.journal.shuffled = False  # format version 1 took plain arrays in their order
+                self.journal.shuffled = False  # format version 1 did not shuffle arrays
             self._loop = Loop(self, data, step, guard, hooks, int(accumulate))
             try:
                 return self._loop.run(num_epochs, lambda: self._epoch_fit(data, hooks))
@@ -278,7 +279,7 @@ class Model(Displayed, Layer):
                 self._loop = None
 
     def _training_iterator(self, dataset: Any, sample_weight: Any) -> DataIterator:
-        """Plain arrays are shuffled, unless each row continues that of the batch before."""
+        """Arrays are shuffled, unless a recurrent layer carries its state from batch to batch."""
         carries = any(getattr(layer, "reset_cells", None) is False for layer in self.walk())
         return with_weights(as_iterator(dataset, shuffle=not carries), sample_weight)
 
@@ -405,7 +406,7 @@ class Model(Displayed, Layer):
 
     @contextmanager
     def _reading(self, dataset: Any) -> Iterator[Iterable[Batch]]:
-        """A block for one pass of inference."""
+        """A context that gives the batches of one inference pass."""
         data = self._iterator(dataset)
         with streaming(self, "inference", data.continues):
             yield self._loop.interruptible(data.batches()) if self._loop else data.batches()
@@ -413,7 +414,7 @@ class Model(Displayed, Layer):
     # Files
 
     def save_params(self, param_path: Path, keep_states: bool = True) -> None:
-        """Write a checkpoint, in HDF5 whatever the suffix. The old file stays until it is whole.
+        """Write a checkpoint, in HDF5 whatever the suffix. An old file is replaced atomically.
 
         The states are what only further training needs: the optimizer's and the random ones.
         Of several workers only rank 0 writes, but all must call this if anything is sharded.
@@ -452,7 +453,7 @@ class Model(Displayed, Layer):
         position = self.epoch_index, self.step_index, self.journal
         with adapters.adapted_to_file(self, saved):
             saved.restore(self, load_states)
-        if self._loop:  # a callback takes back earlier weights, and the run goes on
+        if self._loop:  # a callback restores earlier weights, and the run continues
             self.epoch_index, self.step_index, self.journal = position
             optimizer = self._loop.step.optimizer
             steps = optimizer.steps

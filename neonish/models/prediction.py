@@ -24,7 +24,7 @@ _OPTIONS = ("encoding", "decimal", "date_order", "header", "text_column", "pair_
 
 
 class Prediction:
-    """What a model makes of some samples. One sample gives one row.
+    """A model's predictions, with one row for each sample.
 
     Attributes:
         names: of the samples: files, `file:line`, series, or positions.
@@ -73,7 +73,7 @@ class Prediction:
 
 
 class Predictor:
-    """A model's record of its training data, parsed once. No call changes it."""
+    """A model's stored preprocessing, parsed once. It is read-only, so threads can share it."""
 
     def __init__(self, model: Model, who: str = "the model") -> None:
         self._who, self._shape = who, model.in_shape
@@ -141,7 +141,7 @@ class Predictor:
     def prediction(self, model: Model, inputs: Inputs) -> Prediction:
         plan = self.plan
         if not record_of(model):
-            for_inference(model, inputs)  # which checks the range of pixels
+            for_inference(model, inputs)  # checks the range of the pixels
         served, restored = inputs._sorted_by_length()
         outputs = self._outputs(model, (x for x, _ in served.batches()), served.names)[restored]
         if classes := self._classes(model, outputs):
@@ -151,7 +151,7 @@ class Predictor:
         return Prediction(outputs, inputs.names, None, list(plan.labels) or None, inputs._times)
 
     def _classes(self, model: Model, outputs: np.ndarray) -> list[str] | None:
-        """Their names, their numbers if the outputs are evidently probabilities, or else None."""
+        """The class names; numbers if the outputs are clearly probabilities; or else None."""
         count = outputs.shape[1]
         if "classes" not in model.metadata:
             is_distribution = outputs.min() >= 0 and np.allclose(outputs.sum(1), 1, 1e-3)
@@ -163,7 +163,7 @@ class Predictor:
 
 
 def probabilities(model: Model, outputs: np.ndarray) -> np.ndarray:
-    """Outputs with no activation are logits. A lone output is that of the second class."""
+    """Class probabilities. Linear outputs are logits, and a single output is the second class's."""
     is_lone = outputs.shape[1] == 1
     if not ends_linearly(model):
         return np.hstack([1 - outputs, outputs]) if is_lone else outputs

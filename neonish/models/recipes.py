@@ -50,7 +50,7 @@ from neonish.transforms import CrossEntropyMulti, DiceLoss, MeanSquared
 MOMENTUM = 0.9
 #: A small data set gets more epochs than its recipe says, until it has had so many steps.
 LEAST_STEPS, MOST_EPOCHS = 300, 100
-MOST_CHAT_EPOCHS = 10  # a language model soon knows its answers by heart
+MOST_CHAT_EPOCHS = 10  # a language model soon memorises its answers
 #: The most tokens in a default batch. Each takes about 1 MB of a small model's activations.
 MOST_TOKENS = {"text": 8192, "chat": 2048}
 
@@ -111,7 +111,7 @@ class Recipe:
         return optimizer
 
     def flags(self, steps: int) -> str:
-        """As it would be asked for."""
+        """The recipe as command-line flags."""
         warmup = f" --warmup {count}" if (count := self.warmup_steps(steps)) else ""
         return (
             f"--optimizer {self.optimizer} --lr {self.lr:g} --schedule {self.schedule}{warmup} "
@@ -119,7 +119,7 @@ class Recipe:
         )
 
 
-# The quick ones keep to schedules that do not depend on -e, so that more epochs can be added later.
+# The quick models use schedules that do not depend on -e, so that epochs can be added later.
 RECIPES = {
     "digits-cnn": Recipe("adam", 0.003, "decay", epochs=12),
     "mlp": Recipe("adam", 0.003, "decay"),
@@ -133,7 +133,7 @@ RECIPES = {
     "gpt-mini": Recipe("adamw", 0.001, weight_decay=0.1, epochs=3),
     "gru": Recipe("adam", 0.001, "constant", epochs=2),
 }
-#: A table is small more often than not, and then a decay by the epoch ends too soon.
+#: Tables are usually small, so a decay per epoch would lower the rate after too few steps.
 TABLE_RECIPE = Recipe("adamw", 0.003, weight_decay=0.1, epochs=60)
 #: Tables and series overfit at any time, so they stop after so many epochs without a new best.
 PATIENCE = 10
@@ -196,9 +196,10 @@ def fine_tuning_batch_size(data: LoadedData) -> int:
 
 
 def augmentation_for(name: str, data: LoadedData) -> str | None:
-    """Only where it is known to keep the label. In other images, position or side may be the class.
+    """The default augmentation. There is one only where it is known to preserve the label.
 
-    An image that is cut to a box has its object in the middle, whatever the class.
+    In other images, position or orientation may decide the class. An image that is cropped to a box
+    has its object in the centre, whatever the class.
     """
     if data.kind != "image" or not data.classes or name in ("mlp", "digits-cnn", "mnist-cnn"):
         return None
@@ -247,7 +248,7 @@ def build_model(name: str, data: LoadedData) -> Model:
         layers = layers if data.kind == "text" else layers[1:]
     if data.kind == "sequence" and name == "mlp":
         layers.insert(0, Activation(ops.flatten, name="flatten"))
-    if is_tabular(data):  # a few hundred rows are too few to unlearn a random function
+    if is_tabular(data):  # start near zero: small data cannot undo a random output layer
         next(layer for layer in layers[::-1] if isinstance(layer, Linear)).init = Gaussian(0, 0.01)
     if not data.classes:
         del layers[-1]  # the softmax; the model adds a `Rescale`
@@ -263,7 +264,7 @@ def build_model(name: str, data: LoadedData) -> Model:
 
 
 def _forecaster(layers: list[Layer], data: LoadedData) -> list[Layer]:
-    """`layers`, beside a linear autoregression. Untrained, it about repeats the last value."""
+    """`layers`, beside a linear autoregression. Untrained, it predicts about the last value."""
     stored, count = data.preprocessing, len(data.preprocessing["labels"])
     mean, std = (np.array(stored[key][:count]) for key in ("mean", "std"))
     squares = sum(

@@ -18,7 +18,7 @@ from neonish.layers import (
 )
 from neonish.transforms import Normalizer, Rectlin
 
-#: Are the blocks bottlenecks, and how many has each stage?
+#: Whether the blocks are bottlenecks, and the number of blocks in each stage.
 RESNETS = {
     "resnet18": (False, (2, 2, 2, 2)),
     "resnet34": (False, (3, 4, 6, 3)),

@@ -90,7 +90,7 @@ class Segmentation:
 
 
 def legend_of_model(model: Layer) -> Legend | None:
-    """For one that was trained on plain arrays of labels: a mask holds the classes' numbers."""
+    """For a model that was trained on arrays of labels: a mask's values are the class numbers."""
     last = model.walk()[-1]
     if not isinstance(getattr(last, "transform", None), PixelwiseSoftmax):
         return None
@@ -106,10 +106,10 @@ def pixel_probabilities(who: str, outputs: np.ndarray, classes: int, size: Shape
     if outputs.shape[1] / math.prod(size) not in (classes, classes == 2):
         raise ValueError(f"{who} does not give {classes} classes for each of {size} pixels")
     y = outputs.reshape(len(outputs), -1, *size)
-    are_shares = 0 <= y.min() <= y.max() <= 1
+    are_probabilities = 0 <= y.min() <= y.max() <= 1
     if y.shape[1] == 1:
-        y = np.concatenate([1 - y if are_shares else np.zeros_like(y), y], axis=1)
-    if are_shares and np.allclose(y.sum(1), 1, atol=0.02):  # as 16 bits round
+        y = np.concatenate([1 - y if are_probabilities else np.zeros_like(y), y], axis=1)
+    if are_probabilities and np.allclose(y.sum(1), 1, atol=0.02):  # allow for 16-bit rounding
         return y
     weights = np.exp(y - y.max(1, keepdims=True))
     return weights / weights.sum(1, keepdims=True)

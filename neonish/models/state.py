@@ -28,13 +28,15 @@ def _weights(model: Model) -> dict[str, Tensor]:
             "the model has no weights yet, since their shapes follow from the input: call "
             "model.initialize(shape) first"
         )
-    passing = {
+    transient = {
         tensor
         for layer in model.walk()
         for name, tensor in layer.tensors().items()
         if not is_weight(layer, name)
     }
-    return {name: tensor for name, tensor in model.named_tensors().items() if tensor not in passing}
+    return {
+        name: tensor for name, tensor in model.named_tensors().items() if tensor not in transient
+    }
 
 
 def _shape(tensor: Tensor) -> Shape:
@@ -42,7 +44,7 @@ def _shape(tensor: Tensor) -> Shape:
 
 
 def _type(tensor: Tensor) -> np.dtype:
-    """What it has once it is loaded."""
+    """The tensor's dtype after loading."""
     return tensor.backend.dtype if stored_type(tensor) else tensor.dtype
 
 

@@ -32,7 +32,7 @@ class Row(NamedTuple):
 class Summary(Displayed, str):
     """The table as text, which also has its figures as attributes.
 
-    FLOPs are those of one sample's forward pass through the products and convolutions, counted
+    FLOPs are those of one sample's forward pass through the GEMMs and convolutions, counted
     for the direct algorithm, with two for a multiply-add.
     """
 
