@@ -80,11 +80,11 @@ class Signature(NamedTuple):
 @cache
 def _declarations(file: str, entry: str) -> tuple[str, str, list[str], dict[str, str]]:
     """The name and body of an entry point's struct, its optional pointers, and the constants."""
-    text = re.sub(r"/\*.*?\*/", "", expanded(file), flags=re.DOTALL)
+    text = re.sub(r"/\*.*?\*/|//[^\n]*", "", expanded(file), flags=re.DOTALL)
     head = re.search(rf"void {entry}\(const (\w+) \*", text)
-    assert head, f"{file} has no entry point {entry}"
+    assert head, f"{file} has no entry point `void {entry}(const T *a)`"
     body = re.search(rf"typedef struct \{{([^{{}}]*)\}} {head[1]};", text)
-    assert body, f"{file} has no struct {head[1]}"
+    assert body, f"{file} has no `typedef struct {{...}} {head[1]};`"
     before = re.search(rf"{_OPTIONAL}\s*(?:{_OPTIONAL}\s*)*\Z", text[: head.start()])
     marked = re.findall(_OPTIONAL, (before[0] if before else "") + body[1])
     constants = dict(re.findall(r"^#define (\w+) (\d+)\s*$", text, re.MULTILINE))
@@ -101,8 +101,16 @@ def signature_of(source: Source, entry: str) -> Signature:
     macros = constants | dict(source.macros)
     fields, required = [], {}
     for declaration in re.sub(_OPTIONAL, "", body).split(";")[:-1]:
-        base, names = re.sub(r"\b(const|restrict)\b", "", declaration).split(None, 1)
-        for star, name, extent in re.findall(r"(\**)\s*(\w+)(?:\[(\w+)\])?", names):
+        base, names = re.sub(r"\b(const|restrict)\b|(?=\*)", " ", declaration).split(None, 1)
+        for declarator in names.split(","):
+            field = re.fullmatch(r"([\s*]*)(\w+)(?:\[(\w+)\])?\s*", declarator)
+            if not field or not ("*" in field[1] or base in _SCALARS):
+                raise TypeError(
+                    f"{type_name} of {source.file} declares `{' '.join(declaration.split())}`. A "
+                    "field is an i64, a double or a pointer to a type of one word, or an array of "
+                    "those whose length is a number or a macro"
+                )
+            star, name, extent = "*" in field[1], field[2], field[3] or ""
             kind: Any = ctypes.c_void_p if star else _SCALARS[base]
             length = int(macros.get(extent, extent or 0))
             fields.append((name, kind * length if length else kind))

@@ -88,10 +88,14 @@ class Toolchain:
             try:
                 self._loaded[source] = ctypes.CDLL(str(path))
             except OSError as error:
-                raise CompileError(
-                    f"a compiled kernel does not load: {error}. If programs may not run from that "
-                    "folder, set NEONISH_CACHE to another."
-                ) from error
+                remedy = (
+                    f'{source.file} must include "vector.h", and use only the OpenMP constructs '
+                    "that openmp.h supports"
+                    if re.search(r"undefined symbol: (__wrap_GOMP|__kmpc)", str(error))
+                    else "If programs may not run from that folder, set NEONISH_CACHE to another"
+                )
+                message = f"a compiled kernel does not load: {error}. {remedy}."
+                raise CompileError(message) from error
         return self._loaded[source]
 
     def _entry(self, source: Source) -> tuple[str, str]:
