@@ -99,12 +99,12 @@ def data_to_score(args: argparse.Namespace, model: Model, file: str) -> LoadedDa
 
 def _identity_metadata(model: Model, file: str) -> dict[str, Any]:
     """Metadata for a model that was trained on bare arrays: no scaling, and numbered classes."""
-    plan = Predictor(model, f"the model in {file}").plan
+    prep = Predictor(model, f"the model in {file}").prep
     last = [layer for layer in model.walk() if not layer.sublayers()][-1]
     transform, count = last.transform if isinstance(last, Activation) else None, model.out_shape[-1]
     has_classes = isinstance(transform, Softmax if count > 1 else Logistic)
     numbers = list(map(str, range(max(count, 2)))) if has_classes else None
-    return {"preprocessing": plan.to_json(), "classes": model.metadata.get("classes") or numbers}
+    return {"preprocessing": prep.to_json(), "classes": model.metadata.get("classes") or numbers}
 
 
 def _probability_scores(model: Model, loaded: LoadedData, classes: list[Any]) -> dict[str, float]:

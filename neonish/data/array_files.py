@@ -20,7 +20,7 @@ from neonish.core.layout import ceil_div
 from neonish.data import limits
 from neonish.data.files import open_bytes, plain_name, read_up_to, reading, some
 from neonish.data.rows import Rows
-from neonish.data.source import PARTS, Part, Source, only, part_named, without_part
+from neonish.data.source import PARTS, Part, RawData, only, part_named, without_part
 from neonish.files.hdf5 import NotInFile, find_within
 
 HDF5_SUFFIXES = (".h5", ".hdf5", ".hdf")
@@ -144,7 +144,7 @@ class MappedRows:
         return self._function(self._rows[rows])
 
 
-def read_arrays(path: Path, labelled: bool = True) -> Source:
+def read_arrays(path: Path, labelled: bool = True) -> RawData:
     """The parts in a file, by the names of its arrays: `x` and `y`, `x_train`, `test/labels`."""
     if is_idx(path) or path.suffix.lower() == ".npy":
         return _from_named(path, _with_siblings(path), labelled)
@@ -216,7 +216,7 @@ def _from_hdf5(file: h5py.File, name: str) -> Any:
     return rows[np.arange(len(dataset))] if dataset.nbytes <= limits.CACHED_BYTES else rows
 
 
-def _from_named(path: Path, readers: dict[str, Any], labelled: bool) -> Source:
+def _from_named(path: Path, readers: dict[str, Any], labelled: bool) -> RawData:
     def find(role: str, part: str) -> Any:
         names = [
             name
@@ -256,7 +256,7 @@ def _from_named(path: Path, readers: dict[str, Any], labelled: bool) -> Source:
             f"{some(list(readers), 8) or 'none'}"
         )
     classes = find("classes", "train") if labelled else None
-    return Source(parts, None if classes is None else np.ravel(classes).astype(str).tolist())
+    return RawData(parts, None if classes is None else np.ravel(classes).astype(str).tolist())
 
 
 def as_samples(where: str, inputs: Any) -> Rows:

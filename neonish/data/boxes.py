@@ -1,4 +1,4 @@
-"""The boxes of new images, for a model that was trained on images cut to theirs."""
+"""Find the bounding boxes of new images, for a model that was trained on cropped images."""
 
 from __future__ import annotations
 
@@ -20,8 +20,8 @@ from neonish.data.tables import read_table
 LIST_LEVELS = 3  # how many folders above an image a list with its box is looked for
 
 
-def require_no_boxes(plan: Preprocessing, options: Options, images: Sequence[str]) -> None:
-    if images and plan.crop_to_box and options.boxes:
+def require_no_boxes(prep: Preprocessing, options: Options, images: Sequence[str]) -> None:
+    if images and prep.crop_to_box and options.boxes:
         raise ValueError(
             f"the model was trained on images cut to a box, and no list nearby has one for "
             f"{some(images)}; if they are already cut to their subject, give --no-boxes "
@@ -29,9 +29,9 @@ def require_no_boxes(plan: Preprocessing, options: Options, images: Sequence[str
         )
 
 
-def with_boxes(paths: list[str], plan: Preprocessing, options: Options) -> PictureFiles:
-    """A model that saw only what is inside boxes needs them: take them from the lists nearby."""
-    if not (plan.crop_to_box and options.boxes):
+def with_boxes(paths: list[str], prep: Preprocessing, options: Options) -> PictureFiles:
+    """The images, with boxes from the nearby lists if the model was trained on cropped images."""
+    if not (prep.crop_to_box and options.boxes):
         return PictureFiles(paths)
     listed = cache(partial(_boxes_listed_in, options))
     boxes = np.full((len(paths), 4), np.nan)
@@ -40,7 +40,7 @@ def with_boxes(paths: list[str], plan: Preprocessing, options: Options) -> Pictu
             if path in listed(folder):
                 boxes[row] = listed(folder)[path]
                 break
-    require_no_boxes(plan, options, [paths[row] for row in np.flatnonzero(np.isnan(boxes[:, 0]))])
+    require_no_boxes(prep, options, [paths[row] for row in np.flatnonzero(np.isnan(boxes[:, 0]))])
     return PictureFiles(paths, boxes)
 
 

@@ -1,4 +1,4 @@
-"""Batches of texts of about one length, so that little of a transformer's work goes into padding.
+"""Length bucketing: batches of texts of similar length, so that little work goes into padding.
 
 Each width of batch is planned and audited once, so there should be few of them too.
 """
@@ -16,19 +16,20 @@ from neonish.data.iterator import Batch
 from neonish.data.rows import RowIterator, Rows
 from neonish.data.tokenizer import Tokens
 
-#: What a further width costs, in steps of each epoch: its plan takes about three, in three epochs.
+#: The cost of one more width, in steps per epoch: compiling its plan takes about three steps, and a
+#: usual run has three epochs.
 STEPS_PER_WIDTH = 1.0
 _LEAST_WIDTH = 8  # outside training
 
 
 def rounded_up(lengths: Any, bits: int) -> np.ndarray:
-    """To numbers of so many significant bits: with 3, to 8, 10, 12, 14, 16, 20, 24, 28, 32, 40."""
+    """Round up to `bits` significant bits: with 3, to 8, 10, 12, 14, 16, 20, 24, 28, 32, 40."""
     unit = 1 << np.maximum(np.frexp(lengths)[1] - bits, 0)
     return -(-np.asarray(lengths) // unit) * unit
 
 
 def cheapest_widths(lengths: np.ndarray, cost_of_width: float) -> np.ndarray:
-    """The ascending widths that minimise the padded tokens, plus so many for each width.
+    """The ascending widths that minimise the padded tokens plus `cost_of_width` for each width.
 
     A text is padded to the next width. By dynamic programming: `least[i]` is the lowest cost of
     the texts up to the i-th candidate, if that is a width.
@@ -73,16 +74,16 @@ class TokenIterator(RowIterator):
             self._workers = 0  # padding takes microseconds
 
     def sorted_by_length(self) -> TokenIterator:
-        """For a caller to whom the order does not matter, or who asks `source_row` for it."""
-        twin = copy.copy(self)
-        twin._sorts = True
-        return twin
+        """A copy that serves the texts sorted by length. `source_row` gives their original rows."""
+        clone = copy.copy(self)
+        clone._sorts = True
+        return clone
 
     def _served(self) -> np.ndarray:
         return np.arange(self.ndata) if self._rows is None else self._rows
 
     def _widths_for(self, lengths: Any) -> np.ndarray:
-        """Training has widths that suit its texts. Other texts share theirs with later calls."""
+        """Training fits the widths to its texts. Otherwise they are fixed, to reuse plans."""
         if not self.shuffle:
             return np.minimum(np.maximum(rounded_up(lengths, 3), _LEAST_WIDTH), self._max_length)
         if (size := self.batch_size) not in self._widths_by_batch_size:

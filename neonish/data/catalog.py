@@ -14,7 +14,7 @@ from neonish.data.array_files import read_idx
 from neonish.data.download import Published, verify
 from neonish.data.files import WrongEncoding, open_bytes, reading
 from neonish.data.options import Options
-from neonish.data.source import Part, Source
+from neonish.data.source import Part, RawData
 
 DIGIT_NAMES = tuple("0123456789")
 _IDX_NAMES = [
@@ -33,10 +33,10 @@ class IdxSet:
     checksums: tuple[tuple[str, str], ...]  # of each of `_IDX_NAMES`: as published, and unpacked
     classes: tuple[str, ...] = DIGIT_NAMES
 
-    def __call__(self, root: Path, options: Options) -> Source:
+    def __call__(self, root: Path, options: Options) -> RawData:
         arrays = [read_idx(self._obtain(root, index)) for index in range(len(_IDX_NAMES))]
         train, test = Part(arrays[0][:, None], arrays[1]), Part(arrays[2][:, None], arrays[3])
-        return Source({"train": train, "test": test}, list(self.classes))
+        return RawData({"train": train, "test": test}, list(self.classes))
 
     def _obtain(self, root: Path, index: int) -> Path:
         name, (compressed, uncompressed) = _IDX_NAMES[index], self.checksums[index]
@@ -97,13 +97,13 @@ POLARITY_ARCHIVE = Published(
 )
 
 
-def digits(root: Path, options: Options) -> Source:
+def digits(root: Path, options: Options) -> RawData:
     table = np.loadtxt(Path(__file__).parent / "digits" / "digits.csv.gz", np.uint8, delimiter=",")
     part = Part(table[:, :-1].reshape(-1, 1, 8, 8), table[:, -1])
-    return Source({"train": part}, list(DIGIT_NAMES), white=16)
+    return RawData({"train": part}, list(DIGIT_NAMES), white=16)
 
 
-def cifar10(root: Path, options: Options) -> Source:
+def cifar10(root: Path, options: Options) -> RawData:
     homes = (root / "cifar10", root)
     places = [place for home in homes for place in (home / "cifar-10-batches-bin", home)]
     folder = next((p for p in places if all((p / n).is_file() for n in CIFAR10_BATCHES)), None)
@@ -122,14 +122,14 @@ def cifar10(root: Path, options: Options) -> Source:
     return cifar.read_files({"train": train, "test": [test]})
 
 
-def cifar10_subset(root: Path, options: Options) -> Source:
+def cifar10_subset(root: Path, options: Options) -> RawData:
     source = cifar.read_folder(root / "cifar10") or cifar.read_folder(root)
     if source is None:
         raise FileNotFoundError(f"there are no CIFAR-10 records, such as train-2500.bin, in {root}")
     return source
 
 
-def gtsrb(root: Path, options: Options) -> Source:
+def gtsrb(root: Path, options: Options) -> RawData:
     homes = (root / "gtsrb", root)
     for home in homes:
         if (home / "GTSRB" / "Final_Training").is_dir():
@@ -143,7 +143,7 @@ def gtsrb(root: Path, options: Options) -> Source:
     return folders.read_gtsrb([unpacked(each.obtain(*homes)) for each in GTSRB_ARCHIVES], options)
 
 
-def polarity(root: Path, options: Options) -> Source:
+def polarity(root: Path, options: Options) -> RawData:
     def files(folder: Path) -> list[Path]:
         return [f for c in ("neg", "pos") for f in sorted(folder.glob(f"rt-polarity.{c}*"))[:1]]
 
@@ -156,7 +156,7 @@ def polarity(root: Path, options: Options) -> Source:
         return folders.read_class_files(pair, "windows-1252")
 
 
-CATALOG: dict[str, Callable[[Path, Options], Source]] = {
+CATALOG: dict[str, Callable[[Path, Options], RawData]] = {
     "digits": digits,
     "mnist": MNIST,
     "fashion-mnist": FASHION_MNIST,

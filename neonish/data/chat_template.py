@@ -103,10 +103,10 @@ def _without_breaks(tokenizer: Any) -> Any:
     """A copy that drops the breaks as it normalises, which is after it has matched added tokens."""
     from tokenizers import normalizers
 
-    twin = copy.deepcopy(tokenizer)
-    steps = [normalizers.Replace(_BREAK, ""), *filter(None, [twin.normalizer])]
-    twin.normalizer = normalizers.Sequence(steps)
-    return twin
+    clone = copy.deepcopy(tokenizer)
+    steps = [normalizers.Replace(_BREAK, ""), *filter(None, [clone.normalizer])]
+    clone.normalizer = normalizers.Sequence(steps)
+    return clone
 
 
 def _raise_exception(message: str) -> NoReturn:
@@ -133,5 +133,5 @@ def _environment() -> Any:
 @lru_cache(maxsize=16)
 def _compiled(environment: Any, template: str) -> Any:
     """transformers' `generation` tag marks the answers, and writes its body as it is."""
-    plain = re.sub(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})", r"\1with\2", template)
-    return environment.from_string(plain)
+    standard = re.sub(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})", r"\1with\2", template)
+    return environment.from_string(standard)

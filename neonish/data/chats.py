@@ -14,7 +14,7 @@ from neonish.data.chat_template import encode_chat
 from neonish.data.files import plain_name, read_text, some, warn
 from neonish.data.options import Options
 from neonish.data.ragged import RaggedRows
-from neonish.data.source import Part, Source
+from neonish.data.source import Part, RawData
 from neonish.data.tokenizer import Tokenizer, Tokens
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -35,7 +35,7 @@ class Chat:
     is_completion: bool = False  # it was given as a prompt and its completion
 
     def __str__(self) -> str:
-        """What tells it from other chats."""
+        """The roles and contents, from which the chat's checksum is computed."""
         return "\0".join(f"{one['role']}\0{one['content']}" for one in self.messages)
 
 
@@ -47,7 +47,7 @@ def are_chats(samples: Any) -> bool:
     return isinstance(samples, list) and isinstance(samples[0], Chat)
 
 
-def read_chats(path: Path, options: Options) -> Source:
+def read_chats(path: Path, options: Options) -> RawData:
     if not options.takes_chats:
         raise ValueError(
             f"{path} is read as chats, which train a pretrained language model: name one with "
@@ -57,7 +57,7 @@ def read_chats(path: Path, options: Options) -> Source:
     chats = [_chat(line, f"{path}, line {number}") for number, line in lines if line.strip()]
     if not chats:
         raise ValueError(f"{path} is empty")
-    return Source({"train": Part(chats, None)})
+    return RawData({"train": Part(chats, None)})
 
 
 def _chat(line: str, place: str) -> Chat:
@@ -122,7 +122,7 @@ def encode_chats(tokenizer: Tokenizer, chats: Sequence[Chat]) -> Tokens:
 
 
 def _completion_template(tokenizer: Tokenizer, parsed: Any, chats: Sequence[Chat]) -> str:
-    """For a model without one: its usual first token, the prompt, the completion, its end token."""
+    """A template for a model that has none: BOS if it uses one, the prompt, the completion, EOS."""
     if chat := next((chat for chat in chats if not chat.is_completion), None):
         raise ValueError(
             f"{chat.place} has messages, and the model has no chat template to write them with: "

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from neonish.data.files import entries, plain_name, read_bytes, without_packed_twins
-from neonish.data.source import Part, Source
+from neonish.data.source import Part, RawData
 
 CLASSES = "airplane automobile bird cat deer dog frog horse ship truck".split()  # noqa: SIM905
 RECORD_BYTES = 1 + 3 * 32 * 32
@@ -27,16 +27,16 @@ def record_files(folder: Path) -> dict[str, list[Path]]:
     return {part: paths for part, paths in found.items() if paths and found["train"]}
 
 
-def read_folder(folder: Path) -> Source | None:
+def read_folder(folder: Path) -> RawData | None:
     found = {part: without_packed_twins(paths) for part, paths in record_files(folder).items()}
     return read_files(found) if found else None
 
 
-def read_files(files: dict[str, list[Path]]) -> Source:
+def read_files(files: dict[str, list[Path]]) -> RawData:
     parts = {part: _read(paths) for part, paths in files.items()}
     is_whole = {name: len(part.labels) for name, part in parts.items()} == COUNTS
     note = "" if is_whole else "a subset of CIFAR-10: results do not compare with published ones"
-    return Source(parts, list(CLASSES), note=note)
+    return RawData(parts, list(CLASSES), note=note)
 
 
 def _read(paths: Sequence[Path]) -> Part:

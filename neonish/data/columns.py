@@ -26,7 +26,7 @@ from neonish.data.layout import LABEL_NAMES
 from neonish.data.options import Options
 from neonish.data.pictures import PictureFiles
 from neonish.data.series import step_in_words, training_windows
-from neonish.data.source import Heading, NoLabels, Part, Source, Windowing, only
+from neonish.data.source import Heading, NoLabels, Part, RawData, Windowing, only
 from neonish.data.tables import Table, read_table
 
 _BOX_NAMES = [
@@ -45,7 +45,7 @@ SIGN_DEFAULTS = {"fallback_size": 48, "standardize": "image"}
 
 def read_columns(
     given: Path | Table, options: Options, images: Path | None = None, like: Heading | None = None
-) -> Source:
+) -> RawData:
     """A table as a data set. `images` is where its files are, if not beside it.
 
     With `like`, the heading of the training table, the columns keep the roles that they had there.
@@ -109,7 +109,7 @@ def read_columns(
         regression,
         pair=None if pair is None else table.names[pair],
     )
-    source = Source({}, note=f"labels from {_listed(heading.labels)}", heading=heading)
+    source = RawData({}, note=f"labels from {_listed(heading.labels)}", heading=heading)
     inputs: Any
     if text is not None:
         inputs = texts_of(table, text, pair)
@@ -154,7 +154,7 @@ def _read_series(
     windowing: Windowing,
     skipped: set[int],
     named: list[int],
-) -> Source:
+) -> RawData:
     """The features of a step are the labels, the other columns, and the calendar of its time."""
     if options.regression is False or options.text_column:
         raise ValueError("a series is forecast from numbers: it has no classes and no text")
@@ -179,7 +179,7 @@ def _read_series(
         table.names, labels, inputs, None, table.has_header, table.decimal_mark, True
     )._replace(windowing=series.windowing)
     note = f"{_listed(labels)}, {windowing.horizon} x {step_in_words(series.windowing)} ahead"
-    return Source({"train": Part(series, targets)}, note=note, heading=heading)
+    return RawData({"train": Part(series, targets)}, note=note, heading=heading)
 
 
 def named_texts(table: Table, options: Options, like: Heading) -> tuple[int | None, int | None]:

@@ -18,7 +18,7 @@ from neonish.data.preprocessing import SAMPLED_VALUES, Preprocessing, check_wind
 from neonish.data.rows import Rows
 from neonish.data.schema import fit_schema
 from neonish.data.series import Series
-from neonish.data.source import Source
+from neonish.data.source import RawData
 from neonish.data.splitting import observations
 from neonish.data.tables import Table
 from neonish.data.transform import IMAGENET, fit_standardization
@@ -32,14 +32,14 @@ PROBED_IMAGES = 256
 MOST_TARGETS = 10_000  # more than this, such as the pixels of an image, share one scale
 
 
-def fit_shape(source: Source, rows: np.ndarray, options: Options) -> Preprocessing:
-    """All but the standardising, from the given rows of the training part."""
-    plan = replace(_fit_inputs(source, rows, options), encoding=options.encoding)
-    if options.max_length and not plan.is_text:
+def fit_shape(source: RawData, rows: np.ndarray, options: Options) -> Preprocessing:
+    """Fit everything but the standardisation, on the given rows of the training part."""
+    prep = replace(_fit_inputs(source, rows, options), encoding=options.encoding)
+    if options.max_length and not prep.is_text:
         raise ValueError("max_length is for texts, and this data has none")
-    if options.tokenizer and not plan.is_text:
-        advice = "; name their column with --text-column" * bool(plan.columns)
-        raise ValueError(f"the model takes texts, and this data has {plan.kind} samples{advice}")
+    if options.tokenizer and not prep.is_text:
+        advice = "; name their column with --text-column" * bool(prep.columns)
+        raise ValueError(f"the model takes texts, and this data has {prep.kind} samples{advice}")
     if (heading := source.heading) is None:
         for name in (
             "label",
@@ -54,9 +54,9 @@ def fit_shape(source: Source, rows: np.ndarray, options: Options) -> Preprocessi
         ):
             if getattr(options, name):
                 raise ValueError(f"{name} names a column, and this data is not read from a table")
-        return plan
+        return prep
     return replace(
-        plan,
+        prep,
         names=list(heading.names),
         has_header=heading.has_header,
         labels=list(heading.labels),
@@ -67,7 +67,7 @@ def fit_shape(source: Source, rows: np.ndarray, options: Options) -> Preprocessi
     )
 
 
-def _fit_inputs(source: Source, rows: np.ndarray, options: Options) -> Preprocessing:
+def _fit_inputs(source: RawData, rows: np.ndarray, options: Options) -> Preprocessing:
     inputs = source.parts["train"].inputs
     if isinstance(inputs, Pictures) or len(getattr(inputs, "shape", ())) == 4:
         return _fit_images(source, rows, options)
@@ -95,7 +95,7 @@ def _fit_texts(texts: list[str], rows: np.ndarray, options: Options) -> Preproce
         stored = options.tokenizer.limited_to(options.max_length).to_json()
         kind = "chat" if are_chats(texts) else "text"
         return Preprocessing(kind, (1,), tokenizer=stored, version=3)
-    # A token of one text teaches nothing, and may be a name, a key or a card number.
+    # A token that is in only one text teaches nothing, and may be personal data or a secret.
     known = Vocabulary.build((texts[row] for row in rows), options.vocabulary_size, min_texts=2)
     if len(known) == len(Vocabulary.build(())):
         raise ValueError("no two training texts share a character, so nothing can be learned")
@@ -106,7 +106,7 @@ def _fit_texts(texts: list[str], rows: np.ndarray, options: Options) -> Preproce
     return Preprocessing("text", (min(max(lengths), usual) or 1,), vocabulary=known.tokens)
 
 
-def _fit_images(source: Source, rows: np.ndarray, options: Options) -> Preprocessing:
+def _fit_images(source: RawData, rows: np.ndarray, options: Options) -> Preprocessing:
     inputs = source.parts["train"].inputs
     size, white, boxed = options.image_size, source.white, source.cropped
     if isinstance(masks := source.parts["train"].labels, Masks) and isinstance(inputs, Pictures):
@@ -151,7 +151,7 @@ def _fit_images(source: Source, rows: np.ndarray, options: Options) -> Preproces
 
 
 def _border(standardize: Any, white: float | None) -> list[int]:
-    """As in timm it is the mean colour, if that is given. Otherwise it is black."""
+    """The padding colour: the mean if one is given, as in timm, and otherwise black."""
     given = IMAGENET if isinstance(standardize, str) and standardize == "imagenet" else standardize
     mean = 0 if given is None or isinstance(given, str) else given[0]
     return [round(value * (white or 1)) for value in np.ravel(mean).tolist()]
@@ -171,22 +171,22 @@ def _white(images: np.ndarray) -> float | None:
     return 1 if images.min() >= 0 and images.max() <= 1 else None
 
 
-def fit_scale(plan: Preprocessing, samples: Rows, rows: np.ndarray, how: Any) -> Preprocessing:
-    """`plan` with its standardising, from an even sample of the given rows."""
-    if plan.is_text:
-        return replace(plan, shape=samples.shape[1:])
+def fit_scale(prep: Preprocessing, samples: Rows, rows: np.ndarray, how: Any) -> Preprocessing:
+    """`prep` with its standardising, from an even sample of the given rows."""
+    if prep.is_text:
+        return replace(prep, shape=samples.shape[1:])
     how = "dataset" if how is None else how
     count = max(SAMPLED_VALUES // math.prod(samples.shape[1:]), 64) if how == "dataset" else 1
-    fitted = fit_standardization(how, samples[spread(rows, count)], plan.white)
-    if plan.columns:
-        fitted |= plan.schema.scales(fitted["mean"], fitted["std"], is_fitted=how == "dataset")
-    return replace(plan, **fitted)
+    fitted = fit_standardization(how, samples[spread(rows, count)], prep.white)
+    if prep.columns:
+        fitted |= prep.schema.scales(fitted["mean"], fitted["std"], is_fitted=how == "dataset")
+    return replace(prep, **fitted)
 
 
-def fit_targets(plan: Preprocessing, targets: np.ndarray) -> Preprocessing:
-    """`plan` with the mean and deviation of each real-valued target."""
+def fit_targets(prep: Preprocessing, targets: np.ndarray) -> Preprocessing:
+    """`prep` with the mean and deviation of each real-valued target."""
     width = math.prod(targets.shape[1:])
     fitted = fit_standardization(
         "dataset", targets.reshape(-1, width if width <= MOST_TARGETS else 1), None
     )
-    return replace(plan, target_mean=fitted["mean"], target_std=fitted["std"])
+    return replace(prep, target_mean=fitted["mean"], target_std=fitted["std"])

@@ -31,7 +31,7 @@ from neonish.data.source import (
     Heading,
     NoLabels,
     Part,
-    Source,
+    RawData,
     only,
     part_named,
     without_part,
@@ -69,7 +69,7 @@ def _is_readme_or_licence(path: Path) -> bool:
 
 def read_path(
     path: Path, options: Options, like: Heading | None = None, is_part: bool = False
-) -> Source:
+) -> RawData:
     """`like` is the heading of the training table, for a held-out part or a trained model.
 
     With `is_part`, `path` is already one part, so names such as `train` in it are classes.
@@ -95,7 +95,7 @@ def read_path(
 
 def _read_folder(
     folder: Path, options: Options, like: Heading | None = None, is_part: bool = False
-) -> Source:
+) -> RawData:
     if source := cifar.read_folder(folder):
         return source
     if (folder / "Final_Training" / "Images").is_dir():
@@ -201,7 +201,7 @@ def _check_class_files(folder: Path, files: Sequence[Path], is_part: bool) -> No
         )
 
 
-def _joined(paths: dict[str, Path], options: Options, like: Heading | None) -> Source:
+def _joined(paths: dict[str, Path], options: Options, like: Heading | None) -> RawData:
     whole = read_path(paths["train"], options, like, is_part=True)
     for part, path in paths.items():
         if part != "train":
@@ -218,7 +218,7 @@ def _joined(paths: dict[str, Path], options: Options, like: Heading | None) -> S
 
 def _read_classes(
     folder: Path, classes: Sequence[Path], ignored: Sequence[Path], options: Options
-) -> Source:
+) -> RawData:
     """A folder for each class, with images or else with a text in each file."""
     lists = [each / f"GT-{each.name}.csv" for each in classes]
     if all(path.is_file() for path in lists):
@@ -236,9 +236,9 @@ def _read_classes(
     paths, labels = [str(file) for file, _ in samples], [tidy(each.name) for _, each in samples]
     groups = file_groups(paths, labels, options.group)
     if pictures:
-        return Source({"train": Part(PictureFiles(paths), labels, groups)})
+        return RawData({"train": Part(PictureFiles(paths), labels, groups)})
     documents = [read_document(file, options.encoding) for file, _ in samples]
-    return Source({"train": Part(documents, labels, groups)})
+    return RawData({"train": Part(documents, labels, groups)})
 
 
 def _samples_among(files: Sequence[Path]) -> tuple[set[Path], set[Path]]:
@@ -257,7 +257,7 @@ def _samples_among(files: Sequence[Path]) -> tuple[set[Path], set[Path]]:
     return pictures, set()
 
 
-def _joined_lists(sources: Sequence[Source]) -> Source:
+def _joined_lists(sources: Sequence[RawData]) -> RawData:
     parts = [source.parts["train"] for source in sources]
     labels = [label for part in parts for label in part.labels]
     groups = [group for part in parts for group in part.groups or ()]
@@ -266,7 +266,7 @@ def _joined_lists(sources: Sequence[Source]) -> Source:
     return replace(sources[0], parts={"train": part}, heading=None)
 
 
-def read_gtsrb(folders: Sequence[Path], options: Options) -> Source:
+def read_gtsrb(folders: Sequence[Path], options: Options) -> RawData:
     """The official archives, unpacked into one folder or several."""
 
     def find(name: str) -> Path | None:
@@ -297,7 +297,7 @@ def _class_files(files: Sequence[Path]) -> list[Path]:
     return list(filter(is_text, files))
 
 
-def read_class_files(files: Sequence[Path], encoding: str | None = None) -> Source:
+def read_class_files(files: Sequence[Path], encoding: str | None = None) -> RawData:
     """One file per class and one text per line. A class is the unique part of its file's name."""
     pieces = [re.sub(r"(?i)(\.txt)?(\.gz|\.xz|\.bz2)?$", "", f.name).split(".") for f in files]
     shared = set.intersection(*map(set, pieces))
@@ -309,7 +309,7 @@ def read_class_files(files: Sequence[Path], encoding: str | None = None) -> Sour
         lines = [line for _, line in read_lines(file, encoding)]
         texts += lines
         labels += [name] * len(lines)
-    return Source({"train": Part(texts, labels)})
+    return RawData({"train": Part(texts, labels)})
 
 
 def read_lines(path: Path, encoding: str | None = None) -> list[tuple[int, str]]:

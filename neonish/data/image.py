@@ -16,7 +16,7 @@ from neonish.data.datasets import Dataset
 from neonish.data.files import reading
 from neonish.data.iterator import DataIterator, check_whole
 from neonish.data.options import Options
-from neonish.data.source import Source
+from neonish.data.source import RawData
 from neonish.files import pickles
 
 __all__ = ["CIFAR10", "MNIST"]
@@ -154,7 +154,7 @@ def zca_whiten(train: np.ndarray, test: np.ndarray) -> Pair:
     return centred @ matrix, (test - mean) @ matrix
 
 
-def _pairs(source: Source) -> list[Pair]:
+def _pairs(source: RawData) -> list[Pair]:
     return [(part.inputs, part.labels) for part in source.parts.values()]
 
 

@@ -119,15 +119,15 @@ def read_inputs(
     given |= {"encoding": encoding, "date_order": date_order, "boxes": boxes}
     given["pair_column"] = pair_column
     serving: dict[str, Any] = {"workers": workers, "batch_size": batch_size}
-    plan = Preprocessing.from_json(preprocessing)
-    inputs = inputs_for(plan, paths, Options(**given), strings_are_paths=True, **serving)
+    prep = Preprocessing.from_json(preprocessing)
+    inputs = inputs_for(prep, paths, Options(**given), strings_are_paths=True, **serving)
     again = partial(_inputs_like, paths, given | serving)
     inputs._origin = Origin({"preprocessing": preprocessing}, again)
     return inputs
 
 
 def inputs_for(
-    plan: Preprocessing,
+    prep: Preprocessing,
     raw: Any,
     options: Options = _NO_OPTIONS,
     strings_are_paths: bool = False,
@@ -139,17 +139,17 @@ def inputs_for(
     Args:
         strings_are_paths: also for a model of texts. Otherwise a user's text never opens a file.
     """
-    if plan.kind == "chat":
+    if prep.kind == "chat":
         raise ValueError("the model was trained on chats: use `neonish generate`, or `generate`")
-    if plan.encoding and not options.encoding:
-        options = replace(options, encoding=plan.encoding)
-    pieces = _pieces(plan, raw, options, strings_are_paths or plan.kind != "text")
+    if prep.encoding and not options.encoding:
+        options = replace(options, encoding=prep.encoding)
+    pieces = _pieces(prep, raw, options, strings_are_paths or prep.kind != "text")
     iterators = []
     for given, names in pieces:
         where = "the array" if isinstance(given, np.ndarray) and names[0] == "0" else names[0]
         where = "the input" if isinstance(given, list) and where == "0" else where
-        samples, how = _prepare(plan, given, where, workers)
-        iterators.append(plan.iterator(samples, **how, workers=workers, batch_size=batch_size))
+        samples, how = _prepare(prep, given, where, workers)
+        iterators.append(prep.iterator(samples, **how, workers=workers, batch_size=batch_size))
     inputs = Inputs(iterators, [name for _, names in pieces for name in names])
     inputs._given = [given for given, _ in pieces]
     inputs._files = [path for x, _ in pieces if isinstance(x, PictureFiles) for path in x.paths]
@@ -162,27 +162,27 @@ def _inputs_like(paths: Any, options: dict[str, Any], known: dict[str, Any]) -> 
     return read_inputs(known["preprocessing"], paths, **options)
 
 
-def prepare_in_memory(plan: Preprocessing, raw: Any) -> tuple[Rows, dict[str, Any]]:
+def prepare_in_memory(prep: Preprocessing, raw: Any) -> tuple[Rows, dict[str, Any]]:
     """The samples of a frame or an array, and the keywords with which to serve them."""
-    ((inputs, _),) = _pieces(plan, raw, _NO_OPTIONS, strings_are_paths=False)
-    return _prepare(plan, inputs, "the frame" if is_frame(raw) else "the array")
+    ((inputs, _),) = _pieces(prep, raw, _NO_OPTIONS, strings_are_paths=False)
+    return _prepare(prep, inputs, "the frame" if is_frame(raw) else "the array")
 
 
 def _prepare(
-    plan: Preprocessing, inputs: Any, where: str, workers: int | None = None
+    prep: Preprocessing, inputs: Any, where: str, workers: int | None = None
 ) -> tuple[Rows, dict[str, Any]]:
-    samples, lengths = plan.rows(inputs, workers, where, is_new=True)
-    return samples, {"lengths": lengths, "transform": plan.transform(inputs, where=where)}
+    samples, lengths = prep.rows(inputs, workers, where, is_new=True)
+    return samples, {"lengths": lengths, "transform": prep.transform(inputs, where=where)}
 
 
 def _pieces(
-    plan: Preprocessing, raw: Any, options: Options, strings_are_paths: bool
+    prep: Preprocessing, raw: Any, options: Options, strings_are_paths: bool
 ) -> list[_Piece]:
-    if plan.columns:
-        raw = column_as_frame(raw) if plan.series else row_by_name(raw)
+    if prep.columns:
+        raw = column_as_frame(raw) if prep.series else row_by_name(raw)
     if is_frame(raw):
-        return [_from_frame(raw, plan, options)]
-    if plan.pair_column and (pairs := _as_pairs(raw, options)):
+        return [_from_frame(raw, prep, options)]
+    if prep.pair_column and (pairs := _as_pairs(raw, options)):
         return [(pairs, list(map(str, range(len(pairs)))))]
     is_array = hasattr(raw, "__array__") and not isinstance(raw, Image.Image)
     if (
@@ -190,7 +190,7 @@ def _pieces(
         and (array := np.asarray(raw)).size
         and (array.dtype.kind in "biuf" or array.ndim > 1)
     ):
-        return [_from_array(array, plan, options)]
+        return [_from_array(array, prep, options)]
     is_one = isinstance(raw, (str, os.PathLike, *_BYTES, Image.Image)) or hasattr(raw, "read")
     if not is_one and not hasattr(raw, "__iter__"):
         raise TypeError(f"a sample is an image, a file, a text, a row or an array, not {raw!r:.60}")
@@ -198,28 +198,28 @@ def _pieces(
     if not items:
         raise ValueError("there are no files or samples to read")
     if is_frame(rows := list(map(row_by_name, items))):
-        return [_from_frame(rows, plan, options)]
+        return [_from_frame(rows, prep, options)]
     paths = (os.PathLike, str) if strings_are_paths else os.PathLike
     if all(isinstance(item, paths) for item in items):
-        return _read_paths(items, plan, options)
+        return _read_paths(items, prep, options)
     names = list(map(str, range(len(items))))
-    if plan.kind == "text":
-        pairs = _as_pairs(items, options) if plan.pair_column else None  # from a generator
+    if prep.kind == "text":
+        pairs = _as_pairs(items, options) if prep.pair_column else None  # from a generator
         return [(pairs or [_text(*item, options) for item in enumerate(items)], names)]
-    if plan.kind == "image" and len({isinstance(x, np.ndarray) for x in items}) > 1:
-        return [(_pieces(plan, x, options, True)[0][0], [str(n)]) for n, x in enumerate(items)]
-    if plan.kind == "image" and any(isinstance(x, (*_BYTES, Image.Image)) for x in items):
-        require_no_boxes(plan, options, ["images in memory"])
+    if prep.kind == "image" and len({isinstance(x, np.ndarray) for x in items}) > 1:
+        return [(_pieces(prep, x, options, True)[0][0], [str(n)]) for n, x in enumerate(items)]
+    if prep.kind == "image" and any(isinstance(x, (*_BYTES, Image.Image)) for x in items):
+        require_no_boxes(prep, options, ["images in memory"])
         return [(_InMemory([_picture(*pair) for pair in enumerate(items)]), names)]
     if all(isinstance(item, _BYTES) for item in items):
         texts = (decode_text(bytes(item), _UPLOAD, options.encoding) for item in items)
-        tables = (read_table(_UPLOAD, options, plan.heading, text) for text in texts)
-        return [_from_table(table, plan, options) for table in tables]
-    if plan.kind == "image" and len({np.shape(item) for item in items}) > 1:
+        tables = (read_table(_UPLOAD, options, prep.heading, text) for text in texts)
+        return [_from_table(table, prep, options) for table in tables]
+    if prep.kind == "image" and len({np.shape(item) for item in items}) > 1:
         return [
-            (_from_array(np.asarray(x), plan, options)[0], [str(n)]) for n, x in enumerate(items)
+            (_from_array(np.asarray(x), prep, options)[0], [str(n)]) for n, x in enumerate(items)
         ]
-    return [_from_array(np.array(items, object if plan.columns else None), plan, options)]
+    return [_from_array(np.array(items, object if prep.columns else None), prep, options)]
 
 
 def _as_pairs(raw: Any, options: Options) -> list[tuple[str, str]] | None:
@@ -273,55 +273,55 @@ def _as_file(image: Any) -> bytes:
     return file.getvalue()
 
 
-def _from_array(x: np.ndarray, plan: Preprocessing, options: Options) -> _Piece:
+def _from_array(x: np.ndarray, prep: Preprocessing, options: Options) -> _Piece:
     """One sample or several. For a table, rows may have its columns and not only its features."""
-    if plan.columns:
-        x = x[None] if x.ndim == 1 and len(x) == len(plan.columns) else x
-        is_features = x.dtype.kind in "biuf" and x.shape[1:] == plan.shape and np.isfinite(x).all()
-        is_one_to_one = all(column.kind == "number" for column in plan.schema.columns)
-        if x.ndim == 2 and not (is_features and (is_one_to_one or len(plan.columns) != x.shape[1])):
-            return _from_frame(x, plan, options)
-    elif x.shape == plan.shape or (plan.kind == "image" and _is_one_image(x, plan)):
+    if prep.columns:
+        x = x[None] if x.ndim == 1 and len(x) == len(prep.columns) else x
+        is_features = x.dtype.kind in "biuf" and x.shape[1:] == prep.shape and np.isfinite(x).all()
+        is_one_to_one = all(column.kind == "number" for column in prep.schema.columns)
+        if x.ndim == 2 and not (is_features and (is_one_to_one or len(prep.columns) != x.shape[1])):
+            return _from_frame(x, prep, options)
+    elif x.shape == prep.shape or (prep.kind == "image" and _is_one_image(x, prep)):
         x = x[None]
     samples = as_samples("the samples", x)
     return samples, list(map(str, range(samples.shape[0])))
 
 
-def _is_one_image(x: np.ndarray, plan: Preprocessing) -> bool:
+def _is_one_image(x: np.ndarray, prep: Preprocessing) -> bool:
     """(H, W), (H, W, C) or (C, H, W). Two axes may also be flat rows, and three grey images."""
     if x.ndim == 2:
-        return x.shape[1] != np.prod(plan.shape)
-    is_grey_batch = plan.shape[0] == 1 and x.shape[1:] == plan.shape[1:]
-    return x.ndim == 3 and not is_grey_batch and (x.shape[2] in (1, 3) or len(x) == plan.shape[0])
+        return x.shape[1] != np.prod(prep.shape)
+    is_grey_batch = prep.shape[0] == 1 and x.shape[1:] == prep.shape[1:]
+    return x.ndim == 3 and not is_grey_batch and (x.shape[2] in (1, 3) or len(x) == prep.shape[0])
 
 
-def _from_frame(frame: Any, plan: Preprocessing, options: Options) -> _Piece:
-    like = plan.heading
+def _from_frame(frame: Any, prep: Preprocessing, options: Options) -> _Piece:
+    like = prep.heading
     table = frame_table(frame, like, like.windowing and like.windowing.time)
-    inputs, names = _from_table(table.read_with(options, like), plan, options)
+    inputs, names = _from_table(table.read_with(options, like), prep, options)
     return inputs, [name.removeprefix(f"{table.path}:") for name in names]
 
 
-def _read_paths(paths: Sequence[Any], plan: Preprocessing, options: Options) -> list[_Piece]:
+def _read_paths(paths: Sequence[Any], prep: Preprocessing, options: Options) -> list[_Piece]:
     pieces: list[_Piece] = []
     loose: list[str] = []  # consecutive image files are served together
 
     def add(found: Sequence[_Piece]) -> None:
         if loose:
-            pieces.append((with_boxes(loose.copy(), plan, options), loose.copy()))
+            pieces.append((with_boxes(loose.copy(), prep, options), loose.copy()))
             loose.clear()
         pieces.extend(found)
 
     for path in (Path(path).expanduser() for path in paths):
         if not path.exists():
             raise FileNotFoundError(f"there is no file or folder {path}")
-        if path.is_dir() and plan.kind == "text":
+        if path.is_dir() and prep.kind == "text":
             files = _wanted(path, is_text, ".txt files")
             add([([read_document(Path(file), options.encoding) for file in files], files)])
         elif path.is_dir() or is_picture(path):
             loose += _wanted(path, is_picture, "images") if path.is_dir() else [str(path)]
         else:
-            add(_read_file(path, plan, options))
+            add(_read_file(path, prep, options))
     add([])
     return pieces
 
@@ -336,7 +336,7 @@ def _wanted(folder: Path, is_wanted: Any, what: str) -> list[str]:
     return wanted
 
 
-def _read_file(path: Path, plan: Preprocessing, options: Options) -> list[_Piece]:
+def _read_file(path: Path, prep: Preprocessing, options: Options) -> list[_Piece]:
     if is_array_file(path):
         is_records = records.is_record_file(path)
         parts = (records.read_records(path) if is_records else read_arrays(path, False)).parts
@@ -346,43 +346,43 @@ def _read_file(path: Path, plan: Preprocessing, options: Options) -> list[_Piece
             prefix = f"{path}:{name}" if len(parts) > 1 else path
             pieces.append((part.inputs, [f"{prefix}:{row}" for row in range(count)]))
         return pieces
-    if plan.kind == "text" and not is_table(path):
+    if prep.kind == "text" and not is_table(path):
         lines = read_lines(path, options.encoding)
         return [([line for _, line in lines], [f"{path}:{number}" for number, _ in lines])]
     if not is_table(path) and not is_text(path):
         raise ValueError(f"{path} is no image, table or array file, judging by its suffix")
-    return [_from_table(read_table(path, options, plan.heading), plan, options)]
+    return [_from_table(read_table(path, options, prep.heading), prep, options)]
 
 
-def _from_table(table: Table, plan: Preprocessing, options: Options) -> _Piece:
+def _from_table(table: Table, prep: Preprocessing, options: Options) -> _Piece:
     names = [f"{table.path}:{line}" for line in table.lines]
-    if plan.columns:
-        table = _with_features(table, plan)
-        if windowing := plan.heading.windowing:
-            series = latest_windows(table, len(plan.labels), windowing)
+    if prep.columns:
+        table = _with_features(table, prep)
+        if windowing := prep.heading.windowing:
+            series = latest_windows(table, len(prep.labels), windowing)
             return series, series.names if windowing.group else [str(table.path)]
         return table, names
-    label = table.lookup(plan.labels[0]) if plan.labels else table.named(LABEL_NAMES)
+    label = table.lookup(prep.labels[0]) if prep.labels else table.named(LABEL_NAMES)
     free = [i for i in range(len(table.names)) if i != label]
-    if plan.kind == "text":
-        text, pair = columns.named_texts(table, options, plan.heading)
+    if prep.kind == "text":
+        text, pair = columns.named_texts(table, options, prep.heading)
         if text is None:
-            text = columns.trained_text_column(table, [i for i in free if i != pair], plan.heading)
+            text = columns.trained_text_column(table, [i for i in free if i != pair], prep.heading)
         return columns.texts_of(table, text, pair), names
-    if plan.kind == "image" and (files := columns.picture_column(table)) is not None:
+    if prep.kind == "image" and (files := columns.picture_column(table)) is not None:
         pictures = columns.listed_pictures(table, files)
         listed = list(pictures.paths)
         return with_boxes(
-            listed, plan, options
+            listed, prep, options
         ) if pictures.boxes is None or not options.boxes else pictures, listed
     return replace(table, features=free), names
 
 
-def _with_features(table: Table, plan: Preprocessing) -> Table:
+def _with_features(table: Table, prep: Preprocessing) -> Table:
     """Select the model's input columns. A missing one is an error, and an unknown one a warning."""
     # Version 1 calls the columns of a table without a header by their numbers.
-    find = table.find if plan.version == 1 else table.require
-    like, known = plan.heading, {name.casefold() for name in plan.heading.names}
+    find = table.find if prep.version == 1 else table.require
+    like, known = prep.heading, {name.casefold() for name in prep.heading.names}
     extra = [repr(name) for name in table.names if known and name and name.casefold() not in known]
     if known and (lost := [repr(name) for name in like.inputs if table.lookup(name) is None]):
         instead = f"; it has {some(extra, 12)}, which the model does not know" if extra else ""

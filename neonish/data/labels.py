@@ -11,14 +11,14 @@ import numpy as np
 from neonish.data import limits
 from neonish.data.files import some, tidy, warn, warn_of_lookalikes
 from neonish.data.layout import LABEL_NAMES
-from neonish.data.source import Source, words
+from neonish.data.source import RawData, words
 
 MANY_CLASSES = 30  # more whole numbers than this may be amounts
 _WHOLE = re.compile(r"-?[0-9]{1,18}")
 
 
 def encode_labels(
-    name: str, source: Source, classes: Sequence[str] | None = None, regression: bool | None = None
+    name: str, source: RawData, classes: Sequence[str] | None = None, regression: bool | None = None
 ) -> tuple[list[str] | None, dict[str, np.ndarray]]:
     """The class names, and each part's int32 labels; or None and real-valued targets.
 
@@ -94,7 +94,7 @@ def _distinct(name: str, y: np.ndarray, classes: list[str] | None) -> tuple[list
     return [classes[int(value)] for value in values], codes
 
 
-def _refuse_amounts(name: str, source: Source, y: np.ndarray, found: set[str]) -> None:
+def _refuse_amounts(name: str, source: RawData, y: np.ndarray, found: set[str]) -> None:
     """Refuse many distinct integers unless they look like class numbers rather than amounts.
 
     Classes count from 0 or 1 with few gaps, or recur in a column that is named like labels.
@@ -127,7 +127,7 @@ def _ordered(found: set[str]) -> list[str]:
 
 
 def _check_classes(
-    name: str, source: Source, classes: Sequence[str], found: set[str], trained: list[str]
+    name: str, source: RawData, classes: Sequence[str], found: set[str], trained: list[str]
 ) -> None:
     if len(classes) < 2:
         hint = f" ({source.note})" if source.note else ""

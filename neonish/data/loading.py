@@ -29,7 +29,7 @@ from neonish.data.pictures import DecodedRows, PictureFiles
 from neonish.data.preprocessing import Preprocessing, id_counts
 from neonish.data.rows import RowIterator
 from neonish.data.series import Series
-from neonish.data.source import PARTS, Heading, Source
+from neonish.data.source import PARTS, Heading, RawData
 from neonish.data.splitting import Sides, Split, copies_of_training, hold_out
 from neonish.data.tables import Table
 
@@ -172,33 +172,33 @@ def load(
     if sides and sides.is_held.any():
         selection["train"] = "train", np.flatnonzero(~(sides.is_held | sides.is_unused))
         selection["validation"] = "train", np.flatnonzero(sides.is_held)
-    plan = trained or fit_shape(source, selection["train"][1], chosen)
+    prep = trained or fit_shape(source, selection["train"][1], chosen)
     prepared = {}
     for part, content in source.parts.items():
-        samples, lengths = plan.rows(content.inputs, workers, f"the {part} part of {name}")
+        samples, lengths = prep.rows(content.inputs, workers, f"the {part} part of {name}")
         prepared[part] = samples.cached() if isinstance(samples, DecodedRows) else samples, lengths
         if legend:
-            maps: Any = MaskRows(content.labels, legend.labels, plan.shape[1:]).cached()
+            maps: Any = MaskRows(content.labels, legend.labels, prep.shape[1:]).cached()
             targets[part] = maps
     if not trained:
-        plan = replace(plan, masks=legend.to_json() if legend else None)
-        plan = fit_scale(plan, prepared["train"][0], selection["train"][1], chosen.standardize)
-        if names is None and plan.kind != "chat":
-            plan = fit_targets(plan, targets["train"][selection["train"][1]])
+        prep = replace(prep, masks=legend.to_json() if legend else None)
+        prep = fit_scale(prep, prepared["train"][0], selection["train"][1], chosen.standardize)
+        if names is None and prep.kind != "chat":
+            prep = fit_targets(prep, targets["train"][selection["train"][1]])
 
     def iterator(role: str) -> Any:
         if role not in selection:
             return None
         part, rows = selection[role]
         is_training = role == "train"
-        return plan.iterator(
+        return prep.iterator(
             prepared[part][0],
             targets[part],
             len(names) if names else None,
             lengths=prepared[part][1],
             sample_weight=source.parts[part].weights,
             rows=rows,
-            transform=plan.transform(
+            transform=prep.transform(
                 source.parts[part].inputs,
                 chosen.augment if is_training else None,
                 random_crop=is_training,
@@ -213,7 +213,7 @@ def load(
         )
 
     train, validation, test = map(iterator, PARTS)
-    loaded = LoadedData(name, train, validation, test, names, plan.to_json(), source.note)
+    loaded = LoadedData(name, train, validation, test, names, prep.to_json(), source.note)
     if sides:
         loaded._split, loaded._seen_before = sides.split.to_json(), sides.seen_before
     absolute, folder = _absolute(data), data_dir and _absolute(Path(data_dir))
@@ -232,7 +232,7 @@ def load(
 
 
 def _legend(
-    name: str, source: Source, options: Options, trained: Preprocessing | None, workers: int | None
+    name: str, source: RawData, options: Options, trained: Preprocessing | None, workers: int | None
 ) -> Legend | None:
     """What the values in the masks mean, if the data has masks. Its `note` then says so."""
     is_masked = with_masks(source, options.regression)
@@ -258,19 +258,19 @@ def _legend(
     return legend
 
 
-def _with_trained(options: Options, plan: Preprocessing, known: Mapping[str, Any]) -> Options:
+def _with_trained(options: Options, prep: Preprocessing, known: Mapping[str, Any]) -> Options:
     """`options`, with those that were not given taken from a trained model's metadata."""
     if lost := {str(name).casefold() for name in options.ignore}.intersection(
-        map(str.casefold, plan.heading.inputs)
+        map(str.casefold, prep.heading.inputs)
     ):
         raise ValueError(
             f"the column {lost.pop()!r} cannot be ignored: the model takes it as input"
         )
     has_real_targets = known.get("classes", ()) is None
     regression = options.regression if options.regression is not None else has_real_targets or None
-    group = options.group or (plan.series or {}).get("group")
-    encoding = options.encoding or plan.encoding
-    options = replace(options, tokenizer=plan.pretrained_tokenizer)
+    group = options.group or (prep.series or {}).get("group")
+    encoding = options.encoding or prep.encoding
+    options = replace(options, tokenizer=prep.pretrained_tokenizer)
     return replace(options, encoding=encoding, regression=regression, group=group)
 
 
@@ -301,7 +301,7 @@ def read_source(
     data_dir: PathLike | None,
     options: Options,
     like: Heading | None = None,
-) -> tuple[str, Source]:
+) -> tuple[str, RawData]:
     """A known name wins over a path that is spelled the same: write `./mnist` for that."""
     with files_read() as files:
         name, source = _read_named(data, data_dir, options, like)
@@ -312,7 +312,7 @@ def read_source(
 
 def _read_named(
     data: Any, data_dir: PathLike | None, options: Options, like: Heading | None
-) -> tuple[str, Source]:
+) -> tuple[str, RawData]:
     if options.masks and not (isinstance(data, (str, os.PathLike)) and data not in CATALOG):
         raise ValueError("masks goes with a folder of images")
     if isinstance(data, str) and data in CATALOG:
@@ -339,7 +339,7 @@ def _read_named(
 
 
 def _hold_out(
-    name: str, source: Source, targets: np.ndarray, options: Options, known: Mapping[str, Any]
+    name: str, source: RawData, targets: np.ndarray, options: Options, known: Mapping[str, Any]
 ) -> Sides | None:
     """The split of the training part, unless the data has its own validation part."""
     part = source.parts["train"]
@@ -363,7 +363,7 @@ def _hold_out(
     return sides
 
 
-def _leave_out_copies(name: str, source: Source, selection: dict[str, Any]) -> None:
+def _leave_out_copies(name: str, source: RawData, selection: dict[str, Any]) -> None:
     """Drop the validation and test samples that are also in the training part."""
     for part in [part for part in source.parts if part != "train"]:
         is_copy = copies_of_training(source.parts["train"], source.parts[part])

@@ -12,7 +12,7 @@ from neonish.data.decode import Picture, is_image, probe
 from neonish.data.files import files_under, note_read, some, tidy, warn
 from neonish.data.masks import MaskFiles
 from neonish.data.pictures import PictureFiles
-from neonish.data.source import Part, Source, only, part_named, without_part
+from neonish.data.source import Part, RawData, only, part_named, without_part
 
 _IMAGES = ("images", "image", "imgs", "img", "jpegimages")
 _MASKS = (
@@ -39,7 +39,7 @@ def paired_folders(folders: Sequence[Path]) -> FolderPairs:
     return pairs
 
 
-def read_masked(pairs: FolderPairs, group: str | None) -> Source:
+def read_masked(pairs: FolderPairs, group: str | None) -> RawData:
     """Folders called `train`, `val` and `test` among the images are parts too."""
     by_part = defaultdict(list)
     for part, (images, masks) in pairs.items():
@@ -56,7 +56,7 @@ def read_masked(pairs: FolderPairs, group: str | None) -> Source:
         groups = file_groups(image_paths, None, group) if group else None
         labels = MaskFiles(mask_paths, image_paths, sizes)
         parts[str(part)] = Part(PictureFiles(image_paths), labels, groups)
-    return Source(parts)
+    return RawData(parts)
 
 
 def _part_within(folder: Path, file: Path) -> str | None:

@@ -15,7 +15,7 @@ from neonish.data.files import some, warn
 from neonish.data.labels import MANY_CLASSES
 from neonish.data.masks import GREY, Mask, MaskArrays, Masks
 from neonish.data.options import Options, parse_mask_value
-from neonish.data.source import Source
+from neonish.data.source import RawData
 from neonish.data.workers import default_workers, in_order
 
 MOST_VALUES = 4096
@@ -102,7 +102,7 @@ def _channels(colours: Any) -> np.ndarray:
     return (np.asarray(colours)[:, None] >> [16, 8, 0] & 255).astype(np.uint8)
 
 
-def with_masks(source: Source, regression: bool | None) -> bool:
+def with_masks(source: RawData, regression: bool | None) -> bool:
     """Whether the labels are masks. Image-shaped arrays of a few integers become masks."""
     train = source.parts["train"]
     x, y = getattr(train.inputs, "shape", ()), train.labels
@@ -131,7 +131,7 @@ def _contents(masks: Masks, row: int) -> _Contents:
 
 
 def legend_of(
-    name: str, source: Source, options: Options, trained: Legend | None, workers: int | None
+    name: str, source: RawData, options: Options, trained: Legend | None, workers: int | None
 ) -> Legend:
     """Reads every mask, so that a wrong one is named before training starts."""
     threads, found = default_workers() if workers is None else workers, {}

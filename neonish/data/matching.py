@@ -191,31 +191,31 @@ def _from_memory(known: dict[str, Any], data: Any, training: bool, labelled: boo
     if (x := _samples(data)) is None:
         return data
     is_array = isinstance(x, np.ndarray)
-    plan = Preprocessing.from_json(known["preprocessing"])
-    if labelled and is_frame(data) and plan.labels:
+    prep = Preprocessing.from_json(known["preprocessing"])
+    if labelled and is_frame(data) and prep.labels:
         return load(data, like=known, validation=0).train
     y, weights = unweighted(data[1] if isinstance(data, tuple) else None)
-    if is_frame(y) and len(plan.labels) > 1:
-        y = _in_order(y, plan.labels)
+    if is_frame(y) and len(prep.labels) > 1:
+        y = _in_order(y, prep.labels)
         data = x, y if weights is None else Weighted(y, weights)
-    if is_array and plan.is_text:
+    if is_array and prep.is_text:
         return data
     if is_array and (x.dtype.kind == "f" or isinstance(data, ArrayIterator)):
-        if plan.looks_raw(x):
+        if prep.looks_raw(x):
             raise ValueError(
                 "the model was trained on standardised samples, and these look like raw ones; "
                 'pass neonish.data.read_inputs(model.metadata["preprocessing"], x), or, if they '
                 "are prepared, a list of batches [(x, t)]"
             )
         return data
-    if plan.series and y is not None:
+    if prep.series and y is not None:
         raise ValueError("a series holds its own targets: pass load(frame, like=model.metadata)")
-    samples, options = prepare_in_memory(plan, x)
+    samples, options = prepare_in_memory(prep, x)
     classes = known.get("classes")
     targets = None if y is None else _targets(np.asarray(y), classes, samples.shape[0])
     nclass = len(classes) if classes and targets is not None and targets.ndim == 1 else None
     options |= {"sample_weight": weights, "shuffle": training}
-    return plan.iterator(samples, targets, nclass, **options)
+    return prep.iterator(samples, targets, nclass, **options)
 
 
 def _in_order(frame: Any, labels: list[str]) -> np.ndarray:

@@ -25,7 +25,7 @@ from neonish.data.origin import Origin
 from neonish.data.pictures import CHUNK_IMAGES, DecodedRows, Pictures
 from neonish.data.preprocessing import Preprocessing
 from neonish.data.rows import RowIterator, Rows
-from neonish.data.source import Source
+from neonish.data.source import RawData
 from neonish.data.splitting import copies_of_training, group_checksums
 from neonish.data.workers import default_workers, in_order
 from neonish.files.atomic import replacing
@@ -69,8 +69,8 @@ def pack(
     if with_masks(source, regression=None):
         raise ValueError(f"pack is for images with one class each, and {name} has masks")
     classes, labels = encode_labels(name, source, regression=False)
-    plan = fit_shape(source, np.arange(len(labels["train"])), chosen)
-    if plan.kind != "image" or classes is None:
+    prep = fit_shape(source, np.arange(len(labels["train"])), chosen)
+    if prep.kind != "image" or classes is None:
         raise ValueError(f"pack is for images with classes, which {name} does not hold")
     are_files = all(isinstance(part.inputs, Pictures) for part in source.parts.values())
     encoding = encoding or ("original" if are_files and not reshapes else "raw")
@@ -79,16 +79,16 @@ def pack(
     is_original = encoding == "original"
     if is_original and (reshapes or not are_files):
         raise ValueError("the encoding 'original' is for image files that keep size and channels")
-    if encoding in ("png", "jpeg") and (plan.white != 255 or plan.shape[0] not in (1, 3)):
+    if encoding in ("png", "jpeg") and (prep.white != 255 or prep.shape[0] not in (1, 3)):
         raise ValueError(f"{encoding} is for grey or colour pixels from 0 to 255; use raw")
     header = {
         "classes": classes,
-        "shape": plan.geometry[:3] if encoding == "raw" else None,
-        "white": plan.white,
-        "cropped": source.cropped if is_original else plan.crop_to_box,
-        "resize": plan.resize,
+        "shape": prep.geometry[:3] if encoding == "raw" else None,
+        "white": prep.white,
+        "cropped": source.cropped if is_original else prep.crop_to_box,
+        "resize": prep.resize,
         "standardize": source.defaults.get("standardize"),
-        "fallback_size": source.defaults.get("fallback_size") if is_original else plan.shape[1:],
+        "fallback_size": source.defaults.get("fallback_size") if is_original else prep.shape[1:],
     }
     with replacing(path) as draft, records.create(Path(draft), header) as file:
         for part, content in source.parts.items():
@@ -97,7 +97,7 @@ def pack(
                 tried = DecodedRows(inputs, _TRIAL, chosen.boxes, workers)
                 encode = partial(_originals, inputs, tried)
             else:
-                encode = partial(_encoded, plan.rows(inputs, workers)[0], encoding)
+                encode = partial(_encoded, prep.rows(inputs, workers)[0], encoding)
             records.write_blobs(group.create_group("images"), _all(part, encode, count, workers))
             records.write_blobs(group.create_group("names"), _names(inputs, count))
             records.write_column(group, "labels", labels[part])
@@ -190,20 +190,20 @@ class ImageRecordIter(RowIterator):
         classes, labels = encode_labels(str(path), source)
         if preprocessing is None:
             rows = np.arange(len(labels["train"]))
-            plan = fit_shape(source, rows, chosen)
-            samples, _ = plan.rows(source.parts["train"].inputs, workers)
-            plan = fit_scale(plan, samples, rows, chosen.standardize)
+            prep = fit_shape(source, rows, chosen)
+            samples, _ = prep.rows(source.parts["train"].inputs, workers)
+            prep = fit_scale(prep, samples, rows, chosen.standardize)
         else:
-            plan = Preprocessing.from_json(preprocessing)
+            prep = Preprocessing.from_json(preprocessing)
         inputs = source.parts[part].inputs
         kept = None if part == "train" else _without_copies(str(path), source, part)
-        self.classes, self.preprocessing = classes, plan.to_json()
+        self.classes, self.preprocessing = classes, prep.to_json()
         super().__init__(
-            plan.rows(inputs, workers)[0],
+            prep.rows(inputs, workers)[0],
             labels[part],
             len(classes or ()),
             rows=kept,
-            transform=plan.transform(inputs, chosen.augment, random_crop=part == "train"),
+            transform=prep.transform(inputs, chosen.augment, random_crop=part == "train"),
             shuffle=shuffle,
             workers=workers,
             seed=seed,
@@ -216,7 +216,7 @@ class ImageRecordIter(RowIterator):
         self._origin = Origin(record, partial(_records_like, self._sources[0], part, options))
 
 
-def _without_copies(path: str, source: Source, part: str) -> np.ndarray:
+def _without_copies(path: str, source: RawData, part: str) -> np.ndarray:
     """The rows of a part that are not also in the training part."""
     is_copy = copies_of_training(source.parts["train"], source.parts[part])
     if is_copy.all():

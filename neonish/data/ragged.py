@@ -23,10 +23,10 @@ class RaggedRows:
         self._ids = np.concatenate([np.empty(0, np.int32), *rows])
 
     def with_width(self: _Rows, width: int) -> _Rows:
-        """The same rows, of which every selection has at least this width."""
-        twin = copy.copy(self)
-        twin.shape = self.shape[0], width
-        return twin
+        """A view of the same rows that pads every selection to at least this width."""
+        clone = copy.copy(self)
+        clone.shape = self.shape[0], width
+        return clone
 
     def _width(self, rows: slice | np.ndarray) -> int:
         return int(self.lengths[rows].max(initial=self.shape[1]))

@@ -19,7 +19,7 @@ from neonish.data.decode import Picture
 from neonish.data.files import reading
 from neonish.data.options import Options
 from neonish.data.pictures import Pictures
-from neonish.data.source import PARTS, Part, Source
+from neonish.data.source import PARTS, Part, RawData
 from neonish.data.transform import STANDARDIZATIONS
 from neonish.files.damage import reported_as
 
@@ -119,7 +119,7 @@ class _RawRecords(_Records):
         return np.array(self._read(rows), np.uint8).reshape(len(rows), *self.shape[1:])
 
 
-def read_records(path: Path) -> Source:
+def read_records(path: Path) -> RawData:
     file = open_hdf5(path)
     if not is_record_file(path):
         raise ValueError(f"{path} is not a record file; `neonish pack` makes one")
@@ -137,7 +137,7 @@ def read_records(path: Path) -> Source:
     return source
 
 
-def _described(header: dict[str, Any]) -> Source:
+def _described(header: dict[str, Any]) -> RawData:
     """The data set without its parts. Bad defaults fail here, so the error blames the file."""
     classes, white = header["classes"], header["white"]
     if not isinstance(classes, list) or not all(isinstance(name, str) for name in classes):
@@ -150,7 +150,7 @@ def _described(header: dict[str, Any]) -> Source:
         raise ValueError(f"standardize is {chosen.standardize!r}")
     if chosen.resize and chosen.resize < max(chosen.fallback_size or [0]):
         raise ValueError(f"its window {chosen.fallback_size} is larger than {chosen.resize} pixels")
-    return Source({}, classes, white, bool(header["cropped"]), defaults)
+    return RawData({}, classes, white, bool(header["cropped"]), defaults)
 
 
 def _read_part(file: h5py.File, part: str, shape: Sequence[int] | None) -> Part:

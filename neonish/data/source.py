@@ -67,7 +67,9 @@ class NoLabels(ValueError):
 
 
 @dataclass
-class Source:
+class RawData:
+    """A data set as a reader found it, before it is split and preprocessed."""
+
     parts: dict[str, Part]
     classes: list[str] | None = None  # set if the labels are indices into this list
     white: float | None = None  # of image arrays, unless their type implies it

@@ -1,4 +1,4 @@
-"""A pretrained model's tokenizer, in a form that travels in the preprocessing of a checkpoint."""
+"""A pretrained model's tokenizer, in a form that is stored in a checkpoint's preprocessing."""
 
 from __future__ import annotations
 
@@ -76,7 +76,7 @@ class Tokenizer:
         return parsed
 
     def encode(self, texts: Sequence[Text]) -> Tokens:
-        """With the model's special tokens around and between. A warning counts the cut texts."""
+        """Token ids, with the model's special tokens added. A warning counts truncated texts."""
         is_pair = are_pairs(texts)
         special = self._truncating.num_special_tokens_to_add(is_pair)
         if self.max_length <= special + is_pair:

@@ -145,7 +145,7 @@ class TokenRows(RaggedRows):
         super().__init__(each, width)
 
     def as_wide_as(self, rows: slice | np.ndarray) -> TokenRows:
-        """These texts, of which every selection has at least the width of `rows`."""
+        """A view of these texts that pads every selection to at least the width of `rows`."""
         return self.with_width(self._width(rows))
 
     def _width(self, rows: slice | np.ndarray) -> int:

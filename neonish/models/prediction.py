@@ -84,16 +84,16 @@ class Predictor:
                 f"{who} is a language model: see `neonish generate` and neonish.models.generate"
             )
         if record_of(model):
-            self.plan = Preprocessing.from_json(self._stored)
+            self.prep = Preprocessing.from_json(self._stored)
         elif isinstance(shape := model.in_shape, tuple):  # it takes its inputs as they are
             kind = {1: "vector", 2: "sequence"}.get(len(shape), "volume")
             columns = (self._columns or {}).get("inputs") or []
-            self.plan = Preprocessing(
+            self.prep = Preprocessing(
                 kind, shape, columns=columns if (len(columns),) == shape else None
             )
         else:
             raise ValueError(f"{who} is untrained, or has several inputs")
-        self.legend: Legend | None = self.plan.legend or legend_of_model(model)
+        self.legend: Legend | None = self.prep.legend or legend_of_model(model)
 
     def suits(self, model: Model) -> bool:
         records = map(model.metadata.get, ("preprocessing", "frame_columns"))
@@ -111,8 +111,8 @@ class Predictor:
         with model.be:
             batch_size = BATCH_SIZE if self.legend else None
             if not options:
-                return inputs_for(self.plan, raw, batch_size=batch_size)
-            return inputs_for(self.plan, raw, Options(**options), batch_size=batch_size)
+                return inputs_for(self.prep, raw, batch_size=batch_size)
+            return inputs_for(self.prep, raw, Options(**options), batch_size=batch_size)
 
     def segmentations(self, model: Model, inputs: Inputs) -> Iterator[Segmentation]:
         """One for each batch, so that any number of images can be written."""
@@ -124,7 +124,7 @@ class Predictor:
         for x, _ in inputs.batches():
             own = slice(done, done := done + len(x))
             outputs = self._outputs(model, [x], inputs.names[own])
-            found = pixel_probabilities(self._who, outputs, len(classes), self.plan.shape[1:])
+            found = pixel_probabilities(self._who, outputs, len(classes), self.prep.shape[1:])
             yield Segmentation(found, inputs.names[own], classes, sizes[own], self.legend)
 
     def _outputs(self, model: Model, batches: Iterable[Any], names: list[str]) -> np.ndarray:
@@ -139,16 +139,16 @@ class Predictor:
         return outputs
 
     def prediction(self, model: Model, inputs: Inputs) -> Prediction:
-        plan = self.plan
+        prep = self.prep
         if not record_of(model):
             for_inference(model, inputs)  # checks the range of the pixels
         served, restored = inputs._sorted_by_length()
         outputs = self._outputs(model, (x for x, _ in served.batches()), served.names)[restored]
         if classes := self._classes(model, outputs):
             return Prediction(probabilities(model, outputs), inputs.names, classes)
-        if inputs._times is not None and len(plan.labels) > 1:
-            outputs = outputs.reshape(len(outputs), -1, len(plan.labels))
-        return Prediction(outputs, inputs.names, None, list(plan.labels) or None, inputs._times)
+        if inputs._times is not None and len(prep.labels) > 1:
+            outputs = outputs.reshape(len(outputs), -1, len(prep.labels))
+        return Prediction(outputs, inputs.names, None, list(prep.labels) or None, inputs._times)
 
     def _classes(self, model: Model, outputs: np.ndarray) -> list[str] | None:
         """The class names; numbers if the outputs are clearly probabilities; or else None."""
