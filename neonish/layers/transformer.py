@@ -10,10 +10,8 @@ import numbers
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
-import numpy as np
-
 from neonish import autograd, ops
-from neonish.core.dtypes import BOOL, INT32
+from neonish.core.dtypes import BOOL
 from neonish.core.layout import Shape
 from neonish.core.tensor import Tensor
 from neonish.initializers import Gaussian
@@ -22,7 +20,7 @@ from neonish.layers.initial_values import initial_blocks, matrix_type
 from neonish.layers.norm import channel_count
 from neonish.layers.random_streams import new_random_state
 from neonish.layers.sample_norm import RMSNorm
-from neonish.layers.weights import applies_adapters, look_up, project
+from neonish.layers.weights import applies_adapters, leading_rows, look_up, project
 from neonish.ops.attention import additive_mask, attend
 from neonish.ops.operands import Operand, as_tensor
 from neonish.ops.random import drop
@@ -128,7 +126,7 @@ class PositionEmbedding(TransformerPart):
     def forward(self, x: Tensor, positions: Tensor | None = None) -> Tensor:
         self.require_positions(x.shape[1], self.max_length)
         if positions is None:
-            return self.dropped(x + look_up(self, "W", self.be.array(np.arange(x.shape[1]), INT32)))
+            return self.dropped(x + leading_rows(self, "W", x.shape[1]))
         return self.dropped(x + look_up(self, "W", ops.maximum(positions, 0)))  # padding may be -1
 
 

@@ -58,6 +58,14 @@ def look_up(layer: Layer, name: str, ids: Tensor, pad_id: int | None = None) -> 
     return rows if adapter is None else rows + adapter(ids, pad_id)
 
 
+def leading_rows(layer: Layer, name: str, count: int) -> Tensor:
+    """The first rows of that matrix. A slice is cheaper than a look-up, above all its gradient."""
+    table = _stored(layer, name)
+    if table.dtype == table.backend.dtype and name not in layer.lora_adapters:
+        return table[:count]
+    return look_up(layer, name, table.backend.array(np.arange(count, dtype=np.int32)))
+
+
 def _stored_linear(layer: Layer, name: str, x: Tensor, bias: Tensor | None) -> Tensor:
     weight = _stored(layer, name)
     if weight.scales is not None:
