@@ -1,8 +1,8 @@
 """The test accuracy of bf16 beside float32's on `mkl`, over several seeds.
 
-Every product that can run in bf16 does, whether or not that pays. On a CPU without the
-instructions, set NEONISH_BF16=emulated-avx512. FOLDER has MNIST's four files in `mnist`, and in
-`cifar10` the files train*.bin and test*.bin of CIFAR-10's binary records, or those with .xz.
+Every GEMM that can run in bf16 does, whether or not that pays. On a CPU without the instructions,
+set NEONISH_BF16=emulated-avx512. FOLDER has MNIST's four files in `mnist`, and in `cifar10` the
+files train*.bin and test*.bin of CIFAR-10's binary records, or those with .xz.
 """
 
 import lzma

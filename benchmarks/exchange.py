@@ -23,7 +23,7 @@ COMPUTE = {"cifar-cnn": (0.1, 0.01), "resnet50": (1.0, 0.1)}
 
 
 def all_reduce_ms(backend, nbytes):
-    """As a plan does it: the meeting, packing, the sum, and unpacking."""
+    """As a plan does it: the rendezvous, packing, the sum, and unpacking."""
     values = backend.zeros(nbytes // 4)
     plan, times = CompiledFunction(lambda: all_reduce(values), backend).run().plan, []
     for _ in range(20):

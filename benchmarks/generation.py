@@ -40,7 +40,7 @@ ROWS = {
 def contenders(row: Row, args: argparse.Namespace) -> dict[str, Contender]:
     work = {"prompt": row.prompt, "count": row.count}
     found = {OURS: Contender("generation:ours", work | {"name": row.model, "weights": row.weights})}
-    if row.count > 1:  # right after ours, since a shared machine's memory changes its pace
+    if row.count > 1:  # right after ours, since a shared machine's bandwidth varies
         found[MEMORY] = Contender("generation:memory", {})
     if kind := row.peers.get(LLAMA_CPP):
         given = {

@@ -1,4 +1,4 @@
-"""Race contenders: each in its own process, taking turns, so that all meet the same machine."""
+"""Race contenders: each in its own process, taking turns, so that all see the same conditions."""
 
 import argparse
 import json
@@ -32,7 +32,7 @@ AVX2 = {
 #: Left out of every contender's environment, so that each library waits in its own best way.
 _CLEARED = ("OMP_WAIT_POLICY", "GOMP_SPINCOUNT", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 _SETTLE_SECONDS = 0.1  # until the last contender's threads have stopped spinning
-_MOST_STOLEN = 0.03  # threads that wait for each other lose many times what a hypervisor takes
+_MOST_STOLEN = 0.03  # CPU steal time: threads that wait for each other lose many times that share
 _HOPELESS = 2  # a peer that takes so many times as long as the best peer gets no further turns
 
 
@@ -102,7 +102,8 @@ def started(
 def race(contenders: Mapping[str, Contender], args: argparse.Namespace) -> dict[str, dict]:
     """For each contender, its milliseconds a step: the median turn's, the mean, and each turn's.
 
-    The median shrugs off a noisy machine. The mean includes what happens seldom, such as an audit.
+    The median is robust to a noisy machine. The mean includes what happens seldom, such as an
+    audit.
     """
     with started(contenders, args) as processes:
         for name, process in processes.items():  # first steps compile, and ours are audited whole
@@ -212,7 +213,7 @@ def _figure(number: float) -> str:
 
 
 def _cpu_ticks() -> tuple[int, int]:
-    """Since the boot: how long a hypervisor kept the CPUs from running, and how long they ran."""
+    """Since boot: how long a hypervisor kept the CPUs from running, and how long they ran."""
     user, nice, system, *_, stolen = map(int, Path("/proc/stat").read_text().split()[1:9])
     return stolen, user + nice + system
 

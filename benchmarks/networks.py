@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-BATCHES = 4  # that a contender cycles through
+BATCHES = 4  # distinct batches, which a contender cycles through
 
 
 class Network(NamedTuple):
@@ -103,7 +103,7 @@ CONVNETS = [name for name, network in WORKLOADS.items() if network.takes_images]
 
 
 def _trunk(in_shape, batch_size, *layers):
-    """Behind a first layer, so that the input's gradient is needed too."""
+    """The layers with ReLUs and a classifier. Those after the first need input gradients too."""
     activated = [part for layer in layers for part in (layer, RELU)]
     return classifier([*activated, MEAN], in_shape, 10, batch_size)
 

@@ -12,7 +12,7 @@
 #define MOST_THREADS 1024
 #define STACK_BYTES (8 << 20)
 
-/* In place of a thread. FORK is serial, and ends in one. A dynamic loop's chunk i is CHUNK - i. */
+/* Pseudo thread numbers. FORK is serial time that ends in a fork. A dynamic loop's chunk i is CHUNK - i. */
 enum { SERIAL = -1, FORK = -2, CHUNK = -3 };
 
 typedef struct { long node, phase, thread, nanoseconds; } stretch;

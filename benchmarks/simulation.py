@@ -74,7 +74,7 @@ def record(name: str, threads: int, steps: int) -> dict[str, Cost]:
     from neonish.transforms import CrossEntropyMulti
 
     runtime, backend = ctypes.CDLL(None), gen_backend("mkl", rng_seed=0, threads=threads)
-    backend._mkl = backend._dnnl = None  # their threads spin until another is done: a deadlock here
+    backend._mkl = backend._dnnl = None  # their threads spin-wait, which deadlocks here
     x, labels = (batches[0] for batches in networks.find(name).random_batches())
     model, optimizer = build(name)
     step = TrainingStep(model, GeneralizedCost(CrossEntropyMulti()), optimizer, backend)

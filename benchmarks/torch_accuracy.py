@@ -17,7 +17,7 @@ from neonish.backends import create_backend
 from neonish.pytorch import compile_graph
 from neonish.pytorch.comparison import OurNoise
 
-#: Right is within this factor of PyTorch's error, or below the floor.
+#: A result counts as right if its error is within this factor of PyTorch's, or below the floor.
 FACTOR, FLOOR = 10, 1e-5
 #: On which side of a ReLU's kink a rounded value falls is luck, so PyTorch gets further tries.
 NUDGES = 4

@@ -42,7 +42,7 @@ def contenders(name: str, peers: list[str], precision: str = "fp32") -> dict[str
 def gemm_peak_gflops(args: argparse.Namespace) -> float:
     modules = {"ours", *(PEERS[peer][0].split(":")[0] for peer in args.peers)}
     if args.avx2:
-        modules.discard("xla")  # whose products ignore the limit
+        modules.discard("xla")  # whose GEMMs ignore the limit
     entries = {name: Contender(f"{name}:multiply", {"size": GEMM_SIZE}, MALLOC) for name in modules}
     results = harness.race(entries, args).values()
     return 2 * GEMM_SIZE**3 / min(min(result["turns_ms"]) for result in results) / 1e6

@@ -248,7 +248,7 @@ def _copy_of(value: Any) -> Gradient:
     if isinstance(value, RowSparse):
         return row_sparse(ops.detach(value.ids), ops.detach(value.rows), value.shape)
     copied = ops.detach(value)
-    copied.make_plain()
+    copied.make_contiguous()
     return copied
 
 

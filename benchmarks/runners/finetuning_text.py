@@ -38,7 +38,7 @@ def _tokens(batch):
 
 
 def _served(epoch, count, turns, length_of):
-    """Turn by turn the batches of `epoch(number)`, or `count` of the first one's in a circle."""
+    """Turn by turn the batches of `epoch(number)`, or a cycle of `count` of epoch 0's."""
     batches = itertools.chain.from_iterable(map(epoch, itertools.count()))
     if count:
         batches = itertools.cycle(_evenly_spaced(epoch(0), count, length_of))

@@ -29,7 +29,7 @@ def build(name):
 
 
 def count_step_flops(model, inputs):
-    """Of the products and convolutions of one step, by the direct algorithm."""
+    """The FLOPs of the GEMMs and convolutions of one step, by the direct algorithm."""
 
     def gradients(x):
         with autograd.record():

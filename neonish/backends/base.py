@@ -27,7 +27,7 @@ from neonish.core.buffer import Buffer
 from neonish.core.context import context
 from neonish.core.dtypes import as_dtype, is_float, is_numeric
 from neonish.core.graph import Graph, Node, Value
-from neonish.core.layout import PLAIN, Layout
+from neonish.core.layout import CONTIGUOUS, Layout
 from neonish.core.op import OPS, count_flops
 from neonish.core.revision import Revised
 from neonish.core.tensor import Tensor
@@ -126,12 +126,12 @@ class Backend(NeonFunctions, Revised, ABC):
         """
 
     @abstractmethod
-    def read(self, buffer: Buffer, value: Value, layout: Layout = PLAIN) -> np.ndarray:
+    def read(self, buffer: Buffer, value: Value, layout: Layout = CONTIGUOUS) -> np.ndarray:
         """A copy of a tensor on the host, in its logical shape. This waits for earlier work."""
 
     @abstractmethod
     def write(
-        self, buffer: Buffer, value: Value, array: np.ndarray, layout: Layout = PLAIN
+        self, buffer: Buffer, value: Value, array: np.ndarray, layout: Layout = CONTIGUOUS
     ) -> None:
         """The inverse of `read`. It converts `array` to the value's type."""
 
@@ -144,7 +144,7 @@ class Backend(NeonFunctions, Revised, ABC):
 
     # What a backend may override
 
-    def borrow(self, buffer: Buffer, value: Value, layout: Layout = PLAIN) -> np.ndarray:
+    def borrow(self, buffer: Buffer, value: Value, layout: Layout = CONTIGUOUS) -> np.ndarray:
         """`read`, for a caller that neither changes nor keeps the array: it may be a view."""
         return self.read(buffer, value, layout)
 
@@ -294,7 +294,7 @@ class Backend(NeonFunctions, Revised, ABC):
         node = Node("convert", (tensor.value,), (result,), {"layout": layout}, context.origin)
         return self.execute(node, [tensor])[0]
 
-    def _new(self, value: Value, layout: Layout = PLAIN) -> Tensor:
+    def _new(self, value: Value, layout: Layout = CONTIGUOUS) -> Tensor:
         return Tensor(self, value, self.allocate(value.nbytes(layout)), layout)
 
     @cached_property
@@ -428,7 +428,7 @@ def _complete(kernel: Kernel, node: Node) -> Kernel:
     """`kernel`, with a layout stated for every input and output."""
 
     def filled(layouts: Sequence[Layout], count: int) -> tuple[Layout, ...]:
-        return (*layouts, *[PLAIN] * count)[:count]
+        return (*layouts, *[CONTIGUOUS] * count)[:count]
 
     return replace(
         kernel,

@@ -12,7 +12,7 @@ import numpy as np
 from neonish.backends.base import Backend, Pending
 from neonish.core.buffer import ArrayInterface, Buffer
 from neonish.core.graph import Value
-from neonish.core.layout import PLAIN, Layout, round_up
+from neonish.core.layout import CONTIGUOUS, Layout, round_up
 from neonish.core.tensor import Tensor
 
 ALIGNMENT_BYTES = 64
@@ -70,7 +70,7 @@ class _Ready:
         return self._array
 
 
-def view(buffer: Buffer, value: Value, layout: Layout = PLAIN) -> np.ndarray:
+def view(buffer: Buffer, value: Value, layout: Layout = CONTIGUOUS) -> np.ndarray:
     """A host buffer as a writable array, in its stored shape."""
     viewed = buffer.viewed
     if viewed is None or viewed[1] is not value or viewed[2] is not layout:
@@ -96,14 +96,14 @@ class HostBackend(Backend):
             owner = _Allocation(padded, None)
         return Buffer(round_up(owner.start, ALIGNMENT_BYTES), nbytes, owner)
 
-    def borrow(self, buffer: Buffer, value: Value, layout: Layout = PLAIN) -> np.ndarray:
+    def borrow(self, buffer: Buffer, value: Value, layout: Layout = CONTIGUOUS) -> np.ndarray:
         return layout.unpack(view(buffer, value, layout), value.shape)
 
-    def read(self, buffer: Buffer, value: Value, layout: Layout = PLAIN) -> np.ndarray:
-        return (view if layout is PLAIN else self.borrow)(buffer, value, layout).copy()
+    def read(self, buffer: Buffer, value: Value, layout: Layout = CONTIGUOUS) -> np.ndarray:
+        return (view if layout is CONTIGUOUS else self.borrow)(buffer, value, layout).copy()
 
     def write(
-        self, buffer: Buffer, value: Value, array: np.ndarray, layout: Layout = PLAIN
+        self, buffer: Buffer, value: Value, array: np.ndarray, layout: Layout = CONTIGUOUS
     ) -> None:
         view(buffer, value, layout)[...] = layout.pack(array)
 

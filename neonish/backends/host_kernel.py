@@ -10,7 +10,7 @@ import numpy as np
 from neonish.backends import reference
 from neonish.compiler.kernel import Call, Kernel, Operands
 from neonish.core.graph import Node
-from neonish.core.layout import PLAIN, Layout
+from neonish.core.layout import CONTIGUOUS, Layout
 
 if TYPE_CHECKING:
     from neonish.backends.base import Backend
@@ -24,7 +24,7 @@ def numpy_kernel(
     function: Callable[..., Any],
 ) -> Kernel:
     """A kernel that reads its inputs as they are, calls `function` and writes the results."""
-    layout = node.attrs["layout"] if node.op == "convert" else PLAIN
+    layout = node.attrs["layout"] if node.op == "convert" else CONTIGUOUS
 
     def bind(operands: Operands) -> list[Call]:
         def call() -> None:

@@ -12,7 +12,7 @@ from neonish.compiler.plan import Plan
 from neonish.core.buffer import Buffer
 from neonish.core.dtypes import is_float
 from neonish.core.graph import Node, Value
-from neonish.core.layout import PLAIN, Layout
+from neonish.core.layout import CONTIGUOUS, Layout
 
 if TYPE_CHECKING:
     from neonish.backends.base import Backend
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 FINITE, INFINITE, NAN = range(3)
 
 
-def severity(backend: Backend, buffer: Buffer, value: Value, layout: Layout = PLAIN) -> int:
+def severity(backend: Backend, buffer: Buffer, value: Value, layout: Layout = CONTIGUOUS) -> int:
     """`NAN` if a tensor has one, and else `INFINITE` or `FINITE`."""
     if not is_float(value.dtype):
         return FINITE

@@ -37,7 +37,7 @@ class Stored(NamedTuple):
 
     def read(self, region: Region) -> np.ndarray:
         """A part of the logical tensor, without unpacking the rest. It may be a view."""
-        if self.layout.kind == "plain" or not size_of(region):
+        if self.layout.kind == "contiguous" or not size_of(region):
             return self._read_as_stored(region)
         rows, channels, *spatial = region
         if self.layout.kind != "blocked":

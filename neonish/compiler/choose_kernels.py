@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from neonish.compiler.fuse_horizontally import FUSED_HORIZONTALLY, parts_of
 from neonish.compiler.kernel import Kernel, Unsupported
 from neonish.core.graph import Graph, Node, Origin, Value
-from neonish.core.layout import PLAIN, Layout
+from neonish.core.layout import CONTIGUOUS, Layout
 
 if TYPE_CHECKING:
     from neonish.backends.base import Backend
@@ -27,12 +27,14 @@ class Choices:
     def add(self, node: Node) -> None:
         if node.op == "reshape" and not self.backend.is_overridden(node):
             (source,) = node.inputs
-            self.nodes.append(node.substitute({source: self.stored_as(source, PLAIN, node.origin)}))
-            self.layouts[node.output] = PLAIN
+            self.nodes.append(
+                node.substitute({source: self.stored_as(source, CONTIGUOUS, node.origin)})
+            )
+            self.layouts[node.output] = CONTIGUOUS
             return
         try:
             kernel = self.backend.kernel_for(node, tuple(self.layouts[v] for v in node.inputs))
-        except Unsupported:  # only a fused node can be: its pieces are then run one by one
+        except Unsupported:  # only for a fused node, whose pieces then run one by one
             for piece in parts_of(node) if node.op == FUSED_HORIZONTALLY else node.body:
                 self.add(piece)
             return
@@ -59,14 +61,16 @@ class Choices:
 def choose_kernels(graph: Graph, backend: Backend) -> tuple[Graph, Choices]:
     """Go through the nodes in order, offering each the layouts that its inputs already have.
 
-    The graph's inputs and results are plain.
+    The graph's inputs and results are contiguous.
     """
-    choices = Choices(backend, layouts=dict.fromkeys(graph.inputs, PLAIN))
+    choices = Choices(backend, layouts=dict.fromkeys(graph.inputs, CONTIGUOUS))
     for node in graph.nodes:
         choices.add(node)
     producers = graph.producers()
-    plain = {
-        v: choices.stored_as(v, PLAIN, producers[v].origin) for v in graph.results if v in producers
+    contiguous = {
+        v: choices.stored_as(v, CONTIGUOUS, producers[v].origin)
+        for v in graph.results
+        if v in producers
     }
-    ends = graph.rewritten((), plain)
+    ends = graph.rewritten((), contiguous)
     return ends.rewritten(choices.nodes), choices

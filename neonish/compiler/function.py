@@ -68,7 +68,7 @@ class Program:
         return self.plan.run_on(leaves)[0]
 
     def raise_for_bad_indices(self) -> None:
-        """Raise if the last run met an index out of range. If it looked, this waits for it."""
+        """Raise if the last run met an index out of range. With any to check, this blocks."""
         if self.traced.index_checks:
             self.check_indices_later()()
 
@@ -99,7 +99,7 @@ def _signature(args: tuple[Any, ...]) -> tuple[Hashable, list[Any]]:
     for arg in args:
         if arg is None:
             key.append(None)
-        elif type(arg) in _LEAF_TYPES:  # the usual case: a small model notices `flatten`
+        elif type(arg) in _LEAF_TYPES:  # the usual case: `flatten` slows a small model
             key.append((None, arg.shape, arg.dtype))
             leaves.append(arg)
         else:

@@ -61,7 +61,7 @@ def fuse_elementwise(
 
 
 def _are_siblings(before: Node, node: Node) -> bool:
-    """Do they read the same whole tensor? Updates are left apart, so that each is made in place."""
+    """True if both read the same full-size tensor. Updates stay apart, so that each is in place."""
     shared = (x for x in node.inputs if x in before.inputs and x.shape == node.output.shape)
     return node.origin.phase != "update" and node.output.size > 1 and any(shared)
 

@@ -28,7 +28,7 @@ def fuse_horizontally(graph: Graph, fusible: Test) -> Graph:
     inputs, such as the casts of weights, can also be brought forward.
     """
     inputs = set(graph.inputs)
-    # What follows neither from the state nor from a scalar may be constant, and left to be folded.
+    # A value that depends on neither updated state nor a scalar is left to constant folding.
     changing = {value for value in inputs if value in graph.updates or not value.shape}
     movable = set()
     for node in graph.nodes:
@@ -55,35 +55,37 @@ class _Schedule:
     def __init__(self) -> None:
         self.nodes: list[Node] = []
         self._delayed: defaultdict[Hashable, list[Node]] = defaultdict(list)
-        self._owed: dict[Value, Node] = {}  # the results of delayed nodes
+        self._pending: dict[Value, Node] = {}  # the results of delayed nodes
 
     def delay(self, node: Node) -> None:
         self._delayed[_kind(node)].append(node)
-        self._owed.update(dict.fromkeys(node.outputs, node))
+        self._pending.update(dict.fromkeys(node.outputs, node))
 
     def run(self, node: Node) -> None:
         self._provide(node.inputs)
         self.nodes.append(node)
 
     def run_delayed(self) -> None:
-        self._provide(list(self._owed))
+        self._provide(list(self._pending))
 
     def _provide(self, values: Sequence[Value]) -> None:
         wanted = list(reversed(values))
         while wanted:
-            producer = self._owed.get(wanted[-1])
+            producer = self._pending.get(wanted[-1])
             if producer is None:
                 wanted.pop()
-            elif missing := [value for value in producer.inputs if value in self._owed]:
+            elif missing := [value for value in producer.inputs if value in self._pending]:
                 wanted += reversed(missing)
             else:
                 self._run_all_that_are_ready(self._delayed[_kind(producer)])
 
     def _run_all_that_are_ready(self, alike: list[Node]) -> None:
-        ready = dict.fromkeys(node for node in alike if self._owed.keys().isdisjoint(node.inputs))
+        ready = dict.fromkeys(
+            node for node in alike if self._pending.keys().isdisjoint(node.inputs)
+        )
         alike[:] = [node for node in alike if node not in ready]
         for value in (value for node in ready for value in node.outputs):
-            del self._owed[value]
+            del self._pending[value]
         self.nodes.append(_joined(list(ready)))
 
 

@@ -11,7 +11,7 @@ FUSED_POOL = "fused_pool"  # a max pooling and its index
 
 
 def fuse_norms(graph: Graph, fusible: Test) -> Graph:
-    """Normalise, add a residual and rectify in one sweep."""
+    """Normalise, add a residual and apply ReLU in one pass over memory."""
     match = Matcher(graph, fusible)
     chains = (with_residual(match, [norm], "relu") for norm in match.all("batch_norm"))
     return fuse(graph, [(FUSED_NORM, chain) for chain in chains if len(chain) > 1])

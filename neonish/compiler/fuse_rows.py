@@ -124,7 +124,7 @@ def _grown(seed: Node, rows: Rows, nodes: Sequence[Node], takes_part: Test) -> l
 
 
 def _without_views(members: list[Node]) -> list[Node]:
-    """Leave out a reshape or a broadcast that costs nothing outside, and a copy as an output."""
+    """Drop the reshapes and broadcasts at a group's edges: outside they are free, inside copies."""
     while True:
         made = {node.output for node in members}
         read = {x for node in members for x in node.inputs}

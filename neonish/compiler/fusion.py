@@ -53,7 +53,7 @@ def fused_node(
 
 
 def in_running_order(nodes: Iterable[Node]) -> list[Node]:
-    """The nodes as they are ordered, except that each waits for those that it reads from."""
+    """A topological sort that keeps the given order where it can."""
     nodes = list(nodes)
     producer = {value: i for i, node in enumerate(nodes) for value in node.outputs}
     awaited = [{producer[value] for value in node.inputs if value in producer} for node in nodes]
@@ -103,7 +103,7 @@ class Matcher:
         )
 
     def is_read_only_by(self, value: Value, *ops: str) -> bool:
-        """Is `value` needed by nothing but one node, at most, of each of `ops`?"""
+        """True if `value` is read only by nodes of `ops`, and by at most one of each."""
         users = self._consumers[value]
         found = {user.op for user in users if self._fusible(user)}
         return value not in self._results and len(found) == len(users) and found <= set(ops)

@@ -50,15 +50,15 @@ class Kernel:
 
     name: str
     bind: Callable[[Operands], Sequence[Call]]
-    input_layouts: Sequence[Layout] = ()  # what it needs; missing entries are plain
+    input_layouts: Sequence[Layout] = ()  # what it needs; missing entries are contiguous
     output_layouts: Sequence[Layout] = ()
     scratch_bytes: int = 0
     packing: Packing | None = None
     in_place: frozenset[tuple[int, int]] = frozenset()  # (output, input) that may share memory
     sources: Sequence[Any] = ()  # to be compiled before `bind`; the backend does many at a time
-    tile: int = 1  # a fast algorithm mixes the rounding errors, and NaNs, of so many pixels a side
+    tile: int = 1  # the side, in pixels, of a tile in which Winograd mixes rounding errors and NaNs
     foldable: bool = True  # False: run it every time, rather than keep a result that is constant
-    rounds_operands: bool = False  # of its products, from float32 to the nearest bfloat16
+    rounds_operands: bool = False  # of its GEMMs, from float32 to the nearest bfloat16
     slow_because: str | None = None  # a reason for a SlowPathWarning
 
     def calls(self, operands: Operands) -> list[Call]:

@@ -1,8 +1,9 @@
 """Mixed precision (autocast), as a pass: which values of a float32 graph are stored in 16 bits.
 
-Products round their operands, and their results stay narrow through the ops that lose nothing
-more by it. Everything else is widened first: costs, statistics, sums of gradients, the update,
-and any op without an `Op.autocast`. So weights and results are float32 in every mode.
+GEMMs and convolutions round their operands, and their results stay in 16 bits through the ops that
+lose no further accuracy by that. The inputs of all else are upcast to float32: costs, statistics,
+sums of gradients, the update, and any op without an `Op.autocast`. So weights and results are
+float32 in every mode.
 """
 
 from __future__ import annotations
@@ -19,10 +20,10 @@ from neonish.core.op import OPS
 
 
 def lower_precision(graph: Graph, dtype: np.dtype, rewritable: Test) -> Graph:
-    """Store activations and their gradients as `dtype`, around the nodes that are ours."""
+    """Store activations and their gradients as `dtype`, around the `rewritable` nodes."""
     consumers, results = graph.consumers(), set(graph.results)
     built = _Builder()
-    narrow: dict[Value, Value] = {}  # what is now computed in place of a float32 value
+    lowered: dict[Value, Value] = {}  # what is now computed in place of a float32 value
 
     def role(node: Node) -> str | None:
         found = None if node.body or not rewritable(node) else OPS[node.op].autocast
@@ -40,43 +41,43 @@ def lower_precision(graph: Graph, dtype: np.dtype, rewritable: Test) -> Graph:
                 yield role(user)
 
     def widened(value: Value, user: Node) -> Value:
-        if value not in narrow:
+        if value not in lowered:
             return value
         if _is_elementwise(user):  # its own cast is fused into it, and never stored
-            return built.add(_cast(narrow[value], value.dtype, user.origin)).output
-        return built.shared_cast(narrow[value], value.dtype, user.origin)
+            return built.add(_cast(lowered[value], value.dtype, user.origin)).output
+        return built.shared_cast(lowered[value], value.dtype, user.origin)
 
     for node in graph.nodes:
-        inputs = [narrow.get(value, value) for value in node.inputs]
-        narrowed: list[Value] = []
+        inputs = [lowered.get(value, value) for value in node.inputs]
+        to_lower: list[Value] = []
         if role(node) == "gemm":
             for i, operand in enumerate(node.inputs[:2]):
-                inputs[i] = narrow.get(operand) or built.shared_cast(operand, dtype, node.origin)
+                inputs[i] = lowered.get(operand) or built.shared_cast(operand, dtype, node.origin)
             # A GEMM can give float32, as a weight's gradient should be. A convolution cannot.
             is_gemm = node.op in ("matmul", "linear")
             if not is_gemm or {"gemm", "follows"} & set(roles_of_users(node.output)):
-                narrowed = [node.output]
+                to_lower = [node.output]
         elif role(node) == "follows":
             # A running sum that is float32, such as a residual, stays so.
             terms = [v for v in node.inputs if node.op == "add" and v.shape == node.output.shape]
-            if any(v in narrow for v in node.inputs) and all(v in narrow for v in terms):
-                narrowed = [node.output]
+            if any(v in lowered for v in node.inputs) and all(v in lowered for v in terms):
+                to_lower = [node.output]
         elif role(node) != "reads":
             node = node.substitute({v: widened(v, node) for v in dict.fromkeys(node.inputs)})
             inputs = list(node.inputs)
             if role(node) == "writes":
                 users = {value: set(roles_of_users(value)) for value in node.outputs}
-                narrowed = [v for v in node.outputs if users[v] - {"reads"} == {"gemm"}]
-        narrow.update((value, Value(value.shape, dtype)) for value in narrowed)
-        outputs = tuple(narrow.get(value, value) for value in node.outputs)
+                to_lower = [v for v in node.outputs if users[v] - {"reads"} == {"gemm"}]
+        lowered.update((value, Value(value.shape, dtype)) for value in to_lower)
+        outputs = tuple(lowered.get(value, value) for value in node.outputs)
         built.add(replace(node, inputs=tuple(inputs), outputs=outputs))
-        if narrowed and node.op == "conv_weight_grad":  # before it is added to another
-            widening = _cast(narrow.pop(node.output), node.output.dtype, node.origin)
+        if to_lower and node.op == "conv_weight_grad":  # before it is added to another
+            widening = _cast(lowered.pop(node.output), node.output.dtype, node.origin)
             built.add(replace(widening, outputs=node.outputs))
 
     producers = graph.producers()
-    ends = (value for value in graph.results if value in narrow)
-    renamed = {v: built.shared_cast(narrow[v], v.dtype, producers[v].origin) for v in ends}
+    ends = (value for value in graph.results if value in lowered)
+    renamed = {v: built.shared_cast(lowered[v], v.dtype, producers[v].origin) for v in ends}
     return graph.rewritten(built.nodes(), renamed)
 
 

@@ -27,7 +27,7 @@ from neonish.compiler.workspace import Workspace
 from neonish.core.buffer import Buffer
 from neonish.core.decomposition import expand_composites, runs_whole
 from neonish.core.graph import Graph, Node, Value
-from neonish.core.layout import PLAIN
+from neonish.core.layout import CONTIGUOUS
 from neonish.core.op import communicates
 from neonish.core.tensor import Tensor
 
@@ -99,9 +99,9 @@ class Plan:
     are the arguments, to be fed before each run. Arguments, temporaries and results lie in the
     arena of `workspace`.
 
-    What follows from unchanged captured inputs alone (packed weights, folded statistics) is
-    constant-folded: computed once, and again only after one of those has been written. So is
-    what the graph carries from run to run (16-bit weights), unless the writer was this plan.
+    What depends on unchanged captured inputs alone (packed weights, folded statistics) is
+    constant-folded: computed once, and again only after one of those has been written. So is what
+    the graph carries from run to run (16-bit weights), unless the writer was this plan.
     """
 
     def __init__(
@@ -128,7 +128,7 @@ class Plan:
         bytes_before, placed_before = workspace.constant_bytes, len(self._outside)
         self._place_constants()
         prepares = len(self._outside) > placed_before
-        #: Of constants that it is the first in its workspace to need.
+        #: The bytes of the constants that no earlier plan in its workspace needed.
         self.constant_bytes = workspace.constant_bytes - bytes_before
         self._blocks = self._lifetimes(self._outside)
         self._offsets, self.arena_bytes = plan_arena(self._blocks)
@@ -174,7 +174,7 @@ class Plan:
                 backend.feed(buffer, value, source)
             elif getattr(source, "backend", None) is backend and source.dtype == value.dtype:
                 assert isinstance(source, Tensor)
-                backend.copy(buffer, backend.convert(source, PLAIN).buffer, value.nbytes())
+                backend.copy(buffer, backend.convert(source, CONTIGUOUS).buffer, value.nbytes())
             else:
                 backend.feed(buffer, value, np.asarray(source))
 

@@ -45,7 +45,7 @@ def recompute_norms(graph: Graph, allowed: Test) -> Graph:
 
 
 def _chains(graph: Graph, allowed: Test) -> dict[Value, Node]:
-    """Each batch norm of training, and the elementwise nodes that need no other image than its."""
+    """Each batch norm of training, and the elementwise nodes that depend on no other image."""
     chains: dict[Value, Node] = {}
     norms: dict[Value, Value] = {}  # for each value of a chain, the first
     for node in graph.nodes:

@@ -40,14 +40,14 @@ class Rows(NamedTuple):
         return cls(node.output.size, runs[-1][0]) if is_trailing else None
 
     def is_wide(self, value: Value) -> bool:
-        """Does `value` have a number for each element, rather than for each row?"""
+        """True if `value` has a number for each element, rather than for each row."""
         return value.size == self.height * self.width != self.height
 
     def are_reduced_by(self, node: Node) -> bool:
         return node.op in REDUCTIONS and self._are_turned_into((self.height, 1), node)
 
     def are_added_by(self, node: Node) -> bool:
-        """Does `node` sum each column? Its result is complete only after the last row."""
+        """True if `node` sums each column. Its result is complete only after the last row."""
         is_sum = node.op == "sum" and not self.are_reduced_by(node)
         return is_sum and self._are_turned_into((1, self.width), node)
 

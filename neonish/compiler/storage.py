@@ -26,7 +26,7 @@ def last_reads(graph: Graph, roots: Mapping[Value, Value]) -> dict[Value, int]:
 
 
 def may_overwrite(node: Node, kernel: Kernel, output: Value, root: Value, roots: Roots) -> bool:
-    """Can the kernel write `output` into the memory of `root`, however it reads that?"""
+    """True if the kernel may write `output` over `root`, for every input that is a view of it."""
     reads = (i for i, value in enumerate(node.inputs) if roots[value] is root)
     return all((node.outputs.index(output), i) in kernel.in_place for i in reads)
 
@@ -53,10 +53,10 @@ def overwrite_spent_inputs(
     """Let results take the place of temporaries that nobody reads afterwards.
 
     That memory has just been read, so writing it costs no further trip to the cache. The roots in
-    `reserved` neither give their place nor take another's.
+    `reserved` are never overwritten, and overwrite nothing.
     """
     last_read = last_reads(graph, roots)
-    heirs: Roots = {}
+    reuses: Roots = {}
     for i, node in enumerate(graph.nodes):
         kernel = choices.kernels.get(node)
         taken = set()
@@ -66,6 +66,6 @@ def overwrite_spent_inputs(
                 v not in reserved and v not in taken for v in (output, root)
             )
             if kernel and is_free and may_overwrite(node, kernel, output, root, roots):
-                heirs[output] = heirs.get(root, root)
+                reuses[output] = reuses.get(root, root)
                 taken |= {output, root}
-    return {value: heirs.get(root, root) for value, root in roots.items()}
+    return {value: reuses.get(root, root) for value, root in roots.items()}

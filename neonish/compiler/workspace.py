@@ -44,7 +44,7 @@ class Workspace:
             self._bound.pop().unbind()
 
     def discard(self, but: Iterable[Buffer] = ()) -> None:
-        """Give the system the arena's pages, except for some parts. The plans stay bound."""
+        """Return the arena's pages to the OS, except for some parts. The plans stay bound."""
         if arena := self._arena:
             kept = sorted((part.address - arena.address, part.nbytes) for part in but)
             offset = 0

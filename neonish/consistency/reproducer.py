@@ -40,8 +40,9 @@ __all__ = ["replay", "save_reproducer"]
 
 ATTRIBUTE = "neonish_reproducer"
 #: Version 2 adds a step that is a name or null, and the layout "filters". Version 3 adds the
-#: kernel's own precision, and whether it rounds its operands.
-VERSION = 3
+#: kernel's own precision, and whether it rounds its operands. Version 4 renames the layout "plain"
+#: to "contiguous".
+VERSION = 4
 
 Path = str | os.PathLike[str]
 
@@ -218,7 +219,9 @@ def _array(stored: h5py.Dataset, value: Value) -> np.ndarray:
 
 def _layout(told: Sequence[Any]) -> Layout:
     kind, block = told
-    if kind not in ("plain", "channels_last", "filters", "blocked") or block not in range(1, 257):
+    kind = "contiguous" if kind == "plain" else kind  # its name up to version 3
+    kinds = "contiguous", "channels_last", "filters", "blocked"
+    if kind not in kinds or block not in range(1, 257):
         raise ValueError(f"{told} is not a layout")
     return Layout(kind, int(block))
 

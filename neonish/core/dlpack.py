@@ -64,7 +64,7 @@ def contents(capsule: Any) -> DLTensor:
 def _make_shareable(tensor: Tensor) -> None:
     if context.trace or tensor.is_placeholder:
         tensor.get()  # raises an error that names the user's line
-    tensor.make_plain()
+    tensor.make_contiguous()
     tensor.buffer.is_shared = True
     tensor.logits = tensor.labels = None  # an outside write would make them stale
 

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from neonish.core.dtypes import name_of
-from neonish.core.layout import PLAIN, Layout, Shape
+from neonish.core.layout import CONTIGUOUS, Layout, Shape
 from neonish.errors import Phase
 
 
@@ -35,7 +35,7 @@ class Value:
     def size(self) -> int:
         return math.prod(self.shape)
 
-    def nbytes(self, layout: Layout = PLAIN) -> int:
+    def nbytes(self, layout: Layout = CONTIGUOUS) -> int:
         return math.prod(layout.stored_shape(self.shape)) * self.dtype.itemsize
 
     def __repr__(self) -> str:

@@ -23,7 +23,7 @@ def round_up(count: int, multiple: int) -> int:
 class Layout(NamedTuple):
     """An arrangement of (N, C, *spatial), with C padded by zeros to a multiple of `block`.
 
-    - plain:         (N, C, *spatial), contiguous in row-major order, for any number of axes
+    - contiguous:    (N, C, *spatial) in row-major order, for any number of axes
     - channels_last: (N, *spatial, padded C)
     - filters:       (padded N, *spatial, padded C), for the weights of a convolution
     - blocked:       (N, padded C / block, *spatial, block)
@@ -31,14 +31,14 @@ class Layout(NamedTuple):
     Every kernel that writes a tensor also writes its padding, so readers can rely on the zeros.
     """
 
-    kind: Literal["plain", "channels_last", "filters", "blocked"]
+    kind: Literal["contiguous", "channels_last", "filters", "blocked"]
     block: int = 1
 
     def __str__(self) -> str:
         return self.kind if self.block == 1 else f"{self.kind}{self.block}"
 
     def stored_shape(self, shape: Shape) -> Shape:
-        if self.kind == "plain":
+        if self.kind == "contiguous":
             return shape
         n, channels, *spatial = shape
         if self.kind == "blocked":
@@ -48,7 +48,7 @@ class Layout(NamedTuple):
 
     def pack(self, array: np.ndarray) -> np.ndarray:
         """Rearrange a logical array into its stored form."""
-        if self.kind == "plain":
+        if self.kind == "contiguous":
             return array
         n, channels, *spatial = array.shape
         rows = self.stored_shape(array.shape)[0]
@@ -61,12 +61,12 @@ class Layout(NamedTuple):
 
     def unpack(self, stored: np.ndarray, shape: Shape) -> np.ndarray:
         """The inverse of `pack`."""
-        if self.kind == "plain":
+        if self.kind == "contiguous":
             return stored
         n, channels, *spatial = shape
         moved = np.moveaxis(stored[:n], -1, 2 if self.kind == "blocked" else 1)
         return moved.reshape(n, round_up(channels, self.block), *spatial)[:, :channels]
 
 
-PLAIN = Layout("plain")
+CONTIGUOUS = Layout("contiguous")
 Layouts = tuple[Layout, ...]

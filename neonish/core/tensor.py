@@ -13,7 +13,7 @@ import neonish  # operators are ops, and ops are built on tensors: they are look
 from neonish.core import dlpack
 from neonish.core.context import context, current_backend
 from neonish.core.dtypes import is_float
-from neonish.core.layout import PLAIN, Layout, Shape
+from neonish.core.layout import CONTIGUOUS, Layout, Shape
 from neonish.core.remembered import Remembered
 from neonish.core.revision import Revised
 
@@ -88,7 +88,11 @@ class Tensor(Revised):
     _frozen = False
 
     def __init__(
-        self, backend: Backend, value: Value, buffer: Buffer | None = None, layout: Layout = PLAIN
+        self,
+        backend: Backend,
+        value: Value,
+        buffer: Buffer | None = None,
+        layout: Layout = CONTIGUOUS,
     ) -> None:
         self.backend = backend
         self.value = value
@@ -159,10 +163,10 @@ class Tensor(Revised):
             return Tensor(self.backend, context.trace.value_of(self))
         return Tensor(self.backend, self.value, self.buffer, self.layout)
 
-    def make_plain(self) -> None:
+    def make_contiguous(self) -> None:
         """Convert the data to the contiguous layout, which plans need at their boundary."""
-        if self.layout != PLAIN:
-            self._buffer, self.layout = self.backend.convert(self, PLAIN).buffer, PLAIN
+        if self.layout != CONTIGUOUS:
+            self._buffer, self.layout = self.backend.convert(self, CONTIGUOUS).buffer, CONTIGUOUS
 
     def move_to(self, backend: Backend) -> None:
         """Move this tensor and its gradient to another backend, in place."""

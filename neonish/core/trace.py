@@ -122,7 +122,7 @@ class Trace:
         if tensor in self._assigned:
             return self._assigned[tensor].value
         if tensor not in self.captured:
-            tensor.make_plain()
+            tensor.make_contiguous()
             self.watch(tensor)
             self.captured[tensor] = self.placeholder(Value(tensor.shape, tensor.dtype)).value
         return self.captured[tensor]

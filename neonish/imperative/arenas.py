@@ -26,8 +26,9 @@ _REMEMBERED_STEPS = 8
 class Slot:
     """An arena for one paused call at a time, of any program.
 
-    A call may leave its results there for others to use, under a lease. If that still exists when
-    the next call comes, they keep the pages that they lie in, and the slot gets a new arena.
+    A call may *lease* its results to the caller instead of copying them out. If they are still in
+    use at the next call, they keep their pages, the slot gets a new arena, and `on_overstay` is
+    called.
     """
 
     def __init__(self, workspace: Workspace) -> None:
@@ -56,11 +57,11 @@ class Slot:
         self._lease, self._leased, self._on_overstay = ref(token), parts, on_overstay
 
     def trim(self) -> None:
-        """Give the system the pages that are not leased."""
+        """Return the pages that are not leased to the OS."""
         self.workspace.discard(but=() if self._lease() is None else self._leased)
 
     def misfit(self, program: TwoPartProgram) -> tuple[float, bool]:
-        """Least for the slot in which a program is best run, so that small ones stay small."""
+        """A sort key that prefers an arena of the program's own size, so small ones stay small."""
         ratio = (self.workspace.arena_bytes + 1) / (program.plan.arena_bytes + 1)
         return abs(math.log(ratio)), program not in self._twins
 
@@ -81,7 +82,7 @@ class Arenas:
 
     def lend(self, program: TwoPartProgram) -> Slot:
         with self._lock:
-            self._lent += 1  # first, since a collection of garbage may bring a slot back meanwhile
+            self._lent += 1  # first, since garbage collection may bring a slot back meanwhile
             self._peaks[-1] = max(self._peaks[-1], self._lent)
             if not self._idle:
                 return Slot(Workspace(self._backend))
@@ -101,7 +102,7 @@ class Arenas:
                 self._peaks.append(0)
 
     def trim(self) -> None:
-        """Give the system the pages that no call needs at the moment."""
+        """Return the pages of the idle slots to the OS."""
         with self._lock:
             for slot in list(self._idle):
                 slot.trim()

@@ -57,7 +57,7 @@ class _Call:
 
     structure: Hashable  # of (args, kwargs)
     leaves: tuple[int | _Live, ...]  # where each comes from; a number is one of the arguments
-    tracked: tuple[bool, ...]  # for each argument: does it need a gradient?
+    tracked: tuple[bool, ...]  # for each argument, whether it needs a gradient
     recording: bool
     workers: int
 
@@ -90,7 +90,7 @@ class _Returned:
 
     structure: Hashable  # of what the function returned
     overwritten: list[int]  # the arguments that it set; their new values follow its results
-    shared: set[Tensor]  # captured tensors that a copy of them, as an argument, would fall behind
+    shared: set[Tensor]  # captured tensors that must be passed in place, as a copy would go stale
 
 
 class _HybridFunction(CheckedFunction):
@@ -137,7 +137,7 @@ class _HybridFunction(CheckedFunction):
         return _unflatten(program.about.structure, results)
 
     def _choose(self, variants: list[Program]) -> Program | None:
-        """Once the ranks have traced together, they replay one such trace together or none."""
+        """After a joint trace, all ranks replay the same one, or else all trace again."""
         if not self._joint_traces or not self._joint_traces[_mode()]:
             return super()._choose(variants)
         own = {one.notes.serial: one for one in self._usable(variants) if one.notes.serial}
@@ -188,7 +188,7 @@ class _HybridFunction(CheckedFunction):
         return program
 
     def _bytes_kept_alive(self, call: _Call) -> int:
-        """Of live arguments that no layer owns and no earlier plan has, with their gradients."""
+        """The bytes of live arguments and their gradients that no layer or earlier plan holds."""
         live = (x.tensor for x in call.leaves if isinstance(x, _Live) and x.tensor.layer is None)
         new = {id(tensor): tensor for tensor in live if id(tensor) not in self._counted}
         self._counted.update(new)

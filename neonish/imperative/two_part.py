@@ -156,7 +156,7 @@ class PausedCall:
         self._activations_are_spent = True
         function.checks.run(plan, BACKWARD)
         results = plan.stages[BACKWARD].outputs
-        # What came in from outside is for the update's guard to explain.
+        # If the incoming gradients were already non-finite, the update's guard reports that.
         if not results[-1] and is_fed_finite():
             function.checks.enforce(plan, BACKWARD, results, rewind)
         return results[:-2]

@@ -50,7 +50,7 @@ class Matrix(NamedTuple):
 
     @property
     def is_table(self) -> bool:
-        """Are its rows looked up, rather than multiplied?"""
+        """True if its rows are looked up, as in an embedding, rather than multiplied."""
         if isinstance(self.layer, TransformerDecoder):
             return self.attribute == "W"
         tables = LookupTable, PositionEmbedding, TextEmbedding
@@ -185,7 +185,7 @@ def merge_lora(model: Model) -> Model:
         weight, backend = matrix.weight, matrix.weight.backend
         with backend, scoped(recording=False):
             merged = matrix.adapter.added_to(backend.array(values_of(weight)))
-        merged.make_plain()
+        merged.make_contiguous()
         weight.take_storage(merged)
     for layer in {matrix.layer for matrix in adapted}:
         layer.lora_adapters = {}

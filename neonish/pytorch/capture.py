@@ -4,8 +4,8 @@ The recorder sits below autograd, where ops such as `linear` and attention arriv
 the grad mode of each call can still be read. An op that is not in the table is expanded if it can
 be, and otherwise marked to run in PyTorch.
 
-An in-place op becomes its functional twin. Writing to a view gives its base a new value, and the
-other views of that base are taken again when they are next read.
+An in-place op becomes its out-of-place variant. Writing to a view gives its base a new value, and
+the other views of that base are taken again when they are next read.
 """
 
 from __future__ import annotations
@@ -43,7 +43,7 @@ _UNINITIALISED = overloads("empty.memory_format empty_strided empty_like new_emp
 #: Ops that read no more of a tensor than its shape and type.
 _LIKE = overloads("empty_like zeros_like ones_like full_like new_empty new_zeros new_ones new_full")
 _RESHAPES = overloads("view _reshape_alias")
-_IRREGULAR_TWINS = dict(
+_IRREGULAR_VARIANTS = dict(
     zip(
         overloads("bernoulli_.float normal_"),
         overloads("bernoulli.p normal_functional"),
@@ -53,7 +53,7 @@ _IRREGULAR_TWINS = dict(
 
 
 def is_composite(op: Any) -> bool:
-    """Is it made of other ops in eager PyTorch? The formulae meant for compilers do not count."""
+    """True if eager PyTorch defines it by other ops. Decompositions for compilers do not count."""
     return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), _COMPOSITE)
 
 
@@ -64,23 +64,23 @@ def expand(mode: TorchDispatchMode, op: Any, args: Any, kwargs: Any) -> Any:
 
 
 @cache
-def functional_twin(op: Any) -> Any:
+def functional_variant(op: Any) -> Any:
     """The op that returns what the in-place `op` leaves in its first argument, if there is one."""
 
     def signature(one: Any) -> list[tuple[str, str]]:
         return [(argument.name, str(argument.type)) for argument in one._schema.arguments]
 
     name = op.overloadpacket.__name__
-    if op in _IRREGULAR_TWINS or op.namespace != "aten" or not name.endswith("_"):
-        return _IRREGULAR_TWINS.get(op)
+    if op in _IRREGULAR_VARIANTS or op.namespace != "aten" or not name.endswith("_"):
+        return _IRREGULAR_VARIANTS.get(op)
     packet = getattr(aten, name[:-1], None)
-    twins = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
-    fitting = (one for one in twins if signature(one) == signature(op))
+    variants = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
+    fitting = (one for one in variants if signature(one) == signature(op))
     return next((one for one in fitting if not one._schema.is_mutable), None)
 
 
 def with_defaults(op: Any, args: Sequence[Any]) -> tuple[Any, ...]:
-    """All of its positional arguments, since its twin may have other defaults."""
+    """All of its positional arguments, since its out-of-place variant may have other defaults."""
     rest = op._schema.arguments[len(args) :]
     return (*args, *(one.default_value for one in rest if not one.kwarg_only))
 
@@ -330,18 +330,18 @@ class Recorder(TorchDispatchMode):
         return reshaped(merged, old.shape)
 
     def _mutate(self, op: Any, args: Any, kwargs: Any) -> Any:
-        twin = functional_twin(op)
-        if twin is None and is_composite(op):
+        variant = functional_variant(op)
+        if variant is None and is_composite(op):
             return expand(self, op, args, kwargs)
-        if twin is None or not isinstance(args[0], torch.Tensor):
+        if variant is None or not isinstance(args[0], torch.Tensor):
             raise Unsupported(f"{op} changes its arguments")
         target = self._variable(args[0])
         if target.base in self._foreign:
             raise Unsupported(f"{op} changes a tensor that is not among the inputs")
         with self:
-            result = twin(*with_defaults(op, args), **kwargs).to(args[0].dtype)
+            result = variant(*with_defaults(op, args), **kwargs).to(args[0].dtype)
         if torch.Tag.inplace_view in op.tags:
-            if target in self._inputs or not twin.is_view:
+            if target in self._inputs or not variant.is_view:
                 raise Unsupported(f"{op} changes the shape or the memory of a tensor")
             self._bind(args[0], self._variable(result))
             return op(*args, **kwargs)

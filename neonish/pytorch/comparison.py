@@ -1,12 +1,12 @@
 """Compare a graph's first call with PyTorch's own: outputs, changed inputs and gradients.
 
 Two float32 programs can be right and yet far apart, since a deep network amplifies rounding and a
-ReLU's gradient jumps. So a difference beyond the tolerance is held against how far PyTorch's own
-results move when the inputs are nudged. If that does not explain it, each step is translated alone,
-in float64, to name the one that is wrong.
+ReLU's gradient jumps. So a difference beyond the tolerance is compared with how far PyTorch's own
+results move when the inputs are perturbed slightly, or *nudged*. If that does not explain it, each
+step is translated alone, in float64, to name the one that is wrong.
 
 All this must fit in the memory that training takes anyway. So PyTorch's runs keep only a part of
-their activations, and of a large result only a sketch is kept.
+their activations, and of a large result only a *sketch*, a random projection, is kept.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ from neonish.checking.environment import Environment
 from neonish.core.context import scoped
 from neonish.core.tape import differentiate
 from neonish.errors import NumericalError, Phase
-from neonish.pytorch.capture import expand, functional_twin, is_composite, with_defaults
+from neonish.pytorch.capture import expand, functional_variant, is_composite, with_defaults
 from neonish.pytorch.execution import Executable
 from neonish.pytorch.graph import Graph, Ref, Step, Values, each, mapped
 from neonish.pytorch.memory import trim_heap
@@ -39,7 +39,7 @@ Results = dict[str, torch.Tensor | None]
 
 #: Relative to a tensor's norm: the difference that needs no explanation, and the size of a nudge.
 _FULL_PRECISION, _LOW_PRECISION = (1e-3, 1e-5), (3e-2, 4e-3)
-_MARGIN = 10  # over what a nudge does
+_MARGIN = 10  # times the change that a nudge causes
 _STEP_TOLERANCE = 1e-4
 _SKETCH = 4, 4099  # its shape. A prime width lines up with no axis of a tensor
 
@@ -53,15 +53,15 @@ class OurNoise(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        twin = functional_twin(op) if op._schema.is_mutable else op
+        variant = functional_variant(op) if op._schema.is_mutable else op
         if torch.Tag.nondeterministic_seeded in op.tags and is_composite(op):
             return expand(self, op, args, kwargs)  # under inference_mode, dropout arrives whole
-        if twin not in RANDOM or kwargs.get("generator") is not None:
+        if variant not in RANDOM or kwargs.get("generator") is not None:
             return op(*args, **kwargs)
         with torch.random.fork_rng(devices=[]):
             y = op(*args, **kwargs)
         args, kwargs = mapped(torch.Tensor, _as_constant, (with_defaults(op, args), kwargs))
-        step = Step(twin, args, kwargs, grad_enabled=False)
+        step = Step(variant, args, kwargs, grad_enabled=False)
         step.outputs = [Ref(tuple(y.shape), torch.float32, ())]
         with self._backend, scoped(recording=False):
             (values := Values()).run([step], self._backend.array(draw_states(1)))
@@ -100,12 +100,12 @@ def compare(
         has_backward = False
         expected = run(theirs)
     is_finite = not any(y.isnan().any() for y in expected.values() if y is not None)
-    with nullcontext() if is_finite else unchecked():  # else the real call is the guard's
+    with nullcontext() if is_finite else unchecked():  # the guard checks the real call
         found = run(ours)
     errors = {name: _distance(found.get(name), y) for name, y in expected.items()}
     allowed = {name: tolerance * _size(y) for name, y in expected.items()}
     del found
-    for sign in (1, -1):  # one of which crosses any kink that rounding can
+    for sign in (1, -1):  # one of the two crosses any kink that rounding can cross
         if all(errors[name] <= allowed[name] for name in errors):
             return
         moved = run(theirs, sign * nudge)
@@ -219,7 +219,7 @@ def _blamed(
     values = {ref: x.detach() for ref, x in zip(graph.inputs, inputs, strict=True)}
     exact = create_backend("cpu", datatype="float64")
     layer = phase = None
-    cause = "Each op alone is translated rightly, so the fault lies in how they were put together."
+    cause = "Each op alone is translated correctly, so the fault is in how they were put together."
 
     def tensor_of(ref: Ref) -> torch.Tensor:
         return values[ref] if ref.constant is None else ref.constant

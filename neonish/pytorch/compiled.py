@@ -240,7 +240,7 @@ class CompiledGraph:
         return executable
 
     def _has_aliases(self, graph: Graph, inputs: Sequence[torch.Tensor]) -> bool:
-        """Does it write to an input that shares its memory with another? The graph cannot know."""
+        """True if it writes to an input that aliases another, which the graph does not record."""
         if not graph.writes:
             return False
         memory = [x.untyped_storage().data_ptr() for x in inputs]

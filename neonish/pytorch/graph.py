@@ -22,7 +22,7 @@ class Ref:
     dtype: torch.dtype
     strides: tuple[int, ...]
     offset: int = 0
-    is_tracked: bool = False  # may it need a gradient?
+    is_tracked: bool = False  # whether it may need a gradient
     constant: torch.Tensor | None = None  # its contents, if they depend on no input
 
     @classmethod

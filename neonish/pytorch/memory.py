@@ -1,4 +1,4 @@
-"""Tensors across the border: PyTorch's memory as ours, and ours as PyTorch's."""
+"""Zero-copy exchange of tensors: PyTorch's memory as ours, and ours as PyTorch's."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ def _is_padded(address: int, nbytes: int) -> bool:
 
 
 def trim_heap() -> None:
-    """Give the system what PyTorch has freed, which glibc keeps, and can seldom use again."""
+    """Return to the OS what PyTorch has freed. glibc would keep it, and can seldom reuse it."""
     with suppress(AttributeError):  # of another C library
         ctypes.CDLL(None).malloc_trim(0)
 

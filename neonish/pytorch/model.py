@@ -48,8 +48,8 @@ class _Source:
         self.module = _sharing_tensors(module)
         held = {id(x): name for name, x in (*module.named_parameters(), *module.named_buffers())}
         state = module.state_dict(keep_vars=True)
-        if strays := [key for key, x in state.items() if id(x) not in held]:
-            raise ValueError(f"from_torch: {strays[0]} is neither a parameter nor a buffer")
+        if unregistered := [key for key, x in state.items() if id(x) not in held]:
+            raise ValueError(f"from_torch: {unregistered[0]} is neither a parameter nor a buffer")
         #: For each key of the `state_dict`, the name of its tensor. Tied weights have one name.
         self.names = {key: held[id(x)] for key, x in state.items()}
         self.weights = {self.names[key]: x for key, x in state.items()}
@@ -123,7 +123,7 @@ class _Source:
     def refuse_hidden_state(self) -> None:
         """A module that has been called must give what a new one does.
 
-        Only training may leave a trace, and only in the weights: a stored graph updates nothing.
+        Only training may change state, and only the weights: a stored graph updates nothing.
         """
 
         def weights() -> list[torch.Tensor]:

@@ -71,7 +71,7 @@ class _Saved(Generic[T]):
                 self.run(number)
         x, version, nbytes = self._kept[number]
         self._count(nbytes)
-        if x._version != version:  # which autograd leaves to the hooks
+        if x._version != version:  # autograd skips this check when there are hooks
             raise RuntimeError("a tensor that backward needs has been changed in place")
         return x
 

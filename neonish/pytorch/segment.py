@@ -39,7 +39,7 @@ from neonish.imperative.two_part import (
 )
 from neonish.pytorch.graph import Ref, Step, Values
 from neonish.pytorch.memory import borrowed, copy_all, ports_of, to_torch
-from neonish.pytorch.narrowing import narrowed
+from neonish.pytorch.slice_hoisting import hoist_slices
 from neonish.pytorch.table import our_dtype
 
 _requires_grad = attrgetter("requires_grad")
@@ -69,7 +69,7 @@ class _Call:
 
     segment: int
     addresses: tuple[int, ...]  # of the parameters
-    tracked: tuple[bool, ...]  # for each input: does it need a gradient?
+    tracked: tuple[bool, ...]  # for each input, whether it needs a gradient
 
 
 class _Roles(NamedTuple):
@@ -163,7 +163,7 @@ class Segment:
         self.inputs = [ref for ref in read if ref not in made and ref.constant is None]
         self.outputs = [ref for ref in made if ref in needed]
         self.stores = stores
-        self.steps = narrowed(steps, (*self.outputs, *stores.values()))
+        self.steps = hoist_slices(steps, (*self.outputs, *stores.values()))
         self.parameters = [i for i, ref in enumerate(self.inputs) if ref in parameters]
         self.draws = sum(step.draws for step in steps)
         self.grad_enabled = any(step.grad_enabled for step in steps)

@@ -126,7 +126,7 @@ def test_a_layout_is_kept_between_nodes_and_converted_once():
     assert names(graph) == ["convert", "relu", "relu", "relu", "add"]
 
 
-def test_results_are_made_plain():
+def test_results_are_made_contiguous():
     graph = rewritten(lambda g: choose_kernels(g, Blocked())[0], ops.relu)
     assert names(graph) == ["convert", "relu", "convert"]
 

@@ -10,7 +10,8 @@ import pytest
 
 from neonish import cli
 from neonish.consistency import check
-from neonish.consistency.reproducer import ATTRIBUTE, replay, save_reproducer
+from neonish.consistency.reproducer import ATTRIBUTE, _read, replay, save_reproducer
+from neonish.core.layout import CONTIGUOUS
 from tests.conftest import start_backend
 from tests.consistency import planting
 from tests.consistency.problems import small_problem
@@ -108,6 +109,13 @@ def test_a_reproducer_of_version_1_replays(cpu):
     fault = replay(Path(__file__).parent / "files" / "reproducer-v1.h5").first
     assert (fault.step, fault.layer, fault.op) == (0, "c1_Rectlin", "relu")
     assert (fault.mismatch.got, fault.mismatch.expected) == (np.float32(0.01), 0)
+
+
+def test_a_reproducer_up_to_version_3_calls_the_contiguous_layout_plain():
+    path = Path(__file__).parent / "files" / "reproducer-v1.h5"
+    with h5py.File(path) as file:
+        assert json.loads(file.attrs[ATTRIBUTE])["kernel"]["layouts"] == [["plain", 1]]
+    assert _read(path).layouts == (CONTIGUOUS,)
 
 
 def test_a_reproducer_keeps_a_step_that_is_a_name(cpu, tmp_path):

@@ -11,7 +11,7 @@ from neonish.checking.rounding import Arithmetic
 from neonish.compiler.fusion import fuse
 from neonish.core.dispatch import apply, apply_many
 from neonish.core.graph import Value
-from neonish.core.layout import PLAIN, Layout
+from neonish.core.layout import CONTIGUOUS, Layout
 from neonish.core.op import communicates
 from neonish.core.trace import trace
 from neonish.optimizers.schedules import Progress
@@ -275,7 +275,7 @@ def test_a_part_is_recomputed_just_as_the_whole(cpu, seed):
 
 
 @pytest.mark.parametrize(
-    "layout", [PLAIN, Layout("blocked", 4), Layout("channels_last", 8)], ids=str
+    "layout", [CONTIGUOUS, Layout("blocked", 4), Layout("channels_last", 8)], ids=str
 )
 @pytest.mark.parametrize("channels", [range(11), range(5, 7), range(3, 10)])
 def test_a_part_is_read_from_any_layout(cpu, layout, channels):

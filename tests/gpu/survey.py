@@ -113,4 +113,4 @@ if __name__ == "__main__":
         launchers = plans_of_workload(name, sys.argv[1])[0].launchers
         total = sum(len(one.calls) for one in launchers)
         theirs = sum(one.kernel.name.startswith(("cudnn", "cublas")) for one in launchers)
-        print(f"{name}: {total}, of which {theirs} are products by cuDNN or cuBLASLt")
+        print(f"{name}: {total}, of which {theirs} are calls of cuDNN or cuBLASLt")

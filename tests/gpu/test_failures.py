@@ -14,7 +14,7 @@ from neonish.backends.gpu.device import Device
 from neonish.backends.gpu.nccl import Nccl
 from neonish.compiler.function import CompiledFunction
 from neonish.core.graph import Node, Value
-from neonish.core.layout import PLAIN
+from neonish.core.layout import CONTIGUOUS
 from neonish.core.trace import trace
 from tests.conftest import ROOT
 from tests.distributed.emulated_nccl import backend_on
@@ -83,14 +83,14 @@ def test_out_of_memory_gives_the_sizes_and_the_backend_goes_on(make_emulated):
 def test_a_tensor_too_large_for_32_bit_offsets_is_refused(make_gpu):
     x, y = (Value((2**16, 2**15), np.dtype(np.float32)) for _ in "xy")
     with pytest.raises(ValueError, match=r"relu: .* at most 2,147,483,647 elements"):
-        make_gpu().kernel_for(Node("relu", (x,), (y,)), (PLAIN,))
+        make_gpu().kernel_for(Node("relu", (x,), (y,)), (CONTIGUOUS,))
 
 
 def test_filters_that_only_padding_makes_too_large_are_kept_from_cudnn():
     backend = Surveyor()
     x, w = backend.empty((1, 1, 2**12, 2**12)), backend.empty((16, 1, 2**12, 2**12))
     (node,) = trace(backend, lambda: ops.conv2d(x, w)).graph.nodes
-    assert next(backend.candidates(node, (PLAIN, PLAIN))).name == "cuda:direct_forward"
+    assert next(backend.candidates(node, (CONTIGUOUS, CONTIGUOUS))).name == "cuda:direct_forward"
 
 
 @needs_gxx

@@ -15,7 +15,7 @@ from neonish.backends.gpu.source import specialise
 from neonish.backends.gpu.walks import CHANNELS_LAST
 from neonish.compiler.function import CompiledFunction
 from neonish.core.dispatch import apply_many
-from neonish.core.layout import PLAIN, Layout
+from neonish.core.layout import CONTIGUOUS, Layout
 from tests.gpu import survey
 from tests.gpu.emulator.device import HostDevice
 from tests.ops.case import Case, integers, normal, op, uniform
@@ -38,7 +38,7 @@ LARGE = [
         [normal(8, 9, 12, 13, mean=30), uniform(9)],
     ),
 ]
-PRODUCTS = [
+GEMMS = [
     op("conv1d", (2, 3, 9), (4, 3, 2), (4,), dilation=2),
     op("conv2d", (2, 6, 7, 8), (9, 2, 3, 2), (9,), stride=(2, 1), padding=1, groups=3),
     op("conv3d", (1, 2, 4, 5, 6), (3, 2, 2, 3, 1), stride=(1, 2, 2), padding=(0, 1, 0)),
@@ -95,7 +95,7 @@ def test_long_sums_in_float32_stay_accurate(make_gpu, arrange):
     np.testing.assert_allclose(total, exact.sum((0, 2, 3)), 1e-6, 1e-7 * np.abs(exact).sum())
 
 
-@pytest.mark.parametrize("case", PRODUCTS, ids=repr)
+@pytest.mark.parametrize("case", GEMMS, ids=repr)
 def test_our_own_products(make_emulated, case):
     device = HostDevice()
     for library in device.libraries.values():
@@ -112,7 +112,7 @@ def test_repeated_ids_add_up_in_deterministic_mode(make_gpu):
 def test_conversions_move_every_element_and_zero_the_padding(make_gpu, shape):
     backend, array = make_gpu(), np.arange(np.prod(shape), dtype=np.float32).reshape(shape)
     tensor = backend.array(array)
-    for layout in (CHANNELS_LAST, Layout("channels_last"), PLAIN):
+    for layout in (CHANNELS_LAST, Layout("channels_last"), CONTIGUOUS):
         tensor = backend.convert(tensor, layout)
         stored = backend.empty(layout.stored_shape(shape))
         backend.copy(stored.buffer, tensor.buffer, stored.value.nbytes())

@@ -114,7 +114,7 @@ def classifier(sparse):
     return embed, Model([embed, RecurrentSum(), Affine(2, TABLE[:2], activation=Softmax())])
 
 
-def test_fit_matches_the_dense_path_and_never_sweeps_the_table(backend):
+def test_fit_matches_the_dense_path_and_never_reads_the_whole_table(backend):
     data = ArrayIterator(IDS, [0, 1], nclass=2, batch_size=2)
     cost, optimizer = GeneralizedCost(CrossEntropyMulti()), Adagrad(learning_rate=0.1)
     (_, dense), (embed, sparse) = classifier(False), classifier(True)

@@ -25,7 +25,7 @@ from neonish.core.buffer import Buffer
 TESTS = [
     "tests/mkl/sanitizer_sees.py",
     "tests/ops/test_backends.py",
-    "tests/mkl/test_products.py",
+    "tests/mkl/test_gemm.py",
     "tests/mkl/test_convolutions.py",
     "tests/mkl/test_long_sums.py::test_the_general_weight_gradient_in_each_layout",
 ]

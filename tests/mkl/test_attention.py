@@ -5,7 +5,7 @@ import pytest
 
 from neonish.backends import reference
 from neonish.core.graph import Node, Value
-from neonish.core.layout import PLAIN
+from neonish.core.layout import CONTIGUOUS
 from neonish.ops.attention import ATTENTION, ATTENTION_GRAD
 from tests.mkl.support import assert_close, run_kernel
 
@@ -25,7 +25,7 @@ def compare(backend, op, arrays, is_causal):
     node = Node(op, inputs, tuple(Value(x.shape, x.dtype) for x in results), attrs)
     wide = {x: array.astype(np.float64) for x, array in zip(inputs, arrays, strict=True)}
     expected = reference.interpret([node], wide)
-    kernel = backend.kernel_for(node, (PLAIN,) * len(inputs))
+    kernel = backend.kernel_for(node, (CONTIGUOUS,) * len(inputs))
     for y, got in zip(node.outputs, run_kernel(backend, node, kernel, arrays), strict=True):
         np.testing.assert_array_equal(np.isnan(got), np.isnan(expected[y]))
         assert_close(np.nan_to_num(got), np.nan_to_num(expected[y]), op, 1e-6)

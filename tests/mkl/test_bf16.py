@@ -20,7 +20,7 @@ from neonish.cli import main
 from neonish.compiler.function import CompiledFunction
 from neonish.consistency.reproducer import replay, save_reproducer
 from neonish.core.graph import Node, Value
-from neonish.core.layout import PLAIN
+from neonish.core.layout import CONTIGUOUS
 from neonish.data import ArrayIterator
 from neonish.layers import GPT, Activation, Affine, Conv, GeneralizedCost, Pooling
 from neonish.models import Model
@@ -71,7 +71,7 @@ def test_a_gemm_is_exact_for_its_rounded_operands(backend, transpose_a, transpos
         *inputs, y = (Value((*stack, *shape), backend.dtype) for shape in shapes)
         node = Node("matmul", tuple(inputs), (y,), attrs)
         with backend.lowering_all():
-            kernel = backend.kernel_for(node, (PLAIN, PLAIN))
+            kernel = backend.kernel_for(node, (CONTIGUOUS, CONTIGUOUS))
         arrays = drawn(node)
         (expected,) = reference.evaluate(node, list(map(nearest_bfloat16, arrays)), widen=True)
         assert_close(run_kernel(backend, node, kernel, arrays)[0], expected, f"{node.inputs}", 1e-6)
@@ -79,7 +79,7 @@ def test_a_gemm_is_exact_for_its_rounded_operands(backend, transpose_a, transpos
 
 @pytest.mark.parametrize("shape", ["3x3-many-channels", "first-layer", "1x1", "1x1-strided"])
 def test_a_convolution_is_exact_for_its_rounded_operands(backend, shape):
-    for node in convolution_nodes(backend, SHAPES[shape], TAILS["plain"]):
+    for node in convolution_nodes(backend, SHAPES[shape], TAILS["none"]):
         problem, arrays = read(node)[0], drawn(node)
         rounded = [*map(nearest_bfloat16, arrays[:2]), *arrays[2:]]
         planar = problem.channels <= 8 and not problem.transposed
@@ -157,8 +157,8 @@ def test_each_layer_takes_what_pays_and_passes_the_check(emulated):
 
     def noted(node, offered):
         kernel = kernel_for(node, offered)
-        if products := [m for m in node.members if m.op in ("conv2d", "linear")]:
-            names[products[0].origin.layers[0].partition("_")[0]] = kernel.name
+        if gemms := [m for m in node.members if m.op in ("conv2d", "linear")]:
+            names[gemms[0].origin.layers[0].partition("_")[0]] = kernel.name
         return kernel
 
     emulated.kernel_for = noted
@@ -187,7 +187,7 @@ def test_a_transformer_with_its_epilogues_passes_the_check(emulated):
         report = check(model, batches, *training()[2:], backends=[emulated], steps=2)
         names = {kernel.name for kernel in emulated._chosen.values()}
     assert report.ok, str(report)
-    assert {"blocked_product:bf16", "blocked_attention:bf16"} <= names
+    assert {"blocked_gemm:bf16", "blocked_attention:bf16"} <= names
 
 
 def test_equal_operands_that_all_round_one_way_are_no_fault(emulated):
@@ -248,7 +248,7 @@ def test_the_choice_of_instructions(monkeypatch, flags, isa, is_allowed, outcome
 @pytest.mark.parametrize(("name", "word"), [("avx512", "vdpbf16ps"), ("amx", "tdpbf16ps")])
 def test_the_real_instructions_compile_with_no_sum_spilled(emulated, name, word):
     toolchain = Toolchain(emulated.need_compiler().compiler, machine.ISAS["avx512"])
-    library = toolchain._file(source("bf16_product.c", **bf16.BY_NAME[name].macros))
+    library = toolchain._file(source("bf16_microkernel.c", **bf16.BY_NAME[name].macros))
     command = ["objdump", "-d", "--no-show-raw-insn", library]
     lines = subprocess.check_output(command, text=True).splitlines()
     assert any("vcvtne2ps2bf16" in line for line in lines)

@@ -5,7 +5,7 @@ import pytest
 
 from neonish.backends.reference import interpret
 from neonish.core.dispatch import apply
-from neonish.core.layout import PLAIN
+from neonish.core.layout import CONTIGUOUS
 from neonish.core.trace import trace
 from tests.mkl.support import run_kernel, start
 
@@ -37,7 +37,7 @@ def test_movement_of_a_blocked_image(function, stays):
     backend, x = start(), np.random.default_rng(0).normal(size=(2, 35, 5, 4)).astype(np.float32)
     graph = trace(backend, function, x, IDS).graph
     (node,), given = graph.nodes, dict(zip(graph.inputs, (x, IDS), strict=True))
-    offered = (backend.blocked, PLAIN)[: len(node.inputs)]
+    offered = (backend.blocked, CONTIGUOUS)[: len(node.inputs)]
     kernel = backend.kernel_for(node, offered)
     assert (kernel.output_layouts[0] == backend.blocked) == stays
     (found,) = run_kernel(backend, node, kernel, [given[value] for value in node.inputs])

@@ -49,7 +49,7 @@ SHAPES = {
     "fours": (6, 36, 9, 10, 36, 3, {"groups": 9, "padding": 1}),
 }
 TAILS = {
-    "plain": lambda y: y,
+    "none": lambda y: y,
     "relu-pool": lambda y: ops.max_pool2d(ops.relu(y), 2),
 }
 
@@ -108,7 +108,7 @@ def check_methods(backend, shape, tail, wanted=lambda method: True):
 @pytest.mark.parametrize("tail", TAILS)
 @pytest.mark.parametrize("shape", SHAPES)
 def test_each_method_matches_the_reference(shape, tail, monkeypatch):
-    if tail == "plain":  # small shapes would seldom get the divisions of large ones
+    if tail == "none":  # small shapes would seldom get the divisions of large ones
         monkeypatch.setattr(schedule, "MOST_SHARED_TILES", 0)
         monkeypatch.setattr(schedule._Planner, "_packing_late", lambda *parts: (np.inf, None))
     check_methods(start(), SHAPES[shape], TAILS[tail])
@@ -137,27 +137,27 @@ def test_narrower_vectors(shape, isa, monkeypatch):
 def test_a_group_may_be_a_part_of_a_vector_or_several(vectors, stride):
     backend = start()
     channels, options = int(3 * vectors * backend.lanes), {"groups": 3, "stride": stride}
-    check_methods(backend, (2, channels, 8, 9, channels, 3, options), TAILS["plain"])
+    check_methods(backend, (2, channels, 8, 9, channels, 3, options), TAILS["none"])
 
 
 @pytest.mark.parametrize("shape", ["3x3-many-channels", "1x1", "strided-dilated"])
 def test_a_tiny_cache_splits_the_work_further(shape, monkeypatch):
     monkeypatch.setattr(machine, "l2_bytes", lambda: 32 * 1024)
-    check_methods(start(), SHAPES[shape], TAILS["plain"], one_tile_size)
+    check_methods(start(), SHAPES[shape], TAILS["none"], one_tile_size)
 
 
 @pytest.mark.parametrize("threads", [1, 3])
 def test_many_filters_for_few_tiles_are_transformed_a_chunk_at_a_time(threads, monkeypatch):
     monkeypatch.setattr(machine, "l2_bytes", lambda: 256 * 1024)
     backend, shape = start(threads=threads), (2, 150, 7, 7, 203, 3, {"padding": 1})
-    for node in convolution_nodes(backend, shape, TAILS["plain"]):
+    for node in convolution_nodes(backend, shape, TAILS["none"]):
         problem = read(node)[0]
         method = next(filter(one_tile_size, winograd_methods(problem)))
         division = schedule.schedule(problem, method, target_of(backend)).arguments
         assert division["shared_at" if problem.is_weight_grad else "filters_at"]
         frozen = convolution(backend, replace(node, attrs={}), method)
         assert problem.is_weight_grad or frozen.packing
-    check_methods(backend, shape, TAILS["plain"], lambda method: "F(4x4" in method.name)
+    check_methods(backend, shape, TAILS["none"], lambda method: "F(4x4" in method.name)
 
 
 def nodes_with_prologues(backend, shape):
@@ -223,7 +223,7 @@ def test_the_zeros_of_a_relu_are_skipped_but_a_nan_that_meets_them_is_not(monkey
 
 def test_a_wrong_transform_is_noticed():
     backend = start()
-    node = convolution_nodes(backend, SHAPES["3x3-padded"], TAILS["plain"])[0]
+    node = convolution_nodes(backend, SHAPES["3x3-padded"], TAILS["none"])[0]
     method = next(m for m in winograd_methods(read(node)[0]) if one_tile_size(m))
     shifted = replace(method, arguments=method.arguments | {"left": 0})
     inputs = [np.random.RandomState(0).rand(*v.shape).astype(np.float32) for v in node.inputs]

@@ -100,7 +100,7 @@ def test_a_large_network_recomputes_its_batch_norms_and_needs_less_memory(mkl, m
 
 
 @pytest.mark.parametrize("channels", [1, 2, 17])
-def test_a_sweep_leaves_zeros_in_the_padding_of_the_channels(mkl, channels):
+def test_an_elementwise_kernel_leaves_zeros_in_the_padding_of_the_channels(mkl, channels):
     y = ops.sigmoid(ops.conv2d(mkl.ones((2, 3, 4, 4)), mkl.ones((channels, 3, 1, 1))))
     assert y.layout == mkl.blocked
     assert np.count_nonzero(view(y.buffer, y.value, y.layout)) == y.size

@@ -10,7 +10,7 @@ from neonish.backends import create_backend, reference, tuning
 from neonish.backends.mkl import backend as mkl_backend
 from neonish.backends.mkl import dnnl, libraries
 from neonish.compiler.kernel import Operands
-from neonish.core.layout import PLAIN
+from neonish.core.layout import CONTIGUOUS
 from neonish.core.trace import trace
 from tests.mkl.support import assert_close, run_kernel, start
 
@@ -40,7 +40,7 @@ def test_every_candidate_matches_the_reference():
     for node in traced.graph.nodes:
         inputs = [known[value] for value in node.inputs]
         expected = reference.evaluate(node, inputs, widen=True)
-        for kernel in backend.candidates(node, (PLAIN,) * len(inputs)):
+        for kernel in backend.candidates(node, (CONTIGUOUS,) * len(inputs)):
             names.add((node.op, kernel.name.split(":")[0]))
             for got, wanted in zip(
                 run_kernel(backend, node, kernel, inputs), expected, strict=True
@@ -136,12 +136,16 @@ def test_tuning_takes_the_fastest_kernel_and_remembers_it(monkeypatch, tmp_path)
     x, w = block_arguments()[:2]
     first, second = start(tune=True), start(tune=True)
     (node,) = trace(first, ops.conv2d, x, w).graph.nodes
-    rivals = [k.name for k in first.candidates(node, (PLAIN, PLAIN)) if not k.slow_because]
+    rivals = [
+        k.name for k in first.candidates(node, (CONTIGUOUS, CONTIGUOUS)) if not k.slow_because
+    ]
     timed = first.time_ms
     monkeypatch.setattr(first, "time_ms", lambda groups: np.arange(len(timed(groups)), 0, -1))
     monkeypatch.setattr(second, "time_ms", None)
     assert len(rivals) > 1
-    assert [be.kernel_for(node, (PLAIN, PLAIN)).name for be in (first, second)] == [rivals[-1]] * 2
+    assert [be.kernel_for(node, (CONTIGUOUS, CONTIGUOUS)).name for be in (first, second)] == [
+        rivals[-1]
+    ] * 2
 
 
 @pytest.mark.parametrize("options", [{"padding": 1}, {"stride": 2}, {"groups": 2}], ids=str)
@@ -152,7 +156,7 @@ def test_kernels_with_one_format_can_use_each_others_packed_weights(options):
     for samples in (1, 2, 9):
         x = rng.standard_normal((samples, 32, 8, 8), "f4")
         (node,) = trace(backend, lambda x, w: ops.conv2d(x, w, **options), x, w).graph.nodes
-        for kernel in backend.candidates(node, (PLAIN, PLAIN)):
+        for kernel in backend.candidates(node, (CONTIGUOUS, CONTIGUOUS)):
             if packing := kernel.packing:
                 scratch, packed = (
                     backend.zeros(size, np.uint8) for size in (kernel.scratch_bytes, packing.nbytes)

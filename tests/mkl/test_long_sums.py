@@ -7,7 +7,7 @@ from neonish import autograd, ops
 from neonish.backends import reference
 from neonish.compiler.function import CompiledFunction
 from neonish.core.dispatch import apply
-from neonish.core.layout import PLAIN, Layout
+from neonish.core.layout import CONTIGUOUS, Layout
 from neonish.core.trace import trace
 from tests.mkl.support import assert_close, run_kernel, start
 
@@ -68,7 +68,7 @@ def test_the_general_weight_gradient_in_each_layout(x_shape, w_shape, options, t
     (node,) = (node for node in graph.nodes if node.op == "conv_weight_grad")
     inputs = [x, rng.standard_normal(node.inputs[1].shape, "f4")]
     (expected,) = reference.evaluate(node, inputs, widen=True)
-    for layout in (PLAIN, backend.blocked, Layout("channels_last")):
+    for layout in (CONTIGUOUS, backend.blocked, Layout("channels_last")):
         kernel = next(k for k in backend.candidates(node, (layout,) * 2) if k.name == "im2col")
         assert_close(*run_kernel(backend, node, kernel, inputs), expected, str(layout))
 
@@ -78,7 +78,7 @@ def test_the_general_weight_gradient_in_each_layout(x_shape, w_shape, options, t
     ("stack", "M", "K", "N"),
     [((), 9, 1_000_000, 3), ((), 2, 3_000_000, 1), ((2,), 4, 400_000, 9), ((5,), 1, 20_000, 1)],
 )
-def test_a_product(stack, M, K, N, threads):
+def test_a_gemm(stack, M, K, N, threads):
     backend, scales = start(threads=threads), 2.0 ** np.arange(np.prod(stack) * N)
     scales = scales.reshape(*stack, 1, N)
     a = backend.array(np.full((*stack, M, K), TERM))

@@ -11,7 +11,7 @@ from neonish.backends.mkl.calls import MissingOperand
 from neonish.backends.mkl.dnnl import Arg
 from neonish.compiler.function import CompiledFunction
 from neonish.core.buffer import Buffer
-from neonish.core.layout import PLAIN
+from neonish.core.layout import CONTIGUOUS
 from neonish.layers import Activation, Affine, BatchNorm, Conv, GeneralizedCost, Pooling
 from neonish.models import Model
 from neonish.optimizers import GradientDescentMomentum
@@ -86,7 +86,7 @@ def test_a_onednn_primitive_without_an_operand_is_refused(mkl):
     if "oneDNN" in mkl.missing:
         pytest.skip("oneDNN is missing")
     library, buffer = mkl.need_dnnl(), mkl.ones(4).buffer
-    copy = library.reorder(*[library.describe((4,), PLAIN)] * 2)
+    copy = library.reorder(*[library.describe((4,), CONTIGUOUS)] * 2)
     with pytest.raises(MissingOperand, match="'DST' is missing"):
         copy.bind({Arg.SRC: buffer, Arg.DST: Buffer(0, 16, None)}, buffer)
     with pytest.raises(RuntimeError, match="failed with status"):

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 
 from neonish import ops
 from neonish.compiler.function import CompiledFunction
-from neonish.core.layout import PLAIN, Layout
+from neonish.core.layout import CONTIGUOUS, Layout
 from tests.ops.case import as_random
 from tests.ops.cases import CASES, DRAWN, REFUSALS
 from tests.ops.harness import check, draw_inputs, forward, run_as_plan
@@ -30,14 +30,14 @@ def own_layouts(backend):
         return [Layout("blocked", 8)]  # it has none of its own, but must read any
     shapes = [((2, 19, 8, 8), (19, 19, 3, 3)), ((2, 19, 8, 8), (19, 19, 1, 1))]
     found = {ops.conv2d(backend.zeros(x), backend.zeros(w)).layout for x, w in shapes}
-    return sorted(found - {PLAIN})
+    return sorted(found - {CONTIGUOUS})
 
 
 @pytest.mark.parametrize("case", ON_IMAGES, ids=repr)
 def test_inputs_in_the_backends_own_layouts(make_backend, case):
     layouts = own_layouts(make_backend())
     if not layouts:
-        pytest.skip("this backend keeps its tensors plain")
+        pytest.skip("this backend keeps its tensors contiguous")
     for layout in layouts:
         check(make_backend(), case, layout=layout)
 

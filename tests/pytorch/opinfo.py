@@ -43,7 +43,7 @@ def outcome(function, tensors, backend):
     ]
 
 
-def _narrow(y):
+def _downcast(y):
     return y.float() if y.is_floating_point() else y
 
 
@@ -79,7 +79,7 @@ def check(info, sample, backend, met):
     except AssertionError:  # it may be PyTorch's rounding that is off
         wide = [x.double() if x.is_floating_point() else x for x in tensors]
         exact = outcome(function, wide, backend)
-        require_close(found, mapped(torch.Tensor, _narrow, exact))
+        require_close(found, mapped(torch.Tensor, _downcast, exact))
     met.update(step.op for step in graph.steps)
     return True
 

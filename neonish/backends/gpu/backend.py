@@ -27,7 +27,7 @@ from neonish.compiler.kernel import Call, Kernel
 from neonish.core import dlpack
 from neonish.core.buffer import Buffer
 from neonish.core.graph import Graph, Node, Value
-from neonish.core.layout import PLAIN, Layout
+from neonish.core.layout import CONTIGUOUS, Layout
 from neonish.core.op import communicates
 from neonish.core.tensor import Tensor
 from neonish.errors import SlowPathWarning
@@ -115,7 +115,7 @@ class GpuBackend(Backend):
             )
         return Buffer(owner.address, nbytes, owner)
 
-    def read(self, buffer: Buffer, value: Value, layout: Layout = PLAIN) -> np.ndarray:
+    def read(self, buffer: Buffer, value: Value, layout: Layout = CONTIGUOUS) -> np.ndarray:
         stored = self._transfers.read(buffer, layout.stored_shape(value.shape), value.dtype)
         return np.asarray(layout.unpack(stored, value.shape), order="C")
 
@@ -127,7 +127,7 @@ class GpuBackend(Backend):
         return Download(self.device, done, lambda: layout.unpack(stored, shape).copy())
 
     def write(
-        self, buffer: Buffer, value: Value, array: np.ndarray, layout: Layout = PLAIN
+        self, buffer: Buffer, value: Value, array: np.ndarray, layout: Layout = CONTIGUOUS
     ) -> None:
         if value.size:
             stored = layout.pack(np.broadcast_to(array, value.shape))
@@ -198,9 +198,9 @@ class GpuBackend(Backend):
 
     def candidates(self, node: Node, offered: tuple[Layout, ...]) -> Iterator[Kernel]:
         values = *node.inputs, *node.outputs
-        _check_sizes(node, values, [PLAIN] * len(values))
+        _check_sizes(node, values, [CONTIGUOUS] * len(values))
         if node.outputs and not any(v.size for v in node.outputs) and not communicates(node):
-            layout = node.attrs["layout"] if node.op == "convert" else PLAIN
+            layout = node.attrs["layout"] if node.op == "convert" else CONTIGUOUS
             yield Kernel("nothing", lambda operands: [], offered, [layout] * len(node.outputs))
         for kernel in super().candidates(node, offered):
             _check_sizes(node, values, [*kernel.input_layouts, *kernel.output_layouts])

@@ -9,7 +9,7 @@ from neonish.backends.gpu.source import MAX_ELEMENTS
 from neonish.backends.gpu.walks import CHANNELS_LAST
 from neonish.compiler.fusion import Matcher, Test, fuse
 from neonish.core.graph import Graph, Node, Value
-from neonish.core.layout import PLAIN, Layout
+from neonish.core.layout import CONTIGUOUS, Layout
 from neonish.ops.conv import CONVOLUTIONS, TRANSPOSED_CONVOLUTIONS, conv_values
 
 FUSED_CONVERSION = "fused_conversion"  # a change of layout, with a cast before or after it
@@ -49,7 +49,7 @@ def pack_filters(graph: Graph, rewritable: Test) -> Graph:
         elif node.op == "conv_weight_grad" and rewritable(node):
             made = (Value(node.output.shape, node.output.dtype),)
             nodes.append(replace(node, outputs=made))
-            nodes.append(Node("convert", made, node.outputs, {"layout": PLAIN}, node.origin))
+            nodes.append(Node("convert", made, node.outputs, {"layout": CONTIGUOUS}, node.origin))
         else:
             nodes.append(node)
 
@@ -57,7 +57,7 @@ def pack_filters(graph: Graph, rewritable: Test) -> Graph:
     matcher = Matcher(graph, rewritable)
 
     def cast_of(conversion: Node) -> list[Node]:
-        if conversion.attrs["layout"] == PLAIN:
+        if conversion.attrs["layout"] == CONTIGUOUS:
             return matcher.follower(conversion, "cast")
         return matcher.private_source(conversion.inputs[0], "cast")
 

@@ -11,7 +11,7 @@ from typing import Any
 from neonish.backends.codegen.loops import Loop, dense_strides
 from neonish.backends.gpu.source import divisor
 from neonish.core.graph import Value
-from neonish.core.layout import PLAIN, Layout, Shape, round_up
+from neonish.core.layout import CONTIGUOUS, Layout, Shape, round_up
 
 #: Tensor cores need the channel count to be a multiple of 8.
 CHANNELS_LAST = Layout("channels_last", 8)
@@ -19,7 +19,7 @@ CHANNELS_LAST = Layout("channels_last", 8)
 
 def strided(layout: Layout) -> Layout:
     """`layout` if strides can describe it and only its channels are padded, and else contiguous."""
-    return layout if layout.kind == "channels_last" else PLAIN
+    return layout if layout.kind == "channels_last" else CONTIGUOUS
 
 
 def pack_size(tensors: Iterable[Value]) -> int:
@@ -29,7 +29,7 @@ def pack_size(tensors: Iterable[Value]) -> int:
 
 def in_stored_order(per_axis: Sequence[int], layout: Layout) -> Shape:
     """Permute per-axis values from logical order to memory order, outermost first."""
-    if layout.kind == "plain":
+    if layout.kind == "contiguous":
         return tuple(per_axis)
     return (per_axis[0], *per_axis[2:], per_axis[1])
 
@@ -37,7 +37,7 @@ def in_stored_order(per_axis: Sequence[int], layout: Layout) -> Shape:
 def element_strides(shape: Shape, layout: Layout) -> Shape:
     """The stride of each logical axis, in elements."""
     stored = dense_strides(layout.stored_shape(shape))
-    return stored if layout.kind == "plain" else (stored[0], stored[-1], *stored[1:-1])
+    return stored if layout.kind == "contiguous" else (stored[0], stored[-1], *stored[1:-1])
 
 
 def walk_axes(*walks: Sequence[Loop]) -> int:

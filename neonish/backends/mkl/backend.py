@@ -39,13 +39,13 @@ _COST_OF_MISSING = {
     "the C compiler": "elementwise work, max pooling, costs and updates run on NumPy, and "
     "so do large weight gradients: several times slower in all",
     "oneDNN": "3-D convolutions, and some that are 1-D or grouped, run on NumPy",
-    "oneMKL": "matrix products run on oneDNN, or without it on our own kernel",
+    "oneMKL": "GEMMs run on oneDNN, or without it on our own kernel",
 }
 _said_missing: set[str] = set()
 _TEAM_IS_SHORT = -1  # of replay.c
 
 
-def _granted(asked: int | None) -> int:
+def _available_threads(asked: int | None) -> int:
     """The threads to plan for: no more than OpenMP will give."""
     threads = asked or machine.default_threads()
     with suppress(libraries.Missing):  # the parts that need OpenMP report that
@@ -60,7 +60,7 @@ def _granted(asked: int | None) -> int:
 
 
 def _on_a_new_thread(attempt: Callable[[], bool], threads: int) -> None:
-    """A new thread is outside every parallel region, and so gets a whole team of its own."""
+    """Retry on a new thread, which is outside any parallel region and so gets a full team."""
     with ThreadPoolExecutor(1) as outside:
         if not outside.submit(attempt).result():
             raise RuntimeError(
@@ -70,9 +70,9 @@ def _on_a_new_thread(attempt: Callable[[], bool], threads: int) -> None:
 
 
 class MklBackend(HostBackend):
-    """Runs on what it finds of three parts, and says once which are missing.
+    """Uses whichever of oneMKL, oneDNN and a C compiler it finds, and warns once of the others.
 
-    A kernel's factory asks for a part through `need_compiler`, `need_dnnl` or `need_mkl`, which
+    A kernel's factory asks for one through `need_compiler`, `need_dnnl` or `need_mkl`, which
     decline the node if it is not there.
     """
 
@@ -82,7 +82,7 @@ class MklBackend(HostBackend):
     lowers_every_gemm = False
 
     def __init__(self, threads: int | None = None, **options: Any) -> None:
-        super().__init__(threads=_granted(threads), **options)
+        super().__init__(threads=_available_threads(threads), **options)
         self.isa = machine.choose_isa()
         self.lanes = self.isa.lanes
         self.bf16 = choose_bf16(self.isa) if self.precision == "bf16" else None
@@ -124,12 +124,12 @@ class MklBackend(HostBackend):
                 warnings.warn(message, category, stacklevel=2)
 
     def _warn_of_slow_path(self, node: Node, reason: str) -> None:
-        # Nearly every node needs the compiler, and the warning at the start stands for them all.
+        # Nearly every node needs the compiler, and the warning at start-up covers them all.
         if "the C compiler is missing" not in reason:
             super()._warn_of_slow_path(node, reason)
 
     def _start_toolchain(self) -> Toolchain:
-        libraries.openmp()  # against which the kernels load
+        libraries.openmp()  # the kernels link against it
         toolchain = start_toolchain(self.isa, source("replay.c"))
         library = toolchain.library(source("replay.c"))
         self._replay, self._copy_batch = library.replay, library.copy_batch

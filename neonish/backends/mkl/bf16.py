@@ -1,7 +1,8 @@
 """`precision="bf16"`: the instructions that multiply in bfloat16, and where they pay.
 
 Tensors stay float32. A GEMM rounds its operands as it packs them (see c/bf16.h), so a kernel in
-bfloat16 has the layouts and the epilogues of its float32 twin, and each node takes the faster one.
+bfloat16 has the layouts and the epilogues of its float32 counterpart, and each node takes the
+faster one.
 """
 
 from __future__ import annotations
@@ -16,13 +17,13 @@ from neonish.core.layout import round_up
 from neonish.errors import BackendUnavailable
 
 LANES = 16
-LEAST_DEPTH = (
-    16  # which c/bf16_block.h counts on. It also keeps outer products, such as RoPE's, exact
-)
-#: Of float32's time. The estimate is not measured, so a small gain is not worth the risk of a loss.
+#: c/bf16_block.h relies on this minimum. It also keeps outer products, such as RoPE's, exact.
+LEAST_DEPTH = 16
+#: Use bf16 only below this share of float32's time. The estimate is not measured, so a small gain
+#: is not worth the risk of a loss.
 WORTHWHILE = 0.8
-#: To round one vector, in FMAs (two a cycle): a load from L2, and half a conversion and a store.
-#: A transposition adds two shuffles.
+#: The cost of rounding one vector, in FMAs (two a cycle): a load from L2, and half a conversion and
+#: a store. A transposition adds two shuffles.
 _ROUNDING, _TRANSPOSING = 4, 4
 _ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA = 158, 0x1023, 18  # of Linux on x86-64
 
@@ -97,6 +98,6 @@ def choose_bf16(isa: Isa) -> Bf16:
 
 
 def _may_use_tiles() -> bool:
-    """A process must ask for room for the tiles in its threads' saved state."""
+    """Ask Linux for room for the AMX tiles in the threads' saved state. True if it is granted."""
     request = map(ctypes.c_long, (_ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA))
     return ctypes.CDLL(None, use_errno=True).syscall(*request) == 0

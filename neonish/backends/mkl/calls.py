@@ -18,7 +18,7 @@ _OPTIONAL = r"OPTIONAL\(([\w\s,]*)\)"
 
 
 class MissingOperand(RuntimeError):
-    """A call lacks a pointer that its kernel would follow."""
+    """A call lacks a pointer that its kernel would dereference."""
 
     def __init__(self, kernel: str, operand: str) -> None:
         super().__init__(
@@ -93,7 +93,7 @@ def _declarations(file: str, entry: str) -> tuple[str, str, list[str], dict[str,
 
 @cache
 def signature_of(source: Source, entry: str) -> Signature:
-    """The struct that `void entry(const T *a)` takes, read from the C so that there is only one.
+    """The struct that `void entry(const T *a)` takes, read from the C as its only definition.
 
     Its fields are pointers, `i64` or `double`, or arrays of those. See `OPTIONAL` in vector.h.
     """

@@ -28,7 +28,7 @@ class CompileError(RuntimeError):
 
 
 def _run(command: Sequence[str], given: bytes = b"") -> bytes:
-    """The command's output. It has a session of its own, out of reach of our group's signals."""
+    """The command's output. It runs in a new session, so our group's signals miss it."""
     try:
         done = subprocess.run(command, input=given, capture_output=True, start_new_session=True)
     except OSError as error:

@@ -20,7 +20,7 @@ from neonish.core.buffer import Buffer
 from neonish.core.layout import Layout, Shape
 from neonish.errors import BackendUnavailable
 
-# oneDNN 3.2 takes 64-bit sizes, and its kernels then cut them to 32 bits without a word.
+# oneDNN 3.2 takes 64-bit sizes, and its kernels then cut them to 32 bits silently.
 MAX_ELEMENTS = 2**31 - 1
 
 # From dnnl_types.h and dnnl_common_types.h.
@@ -143,7 +143,7 @@ class Dnnl:
         return bool(self.library.dnnl_memory_desc_equal(a, b))
 
     def format_of(self, descriptor: Handle, shape: Shape) -> Handle:
-        """The first equal descriptor that came here, which can so be compared by identity."""
+        """Intern a descriptor, so that equal ones can be compared by identity."""
         known = self._formats.setdefault(shape, [])
         if not any(self.same(descriptor, other) for other in known):
             known.append(descriptor)

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from neonish.backends.codegen.expressions import is_supported
-from neonish.backends.mkl.sweep import Sweep
+from neonish.backends.mkl.elementwise_loop import ElementwiseLoop
 from neonish.compiler.fusion import Test, fused_node
 from neonish.compiler.kernel import Operands
 from neonish.core.graph import Graph, Node, Value
@@ -32,7 +32,7 @@ def fuse_dense_layers(graph: Graph, fusible: Test) -> Graph:
     """Runs after `fuse_elementwise`. A GEMM moves down to its first reader, so no cycle arises."""
     consumers, results = graph.consumers(), set(graph.results)
     replaced: dict[Node, Node | None] = {}
-    for gemm in reversed(graph.nodes):  # of several that one node reads, the last has it
+    for gemm in reversed(graph.nodes):  # if one node reads several, the last is fused
         if not (_is_gemm(gemm) and fusible(gemm) and consumers[gemm.output]):
             continue
         chain, y = [gemm], gemm.output
@@ -90,26 +90,28 @@ class Epilogue:
         # If nobody else needs the GEMM's own result, the epilogue overwrites it.
         holder = y if y in node.outputs else next(v for v in outputs if v.dtype == np.float32)
         self._holder = node.outputs.index(holder)
-        self._sweep: Sweep | None = None
+        self._loop: ElementwiseLoop | None = None
         if rest:
             inputs = [x for x in node.inputs if any(x in member.inputs for member in rest)]
             operands = [*node.inputs, *node.outputs]
             self._places = [operands.index(value) for value in (holder, *inputs, *outputs)]
             strides: Any = [_matrix_strides(value, y.shape) for value in (y, *inputs, *outputs)]
             shape = math.prod(y.shape[:-1]), y.shape[-1]
-            self._sweep = Sweep(backend, rest, [y, *inputs], outputs, shape, strides, in_tiles=True)
+            self._loop = ElementwiseLoop(
+                backend, rest, [y, *inputs], outputs, shape, strides, in_tiles=True
+            )
 
     @property
     def sources(self) -> Sequence[Any]:
-        return [self._sweep.source] if self._sweep else []
+        return [self._loop.source] if self._loop else []
 
     def result(self, o: Operands) -> Any:
         return o.outputs[self._holder]
 
     def bind(self, o: Operands) -> tuple[dict[str, int], object]:
         """The two fields of the GEMM's arguments, and what must live as long as they do."""
-        if not self._sweep:
+        if not self._loop:
             return {}, None
         buffers = [*o.inputs, *o.outputs]
-        call = self._sweep.bind([buffers[place].address for place in self._places])
+        call = self._loop.bind([buffers[place].address for place in self._places])
         return {"epilogue": call.function, "epilogue_args": call.arguments[0]}, call

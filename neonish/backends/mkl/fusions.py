@@ -9,7 +9,7 @@ from neonish.backends.codegen.expressions import is_supported
 from neonish.backends.mkl import channel_norms, epilogue, gemv_fusion, image_fusions, widening
 from neonish.backends.mkl.conv import fusions as conv_fusions
 from neonish.backends.mkl.conv import single_pixels
-from neonish.backends.mkl.row_sweep import can_be_member
+from neonish.backends.mkl.row_reduction import can_be_member
 from neonish.compiler import fold_transposes as transposes
 from neonish.compiler import fuse_elementwise as elementwise
 from neonish.compiler import fuse_norms_and_pools, pool_gradients, recompute
@@ -69,7 +69,7 @@ def passes(backend: MklBackend) -> list[Callable[[Graph], Graph]]:
         images = _images(graph)
 
         def takes_part(node: Node) -> bool:
-            # An optimizer's rule is one sweep already, which `fuse_row_updates` may need whole.
+            # An optimizer's rule fuses by itself, and `fuse_row_updates` may need it whole.
             is_left = bool(node.body) or node.output in images or node.origin.phase == "update"
             return not is_left and can_be_member(node) and fusible(node)
 
@@ -102,21 +102,22 @@ def passes(backend: MklBackend) -> list[Callable[[Graph], Graph]]:
 def _images(graph: Graph) -> set[Value]:
     """The values that are best left in the blocked layout, which has no contiguous rows.
 
-    One that would be converted at once is not, if converting its one blocked source does as well.
+    A value is left out if it has one blocked input and all its readers need it contiguous, since
+    converting that input costs no more.
     """
     images: set[Value] = set()
     consumers = graph.consumers()
     for node in graph.nodes:
         if not image_fusions.makes_images(node):
             sources = images.intersection(node.inputs)
-            if not sources or _needs_plain(node):
+            if not sources or _needs_contiguous(node):
                 continue
             readers = (reader for y in node.outputs for reader in consumers[y])
-            if len(sources) == 1 and all(map(_needs_plain, readers)):
+            if len(sources) == 1 and all(map(_needs_contiguous, readers)):
                 continue
         images.update(value for value in node.outputs if value.ndim > 2)
     return images
 
 
-def _needs_plain(node: Node) -> bool:
+def _needs_contiguous(node: Node) -> bool:
     return node.op in ("reshape", "transpose") or Rows.of(node) is not None

@@ -25,11 +25,11 @@ def fuse_gemvs(graph: Graph, fusible: Test) -> Graph:
     Elsewhere float32 weights are often in the cache, and int8 keeps its exact activations.
     """
     is_generating = any(node.op == CACHED_ATTENTION for node in graph.nodes)
-    given, makers, consumers = set(graph.inputs), graph.producers(), graph.consumers()
+    given, producers, consumers = set(graph.inputs), graph.producers(), graph.consumers()
     siblings: defaultdict[Hashable, list[list[Node]]] = defaultdict(list)
     for node in filter(_has_few_rows, graph.nodes):
         x, weight, *bias = node.inputs
-        widening = makers.get(weight)
+        widening = producers.get(weight)
         if widening and not (is_widening(widening) and given.issuperset(widening.inputs)):
             continue
         chain, kind = ([widening, node], widening.op) if widening else ([node], None)

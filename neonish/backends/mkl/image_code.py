@@ -16,11 +16,11 @@ import numpy as np
 
 from neonish.backends.codegen.expressions import EXPRESSIONS, statements
 from neonish.backends.mkl.calls import NativeCall
-from neonish.backends.mkl.sweep import constant_fields, declare_constants
+from neonish.backends.mkl.elementwise_loop import constant_fields, declare_constants
 from neonish.core.buffer import Buffer
 from neonish.core.dtypes import BOOL, name_of
 from neonish.core.graph import Node, Value
-from neonish.core.layout import PLAIN, Layout, Shape, ceil_div
+from neonish.core.layout import CONTIGUOUS, Layout, Shape, ceil_div
 
 if TYPE_CHECKING:
     from neonish.backends.mkl.backend import MklBackend
@@ -41,7 +41,7 @@ def image_shape(member: Node) -> Shape:
 
 
 def can_be_member(node: Node) -> bool:
-    """Can this table op be in a fused image kernel?"""
+    """True if this op can be part of a fused image kernel."""
     if node.op not in EXPRESSIONS and node.op not in (*NORMS, *REDUCTIONS):
         return False
     shape, values = image_shape(node), (*node.inputs, *node.outputs)
@@ -57,7 +57,7 @@ def can_be_member(node: Node) -> bool:
 
 
 def sums_each_plane(member: Node) -> bool:
-    """Such a sum needs whole planes on one thread, which a convolution does not give it."""
+    """True for a sum that needs whole planes on one thread, which an epilogue does not get."""
     return member.op == "sum" and member.output.shape[0] > 1
 
 
@@ -140,7 +140,9 @@ class ImageCode:
 
     @property
     def layouts(self) -> dict[Value, Layout]:
-        return {x: self._backend.blocked if self._is_image(x) else PLAIN for x in self.operands}
+        return {
+            x: self._backend.blocked if self._is_image(x) else CONTIGUOUS for x in self.operands
+        }
 
     @property
     def in_place(self) -> list[tuple[Value, Value]]:
@@ -276,7 +278,7 @@ class ImageCode:
 
     def _sum_channels(self, terms: Value, y: Value, factor: str = "1") -> None:
         j = self._keep_terms(terms)
-        self._c["AFTER_CHUNK"].append(f"TOTAL({j})->first += WIDEN(sum_of(terms[{j}], kept));")
+        self._c["AFTER_CHUNK"].append(f"TOTAL({j})->first += TO_DOUBLE(sum_of(terms[{j}], kept));")
         total = f"merged_sum(TOTAL({j}), parts, stride) * {factor}"
         self._c["FINISH"].append(f"STORE({self._position(y)}, {total})")
 

@@ -23,13 +23,13 @@ _MAKE_IMAGES = ("conv", "batch_norm", "max_pool", "avg_pool")  # how the ops' na
 
 
 def makes_images(node: Node) -> bool:
-    """Are its images blocked, whatever layout its inputs have?"""
+    """True if the node's output images are blocked, whatever layout its inputs have."""
     is_named = any(member.op.startswith(_MAKE_IMAGES) for member in node.members)
     return is_named or node.op in (FUSED_IMAGE, FUSED_CHANNEL_NORM)
 
 
 def fuse_images(graph: Graph, fusible: Test) -> Graph:
-    """Even a single member becomes a fused node, by which the convolutions know it."""
+    """Even a single member becomes a fused node, so that `fuse_convolutions` finds it."""
     if not (members := _members(graph, fusible)):
         return graph
     graph = _recomputed_in_backward_pass(graph, members)
@@ -46,7 +46,7 @@ def fuse_images(graph: Graph, fusible: Test) -> Graph:
 
 
 def release_elementwise(graph: Graph) -> Graph:
-    """Leave to `fuse_elementwise` what no convolution has taken, and is only elementwise."""
+    """Dissolve the purely elementwise groups that no convolution took, for `fuse_elementwise`."""
 
     def is_released(node: Node) -> bool:
         ops = {member.op for member in node.body}

@@ -37,7 +37,7 @@ def read_in_place(
         return None
 
     def point_at(array: np.ndarray) -> bool:
-        # Contiguous, aligned and writable, which only the quick way to its address needs.
+        # `carray` is contiguous, aligned and writable. Only the fast `from_buffer` needs writable.
         if not array.flags.carray or array.shape != shape or array.dtype != dtype:
             return False
         address = ctypes.addressof(ctypes.c_char.from_buffer(array.data))

@@ -18,7 +18,7 @@ from neonish.backends.mkl.elf import empty_library
 from neonish.errors import BackendUnavailable
 from neonish.workers.cpus import loaded_paths
 
-#: Does `pip install` bring oneMKL and oneDNN to this machine?
+#: True if `pip install` brings oneMKL and oneDNN to this machine.
 HAVE_WHEELS = platform.machine() == "x86_64"
 REMEDY = (
     "install neonish again with its dependencies, or run its prepare_mkl.sh"
@@ -82,7 +82,7 @@ def _answer_for_libgomp() -> None:
 class OpenMp:
     """The runtime that serves the process: GNU's, unless Intel's is loaded or GNU's not installed.
 
-    Intel's and LLVM's answer GNU's calls as well, and abort if both start in one process. So
+    Intel's and LLVM's implement GNU's ABI as well, and abort if both start in one process. So
     whichever library comes first among the global symbols does the work for everybody. That may be
     PyTorch's copy of GNU's, or Intel's under a NumPy that is built on oneMKL.
     """

@@ -9,5 +9,5 @@ LONGEST_LIBRARY_CHAIN = 512  # terms, where oneDNN or BLAS adds one after the ot
 
 
 def parts_for(additions: int, wanted: int, most: int) -> int:
-    """The `wanted` number of parts, which suits the threads, or as many times that as it takes."""
+    """The least multiple of `wanted` parts that keeps each sum short enough, within `most`."""
     return max(wanted, min(wanted * ceil_div(additions, wanted * LONGEST_CHAIN), most))

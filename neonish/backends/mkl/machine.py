@@ -66,7 +66,7 @@ def l2_bytes() -> int:
 
 
 def has_chiplets() -> bool:
-    """Can taking a line from another core be slower than a trip to memory?"""
+    """True if taking a cache line from another core can be slower than reading it from memory."""
     return cpu_field("vendor_id") == "AuthenticAMD"
 
 

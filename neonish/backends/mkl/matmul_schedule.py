@@ -1,4 +1,4 @@
-"""How `c/matmul.c` divides a product over the threads and the caches, from its shape alone."""
+"""How `c/matmul.c` divides a GEMM over the threads and the caches, from its shape alone."""
 
 from __future__ import annotations
 
@@ -8,16 +8,16 @@ from neonish.backends.mkl import machine
 from neonish.backends.mkl.long_sums import parts_for
 from neonish.core.layout import ceil_div, round_up
 
-MOST_SLAB = 512  # bounds the rounding error of one running sum
-LEAST_SLAB = 256
-COPIED_SLAB = 160  # where A is copied too
+MOST_K_BLOCK = 512  # bounds the rounding error of one running sum
+LEAST_K_BLOCK = 256
+COPIED_K_BLOCK = 160  # where A is copied too
 
 # Cycles for each vector that is moved, and for starting the threads, waiting for them and moving
 # the lines of a small GEMM between their caches. They were fitted on Zen 3.
 COPY_CYCLES, TRANSPOSE_CYCLES, THREADS_CYCLES = 5, 8, 8000
-# An update gives each thread a run of a layer's units. If another thread reads their weights, the
-# next update must take each vector back from that core.
-BORROW_CYCLES = 20
+# The optimizer gives each thread a range of a layer's units. If another thread reads their weights,
+# the next update must fetch each vector back from that core's cache.
+COHERENCE_CYCLES = 20
 
 
 class Matrix(NamedTuple):
@@ -39,7 +39,7 @@ class Schedule(NamedTuple):
     task_vectors: int
     block_rows: int
     block_vectors: int
-    slab: int
+    k_block: int
 
     def can_skip_zeros(self, columns: int, lanes: int) -> bool:
         """With AVX2, L1 can feed each FMA a vector of its own. Eight sums fill the pipelines."""
@@ -59,9 +59,9 @@ def chunk_rows(lanes: int) -> int:
 def schedule(a: Matrix, b: Matrix, depth: int, lanes: int, threads: int) -> Schedule:
     """The cheapest way to compute a b, or else b^T a^T and store it transposed.
 
-    A great depth is cut into more tasks than the threads need, for accuracy.
+    A large depth is cut into more tasks than the threads need, for accuracy.
     """
-    most_deep = max(1, min(threads, depth // LEAST_SLAB))
+    most_deep = max(1, min(threads, depth // LEAST_K_BLOCK))
     splits = {(1, 1, 1)} | {
         (down, threads // deep // down, deep)
         for deep in range(1, most_deep + 1)
@@ -73,8 +73,8 @@ def schedule(a: Matrix, b: Matrix, depth: int, lanes: int, threads: int) -> Sche
         for split in splits
     )
     best = min(options)[1]
-    slabs = ceil_div(depth, best.slab)
-    return best._replace(depth_tasks=parts_for(slabs, best.depth_tasks, slabs))
+    k_blocks = ceil_div(depth, best.k_block)
+    return best._replace(depth_tasks=parts_for(k_blocks, best.depth_tasks, k_blocks))
 
 
 def _costed(
@@ -93,16 +93,18 @@ def _costed(
     rows, vectors = ceil_div(a.size, down), ceil_div(all_vectors, across)
     depth = ceil_div(depth, deep)
 
-    room = machine.l2_bytes() // 2 // (4 * lanes)  # vectors, for the slab of B
-    most_slab = COPIED_SLAB if copies_a else max(LEAST_SLAB, min(MOST_SLAB, room // vectors))
-    slab = _evenly(depth, most_slab)
-    block_vectors = _evenly(vectors, max(1, room // slab))
+    room = machine.l2_bytes() // 2 // (4 * lanes)  # vectors, for a K block of B
+    most_k_block = (
+        COPIED_K_BLOCK if copies_a else max(LEAST_K_BLOCK, min(MOST_K_BLOCK, room // vectors))
+    )
+    k_block = _evenly(depth, most_k_block)
+    block_vectors = _evenly(vectors, max(1, room // k_block))
     chunk = chunk_rows(lanes)
-    most_rows = rows if slab == depth or not transposed else 4 * room // block_vectors
+    most_rows = rows if k_block == depth or not transposed else 4 * room // block_vectors
     block_rows = _evenly(rows, max(chunk, most_rows))
-    sums = (chunk if slab == depth else block_rows) + lanes
-    copy = slab * chunk // lanes
-    task_vectors = (slab + sums * transposed) * block_vectors + copy * copies_a
+    sums = (chunk if k_block == depth else block_rows) + lanes
+    copy = k_block * chunk // lanes
+    task_vectors = (k_block + sums * transposed) * block_vectors + copy * copies_a
 
     multiplying = depth * max(rows * max(vectors, 1.6) / 2, 4)  # loads, and then latency, limit it
     packing = depth * vectors * (COPY_CYCLES if b.stride == 1 else TRANSPOSE_CYCLES)
@@ -118,11 +120,11 @@ def _costed(
         + packing * ceil_div(rows, block_rows)
         + reading * ceil_div(vectors, block_vectors)
         + storing * (TRANSPOSE_CYCLES if transposed else COPY_CYCLES)
-        + borrowed * BORROW_CYCLES
+        + borrowed * COHERENCE_CYCLES
         + THREADS_CYCLES * (down * across * deep > 1)
         + adding * (deep > 1)
     )
-    blocks = block_rows, block_vectors, slab
+    blocks = block_rows, block_vectors, k_block
     return cycles, Schedule(transposed, down, across, deep, task_vectors, *blocks)
 
 

@@ -12,7 +12,7 @@ from neonish.ops.quantized import DEQUANTIZE
 
 
 def is_widening(node: Node) -> bool:
-    """Does it make float32 rows of bfloat16, or of int8 with scales in bfloat16?"""
+    """True if the node converts bfloat16, or int8 with bfloat16 scales, to float32."""
     if node.op not in ("cast", DEQUANTIZE):
         return False
     return node.output.dtype == FLOAT32 and is_bfloat16(node.inputs[-1].dtype)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from neonish.core.layout import PLAIN
+from neonish.core.layout import CONTIGUOUS
 from neonish.core.optimizer_state import Record, State, offer
 from neonish.core.tensor import Tensor
 from neonish.data.iterator import shard_rows
@@ -146,7 +146,11 @@ class SavedLayer:
 
 
 def _fill(tensor: Tensor, values: Any) -> None:
-    if isinstance(values, StoredArray) and tensor.whole_shape is None and tensor.layout == PLAIN:
+    if (
+        isinstance(values, StoredArray)
+        and tensor.whole_shape is None
+        and tensor.layout == CONTIGUOUS
+    ):
         write_blocks(tensor, values.blocks())
         tensor.buffer.version += 1
     else:

@@ -34,7 +34,7 @@ def _divide(a: Any, b: Any, rounding_mode: str | None = None) -> Tensor:
     if not is_float(a.dtype):
         require_all("div", b != 0, "an integer is divided by zero")
         return a // b if rounding_mode == "floor" else apply("quotient", a, b)
-    # With a gradient of zero, and not with none.
+    # The first term makes the gradient zero instead of None.
     return ops.floor(a / b) * 0 + a // b if rounding_mode == "floor" else _truncate(a / b)
 
 

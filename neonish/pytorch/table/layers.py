@@ -1,4 +1,4 @@
-"""Matrix products, convolutions, norms, pooling and costs."""
+"""GEMMs, convolutions, norms, pooling and costs."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from neonish.pytorch.table.entries import (
 )
 
 
-def _add_product(x: Tensor, a: Tensor, b: Tensor, beta: float, alpha: float) -> Tensor:
+def _addmm(x: Tensor, a: Tensor, b: Tensor, beta: float, alpha: float) -> Tensor:
     require(is_float(x.dtype), "integers")
     product = times(a @ b, alpha)
     return product + (times(x, beta) if beta else replaced(x, 0))
@@ -157,7 +157,7 @@ add_all(
     {
         "linear": ops.linear,
         "matmul mm bmm mv dot": ops.matmul,
-        "addmm baddbmm addmv": _add_product,
+        "addmm baddbmm addmv": _addmm,
         "layer_norm": lambda x, shape, weight, bias, eps, cudnn_enabled: ops.layer_norm(
             x, shape, weight, bias, eps
         ),

@@ -54,7 +54,7 @@ add_all(_RANDOM)
 
 
 def draws(op: Any, arguments: Sequence[Any]) -> bool:
-    """Does the translation of this call take random numbers?"""
+    """True if the translation of this call draws random numbers."""
     if op is torch.ops.aten.scaled_dot_product_attention.default:
         return arguments[4] > 0
     return op in RANDOM

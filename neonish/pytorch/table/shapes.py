@@ -43,7 +43,7 @@ def _split(x: Tensor, sizes: int | Ints, dim: int) -> list[Tensor]:
 
 
 def _cat(parts: list[Tensor], dim: int) -> Tensor:
-    parts = [x for x in promote(*parts) if x.shape != (0,)] or parts[:1]  # such a one fits any
+    parts = [x for x in promote(*parts) if x.shape != (0,)] or parts[:1]  # cat skips those
     return parts[0] if len(parts) == 1 else ops.concatenate(parts, dim)
 
 

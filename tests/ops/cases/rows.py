@@ -66,7 +66,7 @@ def column_totals_are_used(F, x):
     return y * total(F, y, 0)
 
 
-def through_a_product(F, x, w):
+def through_a_gemm(F, x, w):
     y = x * total(F, x)
     return y * total(F, F.matmul(y, w) * x)
 
@@ -105,7 +105,7 @@ CASES = [
     chain(scale_changes_within_a_row, (2, 3, 5), (3, 1)),
     chain(row_totals_as_columns, (9, 9), (9,)),
     chain(column_totals_are_used, (5, 12)),
-    chain(through_a_product, (4, 6), (6, 6)),
+    chain(through_a_gemm, (4, 6), (6, 6)),
     chain(sinkhorn, uniform(5, 7)),
     chain(mean_square, (6, 11), (6, 11)),
     *(chain(extremes, not_finite(width), not_smooth="NaN") for width in (3, 70)),

@@ -21,7 +21,7 @@ from neonish.backends.gpu.walks import image, window
 from neonish.backends.table import require
 from neonish.compiler.kernel import Call, Kernel, Operands, Unsupported
 from neonish.core.graph import Node
-from neonish.core.layout import PLAIN, Layout, Shape, round_up
+from neonish.core.layout import CONTIGUOUS, Layout, Shape, round_up
 from neonish.ops.conv import CONVOLUTIONS, TRANSPOSED_CONVOLUTIONS, conv_values
 
 if TYPE_CHECKING:
@@ -108,10 +108,10 @@ def with_cudnn(backend: GpuBackend, node: Node, offered: tuple[Layout, ...]) -> 
 def convert_filters(backend: GpuBackend, node: Node, offered: tuple[Layout, ...]) -> Kernel:
     (x,), (given,), y = node.inputs, offered, node.output
     (wanted,) = (member.attrs["layout"] for member in node.members if member.op == "convert")
-    require({given.kind, wanted.kind} == {"plain", "filters"}, "it converts no filters")
+    require({given.kind, wanted.kind} == {"contiguous", "filters"}, "it converts no filters")
     require(x.dtype.name in DATA_TYPES and y.dtype.name in DATA_TYPES, "they are not floats")
     cells, count = math.prod(x.shape[2:]), math.prod(wanted.stored_shape(x.shape))
-    if given == PLAIN:
+    if given == CONTIGUOUS:
         name, types = "pack_filter", {"W": cuda_type(x), "T": cuda_type(y)}
         sizes: Shape = count, *x.shape[:2], cells, wanted.stored_shape(x.shape)[-1]
     else:
@@ -132,7 +132,7 @@ def direct(backend: GpuBackend, node: Node, offered: tuple[Layout, ...]) -> Kern
     require(x.dtype == y.dtype, "its tensors differ in type")
     layout, name = image_layout(node), _DIRECT_KERNELS[_DIRECTIONS[node.op]]
     function = backend.function("conv.cu", name, T=cuda_type(x), W=cuda_type(w))
-    inputs, outputs = _operand_layouts(node, PLAIN)
+    inputs, outputs = _operand_layouts(node, CONTIGUOUS)
     count = math.prod(outputs[0].stored_shape(node.output.shape))
     geometry = image(x.shape, layout), image(y.shape, layout), window(w.shape[2:], node.attrs)
     adder = _bias_adder(backend, node, layout)

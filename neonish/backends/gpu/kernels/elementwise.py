@@ -24,7 +24,7 @@ from neonish.compiler.fusion import fused_node
 from neonish.compiler.kernel import Call, Kernel, Operands
 from neonish.core.dtypes import half_type
 from neonish.core.graph import Node, Value
-from neonish.core.layout import PLAIN, Layout, ceil_div
+from neonish.core.layout import CONTIGUOUS, Layout, ceil_div
 
 if TYPE_CHECKING:
     from neonish.backends.gpu.backend import GpuBackend
@@ -51,8 +51,8 @@ def elementwise(
     vectors = head.inputs[_NORM_OPS[head.op] :] if head.op in _NORM_OPS else ()
     shapes = [v.shape + (1,) * (len(shape) - 2) if v in vectors else v.shape for v in node.inputs]
     whole = (given for s, given in zip(shapes, offered, strict=True) if s == shape)
-    layout = next((given for given in whole if given.kind == "channels_last"), PLAIN)
-    layouts = [layout if s == shape else PLAIN for s in shapes]
+    layout = next((given for given in whole if given.kind == "channels_last"), CONTIGUOUS)
+    layouts = [layout if s == shape else CONTIGUOUS for s in shapes]
 
     dense = [i for i, s in enumerate(shapes) if s == shape]
     walked = [i for i, s in enumerate(shapes) if s != shape and math.prod(s) != 1]
@@ -60,7 +60,7 @@ def elementwise(
     strides = [in_stored_order(broadcast_strides(shapes[i], len(shape)), layout) for i in walked]
     loops = collapse(stored, strides or [(0,) * len(stored)])
     axes, count = walk_axes(loops), math.prod(stored)
-    channels = (stored[-1], shape[1]) if layout != PLAIN else (1, 1)
+    channels = (stored[-1], shape[1]) if layout != CONTIGUOUS else (1, 1)
 
     pack = pack_size([*(node.inputs[i] for i in dense), *node.outputs])
     in_rows = bool(walked) and _stays_in_rows(loops, pack)
@@ -103,17 +103,17 @@ def update(backend: GpuBackend, node: Node, offered: tuple[Layout, ...]) -> Kern
     c_type = CUDA_TYPES[str(half_type(backend.precision) or "float16")]
     members, copy = list(node.body), _Copy(c_type, [], 0, [-1, 0, 0, 0, *divisor(1) * 3])
     if (made := node.outputs[-1]).dtype.itemsize == 2:
-        layout = members.pop().attrs["layout"] if members[-1].op == "convert" else PLAIN
-        require(layout.kind in ("plain", "filters"), f"it makes no copy that is {layout}")
+        layout = members.pop().attrs["layout"] if members[-1].op == "convert" else CONTIGUOUS
+        require(layout.kind in ("contiguous", "filters"), f"it makes no copy that is {layout}")
         copied = node.outputs.index(members.pop().inputs[0])
-        filters, channels = (1, made.size) if layout == PLAIN else made.shape[:2]
-        stored = (made.size,) if layout == PLAIN else layout.stored_shape(made.shape)
+        filters, channels = (1, made.size) if layout == CONTIGUOUS else made.shape[:2]
+        stored = (made.size,) if layout == CONTIGUOUS else layout.stored_shape(made.shape)
         lengths = channels, math.prod(stored[1:-1]), stored[-1]
         shape = [copied, filters, made.size, math.prod(stored)]
         shape += [word for length in lengths for word in divisor(length)]
         copy = _Copy(cuda_type(made), [layout], math.prod(stored), shape)
     inner = fused_node(FUSED_ELEMENTWISE, members, set(node.outputs).__contains__)
-    return elementwise(backend, inner, (PLAIN,) * len(offered), copy)
+    return elementwise(backend, inner, (CONTIGUOUS,) * len(offered), copy)
 
 
 def _stays_in_rows(loops: Sequence[Loop], pack: int) -> bool:
@@ -181,7 +181,7 @@ def bias_adder(backend: GpuBackend, y: Value, layout: Layout, bias: Value, axis:
     """A kernel of the inputs (y, bias) that adds the bias along an axis of y, in place."""
     column = Value(bias.shape + (1,) * (y.ndim - 1 - axis), bias.dtype)
     return elementwise(
-        backend, Node("add", (y, column), (Value(y.shape, y.dtype),)), (layout, PLAIN)
+        backend, Node("add", (y, column), (Value(y.shape, y.dtype),)), (layout, CONTIGUOUS)
     )
 
 

@@ -12,7 +12,7 @@ from neonish.backends.gpu.table import kernels
 from neonish.backends.table import require
 from neonish.compiler.kernel import Call, Kernel, Operands
 from neonish.core.graph import Node
-from neonish.core.layout import PLAIN, Layout
+from neonish.core.layout import CONTIGUOUS, Layout
 
 if TYPE_CHECKING:
     from neonish.backends.gpu.backend import GpuBackend
@@ -86,7 +86,7 @@ def find_invalid(backend: GpuBackend, node: Node, offered: tuple[Layout, ...]) -
         "find_invalid",
         indices,
         range(indices.ndim),
-        [PLAIN],
+        [CONTIGUOUS],
         low,
         node.attrs["high"],
         low if ignore is None else ignore,

@@ -12,7 +12,7 @@ from neonish.backends.gpu.table import kernels
 from neonish.backends.table import require
 from neonish.compiler.kernel import Call, Kernel, Operands
 from neonish.core.graph import Node
-from neonish.core.layout import PLAIN, Layout
+from neonish.core.layout import CONTIGUOUS, Layout
 
 if TYPE_CHECKING:
     from neonish.backends.gpu.backend import GpuBackend
@@ -33,7 +33,7 @@ def _gemm(node: Node) -> Gemm:
 def _kernel(backend: GpuBackend, node: Node, gemm: GemmKernel) -> Kernel:
     y, adder = node.output, None
     if len(node.inputs) == 3:
-        adder = bias_adder(backend, y, PLAIN, node.inputs[2], axis=y.ndim - 1)
+        adder = bias_adder(backend, y, CONTIGUOUS, node.inputs[2], axis=y.ndim - 1)
 
     def bind(operands: Operands) -> list[Call]:
         a, b = operands.inputs[:2]

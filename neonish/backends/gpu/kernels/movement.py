@@ -14,7 +14,7 @@ from neonish.backends.table import require
 from neonish.compiler.kernel import Call, Kernel, Operands
 from neonish.core.buffer import Buffer
 from neonish.core.graph import Node, Value
-from neonish.core.layout import PLAIN, Layout, Shape, ceil_div
+from neonish.core.layout import CONTIGUOUS, Layout, Shape, ceil_div
 
 if TYPE_CHECKING:
     from neonish.backends.gpu.backend import GpuBackend
@@ -59,7 +59,7 @@ def _copies(
     backend: GpuBackend,
     copies: Sequence[StridedCopy],
     layouts: Sequence[Layout] = (),
-    result: Layout = PLAIN,
+    result: Layout = CONTIGUOUS,
     zero_first: bool = False,
 ) -> Kernel:
     """A kernel that makes one copy from each input into the output."""
@@ -104,11 +104,11 @@ def transpose(backend: GpuBackend, node: Node, offered: tuple[Layout, ...]) -> K
     strides = element_strides(x.shape, layout)
     moved = tuple(strides[axis] for axis in node.attrs["axes"])
     *stack, inner = collapse(y.shape, [moved])
-    if layout == PLAIN and len(stack) in (1, 2) and stack[-1].strides == (1,):
+    if layout == CONTIGUOUS and len(stack) in (1, 2) and stack[-1].strides == (1,):
         rows, columns = inner.length, stack[-1].length
         if inner.strides == (columns,) and min(rows, columns) >= TILE // 2:
             matrices = (y.size // (rows * columns), rows, columns)
-            return _tiled(backend, x, matrices, (columns, rows), PLAIN, PLAIN)
+            return _tiled(backend, x, matrices, (columns, rows), CONTIGUOUS, CONTIGUOUS)
     copy = StridedCopy(backend, x, y.shape, dense_strides(y.shape), moved)
     return _copies(backend, [copy], [layout])
 
@@ -148,10 +148,10 @@ def convert(backend: GpuBackend, node: Node, offered: tuple[Layout, ...]) -> Ker
     (x,), (given,), wanted = node.inputs, offered, node.attrs["layout"]
     require("blocked" not in (given.kind, wanted.kind), "no CUDA kernel takes blocked channels")
     samples, channels, pixels = *x.shape[:2], math.prod(x.shape[2:])
-    if {given.kind, wanted.kind} == {"plain", "channels_last"} and min(
+    if {given.kind, wanted.kind} == {"contiguous", "channels_last"} and min(
         channels, pixels
     ) >= TILE // 4:
-        if given == PLAIN:
+        if given == CONTIGUOUS:
             pitches = pixels, wanted.stored_shape(x.shape)[-1]
             return _tiled(backend, x, (samples, channels, pixels), pitches, given, wanted)
         pitches = given.stored_shape(x.shape)[-1], pixels

@@ -13,7 +13,7 @@ from neonish.backends.gpu.table import kernels
 from neonish.backends.gpu.walks import strided
 from neonish.compiler.kernel import Call, Kernel, Operands
 from neonish.core.graph import Node, Value
-from neonish.core.layout import PLAIN, Layout, Shape
+from neonish.core.layout import CONTIGUOUS, Layout, Shape
 
 if TYPE_CHECKING:
     from neonish.backends.gpu.backend import GpuBackend
@@ -41,7 +41,7 @@ def batch_norm_param_grads(backend: GpuBackend, node: Node, offered: tuple[Layou
         sums.op,
         x,
         _all_but_channels(x),
-        [layout if value in (dy, x) else PLAIN for value in node.inputs],
+        [layout if value in (dy, x) else CONTIGUOUS for value in node.inputs],
         sums.attrs["eps"],
         DY=cuda_type(dy),
         X=cuda_type(x),

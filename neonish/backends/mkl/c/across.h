@@ -1,8 +1,8 @@
-/* The sum across a vector's lanes. */
+/* The horizontal sum of a vector. */
 #pragma once
 #include "vector.h"
 
-/* By halves, where `sum_lanes` may add the lanes one after the other. */
+/* A tree reduction. `sum_lanes` may instead add the lanes one after the other. */
 INLINE float across(vf x) {
     typedef float quad __attribute__((vector_size(16)));
     const union { reg whole; quad part[LANES / 4]; } u = {x};

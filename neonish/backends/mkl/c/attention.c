@@ -17,7 +17,7 @@
 #define BLOCK_VECTORS 3
 #define BLOCK (BLOCK_VECTORS * LANES)
 #define TILE_ROWS (REGISTERS >= 32 && LANES > 4 ? 8 : 4) /* it divides LANES */
-#define RUN_KEYS 128 /* are summed apart, which bounds the rounding error of a long sequence */
+#define RUN_KEYS 128 /* keys in one partial sum, which bounds the rounding error of a long sequence */
 
 typedef struct {
     const float *q, *k, *v, *dy, *mask;
@@ -90,7 +90,7 @@ NOINLINE int pack(float *to, const float *tensor, head_view view, i64 first, i64
     return sum_lanes((vf)not_finite) == 0;
 }
 
-/* The inverse, with each row times one of `scales`, if there are any. */
+/* The inverse of `pack`. If there are `scales`, each row is multiplied by its own. */
 NOINLINE void unpack(float *tensor, head_view view, i64 first, i64 count, const float *from, const float *scales) {
     for (i64 row = 0; row < count; row++, from += padded(view.size)) {
         float *to = tensor + view.offset + (first + row) * view.stride;
@@ -129,7 +129,7 @@ INLINE void multiply(float *c, const float *a, i64 down, i64 along, const float 
                      i64 depth, i64 vectors, int add) {
 #if BF16
     return round_and_multiply((operand){a, rows, depth, down, along}, (operand){b, vectors * LANES, depth, 1, stride},
-                              (rounded_product){.c = c, .addend = add ? c : 0, .c_row_stride = stride, .vector_stride = LANES});
+                              (bf16_gemm){.c = c, .addend = add ? c : 0, .c_row_stride = stride, .vector_stride = LANES});
 #endif
     for (i64 width; vectors; vectors -= width, b += width * LANES, c += width * LANES) {
         width = vectors == 4 ? 2 : lesser(vectors, 3);
@@ -140,7 +140,7 @@ INLINE void multiply(float *c, const float *a, i64 down, i64 along, const float 
 }
 
 /* The dot product of each key's row with each query's, as (keys, BLOCK). */
-NOINLINE void pair_up(const workspace *w, block b, float *pairs, const float *of_keys, const float *of_queries, i64 size) {
+NOINLINE void dot_keys_queries(const workspace *w, block b, float *pairs, const float *of_keys, const float *of_queries, i64 size) {
     const i64 width = padded(size);
     for (i64 h = 0; h < b.vectors; h++)
         load_transposed(of_queries + h * LANES * width, width, LANES, width, (vf *)w->columns + h, BLOCK_VECTORS);
@@ -162,7 +162,7 @@ NOINLINE void mix_for_keys(block b, float *sums, const float *weights, const flo
 
 /* ---- One block of queries */
 
-/* Leave the mask in w->ds. Returns how many keys there are up to the last that it does not hide. */
+/* Load the mask into w->ds. Returns the number of keys up to and including the last unmasked one. */
 NOINLINE i64 read_mask(const attention_args *a, const workspace *w, block b) {
     const i64 *strides = a->mask_strides;
     const float *mask = a->mask + b.head / a->heads * strides[0] + b.head % a->heads * strides[1] + b.first * strides[2];
@@ -179,13 +179,13 @@ NOINLINE i64 read_mask(const attention_args *a, const workspace *w, block b) {
     return 0;
 }
 
-/* Leave exp(scores - largest) in w->p, and in `scales` what makes each query's add up to 1. */
-NOINLINE void weigh(const attention_args *a, const workspace *w, block b, vf *scales) {
+/* Store exp(score - maximum) in w->p, and the reciprocal of each query's sum in `scales`. */
+NOINLINE void softmax_numerators(const attention_args *a, const workspace *w, block b, vf *scales) {
     float *p = w->p;
     const float *mask = a->mask ? w->ds : 0, scale = a->scale;
     const i64 seen_by_all = a->is_causal ? b.first + 1 : b.keys;
     reg top[BLOCK_VECTORS], total[BLOCK_VECTORS] = {0};
-    pair_up(w, b, p, w->k, w->q, a->key_size);
+    dot_keys_queries(w, b, p, w->k, w->q, a->key_size);
     UNROLL for (int h = 0; h < BLOCK_VECTORS; h++) top[h] = splat(-INFINITY);
     EACH_KEY(b) {
         vf score = AT(p) * scale;
@@ -225,9 +225,10 @@ NOINLINE void draw_factors(const attention_args *a, const workspace *w, block b)
 }
 #endif
 
-/* Turn dP into dS, and w->p into what met the values. A query's dS must add up to zero, or its dq takes
- * on what all keys have in common. So what rounding has left of the mean is taken off too. */
-NOINLINE void through_softmax(const workspace *w, block b, const vf *scales, float scale) {
+/* Turn dP into dS, and w->p into the probabilities that multiplied the values, after dropout. A query's
+ * dS must add up to zero, or the mean of the keys leaks into its dq. So a second pass subtracts the
+ * rounding error of the first pass's mean. */
+NOINLINE void softmax_backward(const workspace *w, block b, const vf *scales, float scale) {
     float *p = w->p, *ds = w->ds;
     const float *factors = w->factors;
     reg mean[BLOCK_VECTORS] = {0}, rest[BLOCK_VECTORS] = {0};
@@ -256,13 +257,14 @@ static void one_head(const attention_args *a, const workspace *w, i64 head) {
         int is_finite = keys_are_finite & pack(w->q, a->q, q, b.first, b.count);
         if (a->dy) is_finite &= pack(w->dy, a->dy, y, b.first, b.count);
 
-        /* Keys that are hidden from the whole block are skipped, in whole vectors, unless 0 * NaN would come of them. */
+        /* Skip whole vectors of keys that are masked for every query of the block, unless that would
+         * hide a 0 * NaN. */
         if (a->is_causal && is_finite) b.keys = lesser(b.keys, padded(first));
         const i64 visible = a->mask ? read_mask(a, w, b) : b.keys;
         if (is_finite) b.keys = lesser(b.keys, padded(visible));
 
         vf scales[BLOCK_VECTORS];
-        weigh(a, w, b, scales);
+        softmax_numerators(a, w, b, scales);
 #if DROPOUT
         draw_factors(a, w, b);
         if (!a->dy) EACH_KEY(b) AT(w->p) *= AT(w->factors);
@@ -272,8 +274,8 @@ static void one_head(const attention_args *a, const workspace *w, i64 head) {
             unpack(a->y, y, b.first, b.count, w->out, (const float *)scales);
             continue;
         }
-        pair_up(w, b, w->ds, w->v, w->dy, a->value_size);
-        through_softmax(w, b, scales, a->scale);
+        dot_keys_queries(w, b, w->ds, w->v, w->dy, a->value_size);
+        softmax_backward(w, b, scales, a->scale);
         mix_for_keys(b, w->dv, w->p, w->dy, w->value_width);
         mix_for_keys(b, w->dk, w->ds, w->q, w->key_width);
         mix_for_queries(b, w->out, w->ds, w->k, w->key_width);

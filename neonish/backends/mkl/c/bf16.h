@@ -9,7 +9,7 @@
  */
 #pragma once
 #include "bf16_instructions.h"
-#include "lookahead.h"
+#include "prefetch_queue.h"
 
 #define BF16_VECTORS 4 /* of B and C, at most, in one call of `multiply_rounded` */
 
@@ -67,17 +67,18 @@ typedef struct {
     const float *addend; /* null, c itself, or with a row stride of 0 a bias */
     i64 rows, depth, vectors, last_lanes;
     i64 c_row_stride, addend_row_stride, vector_stride; /* in floats */
-    stretch urgent;                                     /* is prefetched meanwhile, */
-    lookahead *later;                                   /* and then this, if it is not null */
-} rounded_product;
+    byte_range urgent;                                  /* prefetched during the GEMM */
+    prefetch_queue *later;                              /* prefetched after `urgent`; may be null */
+} bf16_gemm;
 
-/* For each LANES pairs of the depth, about as many lines as the memory can deliver in their time. */
-INLINE void prefetch_lines(rounded_product *p) {
-    lookahead *l = p->later;
-    stretch *s = &p->urgent;
+/* Called once for every LANES pairs of the depth. It prefetches about as many cache lines as memory can
+ * deliver in that time. */
+INLINE void prefetch_lines(bf16_gemm *p) {
+    prefetch_queue *l = p->later;
+    byte_range *s = &p->urgent;
     if (s->at >= s->end) {
         if (!l || l->next == l->count) return;
-        s = l->stretches + l->next;
+        s = l->ranges + l->next;
         l->next += s->end - s->at <= LANES * LINE_BYTES;
     }
     const char *at = s->at, *end = at + lesser(s->end - at, LANES * LINE_BYTES);
@@ -85,7 +86,7 @@ INLINE void prefetch_lines(rounded_product *p) {
     s->at = end;
 }
 
-INLINE void store_sum(const rounded_product *p, i64 row, i64 v, vf sum) {
+INLINE void store_sum(const bf16_gemm *p, i64 row, i64 v, vf sum) {
     if (p->addend) sum += load(p->addend + row * p->addend_row_stride + v * p->vector_stride);
     store_first(p->c + row * p->c_row_stride + v * p->vector_stride, sum, v < p->vectors - 1 ? LANES : p->last_lanes);
 }
@@ -95,7 +96,7 @@ INLINE void store_sum(const rounded_product *p, i64 row, i64 v, vf sum) {
 #define BF16_ROWS(vectors) (REGISTERS >= 32 ? ((vectors) == 4 ? 6 : 8) : (vectors) > 2 ? 2 : 8 / (vectors))
 
 /* `rows` rows from `first` on, with their sums in registers. The last may be padding. */
-INLINE void dot_rows(const int rows, const int vectors, rounded_product *p, i64 first) {
+INLINE void dot_rows(const int rows, const int vectors, bf16_gemm *p, i64 first) {
     const i64 half = pairs_in(p->depth), b_stride = whole_tiles(half);
     const pairs *a = p->a + first, *b = p->b;
     reg sum[8][BF16_VECTORS];
@@ -111,7 +112,7 @@ INLINE void dot_rows(const int rows, const int vectors, rounded_product *p, i64 
             }
         }
     }
-    rounded_product to = *p; /* which the stores cannot change */
+    bf16_gemm to = *p; /* a local copy, which the stores cannot alias */
     to.vectors = vectors;
     UNROLL for (int i = 0; i < rows; i++)
         if (i < rows - 1 || first + i < to.rows) UNROLL for (int v = 0; v < vectors; v++) store_sum(&to, first + i, v, sum[i][v]);
@@ -119,14 +120,14 @@ INLINE void dot_rows(const int rows, const int vectors, rounded_product *p, i64 
 
 #define EACH_BF16_SHAPE(F) F(2, 1) F(4, 1) F(6, 1) F(8, 1) F(2, 2) F(4, 2) F(6, 2) F(8, 2) F(2, 3) F(4, 3) F(6, 3) F(8, 3) F(2, 4) F(4, 4) F(6, 4)
 #define DEFINE_DOT(rows, vectors)                                            \
-    static void dot_##rows##_##vectors(rounded_product *p, i64 first) {      \
+    static void dot_##rows##_##vectors(bf16_gemm *p, i64 first) {            \
         if (rows <= BF16_ROWS(vectors)) dot_rows(rows, vectors, p, first); \
     }
 #define DOT_ENTRY(rows, vectors) [vectors][rows / 2] = dot_##rows##_##vectors,
 EACH_BF16_SHAPE(DEFINE_DOT)
-static void (*const dots[5][5])(rounded_product *, i64) = {EACH_BF16_SHAPE(DOT_ENTRY)};
+static void (*const dots[5][5])(bf16_gemm *, i64) = {EACH_BF16_SHAPE(DOT_ENTRY)};
 
-NOINLINE void multiply_rounded(rounded_product *p) {
+NOINLINE void multiply_rounded(bf16_gemm *p) {
     for (i64 first = 0, most = BF16_ROWS(p->vectors); first < p->rows; first += most)
         dots[p->vectors][(lesser(p->rows - first, most) + 1) / 2](p, first);
 }
@@ -134,8 +135,8 @@ NOINLINE void multiply_rounded(rounded_product *p) {
 #else
 
 /* Up to 2 x 2 tiles of sums (0 to 3) at a time, from two tiles of A (4, 5) and two of B (6, 7). */
-NOINLINE void multiply_rounded(rounded_product *p) {
-    const rounded_product to = *p;
+NOINLINE void multiply_rounded(bf16_gemm *p) {
+    const bf16_gemm to = *p;
     const i64 depth = whole_tiles(pairs_in(to.depth));
     TILES_BEGIN();
     for (i64 v = 0; v < to.vectors; v += 2)
@@ -169,7 +170,7 @@ NOINLINE void multiply_rounded(rounded_product *p) {
 #define ROUNDED_DEPTH 192
 
 /* Round A and B on the stack, a part at a time, and multiply them. `p` says where the result goes. */
-NOINLINE void round_and_multiply(operand a, operand b, rounded_product p) {
+NOINLINE void round_and_multiply(operand a, operand b, bf16_gemm p) {
     pairs of_a[ROUNDED_ROWS * ROUNDED_DEPTH / 2 / LANES] __attribute__((aligned(64)));
     pairs of_b[BF16_VECTORS * ROUNDED_DEPTH / 2] __attribute__((aligned(64)));
     float *const c = p.c;

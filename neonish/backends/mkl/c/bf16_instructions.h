@@ -53,7 +53,7 @@ INLINE reg add_dot(reg sum, pairs a, pairs b) {
 }
 
 /* Palette 1, and eight tiles of 16 rows of 64 bytes. Other libraries use the same threads' tiles, so
- * each product configures them anew. */
+ * each GEMM configures them anew. */
 static const struct __attribute__((aligned(64))) {
     u8 palette, reserved[15];
     unsigned short row_bytes[16];

@@ -6,7 +6,7 @@
 #include "across.h"
 #include "functions.h"
 
-#define RUN_KEYS 128 /* are summed apart, which bounds the rounding error of a long sequence */
+#define RUN_KEYS 128 /* keys in one partial sum, which bounds the rounding error of a long sequence */
 
 typedef struct {
     const float *q;             /* (batch, steps, heads, group, size) */
@@ -26,7 +26,7 @@ INLINE i64 start_of(const cache_args *a, i64 row, i64 head) {
     return (slot_of(a, row) * a->heads + head) * a->capacity * a->size;
 }
 
-/* How many keys a step sees. A slot that is not there has none. */
+/* How many keys a step sees. For a slot that is out of range, it is 0. */
 INLINE i64 seen_by(const cache_args *a, i64 row, i64 step) {
     if (slot_of(a, row) < 0 || slot_of(a, row) >= a->slot_count) return 0;
     return greater(lesser(a->positions[row * a->steps + step], a->capacity - 1) + 1, 0);
@@ -89,7 +89,7 @@ void attend_one_step(const cache_args *a) {
 }
 
 #define PANEL (3 * LANES)
-#define ROWS 4 /* of a tile of the product */
+#define ROWS 4 /* of a tile of the GEMM */
 
 /* c (rows, PANEL) = a b, or += with `add`. b is (depth, PANEL), and a[i][j] is at i * down + j * along.
  * c has room for whole tiles. */
@@ -151,7 +151,8 @@ static void one_panel(const cache_args *a, i64 row, i64 head, i64 first, i64 rea
     }
 }
 
-/* Hidden keys are skipped, unless 0 * NaN would come of them: then this is how many any step sees. */
+/* How many keys every panel must visit. It is 0, so that masked keys are skipped, unless that would hide
+ * a 0 * NaN. Then it is the most that any step sees. */
 static i64 least_reach(const cache_args *a, i64 row, i64 head) {
     i64 fewest = a->capacity, most = 0;
     for (i64 step = 0; step < a->steps; step++)

@@ -25,13 +25,13 @@ typedef struct {
 #define IMAGE(image) image[t->at[i] + block * pixels]
 #define KEPT(tile) tile[block * LANES + i]
 
-/* The last tile of a part repeats its last pixel. With d for x less its mean, z = (d - drift) * r. */
+/* The last tile of a part repeats its last pixel. With d = x - mean, the norm is z = (d - drift) * r. */
 typedef struct {
     i64 at[LANES], count;
     float drift[LANES], r[LANES];
 } tile;
 
-/* Lane i is the mean over the channels of pixel i, whose lanes have been summed apart. */
+/* Lane i is the mean over the channels of pixel i, given that pixel's sum for each lane in sums[i]. */
 INLINE vf means_of(const channel_norm_args *a, reg sums[LANES]) {
     UNROLL for (int half = LANES / 2; half; half /= 2)
         UNROLL for (int i = 0; i < half; i++) {
@@ -42,7 +42,7 @@ INLINE vf means_of(const channel_norm_args *a, reg sums[LANES]) {
     return sums[0] / (float)a->channels;
 }
 
-/* By the corrected two-pass algorithm: `drift` is what rounding has left of the mean in d. */
+/* By the corrected two-pass algorithm: `drift` is the mean of d, which only rounding keeps from being 0. */
 NOINLINE void centre(const channel_norm_args *a, i64 first, i64 end, vf *d, tile *restrict t) {
     const i64 pixels = a->pixels;
     t->count = lesser(LANES, end - first);
@@ -102,7 +102,7 @@ void layer_norm_grad(const channel_norm_args *a) {
                     sum[i] += KEPT(g) = gradient * weight;
                     if (i < t->count) dweight += gradient * normed, dbias += gradient;
                 }
-                totals[2 * block] += WIDEN(dweight), totals[2 * block + 1] += WIDEN(dbias);
+                totals[2 * block] += TO_DOUBLE(dweight), totals[2 * block + 1] += TO_DOUBLE(dbias);
             }
             if (!dx) continue;
             EACH_BLOCK EACH_PIXEL projection[i] += KEPT(g) * KEPT(z);
@@ -115,7 +115,7 @@ void layer_norm_grad(const channel_norm_args *a) {
     for (i64 part = 1; part < a->parts; part++)
         for (i64 i = 0; i < 2 * BLOCKS; i++) totals[i] += TOTALS(part)[i];
     EACH_BLOCK {
-        if (a->dweight) store_first(a->dweight + block * LANES, NARROW(totals[2 * block]), left);
-        if (a->dbias) store_first(a->dbias + block * LANES, NARROW(totals[2 * block + 1]), left);
+        if (a->dweight) store_first(a->dweight + block * LANES, TO_FLOAT(totals[2 * block]), left);
+        if (a->dbias) store_first(a->dbias + block * LANES, TO_FLOAT(totals[2 * block + 1]), left);
     }
 }

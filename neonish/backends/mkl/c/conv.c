@@ -21,9 +21,9 @@ static void load_filters(const conv_args *a, panel p, i64 first, i64 count, vf *
         }
 }
 
-#define STAGED_TAPS 144 /* so many of a panel's are transposed on the stack */
+#define STAGED_TAPS 144 /* how many taps of a panel are transposed on the stack at a time */
 
-/* The tasks follow the rows of w, and a few of those at a time. A single tap needs no staging. */
+/* Pack the filters. Each task takes a few rows of w, in memory order. A 1x1 filter needs no staging. */
 void pack(const conv_args *a) {
     const i64 each = a->taps > 1 ? STAGED_TAPS / a->taps : a->transposed ? 16 : 256;
     const i64 groups = ceil_div(a->channels, each), depth = POINTS * DEPTH_TAPS * a->channels;
@@ -35,13 +35,14 @@ void pack(const conv_args *a) {
         vf g[STAGED_TAPS * p.vectors] __attribute__((aligned(64)));
         vf *to = (vf *)a->packed + p.first * depth + first * p.vectors;
         load_filters(a, p, first, count, a->taps > 1 ? g : to);
-        if (a->taps > 1) METHOD->spread_filters(a, g, count, p.vectors, to);
+        if (a->taps > 1) METHOD->pack_filters(a, g, count, p.vectors, to);
     }
 }
 
-/* While one of `panels` is multiplied: what its epilogue touches, and its share of the next unit's x. */
-static void look_ahead(lookahead *l, const conv_args *a, unit u, panel p, i64 position, i64 panels) {
-    forget(l);
+/* Queue the prefetches for the GEMM of one of `panels`: what its epilogue touches, and its share of the
+ * next unit's x. */
+static void look_ahead(prefetch_queue *l, const conv_args *a, unit u, panel p, i64 position, i64 panels) {
+    clear_queue(l);
     EACH_RUN(u.first, u.end) {
         if (a->pool) will_touch(l, a->y, y_patch(a, r, p, 0));
         else will_touch_all(l, a->epilogue_images, y_patch(a, r, p, 0));
@@ -55,7 +56,8 @@ static void look_ahead(lookahead *l, const conv_args *a, unit u, panel p, i64 po
 #define EACH_CHUNK for (i64 first = 0, count; (count = lesser(CHUNK_CHANNELS, a->channels - first)) > 0; first += count)
 #define CHUNK_SITES ((float *)own + first / CHUNK_CHANNELS * POINTS * a->point_stride)
 
-/* Filters that change at every step, and meet few sites, are not worth a trip through memory. */
+/* Pack each chunk of filters just before its GEMM. When the filters change at every step and there are
+ * few sites, this saves writing the packed filters to memory and reading them back. */
 static i64 pack_and_multiply(const conv_args *a, i64 i, i64 sites, vf *own) {
     const panel p = panel_at(a, i);
     const i64 each = STAGED_TAPS / a->taps;
@@ -66,13 +68,13 @@ static i64 pack_and_multiply(const conv_args *a, i64 i, i64 sites, vf *own) {
         for (i64 c = 0; c < count; c += each) {
             vf g[STAGED_TAPS * PANEL_VECTORS] __attribute__((aligned(64)));
             load_filters(a, p, first + c, lesser(each, count - c), g);
-            METHOD->spread_filters(&chunk, g, lesser(each, count - c), p.vectors, own + a->filters_at + c * p.vectors);
+            METHOD->pack_filters(&chunk, g, lesser(each, count - c), p.vectors, own + a->filters_at + c * p.vectors);
         }
-        lookahead later;
-        forget(&later);
+        prefetch_queue later;
+        clear_queue(&later);
         if (first + count < a->channels) will_touch_filters(&later, a, p, first + count);
         else will_touch_filters(&later, a, panel_at(a, (i + 1) % a->panels), 0);
-        vector_stride = METHOD->multiply_panel(&chunk, CHUNK_SITES, sites, own + a->filters_at, p.vectors, own + a->products_at, &later);
+        vector_stride = METHOD->multiply_panel(&chunk, CHUNK_SITES, sites, own + a->filters_at, p.vectors, own + a->results_at, &later);
     }
     return vector_stride;
 }
@@ -83,9 +85,9 @@ void convolve(const conv_args *a) {
 #pragma omp parallel for schedule(static) if (parts > 1)
     for (i64 part = 0; part < parts; part++) {
         vf *own = (vf *)a->workspace + part * a->workspace_vectors;
-        vf *products = own + a->products_at, *spare = own + a->spare_at;
+        vf *results = own + a->results_at, *spare = own + a->spare_at;
         const i64 panel_part = part % a->panel_parts, first_panel = FIRST_PANEL(panel_part);
-        lookahead later;
+        prefetch_queue later;
         EACH_UNIT(part / a->panel_parts) {
             const i64 sites = (u.end - u.first) * a->band_sites;
             run_prologue(a, u, a->height, a->width, (panel){0, ceil_div(a->channels, LANES)});
@@ -95,10 +97,10 @@ void convolve(const conv_args *a) {
                 const vf *filters = (const vf *)a->packed + p.first * POINTS * DEPTH_TAPS * a->channels;
                 look_ahead(&later, a, u, p, i - first_panel, FIRST_PANEL(panel_part + 1) - first_panel);
                 const i64 vector_stride = a->filters_at ? pack_and_multiply(a, i, sites, own)
-                                                        : METHOD->multiply_panel(a, (float *)own, sites, filters, p.vectors, products, &later);
+                                                        : METHOD->multiply_panel(a, (float *)own, sites, filters, p.vectors, results, &later);
                 for (i64 v = 0; v < p.vectors; v++) {
                     const epilogue e = epilogue_for(a, p.first + v, part);
-                    EACH_RUN(u.first, u.end) METHOD->finish_sites(a, &e.base, r, products + v * vector_stride, sites, spare);
+                    EACH_RUN(u.first, u.end) METHOD->finish_sites(a, &e.base, r, results + v * vector_stride, sites, spare);
                 }
             }
         }

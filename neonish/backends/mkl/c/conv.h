@@ -1,18 +1,19 @@
 /* What our 2-D convolutions share: their arguments, their stages, and reading images.
  *
- * Each is a matrix product. Its rows are *sites*: output pixels (conv_direct.c) or tiles of them
- * (conv_winograd.c). Its columns are filters, in *panels* of a few vectors. A *band* is a line or more of
- * sites across an image, and a thread takes a *unit* of bands at a time through three stages, all
- * within its L2 cache (conv.c, conv_weight_gradient.c):
+ * Each is a GEMM, like im2col but on a part of the image at a time. Its rows are *sites*: output pixels
+ * (conv_direct.c) or tiles of them (conv_winograd.c). Its columns are filters, in *panels* of a few
+ * vectors. A *band* is a line or more of sites across an image, and a thread takes a *unit* of bands at
+ * a time through three stages, all within its L2 cache (conv.c, conv_weight_gradient.c). A *tap* is one
+ * position in a filter's window, and a *chunk* is a range of the input channels.
  *
- *     image --gather--> sites --multiply by the packed filters--> products --finish--> image
+ *     image --gather--> sites --multiply by the packed filters--> results --finish--> image
  *
  * Images are blocked, [sample][block of channels][row][column] vectors. An input gradient is the
  * same computation, with dy for x and the filters transposed.
  */
 #pragma once
 #include "image.h"
-#include "product.h"
+#include "microkernel.h"
 
 #define PREFETCHED 4
 
@@ -23,7 +24,7 @@ typedef struct {
     float *w; /* (filters, channels, taps); if `transposed`, (channels, filters, taps) */
     void *packed;
     i64 taps, transposed;
-    i64 points, depth_taps; /* a site is `points` products, each `depth_taps` x channels deep */
+    i64 points, depth_taps; /* a site is `points` GEMMs, each `depth_taps` x channels deep */
 
     i64 top, left, stride_down, stride_across, reach_down, reach_across; /* padding; steps in x; a window's size */
     const i64 *tap_table;    /* direct: for each tap its place in w, its row and its column in the window */
@@ -32,9 +33,10 @@ typedef struct {
     const i64 *segment_taps; /* grouped: for each phase */
     i64 group, strip_width, strip_vectors;
 
-    /* A prologue makes x, or for the weight gradient dy, just before its rows are gathered. The
-     * first n bands need n * band_step + band_lead of them. An epilogue stores the results, unless
-     * they are pooled. A few of the images that each touches are prefetched. */
+    /* A prologue is a fused image kernel that computes x, or for the weight gradient dy, just before
+     * those rows are gathered. The first n bands need n * band_step + band_lead rows. An epilogue stores
+     * the results, unless they are pooled. Up to PREFETCHED of the images that each touches are
+     * prefetched. */
     const image_kernel *prologue, *epilogue;
     const void *prologue_args, *epilogue_args, *prologue_images[PREFETCHED], *epilogue_images[PREFETCHED];
     i64 band_step, band_lead;
@@ -48,11 +50,11 @@ typedef struct {
     i64 band_parts, panel_parts, chunk_blocks; /* the channels may be split into chunks too */
     i64 task_vectors;                          /* the sums of a weight gradient's task */
     i64 site_stride, depth_stride, point_stride; /* of the gathered sites, in floats */
-    i64 prefetch, accumulate; /* for a product: fetch the filters ahead; add to the earlier chunks' */
+    i64 prefetch, accumulate; /* for a GEMM: prefetch the filters; add to the results of earlier chunks */
     void *method, *multiply, *partial, *workspace;
-    i64 workspace_vectors, products_at, spare_at; /* each thread's, and its parts */
+    i64 workspace_vectors, results_at, spare_at; /* the size of a thread's workspace, and offsets into it */
     i64 shared_at;  /* if not 0, a weight gradient's threads share the sites of x, at that place in `partial` */
-    i64 filters_at; /* if not 0, a chunk's filters are packed there when they are due, and not by `pack` */
+    i64 filters_at; /* if not 0, a chunk's filters are packed there just before their GEMM, and not by `pack` */
 
     OPTIONAL(x_index, y, y_index, bias, tap_table, phase_starts, segment_taps, method, multiply)
     OPTIONAL(prologue, prologue_args, prologue_images, epilogue, epilogue_args, epilogue_images)
@@ -103,7 +105,8 @@ INLINE void copy_padded(image p, i64 row, i64 left, i64 count, vf *to) {
     for (i64 i = end; i < count; i++) to[i] = (vf){0};
 }
 
-/* 0 * NaN is NaN. So a kernel that skips the zeros of dy starts its sums from this, and not from 0. */
+/* 0 * NaN is NaN. So a kernel that skips the zeros of dy starts its sums from this vector, which is NaN
+ * in the lanes where x is not finite and 0 elsewhere. */
 INLINE vf nan_unless_finite(const vf *x, i64 count, i64 stride) {
     vi bits = {0};
     for (i64 i = 0; i < count * stride; i += stride) bits |= (vi)(x[i] - x[i]);
@@ -119,19 +122,19 @@ typedef struct finisher {
     void (*finish)(const struct finisher *, i64 sample, i64 first_row, i64 rows, vf *raw);
 } finisher;
 
-/* What a way to convolve provides, as `the_method`. Each is a library of its own, so that the loops
- * are compiled only once. `spare` is a thread's room for temporaries. */
+/* The stages that a convolution algorithm exports as `the_method`. Each is a library of its own, so that
+ * the loops are compiled only once. `spare` is a thread's room for temporaries. */
 typedef struct {
     /* A run of x, for `count` channels from `first` on, into its sites. */
     void (*gather)(const conv_args *, run, i64 first, i64 count, float *sites, vf *spare);
     /* A run of dy, of one block of filters, into [point][site] with these strides. */
     void (*gather_gradient)(const conv_args *, run, i64 block, vf *to, i64 stride, i64 point_stride, vf *spare);
-    /* `count` sites times one panel. Returns the distance between the products of its vectors. */
-    i64 (*multiply_panel)(const conv_args *, const float *sites, i64 count, const vf *filters, i64 vectors, vf *products, lookahead *later);
-    /* A run of the products of one block of filters, into y. */
-    void (*finish_sites)(const conv_args *, const finisher *, run, vf *products, i64 count, vf *spare);
+    /* `count` sites times one panel. Returns the distance between the results of its vectors. */
+    i64 (*multiply_panel)(const conv_args *, const float *sites, i64 count, const vf *filters, i64 vectors, vf *results, prefetch_queue *later);
+    /* A run of the GEMM's results of one block of filters, into y. */
+    void (*finish_sites)(const conv_args *, const finisher *, run, vf *results, i64 count, vf *spare);
     /* g[channel][tap][vector], for `count` of the channels, into to[point and tap][channel][vector]. */
-    void (*spread_filters)(const conv_args *, const vf *g, i64 count, i64 vectors, vf *to);
-    /* The transpose of that for one vector: from[point and tap][channel] has these strides. */
-    void (*collect_filters)(const conv_args *, vf *g, i64 channels, const vf *from, i64 stride, i64 step);
+    void (*pack_filters)(const conv_args *, const vf *g, i64 count, i64 vectors, vf *to);
+    /* The transpose of `pack_filters`, for one vector: from[point and tap][channel] has these strides. */
+    void (*unpack_filters)(const conv_args *, vf *g, i64 channels, const vf *from, i64 stride, i64 step);
 } method;

@@ -1,11 +1,11 @@
 /* Direct convolution (see conv.h): a site is one output pixel, and holds its window of x.
  *
- * With PLANAR, x is a plain image of a few channels, and the sites are stored depth first, so that
- * gathering copies rows. Otherwise x is blocked, and each site is contiguous.
+ * With PLANAR, x is a contiguous (NCHW) image of a few channels, and the sites are stored depth first,
+ * so that gathering copies rows. Otherwise x is blocked, and each site is contiguous.
  *
- * The input gradient of a strided convolution has *phases*: the pixels of dx with the same
- * remainders by the stride see the same subset of the taps. Then a site is one pixel of each
- * phase, and each phase is a product of its own.
+ * The input gradient of a strided convolution has *phases*: the pixels of dx with the same remainders by
+ * the stride see the same subset of the taps. Then a site is one pixel of each phase, and each phase is
+ * a GEMM of its own.
  */
 #include "conv.h"
 
@@ -15,7 +15,7 @@
 #define BAND_ROWS a->band_rows
 #define ROW_SITES a->line_sites
 
-static void spread_filters(const conv_args *a, const vf *g, i64 count, i64 vectors, vf *to) {
+static void pack_filters(const conv_args *a, const vf *g, i64 count, i64 vectors, vf *to) {
     for (i64 tap = 0, taps = a->taps; tap < taps; tap++, to += a->channels * vectors) {
         const vf *from = g + a->tap_table[3 * tap] * vectors;
         for (i64 c = 0; c < count; c++)
@@ -23,7 +23,7 @@ static void spread_filters(const conv_args *a, const vf *g, i64 count, i64 vecto
     }
 }
 
-static void collect_filters(const conv_args *a, vf *g, i64 channels, const vf *from, i64 stride, i64 step) {
+static void unpack_filters(const conv_args *a, vf *g, i64 channels, const vf *from, i64 stride, i64 step) {
     for (i64 tap = 0, taps = a->taps; tap < taps; tap++) {
         vf *to = g + a->tap_table[3 * tap];
         for (i64 c = 0; c < channels; c++) to[c * taps] = from[tap * stride + c * step];
@@ -38,8 +38,8 @@ INLINE vf load_every(const int step, const float *at) {
     return step == 2 ? first : even_lanes(first, even_lanes(load(at + 2 * LANES), load(at + 3 * LANES)));
 }
 
-/* Copy every `step`th float of some rows. `by_vectors`, whole ones are written, so each row must come
- * after the one before, whose excess it overwrites. */
+/* Copy every `step`th float of some rows. With `by_vectors`, whole vectors are stored. The rows must
+ * then be written in order, since each overwrites the overhang of the one before. */
 INLINE void copy_rows(const int by_vectors, const float *from, i64 from_stride, i64 step, i64 rows, i64 columns, float *to) {
     for (const float *end = from + rows * from_stride; from != end; from += from_stride, to += columns) {
         if (!by_vectors) for (i64 i = 0; i < columns; i++) to[i] = from[i * step];
@@ -78,7 +78,8 @@ static void gather(const conv_args *restrict a, run r, i64 first, i64 count, flo
 
 #else
 
-/* Some pixels of each of `blocks` planes into their sites. Stores that follow the memory seldom wait. */
+/* Copy `count` pixels of each of `blocks` planes into their sites, in an order that keeps the stores
+ * nearly sequential. */
 INLINE void copy_sites(const int count, const vf *from, i64 step, i64 plane_stride, i64 blocks, float *to, i64 stride) {
     for (i64 block = 0; block < blocks; block++, from += plane_stride, to += LANES)
         UNROLL for (int i = 0; i < count; i++) store(to + i * stride, from[i * step]);
@@ -114,30 +115,30 @@ static void gather(const conv_args *a, run r, i64 first, i64 count, float *sites
 
 #endif
 
-/* The products are [vector][phase][site]. Returns the distance from one vector's to the next's. */
-static i64 multiply_panel(const conv_args *a, const float *sites, i64 count, const vf *filters, i64 vectors, vf *products, lookahead *later) {
+/* The results are [vector][phase][site]. Returns the stride of the first of those axes. */
+static i64 multiply_panel(const conv_args *a, const float *sites, i64 count, const vf *filters, i64 vectors, vf *results, prefetch_queue *later) {
     const i64 vector_stride = PHASES * count | 1;
     for (i64 phase = 0; phase < PHASES; phase++) {
         const i64 first = a->phase_starts[phase] * a->channels;
-        multiply_in_steps(a->multiply, (product){
+        multiply_in_steps(a->multiply, (gemm){
             .a = sites + first * a->depth_stride, .a_row_stride = a->site_stride, .a_depth_stride = a->depth_stride,
             .b = filters + first * vectors,
-            .c = products + phase * count, .c_row_stride = 1, .c_vector_stride = vector_stride,
+            .c = results + phase * count, .c_row_stride = 1, .c_vector_stride = vector_stride,
             .rows = count, .depth = a->phase_starts[phase + 1] * a->channels - first, .vectors = vectors, .later = later}, a->prefetch);
     }
     return vector_stride;
 }
 
-static void finish_sites(const conv_args *a, const finisher *f, run r, vf *products, i64 count, vf *spare) {
-    if (PHASES == 1) { /* the first run takes the others along */
-        if (!r.site) f->finish(f, r.sample, r.band * BAND_ROWS, count / ROW_SITES, products);
+static void finish_sites(const conv_args *a, const finisher *f, run r, vf *results, i64 count, vf *spare) {
+    if (PHASES == 1) { /* the call for the first run finishes all runs of the unit */
+        if (!r.site) f->finish(f, r.sample, r.band * BAND_ROWS, count / ROW_SITES, results);
         return;
     }
     const i64 down = a->phases_down, across = a->phases_across, width = a->out_width;
     const i64 rows = lesser(r.bands * down, a->out_height - r.band * down);
     for (i64 row = 0; row < rows; row++)
         for (i64 phase = 0; phase < across; phase++) {
-            const vf *from = products + (row % down * across + phase) * count + r.site + row / down * a->band_sites;
+            const vf *from = results + (row % down * across + phase) * count + r.site + row / down * a->band_sites;
             for (i64 column = phase; column < width; column += across) spare[row * width + column] = *from++;
         }
     f->finish(f, r.sample, r.band * down, rows, spare);
@@ -151,4 +152,4 @@ static void gather_gradient(const conv_args *a, run r, i64 block, vf *to, i64 st
     }
 }
 
-const method the_method = {gather, gather_gradient, multiply_panel, finish_sites, spread_filters, collect_filters};
+const method the_method = {gather, gather_gradient, multiply_panel, finish_sites, pack_filters, unpack_filters};

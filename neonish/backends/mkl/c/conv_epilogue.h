@@ -1,4 +1,4 @@
-/* What is done to a convolution's output while it is still in the cache. */
+/* A convolution's epilogue and pooling, which run while its output is still in the cache. */
 #pragma once
 #include "conv.h"
 
@@ -9,7 +9,7 @@ typedef struct {
     i64 block, part;
 } epilogue;
 
-/* Adding a bias and rectifying keep the order, so they can wait until after the maximum. */
+/* Adding a bias and ReLU are monotonic, so they can be applied after the maximum. */
 INLINE void finish_pooled(const vf *raw, i64 rows, i64 width, vf bias, int rectify, vi real, vf *y, u8 *index) {
     for (i64 row = 0, out = 0; row < rows; row += 2)
         for (i64 column = 0; column < width; column += 2, out++) {

@@ -1,7 +1,7 @@
 /* The weight gradient of a convolution of any rank and grouping, as im2col and GEMM.
  *
- * oneDNN has this too, but adds up all pixels in one running sum, which is off by 1e-3 in a volume
- * with a plain background. Here DEPTH_STEP output pixels at a time are gathered and multiplied:
+ * oneDNN has this too, but adds up all pixels in one running sum, which is off by 1e-3 in a volume with
+ * a uniform background. Here DEPTH_STEP output pixels at a time are gathered and multiplied:
  *
  *     sums[tap and channel][filter] += windows[pixel][tap and channel]^T dy[pixel][filter]
  *
@@ -9,10 +9,10 @@
  * are narrower than a vector are *bundled*: several are multiplied as one, and the blocks off the
  * diagonal are dropped. Below, `groups`, `channels` and `filters` are of the bundles.
  */
-#include "product.h"
+#include "microkernel.h"
 
-/* One vector of a window: it lies `offset` floats from the window's corner, and `at` pixels along
- * each axis. It becomes the rows from `row` on; the next overwrites those that are too many. */
+/* One vector of a window: it lies `offset` floats from the window's corner, and `at` pixels along each
+ * axis. It becomes the rows from `row` on; the next piece overwrites any surplus lanes. */
 typedef struct { i64 offset, row, at[3]; } piece;
 
 typedef struct {
@@ -94,7 +94,7 @@ static void run_task(const general_args *a, i64 part, i64 group, i64 chunk, vf *
         for (i64 panel = 0; panel < panels; panel++) {
             const i64 v = share(VECTORS, panel, panels), vectors = share(VECTORS, panel + 1, panels) - v;
             gather_gradient(a, p, count, group, v, vectors, own);
-            ((multiplier *)a->multiply)(&(product){
+            ((microkernel *)a->multiply)(&(gemm){
                 .a = windows, .a_row_stride = 1, .a_depth_stride = a->window_floats, .b = own,
                 .c = sums + v, .c_row_stride = VECTORS, .c_vector_stride = 1,
                 .rows = end->row - first->row, .depth = count, .vectors = vectors, .accumulate = n > begin});
@@ -102,7 +102,8 @@ static void run_task(const general_args *a, i64 part, i64 group, i64 chunk, vf *
     }
 }
 
-/* Add up the parts for one input channel of a group, and store what its own filters have of it. */
+/* Add up the parts for one input channel of a group, and store the sums of the filters that read that
+ * channel. */
 static void store_channel(const general_args *a, i64 group, i64 channel) {
     const i64 channels = a->channels / a->bundled, filters = a->filters / a->bundled, vectors = VECTORS;
     const i64 part_vectors = a->groups * ROWS * vectors, tap_vectors = a->channels * vectors, taps = a->taps;

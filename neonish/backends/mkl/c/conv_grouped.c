@@ -48,7 +48,7 @@ INLINE extent extent_of(const conv_args *a, unit u) {
 /* The padding of a strip is written once, unless its rows differ from band to band. */
 static vf *clear_strips(const conv_args *a) {
     vf *strips = (vf *)a->workspace + omp_get_thread_num() * a->workspace_vectors;
-    return __builtin_memset(strips, 0, a->products_at * sizeof(vf));
+    return __builtin_memset(strips, 0, a->results_at * sizeof(vf));
 }
 
 static void fill_strips(const conv_args *a, extent e, panel blocks, vf *strips) {
@@ -69,9 +69,9 @@ static void fill_strips(const conv_args *a, extent e, panel blocks, vf *strips) 
         }
 }
 
-/* While a unit is computed: the next unit's input, which after the last is the next task's. */
-static void look_ahead(lookahead *l, const conv_args *a, i64 part, unit u, panel blocks, const int is_weight_gradient) {
-    forget(l);
+/* Queue the prefetches for one unit: the next unit's input, or after the last unit the next task's. */
+static void look_ahead(prefetch_queue *l, const conv_args *a, i64 part, unit u, panel blocks, const int is_weight_gradient) {
+    clear_queue(l);
     if (!is_weight_gradient && !a->pool) EACH_RUN(u.first, u.end) will_touch_all(l, a->epilogue_images, y_patch(a, r, blocks, 0));
     unit next = {0, u.end, u.next_end};
     if (next.first == next.end) next = unit_at(a, part, 0), blocks.first += blocks.vectors;
@@ -85,8 +85,8 @@ void convolve(const conv_args *a) {
     begin_sums(a, a->band_parts);
 #pragma omp parallel
     {
-        vf *strips = clear_strips(a), *raw = strips + a->products_at;
-        lookahead later;
+        vf *strips = clear_strips(a), *raw = strips + a->results_at;
+        prefetch_queue later;
 #pragma omp for schedule(static) collapse(2) nowait
         for (i64 part = 0; part < a->band_parts; part++)
             for (i64 number = 0; number < BLOCKS / GROUP_BLOCKS; number++)
@@ -109,7 +109,7 @@ void convolve(const conv_args *a) {
 }
 
 /* For a band that is too long for one running sum, such as a whole sequence. */
-static void add_long_band(const conv_args *a, const vf *strip, const vf *dy, i64 rows, vf *dw, lookahead *later) {
+static void add_long_band(const conv_args *a, const vf *strip, const vf *dy, i64 rows, vf *dw, prefetch_queue *later) {
     const i64 taps = a->depth_taps, width = a->out_width;
     vd *total = (vd *)(strip + a->spare_at);
     vf *part = (vf *)(total + taps);
@@ -118,17 +118,17 @@ static void add_long_band(const conv_args *a, const vf *strip, const vf *dy, i64
         for (i64 left = 0; left < width; left += LONGEST_CHAIN) {
             const vf *x = strip + row * a->stride_down * a->strip_width + left * a->stride_across;
             TILES->add_bands(a, x, dy + row * width + left, 0, 1, 1, lesser(LONGEST_CHAIN, width - left), part, later);
-            for (i64 tap = 0; tap < taps; tap++) total[tap] += WIDEN(part[tap]), part[tap] = (vf){0};
+            for (i64 tap = 0; tap < taps; tap++) total[tap] += TO_DOUBLE(part[tap]), part[tap] = (vf){0};
         }
-    for (i64 tap = 0; tap < taps; tap++) dw[tap] += NARROW(total[tap]);
+    for (i64 tap = 0; tap < taps; tap++) dw[tap] += TO_FLOAT(total[tap]);
 }
 
-/* Here it is dy that moves on from shift to shift. */
-static void add_unit(const conv_args *a, extent e, i64 block, vf *strips, vf *dw, lookahead *later) {
+/* In the weight gradient, dy is rotated from shift to shift, instead of the sums. */
+static void add_unit(const conv_args *a, extent e, i64 block, vf *strips, vf *dw, prefetch_queue *later) {
     const i64 width = a->out_width, pixels = e.rows * width;
     const vf *dy = y_plane(a, e.sample, block).data + e.row * width;
     i64 stride = BLOCKS * a->out_height * width;
-    vf *copy = strips + a->products_at;
+    vf *copy = strips + a->results_at;
     if (a->y_index || a->group > 1) {
         for (i64 band = 0; band < e.bands; band++)
             for (i64 row = 0; row < e.rows; row++) {
@@ -150,7 +150,7 @@ void weight_gradient(const conv_args *a) {
 #pragma omp parallel
     {
         vf *strips = clear_strips(a);
-        lookahead later;
+        prefetch_queue later;
 #pragma omp for schedule(static) collapse(2)
         for (i64 part = 0; part < a->band_parts; part++)
             for (i64 number = 0; number < BLOCKS / GROUP_BLOCKS; number++) {

@@ -1,8 +1,8 @@
-/* Depthwise convolution, and others with small groups (see conv.h). There are no matrix products.
+/* Depthwise convolution, and others with small groups (see conv.h). They use no GEMM.
  *
- * A group has `group` channels and as many filters, and is either a part of a block of channels or
- * a few whole blocks. A lane multiplies its own channel, for each filter of its group in the block in
- * turn, and in between the sums move on by one lane within their groups:
+ * A group has `group` channels and as many filters, and is either a part of a block of channels or a few
+ * whole blocks. A lane multiplies its own channel, for each filter of its group in the block in turn,
+ * and in between the sums are rotated by one lane within their groups:
  *
  *     for shift = shifts - 1 down to 0:    sum = rotated(sum) + the sum over the taps of w[shift][tap] * x[tap]
  *
@@ -20,8 +20,8 @@
 /* The arithmetic, which conv_grouped_tiles.c specialises and provides as `the_method`. */
 typedef struct {
     /* `rows` rows of one block of filters, from one strip. */
-    void (*convolve_band)(const conv_args *, const vf *strip, const vf *filters, i64 rows, vf *raw, lookahead *later);
+    void (*convolve_band)(const conv_args *, const vf *strip, const vf *filters, i64 rows, vf *raw, prefetch_queue *later);
     /* dw[tap] += x[tap] * dy, over `rows` x `columns` pixels of each of `bands` strips. */
-    void (*add_bands)(const conv_args *, const vf *strip, const vf *dy, i64 dy_stride, i64 bands, i64 rows, i64 columns, vf *dw, lookahead *later);
+    void (*add_bands)(const conv_args *, const vf *strip, const vf *dy, i64 dy_stride, i64 bands, i64 rows, i64 columns, vf *dw, prefetch_queue *later);
     void (*rotate)(vf *x, i64 count);
 } grouped_method;

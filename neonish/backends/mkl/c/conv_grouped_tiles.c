@@ -1,8 +1,9 @@
 /* The register-blocked kernels behind conv_grouped.h.
  *
- * A *segment* is a few taps that are neighbours in a row, so that each pixel of x is loaded once for
- * all of them. A phase's segments have LONG_SEGMENT or SHORT_SEGMENT taps, as `segment_taps` says. A
- * tile has TILE_LINES x TILE_SITES sites, which are STEP apart in x. ROTATION moves the sums on.
+ * A *segment* is a few taps that are neighbours in a row, so that each pixel of x is loaded once for all
+ * of them. A phase's segments have LONG_SEGMENT or SHORT_SEGMENT taps, as `segment_taps` says. A tile
+ * has TILE_LINES x TILE_SITES sites, which are STEP apart in x. ROTATION is the shuffle that rotates the
+ * sums by one lane.
  */
 #include "conv_grouped.h"
 
@@ -15,7 +16,7 @@ INLINE vf rotated(vf x) { return SHUFFLE(x, x, ROTATION); }
 #define EACH_SUM UNROLL for (int line = 0; line < TILE_LINES; line++) UNROLL for (int i = 0; i < TILE_SITES; i++)
 
 INLINE void convolve_phase(const int length, const conv_args *a, const vf *strip, const vf *filters, i64 phase, i64 lines,
-                           i64 sites, vf *raw, lookahead *later) {
+                           i64 sites, vf *raw, prefetch_queue *later) {
     const i64 first_tap = a->phase_starts[phase], end_tap = a->phase_starts[phase + 1], *table = a->tap_table;
     const i64 line_stride = a->stride_down * a->strip_width, raw_stride = a->phases_down * a->out_width;
     for (i64 top = 0; top < lines; top += TILE_LINES)
@@ -42,7 +43,7 @@ INLINE void convolve_phase(const int length, const conv_args *a, const vf *strip
         }
 }
 
-static void convolve_band(const conv_args *a, const vf *strip, const vf *filters, i64 rows, vf *raw, lookahead *later) {
+static void convolve_band(const conv_args *a, const vf *strip, const vf *filters, i64 rows, vf *raw, prefetch_queue *later) {
     for (i64 down = 0, phase = 0; down < a->phases_down; down++)
         for (i64 across = 0; across < PHASES_ACROSS; across++, phase++) {
             const i64 lines = a->phases_down == 1 ? rows : ceil_div(rows - down, a->phases_down);
@@ -64,7 +65,7 @@ static void convolve_band(const conv_args *a, const vf *strip, const vf *filters
         EACH_PRODUCT(sites) FMA(sum[i % SETS][tap], gradient[i], pixel);        \
     }
 
-static void add_bands(const conv_args *a, const vf *strip, const vf *dy, i64 dy_stride, i64 bands, i64 rows, i64 columns, vf *dw, lookahead *later) {
+static void add_bands(const conv_args *a, const vf *strip, const vf *dy, i64 dy_stride, i64 bands, i64 rows, i64 columns, vf *dw, prefetch_queue *later) {
     enum { length = LONG_SEGMENT };
     const i64 line_stride = a->stride_down * a->strip_width, width = a->out_width;
     for (i64 first = 0; first < a->depth_taps; first += length) {

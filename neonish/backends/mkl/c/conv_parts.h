@@ -41,55 +41,57 @@ static unit unit_at(const conv_args *a, i64 part, i64 number) {
 /* The pixels [begin, end) of `count` planes that follow one another. The first is at `at`, in vectors. */
 typedef struct { i64 at, pixels, count, begin, end; } patch;
 
-/* The first of an image's pixels that belongs to a band, as far as that can be said. */
-static i64 first_pixel(const conv_args *a, i64 band, i64 height, i64 width, int is_made) {
-    if (!is_made || !band || band == a->bands) return share(height * width, band, a->bands);
+/* The first pixel of an image that belongs to a band. It is exact for an image that comes
+ * `from_prologue`, and otherwise an estimate for prefetching. */
+static i64 first_pixel(const conv_args *a, i64 band, i64 height, i64 width, int from_prologue) {
+    if (!from_prologue || !band || band == a->bands) return share(height * width, band, a->bands);
     return lesser(height, band * a->band_step + a->band_lead) * width;
 }
 
-static patch patch_of(const conv_args *a, run r, i64 channels, i64 height, i64 width, panel blocks, int is_made) {
+static patch patch_of(const conv_args *a, run r, i64 channels, i64 height, i64 width, panel blocks, int from_prologue) {
     const i64 at = (r.sample * ceil_div(channels, LANES) + blocks.first) * height * width;
-    return (patch){at, height * width, blocks.vectors, first_pixel(a, r.band, height, width, is_made),
-                   first_pixel(a, r.band + r.bands, height, width, is_made)};
+    return (patch){at, height * width, blocks.vectors, first_pixel(a, r.band, height, width, from_prologue),
+                   first_pixel(a, r.band + r.bands, height, width, from_prologue)};
 }
 
-static patch x_patch(const conv_args *a, run r, panel blocks, int is_made) {
+static patch x_patch(const conv_args *a, run r, panel blocks, int from_prologue) {
     const int pooled = a->x_index != 0;
-    return patch_of(a, r, a->channels, a->height >> pooled, a->width >> pooled, blocks, is_made);
+    return patch_of(a, r, a->channels, a->height >> pooled, a->width >> pooled, blocks, from_prologue);
 }
 
-static patch y_patch(const conv_args *a, run r, panel blocks, int is_made) {
+static patch y_patch(const conv_args *a, run r, panel blocks, int from_prologue) {
     const int pooled = a->pool || a->y_index;
-    return patch_of(a, r, a->filters, a->out_height >> pooled, a->out_width >> pooled, blocks, is_made);
+    return patch_of(a, r, a->filters, a->out_height >> pooled, a->out_width >> pooled, blocks, from_prologue);
 }
 
-static void will_touch(lookahead *l, const vf *image, patch p) {
+/* Queue a patch of an image for prefetching. */
+static void will_touch(prefetch_queue *l, const vf *image, patch p) {
     if (!image) return;
-    if (p.end - p.begin == p.pixels) will_need(l, image + p.at, p.count * p.pixels);
-    else for (i64 i = 0; i < p.count; i++) will_need(l, image + p.at + i * p.pixels + p.begin, p.end - p.begin);
+    if (p.end - p.begin == p.pixels) enqueue_prefetch(l, image + p.at, p.count * p.pixels);
+    else for (i64 i = 0; i < p.count; i++) enqueue_prefetch(l, image + p.at + i * p.pixels + p.begin, p.end - p.begin);
 }
 
-static void will_touch_all(lookahead *l, const void *const images[PREFETCHED], patch p) {
+static void will_touch_all(prefetch_queue *l, const void *const images[PREFETCHED], patch p) {
     for (int i = 0; i < PREFETCHED && images[i]; i++) will_touch(l, images[i], p);
 }
 
-/* The same for an image that a prologue may make. */
-static void will_gather(lookahead *l, const conv_args *a, const vf *image, patch p) {
+/* Queue a patch of an input, or of the prologue's images if a prologue computes that input. */
+static void will_gather(prefetch_queue *l, const conv_args *a, const vf *image, patch p) {
     if (HAS_PROLOGUE) will_touch_all(l, a->prologue_images, p);
     else will_touch(l, image, p);
 }
 
-/* The part of w that belongs to a panel and to the chunk that begins at channel `first`. */
-static void will_touch_filters(lookahead *l, const conv_args *a, panel p, i64 first) {
+/* Queue the part of w that belongs to a panel and to the chunk that begins at channel `first`. */
+static void will_touch_filters(prefetch_queue *l, const conv_args *a, panel p, i64 first) {
     const i64 filter = p.first * LANES, filters = lesser(p.vectors * LANES, a->filters - filter);
     const i64 channels = lesser(a->chunk_blocks * LANES, a->channels - first);
     for (i64 row = 0; row < (a->transposed ? channels : filters); row++) {
         const i64 at = a->transposed ? (first + row) * a->filters + filter : (filter + row) * a->channels + first;
-        will_need(l, (const vf *)(a->w + at * a->taps), ceil_div((a->transposed ? filters : channels) * a->taps, LANES));
+        enqueue_prefetch(l, (const vf *)(a->w + at * a->taps), ceil_div((a->transposed ? filters : channels) * a->taps, LANES));
     }
 }
 
-/* Makes what a unit's bands add to an image of that size, in some blocks of its channels. */
+/* Run the prologue on the pixels that a unit's bands are the first to need, in some blocks of channels. */
 static void run_prologue(const conv_args *a, unit u, i64 height, i64 width, panel blocks) {
     if (!HAS_PROLOGUE) return;
     const i64 first = u.first / a->bands * height * width + first_pixel(a, u.first % a->bands, height, width, 1);

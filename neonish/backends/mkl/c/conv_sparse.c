@@ -81,14 +81,14 @@ static void gather(const conv_args *a, run r, i64 first, i64 count, float *sites
             make_lists(g, x_plane(a, r.sample, k / LANES), strip, 0, lesser(LANES, count - k), lists + (strip * count + k) * g.capacity, spare);
 }
 
-/* A panel is one vector wide. Its products are each sample's padded dx. */
-static i64 multiply_panel(const conv_args *a, const float *sites, i64 count, const vf *filters, i64 vectors, vf *products, lookahead *later) {
+/* A panel is one vector wide. Its results are each sample's padded dx. */
+static i64 multiply_panel(const conv_args *a, const float *sites, i64 count, const vf *filters, i64 vectors, vf *results, prefetch_queue *later) {
     const geometry g = geometry_of(a, a->height, a->width);
     const i64 filter_count = a->channels, pixels = (a->height + TAPS - 1) * g.padded_width;
     const vf poison = nan_unless_finite(filters, TAPS * TAPS * filter_count, 1);
-    for (i64 sample = 0; sample < count; sample++, products += pixels) {
+    for (i64 sample = 0; sample < count; sample++, results += pixels) {
         const entry *list = (const entry *)(sites + sample * a->site_stride);
-        for (i64 i = 0; i < pixels; i++) products[i] = poison;
+        for (i64 i = 0; i < pixels; i++) results[i] = poison;
         for (i64 strip = 0; strip < g.strips; strip++)
             for (i64 k = 0; k < filter_count; k++, list += g.capacity)
                 EACH_PASS {
@@ -96,7 +96,7 @@ static i64 multiply_panel(const conv_args *a, const float *sites, i64 count, con
                     EACH_TAP w[r][s] = filters[(r * TAPS + s) * filter_count + k];
                     EACH_ENTRY(list) {
                         vf value = splat(e->value), *dx[TAPS];
-                        find_window(products + 2 * strip * g.strip_rows * g.padded_width, e, g.padded_width, top, dx);
+                        find_window(results + 2 * strip * g.strip_rows * g.padded_width, e, g.padded_width, top, dx);
                         EACH_TAP dx[r][s] += value * w[r][s];
                     }
                 }
@@ -104,9 +104,9 @@ static i64 multiply_panel(const conv_args *a, const float *sites, i64 count, con
     return 0;
 }
 
-static void finish_sites(const conv_args *a, const finisher *f, run r, vf *products, i64 count, vf *spare) {
+static void finish_sites(const conv_args *a, const finisher *f, run r, vf *results, i64 count, vf *spare) {
     const i64 height = a->height + TAPS - 1, width = a->width + TAPS - 1;
-    const image padded = {products + r.site * height * width, 0, height, width};
+    const image padded = {results + r.site * height * width, 0, height, width};
     for (i64 row = 0, rows; row < a->out_height; row += rows) {
         rows = lesser(a->out_height - row, ceil_div(WORTHWHILE_RUN, a->out_width));
         for (i64 i = 0; i < rows; i++) copy_padded(padded, row + i + a->top, a->left, a->out_width, spare + i * a->out_width);
@@ -114,12 +114,12 @@ static void finish_sites(const conv_args *a, const finisher *f, run r, vf *produ
     }
 }
 
-static void spread_filters(const conv_args *a, const vf *g, i64 count, i64 vectors, vf *to) {
+static void pack_filters(const conv_args *a, const vf *g, i64 count, i64 vectors, vf *to) {
     for (i64 c = 0; c < count; c++)
         for (i64 tap = 0; tap < TAPS * TAPS; tap++) to[tap * a->channels + c] = *g++;
 }
 
-const method the_method = {gather, 0, multiply_panel, finish_sites, spread_filters, 0};
+const method the_method = {gather, 0, multiply_panel, finish_sites, pack_filters, 0};
 
 /* The weight gradient. A task owns some of the filters (`panel_parts`) and some of the samples
  * (`band_parts`). The sums are [part of the samples][block of channels][filter][tap]. */

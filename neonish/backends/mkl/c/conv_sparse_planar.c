@@ -11,7 +11,8 @@
 #include "conv_direct.c"
 #include "transposed.h"
 
-/* So many filters go together, for enough sums that do not wait for each other. */
+/* Filters are processed in groups of this size, which gives enough independent sums to hide the FMA's
+ * latency. */
 #define GROUP (VECTORS >= 8 ? 1 : VECTORS >= 4 ? 2 : 4)
 
 /* Where the patch of each pooled pixel's maximum is, in bytes, for one block of filters. */
@@ -41,7 +42,7 @@ static void add_group(const vf *patches, const unsigned *places, const float *dy
 
 static void add_run(const conv_args *a, run r, vf *own, vf *dw) {
     const i64 depth = a->taps * a->channels, pixels = r.bands * a->band_sites, first = r.band * a->band_sites / 4;
-    vf *patches = own + a->products_at, *spare = own + a->spare_at, poison[VECTORS];
+    vf *patches = own + a->results_at, *spare = own + a->spare_at, poison[VECTORS];
     gather(a, r, 0, a->channels, (float *)own, spare);
     for (i64 v = 0; v < VECTORS; v++) {
         load_transposed((float *)own + v * LANES * a->depth_stride, a->depth_stride, depth - v * LANES, pixels, patches + v, VECTORS);

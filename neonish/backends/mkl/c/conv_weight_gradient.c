@@ -1,7 +1,7 @@
 /* The loops of a weight gradient (see conv.h), around the stages of its method.
  *
- * It is the product of the sites of x, transposed, with those of dy. A task owns a chunk of the
- * channels, some panels and a part of the bands, and its sums stay in its L2. They are
+ * It is the GEMM of the sites of x, transposed, with those of dy. A task owns a chunk of the channels,
+ * some panels and a part of the bands, and its sums stay in its L2. They are
  * [panel][point][tap][channel of the chunk][vector of the panel].
  */
 #include "conv_parts.h"
@@ -15,7 +15,8 @@ typedef struct {
 #define CHUNK_CHANNELS lesser(a->chunk_blocks * LANES, a->channels)
 #define CHUNKS ceil_div(a->channels, CHUNK_CHANNELS)
 
-/* A task that has all of the bands stores its results itself, and the next takes over its memory. */
+/* A task that has all of the bands stores its results itself, and the thread's next task reuses the
+ * memory of its sums. */
 static task task_at(const conv_args *a, i64 number) {
     const i64 first = number / a->panel_parts % CHUNKS * CHUNK_CHANNELS;
     vf *sums = (vf *)a->partial + (a->band_parts == 1 ? omp_get_thread_num() : number) * a->task_vectors;
@@ -26,11 +27,12 @@ static vf *sums_of(const conv_args *a, task t, panel p) {
     return t.sums + (p.first - panel_at(a, FIRST_PANEL(t.panel_part)).first) * POINTS * DEPTH_TAPS * t.count;
 }
 
-/* While panel `i` is multiplied: the next panel's dy, which after the last is the next unit's. */
-static void look_ahead_of_sums(lookahead *l, const conv_args *a, task t, unit u, i64 i) {
+/* Queue the prefetches for the GEMM of panel `i`: the next panel's dy, or after the last panel the next
+ * unit's. */
+static void look_ahead_of_sums(prefetch_queue *l, const conv_args *a, task t, unit u, i64 i) {
     const int is_last = i + 1 == FIRST_PANEL(t.panel_part + 1);
     const panel next = panel_at(a, is_last ? FIRST_PANEL(t.panel_part) : i + 1);
-    forget(l);
+    clear_queue(l);
     EACH_RUN(is_last ? u.end : u.first, is_last ? u.next_end : u.end) {
         if (is_last) will_touch(l, BLOCKED_X, x_patch(a, r, (panel){t.first / LANES, ceil_div(t.count, LANES)}, 0));
         will_gather(l, a, a->y, y_patch(a, r, next, HAS_PROLOGUE));
@@ -44,16 +46,16 @@ static void gather_gradients(const conv_args *a, unit u, panel p, vf *own) {
     run_prologue(a, u, a->out_height, a->out_width, p);
     EACH_RUN(u.first, u.end)
         for (i64 v = 0; v < p.vectors; v++)
-            METHOD->gather_gradient(a, r, p.first + v, own + a->products_at + r.site * p.vectors + v, p.vectors, GRADIENT_POINT_STRIDE, own + a->spare_at);
+            METHOD->gather_gradient(a, r, p.first + v, own + a->results_at + r.site * p.vectors + v, p.vectors, GRADIENT_POINT_STRIDE, own + a->spare_at);
 }
 
-static void add_products(const conv_args *a, task t, unit u, panel p, const float *sites, const vf *own, lookahead *later) {
+static void add_gemms(const conv_args *a, task t, unit u, panel p, const float *sites, const vf *own, prefetch_queue *later) {
     const i64 depth = DEPTH_TAPS * t.count;
     vf *to = sums_of(a, t, p);
     for (i64 point = 0; point < POINTS; point++)
-        multiply_in_steps(a->multiply, (product){
+        multiply_in_steps(a->multiply, (gemm){
             .a = sites + point * a->point_stride, .a_row_stride = a->depth_stride, .a_depth_stride = a->site_stride,
-            .b = own + a->products_at + point * GRADIENT_POINT_STRIDE,
+            .b = own + a->results_at + point * GRADIENT_POINT_STRIDE,
             .c = to + point * depth * p.vectors, .c_row_stride = p.vectors, .c_vector_stride = 1,
             .rows = depth, .depth = UNIT_SITES, .vectors = p.vectors, .accumulate = u.number > 0, .later = later}, 0);
 }
@@ -61,14 +63,14 @@ static void add_products(const conv_args *a, task t, unit u, panel p, const floa
 static void add_unit(const conv_args *a, task t, unit u, vf *own) {
     EACH_RUN(u.first, u.end) METHOD->gather(a, r, t.first, t.count, (float *)own, own + a->spare_at);
     EACH_PANEL(t.panel_part) {
-        lookahead later;
+        prefetch_queue later;
         gather_gradients(a, u, panel_at(a, i), own);
         look_ahead_of_sums(&later, a, t, u, i);
-        add_products(a, t, u, panel_at(a, i), (float *)own, own, &later);
+        add_gemms(a, t, u, panel_at(a, i), (float *)own, own, &later);
     }
 }
 
-/* So many channels are stored together, so that dw is written in runs of a few cache lines. */
+/* This many channels are stored together, so that dw is written in runs of a few cache lines. */
 #define STORED_CHANNELS (LANES * ceil_div(8, a->taps))
 
 /* Turn a task's sums for one panel and some channels, and those of the other parts of the bands, into dw. */
@@ -82,7 +84,7 @@ static void store_sums(const conv_args *a, task t, i64 i, i64 channel) {
             for (i64 j = row * stride; j < row * stride + count * p.vectors; j++) total[to * part_vectors + j] += total[from * part_vectors + j];
     vf g[STORED_CHANNELS * a->taps + LANES] __attribute__((aligned(64)));
     for (i64 v = 0, filter = p.first * LANES; v < p.vectors; v++, filter += LANES) {
-        METHOD->collect_filters(a, g, count, total + v, stride, p.vectors);
+        METHOD->unpack_filters(a, g, count, total + v, stride, p.vectors);
         store_transposed(g, count * a->taps, a->w + filter * filter_size + (t.first + channel) * a->taps, filter_size, a->filters - filter);
     }
 }
@@ -106,10 +108,10 @@ static void from_shared_sites(const conv_args *a) {
             gather_gradients(a, u, panel_at(a, i), own);
             for (i64 chunk = 0; chunk < CHUNKS; chunk++) {
                 const task t = task_at(a, chunk * a->panels + i);
-                lookahead later;
-                forget(&later);
+                prefetch_queue later;
+                clear_queue(&later);
                 will_touch_filters(&later, a, panel_at(a, i), t.first);
-                add_products(a, t, u, panel_at(a, i), SHARED_SITES(chunk), own, &later);
+                add_gemms(a, t, u, panel_at(a, i), SHARED_SITES(chunk), own, &later);
                 for (i64 c = 0; c < t.count; c += STORED_CHANNELS) store_sums(a, t, i, c);
             }
         }

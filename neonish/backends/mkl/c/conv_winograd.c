@@ -6,10 +6,10 @@
  *     y  = A^T [ sum over channels of (G g G^T) * (B^T d B) ] A
  *     dg = G^T [ sum over tiles of (A dy A^T) * (B^T d B) ] G
  *
- * where * is elementwise, so each of the SPAN x SPAN *points* is a matrix product. winograd.py
- * derives A, B and G, and defines each one-dimensional transform as a macro from x[] to y[], such as
- * INPUT_DOWN. Along an axis with one tap, they only copy.
- * Down the columns a whole line of tiles is transformed at once, since neighbours overlap.
+ * where * is elementwise, so each of the SPAN x SPAN *points* is a GEMM. winograd.py derives A, B and G,
+ * and defines each one-dimensional transform as a macro from x[] to y[], such as INPUT_DOWN. Along an
+ * axis with one tap, they only copy. Down the columns a whole line of tiles is transformed at once,
+ * since neighbours overlap.
  *
  * The input gradient is a convolution of dy with the flipped filters, on tiles of dx. With
  * OVERLAP_ADD it is the transpose of the forward algorithm instead, on tiles of dy:
@@ -26,7 +26,7 @@
 #define POINTS (SPAN_DOWN * SPAN_ACROSS)
 #define POINT_VECTORS(sites) ((sites) | 1) /* odd, so that points do not fall on the same cache sets */
 
-/* Where the `i`th pixel of a tile is, along an axis. A dilated convolution is so many plain ones on
+/* Where the `i`th pixel of a tile is, along an axis. A dilated convolution is DILATION undilated ones on
  * interleaved pixels, so DILATION tiles in a row interleave too. */
 #define PIXEL(axis, tile, i) (((tile) / DILATION_##axis * TILE_##axis + (i)) * DILATION_##axis + (tile) % DILATION_##axis)
 
@@ -37,7 +37,7 @@
 typedef vf column[SPAN_DOWN];
 
 /* One row of points after the other, so that few streams of memory are written at a time. */
-static void spread_filters(const conv_args *a, const vf *g, i64 count, i64 vectors, vf *to) {
+static void pack_filters(const conv_args *a, const vf *g, i64 count, i64 vectors, vf *to) {
     const i64 filters = count * vectors, stride = a->channels * vectors, flip = a->transposed && !OVERLAP_ADD;
     vf half[SPAN_DOWN][filters | 1][TAPS_ACROSS] __attribute__((aligned(64)));
     for (i64 c = 0; c < count; c++)
@@ -61,7 +61,7 @@ static void spread_filters(const conv_args *a, const vf *g, i64 count, i64 vecto
         }
 }
 
-INLINE void collect_filter(const vf *from, i64 stride, vf *g) {
+INLINE void unpack_filter(const vf *from, i64 stride, vf *g) {
     vf half[TAPS_DOWN][SPAN_ACROSS];
     for (int j = 0; j < SPAN_ACROSS; j++) {
         vf x[SPAN_DOWN], y[TAPS_DOWN];
@@ -75,8 +75,8 @@ INLINE void collect_filter(const vf *from, i64 stride, vf *g) {
     }
 }
 
-static void collect_filters(const conv_args *a, vf *g, i64 channels, const vf *from, i64 stride, i64 step) {
-    for (i64 c = 0; c < channels; c++) collect_filter(from + c * step, stride, g + c * TAPS);
+static void unpack_filters(const conv_args *a, vf *g, i64 channels, const vf *from, i64 stride, i64 step) {
+    for (i64 c = 0; c < channels; c++) unpack_filter(from + c * step, stride, g + c * TAPS);
 }
 
 /* Defines `line`, each line of tiles in a run, and `site`, its first site counted from the run's. */
@@ -135,25 +135,25 @@ static void gather_gradient(const conv_args *a, run r, i64 block, vf *to, i64 st
     EACH_LINE(r) transform_gradient_line(a, plane, line, (float *)(to + site * stride), stride * LANES, point_stride * LANES, spare);
 }
 
-/* The products are [vector][point][site]. Returns the distance from one vector's to the next's. */
-static i64 multiply_panel(const conv_args *a, const float *sites, i64 count, const vf *filters, i64 vectors, vf *products, lookahead *later) {
+/* The results are [vector][point][site]. Returns the stride of the first of those axes. */
+static i64 multiply_panel(const conv_args *a, const float *sites, i64 count, const vf *filters, i64 vectors, vf *results, prefetch_queue *later) {
     const i64 vector_stride = POINTS * POINT_VECTORS(count) | 1;
     for (i64 point = 0; point < POINTS; point++)
-        multiply_in_steps(a->multiply, (product){
+        multiply_in_steps(a->multiply, (gemm){
             .a = sites + point * a->point_stride, .a_row_stride = a->site_stride, .a_depth_stride = 1,
             .b = filters + point * a->channels * vectors,
-            .c = products + point * POINT_VECTORS(count), .c_row_stride = 1, .c_vector_stride = vector_stride,
+            .c = results + point * POINT_VECTORS(count), .c_row_stride = 1, .c_vector_stride = vector_stride,
             .rows = count, .depth = a->channels, .vectors = vectors, .accumulate = a->accumulate, .later = later}, a->prefetch);
     return vector_stride;
 }
 
 #if OVERLAP_ADD
 
-static void finish_sites(const conv_args *a, const finisher *f, run r, vf *products, i64 count, vf *spare) {
+static void finish_sites(const conv_args *a, const finisher *f, run r, vf *results, i64 count, vf *spare) {
     const i64 height = a->out_height, width = a->out_width, tiles = LINE_TILES, columns = COLUMNS(SPAN_ACROSS);
     column *half = (column *)spare;
     vf *raw = half[columns];
-    const vf *from = products + r.site;
+    const vf *from = results + r.site;
     for (i64 i = 0; i < height * width; i++) raw[i] = (vf){0};
     EACH_LINE(r) { /* a run is one sample */
         for (i64 tile = 0; tile < tiles; tile++, from++)
@@ -184,11 +184,11 @@ static void finish_sites(const conv_args *a, const finisher *f, run r, vf *produ
 #else
 
 /* Lines are collected until they make a run that is worth the epilogue's set-up. */
-static void finish_sites(const conv_args *a, const finisher *f, run r, vf *products, i64 count, vf *spare) {
+static void finish_sites(const conv_args *a, const finisher *f, run r, vf *results, i64 count, vf *spare) {
     const i64 width = a->out_width, tiles = LINE_TILES;
     column *half = (column *)spare;
     vf *raw = half[COLUMNS(TILE_ACROSS)];
-    const vf *from = products + r.site;
+    const vf *from = results + r.site;
     i64 first_row = r.band * a->band_rows * TILE_DOWN;
     EACH_LINE(r) {
         for (i64 tile = 0; tile < tiles; tile++, from++)
@@ -216,4 +216,4 @@ static void finish_sites(const conv_args *a, const finisher *f, run r, vf *produ
 
 #endif
 
-const method the_method = {gather, gather_gradient, multiply_panel, finish_sites, spread_filters, collect_filters};
+const method the_method = {gather, gather_gradient, multiply_panel, finish_sites, pack_filters, unpack_filters};

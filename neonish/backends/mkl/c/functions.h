@@ -83,23 +83,23 @@ INLINE float nn_sigmoid(float x) {
 
 INLINE float nn_softplus(float x) { return (x < 0 ? 0.0f : x) + nn_log1p(exp_of_negative(-__builtin_fabsf(x))); }
 
-/* P(Z <= x) for a standard normal Z, given bell = exp(-x^2 / 2). The polynomial is a least-squares
+/* P(Z <= x) for a standard normal Z, given gaussian = exp(-x^2 / 2). The polynomial is a least-squares
  * fit of exp(z^2) erfc(z) / t, with t = 1 / (1 + z / 2), for z from 0 to 11. */
-INLINE float normal_cdf(float x, float bell) {
+INLINE float normal_cdf(float x, float gaussian) {
     const float t = 1 / (1 + 0.35355339f * __builtin_fabsf(x)), u = t - 0.5f;
     const float u2 = u * u, u4 = u2 * u2;
     const float low = (1.457682937e-01f * u + 5.589434443e-01f) * u2 + (6.871606866e-01f * u + 5.107913547e-01f);
     const float middle = (5.369212688e-02f * u + 9.796486957e-02f) * u2 + (-1.036505148e-01f * u - 1.720417554e-01f);
     const float high = 3.760095306e-02f * u2 + (-1.382366031e-02f * u - 7.597942494e-02f);
-    const float tail = 0.5f * t * bell * ((high * u4 + middle) * u4 + low);
+    const float tail = 0.5f * t * gaussian * ((high * u4 + middle) * u4 + low);
     return x < 0 ? tail : 1 - tail;
 }
 
 INLINE float nn_gelu_none(float x) { return x * normal_cdf(x, exp_of_negative(-0.5f * x * x)); }
 
 INLINE float nn_gelu_none_slope(float x) {
-    const float bell = exp_of_negative(-0.5f * x * x);
-    return normal_cdf(x, bell) + x * bell * 0.39894228f;
+    const float gaussian = exp_of_negative(-0.5f * x * x);
+    return normal_cdf(x, gaussian) + x * gaussian * 0.39894228f;
 }
 
 INLINE float tanh_share(float x) { return nn_sigmoid(1.59576912f * (x + 0.044715f * x * x * x)); }

@@ -1,8 +1,8 @@
 /* y = x W^T + bias for a few rows of x, and for several matrices that all take that x.
  *
- * Each weight is read once, in place, so memory sets the pace. A core keeps more reads in flight
- * if they are in several sequential streams than in one (on Zen 3, 28 GB/s against 17). So a thread
- * cuts its share of a matrix's rows into STREAMS runs, and takes a row of each at a time.
+ * Each weight is read once, in place, so the kernel is memory-bound. A core keeps more reads in flight
+ * if they are in several sequential streams than in one (on Zen 3, 28 GB/s against 17). So a thread cuts
+ * its share of a matrix's rows into STREAMS runs, and takes a row of each at a time.
  */
 #include "across.h"
 #include "stored_weights.h"
@@ -11,7 +11,7 @@
 #define STREAMS 4
 #define AHEAD_BYTES 512
 #define TILE_ROWS (REGISTERS >= 32 ? 4 : 2)
-#define RUN 4096 /* of the depth is summed apart, which bounds the rounding error */
+#define RUN 4096 /* terms in one partial sum, which bounds the rounding error */
 
 typedef struct {
     const float *x;                       /* (rows, depth) */
@@ -66,7 +66,8 @@ INLINE vi multiply_pairs(shorts a, shorts b) {
 #endif
 }
 
-/* Add the products of the group that begins at k. A last one reads on, and meets zeros in x. */
+/* Add the products of the group that begins at k. A row's last group reads past the row's end, where x
+ * is padded with zeros. */
 INLINE void add_group(const int rows, activations x, i64 row, const weight *const w[STREAMS],
                       const bf16 *const scales[STREAMS], i64 k, i64 count, reg sums[][STREAMS]) {
     typedef weight stored __attribute__((vector_size(2 * LANES), aligned(1), may_alias));

@@ -19,18 +19,19 @@
 #include "statistics.h"
 
 #define CHUNK 128
-#define PARALLEL_SUMS 64 /* each of which may lie in the cache of another core */
+#define PARALLEL_SUMS 64 /* from this many partial sums on, use all threads: each may be in another core's cache */
 
 typedef struct {
     void *data[OPERANDS];
     sums *partial; /* [parts][blocks][SUMS] */
     i64 samples, channels, pixels;
-    i64 pixel_parts, block_parts, part_pixels; /* by itself: a part has a multiple of `part_pixels` */
+    i64 pixel_parts, block_parts, part_pixels; /* for `whole_image`: a part has a multiple of `part_pixels` */
     double eps[NORMS], real[CONSTANTS];
     i64 whole[CONSTANTS];
 } image_args;
 
-/* Booleans are computed as ints, since with bytes in it a loop of LANES would get narrow vectors. */
+/* Booleans are computed as ints, since with bytes in it a loop of LANES would be compiled to shorter
+ * vectors. */
 typedef union { float lane[LANES]; reg vector; } floats;
 typedef union { int lane[LANES]; vi vector; } ints;
 
@@ -46,9 +47,9 @@ typedef union { int lane[LANES]; vi vector; } ints;
 #define INVERSE_DEVIATION(var, norm) (1 / square_root(CHANNELS(var) + (float)a->eps[norm]))
 #define ZERO_PADDED(x) from_bits(to_bits(x) & is_real.lane[lane])
 
-#define ADD_TO_PLANE(j, output)                                                                  \
-    of_plane[j] += WIDEN(sum_of(terms[j] + kept, count));                                        \
-    if (pixel + count == pixels) store_first(PLANE(output), NARROW(of_plane[j]), LEFT), of_plane[j] = (vd){0};
+#define ADD_TO_PLANE(j, output)                               \
+    of_plane[j] += TO_DOUBLE(sum_of(terms[j] + kept, count)); \
+    if (pixel + count == pixels) store_first(PLANE(output), TO_FLOAT(of_plane[j]), LEFT), of_plane[j] = (vd){0};
 
 NOINLINE void run(const void *args, i64 part, i64 block, i64 first, i64 end, vf *raw) {
     const image_args *a = args;
@@ -97,7 +98,8 @@ static void finish(const void *args, i64 parts) {
 
 const image_kernel the_kernel = {begin, run, finish};
 
-/* By itself. Small planes are taken several samples at a time, and large ones in the memory's order. */
+/* The entry point outside a convolution. Small planes are taken several samples at a time, and large
+ * ones in the memory's order. */
 void whole_image(const image_args *a) {
     const i64 parts = a->pixel_parts, step = a->pixels ? a->pixels * ceil_div(CHUNK, a->pixels) : 1;
     const i64 pieces = a->samples * a->pixels / a->part_pixels;

@@ -1,4 +1,5 @@
-/* Picking by position. INDEX is the type of the indices. One out of range touches no memory. */
+/* Gather (`take`) and its gradient, a scatter-add. INDEX is the type of the indices. An index that is
+ * out of range touches no memory. */
 #include "vector.h"
 
 /* `table` is [outer][length][inner], and `picked` is [outer][count][inner]. */
@@ -9,7 +10,7 @@ typedef struct {
     i64 outer, length, inner, count, itemsize, skip;
 } take_args;
 
-/* Rows are picked from all over a table, so each is asked for some turns before it is needed. */
+/* Rows are picked from all over a table, so each is prefetched some iterations ahead. */
 #define TURNS_AHEAD 8
 #define MOST_FETCHED_BYTES 1024
 
@@ -50,8 +51,8 @@ NOINLINE void spill(const take_args *a, tally *t, float *sum, unsigned *spills_t
     t->terms = 0;
 }
 
-/* Each thread owns a range of the table's rows, so repeated indices add up in one order. Whenever a
- * row has had SPILL_TERMS of them, its sum moves on into float64. */
+/* Each thread owns a range of the table's rows, so repeated indices add up in one order. Whenever a row
+ * has had SPILL_TERMS of them, its float32 sum is flushed into a float64 one, its *spill*. */
 void take_grad(const take_args *a) {
     const i64 rows = a->outer * a->length, inner = a->inner;
     tally *tallies = a->count > SPILL_TERMS ? a->tallies : 0;

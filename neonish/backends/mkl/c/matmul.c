@@ -1,13 +1,13 @@
 /* A blocked GEMM.
  *
- * BLAS packs both operands and has its threads wait for each other, which in a dense layer costs a
- * good part of the arithmetic. Here each task owns a part of the result. It goes through that in
- * blocks of columns, and through the depth in slabs, so that a packed slab of B stays in L2. A
- * passes by in chunks of rows, each prefetched during the one before. Tasks can also share a great
- * depth, and add up at the end.
+ * BLAS packs both operands and has its threads wait for each other, which in a dense layer costs a good
+ * part of the arithmetic. Here each task owns a part of the result. It walks that in blocks of columns
+ * and in *K blocks* of the depth (BLIS's nc and kc), so that a packed block of B stays in L2. A *panel*
+ * is a few vectors of its columns (nr). A is streamed in *chunks* of rows, each prefetched during the
+ * one before. A large depth can also be split among tasks (split-K), whose results are added at the end.
  *
- * ADJACENT says that A's row stride is 1. Each chunk is then copied, since the lines of its depth
- * could all fall into a few sets of the cache. The sizes come from ../matmul_schedule.py.
+ * ADJACENT says that A's row stride is 1. Each chunk is then copied, since its strided cache lines could
+ * otherwise all map to a few sets of the cache. The sizes come from ../matmul_schedule.py.
  */
 #define A_STEP (ADJACENT ? CHUNK_ROWS : 1)
 #include "matmul.h"
@@ -16,7 +16,7 @@
 
 #define PACKED_ROWS 16 /* of a row-major B are packed at a time, so that it is read along its memory */
 
-/* A slab of B as [panel][depth][vector of the panel]. */
+/* Pack a K block of B as [panel][depth][vector of the panel]. */
 NOINLINE void pack(const matmul_args *m, range depth, range vectors, i64 widest, vf *packed) {
     const i64 panels = ceil_div(vectors.count, widest), stride = m->b_depth_stride;
     const i64 step = m->column_stride == 1 ? PACKED_ROWS : depth.count;
@@ -49,9 +49,9 @@ INLINE const float *corner_of_a(const matmul_args *m, i64 row, i64 k) { return m
 /* The chunk of `rows` that follows the one at `row` and `k`, to be prefetched in `steps` steps. */
 INLINE upcoming next_chunk(const matmul_args *m, range rows, i64 row, i64 k, i64 steps) {
     const i64 end = rows.first + rows.count;
-    if ((row += CHUNK_ROWS) >= end) row = rows.first, k += m->slab;
+    if ((row += CHUNK_ROWS) >= end) row = rows.first, k += m->k_block;
     if (k >= m->depth) return (upcoming){0};
-    const i64 height = lesser(CHUNK_ROWS, end - row), depth = lesser(m->slab, m->depth - k);
+    const i64 height = lesser(CHUNK_ROWS, end - row), depth = lesser(m->k_block, m->depth - k);
     const i64 count = ADJACENT ? depth : height, stride = ADJACENT ? m->a_depth_stride : m->row_stride;
     const char *corner = (const char *)corner_of_a(m, row, k);
     const i64 overhang = 4 * stride % LINE_BYTES ? LINE_BYTES - 4 : (i64)corner % LINE_BYTES;
@@ -77,7 +77,7 @@ NOINLINE void finish_transposed(matmul_args m, const vf *sums, range rows, range
 static const float zeros[WIDEST_PANEL * LANES] __attribute__((aligned(64)));
 
 /* One chunk of A times one panel of B, which `t` has, added to `sums` or else to y. */
-INLINE void add_to_result(const matmul_args *m, panel_product *t, range chunk, range panel, range depth, vf *sums) {
+INLINE void add_to_result(const matmul_args *m, panel_gemm *t, range chunk, range panel, range depth, vf *sums) {
     const i64 column = panel.first * LANES;
     if (m->transposed) {
         t->c = (float *)sums, t->c_stride = panel.count * LANES, t->last_lanes = LANES;
@@ -91,26 +91,26 @@ INLINE void add_to_result(const matmul_args *m, panel_product *t, range chunk, r
     if (m->transposed && depth.first + depth.count == m->depth) finish_transposed(*m, sums, chunk, panel);
 }
 
-/* The scratch holds a slab of B, then with ADJACENT a chunk of A, and then transposed sums. */
+/* The scratch holds a K block of B, then with ADJACENT a chunk of A, and then transposed sums. */
 static void run_block(const matmul_args *m, range rows, range vectors, vf *packed) {
     const i64 panels = ceil_div(vectors.count, WIDEST_PANEL), end = rows.first + rows.count;
     const i64 prefetch_steps = panels * (CHUNK_ROWS / TILE_ROWS(vectors.count / panels));
     const range columns = columns_in(vectors, m->columns);
-    float *copy = (float *)(packed + m->slab * m->block_vectors);
-    for (i64 k = 0; k < m->depth; k += m->slab) {
-        const range depth = {k, lesser(m->slab, m->depth - k)};
+    float *copy = (float *)(packed + m->k_block * m->block_vectors);
+    for (i64 k = 0; k < m->depth; k += m->k_block) {
+        const range depth = {k, lesser(m->k_block, m->depth - k)};
         pack(m, depth, vectors, WIDEST_PANEL, packed);
-        vf *sums = (vf *)(copy + ADJACENT * CHUNK_ROWS * m->slab);
+        vf *sums = (vf *)(copy + ADJACENT * CHUNK_ROWS * m->k_block);
         for (i64 row = rows.first; row < end; row += CHUNK_ROWS) {
             const range chunk = {row, lesser(CHUNK_ROWS, end - row)};
-            panel_product t = {corner_of_a(m, row, k), packed, .rows = chunk.count, .depth = depth.count,
+            panel_gemm t = {corner_of_a(m, row, k), packed, .rows = chunk.count, .depth = depth.count,
                                .row_stride = m->row_stride, .next = next_chunk(m, rows, row, k, prefetch_steps)};
             if (ADJACENT) copy_chunk(t.a, m->a_depth_stride, depth.count, chunk.count, copy), t.a = copy;
             range panel = {vectors.first, 0};
             for (i64 p = 0; p < panels; p++, t.b += panel.count * depth.count) {
                 panel = (range){panel.first + panel.count, (vectors.count + p) / panels};
                 add_to_result(m, &t, chunk, panel, depth, sums);
-                if (m->slab < m->depth) sums += chunk.count * panel.count;
+                if (m->k_block < m->depth) sums += chunk.count * panel.count;
             }
             if (!m->transposed && k + depth.count == m->depth) run_epilogue(m, chunk, columns);
         }
@@ -119,7 +119,7 @@ static void run_block(const matmul_args *m, range rows, range vectors, vf *packe
 }
 #endif
 
-/* ---- An A that a ReLU has left half empty goes to the microkernel of sparse_product.c. */
+/* ---- If a ReLU has made about half of A zero, the kernel of sparse_microkernel.c takes over. */
 
 #define SAMPLES 32     /* vectors, along the diagonal of a task's part of A */
 #define LEAST_ZEROS 0.45 /* of the sample; with fewer, the dense tiles are faster */
@@ -136,25 +136,25 @@ static int is_sparse(const matmul_args *m, range rows) {
 /* Like `run_block`, for a y that is not transposed, has no bias, and whose rows are whole vectors. */
 static void run_sparse_block(const matmul_args *m, range rows, range vectors, vf *packed) {
     const i64 panels = ceil_div(vectors.count, WIDEST_SPARSE_PANEL);
-    product p = {.rows = rows.count, .a_row_stride = m->row_stride, .a_depth_stride = m->a_depth_stride,
+    gemm p = {.rows = rows.count, .a_row_stride = m->row_stride, .a_depth_stride = m->a_depth_stride,
                  .c_row_stride = m->columns / LANES, .c_vector_stride = 1};
-    for (i64 k = 0; k < m->depth; k += m->slab, p.accumulate = 1) {
-        p.a = corner_of_a(m, rows.first, k), p.depth = lesser(m->slab, m->depth - k);
+    for (i64 k = 0; k < m->depth; k += m->k_block, p.accumulate = 1) {
+        p.a = corner_of_a(m, rows.first, k), p.depth = lesser(m->k_block, m->depth - k);
         pack(m, (range){k, p.depth}, vectors, WIDEST_SPARSE_PANEL, packed);
         p.b = packed, p.c = (vf *)(m->y + rows.first * m->columns) + vectors.first;
         for (i64 i = 0; i < panels; i++, p.b += p.vectors * p.depth, p.c += p.vectors) {
             p.vectors = (vectors.count + i) / panels;
-            ((multiplier *)m->sparse_multiply)(&p);
+            ((microkernel *)m->sparse_multiply)(&p);
         }
     }
     run_epilogue(m, rows, columns_in(vectors, m->columns));
 }
 
-/* The product over one part of the depth. All but the first go to the end of the scratch. */
+/* The GEMM over one part of the depth. All parts but the first write to the end of the scratch. */
 INLINE matmul_args part_of_depth(matmul_args m, i64 part, float *partial) {
     const range depth = part_of((range){0, m.depth}, part, m.depth_tasks);
     m.a += depth.first * m.a_depth_stride, m.b += depth.first * m.b_depth_stride, m.depth = depth.count;
-    if (m.depth_tasks > 1) m.epilogue = m.bias = 0; /* those wait for the total */
+    if (m.depth_tasks > 1) m.epilogue = m.bias = 0; /* they are applied to the total */
     if (part) m.y = partial + (part - 1) * m.rows * m.columns;
     return m;
 }
@@ -168,9 +168,9 @@ static void add_parts(const matmul_args *m, float *partial) {
             vf sum = load_first(m->y + at, width - column);
             if (m->depth_tasks == 2) sum += load(partial + at);
             else {
-                vd total = WIDEN(sum);
-                for (i64 part = 1; part < m->depth_tasks; part++) total += WIDEN(load(partial + (part - 1) * size + at));
-                sum = NARROW(total);
+                vd total = TO_DOUBLE(sum);
+                for (i64 part = 1; part < m->depth_tasks; part++) total += TO_DOUBLE(load(partial + (part - 1) * size + at));
+                sum = TO_FLOAT(total);
             }
             store_first(m->y + at, with_bias(m, sum, column), width - column);
         }
@@ -195,4 +195,4 @@ static void multiply_matrices(const matmul_args *m) {
     if (m->depth_tasks > 1) add_parts(m, partial);
 }
 
-void blocked_product(const matmul_args *m) { each_of_stack(m, multiply_matrices); }
+void blocked_gemm(const matmul_args *m) { each_of_stack(m, multiply_matrices); }

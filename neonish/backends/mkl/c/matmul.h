@@ -1,7 +1,7 @@
 /* What the dense GEMMs share: y = A B + bias, or its transpose. Strides are in floats, and y is
  * overwritten. An epilogue (see ../epilogue.py) then takes each finished part of y, still in cache. */
 #pragma once
-#include "product.h"
+#include "microkernel.h"
 
 typedef struct {
     i64 first, count;
@@ -23,7 +23,7 @@ typedef struct {
     i64 row_stride, a_depth_stride, column_stride, b_depth_stride;
     i64 row_tasks, column_tasks, depth_tasks;
     i64 task_vectors; /* each task's share of the scratch */
-    i64 block_rows, block_vectors, slab;
+    i64 block_rows, block_vectors, k_block;
     i64 stack, stack_tasks, scratch_floats; /* of contiguous matrices; each of these tasks has its scratch */
     OPTIONAL(bias, epilogue, epilogue_args, sparse_multiply)
 } matmul_args;
@@ -44,7 +44,7 @@ INLINE vf with_bias(const matmul_args *m, vf sum, i64 column) {
     return sum;
 }
 
-/* Threads share either the stack or each of its products. */
+/* A stack is a batched GEMM. The threads divide either the stack or each GEMM in it. */
 INLINE void each_of_stack(const matmul_args *m, void (*multiply)(const matmul_args *)) {
     if (m->stack == 1) return multiply(m);
 #pragma omp parallel for schedule(static) if (m->stack_tasks > 1)

@@ -1,11 +1,12 @@
-/* A few rows times rows of weights. They are too few to fill a vector or to pay for packing, so
- * the vectors run along the depth instead, and B is read once, in place. */
+/* A GEMM with few rows, as dot products with the rows of the weights. The rows are too few to fill a
+ * vector or to pay for packing, so the vectors run along the depth instead, and B is read once, in
+ * place. */
 #include "matmul.h"
 
 #define TILE_ROWS 4
 #define TILE_COLUMNS (REGISTERS >= 32 ? 4 : 2)
-#define RUN (DEPTH_STEP * LANES) /* of the depth is summed apart, which bounds the rounding error */
-#define STRETCH (LONGEST_CHAIN * RUN) /* and so is this much */
+#define RUN (DEPTH_STEP * LANES) /* terms in one partial sum, which bounds the rounding error */
+#define STRETCH (LONGEST_CHAIN * RUN) /* terms in a second level of partial sums */
 
 /* Add the run of the depth that begins at `k` to sums[i][j], which is still spread over its lanes,
  * for `rows` rows and a tile of columns from `column` on. */

@@ -28,7 +28,7 @@ INLINE void philox(const i64 *state, unsigned long long first_block, wide c[STRE
     }
     unsigned k0 = state[0], k1 = state[0] >> 32;
     UNROLL for (int round = 0; round < 10; round++, k0 += 0x9E3779B9, k1 += 0xBB67AE85)
-        UNROLL for (int s = 0; s < STREAMS; s++) { /* the high halves hold rubbish, unread */
+        UNROLL for (int s = 0; s < STREAMS; s++) { /* the high halves are garbage, and are never read */
             const wide p0 = low_product(c[s][0], 0xD2511F53), p1 = low_product(c[s][2], 0xCD9E8D57);
             c[s][0] = (p1 >> 32) ^ c[s][1] ^ k0, c[s][1] = p1;
             c[s][2] = (p0 >> 32) ^ c[s][3] ^ k1, c[s][3] = p0;

@@ -81,8 +81,8 @@ INLINE i64 counted(const pool_args *a, int axis, span s) {
 static void avg_pool_in_float64(const pool_args *args) {
     EACH_PLANE EACH_WINDOW {
         vd total = {0};
-        EACH_CELL total += WIDEN(PIXEL(t, r, s));
-        a->pooled[out] = NARROW(total / (double)DIVISOR);
+        EACH_CELL total += TO_DOUBLE(PIXEL(t, r, s));
+        a->pooled[out] = TO_FLOAT(total / (double)DIVISOR);
     }
 }
 

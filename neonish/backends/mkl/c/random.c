@@ -10,7 +10,7 @@ typedef struct {
 #define BLOCKS 256 /* of four elements, in a task */
 
 static void fill(const mask_args *a, unsigned long long first_block, unsigned *kept) {
-    typedef unsigned narrow __attribute__((vector_size(2 * LANES), aligned(4), may_alias));
+    typedef unsigned words32 __attribute__((vector_size(2 * LANES), aligned(4), may_alias));
     for (int i = 0; i < BLOCKS; i += STREAMS * WIDE_LANES) {
         wide c[STREAMS][4];
         philox(a->state, first_block + i, c);
@@ -18,7 +18,7 @@ static void fill(const mask_args *a, unsigned long long first_block, unsigned *k
             wide bytes = {0};
             UNROLL for (int word = 0; word < 4; word++)
                 bytes |= ((c[s][word] & 0xffffffff) - a->threshold) >> 63 << 8 * word;
-            *(narrow *)(kept + i + s * WIDE_LANES) = __builtin_convertvector(bytes, narrow);
+            *(words32 *)(kept + i + s * WIDE_LANES) = __builtin_convertvector(bytes, words32);
         }
     }
 }

@@ -1,9 +1,9 @@
 /* The time loop of a recurrent layer, and its gradient (see neonish.ops.recurrent).
  *
- * Rows of the batch never meet, so each task takes some rows through all T steps, and no thread
- * waits for another. A row works in its own slots of the scratch memory, each H floats padded to
- * whole vectors. A step is a few products of a slot with one gate's packed (H, H) block of the
- * weights, and a sweep over the gates. All outputs are overwritten.
+ * Rows of the batch are independent, so each task takes some rows through all T steps, and no thread
+ * waits for another. A row works in its own slots of the scratch memory, each H floats padded to whole
+ * vectors. A step is a few GEMMs of a slot with one gate's packed (H, H) block of the weights, and an
+ * elementwise pass over the gates. All outputs are overwritten.
  *
  * The build defines CELL, ACTIVATION and GATE_ACTIVATION.
  */
@@ -37,7 +37,7 @@ INLINE vf slope(int kind, vf y) {
 #define DF(y) slope(ACTIVATION, y)
 #define DS(y) slope(GATE_ACTIVATION, y)
 
-/* ---- Products. A packed block is cut into panels of 1 to 3 vectors, each stored as (H, width). */
+/* ---- GEMMs. A packed block is cut into panels of 1 to 3 vectors, each stored as (H, width). */
 
 #define TILE_ROWS (REGISTERS >= 32 ? 8 : 4)
 #define TILE_VECTORS 3
@@ -45,7 +45,7 @@ INLINE vf slope(int kind, vf y) {
 typedef struct {
     const float *weight; /* (GATES * H, H) */
     float *packed;
-    i64 H, backward; /* forward, a product sums over the columns of a block; backward, its rows */
+    i64 H, backward; /* forward, a GEMM sums over the columns of a block; backward, its rows */
 } pack_args;
 
 void pack_weights(const pack_args *a) {
@@ -156,8 +156,8 @@ NOINLINE void finish(const task *k, float *state) {
                              k->slots + r * k->stride + b * k->padded, k->H * sizeof(float));
 }
 
-/* One vector, at unit j, of a slot or of block `b` of a step. Rows lie so far apart that the
- * hardware does not see their next steps coming, so those are fetched here, `ahead` steps on. */
+/* One vector, at unit j, of a slot or of block `b` of a step. Rows lie so far apart that the hardware
+ * prefetcher misses their next steps, so those are prefetched here, `ahead` steps on. */
 #define SLOT(slot) (*(vf *)(slots + (slot) * padded + j))
 #define GET(step, blocks, b) \
     (__builtin_prefetch((step) + ((b) + ahead * (blocks)) * H + j, 0, 2), \
@@ -168,8 +168,8 @@ NOINLINE void finish(const task *k, float *state) {
 
 /* ---- Forward */
 
-/* A GRU's r, z and r h', which the candidate's product waits for. */
-INLINE void forward_switches(const recurrent_args *a, i64 step, float *slots, i64 padded) {
+/* A GRU's r, z and r h', which the candidate's GEMM needs. */
+INLINE void forward_gates(const recurrent_args *a, i64 step, float *slots, i64 padded) {
     const i64 H = a->H, ahead = a->reverse ? -1 : 1;
     const float *in = a->a + step * GATES * H;
     float *tape = a->tape + step * TAPE_BLOCKS * H;
@@ -225,7 +225,7 @@ static void forward_step(const recurrent_args *a, const task *k, i64 t) {
             multiply(k, H_SLOT, gate, GATE_SLOT + gate, 0);
         for (i64 r = 0; r < k->count && CELL >= GRU; r++)
             if (t < lengths[r])
-                forward_switches(a, (k->first + r) * a->T + t, k->slots + r * k->stride, k->padded);
+                forward_gates(a, (k->first + r) * a->T + t, k->slots + r * k->stride, k->padded);
         if (CELL == GRU) multiply(k, RESET_SLOT, 2, GATE_SLOT + 2, 0);
     }
     for (i64 r = 0; r < k->count; r++) {
@@ -247,8 +247,8 @@ void recurrent(const recurrent_args *a) {
 
 /* ---- Backward */
 
-/* The gates' gradients, and what reaches the state before without passing the weights. For a GRU
- * that resets first, r's gradient has to wait for a product, and is left to `backward_reset`. */
+/* The gates' gradients, and the part of the previous state's gradient that bypasses the weights. For a
+ * GRU that resets first, r's gradient needs the result of a GEMM, and is left to `backward_reset`. */
 INLINE void backward_gates(const recurrent_args *a, i64 row, i64 t, float *slots, i64 padded) {
     const i64 H = a->H, step = row * a->T + t, ahead = a->reverse ? 1 : -1;
     const int is_first = t == (a->reverse ? lesser(a->lengths[row], a->T) - 1 : 0);
@@ -315,7 +315,7 @@ static void backward_step(const recurrent_args *a, const task *k, i64 t) {
             backward_gates(a, k->first + r, t, slots, k->padded);
             continue;
         }
-        clear(slots + GATE_SLOT * k->padded, GATES * k->padded); /* so that products add nothing */
+        clear(slots + GATE_SLOT * k->padded, GATES * k->padded); /* so that the GEMMs add nothing */
         clear(a->da + step * GATES * H, GATES * H), clear(a->previous + step * H, H);
         if (CELL >= GRU) clear(a->reset + step * H, H), clear(slots + RESET_SLOT * k->padded, H);
     }

@@ -1,5 +1,5 @@
-/* Make a plan's calls one after the other, without returning to Python in between, and feed it. */
-#include "claim.h"
+/* Make a plan's calls in order, without returning to Python in between, and copy its batches in. */
+#include "prefetch_for_write.h"
 
 void omp_set_num_threads(int);
 void omp_set_dynamic(int);
@@ -39,7 +39,7 @@ static __thread unsigned long own_flushing;
 
 static void set_flushing(unsigned long bits) { set_mode((get_mode() & ~FLUSHING) | bits); }
 
-/* Returns how many threads came. The calling one is set twice, since LLVM's runtime undoes what a
+/* Returns the size of the team. The calling thread is set twice, since LLVM's runtime undoes what a
  * region did to its mode. */
 static int flush_denormals(void) {
     int team = 0;
@@ -71,9 +71,10 @@ static int call(const step *s) {
 /* Returns 0, or 256 times the position of the call that failed plus its status. The thread settings
  * are put back too, since other libraries and other backends share the runtime.
  *
- * Our kernels share their work among whichever threads come. But a oneDNN primitive has divided its
- * own in advance, and skips the share of a thread that is absent, or of all but one inside another
- * parallel region. So without the whole team nothing is run, and the result is TEAM_IS_SHORT. */
+ * Our kernels share their work among however many threads the team has. But a oneDNN primitive has
+ * divided its own in advance, and skips the share of a thread that is absent, or of all but one inside
+ * another parallel region. So without the whole team nothing is run, and the result is TEAM_IS_SHORT.
+ */
 i64 replay(const step *steps, int count, int threads, int (*set_mkl_threads)(int)) {
     if (threads > 1 && omp_in_parallel()) return TEAM_IS_SHORT;
     const int omp_before = omp_get_max_threads(), dynamic_before = omp_get_dynamic();
@@ -94,11 +95,11 @@ i64 replay(const step *steps, int count, int threads, int (*set_mkl_threads)(int
     return failure;
 }
 
-#define CLAIM_AHEAD_BYTES 1024
+#define WRITE_AHEAD_BYTES 1024
 
 typedef float chunk __attribute__((vector_size(4 * LANES), aligned(1), may_alias));
 
-/* Stores that pass the caches by, and the fence that makes them visible. */
+/* Non-temporal stores, which bypass the caches, and the fence that makes them visible. */
 #if defined __x86_64__ && LANES > 4
 #define STREAM(to, value) __asm__("vmovntps %1, %0" : "=m"(to) : "v"(value))
 #define FENCE() __builtin_ia32_sfence()
@@ -107,8 +108,8 @@ typedef float chunk __attribute__((vector_size(4 * LANES), aligned(1), may_alias
 #define FENCE()
 #endif
 
-/* Copy a batch into memory that the threads have read in the step before. Its lines are
- * claimed from the other cores, or if that is slower, `streamed` to memory. */
+/* Copy a batch into memory that the threads have read in the step before. Its lines are prefetched for
+ * writing, or where that is slower, `streamed` with non-temporal stores. */
 void copy_batch(char *to, const char *from, i64 bytes, int threads, int streamed) {
     const i64 lines = bytes / 64;
     streamed &= (i64)to % 64 == 0;
@@ -116,8 +117,8 @@ void copy_batch(char *to, const char *from, i64 bytes, int threads, int streamed
     {
 #pragma omp for schedule(static) nowait
         for (i64 line = 0; line < lines; line++) {
-            if (!streamed) claim(to + 64 * line + CLAIM_AHEAD_BYTES, 64);
-            __builtin_prefetch(from + 64 * line + 2 * CLAIM_AHEAD_BYTES, 0, 2);
+            if (!streamed) prefetch_for_write(to + 64 * line + WRITE_AHEAD_BYTES, 64);
+            __builtin_prefetch(from + 64 * line + 2 * WRITE_AHEAD_BYTES, 0, 2);
             UNROLL for (i64 at = 64 * line; at < 64 * line + 64; at += sizeof(chunk))
                 if (streamed) STREAM(*(chunk *)(to + at), *(const chunk *)(from + at));
                 else *(chunk *)(to + at) = *(const chunk *)(from + at);

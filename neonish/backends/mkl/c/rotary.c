@@ -1,4 +1,5 @@
-/* Turn the pairs (i, i + pairs) of each row of x, and copy its other features. A thread takes rows. */
+/* Rotary position embedding: rotate the pairs (i, i + pairs) of each row of x, and copy its other
+ * features. A thread takes rows. */
 #include "vector.h"
 
 typedef struct {

@@ -8,8 +8,8 @@
  */
 #include "functions.h"
 
-#define ROWS_AHEAD 8        /* the hardware cannot guess the next row */
-#define PREFETCH_FLOATS 256 /* of a row; from there on it can */
+#define ROWS_AHEAD 8        /* the hardware prefetcher cannot predict the next row */
+#define PREFETCH_FLOATS 256 /* of a row; the hardware prefetches the rest */
 
 typedef struct {
     void *data[OPERANDS];

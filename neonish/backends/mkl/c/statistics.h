@@ -41,18 +41,18 @@ static void add_moments(sums *s, const reg *x, i64 count) {
     for (; i < count; i++) drift[0] += x[i] - near, square[0] += (x[i] - near) * (x[i] - near);
     const vf off = (drift[0] + drift[1]) + (drift[2] + drift[3]), correction = off * (1.0f / count);
     const vf squares = (square[0] + square[1]) + (square[2] + square[3]);
-    merge_moments(s, &(sums){WIDEN(near) + WIDEN(correction), WIDEN(squares - off * correction), count});
+    merge_moments(s, &(sums){TO_DOUBLE(near) + TO_DOUBLE(correction), TO_DOUBLE(squares - off * correction), count});
 }
 
 /* These merge the sums of `parts` parts, which are `stride` apart, into the first. */
 static vf merged_sum(sums *s, i64 parts, i64 stride) {
     for (i64 part = 1; part < parts; part++) s->first += s[part * stride].first;
-    return NARROW(s->first);
+    return TO_FLOAT(s->first);
 }
 
 static void merge_parts(sums *s, i64 parts, i64 stride) {
     for (i64 part = 1; part < parts; part++) merge_moments(s, s + part * stride);
 }
 
-INLINE vf mean_of(const sums *s) { return NARROW(s->first + (s->count ? 0 : __builtin_nan(""))); }
-INLINE vf variance_of(const sums *s) { return NARROW(s->second / (double)s->count); }
+INLINE vf mean_of(const sums *s) { return TO_FLOAT(s->first + (s->count ? 0 : __builtin_nan(""))); }
+INLINE vf variance_of(const sums *s) { return TO_FLOAT(s->second / (double)s->count); }

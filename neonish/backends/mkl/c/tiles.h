@@ -1,14 +1,14 @@
 /* The microkernel of dense GEMMs: C = A B + addend, for some rows of A and one packed panel of B.
  *
  * A tile keeps its sums in registers. At each step of the depth it loads one row of the panel and
- * broadcasts one column of A. Unlike the convolutions' blocks in product.c, it stores into a C of
- * any width, since a copy in between would cost a shallow GEMM a fifth of its time.
+ * broadcasts one column of A. Unlike the convolutions' blocks in microkernel.c, it stores into a C of
+ * any width, since a copy in between would cost a GEMM of small depth a fifth of its time.
  *
  * The includer defines A_STEP, the stride of A's depth. Unless that is 1, A's rows are adjacent.
  */
 #pragma once
-#include "claim.h"
-#include "product.h"
+#include "prefetch_for_write.h"
+#include "microkernel.h"
 
 /* With 16 registers, 4 x 3 has fewer loads for each FMA than 6 x 2, and is 8% faster on Zen 3. */
 #define WIDEST_PANEL (REGISTERS >= 32 ? 4 : 3)
@@ -37,10 +37,11 @@ typedef struct {
     const float *addend; /* c itself, or one row for all: a bias or zeros */
     i64 rows, depth, row_stride, c_stride, addend_stride, last_lanes;
     upcoming next;
-} panel_product;
+} panel_gemm;
 
-/* The tile that begins at row `first`. `rows` is even: if one less is `real`, the last is computed twice. */
-INLINE void multiply_tile(const int rows, const int vectors, const panel_product *t, i64 first, i64 real) {
+/* The tile that begins at row `first`. `rows` is even: if only `real` = rows - 1 exist, the last one is
+ * computed twice. */
+INLINE void multiply_tile(const int rows, const int vectors, const panel_gemm *t, i64 first, i64 real) {
     const int pointers = A_STEP == 1 ? rows : 1;
     reg sum[8][WIDEST_PANEL], row[WIDEST_PANEL];
     const float *a[8];
@@ -50,8 +51,8 @@ INLINE void multiply_tile(const int rows, const int vectors, const panel_product
         a[i] = t->a + (first + (i < rows - 1 ? i : real - 1)) * t->row_stride;
         UNROLL for (int v = 0; v < vectors; v++) sum[i][v] = (reg){0};
         OPAQUE(c);
-        claim(c, vectors * sizeof(vf));
-        claim(c + vectors * LANES - 1, 1);
+        prefetch_for_write(c, vectors * sizeof(vf));
+        prefetch_for_write(c + vectors * LANES - 1, 1);
     }
 #define STEP(k)                                                                   \
     UNROLL for (int v = 0; v < vectors; v++) row[v] = *b++;                       \
@@ -61,7 +62,7 @@ INLINE void multiply_tile(const int rows, const int vectors, const panel_product
     }
 #define ADVANCE(steps) UNROLL for (int i = 0; i < pointers; i++) a[i] += (steps) * A_STEP, OPAQUE(a[i]);
     i64 left = t->depth;
-    if (rows * vectors == 12 && REGISTERS < 32) /* or decoding is the limit */
+    if (rows * vectors == 12 && REGISTERS < 32) /* unrolled, or instruction decoding would be the bottleneck */
         for (; left >= 4; left -= 4) { STEP(0) STEP(1) STEP(2) STEP(3) ADVANCE(4) }
     for (; left; left--) { STEP(0) ADVANCE(1) }
 
@@ -78,14 +79,14 @@ INLINE void multiply_tile(const int rows, const int vectors, const panel_product
 
 #define EACH_SHAPE(F) F(2, 1) F(4, 1) F(6, 1) F(8, 1) F(2, 2) F(4, 2) F(6, 2) F(8, 2) F(2, 3) F(4, 3) F(6, 3) F(8, 3) F(2, 4) F(4, 4) F(6, 4)
 #define DEFINE(rows, vectors)                                                                                    \
-    static void tile_##rows##_##vectors(const panel_product *t, i64 first, i64 real) {                           \
+    static void tile_##rows##_##vectors(const panel_gemm *t, i64 first, i64 real) {                              \
         if (vectors <= WIDEST_PANEL && rows <= TILE_ROWS(vectors)) multiply_tile(rows, vectors, t, first, real); \
     }
 #define ENTRY(rows, vectors) [vectors][rows / 2] = tile_##rows##_##vectors,
 EACH_SHAPE(DEFINE)
-static void (*const tiles[5][5])(const panel_product *, i64, i64) = {EACH_SHAPE(ENTRY)};
+static void (*const tiles[5][5])(const panel_gemm *, i64, i64) = {EACH_SHAPE(ENTRY)};
 
-static void multiply_panel(panel_product *t, i64 vectors) {
+static void multiply_panel(panel_gemm *t, i64 vectors) {
     static const i64 most_rows[] = {0, TILE_ROWS(1), TILE_ROWS(2), TILE_ROWS(3), TILE_ROWS(4)};
     for (i64 first = 0; first < t->rows; first += most_rows[vectors]) {
         const i64 rows = lesser(t->rows - first, most_rows[vectors]);

@@ -3,7 +3,7 @@
 #include "vector.h"
 
 /* to[j * to_stride][lane] = from[lane * lane_stride + j], for `count` j and `lanes` lanes; the other
- * lanes are 0. This is how a product's B is packed when its depth is the contiguous axis. */
+ * lanes are 0. This is how a GEMM's B is packed when its depth is the contiguous axis. */
 NOINLINE void load_transposed(const float *from, i64 lane_stride, i64 lanes, i64 count, vf *to, i64 to_stride) {
     for (i64 j = 0; j < count; j += LANES) {
         vf square[LANES];

@@ -10,7 +10,7 @@ typedef long long i64;
 typedef unsigned char u8;
 
 typedef float vf __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
-typedef float reg __attribute__((vector_size(4 * LANES))); /* for sums: GCC copies a `vf` about */
+typedef float reg __attribute__((vector_size(4 * LANES))); /* for accumulators: GCC makes needless copies of a `vf` */
 typedef int vi __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef double vd __attribute__((vector_size(8 * LANES), aligned(8), may_alias));
 typedef short vs __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
@@ -32,7 +32,7 @@ INLINE i64 lesser(i64 a, i64 b) { return a < b ? a : b; }
 INLINE i64 greater(i64 a, i64 b) { return a > b ? a : b; }
 INLINE i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
 
-/* Where part `part` of `parts` nearly equal ones begins, in `count` things. */
+/* Where part `part` of `parts` nearly equal ones begins, in `count` items. */
 INLINE i64 share(i64 count, i64 part, i64 parts) { return count * part / parts; }
 
 INLINE vf splat(float x) { return x - (vf){0}; }
@@ -75,7 +75,7 @@ INLINE vf square_root(vf x) {
     return x;
 }
 
-/* GCC 12 converts between bytes and ints lane by lane, unless it is led through shorts. */
+/* GCC 12 converts between bytes and ints lane by lane, unless the conversion goes through shorts. */
 INLINE vi load_bytes(const u8 *p) {
 #if LANES == 16 && !defined __clang__
     typedef char bytes __attribute__((vector_size(16), aligned(1), may_alias));

@@ -1,4 +1,4 @@
-"""Give each convolution its neighbours: an epilogue, a 2x2 pooling or its gradient, a prologue.
+"""Fuse each convolution with an epilogue, a 2x2 pooling or its gradient, and a prologue.
 
 The body of a fused convolution is in this order: prologue, unpooling, convolution, epilogue,
 pooling with its index, ReLU. Each fusion moves a node only past others that are independent of it,
@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
 
-from neonish.backends.mkl.conv.problem import GRADIENTS, convolution_of, is_ours, prologue_of
+from neonish.backends.mkl.conv.problem import GRADIENTS, convolution_of, has_own_kernel, prologue_of
 from neonish.backends.mkl.image_code import REDUCTIONS, image_shape, sums_each_plane
 from neonish.backends.mkl.image_fusions import FUSED_IMAGE
 from neonish.compiler.fuse_norms_and_pools import index_of
@@ -21,7 +21,7 @@ from neonish.ops.conv import conv_values
 
 FUSED_CONV = "fused_conv"
 
-_PLAIN_2X2 = {
+_POOL_2X2 = {
     "kernel_size": (2, 2),
     "stride": (2, 2),
     "padding": (0, 0),
@@ -34,7 +34,7 @@ def fuse_convolutions(graph: Graph, fusible: Test, lanes: int) -> Graph:
     """Runs after `fuse_images`, whose nodes become the epilogues and the prologues."""
 
     def takes_part(node: Node) -> bool:
-        return node.op == FUSED_CONV or (is_ours(node, lanes) and fusible(node))
+        return node.op == FUSED_CONV or (has_own_kernel(node, lanes) and fusible(node))
 
     if not any(map(takes_part, graph.nodes)):
         return graph
@@ -45,7 +45,7 @@ def fuse_convolutions(graph: Graph, fusible: Test, lanes: int) -> Graph:
     rectified = _rectified(graph)
     trained = {_filters(m) for n in graph.nodes for m in n.members if m.op == "conv_weight_grad"}
     return graph.rewritten(
-        _completed(n, rectified, trained) if takes_part(n) else n for n in graph.nodes
+        _with_hints(n, rectified, trained) if takes_part(n) else n for n in graph.nodes
     )
 
 
@@ -62,20 +62,24 @@ def put_weight_gradients_first(graph: Graph) -> Graph:
 
 
 def _fused(graph: Graph, chains: Iterable[Sequence[Node]]) -> Graph:
-    """Each chain as one node. A body holds only table ops, so fused members are opened."""
+    """Each chain as one node. A body holds only table ops, so fused members are flattened."""
 
-    def opened(node: Node) -> Node:
+    def flattened(node: Node) -> Node:
         return replace(node, body=tuple(m for part in node.body for m in part.members))
 
     graph = fuse(graph, [(FUSED_CONV, chain) for chain in chains if len(chain) > 1])
-    return graph.rewritten(opened(n) if n.op == FUSED_CONV else n for n in graph.nodes)
+    return graph.rewritten(flattened(n) if n.op == FUSED_CONV else n for n in graph.nodes)
 
 
 def _epilogues(graph: Graph, takes_part: Test) -> Iterable[Sequence[Node]]:
-    """The convolution waits for its only reader, or a reader that needs nothing later moves up."""
+    """Pair each convolution with a fused image node that reads it.
+
+    Either that node is the only reader, and the convolution moves down to it, or it needs no later
+    value, and moves up.
+    """
     consumers, taken = graph.consumers(), set()
     made_at = {value: i for i, node in enumerate(graph.nodes) for value in node.outputs}
-    for conv in reversed(graph.nodes):  # of several that one node reads, the last has it
+    for conv in reversed(graph.nodes):  # if one node reads several, the last is fused
         if not takes_part(conv) or conv.op == "conv_weight_grad":
             continue
         y = conv.output
@@ -97,11 +101,11 @@ def _epilogues(graph: Graph, takes_part: Test) -> Iterable[Sequence[Node]]:
 
 
 def _is_2x2(pool: Node) -> bool:
-    return _PLAIN_2X2.items() <= pool.attrs.items()
+    return _POOL_2X2.items() <= pool.attrs.items()
 
 
 def _poolings(graph: Graph, takes_part: Test, fusible: Test) -> Iterable[Sequence[Node]]:
-    """A gradient takes the unpooling before it, and a convolution the pooling after it."""
+    """Pair a gradient with the unpooling before it, and a convolution with the pooling after it."""
     match = Matcher(graph, lambda node: node.op == FUSED_IMAGE or fusible(node))
     for node in filter(takes_part, graph.nodes):
         conv, image = convolution_of(node), node.output
@@ -126,7 +130,7 @@ def _poolings(graph: Graph, takes_part: Test, fusible: Test) -> Iterable[Sequenc
 
 
 def _prologues(graph: Graph, takes_part: Test) -> Iterable[Sequence[Node]]:
-    """A convolution makes its x, and a weight gradient its dy, if it is the first to need it.
+    """Fuse the producer of a convolution's x, or a weight gradient's dy, into that first reader.
 
     The image is still stored, but is in the cache for this first reader.
     """
@@ -166,12 +170,12 @@ def _rectified(graph: Graph) -> set[Value]:
 
 
 def _filters(conv: Node) -> Hashable:
-    """The same for a convolution and its gradients."""
+    """A key that is equal for a convolution and its gradients."""
     return conv.origin.layers, conv_values(conv)[1].shape
 
 
-def _completed(node: Node, rectified: set[Value], trained: set[Hashable]) -> Node:
-    """Note what bears on the choice of a method. What a prologue makes is always stored."""
+def _with_hints(node: Node, rectified: set[Value], trained: set[Hashable]) -> Node:
+    """Add the hints that affect the choice of a method, and make a prologue's result an output."""
     conv = convolution_of(node)
     hints = {"x_is_rectified": conv.inputs[0] in rectified, "is_trained": _filters(conv) in trained}
     if any(hints.values()):
@@ -183,17 +187,17 @@ def _completed(node: Node, rectified: set[Value], trained: set[Hashable]) -> Nod
 
 def _unpool_for_each_convolution(graph: Graph, lanes: int) -> Graph:
     """Give both gradients of a convolution their own copy of the unpooling that they read."""
-    makers, consumers = graph.producers(), graph.consumers()
+    producers, consumers = graph.producers(), graph.consumers()
     nodes = []
     for node in graph.nodes:
-        if is_ours(node, lanes) and node.op in GRADIENTS:
+        if has_own_kernel(node, lanes) and node.op in GRADIENTS:
             dy = node.inputs[node.op == "conv_weight_grad"]
-            unpool = makers.get(dy)
+            unpool = producers.get(dy)
             if (
                 unpool
                 and unpool.op == "max_pool_grad"
                 and _is_2x2(unpool)
-                and all(n.op in GRADIENTS and is_ours(n, lanes) for n in consumers[dy])
+                and all(n.op in GRADIENTS and has_own_kernel(n, lanes) for n in consumers[dy])
             ):
                 nodes.append(replace(unpool, outputs=(Value(dy.shape, dy.dtype),)))
                 node = node.substitute({dy: nodes[-1].output})

@@ -12,14 +12,14 @@ from neonish.backends.mkl.conv.schedule import FMA_CYCLES, STRIP_BYTES, Schedule
 from neonish.backends.mkl.long_sums import LONGEST_CHAIN, parts_for
 from neonish.core.layout import ceil_div, round_up
 
-#: Lines and sites. Each has enough sums to hide the latency of an FMA, and leaves registers over.
+#: Lines and sites. Each has enough sums to hide an FMA's latency, and registers to spare.
 TILES = (1, 8), (2, 5), (1, 7), (2, 4)
 LONGEST_SEGMENT = 7
 _FMAS_PER_PREFETCH = 8
 
 
 def _segment_taps(columns: list[int]) -> int:
-    """Into equal segments of how many neighbours do the taps in these columns divide?"""
+    """The longest segment of adjacent taps into which these columns divide evenly."""
     if not columns or columns[-1] - columns[0] >= len(columns):
         return 1
     return max(n for n in range(1, LONGEST_SEGMENT + 1) if len(columns) % n == 0)
@@ -97,7 +97,7 @@ def _schedule(p: Problem, method: Method, target: Target) -> Schedule:
     band_pixels = given["band_rows"] * given["phases_down"] * given["out_width"]
     bands = p.samples * method.bands
 
-    # Whole samples suit a prologue, and are what the same thread has in the other kernels.
+    # Whole samples suit a prologue, and keep a sample on the same thread as in the other kernels.
     parts = math.gcd(threads, p.samples)
     tasks = parts * ceil_div(p.channels, max(given["group"], target.lanes))
     if tasks % threads and tasks < 6 * threads:
@@ -108,8 +108,8 @@ def _schedule(p: Problem, method: Method, target: Target) -> Schedule:
     if p.is_weight_grad:
         parts = parts_for(ceil_div(bands, unit_bands), parts, bands)
 
-    products_at = unit_bands * given["strip_vectors"]
-    spare_at = products_at + unit_bands * band_pixels
+    results_at = unit_bands * given["strip_vectors"]
+    spare_at = results_at + unit_bands * band_pixels
     workspace_vectors = round_up(spare_at + max(given["width"], 3 * method.depth_taps), 2)
     if p.is_weight_grad:  # which prefetches at each row of each segment
         fmas = given["out_width"] * method.macros["LONG_SEGMENT"]
@@ -124,7 +124,7 @@ def _schedule(p: Problem, method: Method, target: Target) -> Schedule:
             "band_parts": parts,
             "unit_bands": unit_bands,
             "prefetch": ceil_div(fmas, _FMAS_PER_PREFETCH),
-            "products_at": products_at,
+            "results_at": results_at,
             "spare_at": spare_at,
             "workspace_vectors": workspace_vectors,
         },

@@ -1,4 +1,4 @@
-"""The ways to turn a convolution into matrix products: directly, or by Winograd's tiles."""
+"""The algorithms that turn a convolution into GEMMs: direct (im2col) and Winograd."""
 
 from __future__ import annotations
 
@@ -14,14 +14,14 @@ from neonish.backends.mkl.conv.problem import Pair, Problem
 from neonish.core.layout import ceil_div, round_up
 
 WORTHWHILE_RUN = 96  # vectors that the epilogue takes at a time, if it can
-WIDEST_SPARSE_PANEL = 12  # as in product.h
+WIDEST_SPARSE_PANEL = 12  # as in microkernel.h
 SPARSE_TIME_SHARE = 0.75  # measured on Zen 3 with half of x zero; with a quarter it is 1
 LARGEST_TILE = 5  # with 6, the rounding error comes too close to the checker's bound
 
 
 @dataclass(frozen=True)
 class Method:
-    """How a convolution becomes products (see conv.h), and the cycles of the stages around them."""
+    """How a convolution becomes GEMMs (see conv.h), and the cycles of the stages around them."""
 
     name: str
     file: str
@@ -31,7 +31,7 @@ class Method:
     band_sites: int
     points: int = 1
     depth_taps: int = 1
-    site_products: int = 1  # vectors that a site yields for each block of filters
+    site_results: int = 1  # vectors that a site yields for each block of filters
     spare_vectors: int = 0
     spare_vectors_per_band: int = 0  # further ones, for each band of a unit
     gather_cycles: float = 0  # for a site and a block of channels
@@ -42,10 +42,10 @@ class Method:
     band_lead: int = 0
     has_loops: bool = False  # of its own, in place of conv.c's or conv_weight_gradient.c's
     loops_file: str = ""  # in place of those two, if it has none of its own
-    planner: Callable[..., Any] | None = None  # in place of `schedule`'s, if it is not products
-    bf16: Bf16 | None = None  # the instructions of its products, unless those are float32
-    time_share: float = 1  # of its products, relative to float32
-    sparse_panel: int = 0  # the vectors of a panel, if its products skip the zeros of x
+    planner: Callable[..., Any] | None = None  # in place of `schedule`'s, if it has no GEMM
+    bf16: Bf16 | None = None  # the instructions of its GEMMs, unless those are float32
+    time_share: float = 1  # of its GEMMs, relative to float32
+    sparse_panel: int = 0  # the vectors of a panel, if its GEMMs skip the zeros of x
     tables: dict[str, list[int]] = field(default_factory=dict)
 
 
@@ -126,7 +126,7 @@ def _winograd(p: Problem, down: _Axis, across: _Axis, overlap_add: bool) -> Meth
         bands=ceil_div(lines, band_rows),
         band_sites=band_rows * line_sites,
         points=points,
-        site_products=points,
+        site_results=points,
         spare_vectors=(columns + max(p.size[1], p.out_size[1])) * down.span + raw_vectors,
         gather_cycles=(mean_span + 1) * points,
         finish_cycles=(mean_span + 2 * overlap_add) * points,
@@ -136,8 +136,8 @@ def _winograd(p: Problem, down: _Axis, across: _Axis, overlap_add: bool) -> Meth
     )
 
 
-def _recut(p: Problem) -> tuple[Pair, Pair]:
-    """The sizes of x and y. If no window needs their rows, those are cut to suit the units."""
+def _reshaped_sizes(p: Problem) -> tuple[Pair, Pair]:
+    """The sizes of x and y. A pointwise convolution's images may be reshaped to suit the units."""
     is_pointwise = (p.taps, p.stride, p.padding) == ((1, 1), (1, 1), (0, 0))
     if is_pointwise and not (p.x_is_pooled or p.y_is_pooled):
         pixels = math.prod(p.size)
@@ -160,7 +160,7 @@ def _phases_along(p: Problem, axis: int) -> list[list[Pair]]:
 
 
 def direct_method(p: Problem, planar: bool, lanes: int) -> Method:
-    (size, out_size), axes = _recut(p), [_phases_along(p, 0), _phases_along(p, 1)]
+    (size, out_size), axes = _reshaped_sizes(p), [_phases_along(p, 0), _phases_along(p, 1)]
     phases = [
         [(r * p.taps[1] + s, down, across) for (r, down), (s, across) in itertools.product(*pair)]
         for pair in itertools.product(*axes)
@@ -183,7 +183,7 @@ def direct_method(p: Problem, planar: bool, lanes: int) -> Method:
         bands=ceil_div(out_size[0], phases_down * band_rows),
         band_sites=columns * band_rows,
         depth_taps=math.prod(p.taps),
-        site_products=len(phases),
+        site_results=len(phases),
         spare_vectors=max(size[1], out_size[1]) + (reach[0] * padded_row + 4) * planar,
         spare_vectors_per_band=band_vectors,
         gather_cycles=math.prod(p.taps) * (3 * p.channels / lanes if planar else 4),
@@ -199,10 +199,10 @@ def direct_method(p: Problem, planar: bool, lanes: int) -> Method:
 
 
 def zero_skipping_methods(p: Problem, direct: Method, lanes: int) -> Iterator[Method]:
-    """The direct method on sparse_product.c. With AVX2, L1 can feed each FMA its own vector."""
+    """The direct method on sparse_microkernel.c. With AVX2, L1 can feed each FMA its own vector."""
     vectors = ceil_div(p.filters, lanes)
     if p.x_is_rectified and lanes == 8 and vectors >= 8:
         width = vectors / ceil_div(vectors, WIDEST_SPARSE_PANEL)
-        share = SPARSE_TIME_SHARE * max(1, 8 / width)  # fewer sums wait for each other
+        share = SPARSE_TIME_SHARE * max(1, 8 / width)  # fewer sums expose the FMA's latency
         name = f"{direct.name}:nonzeros"
         yield replace(direct, name=name, sparse_panel=WIDEST_SPARSE_PANEL, time_share=share)

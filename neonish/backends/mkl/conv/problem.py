@@ -55,8 +55,8 @@ class Problem:
         return self.op == "conv_weight_grad"
 
 
-def is_ours(node: Node, lanes: int) -> bool:
-    """Is this a convolution, or a gradient of one, that our kernels take?"""
+def has_own_kernel(node: Node, lanes: int) -> bool:
+    """True for a convolution, or a gradient of one, that our kernels can compute."""
     if node.op not in CONV_OPS:
         return False
     x, w, _ = conv_values(node)
@@ -81,7 +81,7 @@ def prologue_of(node: Node) -> tuple[Node, ...]:
 
 
 def epilogue_of(node: Node) -> tuple[Node, ...]:
-    """The members that follow the convolution, up to a pooling, which takes a lone ReLU itself."""
+    """The members after the convolution, up to a pooling, which applies a lone ReLU itself."""
     after = node.members[node.members.index(convolution_of(node)) + 1 :]
     members = tuple(itertools.takewhile(lambda member: member.op != "max_pool2d", after))
     return () if members != after and [member.op for member in members] == ["relu"] else members

@@ -13,13 +13,13 @@ from typing import NamedTuple
 from neonish.backends.mkl.conv.methods import Method
 from neonish.backends.mkl.conv.problem import Problem
 from neonish.backends.mkl.long_sums import parts_for
-from neonish.backends.mkl.products import DEPTH_STEP
+from neonish.backends.mkl.microkernel import DEPTH_STEP
 from neonish.core.layout import ceil_div, round_up
 
 FMA_CYCLES = 0.56  # two a cycle, less the loop's overhead
 BYTES_PER_CYCLE = 5  # that one core gets from beyond its L2
-BLOCK_CYCLES = 1.5  # for each vector of a product's result: the loop's ends, and the store
-CALL_CYCLES = 60  # for each product
+BLOCK_CYCLES = 1.5  # for each vector of a GEMM's result: the loop's ends, and the store
+CALL_CYCLES = 60  # for each GEMM
 L2_SHARE = 0.5  # what a unit may fill: images stream through, and a sibling thread may share it
 L2_SHARE_FOR_SUMS = 0.7  # a weight gradient's, which repeats its transforms if it has less
 MOST_SHARED_TILES = 160  # up to here, a weight gradient may take all of them as one unit
@@ -28,10 +28,8 @@ PACKING_CYCLES = 4  # for each vector of packed filters, while those stay in the
 STRIP_BYTES = 20 * 1024  # of L1, for the methods that keep a strip of an image there
 MOST_SITES = 384  # a larger unit gains nothing
 STREAMED_SITES = 64  # at least, where each unit fetches all filters from beyond L2
-SHORT_SITE_BYTES = (
-    512  # up to here, the few sites of a product's block fall on different cache sets
-)
-MOST_CHUNK_CHANNELS = 192  # a weight gradient's product reads across them, a site at a time
+SHORT_SITE_BYTES = 512  # up to here, the sites of a microkernel block map to different cache sets
+MOST_CHUNK_CHANNELS = 192  # a weight gradient's GEMM reads across them, a site at a time
 MOST_TILES, STREAMED_TILES = 48, 32  # the same for Winograd's sites, which are many points each
 
 
@@ -68,7 +66,7 @@ class _Division(NamedTuple):
     unit_bands: int
     prefetch: bool = False
     shares_sites: bool = False  # a weight gradient gathers all of x once, for all threads
-    packs_late: bool = False  # each chunk of a panel just before its product
+    packs_late: bool = False  # each chunk of a panel just before its GEMM
 
 
 def _even_splits(count: int) -> list[int]:
@@ -104,7 +102,7 @@ class _Planner:
     def convolutions(self) -> Iterator[tuple[float, _Division]]:
         p, m, threads = self.p, self.method, self.target.threads
         site_bytes = (
-            4 * self.depth * p.channels + m.site_products * self.panel_vectors * self.vector_bytes
+            4 * self.depth * p.channels + m.site_results * self.panel_vectors * self.vector_bytes
         )
         packed_vectors = self.depth * p.channels * self.filter_blocks
         packing = packed_vectors * (PACKING_CYCLES + self.fetch_cycles) / threads
@@ -141,7 +139,7 @@ class _Planner:
     def _packing_late(
         self, band_parts: int, panel_parts: int, blocks: float
     ) -> tuple[float, _Division]:
-        """A panel's products and a chunk's filters stay in L2, and the sites stream past them."""
+        """A panel's results and a chunk's filters stay in L2, and the sites stream past them."""
         m, bands = self.method, ceil_div(self.bands, band_parts)
         row_bytes = m.points * self.panel_vectors * self.vector_bytes
         rows = int(L2_SHARE_FOR_CHUNKS * self.target.l2_bytes / row_bytes)
@@ -233,10 +231,8 @@ class _Planner:
             site_stride = site_vectors * lanes
         chunks = ceil_div(p.channels, channels)
         all_sites = chunks * m.points * point_vectors
-        products_at = all_sites if division.packs_late else m.points * point_vectors
-        filters_at = (
-            products_at + self.panel_vectors * ((sites + 1) * m.site_products + 1) + m.points
-        )
+        results_at = all_sites if division.packs_late else m.points * point_vectors
+        filters_at = results_at + self.panel_vectors * ((sites + 1) * m.site_results + 1) + m.points
         spare_at = filters_at + division.packs_late * self.depth * channels * self.panel_vectors
         spare_vectors = m.spare_vectors + m.spare_vectors_per_band * division.unit_bands
         workspace_vectors = round_up(spare_at + spare_vectors, 2)
@@ -260,7 +256,7 @@ class _Planner:
                 "point_stride": point_vectors * lanes,
                 "task_vectors": task_vectors,
                 "workspace_vectors": workspace_vectors,
-                "products_at": products_at,
+                "results_at": results_at,
                 "spare_at": spare_at,
             },
             self.target.threads * workspace_vectors * self.vector_bytes,

@@ -30,15 +30,15 @@ def _dense(conv: Node) -> list[Node]:
 
     views, y = [reshape(x, x.shape[:2]) for x in conv.inputs[:2]], conv.output
     first, second = (view.output for view in views)
-    product = Value(y.shape[:2], y.dtype)
+    result = Value(y.shape[:2], y.dtype)
     if conv.op == "conv2d":
-        gemm = Node("linear", (first, second, *conv.inputs[2:]), (product,), {}, conv.origin)
+        gemm = Node("linear", (first, second, *conv.inputs[2:]), (result,), {}, conv.origin)
     else:
         is_weight_grad = conv.op == "conv_weight_grad"
         factors = (second, first) if is_weight_grad else (first, second)
         attrs = {"transpose_a": is_weight_grad, "transpose_b": False}
-        gemm = Node("matmul", factors, (product,), attrs, conv.origin)
-    return [*views, gemm, reshape(product, y.shape, y)]
+        gemm = Node("matmul", factors, (result,), attrs, conv.origin)
+    return [*views, gemm, reshape(result, y.shape, y)]
 
 
 def broadcast_mean_gradients(graph: Graph, allowed: Test) -> Graph:

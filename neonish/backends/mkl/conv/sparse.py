@@ -92,7 +92,7 @@ def _schedule(p: Problem, method: Method, target: Target) -> Schedule:
         unit = min(max(room // (site_vectors + padded_pixels), 1), p.samples)
         spare_at = unit * (site_vectors + padded_pixels)
         arguments |= {"panels": blocks, "unit_bands": unit, "site_stride": site_vectors * lanes}
-        arguments |= {"products_at": unit * site_vectors}
+        arguments |= {"results_at": unit * site_vectors}
     arguments |= {"spare_at": spare_at, "workspace_vectors": spare_at + spare_vectors}
     filter_bytes = blocks * filter_vectors * vector_bytes
     return Schedule(
@@ -127,8 +127,8 @@ def _schedule_planar(p: Problem, method: Method, target: Target) -> Schedule:
     sites, units = unit_bands * method.band_sites, p.samples * ceil_div(method.bands, unit_bands)
     parts = parts_for(units, min(target.threads, p.samples * method.bands), units)
     row_vectors = ceil_div(sites, lanes) + 1 | 1
-    products_at = method.depth_taps * p.channels * row_vectors
-    spare_at = products_at + sites * vectors
+    results_at = method.depth_taps * p.channels * row_vectors
+    spare_at = results_at + sites * vectors
     spare_vectors = method.spare_vectors + method.spare_vectors_per_band * unit_bands + sites // 4
     task_vectors = round_up(p.filters, lanes) * vectors
 
@@ -144,7 +144,7 @@ def _schedule_planar(p: Problem, method: Method, target: Target) -> Schedule:
             "band_parts": parts,
             "unit_bands": unit_bands,
             "depth_stride": row_vectors * lanes,
-            "products_at": products_at,
+            "results_at": results_at,
             "spare_at": spare_at,
             "task_vectors": task_vectors,
             "workspace_vectors": spare_at + spare_vectors,

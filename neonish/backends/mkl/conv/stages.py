@@ -41,7 +41,7 @@ class Stages:
         arguments: dict[str, Any] = {}
 
         def link(name: str, code: ImageCode, call: NativeCall) -> None:
-            images = {id(buffers[x]): buffers[x] for x in code.images}  # some are in one place
+            images = {id(buffers[x]): buffers[x] for x in code.images}  # some share a buffer
             arguments[name] = self._backend.symbol(code.source, "the_kernel")
             arguments[f"{name}_args"] = call.arguments[0]
             arguments[f"{name}_images"] = list(images.values())[:_PREFETCHED]
@@ -61,7 +61,7 @@ class Stages:
 
 
 def _runs_in_pieces(p: Problem, method: Method, plan: Schedule, lanes: int) -> bool:
-    """Is each row gathered by one thread only? Otherwise the whole image is made beforehand."""
+    """True if only one thread gathers each row. If not, the whole prologue has to run first."""
     splits_samples = p.samples % plan.arguments["band_parts"]
     if p.groups > 1:
         return not splits_samples or method.bands == 1 or p.is_weight_grad

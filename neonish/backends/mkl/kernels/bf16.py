@@ -7,7 +7,7 @@ from neonish.backends.mkl.bf16 import LANES
 from neonish.backends.mkl.epilogue import FUSED_DENSE
 from neonish.backends.mkl.kernels import KERNELS
 from neonish.backends.mkl.kernels.attention import attention
-from neonish.backends.mkl.kernels.linalg import any_product
+from neonish.backends.mkl.kernels.linalg import own_gemm
 from neonish.backends.table import require
 from neonish.compiler.kernel import Kernel
 from neonish.core.graph import Node
@@ -18,16 +18,16 @@ _BLOCK_QUERIES, _RUN_KEYS = 3 * LANES, 128  # of c/attention.c
 
 
 @KERNELS.register(FUSED_DENSE, "matmul", "linear", rank=-2)
-def bf16_product(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
+def bf16_gemm(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
     require(backend.bf16, "the precision is not bf16")
-    kernel = any_product(backend, node, offered, backend.bf16)
+    kernel = own_gemm(backend, node, offered, backend.bf16)
     require(kernel.rounds_operands, "float32 is as fast")
     return kernel
 
 
 @KERNELS.register(ATTENTION, ATTENTION_GRAD, rank=-1)
 def bf16_attention(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
-    """The softmax stays float32. Its weights are rounded only where they meet the values."""
+    """The softmax stays float32. Its weights are rounded only for the GEMM with the values."""
     bf16, sizes = backend.bf16, sizes_of(node)
     require(bf16 and node.output.size and sizes.keys, "the precision is not bf16, or it is empty")
     assert bf16

@@ -19,18 +19,18 @@ from neonish.backends.mkl.conv.methods import (
     winograd_methods,
     zero_skipping_methods,
 )
-from neonish.backends.mkl.conv.problem import CONV_OPS, convolution_of, is_ours, read
+from neonish.backends.mkl.conv.problem import CONV_OPS, convolution_of, has_own_kernel, read
 from neonish.backends.mkl.conv.schedule import Target, schedule
 from neonish.backends.mkl.conv.sparse import sparse_methods, sparse_planar_methods
 from neonish.backends.mkl.conv.stages import Stages
 from neonish.backends.mkl.kernels import KERNELS
-from neonish.backends.mkl.products import panel_vectors, product_source
+from neonish.backends.mkl.microkernel import microkernel_source, panel_vectors
 from neonish.backends.mkl.toolchain import Source
 from neonish.backends.table import require
 from neonish.compiler.kernel import Call, Kernel, Operands, Packing
 from neonish.core.buffer import Buffer
 from neonish.core.graph import Node, Value
-from neonish.core.layout import PLAIN, Layouts
+from neonish.core.layout import CONTIGUOUS, Layouts
 
 MOST_PLANAR_CHANNELS = 8
 MOST_FASTER_CANDIDATES = 3
@@ -58,9 +58,9 @@ def target_of(backend: MklBackend) -> Target:
 
 @KERNELS.register(*CONV_OPS, FUSED_CONV)
 def by_estimated_cost(backend: MklBackend, node: Node, offered: Layouts) -> Iterator[Kernel]:
-    """The methods that promise to beat the direct one, and then that."""
+    """The methods that are estimated to be faster than the direct one, and then the direct one."""
     require(
-        is_ours(convolution_of(node), backend.lanes),
+        has_own_kernel(convolution_of(node), backend.lanes),
         "it is empty, not float32, or has a rank, a filter size or groups that are left to oneDNN",
     )
     (problem, pointers, _), target = read(node), target_of(backend)
@@ -68,8 +68,10 @@ def by_estimated_cost(backend: MklBackend, node: Node, offered: Layouts) -> Iter
         yield convolution(backend, node, grouped_method(problem, target))
         return
     x = pointers["x"]
-    is_plain = x in node.inputs and offered[node.inputs.index(x)] == PLAIN and _reads(node, x) == 1
-    planar = is_plain and problem.channels <= MOST_PLANAR_CHANNELS and not problem.transposed
+    is_contiguous = (
+        x in node.inputs and offered[node.inputs.index(x)] == CONTIGUOUS and _reads(node, x) == 1
+    )
+    planar = is_contiguous and problem.channels <= MOST_PLANAR_CHANNELS and not problem.transposed
     direct = direct_method(problem, planar, backend.lanes)
     if planar:
         methods = [direct, *sparse_planar_methods(problem, target)]
@@ -87,13 +89,15 @@ def convolution(backend: MklBackend, node: Node, method: Method) -> Kernel:
     problem, pointers, plan = binder.problem, binder.pointers, binder.plan
     require(
         _reads(node, pointers["w"]) <= 1 and len(set(values)) == len(values),
-        "two of its inputs are one",
+        "it has the same value as two of its inputs",
     )
     wanted = {value: backend.blocked for value in pointers.values() if value.ndim > 1}
-    wanted |= dict.fromkeys((pointers["w"], *[pointers["x"]] * method.planar), PLAIN)
+    wanted |= dict.fromkeys((pointers["w"], *[pointers["x"]] * method.planar), CONTIGUOUS)
     for value, layout in (item for code in binder.stages.codes for item in code.layouts.items()):
         require(wanted.setdefault(value, layout) == layout, "it reads an input in two layouts")
-    layouts = [wanted.get(value, backend.blocked if value.ndim > 2 else PLAIN) for value in values]
+    layouts = [
+        wanted.get(value, backend.blocked if value.ndim > 2 else CONTIGUOUS) for value in values
+    ]
     packing = Packing((values.index(pointers["w"]),), plan.packed_bytes, binder.pack, binder.format)
     return Kernel(
         method.name,
@@ -110,8 +114,10 @@ def convolution(backend: MklBackend, node: Node, method: Method) -> Kernel:
 
 
 class _Binder:
-    """Fills conv.h's arguments, which also link the libraries: the loops call the method's stages,
-    and those the products."""
+    """Fills conv.h's arguments.
+
+    Those also link the libraries: the loops call the method's stages, which call the microkernel.
+    """
 
     def __init__(self, backend: MklBackend, node: Node, method: Method) -> None:
         self._backend, self._node, self._method = backend, node, method
@@ -132,14 +138,16 @@ class _Binder:
             usual = "conv_weight_gradient.c" if is_weight_grad else "conv.c"
             self._loops = backend.source(method.loops_file or usual)
         if method.bf16:
-            products = backend.source("bf16_product.c", **method.bf16.macros)
-            self._links["multiply"] = products, "multiply"
+            microkernel = backend.source("bf16_microkernel.c", **method.bf16.macros)
+            self._links["multiply"] = microkernel, "multiply"
         elif method.sparse_panel:
-            products = backend.source("sparse_product.c", ADJACENT=is_weight_grad)
-            self._links["multiply"] = products, "multiply"
+            microkernel = backend.source("sparse_microkernel.c", ADJACENT=is_weight_grad)
+            self._links["multiply"] = microkernel, "multiply"
         elif not method.planner:
-            products = product_source(backend, rows_are_adjacent=method.planar != is_weight_grad)
-            self._links["multiply"] = products, "multiply"
+            microkernel = microkernel_source(
+                backend, rows_are_adjacent=method.planar != is_weight_grad
+            )
+            self._links["multiply"] = microkernel, "multiply"
         self.sources = [self._loops, *(source for source, _ in self._links.values())]
         self.sources += [code.source for code in self.stages.codes]
 

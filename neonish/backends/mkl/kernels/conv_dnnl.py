@@ -15,7 +15,7 @@ from neonish.backends.mkl.long_sums import LONGEST_LIBRARY_CHAIN
 from neonish.backends.table import require
 from neonish.compiler.kernel import Call, Kernel, Operands, Packing, Unsupported
 from neonish.core.graph import Node, Value
-from neonish.core.layout import PLAIN, Layout, Layouts, Shape, round_up
+from neonish.core.layout import CONTIGUOUS, Layout, Layouts, Shape, round_up
 from neonish.ops.conv import CONVOLUTIONS, TRANSPOSED_CONVOLUTIONS, conv_values
 
 CHANNELS_LAST = Layout("channels_last")
@@ -30,7 +30,7 @@ def _primitive(backend: MklBackend, node: Node, layouts: Sequence[Layout | None]
     gaps = dims([step - 1 for step in attrs["dilation"]])
     window = dims(attrs["stride"]), gaps, dims(attrs["padding"]), dims(attrs["padding"])
     biased = node.op in CONVOLUTIONS and len(node.inputs) == 3
-    bias = library.describe(w.shape[:1], PLAIN) if biased else None
+    bias = library.describe(w.shape[:1], CONTIGUOUS) if biased else None
     direct = dnnl.CONVOLUTION_DIRECT
     forward = library.primitive(
         "convolution_forward", dnnl.FORWARD_TRAINING, direct, source, weights, bias, target, *window
@@ -61,7 +61,7 @@ def _roles(node: Node) -> tuple[Arg, Arg, Arg]:
 
 
 def _layout_of(backend: MklBackend, memory: dnnl.Handle, shape: Shape) -> Layout | None:
-    library, known = backend.need_dnnl(), (backend.blocked, CHANNELS_LAST, PLAIN)
+    library, known = backend.need_dnnl(), (backend.blocked, CHANNELS_LAST, CONTIGUOUS)
     return next((own for own in known if library.same(memory, library.describe(shape, own))), None)
 
 
@@ -70,7 +70,7 @@ def _choose(backend: MklBackend, node: Node) -> tuple[dnnl.Primitive, list[Layou
     direct kernel, offer it ours."""
     (x, _, y), (x_role, _, y_role) = conv_values(node), _roles(node)
     found, cause = [], "oneDNN wants a layout that mkl lacks"
-    for asked in (None, CHANNELS_LAST, PLAIN):
+    for asked in (None, CHANNELS_LAST, CONTIGUOUS):
         try:
             primitive = _primitive(backend, node, (asked, asked))
         except Unsupported as error:
@@ -101,10 +101,12 @@ def dnnl_convolution(backend: MklBackend, node: Node, offered: Layouts) -> Kerne
     if node.op == "conv_weight_grad" and y.size > LONGEST_LIBRARY_CHAIN * y.shape[1]:
         raise Unsupported("oneDNN would add up too many pixels in one running sum")
     primitive, (x_layout, y_layout) = _choose(backend, node)
-    plain = library.describe(_grouped(w, node.attrs["groups"]), PLAIN)
+    contiguous = library.describe(_grouped(w, node.attrs["groups"]), CONTIGUOUS)
     own = primitive.memory(w_role)
     name, weight_bytes = f"onednn:{primitive.implementation}", round_up(library.nbytes(own), 64)
-    reorder = library.reorder(*((own, plain) if node.op == "conv_weight_grad" else (plain, own)))
+    reorder = library.reorder(
+        *((own, contiguous) if node.op == "conv_weight_grad" else (contiguous, own))
+    )
     scratch_bytes = max(primitive.scratch_bytes, reorder.scratch_bytes)
     common: dict[str, Any] = {
         "sources": [primitive, reorder],
@@ -131,7 +133,7 @@ def dnnl_convolution(backend: MklBackend, node: Node, offered: Layouts) -> Kerne
     if not forward and len(node.inputs) == 3:  # a transposed convolution's, which is added after
         vector = Value(x.shape[1:2] + (1,) * (x.ndim - 2), x.dtype)
         addition = Node("add", (Value(x.shape, x.dtype), vector), (x,))
-        add_bias = backend.kernel_for(addition, (x_layout, PLAIN))
+        add_bias = backend.kernel_for(addition, (x_layout, CONTIGUOUS))
         require(add_bias.output_layouts[0] == x_layout, "the C compiler is missing")
         common["sources"] += add_bias.sources
 

@@ -11,7 +11,7 @@ from neonish.backends.mkl.backend import MklBackend
 from neonish.backends.mkl.kernels import KERNELS
 from neonish.backends.mkl.kernels.conv_dnnl import CHANNELS_LAST
 from neonish.backends.mkl.long_sums import parts_for
-from neonish.backends.mkl.products import DEPTH_STEP, panel_vectors, product_source
+from neonish.backends.mkl.microkernel import DEPTH_STEP, microkernel_source, panel_vectors
 from neonish.backends.table import require
 from neonish.compiler.kernel import Call, Kernel, Operands
 from neonish.core.graph import Node, Value
@@ -26,7 +26,7 @@ def general_weight_gradient(backend: MklBackend, node: Node, offered: Layouts) -
     (x, w, dy), attrs, lanes = conv_values(node), node.attrs, backend.lanes
     require(x.dtype == np.float32, "it is not float32")
     require(x.size and w.size and dy.size, "it is empty")
-    loops, products = backend.source("conv_general.c"), product_source(backend, True)
+    loops, microkernel = backend.source("conv_general.c"), microkernel_source(backend, True)
 
     fitting = lanes // max(w.shape[1], w.shape[0] // attrs["groups"])
     bundled = max(n for n in range(1, max(fitting, 1) + 1) if attrs["groups"] % n == 0)
@@ -78,7 +78,7 @@ def general_weight_gradient(backend: MklBackend, node: Node, offered: Layouts) -
             **dict(zip(("x", "dy", "dw"), (*o.inputs, *o.outputs), strict=True)),
             "workspace": o.scratch,
             "partial": o.scratch.part(workspace_bytes, partial_bytes),
-            "multiply": backend.symbol(products, "multiply"),
+            "multiply": backend.symbol(microkernel, "multiply"),
         }
         return [backend.call(loops, "weight_gradient", pieces, **pointers, **arguments)]
 
@@ -87,7 +87,7 @@ def general_weight_gradient(backend: MklBackend, node: Node, offered: Layouts) -
         bind,
         [x_layout, dy_layout],
         scratch_bytes=workspace_bytes + partial_bytes,
-        sources=[loops, products],
+        sources=[loops, microkernel],
     )
 
 

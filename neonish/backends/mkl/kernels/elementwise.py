@@ -8,13 +8,13 @@ from neonish.backends.codegen.expressions import EXPRESSIONS, is_supported
 from neonish.backends.codegen.loops import broadcast_strides
 from neonish.backends.mkl.backend import MklBackend
 from neonish.backends.mkl.calls import NativeCall, address_of
+from neonish.backends.mkl.elementwise_loop import ElementwiseLoop
 from neonish.backends.mkl.kernels import KERNELS
-from neonish.backends.mkl.sweep import Sweep
 from neonish.backends.table import require
 from neonish.compiler.fuse_elementwise import FUSED_ELEMENTWISE
 from neonish.compiler.kernel import Call, Kernel, Operands
 from neonish.core.graph import Node, Value
-from neonish.core.layout import PLAIN, Layout, Layouts, Shape, round_up
+from neonish.core.layout import CONTIGUOUS, Layout, Layouts, Shape, round_up
 
 _VECTOR_MATHS = {
     "exp": "Exp",
@@ -36,7 +36,7 @@ _KEEP_ZEROS = frozenset(
 @KERNELS.register(*_VECTOR_MATHS, rank=-1)
 def vector_maths(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
     y = node.output
-    dense = all(x.shape == y.shape for x in node.inputs) and set(offered) == {PLAIN}
+    dense = all(x.shape == y.shape for x in node.inputs) and set(offered) == {CONTIGUOUS}
     require(dense and y.dtype == np.float32 and y.size < 2**31, "it is not one dense float32 array")
     name = f"vms{_VECTOR_MATHS[node.op]}"
     function = address_of(getattr(backend.need_mkl().library, name))
@@ -50,20 +50,20 @@ def vector_maths(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
 
 @KERNELS.register(FUSED_ELEMENTWISE, *EXPRESSIONS)
 def generated(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
-    """One sweep, in the layout of the first input that has one of its own."""
+    """One fused loop, in the layout of the first full-size input that is not contiguous."""
     require(is_supported(node), "it has a type that mkl does not compute in")
     shape = node.output.shape
-    layout = _sweep_layout(node, offered)
-    wanted = [layout if _is_image(x, shape) else PLAIN for x in node.inputs]
+    layout = _loop_layout(node, offered)
+    wanted = [layout if _is_image(x, shape) else CONTIGUOUS for x in node.inputs]
     strides = [_strides(x, own, shape, layout) for x, own in zip(node.inputs, wanted, strict=True)]
     members, inputs, outputs = list(node.members), list(node.inputs), list(node.outputs)
 
     real_channels = None
-    if layout != PLAIN and shape[1] % layout.block and not _keeps_padding_zero(node):
+    if layout != CONTIGUOUS and shape[1] % layout.block and not _keeps_padding_zero(node):
         real_channels = (np.arange(round_up(shape[1], layout.block)) < shape[1]).astype(np.int32)
         is_real = Value(real_channels.shape + (1,) * (len(shape) - 2), real_channels.dtype)
         inputs.append(is_real)
-        strides.append(_strides(is_real, PLAIN, shape, layout))
+        strides.append(_strides(is_real, CONTIGUOUS, shape, layout))
         for i, y in enumerate(node.outputs):
             zero, outputs[i] = Value((), y.dtype), Value(shape, y.dtype)
             members.append(Node("full", (), (zero,), {"value": 0}))
@@ -71,12 +71,12 @@ def generated(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
 
     stored = layout.stored_shape(shape)
     strides += [broadcast_strides(stored, len(stored))] * len(outputs)
-    sweep = Sweep(backend, members, inputs, outputs, stored, strides)
+    loop = ElementwiseLoop(backend, members, inputs, outputs, stored, strides)
 
     def bind(o: Operands) -> list[Call]:
         mask = [] if real_channels is None else [real_channels.ctypes.data]
         addresses = [x.address for x in o.inputs] + mask + [y.address for y in o.outputs]
-        return [sweep.bind(addresses, real_channels)]
+        return [loop.bind(addresses, real_channels)]
 
     in_place = frozenset(
         (i, j)
@@ -85,7 +85,7 @@ def generated(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
         if (x.shape, x.dtype, wanted[j]) == (y.shape, y.dtype, layout)
     )
     layouts = [layout] * len(outputs)
-    return Kernel("generated", bind, wanted, layouts, in_place=in_place, sources=[sweep.source])
+    return Kernel("generated", bind, wanted, layouts, in_place=in_place, sources=[loop.source])
 
 
 def _channels(x: Value, shape: Shape) -> int:
@@ -95,23 +95,23 @@ def _channels(x: Value, shape: Shape) -> int:
 
 
 def _is_image(x: Value, shape: Shape) -> bool:
-    """Does `x` vary along the channels and along something else?"""
+    """True if `x` has the full shape, or varies along the channels and some other axis."""
     return x.shape == shape or 1 < _channels(x, shape) < x.size
 
 
-def _sweep_layout(node: Node, offered: Layouts) -> Layout:
+def _loop_layout(node: Node, offered: Layouts) -> Layout:
     shape = node.output.shape
     if any(_is_image(x, shape) and x.ndim < len(shape) for x in node.inputs):
-        return PLAIN
+        return CONTIGUOUS
     if any(x.dtype.itemsize > 4 and 1 < _channels(x, shape) == x.size for x in node.inputs):
-        return PLAIN  # a whole block of such numbers would reach past the slack
+        return CONTIGUOUS  # a whole block of such numbers would reach past the slack
     own = (layout for x, layout in zip(node.inputs, offered, strict=True) if x.shape == shape)
-    return next((layout for layout in own if layout != PLAIN), PLAIN)
+    return next((layout for layout in own if layout != CONTIGUOUS), CONTIGUOUS)
 
 
 def _strides(x: Value, own: Layout, shape: Shape, layout: Layout) -> Shape:
-    """How `x` is walked in a sweep over `shape` as `layout` stores it."""
-    if own != PLAIN or layout == PLAIN:
+    """The strides of `x` in a loop over `shape` as `layout` stores it."""
+    if own != CONTIGUOUS or layout == CONTIGUOUS:
         return broadcast_strides(own.stored_shape(x.shape), len(layout.stored_shape(shape)))
     # One number for each channel (read past its end, into the slack), or the same for all.
     sample, channel, *spatial = broadcast_strides(x.shape, len(shape))

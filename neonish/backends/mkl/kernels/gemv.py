@@ -11,7 +11,7 @@ from neonish.backends.mkl.widening import is_widening
 from neonish.backends.table import require
 from neonish.compiler.kernel import Call, Kernel, Operands
 from neonish.core.graph import Node, Value
-from neonish.core.layout import PLAIN, Layouts, ceil_div, round_up
+from neonish.core.layout import CONTIGUOUS, Layouts, ceil_div, round_up
 from neonish.ops.quantized import DEQUANTIZE, GROUP
 
 PARALLEL_WEIGHTS = 1 << 15
@@ -20,7 +20,7 @@ PARALLEL_WEIGHTS = 1 << 15
 @KERNELS.register("cast", DEQUANTIZE, rank=-1)
 def widen(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
     require(is_widening(node), "it does not make float32 of bfloat16, or of int8 with such scales")
-    require(node.op == DEQUANTIZE or offered == (PLAIN,), "it is an image in another layout")
+    require(node.op == DEQUANTIZE or offered == (CONTIGUOUS,), "it is an image in another layout")
     source = backend.source("widening.c", WEIGHT_BITS=8 * node.inputs[0].dtype.itemsize)
     shape = node.output.shape
     sizes = {"rows": math.prod(shape[:-1]), "depth": math.prod(shape[-1:])}

@@ -1,4 +1,4 @@
-"""Picking by position."""
+"""Gathers (`take`, `embedding`), their gradient, and the check of their indices."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from neonish.backends.mkl.kernels.reduce import around
 from neonish.backends.table import require
 from neonish.compiler.kernel import Call, Kernel, Operands
 from neonish.core.graph import Node, Value
-from neonish.core.layout import PLAIN, Layouts
+from neonish.core.layout import CONTIGUOUS, Layouts
 
 SPILL_TERMS = 64  # indexing.c's
 
@@ -27,7 +27,7 @@ def take(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
     table, axis = node.output if backward else other, node.attrs.get("axis", 0)
     # Rows or columns of an image are picked in its own layout, a vector of channels at a time.
     is_image = axis > 1 and indices.ndim == 1 and offered[1 - position] == backend.blocked
-    layout = backend.blocked if is_image else PLAIN
+    layout = backend.blocked if is_image else CONTIGUOUS
     arguments = around(Value(layout.stored_shape(table.shape), table.dtype), axis)
     arguments.update(
         count=indices.size, itemsize=other.dtype.itemsize, skip=-1 if skip is None else skip

@@ -14,24 +14,24 @@ from neonish.backends.mkl.bf16 import Bf16
 from neonish.backends.mkl.calls import NativeCall, address_of
 from neonish.backends.mkl.dnnl import Arg
 from neonish.backends.mkl.dnnl_kernel import dnnl_kernel
+from neonish.backends.mkl.elementwise_loop import ElementwiseLoop, strided_copy, zero_fill
 from neonish.backends.mkl.epilogue import FUSED_DENSE, Epilogue
 from neonish.backends.mkl.kernels import KERNELS
 from neonish.backends.mkl.long_sums import LONGEST_LIBRARY_CHAIN
 from neonish.backends.mkl.matmul_schedule import Matrix, chunk_rows, schedule
-from neonish.backends.mkl.products import DEPTH_STEP
-from neonish.backends.mkl.sweep import Sweep, copy_sweep, zero_sweep
+from neonish.backends.mkl.microkernel import DEPTH_STEP
 from neonish.backends.table import require
 from neonish.compiler.kernel import Call, Kernel, Operands
 from neonish.core.graph import Node
-from neonish.core.layout import PLAIN, Layouts, ceil_div, round_up
+from neonish.core.layout import CONTIGUOUS, Layouts, ceil_div, round_up
 
 THIN = 128
 MOST_DOT_ROWS = 8
 PARALLEL_WEIGHTS = 1 << 15
 
 
-class Product(NamedTuple):
-    """A stack of products of (M, K) and (K, N), each stored in row order or transposed."""
+class Gemm(NamedTuple):
+    """A stack (batch) of GEMMs of (M, K) and (K, N), each stored in row order or transposed."""
 
     stack: int
     M: int
@@ -41,7 +41,7 @@ class Product(NamedTuple):
     transpose_b: bool
 
     @classmethod
-    def of(cls, node: Node) -> Product:
+    def of(cls, node: Node) -> Gemm:
         a, y = node.inputs[0], node.output
         require(y.dtype == np.float32, "it is not float32")
         require(a.size and y.size, "it is empty")
@@ -58,61 +58,59 @@ class Product(NamedTuple):
 
 
 @KERNELS.register("matmul", "linear", rank=-2)
-def empty_product(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
+def empty_gemm(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
     y = node.output
     require(not (node.inputs[0].size and y.size), "it is not empty")
     if len(node.inputs) == 3:
-        bias = _bias_sweep(backend, node)
+        bias = _bias_fill(backend, node)
         return Kernel("empty", lambda o: [bias.bind([o.inputs[2].address, o.outputs[0].address])])
-    zeros = zero_sweep(backend, y.dtype, (y.size,), (1,))
+    zeros = zero_fill(backend, y.dtype, (y.size,), (1,))
     return Kernel("empty", lambda o: [zeros.bind([o.outputs[0].address])])
 
 
-def _bias_sweep(backend: MklBackend, node: Node) -> Sweep:
+def _bias_fill(backend: MklBackend, node: Node) -> ElementwiseLoop:
     """Fill each row of the output with the bias."""
     y = node.output
-    return copy_sweep(
+    return strided_copy(
         backend, y.dtype, (math.prod(y.shape[:-1]), y.shape[-1]), (0, 1), (y.shape[-1], 1)
     )
 
 
 @KERNELS.register(FUSED_DENSE, "matmul", "linear", rank=-1)
-def dense_product(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
+def dense_gemm(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
     """Use our GEMM, unless a library is as fast and loses no digits.
 
     With no bias and no epilogue, a library is as fast for a GEMV whose matrix we would pack, and
     on Intel's CPUs for stacks and large GEMMs.
     """
-    p = Product.of(node.members[0])
+    p = Gemm.of(node.members[0])
     is_gemv = 1 in (p.M, p.N) and not _is_dot_products(p)
     is_thin = p.N <= THIN < max(p.M, p.K) or (p.transpose_b and p.M <= THIN)
     if not (node.body or len(node.inputs) == 3 or p.is_too_deep_for_blas):
         require(not is_gemv, "BLAS has a GEMV")
         require(not _is_intel() or (p.stack == 1 and is_thin), "BLAS is as fast")
-    return any_product(backend, node, offered)
+    return own_gemm(backend, node, offered)
 
 
 def _is_intel() -> bool:
     return "Intel" in machine.cpu_field("vendor_id")
 
 
-def _is_dot_products(p: Product) -> bool:
+def _is_dot_products(p: Gemm) -> bool:
     along_rows = (not p.transpose_a or p.M == 1) and (p.transpose_b or p.N == 1)
     return along_rows and p.M <= MOST_DOT_ROWS
 
 
 @KERNELS.register("matmul", "linear", rank=2)
-def any_product(
-    backend: MklBackend, node: Node, offered: Layouts, bf16: Bf16 | None = None
-) -> Kernel:
+def own_gemm(backend: MklBackend, node: Node, offered: Layouts, bf16: Bf16 | None = None) -> Kernel:
     """Our GEMM. Given `bf16`, it uses those instructions if that pays."""
-    product, epilogue, lanes = node.members[0], Epilogue(backend, node), backend.lanes
-    p = Product.of(product)
+    gemm, epilogue, lanes = node.members[0], Epilogue(backend, node), backend.lanes
+    p = Gemm.of(gemm)
     stack_tasks = backend.threads if p.stack >= backend.threads else 1
-    threads = backend.threads // stack_tasks  # for each product
+    threads = backend.threads // stack_tasks  # for each GEMM
     a = Matrix(p.M, 1, p.M) if p.transpose_a else Matrix(p.M, p.K, 1)
-    b = Matrix(p.N, p.K, 1, product.op == "linear") if p.transpose_b else Matrix(p.N, 1, p.N)
-    places = dict(zip(("a", "b", "bias"), map(node.inputs.index, product.inputs), strict=False))
+    b = Matrix(p.N, p.K, 1, gemm.op == "linear") if p.transpose_b else Matrix(p.N, 1, p.N)
+    places = dict(zip(("a", "b", "bias"), map(node.inputs.index, gemm.inputs), strict=False))
     sizes = {"depth": p.K, "stack": p.stack, "stack_tasks": stack_tasks}
     rounds, sparse = False, []
 
@@ -125,12 +123,12 @@ def any_product(
         if plan.transposed:
             a, b, places["a"], places["b"] = b, a, places["b"], places["a"]
         macros = {"ADJACENT": a.depth_stride != 1, "CHUNK_ROWS": chunk_rows(lanes)}
-        block = plan.block_rows, plan.block_vectors, plan.slab
+        block = plan.block_rows, plan.block_vectors, plan.k_block
         if bf16 and (rounds := bf16.pays(*block, a.depth_stride != 1)):
             macros |= bf16.macros
         elif "bias" not in places and plan.can_skip_zeros(b.size, lanes):
-            sparse = [backend.source("sparse_product.c", ADJACENT=a.depth_stride != 1)]
-        entry, source = "blocked_product", backend.source("matmul.c", **macros)
+            sparse = [backend.source("sparse_microkernel.c", ADJACENT=a.depth_stride != 1)]
+        entry, source = "blocked_gemm", backend.source("matmul.c", **macros)
         scratch_floats = round_up(plan.scratch_floats(lanes, p.M * p.N), 16)
         scratch_bytes = 4 * stack_tasks * scratch_floats
         sizes.update(plan._asdict(), scratch_floats=scratch_floats)
@@ -151,10 +149,10 @@ def any_product(
 @KERNELS.register("matmul", "linear")
 def mkl_gemm(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
     """BLAS is column-major, so it is asked for y^T = b^T a^T."""
-    p, library = Product.of(node), backend.need_mkl().library
-    require(p.stack == 1, "it is a stack of products")
+    p, library = Gemm.of(node), backend.need_mkl().library
+    require(p.stack == 1, "it is a batched GEMM")
     require(_is_intel() or "oneDNN" in backend.missing, "oneDNN is faster on this CPU")
-    bias = _bias_sweep(backend, node) if len(node.inputs) == 3 else None
+    bias = _bias_fill(backend, node) if len(node.inputs) == 3 else None
     leading = p.K if p.transpose_b else p.N, p.M if p.transpose_a else p.K, p.N
     n, m, k, ldb, lda, ldc = sizes = [ctypes.c_int64(size) for size in (p.N, p.M, p.K, *leading)]
     trans_b, trans_a = flags = [
@@ -167,15 +165,15 @@ def mkl_gemm(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
         a, b, y = o.inputs[0].address, o.inputs[1].address, o.outputs[0].address
         head = at(trans_b), at(trans_a), at(n), at(m), at(k), at(alpha)
         arguments = [*head, b, at(ldb), a, at(lda), at(beta), y, at(ldc)]
-        product = NativeCall(address_of(library.sgemm_64), arguments, (sizes, flags, scales))
-        return [bias.bind([o.inputs[2].address, y]), product] if bias else [product]
+        gemm = NativeCall(address_of(library.sgemm_64), arguments, (sizes, flags, scales))
+        return [bias.bind([o.inputs[2].address, y]), gemm] if bias else [gemm]
 
     return Kernel("mkl:sgemm", bind, sources=[bias.source] if bias else [])
 
 
 @KERNELS.register("matmul", "linear", rank=1)
 def dnnl_matmul(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
-    p, library = Product.of(node), backend.need_dnnl()
+    p, library = Gemm.of(node), backend.need_dnnl()
 
     def matrices(rows: int, columns: int, transposed: bool = False) -> dnnl.Handle:
         strides = (1, rows) if transposed else (columns, 1)
@@ -185,7 +183,7 @@ def dnnl_matmul(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
         "matmul",
         matrices(p.M, p.K, p.transpose_a),
         matrices(p.K, p.N, p.transpose_b),
-        library.describe((1, 1, p.N), PLAIN) if len(node.inputs) == 3 else None,
+        library.describe((1, 1, p.N), CONTIGUOUS) if len(node.inputs) == 3 else None,
         matrices(p.M, p.N),
     )
     return dnnl_kernel(primitive, (Arg.SRC, Arg.WEIGHTS, Arg.BIAS), (Arg.DST,))

@@ -9,15 +9,15 @@ from collections.abc import Sequence
 from neonish.backends.codegen.loops import dense_strides
 from neonish.backends.mkl.backend import MklBackend
 from neonish.backends.mkl.calls import NativeCall, address_of
+from neonish.backends.mkl.elementwise_loop import ElementwiseLoop, strided_copy, zero_fill
 from neonish.backends.mkl.kernels import KERNELS
-from neonish.backends.mkl.sweep import Sweep, copy_sweep, zero_sweep
 from neonish.compiler.kernel import Call, Kernel, Operands
 from neonish.core.graph import Node, Value
-from neonish.core.layout import PLAIN, Layout, Layouts, Shape, round_up
+from neonish.core.layout import CONTIGUOUS, Layout, Layouts, Shape, round_up
 
-#: A sweep, and for each of its operands (the node's buffer, a first element in it). The node's
+#: A loop, and for each of its operands (the node's buffer, a first element in it). The node's
 #: buffers count inputs first.
-Piece = tuple[Sweep, Sequence[tuple[int, int]]]
+Piece = tuple[ElementwiseLoop, Sequence[tuple[int, int]]]
 
 
 def _kernel(name: str, node: Node, pieces: Sequence[Piece], *layouts: Layouts) -> Kernel:
@@ -26,12 +26,12 @@ def _kernel(name: str, node: Node, pieces: Sequence[Piece], *layouts: Layouts) -
     def bind(o: Operands) -> list[Call]:
         buffers = [*o.inputs, *o.outputs]
         return [
-            sweep.bind([buffers[i].address + first * itemsize for i, first in places])
-            for sweep, places in pieces
+            loop.bind([buffers[i].address + first * itemsize for i, first in places])
+            for loop, places in pieces
         ]
 
     inputs, outputs = layouts or ((), ())
-    return Kernel(name, bind, inputs, outputs, sources=[sweep.source for sweep, _ in pieces])
+    return Kernel(name, bind, inputs, outputs, sources=[loop.source for loop, _ in pieces])
 
 
 @KERNELS.register("reshape")
@@ -48,8 +48,8 @@ def reshape(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
 def transpose(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
     y, strides = node.output, dense_strides(node.inputs[0].shape)
     permuted = tuple(strides[axis] for axis in node.attrs["axes"])
-    sweep = copy_sweep(backend, y.dtype, y.shape, permuted, dense_strides(y.shape))
-    return _kernel("strided_copy", node, [(sweep, [(0, 0), (1, 0)])])
+    loop = strided_copy(backend, y.dtype, y.shape, permuted, dense_strides(y.shape))
+    return _kernel("strided_copy", node, [(loop, [(0, 0), (1, 0)])])
 
 
 def _window(
@@ -59,7 +59,7 @@ def _window(
 
     Whole blocks of an image's channels stay blocked.
     """
-    start, step, layout = node.attrs["start"], node.attrs["step"], PLAIN
+    start, step, layout = node.attrs["start"], node.attrs["step"], CONTIGUOUS
     if offered[0] == backend.blocked and step[1] == 1 and start[1] % backend.lanes == 0:
         end = start[1] + part.shape[1]
         if end % backend.lanes == 0 or end == whole.shape[1]:
@@ -75,8 +75,8 @@ def part(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
     (x,), y = node.inputs, node.output
     layout, first, strides = _window(backend, node, offered, x, y)
     shape = layout.stored_shape(y.shape)
-    sweep = copy_sweep(backend, y.dtype, shape, strides, dense_strides(shape))
-    return _kernel("strided_copy", node, [(sweep, [(0, first), (1, 0)])], (layout,), (layout,))
+    loop = strided_copy(backend, y.dtype, shape, strides, dense_strides(shape))
+    return _kernel("strided_copy", node, [(loop, [(0, first), (1, 0)])], (layout,), (layout,))
 
 
 @KERNELS.register("unslice")
@@ -84,9 +84,9 @@ def unslice(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
     (x,), y = node.inputs, node.output
     layout, first, strides = _window(backend, node, offered, y, x)
     shape = layout.stored_shape(x.shape)
-    zeros = zero_sweep(backend, y.dtype, (math.prod(layout.stored_shape(y.shape)),), (1,))
-    sweep = copy_sweep(backend, y.dtype, shape, dense_strides(shape), strides)
-    pieces = [(zeros, [(1, 0)]), (sweep, [(0, 0), (1, first)])]
+    zeros = zero_fill(backend, y.dtype, (math.prod(layout.stored_shape(y.shape)),), (1,))
+    loop = strided_copy(backend, y.dtype, shape, dense_strides(shape), strides)
+    pieces = [(zeros, [(1, 0)]), (loop, [(0, 0), (1, first)])]
     return _kernel("strided_copy", node, pieces, (layout,), (layout,))
 
 
@@ -94,13 +94,13 @@ def unslice(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
 def concatenate(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
     y, axis = node.output, node.attrs["axis"]
     whole_blocks = axis == 1 and all(x.shape[1] % backend.lanes == 0 for x in node.inputs[:-1])
-    layout = backend.blocked if whole_blocks and backend.blocked in offered else PLAIN
+    layout = backend.blocked if whole_blocks and backend.blocked in offered else CONTIGUOUS
     strides = dense_strides(layout.stored_shape(y.shape))
     pieces, first = [], 0
     for i, x in enumerate(node.inputs):
         shape = layout.stored_shape(x.shape)
-        sweep = copy_sweep(backend, y.dtype, shape, dense_strides(shape), strides)
-        pieces.append((sweep, [(i, 0), (len(node.inputs), first)]))
+        loop = strided_copy(backend, y.dtype, shape, dense_strides(shape), strides)
+        pieces.append((loop, [(i, 0), (len(node.inputs), first)]))
         first += shape[axis] * strides[axis]
     return _kernel("strided_copy", node, pieces, (layout,) * len(offered), (layout,))
 
@@ -110,7 +110,7 @@ def _block_strides(layout: Layout, shape: Shape, block: int) -> Shape:
     channels, pixels = round_up(shape[1], layout.block), math.prod(shape[2:])
     if layout.kind == "channels_last":
         return channels * pixels, block, channels, 1
-    within = (1, pixels) if layout == PLAIN else (block, 1)
+    within = (1, pixels) if layout == CONTIGUOUS else (block, 1)
     return channels * pixels, block * pixels, *within
 
 
@@ -128,14 +128,14 @@ def convert(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
     def copy(first_block: int, blocks: int, lanes: int) -> Piece:
         shape: Shape = samples, blocks, pixels, lanes
         strides = sides
-        if target == PLAIN:  # the innermost loop follows the target
+        if target == CONTIGUOUS:  # the innermost loop follows the target
             shape, *strides = map(_last_two_swapped, (shape, *sides))
         places = [(i, first_block * side[1]) for i, side in enumerate(sides)]
-        return copy_sweep(backend, y.dtype, shape, *strides), places
+        return strided_copy(backend, y.dtype, shape, *strides), places
 
     pieces = [copy(0, whole, block)] if whole else []
     if rest and target.kind == "blocked":
-        zeros = zero_sweep(backend, y.dtype, (samples, 1, pixels, block), sides[1])
+        zeros = zero_fill(backend, y.dtype, (samples, 1, pixels, block), sides[1])
         pieces.append((zeros, [(1, whole * sides[1][1])]))
     if rest:
         pieces.append(copy(whole, 1, rest))

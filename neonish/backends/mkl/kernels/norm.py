@@ -25,7 +25,7 @@ from neonish.backends.mkl.kernels import KERNELS
 from neonish.backends.table import require
 from neonish.compiler.kernel import Call, Kernel, Operands
 from neonish.core.graph import Node
-from neonish.core.layout import PLAIN, Layouts, round_up
+from neonish.core.layout import CONTIGUOUS, Layouts, round_up
 
 
 @KERNELS.register(*NORMS, *REDUCTIONS, FUSED_IMAGE, rank=-1)
@@ -37,7 +37,7 @@ def fused_image(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
     def bind(o: Operands) -> list[Call]:
         return [code.call(dict(zip(values, (*o.inputs, *o.outputs), strict=True)), o.scratch)]
 
-    layouts = [code.layouts.get(value, PLAIN) for value in values]
+    layouts = [code.layouts.get(value, CONTIGUOUS) for value in values]
     return Kernel(
         "image",
         bind,
@@ -66,7 +66,7 @@ def channel_norm(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
         buffers = {name: (*o.inputs, *o.outputs)[values.index(x)] for name, x in operands.items()}
         return [backend.call(source, norm.op, scratch=o.scratch, **buffers, **sizes, **norm.attrs)]
 
-    layouts = [backend.blocked if value.ndim == 4 else PLAIN for value in values]
+    layouts = [backend.blocked if value.ndim == 4 else CONTIGUOUS for value in values]
     written, read = (
         [i for i, x in enumerate(side) if x.ndim == 4] for side in (node.outputs, node.inputs)
     )
@@ -83,7 +83,7 @@ def channel_norm(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
 
 @KERNELS.register("batch_moments", "batch_norm", "batch_norm_param_grads", rank=1)
 def dnnl_norm(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
-    """oneDNN's input gradient takes its own sums, which workers could not share. It is not used."""
+    """oneDNN's input gradient is not used: it computes its own sums, which ranks cannot share."""
     library, x, layout = backend.need_dnnl(), node.inputs[0], offered[0]
     require(x.dtype == np.float32 and x.size and 2 < x.ndim <= 5, "oneDNN lacks its shape or type")
     image, eps = library.describe(x.shape, layout), ctypes.c_float(node.attrs.get("eps", 1e-5))
@@ -116,5 +116,5 @@ def dnnl_norm(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
         [Arg.DIFF_SCALE, Arg.DIFF_SHIFT],
     )
     kernel = dnnl_kernel(backward, inputs, outputs, [layout] * 2, unwanted=Arg.DIFF_SRC)
-    # The scale enters only the unwanted result, so the variance can stand in for it.
+    # The scale enters only the unwanted result, so the variance is passed in its place.
     return replace(kernel, bind=lambda o: kernel.bind(o._replace(inputs=[*o.inputs, o.inputs[3]])))

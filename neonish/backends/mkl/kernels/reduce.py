@@ -10,14 +10,14 @@ import numpy as np
 from neonish.backends.codegen.expressions import C_TYPES
 from neonish.backends.codegen.loops import broadcast_strides, collapse, dense_strides
 from neonish.backends.mkl.backend import MklBackend
+from neonish.backends.mkl.elementwise_loop import zero_fill
 from neonish.backends.mkl.kernels import KERNELS
-from neonish.backends.mkl.sweep import zero_sweep
 from neonish.backends.mkl.toolchain import Source
 from neonish.backends.table import require
 from neonish.compiler.kernel import Call, Kernel, Operands
 from neonish.core.dtypes import is_float
 from neonish.core.graph import Node, Value
-from neonish.core.layout import PLAIN, Layouts, ceil_div
+from neonish.core.layout import CONTIGUOUS, Layouts, ceil_div
 
 MAX_LOOPS = 6
 TILE = 1024
@@ -36,14 +36,14 @@ def reduce(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
     (x,), y = node.inputs, node.output
     source = _source(backend, x.dtype, maximum=node.op == "max")
     if not x.size:
-        zeros = zero_sweep(backend, y.dtype, (y.size,), (1,))
+        zeros = zero_fill(backend, y.dtype, (y.size,), (1,))
         return Kernel(
             "reduce", lambda o: [zeros.bind([o.outputs[0].address])], sources=[zeros.source]
         )
 
     # One value for each channel can be taken from any layout: its padding comes out last.
     per_channel = x.ndim > 1 and node.attrs["axis"] == (0, *range(2, x.ndim))
-    layout = offered[0] if per_channel else PLAIN
+    layout = offered[0] if per_channel else CONTIGUOUS
     shape, kept_shape = layout.stored_shape(x.shape), layout.stored_shape(y.shape)
     loops = collapse(shape, [dense_strides(shape), broadcast_strides(kept_shape, len(shape))])
     width = loops.pop().length if loops[-1].strides[1] else 1
@@ -72,7 +72,7 @@ def reduce(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
 
 
 def around(value: Value, axis: int) -> dict[str, int]:
-    """A plain tensor as [outer][length][inner]."""
+    """A contiguous tensor as [outer][length][inner]."""
     shape = value.shape
     return {
         "outer": math.prod(shape[:axis]),

@@ -25,7 +25,7 @@ def _mean(x: Tensor) -> Tensor:
 def _statistics(x: Tensor, eps: float) -> tuple[Tensor, Tensor, Tensor]:
     """(d, m, r), such that z = (d - m) * r, by the corrected two-pass algorithm.
 
-    m is what rounding has left of the mean in the deviations d, which matters if the mean is large.
+    m is the mean of the deviations d: a rounding error, which matters if the mean of x is large.
     """
     d = x - _mean(x)
     m = _mean(d)

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from neonish.backends.mkl.backend import MklBackend
+from neonish.backends.mkl.elementwise_loop import zero_fill
 from neonish.backends.mkl.kernels import KERNELS
-from neonish.backends.mkl.row_sweep import row_kernel
-from neonish.backends.mkl.sweep import zero_sweep
+from neonish.backends.mkl.row_reduction import row_kernel
 from neonish.backends.table import require
 from neonish.compiler.fuse_rows import FUSED_ROWS
 from neonish.compiler.kernel import Call, Kernel, Operands
@@ -43,10 +43,10 @@ def from_formula(
 
 
 def _zeros(backend: MklBackend, node: Node) -> Kernel:
-    """Of no rows, only sums over the rows are left."""
-    sweeps = [zero_sweep(backend, y.dtype, (y.size,), (1,)) for y in node.outputs]
+    """With no rows, the only outputs that have elements are sums over the rows, which are 0."""
+    fills = [zero_fill(backend, y.dtype, (y.size,), (1,)) for y in node.outputs]
 
     def bind(o: Operands) -> list[Call]:
-        return [one.bind([y.address]) for one, y in zip(sweeps, o.outputs, strict=True) if y.nbytes]
+        return [one.bind([y.address]) for one, y in zip(fills, o.outputs, strict=True) if y.nbytes]
 
-    return Kernel("rows", bind, sources=[one.source for one in sweeps])
+    return Kernel("rows", bind, sources=[one.source for one in fills])

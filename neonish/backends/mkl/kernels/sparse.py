@@ -7,8 +7,8 @@ from functools import partial
 
 from neonish.backends.codegen.expressions import C_TYPES, is_supported, statements
 from neonish.backends.mkl.backend import MklBackend
+from neonish.backends.mkl.elementwise_loop import constant_fields, declare_constants
 from neonish.backends.mkl.kernels import KERNELS
-from neonish.backends.mkl.sweep import constant_fields, declare_constants
 from neonish.backends.table import require
 from neonish.compiler.fuse_row_updates import FUSED_ROW_UPDATE
 from neonish.compiler.kernel import Call, Kernel, Operands

@@ -1,4 +1,4 @@
-"""Compute only the positions of a sequence that are used.
+"""Move a slice ahead of the ops that feed it, to compute only the positions that are used.
 
 A classifier reads one token of a transformer's last layer. Everything after that layer's attention
 treats each token by itself, so it need not be computed for the others, in either pass.
@@ -35,7 +35,7 @@ class _Window(NamedTuple):
         return Ref(tuple(shape), ref.dtype, (), is_tracked=ref.is_tracked)
 
 
-def narrowed(steps: Sequence[Step], needed: Iterable[Ref]) -> list[Step]:
+def hoist_slices(steps: Sequence[Step], needed: Iterable[Ref]) -> list[Step]:
     """Steps that give the same `needed` values, and draw the same random numbers."""
     windows = _windows(steps, needed)
     parts: dict[tuple[Ref, _Window], Ref] = {}
@@ -98,7 +98,7 @@ def _selected(step: Step) -> _Window | None:
 
 
 def _keeps_apart(step: Step, window: _Window) -> bool:
-    """Does each position along the window's axis depend on that position of the inputs alone?"""
+    """True if each position along the window's axis depends only on that position of the inputs."""
     if step.op in (aten.linear.default, aten.layer_norm.default, aten.rms_norm.default):
         mixed = 1 if step.op is aten.linear.default else len(step.args[1])
         return window.axis < -mixed and step.inputs.count(step.args[0]) == 1

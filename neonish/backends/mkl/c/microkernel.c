@@ -1,29 +1,30 @@
-/* The register-blocked kernel behind product.h. It is a library of its own, which the others get
- * as a pointer, so that its many shapes are compiled once.
+/* The GEMM microkernel behind microkernel.h. It is a library of its own, which other kernels call
+ * through a pointer, so that its many shapes are compiled once.
  *
  * A block keeps `rows` x `vectors` sums in registers. At each step of the depth it loads one row of
  * B, broadcasts one column of A, and prefetches a little of what is needed later. ADJACENT says
  * that A's row stride is 1; else its depth stride is.
  */
-#include "product.h"
+#include "microkernel.h"
 
-/* Where a block prefetches, and how many bytes further at each step. B's next part is urgent. */
+/* Where a block prefetches, and how many bytes further at each step. The next part of B is prefetched
+ * first. */
 typedef struct {
     const char *at;
     i64 pace;
 } cursor;
 
-INLINE cursor advance(stretch *s, i64 pace, i64 depth) {
+INLINE cursor advance(byte_range *s, i64 pace, i64 depth) {
     s->at += pace * depth;
     return (cursor){s->at - pace * depth, pace};
 }
 
-INLINE cursor next_to_fetch(product *p) {
+INLINE cursor next_to_fetch(gemm *p) {
     if (p->next_b.at < p->next_b.end) return advance(&p->next_b, LINE_BYTES / 2, p->depth);
-    lookahead *l = p->later;
+    prefetch_queue *l = p->later;
     if (!l || l->next == l->count) return (cursor){(const char *)p->b, 0};
-    const cursor c = advance(l->stretches + l->next, LINE_BYTES / 2, p->depth);
-    l->next += l->stretches[l->next].at >= l->stretches[l->next].end;
+    const cursor c = advance(l->ranges + l->next, LINE_BYTES / 2, p->depth);
+    l->next += l->ranges[l->next].at >= l->ranges[l->next].end;
     return c;
 }
 
@@ -41,8 +42,8 @@ INLINE cursor next_to_fetch(product *p) {
 /* With few FMAs in a step, the loop's own instructions count. */
 #define IS_UNROLLED (rows == MOST_ROWS(vectors) && rows * vectors <= 12)
 
-/* Computes the next `rows` rows of the product, and leaves it describing the rest. */
-INLINE void block(const int rows, const int vectors, product *p) {
+/* Computes the next `rows` rows of the GEMM, and advances `p` past them. */
+INLINE void block(const int rows, const int vectors, gemm *p) {
     reg sum[8][PANEL_VECTORS] = {0}, row[PANEL_VECTORS];
     cursor ahead = next_to_fetch(p);
     const vf *b = p->b;
@@ -89,16 +90,16 @@ INLINE void block(const int rows, const int vectors, product *p) {
     p->c = c;
 }
 
-typedef void blocks_function(product *, i64 count);
+typedef void blocks_function(gemm *, i64 count);
 
 #define EACH_ROWS(F, v) F(1, v) F(2, v) F(3, v) F(4, v) F(5, v) F(6, v) F(7, v) F(8, v)
 #define EACH_SHAPE(F) EACH_ROWS(F, 1) EACH_ROWS(F, 2) EACH_ROWS(F, 3) EACH_ROWS(F, 4)
 
-#define DEFINE(rows, vectors)                                               \
-    static void blocks_##rows##_##vectors(product *restrict p, i64 count) { \
-        if (vectors <= PANEL_VECTORS && rows <= MOST_ROWS(vectors))         \
-            do block(rows, vectors, p);                                     \
-            while (rows == MOST_ROWS(vectors) && --count);                  \
+#define DEFINE(rows, vectors)                                            \
+    static void blocks_##rows##_##vectors(gemm *restrict p, i64 count) { \
+        if (vectors <= PANEL_VECTORS && rows <= MOST_ROWS(vectors))      \
+            do block(rows, vectors, p);                                  \
+            while (rows == MOST_ROWS(vectors) && --count);               \
     }
 #define ENTRY(rows, vectors) [vectors][rows] = blocks_##rows##_##vectors,
 
@@ -106,8 +107,8 @@ EACH_SHAPE(DEFINE)
 static blocks_function *const blocks[5][9] = {EACH_SHAPE(ENTRY)};
 
 /* Where the rows do not divide, the last two blocks share them, so that neither is tiny. */
-void multiply(const product *whole) {
-    product p = *whole;
+void multiply(const gemm *whole) {
+    gemm p = *whole;
     blocks_function *const *of_rows = blocks[p.vectors];
     const i64 most = MOST_ROWS(p.vectors), fitting = most == 6 ? p.rows / 6 : most == 4 ? p.rows / 4 : p.rows / 8;
     const i64 full = fitting - (fitting && fitting * most != p.rows), left = p.rows - full * most;

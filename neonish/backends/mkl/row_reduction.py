@@ -1,8 +1,9 @@
-"""Generate a kernel that reduces along rows, from a fused node's members and `row_sweep.c`.
+"""Generate a kernel that reduces along rows, from a fused node's members and `row_reduction.c`.
 
 A reduction must have seen its whole row before its result can be used, so a row takes several
 passes. A member is computed in the first pass that needs it, and later passes read it from scratch.
-Recomputed, a product could be contracted into an FMA, and then exceed its own row's maximum.
+If it were recomputed, a multiplication could be contracted into an FMA, round differently, and so
+exceed the maximum of its own row.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from neonish.backends.codegen.expressions import C_TYPES, Statements, is_supported, statements
-from neonish.backends.mkl.sweep import constant_fields, declare_constants
+from neonish.backends.mkl.elementwise_loop import constant_fields, declare_constants
 from neonish.compiler.kernel import Call, Kernel, Operands
 from neonish.compiler.rows import REDUCTIONS, Access, Rows
 from neonish.core.graph import Node, Value
@@ -31,11 +32,11 @@ _LEAST_UNEVEN_WIDTH = 256
 #: Calls into the C library, which would keep a whole pass from being vectorised.
 _SCALAR_ONLY = ("power", "sin", "cos", "erf", "fmod")
 #: Applied to one load, these cost less than a trip through scratch, and always round alike.
-_NO_PRODUCT = ("add", "subtract", "negative", "copy", "broadcast_to")
-#: The types of which a vector has as many as of floats.
+_CHEAP_OPS = ("add", "subtract", "negative", "copy", "broadcast_to")
+#: The types that have as many lanes in a vector as float has.
 _COMPUTED_AS = {"float32": "float", "int32": "int", "uint32": "unsigned int", "bool": "int"}
 _TILE_ELEMENTS = 1024  # a few such tiles stay in L1
-_MOST_TILE_ROWS = 16  # as in row_sweep.c
+_MOST_TILE_ROWS = 16  # as in row_reduction.c
 
 
 def can_be_member(node: Node) -> bool:
@@ -55,7 +56,7 @@ def row_kernel(
     code = _TileCode(rows, members, outputs)
     loops = [loop for of_operand in code.loops for loop in of_operand]
     source = backend.source(
-        "row_sweep.c",
+        "row_reduction.c",
         OPERANDS=len(code.operands),
         CONSTANTS=max(1, len(code.elementwise.constants)),
         LOOPS=len(loops),
@@ -82,7 +83,7 @@ def row_kernel(
 
     def bind(o: Operands) -> list[Call]:
         data = [(*o.inputs, *o.outputs)[position] for position in positions]
-        return [backend.call(source, "row_sweep", data=data, scratch=o.scratch, **arguments)]
+        return [backend.call(source, "row_reduction", data=data, scratch=o.scratch, **arguments)]
 
     may_overwrite = rows.width % backend.lanes == 0 or rows.width >= _LEAST_UNEVEN_WIDTH
     in_place = frozenset(
@@ -133,8 +134,9 @@ class _Variable:
 class _TileCode:
     """The C `lines` for one tile of rows, and the `operands` that they address.
 
-    A wide value is a variable of the passes that use it. Any other is computed between two passes,
-    and kept in an array with an entry for each row of the tile.
+    A *wide* value has a number for each element, and is a variable of the passes that use it. Any
+    other is computed between two passes, and kept in an array with an entry for each row of the
+    tile.
     """
 
     def __init__(self, rows: Rows, members: Sequence[Node], outputs: Sequence[Value]) -> None:
@@ -166,8 +168,8 @@ class _TileCode:
         row_stores = [line for y in results for line in self._store(y, passes[-1])]
         for j, value in enumerate(self.operands):
             if last and rows.is_wide(value):
-                one, hint = (passes[-2], "CLAIM") if value in outputs else (passes[1], "FETCH_NEXT")
-                one.before.append(f"{hint}(p{j})")
+                one, hint = (passes[-2], "OUTPUT") if value in outputs else (passes[1], "INPUT")
+                one.before.append(f"PREFETCH_{hint}(p{j})")
         for j, node in enumerate(self.column_sums):
             (x,) = node.inputs
             self.operands.append(node.output)
@@ -178,9 +180,9 @@ class _TileCode:
                 self._provide(value, one)
 
         self.lines = [f"double total{j}[MOST_TILE_ROWS];" for j in range(len(reductions))]
-        narrow = {value: v for value, v in self._variables.items() if not v.is_wide}
+        per_row = {value: v for value, v in self._variables.items() if not v.is_wide}
         for k in range(len(passes) + 1):
-            fresh = [v for value, v in narrow.items() if after[value] == k]
+            fresh = [v for value, v in per_row.items() if after[value] == k]
             self._between_passes(fresh, row_stores if k == len(passes) else [])
             self._each_row(map(str, passes[k : k + 1]))
 
@@ -234,7 +236,7 @@ class _TileCode:
             y = node.output
             c_type, is_wide = _COMPUTED_AS[y.dtype.name], self._rows.is_wide(y)
             wide = [self._variables[x] for x in node.inputs if self._variables[x].is_wide]
-            is_cheap = node.op in _NO_PRODUCT and len(wide) <= 1 and not any(x.inputs for x in wide)
+            is_cheap = node.op in _CHEAP_OPS and len(wide) <= 1 and not any(x.inputs for x in wide)
             self._variables[y] = _Variable(f"t{i}", c_type, is_wide, line, node.inputs, is_cheap)
         return code
 

@@ -1,13 +1,13 @@
-/* The kernel of product.h for an A in which many elements are zero, as after a ReLU.
+/* A microkernel (see microkernel.h) for an A in which many elements are zero, as after a ReLU.
  *
- * It takes one row of A at a time, with up to twelve vectors of sums in registers, and visits
- * only the nonzero elements, by their bits in a mask. So every FMA loads its own vector of B, which
- * keeps pace only from L1: B is taken SLAB rows at a time. ADJACENT says that A's row stride is 1;
- * else its depth stride is.
+ * It takes one row of A at a time, with up to twelve vectors of sums in registers, and visits only the
+ * nonzero elements, by their bits in a mask. So every FMA loads its own vector of B, and only L1 is fast
+ * enough for that: B is taken K_BLOCK rows at a time. ADJACENT says that A's row stride is 1; else its
+ * depth stride is.
  */
-#include "product.h"
+#include "microkernel.h"
 
-#define SLAB 64
+#define K_BLOCK 64
 #define GROUP 16 /* rows whose masks are found together, ahead of the branches that depend on them */
 
 typedef unsigned long long mask;
@@ -32,7 +32,7 @@ INLINE i64 lowest_bit(mask bits) {
 }
 
 /* Bit k of a row's mask says that its element k is not zero. */
-static void find_nonzeros(const product *p, const float *a, i64 rows, i64 depth, mask masks[GROUP]) {
+static void find_nonzeros(const gemm *p, const float *a, i64 rows, i64 depth, mask masks[GROUP]) {
     if (ADJACENT)
         for (i64 first = 0; first < rows; first += LANES) {
             vi low = {0}, high = {0};
@@ -42,14 +42,14 @@ static void find_nonzeros(const product *p, const float *a, i64 rows, i64 depth,
         }
     else for (i64 i = 0; i < rows; i++, a += p->a_row_stride) {
         mask bits = 0;
-        UNROLL for (int k = 0; k < SLAB; k += LANES) if (k < depth) bits |= nonzero_lanes(load(a + k)) << k;
-        masks[i] = depth < SLAB ? bits & ((1ull << depth) - 1) : bits;
+        UNROLL for (int k = 0; k < K_BLOCK; k += LANES) if (k < depth) bits |= nonzero_lanes(load(a + k)) << k;
+        masks[i] = depth < K_BLOCK ? bits & ((1ull << depth) - 1) : bits;
     }
 }
 
-INLINE void multiply_slab(const int vectors, product *restrict p, const float *a, const vf *b, i64 depth, i64 pace) {
+INLINE void multiply_k_block(const int vectors, gemm *restrict p, const float *a, const vf *b, i64 depth, i64 pace) {
     const i64 step = ADJACENT ? p->a_depth_stride : 1, vector_stride = p->c_vector_stride;
-    /* 0 * NaN is NaN, so the sums start from that where a column of B is not finite. */
+    /* 0 * NaN is NaN, so the sums start as NaN where a column of B is not finite. */
     reg start[WIDEST_SPARSE_PANEL];
     UNROLL for (int v = 0; v < vectors; v++) start[v] = (reg){0};
     for (i64 k = 0; k < depth; k++)
@@ -87,15 +87,15 @@ INLINE void multiply_slab(const int vectors, product *restrict p, const float *a
 
 #define EACH_WIDTH(F) F(1) F(2) F(3) F(4) F(5) F(6) F(7) F(8) F(9) F(10) F(11) F(12)
 #define DEFINE(vectors) \
-    static void slab_##vectors(product *p, const float *a, const vf *b, i64 depth, i64 pace) { multiply_slab(vectors, p, a, b, depth, pace); }
-#define ENTRY(vectors) slab_##vectors,
+    static void k_block_##vectors(gemm *p, const float *a, const vf *b, i64 depth, i64 pace) { multiply_k_block(vectors, p, a, b, depth, pace); }
+#define ENTRY(vectors) k_block_##vectors,
 
 EACH_WIDTH(DEFINE)
-static void (*const slabs[WIDEST_SPARSE_PANEL])(product *, const float *, const vf *, i64, i64) = {EACH_WIDTH(ENTRY)};
+static void (*const k_blocks[WIDEST_SPARSE_PANEL])(gemm *, const float *, const vf *, i64, i64) = {EACH_WIDTH(ENTRY)};
 
-void multiply(const product *whole) {
-    product p = *whole;
-    const i64 pace = ceil_div(SLAB * p.vectors * sizeof(vf) / LINE_BYTES, p.rows);
-    for (i64 k = 0; k < greater(p.depth, 1); k += SLAB, p.accumulate = 1) /* an empty sum is stored too */
-        slabs[p.vectors - 1](&p, p.a + k * p.a_depth_stride, p.b + k * p.vectors, lesser(SLAB, p.depth - k), pace);
+void multiply(const gemm *whole) {
+    gemm p = *whole;
+    const i64 pace = ceil_div(K_BLOCK * p.vectors * sizeof(vf) / LINE_BYTES, p.rows);
+    for (i64 k = 0; k < greater(p.depth, 1); k += K_BLOCK, p.accumulate = 1) /* an empty sum is stored too */
+        k_blocks[p.vectors - 1](&p, p.a + k * p.a_depth_stride, p.b + k * p.vectors, lesser(K_BLOCK, p.depth - k), pace);
 }

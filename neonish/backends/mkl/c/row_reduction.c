@@ -1,8 +1,8 @@
-/* The loops around generated code that reduces along rows; see ../row_sweep.py.
+/* The loops around generated code that reduces along rows; see ../row_reduction.py.
  *
- * The rows are divided into `parts`, and a thread takes a part, a tile of rows at a time. It makes a
- * few passes over the tile, of which only the first reads from beyond L1. Short rows come several
- * to a tile, so that one's reduction need not be waited for. The generator supplies:
+ * The rows are divided into `parts`, and a thread takes a part, a tile of rows at a time. It makes a few
+ * passes over the tile, of which only the first reads from beyond L1. Short rows come several to a tile,
+ * which hides the latency of each row's reduction. The generator supplies:
  *
  *   OPERANDS, CONSTANTS, LOOPS   how many there are
  *   SAVED         how many tiles of scratch carry values from one pass to a later one
@@ -12,7 +12,7 @@
  *
  * Only the last pass stores, and after an element's loads, so an output may overwrite an input.
  */
-#include "claim.h"
+#include "prefetch_for_write.h"
 #include "functions.h"
 #include "long_sums.h"
 
@@ -26,9 +26,9 @@ typedef struct {
     i64 length[LOOPS], stride[LOOPS]; /* of each operand's loops over the rows, outermost first */
     double real[CONSTANTS];
     i64 whole[CONSTANTS];
-} row_sweep_args;
+} row_reduction_args;
 
-INLINE i64 offset_of(const row_sweep_args *a, i64 row, int first_loop, int last_loop) {
+INLINE i64 offset_of(const row_reduction_args *a, i64 row, int first_loop, int last_loop) {
     i64 offset = 0;
     UNROLL for (int loop = last_loop; loop > first_loop; loop--)
         offset += row % a->length[loop] * a->stride[loop], row /= a->length[loop];
@@ -101,13 +101,14 @@ typedef union { float lane[MOST_SPREAD][LANES]; reg vector[MOST_SPREAD]; } accum
         __VA_ARGS__ \
     }
 
-/* The first pass only reads and the last one writes, so the others keep the memory busy ahead, once for
- * each cache line. Beside long rows, L1 has no room for that. */
+/* The first pass only reads and the last one writes, so the passes between them prefetch the next tile's
+ * inputs and this tile's outputs, once for each cache line. With long rows, L1 has no room for that. */
 #define LOOKS_AHEAD (s * LANES % 16 == 0 && width <= 2048)
-#define FETCH_NEXT(p) if (LOOKS_AHEAD) __builtin_prefetch(p + tile_rows * width + at);
-#define CLAIM(p) if (LOOKS_AHEAD) claim(p + at, 1);
+#define PREFETCH_INPUT(p) if (LOOKS_AHEAD) __builtin_prefetch(p + tile_rows * width + at);
+#define PREFETCH_OUTPUT(p) if (LOOKS_AHEAD) prefetch_for_write(p + at, 1);
 
-/* Booleans are computed as ints, since with bytes in it a loop of LANES would get narrow vectors. */
+/* Booleans are computed as ints, since with bytes in it a loop of LANES would be compiled to shorter
+ * vectors. */
 typedef union { int lane[LANES]; vi vector; } booleans;
 
 INLINE void store_booleans(u8 *p, booleans x, int count) {
@@ -115,7 +116,7 @@ INLINE void store_booleans(u8 *p, booleans x, int count) {
     else for (int i = 0; i < count; i++) p[i] = x.lane[i];
 }
 
-static void run_part(const row_sweep_args *restrict a, i64 part) {
+static void run_part(const row_reduction_args *restrict a, i64 part) {
     const i64 width = a->width, end_row = share(a->rows, part + 1, a->parts);
     if (width < 1) __builtin_unreachable();
     BEFORE_PART
@@ -133,7 +134,7 @@ static void run_part(const row_sweep_args *restrict a, i64 part) {
     }
 }
 
-void row_sweep(const row_sweep_args *a) {
+void row_reduction(const row_reduction_args *a) {
 #pragma omp parallel for schedule(static) if (a->parts > 1)
     for (i64 part = 0; part < a->parts; part++) run_part(a, part);
     for (int j = 0; j < COLUMN_SUMS; j++) {

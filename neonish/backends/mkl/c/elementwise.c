@@ -1,4 +1,4 @@
-/* The loops around generated elementwise code. Every strided copy is such a sweep too.
+/* The loops around generated elementwise code. Every strided copy uses them too.
  *
  * Operands (inputs, then outputs) are walked together over some outer loops, `rows` and `columns`.
  * One task is a tile of rows and columns at one outer position. The generator supplies:
@@ -8,12 +8,12 @@
  *   BEFORE_TASK           declares the constants
  *   BEFORE_ROW            declares each operand's row, and loads those that are the same along it
  *   STRIP                 how many columns of a long row are done at a time; else 0
- *   CLAIM_STRIP           claims each output's next strip, from column `end` on
+ *   PREFETCH_STRIP        prefetches each output's next strip for writing, from column `end` on
  *   ELEMENT               loads the others, computes, and stores column `i`
  *
  * All of an element's loads precede its stores, so an output may overwrite an input.
  */
-#include "claim.h"
+#include "prefetch_for_write.h"
 #include "functions.h"
 
 #define MAX_OUTER 8
@@ -26,11 +26,11 @@ typedef struct {
     i64 rows, columns, task_rows, task_columns;
     double real[CONSTANTS];
     i64 whole[CONSTANTS];
-} sweep_args;
+} elementwise_args;
 
 #define ROW(type, operand) ((type *)data[operand] + offset[operand] + row * row_stride[operand])
 
-NOINLINE void run_task(const sweep_args *a, i64 outer, i64 first_row, i64 rows, i64 first_column, i64 width) {
+NOINLINE void run_task(const elementwise_args *a, i64 outer, i64 first_row, i64 rows, i64 first_column, i64 width) {
     void *data[OPERANDS];
     i64 offset[OPERANDS], row_stride[OPERANDS], column_stride[OPERANDS];
     UNROLL for (int j = 0; j < OPERANDS; j++) {
@@ -49,7 +49,7 @@ NOINLINE void run_task(const sweep_args *a, i64 outer, i64 first_row, i64 rows, 
         i64 first = 0;
         do {
             const i64 end = STRIP ? lesser(first + STRIP, columns) : columns;
-            if (end < columns) { CLAIM_STRIP }
+            if (end < columns) { PREFETCH_STRIP }
 #pragma omp simd
             for (i64 i = first; i < end; i++) {
                 ELEMENT
@@ -60,11 +60,11 @@ NOINLINE void run_task(const sweep_args *a, i64 outer, i64 first_row, i64 rows, 
 }
 
 /* As an epilogue: one tile, on the caller's thread. */
-void sweep_tile(const sweep_args *a, i64 first_row, i64 rows, i64 first_column, i64 columns) {
+void elementwise_tile(const elementwise_args *a, i64 first_row, i64 rows, i64 first_column, i64 columns) {
     run_task(a, 0, first_row, rows, first_column, columns);
 }
 
-void sweep(const sweep_args *a) {
+void elementwise(const elementwise_args *a) {
     const i64 across = ceil_div(a->columns, a->task_columns), down = ceil_div(a->rows, a->task_rows);
     const i64 tasks = a->outer_count * down * across;
 #define RUN(task) \

@@ -1,4 +1,4 @@
-"""What the kernels that are built on c/product.h need to know of it."""
+"""The constants and the source of the GEMM microkernel; see c/microkernel.h."""
 
 from __future__ import annotations
 
@@ -13,10 +13,10 @@ DEPTH_STEP = 128
 
 
 def panel_vectors(backend: MklBackend) -> int:
-    """PANEL_VECTORS."""
+    """PANEL_VECTORS of c/microkernel.h."""
     return 4 if backend.isa.registers >= 32 else 3
 
 
-def product_source(backend: MklBackend, rows_are_adjacent: bool) -> Source:
+def microkernel_source(backend: MklBackend, rows_are_adjacent: bool) -> Source:
     """The kernels for an A whose row stride is 1, or else for one whose depth stride is."""
-    return backend.source("product.c", ADJACENT=rows_are_adjacent)
+    return backend.source("microkernel.c", ADJACENT=rows_are_adjacent)

@@ -1,13 +1,14 @@
-/* One small matrix product, C = A B or C += A B: the inner part of every convolution. */
+/* The microkernel's interface: one small GEMM, C = A B or C += A B, as in the inner loop of a
+ * convolution. */
 #pragma once
 #include "long_sums.h"
-#include "lookahead.h"
+#include "prefetch_queue.h"
 
 /* The most vectors across B and C, and the most rows of a block: its sums fill most of the registers. */
 #define PANEL_VECTORS (REGISTERS >= 32 ? 4 : 3)
 #define MOST_ROWS(vectors) (REGISTERS >= 32 ? ((vectors) == 4 ? 6 : 8) : (vectors) == 1 ? 8 : 12 / (vectors))
 
-#define WIDEST_SPARSE_PANEL 12 /* see sparse_product.c */
+#define WIDEST_SPARSE_PANEL 12 /* see sparse_microkernel.c */
 
 #define DEPTH_STEP 128
 
@@ -29,19 +30,19 @@ typedef struct {
     i64 rows, depth, vectors;
     i64 a_row_stride, a_depth_stride, c_row_stride, c_vector_stride;
     i64 accumulate;
-    stretch next_b;   /* fetched meanwhile, */
-    lookahead *later; /* and then this, if it is not null */
-} product;
+    byte_range next_b;     /* prefetched during the GEMM */
+    prefetch_queue *later; /* prefetched after `next_b`; may be null */
+} gemm;
 
-typedef void multiplier(const product *);
+typedef void microkernel(const gemm *);
 
-/* Run a product in steps of its depth, which keep B in the nearest caches and the rounding errors
+/* Run a GEMM in K blocks of about DEPTH_STEP, which keep B in the nearest caches and the rounding errors
  * small. With `prefetch`, each step fetches the memory that follows its part of B. */
-INLINE void multiply_in_steps(multiplier *multiply, product p, i64 prefetch) {
+INLINE void multiply_in_steps(microkernel *multiply, gemm p, i64 prefetch) {
     i64 left = p.depth;
     do {
         p.depth = left < DEPTH_STEP * 3 / 2 ? left : DEPTH_STEP;
-        if (prefetch) p.next_b = stretch_of(p.b + p.depth * p.vectors, p.depth * p.vectors);
+        if (prefetch) p.next_b = range_of(p.b + p.depth * p.vectors, p.depth * p.vectors);
         multiply(&p);
         p.a += p.depth * p.a_depth_stride, p.b += p.depth * p.vectors, p.accumulate = 1;
     } while (left -= p.depth);

@@ -1,4 +1,4 @@
-"""Generate one pass over strided operands, from elementwise nodes and `sweep.c`."""
+"""Generate a fused elementwise loop over strided operands, from nodes and `elementwise.c`."""
 
 from __future__ import annotations
 
@@ -40,10 +40,10 @@ def constant_fields(code: Statements) -> dict[str, list[float]]:
     }
 
 
-class Sweep:
-    """`members` over `shape`. `strides` has a row for each input and then for each output.
+class ElementwiseLoop:
+    """Computes `members` over `shape`. `strides` has a row for each input, then each output.
 
-    With `in_tiles`, `shape` is that of a matrix, and the call is of `sweep_tile`.
+    With `in_tiles`, `shape` is that of a matrix, and the call is of `elementwise_tile`.
     """
 
     def __init__(
@@ -56,7 +56,7 @@ class Sweep:
         strides: Sequence[Shape],
         in_tiles: bool = False,
     ) -> None:
-        self._backend, self._entry = backend, "sweep_tile" if in_tiles else "sweep"
+        self._backend, self._entry = backend, "elementwise_tile" if in_tiles else "elementwise"
         if in_tiles:
             *outer, rows, columns = map(Loop, shape, zip(*strides, strict=True))
         else:
@@ -74,20 +74,20 @@ class Sweep:
                 stores.append(f"{element} = y{j - len(inputs)};")
             else:
                 (loads if stride else before_row).append(f"const {c_type} x{j} = {element};")
-        claims = [
-            f"claim(p{j} + end, STRIP * sizeof *p{j});"
+        prefetches = [
+            f"prefetch_for_write(p{j} + end, STRIP * sizeof *p{j});"
             for j in range(len(inputs), len(strides))
             if columns.strides[j] == 1 and columns.length >= TASK_ELEMENTS
         ]
         self.source = backend.source(
-            "sweep.c",
+            "elementwise.c",
             OPERANDS=len(strides),
             CONSTANTS=max(1, len(code.constants)),
             COLUMNS=backend.lanes if columns.length == backend.lanes and rows.length > 1 else 0,
             BEFORE_TASK=" ".join(declare_constants(code)),
             BEFORE_ROW=" ".join(before_row),
-            STRIP=_STRIP_COLUMNS if claims else 0,
-            CLAIM_STRIP=" ".join(claims),
+            STRIP=_STRIP_COLUMNS if prefetches else 0,
+            PREFETCH_STRIP=" ".join(prefetches),
             ELEMENT=" ".join([*loads, *code.lines, *stores]),
         )
 
@@ -129,17 +129,20 @@ def _arrange(loops: list[Loop]) -> tuple[list[Loop], Loop, Loop]:
     return outer, rows, columns
 
 
-def copy_sweep(
+def strided_copy(
     backend: MklBackend, dtype: np.dtype, shape: Shape, source: Shape, target: Shape
-) -> Sweep:
+) -> ElementwiseLoop:
     """Copy between two strided views."""
     require(name_of(dtype) in C_TYPES, f"there is no kernel for {dtype}")
     x, y = Value(shape, dtype), Value(shape, dtype)
-    return Sweep(backend, [Node("copy", (x,), (y,))], [x], [y], shape, [source, target])
+    return ElementwiseLoop(backend, [Node("copy", (x,), (y,))], [x], [y], shape, [source, target])
 
 
-def zero_sweep(backend: MklBackend, dtype: np.dtype, shape: Shape, strides: Shape) -> Sweep:
+def zero_fill(
+    backend: MklBackend, dtype: np.dtype, shape: Shape, strides: Shape
+) -> ElementwiseLoop:
     """Fill a strided view with zeros."""
     require(name_of(dtype) in C_TYPES, f"there is no kernel for {dtype}")
     y = Value(shape, dtype)
-    return Sweep(backend, [Node("full", (), (y,), {"value": 0})], [], [y], shape, [strides])
+    zeros = Node("full", (), (y,), {"value": 0})
+    return ElementwiseLoop(backend, [zeros], [], [y], shape, [strides])

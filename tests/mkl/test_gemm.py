@@ -1,4 +1,4 @@
-"""Our own matrix products, in every orientation and with what is fused into them."""
+"""Our own GEMMs, in every orientation and with what is fused into them."""
 
 import itertools
 
@@ -11,11 +11,11 @@ from neonish.backends.mkl import machine
 from neonish.backends.mkl.epilogue import FUSED_DENSE
 from neonish.compiler.function import CompiledFunction
 from neonish.core.graph import Node, Value
-from neonish.core.layout import PLAIN
+from neonish.core.layout import CONTIGUOUS
 from tests.conftest import start_backend
 from tests.mkl.support import assert_close, run_kernel, start
 
-OURS = ("blocked_product", "dot_products")
+OURS = ("blocked_gemm", "dot_products")
 SIZES = [(1, 1, 1), (3, 37, 70), (7, 700, 90), (64, 101, 600), (131, 10, 37), (150, 203, 530)]
 SIZES += [(21, 40, 2051)]  # so deep that threads share the depth
 
@@ -24,14 +24,14 @@ def value(*shape):
     return Value(shape, np.dtype(np.float32))
 
 
-def product_nodes(M, N, K):
+def gemm_nodes(M, N, K):
     for ta, tb in itertools.product((False, True), repeat=2):
         a, b = value(K, M) if ta else value(M, K), value(N, K) if tb else value(K, N)
-        product = Node("matmul", (a, b), (value(M, N),), {"transpose_a": ta, "transpose_b": tb})
-        yield product
+        gemm = Node("matmul", (a, b), (value(M, N),), {"transpose_a": ta, "transpose_b": tb})
+        yield gemm
         gate = value(M, N)
-        gated = Node("relu_grad", (product.output, gate), (value(M, N),))
-        yield Node(FUSED_DENSE, (a, b, gate), gated.outputs, body=(product, gated))
+        gated = Node("relu_grad", (gemm.output, gate), (value(M, N),))
+        yield Node(FUSED_DENSE, (a, b, gate), gated.outputs, body=(gemm, gated))
     x, weights, bias = value(M, K), value(N, K), value(N)
     yield Node("linear", (x, weights, bias), (value(M, N),))
     linear = Node("linear", (x, weights), (value(M, N),))
@@ -50,12 +50,12 @@ def product_nodes(M, N, K):
     ("isa", "threads", "l2_kb"),
     [(None, 1, 128), (None, 2, 1024), (None, 16, 1024), ("avx2", 3, 128)],
 )
-def test_products_match_the_reference(isa, threads, l2_kb, monkeypatch):
+def test_gemms_match_the_reference(isa, threads, l2_kb, monkeypatch):
     backend, rng = start(isa, monkeypatch, threads=threads), np.random.default_rng(0)
     monkeypatch.setattr(machine, "l2_bytes", lambda: l2_kb * 1024)  # a small one makes many blocks
-    for node in (node for sizes in SIZES for node in product_nodes(*sizes)):
+    for node in (node for sizes in SIZES for node in gemm_nodes(*sizes)):
         arrays = [rng.standard_normal(x.shape, np.float32) for x in node.inputs]
-        kernel = next(k for k in backend.candidates(node, (PLAIN,) * 3) if k.name in OURS)
+        kernel = next(k for k in backend.candidates(node, (CONTIGUOUS,) * 3) if k.name in OURS)
         known = {x: array.astype(np.float64) for x, array in zip(node.inputs, arrays, strict=True)}
         expected = reference.interpret(node.members, known)
         for y, got in zip(node.outputs, run_kernel(backend, node, kernel, arrays), strict=True):
@@ -76,8 +76,8 @@ def test_the_zeros_of_a_are_skipped_and_still_meet_a_nan(threads, transpose_a, m
     gemm = Node("matmul", inputs[:2], (value(M, N),), attrs)
     add = Node("add", (gemm.output, inputs[2]), (value(M, N),))
     node = Node(FUSED_DENSE, inputs, add.outputs, body=(gemm, add))
-    kernel = backend.kernel_for(node, (PLAIN,) * 3)
-    assert "sparse_product.c" in [source.file for source in kernel.sources]
+    kernel = backend.kernel_for(node, (CONTIGUOUS,) * 3)
+    assert "sparse_microkernel.c" in [source.file for source in kernel.sources]
     (got,) = run_kernel(backend, node, kernel, [a, b, residual])
     expected = (a.T if transpose_a else a).astype(np.float64) @ b + residual
     assert np.isnan(got[:, 7]).all()
