@@ -40,9 +40,16 @@ __all__ = ["replay", "save_reproducer"]
 
 ATTRIBUTE = "neonish_reproducer"
 #: Version 2 adds a step that is a name or null, and the layout "filters". Version 3 adds the
-#: kernel's own precision, and whether it rounds its operands. Version 4 renames the layout "plain"
-#: to "contiguous".
+#: kernel's own precision, and whether it rounds its operands. Version 4 renames a layout and
+#: some kernels.
 VERSION = 4
+#: Their names up to version 3. A kernel's name can contain these, as in "convert:plain>blocked8".
+_RENAMED: dict[str, Any] = {
+    "plain": "contiguous",
+    "blocked_product": "blocked_gemm",
+    "direct_product": "direct_gemm",
+}
+_LAYOUT_KINDS = "contiguous", "channels_last", "filters", "blocked"
 
 Path = str | os.PathLike[str]
 
@@ -196,7 +203,7 @@ def _read(path: Path) -> _Case:
                 node,
                 arrays,
                 layouts,
-                kernel=str(kernel["name"]),
+                kernel=re.sub(r"\w+", lambda m: _RENAMED.get(m[0], m[0]), str(kernel["name"])),
                 arithmetic=Arithmetic(
                     kernel.get("precision", backend["precision"]),  # up to version 2, the same
                     int(kernel["tile"]),
@@ -219,9 +226,8 @@ def _array(stored: h5py.Dataset, value: Value) -> np.ndarray:
 
 def _layout(told: Sequence[Any]) -> Layout:
     kind, block = told
-    kind = "contiguous" if kind == "plain" else kind  # its name up to version 3
-    kinds = "contiguous", "channels_last", "filters", "blocked"
-    if kind not in kinds or block not in range(1, 257):
+    kind = _RENAMED.get(kind, kind)
+    if kind not in _LAYOUT_KINDS or block not in range(1, 257):
         raise ValueError(f"{told} is not a layout")
     return Layout(kind, int(block))
 

@@ -1,6 +1,7 @@
 """`neonish check`, and the reproducer that it writes."""
 
 import json
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -116,6 +117,22 @@ def test_a_reproducer_up_to_version_3_calls_the_contiguous_layout_plain():
     with h5py.File(path) as file:
         assert json.loads(file.attrs[ATTRIBUTE])["kernel"]["layouts"] == [["plain", 1]]
     assert _read(path).layouts == (CONTIGUOUS,)
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("blocked_product", "blocked_gemm"),
+        ("convert:plain>blocked8", "convert:contiguous>blocked8"),
+    ],
+)
+def test_a_reproducer_finds_a_kernel_that_was_renamed(old, new, tmp_path):
+    path = shutil.copy(Path(__file__).parent / "files" / "reproducer-v1.h5", tmp_path)
+    with h5py.File(path, "r+") as file:
+        told = json.loads(file.attrs[ATTRIBUTE])
+        told["kernel"]["name"] = old
+        file.attrs[ATTRIBUTE] = json.dumps(told)
+    assert _read(path).kernel == new
 
 
 def test_a_reproducer_keeps_a_step_that_is_a_name(cpu, tmp_path):
