@@ -48,6 +48,7 @@ _RENAMED: dict[str, Any] = {
     "plain": "contiguous",
     "blocked_product": "blocked_gemm",
     "direct_product": "direct_gemm",
+    "sweep": "elementwise",
 }
 _LAYOUT_KINDS = "contiguous", "channels_last", "filters", "blocked"
 

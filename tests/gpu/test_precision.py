@@ -62,5 +62,5 @@ def test_the_checker_passes_a_transformer_whose_norms_and_attention_write_bf16(m
     backend.build = lambda kernels: (launched.extend(kernels), build(kernels))
     report = check(model, [(ids, ids[::-1])], backends=[backend], steps=1, **models.training())
     assert report.ok, str(report)
-    narrow = {s.name for s in survey.sources_of(launched) if "typedef BFloat" in s.text}
-    assert {"layer_norm", "attention"} <= narrow
+    in_bf16 = {s.name for s in survey.sources_of(launched) if "typedef BFloat" in s.text}
+    assert {"layer_norm", "attention"} <= in_bf16

@@ -83,7 +83,7 @@ def load_transformer(
 
 
 def _choose_head(info: PretrainedInfo, classes: int | None) -> str:
-    """Returns it, and makes the config describe the model that has it."""
+    """Choose the head, and make the config describe the model that has it."""
     family, head = info.family, head_of(info)
     if classes is not None:
         head = next(kind for kind in _OF_SAMPLES if kind in family.heads)

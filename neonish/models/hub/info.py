@@ -77,7 +77,7 @@ class PretrainedInfo:
         model.metadata["pretrained"] = asdict(self)
 
     def published_files(self) -> dict[str, str]:
-        """Those `files` whose names are known. A checkpoint's own could lead anywhere."""
+        """Those `files` whose names are known. Another name in a checkpoint could be any path."""
         known = (*_FILES[self.kind], *_VOCABULARIES)
         return {file: self.files[file] for file in known if file in self.files}
 
@@ -110,7 +110,7 @@ class PretrainedInfo:
 
     @property
     def takes_token_types(self) -> bool:
-        """Do the token types of a sentence pair make a difference?"""
+        """True if the token types of a sentence pair make a difference."""
         return "type_vocab_size" in self.family.defaults and self.settings["type_vocab_size"] > 1
 
     @property
@@ -159,7 +159,7 @@ class PretrainedInfo:
 
     @property
     def _has_word_pieces(self) -> bool:
-        """Is there a vocab.txt, for BERT's own tokenizer?"""
+        """True if there is a vocab.txt for BERT's own tokenizer."""
         given = self.config | self.json("tokenizer_config.json")
         kind = str(given.get("tokenizer_class") or f"{self.family.class_prefix}Tokenizer")
         is_berts = kind.removesuffix("Fast") in ("BertTokenizer", "DistilBertTokenizer")

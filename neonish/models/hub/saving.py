@@ -77,7 +77,7 @@ def published_arrays(
 
 
 def _is_implied(layer: Any) -> bool:
-    """Is it a layer without weights that transformers has too, or leaves to its caller?"""
+    """True for a layer without weights that transformers has too, or leaves to its caller."""
     if isinstance(layer, Activation):
         return layer.label.startswith("pooler") or isinstance(layer.transform, (Softmax, Logistic))
     return isinstance(layer, Dropout)
@@ -114,7 +114,7 @@ def save_pretrained(model: Model, folder: Source) -> None:
 
 
 def _is_all_bfloat16(arrays: dict[Entry, PublishedArray]) -> bool:
-    """Are the matrices still bfloat16, and the vectors such as it can hold?"""
+    """True if the matrices are still bfloat16, and bfloat16 holds the vectors exactly."""
     if not all(is_bfloat16(t.dtype) for entry in arrays for t in entry.tensors if t.ndim > 1):
         return False
     vectors = (np.asarray(array) for entry, array in arrays.items() if entry.tensors[0].ndim == 1)

@@ -40,7 +40,7 @@ class StoredWeights:
         return is_alike and all(map(np.array_equal, a.blocks(), b.blocks()))
 
     def fill(self, entries: list[Entry], discarded: Collection[str] = ()) -> None:
-        """Write each entry's tensors. The files may hold no more, but for `discarded` modules."""
+        """Write each entry's tensors. Any other array is an error, unless unused or `discarded`."""
         names = [self.find(entry.name) for entry in entries]
         pairs = [(e, self.arrays[name]) for e, name in zip(entries, names, strict=True) if name]
         spare = "|".join([self.family.unused, *(rf"{re.escape(one)}\..*" for one in discarded)])
