@@ -10,6 +10,7 @@ from neonish.backends.mkl import machine
 from neonish.backends.mkl.backend import MklBackend
 from neonish.backends.mkl.kernels import KERNELS
 from neonish.backends.mkl.kernels.conv_dnnl import CHANNELS_LAST
+from neonish.backends.mkl.kernels.pool import as_3d
 from neonish.backends.mkl.long_sums import parts_for
 from neonish.backends.mkl.microkernel import DEPTH_STEP, microkernel_source, panel_vectors
 from neonish.backends.table import require
@@ -34,7 +35,7 @@ def general_weight_gradient(backend: MklBackend, node: Node, offered: Layouts) -
     channels, filters = x.shape[1] // groups, dy.shape[1] // groups
     x_layout, x_strides = _layout(backend, x, channels, offered[0])
     dy_layout, dy_strides = _layout(backend, dy, filters, offered[1])
-    size, taps, dilation = _three(x.shape[2:]), _three(w.shape[2:]), _three(attrs["dilation"])
+    size, taps, dilation = as_3d(x.shape[2:]), as_3d(w.shape[2:]), as_3d(attrs["dilation"])
     pieces = _pieces(taps, dilation, size, x_strides, channels, lanes)
 
     rows, vectors = math.prod(taps) * channels, ceil_div(filters, lanes)
@@ -57,9 +58,9 @@ def general_weight_gradient(backend: MklBackend, node: Node, offered: Layouts) -
         "x_strides": x_strides[:3],
         "dy_strides": dy_strides,
         "size": size,
-        "out_size": _three(dy.shape[2:]),
-        "stride": _three(attrs["stride"]),
-        "padding": _three(attrs["padding"], 0),
+        "out_size": as_3d(dy.shape[2:]),
+        "stride": as_3d(attrs["stride"]),
+        "padding": as_3d(attrs["padding"], 0),
         "samples": x.shape[0],
         "groups": groups,
         "bundled": bundled,
@@ -89,10 +90,6 @@ def general_weight_gradient(backend: MklBackend, node: Node, offered: Layouts) -
         scratch_bytes=workspace_bytes + partial_bytes,
         sources=[loops, microkernel],
     )
-
-
-def _three(sizes: Shape, missing: int = 1) -> Shape:
-    return (missing,) * (3 - len(sizes)) + tuple(sizes)
 
 
 def _layout(backend: MklBackend, image: Value, width: int, offered: Layout) -> tuple[Layout, Shape]:

@@ -21,6 +21,11 @@ from neonish.core.layout import Layouts, Shape, ceil_div
 from neonish.ops.pool import AVG_POOLS, MAX_POOLS
 
 
+def as_3d(sizes: Shape, missing: int = 1) -> Shape:
+    """Spatial sizes, padded in front to the three axes that the C kernels loop over."""
+    return (missing,) * (3 - len(sizes)) + tuple(sizes)
+
+
 def _image_and_pooled(node: Node) -> tuple[Value, Value]:
     x, y = node.inputs[0], node.output
     return (y, x) if node.op.endswith("_grad") else (x, y)
@@ -38,17 +43,14 @@ def blocked_pool(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
         "pool.c", INDEX_BYTES=1 if math.prod(attrs["kernel_size"]) <= 256 else 4
     )
 
-    def three(sizes: Shape, missing: int = 1) -> Shape:
-        return (missing,) * (3 - len(sizes)) + sizes
-
     arguments = {
         "planes": image.shape[0] * ceil_div(image.shape[1], backend.lanes),
-        "size": three(image.shape[2:]),
-        "count": three(pooled.shape[2:]),
-        "taps": three(attrs["kernel_size"]),
-        "stride": three(attrs["stride"]),
-        "padding": three(attrs["padding"], 0),
-        "dilation": three(attrs.get("dilation", ())),
+        "size": as_3d(image.shape[2:]),
+        "count": as_3d(pooled.shape[2:]),
+        "taps": as_3d(attrs["kernel_size"]),
+        "stride": as_3d(attrs["stride"]),
+        "padding": as_3d(attrs["padding"], 0),
+        "dilation": as_3d(attrs.get("dilation", ())),
         "divisor": attrs.get("divisor_override") or 0,
         "count_padding": attrs.get("count_include_pad", False),
     }
