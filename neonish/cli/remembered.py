@@ -9,6 +9,7 @@ from typing import Any
 
 from neonish.cli import model_source
 from neonish.data.catalog import CATALOG
+from neonish.models.hub import SHORT_NAMES
 from neonish.models.recipes import Recipe
 from neonish.outputs import is_same_file, real
 
@@ -42,9 +43,9 @@ def inherit(
     args: argparse.Namespace, wanted: dict[str, Any], run: dict[str, Any], source: str
 ) -> dict[str, Any]:
     """Take from the checkpoint `source` the flags that are not given. Returns the data options."""
-    named, held = args.model, run["model"]
-    if named and held and _without_folders(named) != _without_folders(held):
-        raise ValueError(f"{source} holds the model {held}, and not {named}")
+    for named, held in ((args.model, run["model"]), (args.pretrained, run.get("pretrained"))):
+        if named and held and _model_name(named) != _model_name(held):
+            raise ValueError(f"{source} holds the model {held}, and not {named}")
     for name in _PREPARATION:
         if name in wanted and str(wanted[name]) != str(run["data_options"].get(name)):
             raise ValueError(
@@ -95,6 +96,10 @@ def _stored_path(path: str, checkpoint: str | None) -> str:
 
 def _found_path(stored: str, checkpoint: str) -> str:
     return os.path.normpath(real(checkpoint).parent / stored)
+
+
+def _model_name(model: str) -> str:
+    return _without_folders(SHORT_NAMES.get(model, model))
 
 
 def _without_folders(model: str) -> str:

@@ -196,5 +196,6 @@ WORKLOADS = {
 
 def find_workload(name: str) -> Workload:
     if name not in WORKLOADS:
-        raise ValueError(f"there is no model {name!r}; choose one of {', '.join(WORKLOADS)}")
+        hint = "; a model from the hub is named with --pretrained" * ("/" in name)
+        raise ValueError(f"there is no model {name!r}; choose one of {', '.join(WORKLOADS)}{hint}")
     return WORKLOADS[name]

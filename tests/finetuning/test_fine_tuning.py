@@ -133,6 +133,8 @@ def test_a_resumed_run_ends_as_an_unbroken_one_without_the_repository(cpu):
     assert resumed["costs"] == whole["costs"][2:] and state("run.h5") == state("whole.h5")
     status, _, err = neonish("train", "-s", "run.h5", "--resume", "--lora", 4)
     assert status == 1 and "--lora 4 is for the start of a run with --pretrained" in err
+    status, _, err = neonish("train", "-s", "run.h5", "--resume", "--pretrained", "other")
+    assert status == 1 and "run.h5 holds the model base, and not other" in err
 
 
 def test_the_exported_folders_give_transformers_and_peft_the_same_predictions(cpu):
