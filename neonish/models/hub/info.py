@@ -25,6 +25,7 @@ _FILES = {
 }
 #: What a tokenizer was saved as before there was tokenizer.json.
 _VOCABULARIES = ("vocab.txt", "vocab.json", "merges.txt", "added_tokens.json")
+SMALL_FILES = frozenset(_VOCABULARIES).union(*_FILES.values())
 
 
 @dataclass
@@ -141,10 +142,14 @@ class PretrainedInfo:
         texts = {k: v.get("content") if isinstance(v, dict) else v for k, v in named.items()}
         return {k: v for k, v in texts.items() if k.endswith("_token") and isinstance(v, str)}
 
+    @property
+    def has_tokenizer(self) -> bool:
+        return "tokenizer.json" in self.files or ("vocab.txt" in self.files and self._is_berts)
+
     def tokenizer(self) -> Any:
         """The model's `tokenizers.Tokenizer`, set to neither pad nor truncate."""
         library = require_extra("tokenizers", "pretrained", "tokenizing text")
-        if "tokenizer.json" not in self.files and not self._has_word_pieces:
+        if not self.has_tokenizer:
             raise FileNotFoundError(
                 f"{self.name} has no tokenizer.json; transformers' AutoTokenizer can save one"
             )
@@ -158,12 +163,12 @@ class PretrainedInfo:
         return tokenizer
 
     @property
-    def _has_word_pieces(self) -> bool:
-        """True if there is a vocab.txt for BERT's own tokenizer."""
+    def _is_berts(self) -> bool:
+        """Whether the tokenizer is BERT's own, for which vocab.txt is enough."""
         given = self.config | self.json("tokenizer_config.json")
         kind = str(given.get("tokenizer_class") or f"{self.family.class_prefix}Tokenizer")
         is_berts = kind.removesuffix("Fast") in ("BertTokenizer", "DistilBertTokenizer")
-        return is_berts and "vocab.txt" in self.files and given.get("do_basic_tokenize", True)
+        return is_berts and given.get("do_basic_tokenize", True)
 
     def _word_pieces(self, library: Any) -> Any:
         given, words = self.json("tokenizer_config.json"), self.files["vocab.txt"]
@@ -185,6 +190,8 @@ def tokenizer_of(model: Model) -> Any:
 
     It neither pads nor truncates.
     """
+    if not hasattr(model, "metadata"):
+        raise TypeError(f"tokenizer_of takes a model from pretrained(), not {model!r:.80}")
     if (info := PretrainedInfo.of(model)) is None:
         raise ValueError("tokenizer_of: the model does not come from pretrained()")
     return info.tokenizer()

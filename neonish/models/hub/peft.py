@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,7 @@ from neonish.models.model import Model
 from neonish.models.state import listed
 
 _WEIGHTS = "adapter_model.safetensors"
+_CLASSES = "id2label.json"  # PEFT itself keeps no names of classes
 _PREFIX = "base_model.model."
 _FACTORS = {
     False: ("lora_A.weight", "lora_B.weight"),
@@ -57,11 +59,20 @@ _CHOICES: dict[str, list[Any]] = {
 
 
 def save_lora(model: Model, folder: Source) -> None:
-    """Write a pretrained transformer's adapters, and its head, as PEFT reads them."""
+    """Write a pretrained transformer's adapters, and its head, as PEFT reads them.
+
+    The names of the classes go into id2label.json.
+    """
     info, matrices = transformer_info(model, "save_lora"), matrices_of(model)
     adapters = [matrix.adapter for matrix in matrices.values() if matrix.adapter]
     if not adapters:
         raise ValueError("save_lora: the model has no adapters")
+    folder = Path(folder).expanduser()
+    if (folder / "config.json").exists():
+        raise FileExistsError(
+            f"save_lora: {folder} holds a model, to which transformers would add these adapters "
+            "whenever it is loaded; name another folder"
+        )
     first = adapters[0]
     if len({adapter.dropout for adapter in adapters if not adapter.is_table}) > 1:
         raise ValueError("save_lora: the adapters differ in their dropout, and PEFT has one rate")
@@ -112,8 +123,12 @@ def save_lora(model: Model, folder: Source) -> None:
         "inference_mode": True,
     }
     arrays = {_PREFIX + name: array for name, array in arrays.items()}
-    write_safetensors(Path(folder, _WEIGHTS), arrays, {"format": "pt"})
-    write_json(Path(folder, ADAPTER_CONFIG), config)
+    write_safetensors(folder / _WEIGHTS, arrays, {"format": "pt"})
+    write_json(folder / ADAPTER_CONFIG, config)
+    if names := model.metadata.get("classes"):
+        write_json(folder / _CLASSES, {str(i): str(name) for i, name in enumerate(names)})
+    else:
+        (folder / _CLASSES).unlink(missing_ok=True)
 
 
 def _module(info: PretrainedInfo, entry: Entry) -> str:
@@ -205,6 +220,7 @@ def load_lora(model: Model, name: Source, revision: str | None = None) -> Model:
         hint = "\nFor a head, load the model with classes=." if _has_head(problems) else ""
         raise ValueError(listed(title, problems or ["there are none"]).lstrip() + hint)
 
+    classes = _read_classes(repository, whole)
     trainable = [key for entry in whole for key in entry.keys if matrices.get(key) not in adapters]
     for key in matrices.keys() & trainable:
         matrices[key].untie()
@@ -217,7 +233,20 @@ def load_lora(model: Model, name: Source, revision: str | None = None) -> Model:
             if not np.array_equal(storable(values_of(tensors[key])), rows):
                 widen([tensors[key]])
                 tensors[key].set(rows)
+    if classes:
+        model.metadata["classes"] = classes
     return model
+
+
+def _read_classes(repository: Repository, whole: Iterable[Entry]) -> list[str] | None:
+    """The names that `save_lora` wrote for the classifier, if that is among the weights."""
+    count = next((entry.shape[0] for entry in whole if entry.keys == ["classifier.W"]), 0)
+    if count < 2 or not (path := repository.optional(_CLASSES)):
+        return None
+    names, numbers = read_json(path), list(map(str, range(count)))
+    if names.keys() != set(numbers):
+        raise ValueError(f"{path} does not name the classes 0 to {count - 1}")
+    return [str(names[number]) for number in numbers]
 
 
 def _has_head(problems: list[str]) -> bool:

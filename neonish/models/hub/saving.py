@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import json
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,9 +17,9 @@ from neonish.files.safetensors import write_safetensors
 from neonish.layers import Activation, Dropout, Rescale, TransformerDecoder
 from neonish.layers.lora import LoRA
 from neonish.layers.weights import values_of
-from neonish.models.hub.info import PretrainedInfo
+from neonish.models.hub.info import SMALL_FILES, PretrainedInfo
 from neonish.models.hub.naming import Entry, entries, trunk_of
-from neonish.models.hub.repository import ADAPTER_CONFIG, Source, write_json
+from neonish.models.hub.repository import ADAPTER_CONFIG, Source, read_json, write_json
 from neonish.models.hub.stored_weights import WEIGHTS
 from neonish.models.model import Model
 from neonish.transforms import Logistic, Softmax
@@ -99,6 +101,8 @@ def save_pretrained(model: Model, folder: Source) -> None:
         raise FileExistsError(
             f"save_pretrained: {folder} holds adapters, which transformers would add to the model"
         )
+    files = _small_files(model, info)
+    _refuse_files_of_another_model(folder, info, files)
     listing = entries(model, info)
     arrays = published_arrays(model, listing, "save_pretrained")
     dtype = bfloat16() if _is_all_bfloat16(arrays) else model.be.dtype
@@ -107,10 +111,32 @@ def save_pretrained(model: Model, folder: Source) -> None:
     config = _config(model, info, listing) | {"dtype": name_of(dtype)}
     config |= {"torch_dtype": name_of(dtype)} if "torch_dtype" in config else {}
     write_safetensors(folder / WEIGHTS, {e.name: a for e, a in arrays.items()}, {"format": "pt"})
-    for file, text in info.published_files().items():
+    for file, text in files.items():
         with replacing(folder / file) as temporary:
             temporary.write_bytes(text.encode())
     write_json(folder / "config.json", config)
+
+
+def _small_files(model: Model, info: PretrainedInfo) -> dict[str, str]:
+    """Those that were published. The tokenizer cuts texts where training did."""
+    files, name = info.published_files(), "tokenizer_config.json"
+    match model.metadata.get("preprocessing"):
+        case {"kind": "text", "tokenizer": {"max_length": int(limit)}}:
+            if info.json(name).get("model_max_length") != limit:
+                files[name] = json.dumps(info.json(name) | {"model_max_length": limit}, indent=2)
+    return files
+
+
+def _refuse_files_of_another_model(folder: Path, info: PretrainedInfo, own: Iterable[str]) -> None:
+    """A tokenizer or a chat template that stayed behind would be loaded with the new weights."""
+    left = sorted(file for file in SMALL_FILES.difference(own) if (folder / file).exists())
+    if left and (folder / "config.json").exists():
+        old = read_json(folder / "config.json")
+        if any(old.get(key) != info.config.get(key) for key in ("model_type", "vocab_size")):
+            raise FileExistsError(
+                f"save_pretrained: {folder} holds another model, whose {', '.join(left)} would be "
+                "loaded with this one; empty the folder, or name a new one"
+            )
 
 
 def _is_all_bfloat16(arrays: dict[Entry, PublishedArray]) -> bool:
