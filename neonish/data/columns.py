@@ -202,8 +202,19 @@ def named_texts(table: Table, options: Options, like: Heading) -> tuple[int | No
 def texts_of(table: Table, text: int, pair: int | None) -> list[Any]:
     if text == pair:
         raise ValueError(f"{table.path}: column {table.names[text]!r} is both texts of the pair")
-    first = table.texts(text)
-    return first if pair is None else list(zip(first, table.texts(pair), strict=True))
+    first = _texts(table, text)
+    return first if pair is None else list(zip(first, _texts(table, pair), strict=True))
+
+
+def _texts(table: Table, column: int) -> list[str]:
+    """An empty cell is an empty text, as it is in a list. A column of nothing else is an error."""
+    cells = list(table.columns[column])
+    if not any(cells):
+        return table.texts(column)
+    if count := cells.count(""):
+        place = table.place(cells.index(""), column)
+        warn(f"{count:,} of {len(cells):,} texts are empty, and are kept; the first is at {place}")
+    return cells
 
 
 def trained_text_column(table: Table, free: Sequence[int], like: Heading) -> int:

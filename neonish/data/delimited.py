@@ -29,7 +29,7 @@ def split_rows(path: Path, text: str, is_one_column: bool = False) -> tuple[list
     if '" ' in text and delimiter != " ":  # blanks between a closing quote and the cell's end
         text = re.sub(rf'(?<=[^"]") +(?=\n|{re.escape(delimiter)})', "", text)
     try:
-        rows = _parse(path, text, delimiter, csv.QUOTE_MINIMAL)
+        rows = _parse(path, text, delimiter, csv.QUOTE_MINIMAL, is_one_column)
     except ValueError:
         if delimiter != "\t":
             raise
@@ -82,14 +82,19 @@ def _fit(rows: list[list[str]], delimiter: str) -> tuple[float, ...]:
     )
 
 
-def _parse(path: Path, text: str, delimiter: str, quoting: int) -> list[Row]:
+def _parse(
+    path: Path, text: str, delimiter: str, quoting: int, is_one_column: bool = False
+) -> list[Row]:
+    """In a table of one column, a line of `""` is an empty cell and not a blank line."""
     dialect = {"delimiter": delimiter, "quoting": quoting, "skipinitialspace": True, "strict": True}
     reader = csv.reader(io.StringIO(text), **dialect)  # type: ignore[arg-type]
-    rows, line = [], 1
+    rows, line, lines = [], 1, text.split("\n") if is_one_column else []
     try:
         for raw in reader:
             if cells := _trimmed(raw):
                 rows.append((line, cells))
+            elif rows and is_one_column and lines[line - 1].strip() == '""':
+                rows.append((line, [""]))
             line = reader.line_num + 1
     except csv.Error as error:
         raise ValueError(f"{path}, line {line}: {error}; is a quote left open?") from None
