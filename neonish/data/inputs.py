@@ -182,7 +182,8 @@ def _pieces(
         raw = column_as_frame(raw) if prep.series else row_by_name(raw)
     if is_frame(raw):
         return [_from_frame(raw, prep, options)]
-    if prep.pair_column and (pairs := _as_pairs(raw, options)):
+    takes_pairs = prep.pair_column or prep.may_be_pairs
+    if takes_pairs and (pairs := _as_pairs(raw, options)):
         return [(pairs, list(map(str, range(len(pairs)))))]
     is_array = hasattr(raw, "__array__") and not isinstance(raw, Image.Image)
     if (
@@ -204,7 +205,7 @@ def _pieces(
         return _read_paths(items, prep, options)
     names = list(map(str, range(len(items))))
     if prep.kind == "text":
-        pairs = _as_pairs(items, options) if prep.pair_column else None  # from a generator
+        pairs = _as_pairs(items, options) if takes_pairs else None  # from a generator
         return [(pairs or [_text(*item, options) for item in enumerate(items)], names)]
     if prep.kind == "image" and len({isinstance(x, np.ndarray) for x in items}) > 1:
         return [(_pieces(prep, x, options, True)[0][0], [str(n)]) for n, x in enumerate(items)]
@@ -365,7 +366,11 @@ def _from_table(table: Table, prep: Preprocessing, options: Options) -> _Piece:
     label = table.lookup(prep.labels[0]) if prep.labels else table.named(LABEL_NAMES)
     free = [i for i in range(len(table.names)) if i != label]
     if prep.kind == "text":
+        if prep.may_be_pairs:
+            options = replace(options, tokenizer=prep.pretrained_tokenizer)
         text, pair = columns.named_texts(table, options, prep.heading)
+        if prep.may_be_pairs and text is pair is None:
+            text, pair = columns.named_pair(table) or (None, None)
         if text is None:
             text = columns.trained_text_column(table, [i for i in free if i != pair], prep.heading)
         return columns.texts_of(table, text, pair), names

@@ -24,6 +24,7 @@ from neonish.data.inputs import Inputs, prepare_in_memory
 from neonish.data.loading import load
 from neonish.data.preprocessing import Preprocessing
 from neonish.data.ranges import pixel_range
+from neonish.data.token_ids import check_token_ids
 
 #: Paths of the machine that trained the model, and checksums of its samples.
 _PRIVATE = ("run", "split")
@@ -44,6 +45,7 @@ def exportable(metadata: Mapping[str, Any]) -> dict[str, Any]:
 
 def for_training(model: Trained, data: Any) -> Any:
     """Prepare `data` for training `model`, and record its preprocessing in the model's metadata."""
+    check_token_ids(model.metadata, data, has_targets=True)
     known = record_of(model)
     if (origin := getattr(data, "_origin", None)) is None:
         if known:
@@ -87,6 +89,7 @@ def for_inference(model: Trained, data: Any, labelled: bool = False) -> Any:
         labelled: it is to be scored. So a frame by itself must have the columns of the targets,
             and the samples may come in any order.
     """
+    check_token_ids(model.metadata, data, has_targets=labelled)
     data = _as_in_training(model, data, labelled)
     return data.sorted_by_length() if labelled and isinstance(data, TokenIterator) else data
 

@@ -8,7 +8,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -73,6 +73,8 @@ class Preprocessing:
     tokenizer: dict[str, Any] | None = None  # the fields of a pretrained model's `Tokenizer`
     pair_column: str | None = None
     version: int = 2
+    #: No training data has settled whether a sample is one text or two.
+    may_be_pairs: ClassVar[bool] = False
 
     def to_json(self) -> dict[str, Any]:
         stored = {f.name: getattr(self, f.name) for f in fields(self)} | {"shape": list(self.shape)}
@@ -196,7 +198,7 @@ class Preprocessing:
     def _tokens(self, tokenizer: Tokenizer, texts: list[Any], where: str) -> Tokens:
         found = "chats" if are_chats(texts) else "pairs of texts" if are_pairs(texts) else "texts"
         wanted = "pairs of texts" if self.pair_column else f"{self.kind}s"
-        if found != wanted:
+        if found != wanted and not self.may_be_pairs:
             raise ValueError(f"the model was trained on {wanted}, and {where} has {found}")
         return encode_chats(tokenizer, texts) if are_chats(texts) else tokenizer.encode(texts)
 
@@ -258,6 +260,12 @@ class Preprocessing:
         axis = 1 if self.kind == "image" else len(self.shape)
         fits = x.ndim == len(self.shape) + 1 and x.shape[axis] == self.shape[axis - 1]
         return x if fits else x[:0]
+
+
+class PublishedTexts(Preprocessing):
+    """For a model as it was published, which takes texts or pairs. It is never stored."""
+
+    may_be_pairs = True
 
 
 def id_counts(stored: Mapping[str, Any]) -> list[int]:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from neonish.data.options import parse_size
+from neonish.data.preprocessing import VERSION, PublishedTexts
 from neonish.data.tokenizer import Tokenizer
 from neonish.models.hub import PretrainedInfo, Source, timm_recipe
 from neonish.models.resnet import RESNETS
@@ -55,6 +56,15 @@ def options_for(info: PretrainedInfo, image_size: Any = None) -> dict[str, Any]:
         raise ValueError(f"the {file} of {info.name} has a malformed entry: {error}") from None
     except KeyError as error:
         raise ValueError(f"the {file} of {info.name} lacks the entry {error}") from None
+
+
+def published_texts(info: PretrainedInfo) -> PublishedTexts:
+    """How transformers prepares the model's texts, with `truncation=True`."""
+    tokenizer, limit = _tokenizer(info), info.json("tokenizer_config.json").get("model_max_length")
+    if isinstance(limit, int) and 0 < limit < tokenizer.max_length:
+        tokenizer = tokenizer.limited_to(limit)
+    shape = (tokenizer.max_length,)
+    return PublishedTexts("text", shape, tokenizer=tokenizer.to_json(), version=VERSION)
 
 
 def _tokenizer(info: PretrainedInfo) -> Tokenizer:

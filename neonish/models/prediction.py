@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from neonish.data.array_files import is_array_file
+from neonish.data.frames import is_frame
 from neonish.data.inputs import Inputs, inputs_for
 from neonish.data.mask_values import Legend
 from neonish.data.masks import BATCH_SIZE
@@ -83,8 +86,11 @@ class Predictor:
             raise ValueError(
                 f"{who} is a language model: see `neonish generate` and neonish.models.generate"
             )
+        self._texts = None if record_of(model) else _published_texts(model)
         if record_of(model):
             self.prep = Preprocessing.from_json(self._stored)
+        elif self._texts and isinstance(model.in_shape, list):
+            self.prep = self._texts
         elif isinstance(shape := model.in_shape, tuple):  # it takes its inputs as they are
             kind = {1: "vector", 2: "sequence"}.get(len(shape), "volume")
             columns = (self._columns or {}).get("inputs") or []
@@ -108,11 +114,17 @@ class Predictor:
     def inputs(self, model: Model, raw: Any, options: Mapping[str, Any]) -> Inputs:
         if unknown := [name for name in options if name not in _OPTIONS]:
             raise TypeError(f"predict has no option {unknown[0]!r}, only {', '.join(_OPTIONS)}")
+        prep = self._texts if self._texts and not _holds_ids(raw) else self.prep
+        if prep is self._texts and len(model.out_shape) != 1:
+            raise ValueError(
+                f"{self._who} has an output for each token, and predict needs a head for whole "
+                "texts: see get_outputs, generate_text or fine_tune"
+            )
         with model.be:
             batch_size = BATCH_SIZE if self.legend else None
             if not options:
-                return inputs_for(self.prep, raw, batch_size=batch_size)
-            return inputs_for(self.prep, raw, Options(**options), batch_size=batch_size)
+                return inputs_for(prep, raw, batch_size=batch_size)
+            return inputs_for(prep, raw, Options(**options), batch_size=batch_size)
 
     def segmentations(self, model: Model, inputs: Inputs) -> Iterator[Segmentation]:
         """One for each batch, so that any number of images can be written."""
@@ -153,6 +165,9 @@ class Predictor:
     def _classes(self, model: Model, outputs: np.ndarray) -> list[str] | None:
         """The class names; numbers if the outputs are clearly probabilities; or else None."""
         count = outputs.shape[1]
+        match model.metadata.get("pretrained") if self._texts else None:
+            case {"config": {"problem_type": "regression" | "multi_label_classification"}}:
+                return None  # its outputs do not compete, as in a softmax
         if "classes" not in model.metadata:
             is_distribution = outputs.min() >= 0 and np.allclose(outputs.sum(1), 1, 1e-3)
             return list(map(str, range(count))) if count > 1 and is_distribution else None
@@ -160,6 +175,25 @@ class Predictor:
         if names and len(names) != max(count, 2):
             raise ValueError(f"{self._who} names {len(names)} classes for its {count} outputs")
         return list(map(str, names)) if names else None
+
+
+def _published_texts(model: Model) -> Preprocessing | None:
+    """For a model from `pretrained` that has its tokenizer."""
+    # These import `Model`.
+    from neonish.models.hub import PretrainedInfo
+    from neonish.models.input_options import published_texts
+
+    info = PretrainedInfo.of(model)
+    return published_texts(info) if info and info.has_tokenizer else None
+
+
+def _holds_ids(raw: Any) -> bool:
+    """Whether it is an array, rows of numbers or array files, which a model takes as they are."""
+    while isinstance(raw, (list, tuple)) and raw:
+        raw = raw[0]
+    if isinstance(raw, Path):
+        return is_array_file(raw)
+    return not is_frame(raw) and np.asarray(raw).dtype.kind in "biuf"
 
 
 def probabilities(model: Model, outputs: np.ndarray) -> np.ndarray:

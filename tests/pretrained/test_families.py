@@ -152,6 +152,7 @@ def test_rope_is_read_as_transformers_4_wrote_it(cpu, tmp_path, scaling):
 
 
 @pytest.mark.parametrize("kind", ["RobertaModel", "LlamaForSequenceClassification"])
+@pytest.mark.filterwarnings("ignore:some rows end in the pad id")
 def test_the_pad_id_among_the_tokens_counts_as_in_transformers(cpu, tmp_path, kind):
     reference, ids = tiny.write(tmp_path, kind), tiny.IDS.copy()
     ids[0, 2] = ids[1, -2:] = reference.config.pad_token_id

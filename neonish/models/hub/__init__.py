@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import numbers
 
+from neonish.core.context import current_backend
 from neonish.core.layout import Shape
 from neonish.layers import Activation
 from neonish.layers.transformer_stacks import quantize
@@ -37,7 +38,8 @@ def pretrained(
     Args:
         name: a repository on the hub, such as "timm/resnet18.a1_in1k", or a local folder.
         classes: give it a new, untrained head with so many outputs.
-        softmax: end in the `Softmax` that `CrossEntropyMulti` expects; by default with `classes`.
+        softmax: end in the `Softmax` that `CrossEntropyMulti` expects; by default with two or
+            more `classes`.
         input_shape: the sample shape that checkpoints and exports are made for.
         revision: a branch, a tag or a commit of the repository.
         weights: "float32" widens matrices that are published in bfloat16. By default they stay
@@ -50,10 +52,13 @@ def pretrained(
         raise ValueError(f"pretrained: classes is a positive whole number, not {classes!r}")
     if weights not in (None, "float32", "int8"):
         raise ValueError(f"pretrained: weights is 'float32', 'int8' or None, not {weights!r}")
+    if softmax and classes == 1:
+        raise ValueError("pretrained: the softmax of one output is always 1; give classes=2")
+    current_backend()  # without one, fail before the download
     repository = Repository(name, revision)
     config = repository.config
     if softmax is None:
-        softmax = classes is not None
+        softmax = classes is not None and classes > 1
     ending = [Activation(Softmax(), name="softmax")] if softmax else []
     if str(config.get("architecture")) in RESNETS:
         if weights == "int8":
