@@ -74,7 +74,7 @@ NOINLINE void finish_transposed(matmul_args m, const vf *sums, range rows, range
 #if BF16
 #include "bf16_block.h"
 #else
-static const float zeros[WIDEST_PANEL * LANES] __attribute__((aligned(64)));
+static const float zeros[PANEL_VECTORS * LANES] __attribute__((aligned(64)));
 
 /* One chunk of A times one panel of B, which `t` has, added to `sums` or else to y. */
 INLINE void add_to_result(const matmul_args *m, panel_gemm *t, range chunk, range panel, range depth, vf *sums) {
@@ -93,13 +93,13 @@ INLINE void add_to_result(const matmul_args *m, panel_gemm *t, range chunk, rang
 
 /* The scratch holds a K block of B, then with ADJACENT a chunk of A, and then transposed sums. */
 static void run_block(const matmul_args *m, range rows, range vectors, vf *packed) {
-    const i64 panels = ceil_div(vectors.count, WIDEST_PANEL), end = rows.first + rows.count;
-    const i64 prefetch_steps = panels * (CHUNK_ROWS / TILE_ROWS(vectors.count / panels));
+    const i64 panels = ceil_div(vectors.count, PANEL_VECTORS), end = rows.first + rows.count;
+    const i64 prefetch_steps = panels * (CHUNK_ROWS / MOST_ROWS(vectors.count / panels));
     const range columns = columns_in(vectors, m->columns);
     float *copy = (float *)(packed + m->k_block * m->block_vectors);
     for (i64 k = 0; k < m->depth; k += m->k_block) {
         const range depth = {k, lesser(m->k_block, m->depth - k)};
-        pack(m, depth, vectors, WIDEST_PANEL, packed);
+        pack(m, depth, vectors, PANEL_VECTORS, packed);
         vf *sums = (vf *)(copy + ADJACENT * CHUNK_ROWS * m->k_block);
         for (i64 row = rows.first; row < end; row += CHUNK_ROWS) {
             const range chunk = {row, lesser(CHUNK_ROWS, end - row)};

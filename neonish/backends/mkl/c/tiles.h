@@ -10,10 +10,6 @@
 #include "prefetch_for_write.h"
 #include "microkernel.h"
 
-/* With 16 registers, 4 x 3 has fewer loads for each FMA than 6 x 2, and is 8% faster on Zen 3. */
-#define WIDEST_PANEL (REGISTERS >= 32 ? 4 : 3)
-#define TILE_ROWS(vectors) (REGISTERS >= 32 ? ((vectors) == 4 ? 6 : 8) : (vectors) == 1 ? 8 : 12 / (vectors))
-
 /* A matrix that is needed soon. Each tile prefetches the next `pace` of its cache lines. */
 typedef struct {
     const char *row;
@@ -43,7 +39,7 @@ typedef struct {
  * computed twice. */
 INLINE void multiply_tile(const int rows, const int vectors, const panel_gemm *t, i64 first, i64 real) {
     const int pointers = A_STEP == 1 ? rows : 1;
-    reg sum[8][WIDEST_PANEL], row[WIDEST_PANEL];
+    reg sum[8][PANEL_VECTORS], row[PANEL_VECTORS];
     const float *a[8];
     const vf *b = t->b;
     float *c = t->c + first * t->c_stride;
@@ -80,14 +76,14 @@ INLINE void multiply_tile(const int rows, const int vectors, const panel_gemm *t
 #define EACH_SHAPE(F) F(2, 1) F(4, 1) F(6, 1) F(8, 1) F(2, 2) F(4, 2) F(6, 2) F(8, 2) F(2, 3) F(4, 3) F(6, 3) F(8, 3) F(2, 4) F(4, 4) F(6, 4)
 #define DEFINE(rows, vectors)                                                                                    \
     static void tile_##rows##_##vectors(const panel_gemm *t, i64 first, i64 real) {                              \
-        if (vectors <= WIDEST_PANEL && rows <= TILE_ROWS(vectors)) multiply_tile(rows, vectors, t, first, real); \
+        if (vectors <= PANEL_VECTORS && rows <= MOST_ROWS(vectors)) multiply_tile(rows, vectors, t, first, real); \
     }
 #define ENTRY(rows, vectors) [vectors][rows / 2] = tile_##rows##_##vectors,
 EACH_SHAPE(DEFINE)
 static void (*const tiles[5][5])(const panel_gemm *, i64, i64) = {EACH_SHAPE(ENTRY)};
 
 static void multiply_panel(panel_gemm *t, i64 vectors) {
-    static const i64 most_rows[] = {0, TILE_ROWS(1), TILE_ROWS(2), TILE_ROWS(3), TILE_ROWS(4)};
+    static const i64 most_rows[] = {0, MOST_ROWS(1), MOST_ROWS(2), MOST_ROWS(3), MOST_ROWS(4)};
     for (i64 first = 0; first < t->rows; first += most_rows[vectors]) {
         const i64 rows = lesser(t->rows - first, most_rows[vectors]);
         prefetch_some(&t->next);
