@@ -17,6 +17,7 @@ from tests.mkl.portability import build_new_files_with_the_bundled_compiler
 pytest_plugins = ["tests.skips"]
 
 ROOT = Path(__file__).parent.parent
+os.environ["SCIPY_ARRAY_API"] = "1"  # or scikit-learn skips one of its estimator checks
 
 settings.register_profile(
     "quick",

@@ -89,7 +89,7 @@ class LoadedData:
 
     def __str__(self) -> str:
         counts = [f"{part.ndata:,} {name}" for name in PARTS if (part := getattr(self, name))]
-        size = "x".join(map(str, self.preprocessing["shape"]))
+        size = "x".join(map(str, self.preprocessing.get("shape") or self.shape))
         size = f"up to {size} tokens" if self.preprocessing.get("tokenizer") else size
         targets = "answers as targets" if self.kind == "chat" else "real-valued targets"
         facts = [

@@ -100,8 +100,8 @@ class Convolution(Layer):
         shape = count, channels, *taps
         if not isinstance(init, Initializer) and np.shape(init) == shape:
             return self.parameter(shape, init)
-        matrix = self.initial_values((channels * math.prod(taps), count), init)
-        return self._parameter_of(shape, [transposed(matrix)])
+        rows = transposed(self.initial_values((channels * math.prod(taps), count), init))
+        return self._parameter_of(shape, [rows])
 
     def neon_matrices(self, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         matrices = super().neon_matrices(arrays)

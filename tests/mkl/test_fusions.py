@@ -48,7 +48,7 @@ def test_batch_norm_runs_inside_the_convolutions(mkl):
         ("batch_norm", "add", "relu"),
         ("broadcast_to", "relu_grad", "batch_norm_param_grads"),
     ]
-    assert found.count(("convert",)) == 2  # into the classifier, and back
+    assert found.count(("convert",)) == 1  # into the classifier; its gradient is broadcast
 
 
 def test_zeros_are_expected_after_a_relu_unless_an_identity_shortcut_fills_them(mkl):
