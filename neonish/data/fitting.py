@@ -144,13 +144,13 @@ def _fit_images(source: RawData, rows: np.ndarray, options: Options) -> Preproce
         interpolation=options.interpolation or "bilinear",
         crop_to_box=boxed,
         crop_mode=options.crop_mode or "center",
-        border=_border(options.standardize, white) if options.crop_mode == "border" else [],
+        border=border_colour(options.standardize, white) if options.crop_mode == "border" else [],
         frames=options.frames,
         full_scale=_full_scale(peaks),
     )
 
 
-def _border(standardize: Any, white: float | None) -> list[int]:
+def border_colour(standardize: Any, white: float | None) -> list[int]:
     """The padding colour: the mean if one is given, as in timm, and otherwise black."""
     given = IMAGENET if isinstance(standardize, str) and standardize == "imagenet" else standardize
     mean = 0 if given is None or isinstance(given, str) else given[0]

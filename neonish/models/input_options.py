@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from neonish.data.fitting import border_colour
 from neonish.data.options import parse_size
-from neonish.data.preprocessing import VERSION, PublishedTexts
+from neonish.data.preprocessing import VERSION, Preprocessing, PublishedTexts
 from neonish.data.tokenizer import Tokenizer
 from neonish.models.hub import PretrainedInfo, Source, timm_recipe
 from neonish.models.resnet import RESNETS
@@ -65,6 +66,25 @@ def published_texts(info: PretrainedInfo) -> PublishedTexts:
         tokenizer = tokenizer.limited_to(limit)
     shape = (tokenizer.max_length,)
     return PublishedTexts("text", shape, tokenizer=tokenizer.to_json(), version=VERSION)
+
+
+def published_images(info: PretrainedInfo) -> Preprocessing:
+    """How timm, or transformers' image processor, prepares the model's images."""
+    options = options_for(info)
+    channels, standardize = options["channels"], options["standardize"]
+    mean, std = (np.broadcast_to(x, channels).tolist() for x in standardize)
+    crop_mode = options.get("crop_mode", "center")
+    return Preprocessing(
+        "image",
+        (channels, *np.broadcast_to(options["image_size"], 2).tolist()),
+        mean,
+        std,
+        white=255,
+        resize=options.get("resize"),
+        interpolation=options["interpolation"],
+        crop_mode=crop_mode,
+        border=border_colour(standardize, 255) if crop_mode == "border" else [],
+    )
 
 
 def _tokenizer(info: PretrainedInfo) -> Tokenizer:

@@ -86,11 +86,11 @@ class Predictor:
             raise ValueError(
                 f"{who} is a language model: see `neonish generate` and neonish.models.generate"
             )
-        self._texts = None if record_of(model) else _published_texts(model)
+        self._published = None if record_of(model) else _published(model)
         if record_of(model):
             self.prep = Preprocessing.from_json(self._stored)
-        elif self._texts and isinstance(model.in_shape, list):
-            self.prep = self._texts
+        elif self._published and isinstance(model.in_shape, list):
+            self.prep = self._published
         elif isinstance(shape := model.in_shape, tuple):  # it takes its inputs as they are
             kind = {1: "vector", 2: "sequence"}.get(len(shape), "volume")
             columns = (self._columns or {}).get("inputs") or []
@@ -114,11 +114,12 @@ class Predictor:
     def inputs(self, model: Model, raw: Any, options: Mapping[str, Any]) -> Inputs:
         if unknown := [name for name in options if name not in _OPTIONS]:
             raise TypeError(f"predict has no option {unknown[0]!r}, only {', '.join(_OPTIONS)}")
-        prep = self._texts if self._texts and not _holds_ids(raw) else self.prep
-        if prep is self._texts and len(model.out_shape) != 1:
+        published = self._published
+        prep = published if published and not _is_prepared(raw, published) else self.prep
+        if prep is published and len(model.out_shape) != 1:
             raise ValueError(
                 f"{self._who} has an output for each token, and predict needs a head for whole "
-                "texts: see get_outputs, generate_text or fine_tune"
+                f"{prep.kind}s: see get_outputs, generate_text or fine_tune"
             )
         with model.be:
             batch_size = BATCH_SIZE if self.legend else None
@@ -165,7 +166,7 @@ class Predictor:
     def _classes(self, model: Model, outputs: np.ndarray) -> list[str] | None:
         """The class names; numbers if the outputs are clearly probabilities; or else None."""
         count = outputs.shape[1]
-        match model.metadata.get("pretrained") if self._texts else None:
+        match model.metadata.get("pretrained") if self._published else None:
             case {"config": {"problem_type": "regression" | "multi_label_classification"}}:
                 return None  # its outputs do not compete, as in a softmax
         if "classes" not in model.metadata:
@@ -177,23 +178,26 @@ class Predictor:
         return list(map(str, names)) if names else None
 
 
-def _published_texts(model: Model) -> Preprocessing | None:
-    """For a model from `pretrained` that has its tokenizer."""
+def _published(model: Model) -> Preprocessing | None:
+    """For a model from `pretrained`: how its publisher prepares texts or images."""
     # These import `Model`.
     from neonish.models.hub import PretrainedInfo
-    from neonish.models.input_options import published_texts
+    from neonish.models.input_options import published_images, published_texts
 
     info = PretrainedInfo.of(model)
+    if info and info.kind in ("vision", "resnet") and "pixel_range" not in model.metadata:
+        return published_images(info)
     return published_texts(info) if info and info.has_tokenizer else None
 
 
-def _holds_ids(raw: Any) -> bool:
-    """Whether it is an array, rows of numbers or array files, which a model takes as they are."""
+def _is_prepared(raw: Any, published: Preprocessing) -> bool:
+    """Whether it holds token ids or float pixels, which a published model takes as they are."""
     while isinstance(raw, (list, tuple)) and raw:
         raw = raw[0]
     if isinstance(raw, Path):
         return is_array_file(raw)
-    return not is_frame(raw) and np.asarray(raw).dtype.kind in "biuf"
+    kinds = "biuf" if published.is_text else "f"
+    return not is_frame(raw) and np.asarray(raw).dtype.kind in kinds
 
 
 def probabilities(model: Model, outputs: np.ndarray) -> np.ndarray:

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from PIL import Image
 
 from neonish import Sequences
 from neonish.data import DataWarning, load
@@ -47,6 +48,19 @@ def test_a_published_classifier_predicts_texts():
     assert model.predict(TEXTS[0]).classes == ["n", "y"]
     ids = np.resize(IDS, (2, 20))
     assert model.predict(ids).probabilities.shape == (2, 2)
+
+
+def test_a_published_classifier_prepares_images_as_its_processor_does():
+    reference = tiny.write("base", "ViTForImageClassification", image_size=8, num_labels=3)
+    settings = {"size": 8, "image_mean": [0.2, 0.4, 0.6], "image_std": [0.1, 0.2, 0.3]}
+    Path("base/preprocessor_config.json").write_text(json.dumps(settings))
+    pixels = np.random.default_rng(0).integers(256, size=(8, 8, 3), dtype=np.uint8)
+    image = Image.fromarray(pixels)
+    image.save("photo.png")
+    prepared = transformers.ViTImageProcessorPil(**settings)(image, return_tensors="pt")
+    model, expected = pretrained("base"), reference(**prepared).logits.detach().softmax(1)
+    for given in (image, "photo.png", [Path("photo.png")], pixels, prepared.pixel_values.numpy()):
+        tiny.assert_close(model.predict(given).probabilities, expected)
 
 
 def test_a_published_cross_encoder_scores_pairs():
