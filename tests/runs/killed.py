@@ -26,7 +26,7 @@ EPOCHS, KILLS = 10, 20
 SEED, OTHER_SEED = 0, 1
 SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGKILL, signal.SIGINT)
 #: The functions at whose calls a signal comes: around a step, inside one, and inside a save.
-PLACES = ((Guard, "submit"), (Plan, "run"), (Epoch, "add"), (os, "fsync"), (os, "replace"))
+PLACES = ((Guard, "submit"), (Plan, "run_on"), (Epoch, "add"), (os, "fsync"), (os, "replace"))
 
 
 def signal_at(owner, name, calls, signum):
