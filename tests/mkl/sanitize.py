@@ -26,6 +26,7 @@ TESTS = [
     "tests/mkl/sanitizer_sees.py",
     "tests/ops/test_backends.py",
     "tests/mkl/test_gemm.py",
+    "tests/mkl/test_attention.py",
     "tests/mkl/test_convolutions.py",
     "tests/mkl/test_long_sums.py::test_the_general_weight_gradient_in_each_layout",
 ]
