@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import replace
-from functools import partial, update_wrapper
-from typing import Any
 
 from neonish.backends.base import Backend
 from neonish.backends.codegen.expressions import is_supported
@@ -17,6 +14,7 @@ from neonish.compiler.fuse_horizontally import fuse_horizontally
 from neonish.compiler.fuse_norms_and_pools import fuse_norms, fuse_pools
 from neonish.compiler.fusion import Matcher, Test, fuse
 from neonish.compiler.lower_precision import lower_precision
+from neonish.compiler.passes import Pass, configured
 from neonish.compiler.pool_gradients import shrink_pool_gradients
 from neonish.core.dtypes import half_type
 from neonish.core.graph import Graph, Node, Value
@@ -25,7 +23,7 @@ from neonish.ops.conv import CONVOLUTIONS, TRANSPOSED_CONVOLUTIONS
 FUSED_PARAM_GRADS = "fused_param_grads"
 
 
-def in_order(backend: Backend) -> list[Callable[[Graph], Graph]]:
+def in_order(backend: Backend) -> list[Pass]:
     def rewritable(node: Node) -> bool:
         return not backend.is_overridden(node)
 
@@ -36,23 +34,20 @@ def in_order(backend: Backend) -> list[Callable[[Graph], Graph]]:
         is_flat = node.op in ("convert", FUSED_CONVERSION, FUSED_UPDATE) or fusible(node)
         return is_flat and rewritable(node) and node.output.size > 0
 
-    def named(rewrite: Callable[..., Graph], **options: Any) -> Callable[[Graph], Graph]:
-        return update_wrapper(partial(rewrite, **options), rewrite)
-
     dtype = half_type(backend.precision)
     # If the user has overridden `add`, biases must not be routed through that override.
-    splits = [] if "add" in backend.overrides else [named(split_biases, rewritable=rewritable)]
+    splits = [] if "add" in backend.overrides else [configured(split_biases, rewritable)]
     return [
         *splits,
-        named(shrink_pool_gradients, rewritable=rewritable),
-        *([] if dtype is None else [named(lower_precision, dtype=dtype, rewritable=rewritable)]),
-        named(pack_filters, rewritable=rewritable),
-        named(fuse_pools, fusible=rewritable),
-        named(fuse_norms, fusible=rewritable),
-        named(fuse_param_grads, rewritable=rewritable),
-        named(fuse_elementwise, fusible=fusible),
-        named(carry_copies, rewritable=rewritable),
-        named(fuse_horizontally, fusible=shares_a_launch),
+        configured(shrink_pool_gradients, rewritable),
+        *([] if dtype is None else [configured(lower_precision, dtype, rewritable)]),
+        configured(pack_filters, rewritable),
+        configured(fuse_pools, rewritable),
+        configured(fuse_norms, rewritable),
+        configured(fuse_param_grads, rewritable),
+        configured(fuse_elementwise, fusible),
+        configured(carry_copies, rewritable),
+        configured(fuse_horizontally, shares_a_launch),
     ]
 
 

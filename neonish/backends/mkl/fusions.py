@@ -2,101 +2,78 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from neonish.backends.codegen.expressions import is_supported
-from neonish.backends.mkl import channel_norms, epilogue, gemv_fusion, image_fusions, widening
+from neonish.backends.mkl import image_fusions
+from neonish.backends.mkl.channel_norms import fuse_channel_norms
 from neonish.backends.mkl.conv import fusions as conv_fusions
-from neonish.backends.mkl.conv import single_pixels
+from neonish.backends.mkl.conv.single_pixels import broadcast_mean_gradients, single_pixels_as_dense
+from neonish.backends.mkl.epilogue import fuse_dense_layers
+from neonish.backends.mkl.gemv_fusion import fuse_gemvs
 from neonish.backends.mkl.row_reduction import can_be_member
-from neonish.compiler import fold_transposes as transposes
-from neonish.compiler import fuse_elementwise as elementwise
-from neonish.compiler import fuse_norms_and_pools, pool_gradients, recompute
-from neonish.compiler import fuse_row_updates as row_updates
+from neonish.backends.mkl.widening import widen_weights_late
 from neonish.compiler import fuse_rows as rows
-from neonish.compiler import save_slopes as slopes
+from neonish.compiler.fold_transposes import fold_transposes
+from neonish.compiler.fuse_elementwise import fuse_elementwise
+from neonish.compiler.fuse_norms_and_pools import fuse_pools
+from neonish.compiler.fuse_row_updates import fuse_row_updates
+from neonish.compiler.fusion import Test
+from neonish.compiler.passes import Pass, configured
+from neonish.compiler.pool_gradients import shrink_pool_gradients
+from neonish.compiler.recompute import recompute_norms
 from neonish.compiler.rows import Rows
+from neonish.compiler.save_slopes import save_slopes
 from neonish.core.graph import Graph, Node, Value
 
 if TYPE_CHECKING:
     from neonish.backends.mkl.backend import MklBackend
 
 
-def passes(backend: MklBackend) -> list[Callable[[Graph], Graph]]:
+def passes(backend: MklBackend) -> list[Pass]:
     def fusible(node: Node) -> bool:
         return not backend.is_overridden(node)
 
-    def fold_transposes(graph: Graph) -> Graph:
-        return transposes.fold_transposes(graph, fusible)
+    def is_elementwise(node: Node) -> bool:
+        return is_supported(node) and fusible(node)
 
-    def shrink_pool_gradients(graph: Graph) -> Graph:
-        return pool_gradients.shrink_pool_gradients(graph, fusible)
-
-    def recompute_norms(graph: Graph) -> Graph:
-        return recompute.recompute_norms(graph, fusible)
-
-    def single_pixels_as_dense(graph: Graph) -> Graph:
-        return single_pixels.single_pixels_as_dense(graph, fusible)
-
-    def broadcast_mean_gradients(graph: Graph) -> Graph:
-        return single_pixels.broadcast_mean_gradients(graph, fusible)
-
-    def fuse_images(graph: Graph) -> Graph:
-        graph = channel_norms.fuse_channel_norms(graph, fusible, backend.lanes)
-        return image_fusions.fuse_images(graph, fusible)
-
-    def fuse_convolutions(graph: Graph) -> Graph:
-        graph = conv_fusions.fuse_convolutions(graph, fusible, backend.lanes)
-        return image_fusions.release_elementwise(graph)
-
-    def fuse_pools(graph: Graph) -> Graph:
-        return fuse_norms_and_pools.fuse_pools(graph, fusible)
-
-    def widen_weights_late(graph: Graph) -> Graph:
-        return widening.widen_weights_late(graph, fusible)
-
-    def fuse_gemvs(graph: Graph) -> Graph:
-        return gemv_fusion.fuse_gemvs(graph, fusible)
-
-    def save_slopes(graph: Graph) -> Graph:
-        return slopes.save_slopes(graph, fusible)
-
-    def fuse_dense_layers(graph: Graph) -> Graph:
-        return epilogue.fuse_dense_layers(graph, fusible)
-
-    def fuse_rows(graph: Graph) -> Graph:
-        images = _images(graph)
-
-        def takes_part(node: Node) -> bool:
-            # An optimizer's rule fuses by itself, and `fuse_row_updates` may need it whole.
-            is_left = bool(node.body) or node.output in images or node.origin.phase == "update"
-            return not is_left and can_be_member(node) and fusible(node)
-
-        return rows.fuse_rows(graph, takes_part)
-
-    def fuse_elementwise(graph: Graph) -> Graph:
-        return elementwise.fuse_elementwise(
-            graph, lambda node: is_supported(node) and fusible(node), siblings=True
-        )
-
-    def fuse_row_updates(graph: Graph) -> Graph:
-        return row_updates.fuse_row_updates(graph, fusible)
-
-    rewrites = shrink_pool_gradients, conv_fusions.put_weight_gradients_first, recompute_norms
-    fusions = fuse_images, fuse_convolutions, fuse_pools, fuse_rows, fuse_elementwise
     return [
-        fold_transposes,
-        *rewrites,
-        single_pixels_as_dense,
-        broadcast_mean_gradients,
-        widen_weights_late,
-        fuse_gemvs,
-        save_slopes,
-        *fusions,
-        fuse_dense_layers,
-        fuse_row_updates,
+        configured(fold_transposes, fusible),
+        configured(shrink_pool_gradients, fusible),
+        conv_fusions.put_weight_gradients_first,
+        configured(recompute_norms, fusible),
+        configured(single_pixels_as_dense, fusible),
+        configured(broadcast_mean_gradients, fusible),
+        configured(widen_weights_late, fusible),
+        configured(fuse_gemvs, fusible),
+        configured(save_slopes, fusible),
+        configured(fuse_images, fusible, backend.lanes),
+        configured(fuse_convolutions, fusible, backend.lanes),
+        configured(fuse_pools, fusible),
+        configured(fuse_rows, fusible),
+        configured(fuse_elementwise, is_elementwise, siblings=True),
+        configured(fuse_dense_layers, fusible),
+        configured(fuse_row_updates, fusible),
     ]
+
+
+def fuse_images(graph: Graph, fusible: Test, lanes: int) -> Graph:
+    return image_fusions.fuse_images(fuse_channel_norms(graph, fusible, lanes), fusible)
+
+
+def fuse_convolutions(graph: Graph, fusible: Test, lanes: int) -> Graph:
+    return image_fusions.release_elementwise(conv_fusions.fuse_convolutions(graph, fusible, lanes))
+
+
+def fuse_rows(graph: Graph, fusible: Test) -> Graph:
+    images = _images(graph)
+
+    def takes_part(node: Node) -> bool:
+        # An optimizer's rule fuses by itself, and `fuse_row_updates` may need it whole.
+        is_left = bool(node.body) or node.output in images or node.origin.phase == "update"
+        return not is_left and can_be_member(node) and fusible(node)
+
+    return rows.fuse_rows(graph, takes_part)
 
 
 def _images(graph: Graph) -> set[Value]:
