@@ -11,13 +11,13 @@ typedef struct {
     vf *y; /* or dx */
     const float *weight, *bias;
     float *dweight, *dbias;
-    vf *scratch; /* for each part: two tiles, and [block] doubles for each of the two sums */
+    vf *scratch; /* for each part: two tiles, and the two sums of each block in doubles and in floats */
     i64 samples, channels, pixels, parts;
     double eps;
 } channel_norm_args;
 
 #define BLOCKS ceil_div(a->channels, LANES)
-#define SCRATCH(part) (a->scratch + (part) * (2 * LANES + 4) * BLOCKS)
+#define SCRATCH(part) (a->scratch + (part) * (2 * LANES + 6) * BLOCKS)
 #define TOTALS(part) ((vd *)(SCRATCH(part) + 2 * LANES * BLOCKS))
 #define EACH_BLOCK for (i64 block = 0, left = a->channels; left > 0; block++, left -= LANES)
 #define EACH_PIXEL UNROLL for (int i = 0; i < LANES; i++)
@@ -33,30 +33,28 @@ typedef struct {
 
 /* Lane i is the mean over the channels of pixel i, given that pixel's sum for each lane in sums[i]. */
 INLINE vf means_of(const channel_norm_args *a, reg sums[LANES]) {
+    transpose((vf *)sums);
     UNROLL for (int half = LANES / 2; half; half /= 2)
-        UNROLL for (int i = 0; i < half; i++) {
-            vf pair[2];
-            interleave(sums[i], sums[i + half], pair);
-            sums[i] = pair[0] + pair[1];
-        }
-    return sums[0] / (float)a->channels;
+        UNROLL for (int i = 0; i < half; i++) sums[i] += sums[i + half];
+    return sums[0] * (1.0f / a->channels);
 }
 
 /* By the corrected two-pass algorithm: `drift` is the mean of d, which only rounding keeps from being 0. */
-NOINLINE void centre(const channel_norm_args *a, i64 first, i64 end, vf *d, tile *restrict t) {
+NOINLINE void centre(const channel_norm_args *restrict a, i64 first, i64 end, vf *restrict d, tile *restrict t) {
     const i64 pixels = a->pixels;
     t->count = lesser(LANES, end - first);
     for (i64 i = 0, pixel = first % pixels, at = first / pixels * BLOCKS * pixels + pixel; i < LANES; i++) {
         t->at[i] = at;
         if (i + 1 < t->count) at += ++pixel < pixels ? 1 : (pixel = 0, 1 + (BLOCKS - 1) * pixels);
     }
-    reg sum[LANES] = {0}, drift[LANES] = {0}, square[LANES] = {0};
+    reg sum[LANES], drift[LANES], square[LANES];
+    EACH_PIXEL sum[i] = drift[i] = square[i] = (reg){0};
     EACH_BLOCK EACH_PIXEL sum[i] += KEPT(d) = IMAGE(a->x);
     float mean[LANES];
     store(mean, means_of(a, sum));
     EACH_BLOCK EACH_PIXEL drift[i] += KEPT(d) = keep(first_lanes(left), KEPT(d) - mean[i]);
-    EACH_BLOCK EACH_PIXEL square[i] += KEPT(d) * KEPT(d);
     const vf off = means_of(a, drift);
+    EACH_BLOCK EACH_PIXEL square[i] += KEPT(d) * KEPT(d);
     store(t->drift, off);
     store(t->r, 1 / square_root(relu(means_of(a, square) - off * off) + (float)a->eps));
 }
@@ -89,11 +87,13 @@ void layer_norm_grad(const channel_norm_args *a) {
         const i64 pixels = a->pixels;
         const vf *dy = a->dy;
         vf *z = SCRATCH(part), *g = z + LANES * BLOCKS, *dx = a->y;
-        vd *totals = __builtin_memset(TOTALS(part), 0, 2 * BLOCKS * sizeof(vd));
+        vd *totals = __builtin_memset(TOTALS(part), 0, 2 * BLOCKS * (sizeof(vd) + sizeof(vf)));
+        vf *recent = (vf *)(totals + 2 * BLOCKS);
         EACH_TILE(part) {
             tile t[1];
             centre(a, first, end, z, t);
-            reg sum[LANES] = {0}, projection[LANES] = {0};
+            reg sum[LANES], projection[LANES];
+            EACH_PIXEL sum[i] = projection[i] = (reg){0};
             EACH_BLOCK {
                 const vf weight = CHANNELS(weight);
                 reg dweight = {0}, dbias = {0};
@@ -102,8 +102,10 @@ void layer_norm_grad(const channel_norm_args *a) {
                     sum[i] += KEPT(g) = gradient * weight;
                     if (i < t->count) dweight += gradient * normed, dbias += gradient;
                 }
-                totals[2 * block] += TO_DOUBLE(dweight), totals[2 * block + 1] += TO_DOUBLE(dbias);
+                recent[2 * block] += dweight, recent[2 * block + 1] += dbias;
             }
+            if ((end - first - 1) % LONGEST_CHAIN < LANES) /* now and then, and after the last tile */
+                for (i64 i = 0; i < 2 * BLOCKS; i++) totals[i] += TO_DOUBLE(recent[i]), recent[i] = (vf){0};
             if (!dx) continue;
             EACH_BLOCK EACH_PIXEL projection[i] += KEPT(g) * KEPT(z);
             float offset[LANES], slope[LANES];

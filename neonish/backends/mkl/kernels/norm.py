@@ -75,7 +75,7 @@ def channel_norm(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
         bind,
         layouts[: len(node.inputs)],
         layouts[len(node.inputs) :],
-        4 * parts * (2 * backend.lanes + 4) * round_up(channels, backend.lanes),
+        4 * parts * (2 * backend.lanes + 6) * round_up(channels, backend.lanes),
         in_place=frozenset(itertools.product(written, read)),
         sources=[source],
     )
