@@ -15,6 +15,21 @@ INLINE vf rotated(vf x) { return SHUFFLE(x, x, ROTATION); }
 
 #define EACH_SUM UNROLL for (int line = 0; line < TILE_LINES; line++) UNROLL for (int i = 0; i < TILE_SITES; i++)
 
+/* Neighbouring FMAs of a long segment would all wait for the same few sums, so it takes several passes. */
+#define PASS_TAPS 3
+
+INLINE void add_taps(const int length, const vf *x, i64 line_stride, const vf *filters, reg sum[TILE_LINES][TILE_SITES]) {
+    reg w[PASS_TAPS];
+    UNROLL for (int tap = 0; tap < PASS_TAPS; tap++) if (tap < length) w[tap] = filters[tap];
+    UNROLL for (int line = 0; line < TILE_LINES; line++, x += line_stride) {
+        OPAQUE(x);
+        EACH_PIXEL(TILE_SITES) {
+            const reg pixel = x[j];
+            EACH_PRODUCT(TILE_SITES) FMA(sum[line][i], w[tap], pixel);
+        }
+    }
+}
+
 INLINE void convolve_phase(const int length, const conv_args *a, const vf *strip, const vf *filters, i64 phase, i64 lines,
                            i64 sites, vf *raw, prefetch_queue *later) {
     const i64 first_tap = a->phase_starts[phase], end_tap = a->phase_starts[phase + 1], *table = a->tap_table;
@@ -27,15 +42,9 @@ INLINE void convolve_phase(const int length, const conv_args *a, const vf *strip
                 if (SHIFTS > 1) EACH_SUM sum[line][i] = rotated(sum[line][i]);
                 for (i64 first = first_tap; first < end_tap; first += length) {
                     const vf *x = strip + top * line_stride + left * STEP + table[3 * first + 2];
-                    reg w[LONG_SEGMENT];
-                    UNROLL for (int tap = 0; tap < length; tap++) w[tap] = filters[shift * a->depth_taps + first + tap];
-                    UNROLL for (int line = 0; line < TILE_LINES; line++, x += line_stride) {
-                        OPAQUE(x);
-                        EACH_PIXEL(TILE_SITES) {
-                            const reg pixel = x[j];
-                            EACH_PRODUCT(TILE_SITES) FMA(sum[line][i], w[tap], pixel);
-                        }
-                    }
+                    const vf *w = filters + shift * a->depth_taps + first;
+                    UNROLL for (int tap = 0; tap < length; tap += PASS_TAPS)
+                        add_taps(lesser(PASS_TAPS, length - tap), x + tap, line_stride, w + tap, sum);
                 }
             }
             vf *to = raw + top * raw_stride + left * PHASES_ACROSS;
