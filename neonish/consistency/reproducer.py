@@ -257,7 +257,7 @@ def _node(told: Mapping[str, Any], values: Sequence[Value]) -> Node:
             raise ValueError(f"{node.op} does not make its outputs")
         return node
     if node.op not in OPS or OPS[node.op].communicates:
-        raise ValueError(f"this version cannot replay the op {node.op}")
+        raise ValueError(f"this version cannot run the op {node.op}")
     inferred = OPS[node.op].infer(*node.inputs, **attrs)
     shapes = [value.shape for value in (inferred if isinstance(inferred, tuple) else [inferred])]
     if shapes != [value.shape for value in node.outputs]:

@@ -15,7 +15,7 @@ from neonish.core.context import current_backend, find_backend
 from neonish.core.layout import ceil_div
 from neonish.core.sequences import Sequences
 from neonish.core.weighted import Weighted
-from neonish.data.workers import Recycler
+from neonish.data.prefetch import Recycler
 from neonish.ops.sequences import with_lengths, without_padding
 
 if TYPE_CHECKING:

@@ -30,7 +30,7 @@ from neonish.data.preprocessing import Preprocessing, id_counts
 from neonish.data.rows import RowIterator
 from neonish.data.series import Series
 from neonish.data.source import PARTS, Heading, RawData
-from neonish.data.splitting import Sides, Split, copies_of_training, hold_out
+from neonish.data.splitting import Sides, Split, hold_out, rows_without_copies
 from neonish.data.tables import Table
 
 PathLike = str | os.PathLike[str]
@@ -366,10 +366,7 @@ def _hold_out(
 def _leave_out_copies(name: str, source: RawData, selection: dict[str, Any]) -> None:
     """Drop the validation and test samples that are also in the training part."""
     for part in [part for part in source.parts if part != "train"]:
-        is_copy = copies_of_training(source.parts["train"], source.parts[part])
-        if is_copy.any():
-            counts = f"{is_copy.sum():,} of {len(is_copy):,}"
-            warn(f"{name}: left out {counts} {part} samples, which are also in train")
-            selection[part] = part, np.flatnonzero(~is_copy)
-        if is_copy.all():
-            del source.parts[part], selection[part]
+        if (rows := rows_without_copies(name, source, part)) is not None:
+            selection[part] = part, rows
+            if not len(rows):
+                del source.parts[part], selection[part]

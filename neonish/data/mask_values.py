@@ -15,8 +15,8 @@ from neonish.data.files import some, warn
 from neonish.data.labels import MANY_CLASSES
 from neonish.data.masks import GREY, Mask, MaskArrays, Masks
 from neonish.data.options import Options, parse_mask_value
+from neonish.data.prefetch import default_pool_size, in_order
 from neonish.data.source import RawData
-from neonish.data.workers import default_workers, in_order
 
 MOST_VALUES = 4096
 _USUALLY_IGNORED = (255, 65535, -1, -100)
@@ -134,7 +134,7 @@ def legend_of(
     name: str, source: RawData, options: Options, trained: Legend | None, workers: int | None
 ) -> Legend:
     """Reads every mask, so that a wrong one is named before training starts."""
-    threads, found = default_workers() if workers is None else workers, {}
+    threads, found = default_pool_size() if workers is None else workers, {}
     for part, content in source.parts.items():
         jobs = (partial(_contents, content.labels, row) for row in range(len(content.labels)))
         found[part] = list(in_order(jobs, threads))

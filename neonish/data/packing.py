@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from neonish.data import records
 from neonish.data.decode import Geometry
-from neonish.data.files import WrongEncoding, warn
+from neonish.data.files import WrongEncoding
 from neonish.data.fitting import fit_scale, fit_shape
 from neonish.data.labels import encode_labels
 from neonish.data.loading import PathLike, load, read_source
@@ -23,11 +23,10 @@ from neonish.data.mask_values import with_masks
 from neonish.data.options import Options
 from neonish.data.origin import Origin
 from neonish.data.pictures import CHUNK_IMAGES, DecodedRows, Pictures
+from neonish.data.prefetch import default_pool_size, in_order
 from neonish.data.preprocessing import Preprocessing
 from neonish.data.rows import RowIterator, Rows
-from neonish.data.source import RawData
-from neonish.data.splitting import copies_of_training, group_checksums
-from neonish.data.workers import default_workers, in_order
+from neonish.data.splitting import group_checksums, rows_without_copies
 from neonish.files.atomic import replacing
 
 ENCODINGS = ("original", "raw", "png", "jpeg")
@@ -115,7 +114,7 @@ def _all(
     chunks = (np.arange(i, min(i + CHUNK_IMAGES, count)) for i in range(0, count, CHUNK_IMAGES))
     jobs = (partial(encode, rows) for rows in chunks)
     with tqdm(total=count, desc=part, unit=" images", leave=False, disable=None) as bar:
-        for blobs in in_order(jobs, default_workers() if workers is None else workers):
+        for blobs in in_order(jobs, default_pool_size() if workers is None else workers):
             yield from blobs
             bar.update(len(blobs))
 
@@ -196,7 +195,9 @@ class ImageRecordIter(RowIterator):
         else:
             prep = Preprocessing.from_json(preprocessing)
         inputs = source.parts[part].inputs
-        kept = None if part == "train" else _without_copies(str(path), source, part)
+        kept = None if part == "train" else rows_without_copies(str(path), source, part)
+        if kept is not None and not len(kept):
+            raise ValueError(f"all {part} samples of {path} are also in train")
         self.classes, self.preprocessing = classes, prep.to_json()
         super().__init__(
             prep.rows(inputs, workers)[0],
@@ -214,17 +215,6 @@ class ImageRecordIter(RowIterator):
         self._sources = [os.path.abspath(Path(path).expanduser())]
         record = {"preprocessing": self.preprocessing, "classes": classes, "split": None}
         self._origin = Origin(record, partial(_records_like, self._sources[0], part, options))
-
-
-def _without_copies(path: str, source: RawData, part: str) -> np.ndarray:
-    """The rows of a part that are not also in the training part."""
-    is_copy = copies_of_training(source.parts["train"], source.parts[part])
-    if is_copy.all():
-        raise ValueError(f"all {part} samples of {path} are also in train")
-    if is_copy.any():
-        counts = f"{is_copy.sum():,} of {len(is_copy):,}"
-        warn(f"{path}: left out {counts} {part} samples, which are also in train")
-    return np.flatnonzero(~is_copy)
 
 
 def _records_like(path: str, part: str, options: dict[str, Any], known: dict[str, Any]) -> Any:

@@ -13,8 +13,8 @@ from PIL import Image
 from neonish.data import limits
 from neonish.data.decode import LUMA, Geometry, Picture, decode, peak, probe, resized
 from neonish.data.decoders import decode_in_subprocess
+from neonish.data.prefetch import Recycler, default_pool_size, in_order
 from neonish.data.rows import Rows
-from neonish.data.workers import Recycler, default_workers, in_order
 
 CHUNK_IMAGES = 64
 FEW_IMAGES = 128  # up to this many decode in less time than a process takes to start
@@ -95,7 +95,7 @@ class DecodedRows:
         self.dtype = np.dtype(np.float32 if geometry.full_scale else np.uint8)
         self._pictures, self._geometry, self._boxed = pictures, geometry, boxed
         self._recycler = Recycler()
-        usual = default_workers() if len(pictures) > FEW_IMAGES else 0
+        usual = default_pool_size() if len(pictures) > FEW_IMAGES else 0
         self._workers = usual if workers is None else workers
 
     def __getitem__(self, rows: np.ndarray) -> np.ndarray:

@@ -14,8 +14,8 @@ from neonish.core.sequences import Sequences
 from neonish.core.weighted import Weighted
 from neonish.data.augment import DRAWS, Augmentation
 from neonish.data.iterator import Batch, DataIterator, Shard, check_whole, shard_rows
+from neonish.data.prefetch import default_pool_size, in_order
 from neonish.data.transform import Transform
-from neonish.data.workers import default_workers, in_order
 
 
 class Rows(Protocol):
@@ -128,7 +128,7 @@ class RowIterator(DataIterator):
         if self._workers is not None:
             return self._workers
         if any(getattr(part, "is_costly", False) for part in self._inputs):
-            return default_workers()
+            return default_pool_size()
         in_memory = all(isinstance(part, np.ndarray) for part in self._inputs)
         return int(not in_memory or bool(self._transform and self._transform.augmentation))
 

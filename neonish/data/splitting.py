@@ -19,11 +19,12 @@ import numpy as np
 
 from neonish.data.cells import is_missing
 from neonish.data.decode import Picture
+from neonish.data.files import warn
 from neonish.data.labels import split
 from neonish.data.options import Options
 from neonish.data.pictures import Pictures
 from neonish.data.series import Series
-from neonish.data.source import Part
+from neonish.data.source import Part, RawData
 from neonish.data.tables import Table
 
 WITNESSES = 64  # sample checksums that are stored, to recognise the data set
@@ -136,7 +137,17 @@ def observations(part: Part, rows: np.ndarray) -> np.ndarray:
     return different if 2 * len(different) > len(rows) else rows
 
 
-def copies_of_training(train: Part, other: Part) -> np.ndarray:
+def rows_without_copies(name: str, source: RawData, part: str) -> np.ndarray | None:
+    """The rows of a part that are not also in train, with a warning; None if all are kept."""
+    is_copy = _copies_of_training(source.parts["train"], source.parts[part])
+    if not is_copy.any():
+        return None
+    counts = f"{is_copy.sum():,} of {len(is_copy):,}"
+    warn(f"{name}: left out {counts} {part} samples, which are also in train")
+    return np.flatnonzero(~is_copy)
+
+
+def _copies_of_training(train: Part, other: Part) -> np.ndarray:
     """For each sample of `other`, whether it is a copy of one in `train`."""
     if isinstance(train.inputs, Series):  # whatever is not later may have been seen
         held, seen = other.inputs, train.inputs

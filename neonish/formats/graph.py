@@ -135,7 +135,7 @@ class PortableGraph:
 
 
 class GraphLayer(Layer):
-    """Replays a `PortableGraph` as ops. It predicts and exports, but has nothing to train."""
+    """Runs a `PortableGraph` as ops. It predicts and exports, but has nothing to train."""
 
     def __init__(self, graph: PortableGraph, name: str | None = None) -> None:
         super().__init__(name)
@@ -165,12 +165,10 @@ class GraphLayer(Layer):
         known += [*lengths, *self._tensors.values()]
         for step in graph.steps:
             with scoped(origin=Origin((step.layer,)) if step.layer else context.origin):
-                known += self._replay(
-                    step.op, [known[i] for i in step.inputs], step.attrs_at(batch)
-                )
+                known += self._apply(step.op, [known[i] for i in step.inputs], step.attrs_at(batch))
         return _map_outputs(known.__getitem__, graph.outputs)
 
-    def _replay(self, op: str, inputs: list[Tensor], attrs: dict[str, Any]) -> Sequence[Any]:
+    def _apply(self, op: str, inputs: list[Tensor], attrs: dict[str, Any]) -> Sequence[Any]:
         if op == ARANGE:
             return [self.be.array(np.arange(attrs["count"], dtype=INT64))]
         if op == "find_invalid":

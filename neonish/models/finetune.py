@@ -10,7 +10,7 @@ from neonish.callbacks import Callback
 from neonish.data import LoadedData, load
 from neonish.layers import BatchNorm, Bias, Layer
 from neonish.models import recipes
-from neonish.models.hub import PretrainedInfo, Source, pretrained
+from neonish.models.hub import Location, PretrainedInfo, pretrained
 from neonish.models.input_options import options_for
 from neonish.models.lora import add_lora
 from neonish.models.model import Model
@@ -22,7 +22,7 @@ _TRAINING_OPTIONS = (
 
 
 def fine_tune(
-    name: Source,
+    name: Location,
     data: Any,
     *,
     lora: int | None = None,
@@ -59,7 +59,7 @@ def data_options(info: PretrainedInfo, given: dict[str, Any]) -> dict[str, Any]:
 
 
 def model_for(
-    name: Source,
+    name: Location,
     data: LoadedData,
     revision: str | None = None,
     lora: int | None = None,

@@ -10,7 +10,7 @@ from neonish.data.fitting import border_colour
 from neonish.data.options import parse_size
 from neonish.data.preprocessing import VERSION, Preprocessing, PublishedTexts
 from neonish.data.tokenizer import Tokenizer
-from neonish.models.hub import PretrainedInfo, Source, timm_recipe
+from neonish.models.hub import Location, PretrainedInfo, timm_recipe
 from neonish.models.resnet import RESNETS
 
 _RESAMPLING = {0: "nearest", 2: "bilinear", 3: "bicubic"}  # by Pillow's numbers
@@ -23,7 +23,7 @@ _VIT_DEFAULTS = {
 }
 
 
-def text_options(name: Source, *, revision: str | None = None) -> dict[str, Any]:
+def text_options(name: Location, *, revision: str | None = None) -> dict[str, Any]:
     """The keywords with which `neonish.data.load` reads texts through a model's own tokenizer.
 
     Batches are then grouped by length, and a language model's data may be chats in JSON Lines.
@@ -35,7 +35,7 @@ def text_options(name: Source, *, revision: str | None = None) -> dict[str, Any]
 
 
 def image_options(
-    name: Source, image_size: int | None = None, *, revision: str | None = None
+    name: Location, image_size: int | None = None, *, revision: str | None = None
 ) -> dict[str, Any]:
     """The keywords with which `neonish.data.load` prepares images as a pretrained model expects."""
     info = PretrainedInfo.read(name, revision)

@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from neonish.data import ArrayIterator, Augmentation, NervanaDataIterator, Sequences, as_iterator
-from neonish.data.workers import SPARE_JOBS, Recycler, in_order
+from neonish.data.prefetch import SPARE_JOBS, Recycler, in_order
 from neonish.layers import Affine, GeneralizedCost
 from neonish.models import Model
 from neonish.optimizers import GradientDescentMomentum

@@ -7,7 +7,7 @@ from importlib import metadata, resources
 import pytest
 
 from neonish.backends.gpu import nvrtc
-from neonish.backends.gpu.source import KERNEL, Source, read_file, specialise
+from neonish.backends.gpu.source import KERNEL, TranslationUnit, read_file, specialise
 from neonish.models.workloads import WORKLOADS
 from tests.gpu import survey
 from tests.gpu.emulator.kernels import joined, symbol
@@ -31,7 +31,9 @@ def assert_all_compile(sources):
     new = sorted(set(sources) - _compiled)
     one_of_each = list({source.name: source for source in new}.values())
     for architecture, chosen in (("sm_90", new), ("sm_80", one_of_each)):
-        cubin = nvrtc.cubin(Source("kernels", joined(chosen), (), contract=False), architecture)
+        cubin = nvrtc.cubin(
+            TranslationUnit("kernels", joined(chosen), (), contract=False), architecture
+        )
         assert all(f".text.{symbol(source)}".encode() in cubin for source in chosen)
     _compiled.update(new)
 
@@ -98,7 +100,7 @@ def sass(tmp_path_factory):
     except metadata.PackageNotFoundError:
         pytest.skip("nvidia-cuda-nvdisasm is not installed")
     sources, path = list(map(variant, DISASSEMBLED)), tmp_path_factory.mktemp("sass") / "cubin"
-    path.write_bytes(nvrtc.cubin(Source("kernels", joined(sources), (), True), "sm_90"))
+    path.write_bytes(nvrtc.cubin(TranslationUnit("kernels", joined(sources), (), True), "sm_90"))
     tool = next(file.locate() for file in files if file.name == "nvdisasm")
     listing = subprocess.check_output([tool, "--print-code", path], text=True)
     sections = re.findall(r"(?ms)^\.text\.(\w+)_[0-9a-f]{16}:(.*?)(?=^\.text|\Z)", listing)

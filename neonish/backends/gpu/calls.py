@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from neonish.backends.gpu.device import Device, Dim3
-from neonish.backends.gpu.source import Source, pack_arguments
+from neonish.backends.gpu.source import TranslationUnit, pack_arguments
 from neonish.compiler.kernel import Call, Kernel, Operands
 from neonish.core.layout import ceil_div
 
@@ -46,7 +46,7 @@ class Function:
     """One of our kernels. List it in `Kernel.sources`, so that a plan compiles all at once."""
 
     device: Device
-    source: Source
+    source: TranslationUnit
 
     def launch(
         self,

@@ -16,7 +16,7 @@ import numpy as np
 
 from neonish.backends.gpu import nvrtc, requirements
 from neonish.backends.gpu.requirements import INSTALL, unavailable
-from neonish.backends.gpu.source import Source
+from neonish.backends.gpu.source import TranslationUnit
 from neonish.core.locks import fork_safe_lock
 from neonish.workers import world
 
@@ -118,7 +118,7 @@ class Device:
         self._context = card.retain_primary_context()
         # Never freed: PyCUDA 2026.1 would detach it at exit, while other libraries still use it.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._context))
-        self._functions: dict[Source, Any] = {}
+        self._functions: dict[TranslationUnit, Any] = {}
         self.stream, self.copy_stream = self.new_stream(), self.new_stream()
         with self:
             self._pool = driver.DeviceMemoryPool()
@@ -244,10 +244,10 @@ class Device:
 
     # Kernels and graphs
 
-    def compile(self, source: Source) -> bytes:
+    def compile(self, source: TranslationUnit) -> bytes:
         return nvrtc.cubin(source, self.architecture)
 
-    def load(self, sources: Iterable[Source]) -> None:
+    def load(self, sources: Iterable[TranslationUnit]) -> None:
         """Compile, on several threads, and load those of `sources` that are new."""
         new = [source for source in dict.fromkeys(sources) if source not in self._functions]
         if not new:
@@ -261,7 +261,7 @@ class Device:
                 self._functions[source] = module.get_function(source.name)
 
     def launcher(
-        self, source: Source, grid: Dim3, block: Dim3, parameters: bytes, shared_bytes: int
+        self, source: TranslationUnit, grid: Dim3, block: Dim3, parameters: bytes, shared_bytes: int
     ) -> Callable[[], None]:
         """A function that launches a kernel, when it is called inside `with device:`."""
         self.load([source])

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from neonish.backends.codegen.cache import cached_file
-from neonish.backends.gpu.source import Source
+from neonish.backends.gpu.source import TranslationUnit
 
 
 def _call(function: str, *arguments: Any) -> Any:
@@ -30,7 +30,7 @@ def _fetch(program: Any, what: str) -> bytes:
     return bytes(contents)
 
 
-def _compile(source: Source, options: list[str]) -> bytes:
+def _compile(source: TranslationUnit, options: list[str]) -> bytes:
     file_name = f"{source.name}.cu".encode()
     program = _call("nvrtcCreateProgram", source.text.encode(), file_name, 0, [], [])
     try:
@@ -43,7 +43,7 @@ def _compile(source: Source, options: list[str]) -> bytes:
         _call("nvrtcDestroyProgram", program)
 
 
-def cubin(source: Source, architecture: str) -> bytes:
+def cubin(source: TranslationUnit, architecture: str) -> bytes:
     """Machine code for an architecture such as "sm_90", from the disk cache if it is there."""
     options = [
         f"--gpu-architecture={architecture}",

@@ -27,8 +27,8 @@ KERNEL = re.compile(r"^KERNEL (?:__launch_bounds__\(.*?\)\s+)?(\w+)\((.*?)\).*?^
 _INCLUDE = re.compile(r'^#include "(.+)"$', re.M)
 
 
-class Source(NamedTuple):
-    """A translation unit with one kernel."""
+class TranslationUnit(NamedTuple):
+    """The source of one kernel, with all that it includes."""
 
     name: str
     text: str
@@ -56,7 +56,7 @@ def _definition(name: str, value: object) -> str:
 
 
 @lru_cache(maxsize=4096)
-def specialise(text: str, name: str, contract: bool = True, **defines: object) -> Source:
+def specialise(text: str, name: str, contract: bool = True, **defines: object) -> TranslationUnit:
     """The kernel `name` of `text`, after the prelude and with each of `defines` as a macro.
 
     A kernel starts with `KERNEL name(` and ends with `}`, both in the first column. The others
@@ -68,11 +68,11 @@ def specialise(text: str, name: str, contract: bool = True, **defines: object) -
     types = tuple(re.sub(r"\w+$", "", " ".join(part.split())).strip() for part in declarations)
     macros = "".join(map(_definition, defines, defines.values()))
     body = KERNEL.sub(lambda match: match[0] if match[1] == name else "", text)
-    return Source(name, read_file("prelude.cuh") + macros + body, types, contract)
+    return TranslationUnit(name, read_file("prelude.cuh") + macros + body, types, contract)
 
 
 @lru_cache(maxsize=1024)
-def batched(source: Source) -> Source:
+def batched(source: TranslationUnit) -> TranslationUnit:
     """A kernel that does the work of many launches of `source`; see `batch.cu`."""
 
     def as_function(kernel: re.Match[str]) -> str:
@@ -86,7 +86,7 @@ def batched(source: Source) -> Source:
         arguments=", ".join(f"in_global(job.p{i})" if "*" in t else f"job.p{i}" for i, t in fields),
     )
     text = KERNEL.sub(as_function, source.text) + frame
-    return Source(name, text, ("Job*", "Assignment*"), source.contract)
+    return TranslationUnit(name, text, ("Job*", "Assignment*"), source.contract)
 
 
 def divisor(length: int) -> tuple[int, int, int]:
@@ -109,7 +109,7 @@ def _as_array(c_type: str, argument: Any) -> np.ndarray:
     return np.array(words, np.int64).astype(np.uint32)
 
 
-def pack_arguments(source: Source, arguments: tuple[Any, ...]) -> bytes:
+def pack_arguments(source: TranslationUnit, arguments: tuple[Any, ...]) -> bytes:
     """The parameter block of a launch, by the types that the kernel declares.
 
     A pointer takes a `Buffer`, an address or None, and a `Divisor` the number to divide by. A

@@ -14,7 +14,7 @@ from neonish.layers.transformer_stacks import quantize
 from neonish.models.hub.building import load_transformer
 from neonish.models.hub.families import FAMILIES
 from neonish.models.hub.info import PretrainedInfo  # noqa: F401
-from neonish.models.hub.repository import SHORT_NAMES, Repository, Source, fetch, read_config  # noqa: F401
+from neonish.models.hub.repository import SHORT_NAMES, Location, Repository, fetch  # noqa: F401
 from neonish.models.hub.resnet import load_resnet, timm_recipe  # noqa: F401
 from neonish.models.model import Model
 from neonish.models.resnet import RESNETS
@@ -22,7 +22,7 @@ from neonish.transforms import Softmax
 
 
 def pretrained(
-    name: Source,
+    name: Location,
     classes: int | None = None,
     softmax: bool | None = None,
     input_shape: Shape | list[Shape] | None = None,

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from neonish.extras import require_extra
 from neonish.models.hub.families import FAMILIES, Family
-from neonish.models.hub.repository import Repository, Source, json_object
+from neonish.models.hub.repository import Location, Repository, json_object
 from neonish.models.hub.settings import Settings
 from neonish.models.resnet import RESNETS
 
@@ -50,7 +50,7 @@ class PretrainedInfo:
         return None
 
     @classmethod
-    def read(cls, name: Source | Repository, revision: str | None = None) -> PretrainedInfo:
+    def read(cls, name: Location | Repository, revision: str | None = None) -> PretrainedInfo:
         """That of a repository or a folder. No weights are fetched."""
         repository = name if isinstance(name, Repository) else Repository(name, revision)
         config = {k: v for k, v in repository.config.items() if k != "_name_or_path"}

@@ -21,7 +21,13 @@ from neonish.layers.weights import values_of, widen
 from neonish.models.hub.families import GPT2
 from neonish.models.hub.info import PretrainedInfo
 from neonish.models.hub.naming import Entry, entries, head_of, spellings
-from neonish.models.hub.repository import ADAPTER_CONFIG, Repository, Source, read_json, write_json
+from neonish.models.hub.repository import (
+    ADAPTER_CONFIG,
+    Location,
+    Repository,
+    read_json,
+    write_json,
+)
 from neonish.models.hub.saving import published_arrays, transformer_info
 from neonish.models.hub.settings import Settings, refuse_unsupported
 from neonish.models.lora import Matrix, attach, matrices_of
@@ -58,7 +64,7 @@ _CHOICES: dict[str, list[Any]] = {
 }
 
 
-def save_lora(model: Model, folder: Source) -> None:
+def save_lora(model: Model, folder: Location) -> None:
     """Write a pretrained transformer's adapters, and its head, as PEFT reads them.
 
     The names of the classes go into id2label.json.
@@ -172,7 +178,7 @@ def _factor_shapes(entry: Entry, rank: int, is_table: bool) -> list[tuple[int, .
     return [(rank, *inputs), (outputs, rank, *[1] * (len(inputs) - 1))]
 
 
-def load_lora(model: Model, name: Source, revision: str | None = None) -> Model:
+def load_lora(model: Model, name: Location, revision: str | None = None) -> Model:
     """Give a pretrained transformer the adapters in a folder or a repository that PEFT wrote.
 
     What was saved with them, such as a head, replaces the model's own. The rest is frozen.

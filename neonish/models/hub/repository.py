@@ -13,7 +13,8 @@ from neonish.extras import require_extra
 from neonish.files.atomic import replacing
 from neonish.models.resnet import RESNETS
 
-Source = str | os.PathLike[str]
+#: A folder, or the name of a repository on the hub.
+Location = str | os.PathLike[str]
 
 ADAPTER_CONFIG = "adapter_config.json"
 SHORT_NAMES = {
@@ -34,7 +35,7 @@ class Unreachable(OSError):
 class Repository:
     """A model's files. From the hub each is downloaded once, and all are of the same commit."""
 
-    def __init__(self, name: Source, revision: str | None = None) -> None:
+    def __init__(self, name: Location, revision: str | None = None) -> None:
         folder = Path(name).expanduser()
         self.folder = folder if folder.is_dir() else None
         self.name = SHORT_NAMES.get(name, name) if self._is_remote(name) else os.fspath(name)
@@ -51,7 +52,7 @@ class Repository:
                 + ", ".join(SHORT_NAMES)
             )
 
-    def _is_remote(self, name: Source) -> TypeGuard[str]:
+    def _is_remote(self, name: Location) -> TypeGuard[str]:
         return self.folder is None and isinstance(name, str)
 
     def file(self, file: str) -> Path:
@@ -139,10 +140,6 @@ def json_object(text: str | bytes, source: str) -> dict[str, Any]:
     return found
 
 
-def fetch(name: Source, file: str, revision: str | None = None) -> Path:
+def fetch(name: Location, file: str, revision: str | None = None) -> Path:
     """The path of one of a model's files. From the hub, it is downloaded once and then cached."""
     return Repository(name, revision).file(file)
-
-
-def read_config(name: Source, revision: str | None = None) -> dict[str, Any]:
-    return Repository(name, revision).config

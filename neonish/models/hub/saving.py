@@ -19,7 +19,7 @@ from neonish.layers.lora import LoRA
 from neonish.layers.weights import values_of
 from neonish.models.hub.info import SMALL_FILES, PretrainedInfo
 from neonish.models.hub.naming import Entry, entries, trunk_of
-from neonish.models.hub.repository import ADAPTER_CONFIG, Source, read_json, write_json
+from neonish.models.hub.repository import ADAPTER_CONFIG, Location, read_json, write_json
 from neonish.models.hub.stored_weights import WEIGHTS
 from neonish.models.model import Model
 from neonish.transforms import Logistic, Softmax
@@ -85,7 +85,7 @@ def _is_implied(layer: Any) -> bool:
     return isinstance(layer, Dropout)
 
 
-def save_pretrained(model: Model, folder: Source) -> None:
+def save_pretrained(model: Model, folder: Location) -> None:
     """Write a transformer from `pretrained` as a folder that transformers and `pretrained` load.
 
     It has config.json with the names of the classes, model.safetensors, and the files of the

@@ -15,13 +15,13 @@ from neonish.workers.cpus import allowed_cpus
 
 T = TypeVar("T")
 
-SPARE_JOBS = 2  # queued beyond one for each worker
+SPARE_JOBS = 2  # queued beyond one for each thread
 SPARE_BLOCKS = 8
-MOST_DEFAULT_WORKERS = 8
+MOST_DEFAULT_THREADS = 8
 
 
-def default_workers() -> int:
-    return min(len(allowed_cpus()), MOST_DEFAULT_WORKERS)
+def default_pool_size() -> int:
+    return min(len(allowed_cpus()), MOST_DEFAULT_THREADS)
 
 
 class Recycler:
@@ -54,20 +54,20 @@ class Recycler:
             self._free.append(block)
 
 
-def in_order(jobs: Iterable[Callable[[], T]], workers: int) -> Iterator[T]:
+def in_order(jobs: Iterable[Callable[[], T]], threads: int) -> Iterator[T]:
     """The jobs' results. A job's exception is raised here, when its turn comes.
 
-    `jobs` itself is advanced only by the calling thread, which with no workers also runs them.
+    `jobs` itself is advanced only by the calling thread, which with no threads also runs them.
     """
-    if not workers:
+    if not threads:
         yield from (job() for job in jobs)
         return
-    pool = ThreadPoolExecutor(workers, thread_name_prefix="neonish-data")
+    pool = ThreadPoolExecutor(threads, thread_name_prefix="neonish-data")
     started: deque[Future[T]] = deque()
     try:
         for job in jobs:
             started.append(pool.submit(job))
-            if len(started) > workers + SPARE_JOBS:
+            if len(started) > threads + SPARE_JOBS:
                 yield started.popleft().result()
         while started:
             yield started.popleft().result()
