@@ -12,6 +12,7 @@ from neonish.formats import checksummed, neon_pickle
 from neonish.formats.checkpoint import Checkpoint
 from neonish.layers import Layer
 from neonish.layers.recurrent import note_carrying_by_default
+from neonish.models.adapters import adapted_to_file
 from neonish.training.history import Journal
 
 if TYPE_CHECKING:
@@ -45,3 +46,16 @@ def open_saved(source: str | os.PathLike[str] | Mapping[str, Any]) -> Checkpoint
     if not checksummed.has_header(path) and neon_pickle.is_neon_file(path):
         return NeonModel(neon_pickle.read(path), path)
     return Checkpoint.read(path)
+
+
+def restore(model: Model, saved: Checkpoint | NeonModel, load_states: bool) -> None:
+    """Load what was saved into a model that exists. A `fit` that is running keeps its position."""
+    position = model.epoch_index, model.step_index, model.journal
+    with adapted_to_file(model, saved):
+        saved.restore(model, load_states)
+    if model._loop:  # a callback restores earlier weights, and the run continues
+        model.epoch_index, model.step_index, model.journal = position
+        optimizer = model._loop.step.optimizer
+        steps = optimizer.steps
+        optimizer.adopt(model.parameters().existing())
+        optimizer.steps = steps

@@ -10,12 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from neonish import autograd
 from neonish.aliases import neon_names
 from neonish.backends.base import Backend
 from neonish.benchmark import benchmark
 from neonish.callbacks import Callback, Callbacks
-from neonish.callbacks.progress import LiveLineCallback, in_notebook
 from neonish.core import tree
 from neonish.core.context import context, current_backend
 from neonish.core.dtypes import is_numeric
@@ -27,15 +25,14 @@ from neonish.data.matching import for_inference, for_training
 from neonish.data.weights import with_weights
 from neonish.display import Displayed, Table
 from neonish.distributed.shards import any_sharded
-from neonish.formats.checkpoint import Checkpoint, stored_graph
-from neonish.formats.neon_pickle import description_of
+from neonish.formats.checkpoint import Checkpoint
 from neonish.layers import GeneralizedCost, Layer, Sequential
 from neonish.layers.base import name_layers, streaming
 from neonish.layers.describe import describe
 from neonish.layers.initial_values import without_initial_values
-from neonish.layers.weights import widen
-from neonish.models import adapters, state
-from neonish.models.files import NeonModel, open_saved
+from neonish.models import adapters, fitting, neon_methods, state
+from neonish.models.files import open_saved, restore
+from neonish.models.neon_methods import unsupported
 from neonish.models.prediction import Prediction, Predictor
 from neonish.models.summary import Summary, overview, summarise, trace_sample
 from neonish.optimizers import Optimizer
@@ -50,13 +47,6 @@ from neonish.training.step import TrainingStep
 from neonish.workers import world
 
 Path = str | os.PathLike[str]
-
-
-def _unsupported(name: str, alternative: str) -> Any:
-    def refuse(*args: Any, **kwargs: Any) -> None:
-        raise NotImplementedError(f"neon's Model.{name} is not supported in neonish; {alternative}")
-
-    return refuse
 
 
 class Model(Displayed, Layer):
@@ -256,10 +246,10 @@ class Model(Displayed, Layer):
             raise ValueError(f"fit: accumulate is a number of batches, not {accumulate!r}")
         if not isinstance(num_epochs, (int, np.integer)) or num_epochs < 0:
             raise ValueError(f"fit: num_epochs must be a whole number, not {num_epochs!r}")
-        hooks = self._hooks(callbacks)
+        hooks = fitting.hooks_of(self, callbacks)
         with self.be:
             given = for_training(self, dataset)
-            data, journal = self._training_iterator(given, sample_weight), self.journal
+            data, journal = fitting.training_iterator(self, given, sample_weight), self.journal
             self.initialize(data)
             cost = with_class_weights(cost or self.cost, class_weight, self, data)
             step = self.training_step(cost, optimizer or self.optimizer)
@@ -269,7 +259,11 @@ class Model(Displayed, Layer):
             # a callback has loaded a checkpoint, with its preprocessing
             if self.journal is not journal:
                 again = for_training(self, dataset)
-                data = data if again is given else self._training_iterator(again, sample_weight)
+                data = (
+                    data
+                    if again is given
+                    else fitting.training_iterator(self, again, sample_weight)
+                )
             if self.journal.shuffled is None and not isinstance(given, DataIterator):
                 self.journal.shuffled = False  # format version 1 did not shuffle arrays
             self._loop = Loop(self, data, step, guard, hooks, int(accumulate))
@@ -277,11 +271,6 @@ class Model(Displayed, Layer):
                 return self._loop.run(num_epochs, lambda: self._epoch_fit(data, hooks))
             finally:
                 self._loop = None
-
-    def _training_iterator(self, dataset: Any, sample_weight: Any) -> DataIterator:
-        """Arrays are shuffled, unless a recurrent layer carries its state from batch to batch."""
-        carries = any(getattr(layer, "reset_cells", None) is False for layer in self.walk())
-        return with_weights(as_iterator(dataset, shuffle=not carries), sample_weight)
 
     def start_new_run(self) -> None:
         """Keep the weights, and count epochs, steps and loaded schedules from 0."""
@@ -294,36 +283,8 @@ class Model(Displayed, Layer):
 
     def training_step(self, cost: Any, optimizer: Any) -> TrainingStep:
         """The compiled step that `fit` runs."""
-        if graph := stored_graph(self):
-            raise ValueError(graph.cannot_train)
-        if not isinstance(cost, GeneralizedCost):
-            raise TypeError(f"the cost is a GeneralizedCost(costfunc) or the like, not {cost!r}")
-        if not isinstance(optimizer, Optimizer):
-            raise TypeError(f"the optimizer is an object such as Adam(), not {optimizer!r}")
-        widen(param for param in self.parameters().existing() if not param.frozen)
-        step = self._step
-        cost = adapters.scaled_cost(self, cost, step and step.cost)
-        if step is None or step.cost is not cost or step.optimizer is not optimizer:
-            step = self._step = TrainingStep(self, cost, optimizer, self.be)
-        return step
-
-    def fprop(self, x: Any, inference: bool = False) -> Any:
-        """One batch, batch first and op by op. In training mode it is recorded for `bprop`."""
-        with autograd.predict_mode() if inference else autograd.record():
-            y = self(x)
-        self._recorded = None if inference else y
-        return y
-
-    def bprop(self, delta: Any) -> None:
-        """Leave in each parameter's `grad` the gradient for `delta`, that of the last `fprop`."""
-        outputs, self._recorded = self._recorded, None
-        if outputs is None:
-            raise RuntimeError("bprop must follow an fprop that is not for inference")
-        with self.be, autograd.record():
-            pairs = zip(tree.flatten(outputs)[0], tree.flatten(delta)[0], strict=True)
-            first, *others = ((y * head.reshape(y.shape)).sum() for y, head in pairs)
-            total = sum(others, first)
-        total.backward()
+        self._step = fitting.training_step(self, cost, optimizer, self._step)
+        return self._step
 
     def benchmark(
         self,
@@ -429,36 +390,7 @@ class Model(Displayed, Layer):
 
         The count of epochs comes along. If the file does not fit, no weight is changed.
         """
-        self._restore(open_saved(param_path), load_states)
-
-    def get_description(self, get_weights: bool = False, keep_states: bool = False) -> Any:
-        """The model as neon's dict, which `Model(...)` and `deserialize` take."""
-        return description_of(self, get_weights, keep_states)
-
-    def serialize(self, fn: Path | None = None, keep_states: bool = True) -> Any:
-        """With a path, `save_params`. Without one, return the description with its weights."""
-        if fn is None:
-            return self.get_description(True, keep_states)
-        return self.save_params(fn, keep_states)
-
-    def deserialize(
-        self, model_dict: Mapping[str, Any], data: Any = None, load_states: bool = True
-    ) -> None:
-        """Load the weights of a description. `data` initializes the model first."""
-        if data is not None:
-            self.initialize(data)
-        self._restore(open_saved(model_dict), load_states)
-
-    def _restore(self, saved: Checkpoint | NeonModel, load_states: bool) -> None:
-        position = self.epoch_index, self.step_index, self.journal
-        with adapters.adapted_to_file(self, saved):
-            saved.restore(self, load_states)
-        if self._loop:  # a callback restores earlier weights, and the run continues
-            self.epoch_index, self.step_index, self.journal = position
-            optimizer = self._loop.step.optimizer
-            steps = optimizer.steps
-            optimizer.adopt(self.parameters().existing())
-            optimizer.steps = steps
+        restore(self, open_saved(param_path), load_states)
 
     def state_dict(self) -> dict[str, np.ndarray]:
         """Copies of the parameters and running statistics, by `layer.attribute`."""
@@ -486,24 +418,19 @@ class Model(Displayed, Layer):
 
         return export_onnx(self, path, input_shape, lengths, state)
 
-    get_outputs_beam = _unsupported("get_outputs_beam", "use get_outputs, which decodes greedily")
-    load_weights = _unsupported("load_weights", "use load_params")
-    set_batch_size = _unsupported("set_batch_size", "a model takes batches of any size")
-    set_seq_len = _unsupported("set_seq_len", "a model takes sequences of any length")
+    # What only scripts for neon call
+
+    fprop, bprop = neon_methods.fprop, neon_methods.bprop
+    get_description = neon_methods.get_description
+    serialize, deserialize = neon_methods.serialize, neon_methods.deserialize
+    get_outputs_beam = unsupported("get_outputs_beam", "use get_outputs, which decodes greedily")
+    load_weights = unsupported("load_weights", "use load_params")
+    set_batch_size = unsupported("set_batch_size", "a model takes batches of any size")
+    set_seq_len = unsupported("set_seq_len", "a model takes sequences of any length")
 
     def _iterator(self, dataset: Any) -> DataIterator:
         with self.be:
             return as_iterator(dataset)
-
-    def _hooks(self, callbacks: Any) -> Hooks:
-        if callbacks is None and in_notebook():
-            callbacks = [LiveLineCallback()]
-        if callbacks is None or isinstance(callbacks, Hooks):
-            return callbacks or Hooks()
-        hooks = Callbacks(self, progress_bar=False)
-        for callback in callbacks if isinstance(callbacks, Iterable) else [callbacks]:
-            hooks.add_callback(callback)
-        return hooks
 
 
 def _is_one_batch(data: Any, backend: Backend) -> bool:
