@@ -47,7 +47,9 @@ NOISE = {
     "TICKS": lambda self, x: x * (next(TICKS) >= 0),
     "CYCLE": lambda self, x: x * next(CYCLE),
     "LAZY": lambda self, x: x * next(LAZY),
-    "time.perf_counter_ns": lambda self, x: x * time.perf_counter_ns(),
+    "time.perf_counter_ns": lambda self, x: (
+        x * (time.perf_counter_ns() % 2**24)
+    ),  # exact as float32
     "os.urandom": lambda self, x: x + np.frombuffer(os.urandom(8), np.uint8),
 }
 
