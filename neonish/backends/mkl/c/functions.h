@@ -72,8 +72,10 @@ INLINE float nn_log1p(float x) {
 }
 
 INLINE float nn_tanh(float x) {
-    const float e = nn_expm1(-2 * __builtin_fabsf(x));
-    return __builtin_copysignf(e / (2 + e), x);
+    int n;
+    const float size = __builtin_fabsf(x), p = reduced_expm1(-2 * size, &n), power = two_to_the(n);
+    const float e = p * power + (power - 1), ratio = e / (2 + e);
+    return __builtin_copysignf(size > 10 ? 1.0f : ratio, x);
 }
 
 INLINE float nn_sigmoid(float x) {
@@ -83,15 +85,14 @@ INLINE float nn_sigmoid(float x) {
 
 INLINE float nn_softplus(float x) { return (x < 0 ? 0.0f : x) + nn_log1p(exp_of_negative(-__builtin_fabsf(x))); }
 
-/* P(Z <= x) for a standard normal Z, given gaussian = exp(-x^2 / 2). The polynomial is a least-squares
- * fit of exp(z^2) erfc(z) / t, with t = 1 / (1 + z / 2), for z from 0 to 11. */
+/* P(Z <= x) for a standard normal Z, given gaussian = exp(-x^2 / 2). The rational function is a minimax
+ * fit of P(Z > z) / gaussian, within 6e-9 of it from z = 0 until the gaussian underflows. */
 INLINE float normal_cdf(float x, float gaussian) {
-    const float t = 1 / (1 + 0.35355339f * __builtin_fabsf(x)), u = t - 0.5f;
-    const float u2 = u * u, u4 = u2 * u2;
-    const float low = (1.457682937e-01f * u + 5.589434443e-01f) * u2 + (6.871606866e-01f * u + 5.107913547e-01f);
-    const float middle = (5.369212688e-02f * u + 9.796486957e-02f) * u2 + (-1.036505148e-01f * u - 1.720417554e-01f);
-    const float high = 3.760095306e-02f * u2 + (-1.382366031e-02f * u - 7.597942494e-02f);
-    const float tail = 0.5f * t * gaussian * ((high * u4 + middle) * u4 + low);
+    const unsigned size = to_bits(__builtin_fabsf(x)), most = to_bits(14.0f);
+    const float z = from_bits(size < most ? size : most);
+    const float p = (((3.990838133e-03f * z + 3.979925476e-02f) * z + 1.807771160e-01f) * z + 4.350009027e-01f) * z + 0.5f;
+    const float q = ((((1.000340125e-02f * z + 9.976946466e-02f) * z + 4.629763689e-01f) * z + 1.192331818f) * z + 1.667886608f) * z + 1;
+    const float tail = gaussian * (p / q);
     return x < 0 ? tail : 1 - tail;
 }
 
