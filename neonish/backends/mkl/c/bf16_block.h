@@ -20,8 +20,8 @@ static void run_block(const matmul_args *m, range rows, range vectors, vf *packe
             const range chunk = {row, lesser(CHUNK_ROWS, end - row)};
             round_a((operand){corner_of_a(m, row, k), chunk.count, depth, m->row_stride, m->a_depth_stride}, chunk_of_a);
             clear_queue(&later);
-            for (upcoming u = next_chunk(m, rows, row, k, 1); u.rows--; u.row += u.stride_bytes)
-                enqueue_prefetch(&later, (const vf *)u.row, ceil_div(u.row_bytes, sizeof(vf)));
+            for (strided next = next_chunk(m, rows, row, k); next.rows > 0; next.rows--, next.row += next.stride)
+                enqueue_prefetch(&later, (const vf *)next.row, ceil_div(next.columns + LANES - 1, LANES));
 
             for (i64 v = 0; v < vectors.count; v += BF16_VECTORS) {
                 const range panel = {vectors.first + v, lesser(BF16_VECTORS, vectors.count - v)};

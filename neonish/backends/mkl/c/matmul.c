@@ -46,17 +46,14 @@ NOINLINE void copy_chunk(const float *a, i64 stride, i64 depth, i64 rows, float 
 
 INLINE const float *corner_of_a(const matmul_args *m, i64 row, i64 k) { return m->a + row * m->row_stride + k * m->a_depth_stride; }
 
-/* The chunk of `rows` that follows the one at `row` and `k`, to be prefetched in `steps` steps. */
-INLINE upcoming next_chunk(const matmul_args *m, range rows, i64 row, i64 k, i64 steps) {
+/* The chunk of A that follows the one at `row` and `k`. After the last, it is empty. */
+INLINE strided next_chunk(const matmul_args *m, range rows, i64 row, i64 k) {
     const i64 end = rows.first + rows.count;
     if ((row += CHUNK_ROWS) >= end) row = rows.first, k += m->k_block;
-    if (k >= m->depth) return (upcoming){0};
     const i64 height = lesser(CHUNK_ROWS, end - row), depth = lesser(m->k_block, m->depth - k);
-    const i64 count = ADJACENT ? depth : height, stride = ADJACENT ? m->a_depth_stride : m->row_stride;
-    const char *corner = (const char *)corner_of_a(m, row, k);
-    const i64 overhang = 4 * stride % LINE_BYTES ? LINE_BYTES - 4 : (i64)corner % LINE_BYTES;
-    const i64 bytes = 4 * (ADJACENT ? height : depth) + overhang;
-    return (upcoming){corner, count, bytes, 4 * stride, 0, ceil_div(count * ceil_div(bytes, LINE_BYTES), steps)};
+    if (depth <= 0) return (strided){0};
+    const float *corner = corner_of_a(m, row, k);
+    return ADJACENT ? (strided){corner, depth, height, m->a_depth_stride} : (strided){corner, height, depth, m->row_stride};
 }
 
 /* Store `sums`, [row][vector], as columns of y. Up to LANES rows past the last are read. */
@@ -74,8 +71,6 @@ NOINLINE void finish_transposed(matmul_args m, const vf *sums, range rows, range
 #if BF16
 #include "bf16_block.h"
 #else
-static const float zeros[PANEL_VECTORS * LANES] __attribute__((aligned(64)));
-
 /* One chunk of A times one panel of B, which `t` has, added to `sums` or else to y. */
 INLINE void add_to_result(const matmul_args *m, panel_gemm *t, range chunk, range panel, range depth, vf *sums) {
     const i64 column = panel.first * LANES;
@@ -94,7 +89,6 @@ INLINE void add_to_result(const matmul_args *m, panel_gemm *t, range chunk, rang
 /* The scratch holds a K block of B, then with ADJACENT a chunk of A, and then transposed sums. */
 static void run_block(const matmul_args *m, range rows, range vectors, vf *packed) {
     const i64 panels = ceil_div(vectors.count, PANEL_VECTORS), end = rows.first + rows.count;
-    const i64 prefetch_steps = panels * (CHUNK_ROWS / MOST_ROWS(vectors.count / panels));
     const range columns = columns_in(vectors, m->columns);
     float *copy = (float *)(packed + m->k_block * m->block_vectors);
     for (i64 k = 0; k < m->depth; k += m->k_block) {
@@ -103,8 +97,12 @@ static void run_block(const matmul_args *m, range rows, range vectors, vf *packe
         vf *sums = (vf *)(copy + ADJACENT * CHUNK_ROWS * m->k_block);
         for (i64 row = rows.first; row < end; row += CHUNK_ROWS) {
             const range chunk = {row, lesser(CHUNK_ROWS, end - row)};
+            upcoming next;
+            expect_nothing(&next);
+            expect(&next, next_chunk(m, rows, row, k));
+            spread_over(&next, chunk.count, vectors.count);
             panel_gemm t = {corner_of_a(m, row, k), packed, .rows = chunk.count, .depth = depth.count,
-                               .row_stride = m->row_stride, .next = next_chunk(m, rows, row, k, prefetch_steps)};
+                            .row_stride = m->row_stride, .next = &next};
             if (ADJACENT) copy_chunk(t.a, m->a_depth_stride, depth.count, chunk.count, copy), t.a = copy;
             range panel = {vectors.first, 0};
             for (i64 p = 0; p < panels; p++, t.b += panel.count * depth.count) {

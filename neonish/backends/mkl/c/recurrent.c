@@ -7,7 +7,9 @@
  *
  * The build defines CELL, ACTIVATION and GATE_ACTIVATION.
  */
+#define A_STEP 1
 #include "functions.h"
+#include "tiles.h"
 
 enum { RNN, LSTM, GRU, GRU_RESET_AFTER };
 enum { IDENTITY, RELU, SIGMOID, TANH };
@@ -37,10 +39,7 @@ INLINE vf slope(int kind, vf y) {
 #define DF(y) slope(ACTIVATION, y)
 #define DS(y) slope(GATE_ACTIVATION, y)
 
-/* ---- GEMMs. A packed block is cut into panels of 1 to 3 vectors, each stored as (H, width). */
-
-#define TILE_ROWS (REGISTERS >= 32 ? 8 : 4)
-#define TILE_VECTORS 3
+/* ---- GEMMs. A packed block is cut into panels of a few vectors, each stored as (H, width). */
 
 typedef struct {
     const float *weight; /* (GATES * H, H) */
@@ -49,7 +48,7 @@ typedef struct {
 } pack_args;
 
 void pack_weights(const pack_args *a) {
-    const i64 H = a->H, vectors = ceil_div(H, LANES), panels = ceil_div(vectors, TILE_VECTORS);
+    const i64 H = a->H, vectors = ceil_div(H, LANES), panels = ceil_div(vectors, PANEL_VECTORS);
     const i64 k_stride = a->backward ? H : 1, j_stride = a->backward ? 1 : H;
 #pragma omp parallel for collapse(2) schedule(static) if (GATES * H * H >= PARALLEL_ELEMENTS)
     for (i64 gate = 0; gate < GATES; gate++)
@@ -64,39 +63,6 @@ void pack_weights(const pack_args *a) {
         }
 }
 
-INLINE void tile(const int rows, const int width, i64 H, i64 stride, const float *in,
-                 const float *panel, float *out, int add) {
-    reg sum[TILE_ROWS][TILE_VECTORS];
-    UNROLL for (int r = 0; r < rows; r++)
-        UNROLL for (int v = 0; v < width; v++) sum[r][v] = (reg){0};
-    for (i64 k = 0; k < H; k++, panel += width * LANES) {
-        reg w[TILE_VECTORS];
-        UNROLL for (int v = 0; v < width; v++) w[v] = load(panel + v * LANES);
-        UNROLL for (int r = 0; r < rows; r++) {
-            const reg x = splat(in[r * stride + k]);
-            UNROLL for (int v = 0; v < width; v++) sum[r][v] += x * w[v];
-        }
-    }
-    UNROLL for (int r = 0; r < rows; r++)
-        UNROLL for (int v = 0; v < width; v++) {
-            float *to = out + r * stride + v * LANES;
-            if (add) sum[r][v] += load(to);
-            store(to, sum[r][v]);
-        }
-}
-
-INLINE void tiles(const int width, i64 rows, i64 H, i64 stride, const float *in, const float *panel,
-                  float *out, int add) {
-    i64 r = 0;
-    for (; r + TILE_ROWS <= rows; r += TILE_ROWS)
-        tile(TILE_ROWS, width, H, stride, in + r * stride, panel, out + r * stride, add);
-    if (r + TILE_ROWS / 2 <= rows) {
-        tile(TILE_ROWS / 2, width, H, stride, in + r * stride, panel, out + r * stride, add);
-        r += TILE_ROWS / 2;
-    }
-    for (; r < rows; r++) tile(1, width, H, stride, in + r * stride, panel, out + r * stride, add);
-}
-
 /* The rows of one task. */
 typedef struct {
     float *slots;
@@ -105,16 +71,15 @@ typedef struct {
 } task;
 
 /* For each row: slot `to` = (or with `add`, +=) slot `from` times the block of `gate`. */
-NOINLINE void multiply(const task *k, int from, int gate, int to, int add) {
-    const i64 H = k->H, vectors = k->padded / LANES, panels = ceil_div(vectors, TILE_VECTORS);
-    const float *in = k->slots + from * k->padded;
-    for (i64 p = 0; p < panels; p++) {
-        const i64 first = share(vectors, p, panels), width = share(vectors, p + 1, panels) - first;
-        const float *panel = k->packed + (gate * k->padded + first * LANES) * H;
-        float *out = k->slots + to * k->padded + first * LANES;
-        if (width == 3) tiles(3, k->count, H, k->stride, in, panel, out, add);
-        else if (width == 2) tiles(2, k->count, H, k->stride, in, panel, out, add);
-        else tiles(1, k->count, H, k->stride, in, panel, out, add);
+NOINLINE void multiply(const task *k, int from, int gate, int to, int add, upcoming *next) {
+    const i64 H = k->H, vectors = k->padded / LANES, panels = ceil_div(vectors, PANEL_VECTORS);
+    panel_gemm t = {k->slots + from * k->padded, (const vf *)(k->packed + gate * k->padded * H), k->slots + to * k->padded,
+                    .rows = k->count, .depth = H, .row_stride = k->stride, .c_stride = k->stride,
+                    .addend_stride = add ? k->stride : 0, .last_lanes = LANES, .next = next};
+    for (i64 p = 0, width; p < panels; p++, t.b += width * H, t.c += width * LANES) {
+        width = share(vectors, p + 1, panels) - share(vectors, p, panels);
+        t.addend = add ? t.c : zeros;
+        multiply_panel(&t, width);
     }
 }
 
@@ -156,27 +121,29 @@ NOINLINE void finish(const task *k, float *state) {
                              k->slots + r * k->stride + b * k->padded, k->H * sizeof(float));
 }
 
-/* One vector, at unit j, of a slot or of block `b` of a step. Rows lie so far apart that the hardware
- * prefetcher misses their next steps, so those are prefetched here, `ahead` steps on. */
+/* Prefetch step `t` of the task's rows in a tensor (N, T, blocks * H). They lie so far apart that the
+ * hardware would not, and a step's GEMMs take long enough to hide the wait. */
+INLINE void expect_step(upcoming *u, const recurrent_args *a, const task *k, const float *tensor, i64 blocks, i64 t) {
+    const i64 width = blocks * a->H;
+    if (0 <= t && t < a->T) expect(u, (strided){tensor + (k->first * a->T + t) * width, k->count, width, a->T * width});
+}
+
+/* One vector, at unit j, of a slot or of block `b` of a step. Lanes past H hold anything: no GEMM reads them. */
 #define SLOT(slot) (*(vf *)(slots + (slot) * padded + j))
-#define GET(step, blocks, b) \
-    (__builtin_prefetch((step) + ((b) + ahead * (blocks)) * H + j, 0, 2), \
-     load_first((step) + (b) * H + j, H - j))
-#define PUT(step, blocks, b, x) \
-    (__builtin_prefetch((step) + ((b) + ahead * (blocks)) * H + j, 1, 2), \
-     store_first((step) + (b) * H + j, x, H - j))
+#define GET(step, b) load((step) + (b) * H + j)
+#define PUT(step, b, x) store_first((step) + (b) * H + j, x, H - j)
 
 /* ---- Forward */
 
 /* A GRU's r, z and r h', which the candidate's GEMM needs. */
 INLINE void forward_gates(const recurrent_args *a, i64 step, float *slots, i64 padded) {
-    const i64 H = a->H, ahead = a->reverse ? -1 : 1;
+    const i64 H = a->H;
     const float *in = a->a + step * GATES * H;
     float *tape = a->tape + step * TAPE_BLOCKS * H;
     for (i64 j = 0; j < H; j += LANES) {
-        const vf r = S(GET(in, GATES, 0) + SLOT(GATE_SLOT));
-        const vf z = S(GET(in, GATES, 1) + SLOT(GATE_SLOT + 1));
-        PUT(tape, TAPE_BLOCKS, 0, r), PUT(tape, TAPE_BLOCKS, 1, z);
+        const vf r = S(GET(in, 0) + SLOT(GATE_SLOT));
+        const vf z = S(GET(in, 1) + SLOT(GATE_SLOT + 1));
+        PUT(tape, 0, r), PUT(tape, 1, z);
         SLOT(RESET_SLOT) = r;
         if (CELL == GRU) SLOT(RESET_SLOT) *= SLOT(H_SLOT);
         SLOT(GATE_SLOT + 1) = z;
@@ -184,36 +151,36 @@ INLINE void forward_gates(const recurrent_args *a, i64 step, float *slots, i64 p
 }
 
 INLINE void forward_output(const recurrent_args *a, i64 step, float *slots, i64 padded) {
-    const i64 H = a->H, ahead = a->reverse ? -1 : 1;
+    const i64 H = a->H;
     const float *in = a->a + step * GATES * H;
     float *tape = a->tape + step * TAPE_BLOCKS * H, *y = a->y + step * H;
     for (i64 j = 0; j < H; j += LANES) {
         vf h = SLOT(H_SLOT);
         if (CELL == RNN) {
-            h = F(GET(in, GATES, 0) + SLOT(GATE_SLOT));
+            h = F(GET(in, 0) + SLOT(GATE_SLOT));
         } else if (CELL == LSTM) {
             vf gate[4]; /* input, forget, output, candidate */
             UNROLL for (int b = 0; b < 4; b++) {
-                const vf sum = GET(in, GATES, b) + SLOT(GATE_SLOT + b);
+                const vf sum = GET(in, b) + SLOT(GATE_SLOT + b);
                 gate[b] = b < 3 ? S(sum) : F(sum);
-                PUT(tape, TAPE_BLOCKS, b, gate[b]);
+                PUT(tape, b, gate[b]);
             }
             const vf c = SLOT(C_SLOT) = gate[1] * SLOT(C_SLOT) + gate[0] * gate[3];
-            PUT(tape, TAPE_BLOCKS, 4, c);
+            PUT(tape, 4, c);
             h = gate[2] * F(c);
         } else {
             vf inner = SLOT(GATE_SLOT + 2);
             if (CELL == GRU_RESET_AFTER) {
-                inner += load_first(a->bias + j, H - j);
-                PUT(tape, TAPE_BLOCKS, 3, inner);
+                inner += GET(a->bias, 0);
+                PUT(tape, 3, inner);
                 inner *= SLOT(RESET_SLOT);
             }
-            const vf z = SLOT(GATE_SLOT + 1), g = F(GET(in, GATES, 2) + inner);
-            PUT(tape, TAPE_BLOCKS, 2, g);
+            const vf z = SLOT(GATE_SLOT + 1), g = F(GET(in, 2) + inner);
+            PUT(tape, 2, g);
             h = CELL == GRU ? (1 - z) * h + z * g : z * h + (1 - z) * g;
         }
         SLOT(H_SLOT) = h;
-        PUT(y, 1, 0, h);
+        PUT(y, 0, h);
     }
 }
 
@@ -221,12 +188,17 @@ static void forward_step(const recurrent_args *a, const task *k, i64 t) {
     const i64 H = a->H;
     const int *lengths = a->lengths + k->first;
     if (t < k->longest) {
+        upcoming next;
+        expect_nothing(&next);
+        expect_step(&next, a, k, a->a, GATES, t), expect_step(&next, a, k, a->tape, TAPE_BLOCKS, t);
+        expect_step(&next, a, k, a->y, 1, t);
+        spread_over(&next, k->count, GATES * k->padded / LANES);
         for (int gate = 0; gate < GATES - (CELL == GRU); gate++)
-            multiply(k, H_SLOT, gate, GATE_SLOT + gate, 0);
+            multiply(k, H_SLOT, gate, GATE_SLOT + gate, 0, &next);
         for (i64 r = 0; r < k->count && CELL >= GRU; r++)
             if (t < lengths[r])
                 forward_gates(a, (k->first + r) * a->T + t, k->slots + r * k->stride, k->padded);
-        if (CELL == GRU) multiply(k, RESET_SLOT, 2, GATE_SLOT + 2, 0);
+        if (CELL == GRU) multiply(k, RESET_SLOT, 2, GATE_SLOT + 2, 0, &next);
     }
     for (i64 r = 0; r < k->count; r++) {
         const i64 step = (k->first + r) * a->T + t;
@@ -260,48 +232,48 @@ INLINE void backward_gates(const recurrent_args *a, i64 row, i64 t, float *slots
     float *da = a->da + step * GATES * H, *previous = a->previous + step * H;
     float *reset = a->reset + step * H;
     for (i64 j = 0; j < H; j += LANES) {
-        const vf dh = SLOT(H_SLOT) + GET(dy, 1, 0), h = GET(h_before, 1, 0);
+        const vf dh = SLOT(H_SLOT) + GET(dy, 0), h = GET(h_before, 0);
         vf d[4], direct = {0};
         if (CELL == RNN) {
-            d[0] = dh * DF(GET(y, 1, 0));
+            d[0] = dh * DF(GET(y, 0));
         } else if (CELL == LSTM) {
-            const vf i = GET(tape, TAPE_BLOCKS, 0), k = GET(tape, TAPE_BLOCKS, 1);
-            const vf o = GET(tape, TAPE_BLOCKS, 2), g = GET(tape, TAPE_BLOCKS, 3);
-            const vf shown = F(GET(tape, TAPE_BLOCKS, 4)), dc = SLOT(C_SLOT) + dh * o * DF(shown);
-            d[0] = dc * g * DS(i), d[1] = dc * GET(c_before, TAPE_BLOCKS, 0) * DS(k);
+            const vf i = GET(tape, 0), k = GET(tape, 1);
+            const vf o = GET(tape, 2), g = GET(tape, 3);
+            const vf shown = F(GET(tape, 4)), dc = SLOT(C_SLOT) + dh * o * DF(shown);
+            d[0] = dc * g * DS(i), d[1] = dc * GET(c_before, 0) * DS(k);
             d[2] = dh * shown * DS(o), d[3] = dc * i * DF(g);
             SLOT(C_SLOT) = dc * k;
         } else {
-            const vf r = GET(tape, TAPE_BLOCKS, 0), z = GET(tape, TAPE_BLOCKS, 1);
-            const vf g = GET(tape, TAPE_BLOCKS, 2);
+            const vf r = GET(tape, 0), z = GET(tape, 1);
+            const vf g = GET(tape, 2);
             if (CELL == GRU) {
                 direct = dh * (1 - z);
                 d[2] = dh * z * DF(g), d[1] = dh * (g - h) * DS(z), d[0] = h * DS(r);
-                PUT(reset, 1, 0, r * h);
+                PUT(reset, 0, r * h);
             } else {
                 direct = dh * z;
                 d[2] = dh * (1 - z) * DF(g), d[1] = dh * (h - g) * DS(z);
-                d[0] = d[2] * GET(tape, TAPE_BLOCKS, 3) * DS(r);
-                PUT(reset, 1, 0, SLOT(RESET_SLOT) = r * d[2]);
+                d[0] = d[2] * GET(tape, 3) * DS(r);
+                PUT(reset, 0, SLOT(RESET_SLOT) = r * d[2]);
             }
         }
         UNROLL for (int b = 0; b < GATES; b++) {
             SLOT(GATE_SLOT + b) = d[b];
-            if (CELL != GRU || b) PUT(da, GATES, b, d[b]);
+            if (CELL != GRU || b) PUT(da, b, d[b]);
         }
-        PUT(previous, 1, 0, h);
+        PUT(previous, 0, h);
         SLOT(H_SLOT) = direct;
     }
 }
 
 INLINE void backward_reset(const recurrent_args *a, i64 step, float *slots, i64 padded) {
-    const i64 H = a->H, ahead = a->reverse ? 1 : -1;
+    const i64 H = a->H;
     const float *tape = a->tape + step * TAPE_BLOCKS * H;
     float *da = a->da + step * GATES * H;
     for (i64 j = 0; j < H; j += LANES) {
         SLOT(GATE_SLOT) *= SLOT(RESET_SLOT);
-        PUT(da, GATES, 0, SLOT(GATE_SLOT));
-        SLOT(H_SLOT) += SLOT(RESET_SLOT) * load_first(tape + j, H - j);
+        PUT(da, 0, SLOT(GATE_SLOT));
+        SLOT(H_SLOT) += SLOT(RESET_SLOT) * GET(tape, 0);
     }
 }
 
@@ -320,15 +292,22 @@ static void backward_step(const recurrent_args *a, const task *k, i64 t) {
         if (CELL >= GRU) clear(a->reset + step * H, H), clear(slots + RESET_SLOT * k->padded, H);
     }
     if (t >= k->longest) return;
-    if (CELL == GRU_RESET_AFTER) multiply(k, RESET_SLOT, 2, H_SLOT, 1);
+    const i64 ahead = a->reverse ? 1 : -1;
+    upcoming next;
+    expect_nothing(&next);
+    expect_step(&next, a, k, a->tape, TAPE_BLOCKS, t + ahead), expect_step(&next, a, k, a->y, 1, t + 2 * ahead);
+    expect_step(&next, a, k, a->dy, 1, t + ahead), expect_step(&next, a, k, a->da, GATES, t + ahead);
+    expect_step(&next, a, k, a->previous, 1, t + ahead), expect_step(&next, a, k, a->reset, CELL >= GRU, t + ahead);
+    spread_over(&next, k->count, GATES * k->padded / LANES);
+    if (CELL == GRU_RESET_AFTER) multiply(k, RESET_SLOT, 2, H_SLOT, 1, &next);
     if (CELL == GRU) {
-        multiply(k, GATE_SLOT + 2, 2, RESET_SLOT, 0);
+        multiply(k, GATE_SLOT + 2, 2, RESET_SLOT, 0, &next);
         for (i64 r = 0; r < k->count; r++)
             if (t < lengths[r])
                 backward_reset(a, (k->first + r) * a->T + t, k->slots + r * k->stride, k->padded);
     }
     for (int gate = 0; gate < GATES - (CELL >= GRU); gate++)
-        multiply(k, GATE_SLOT + gate, gate, H_SLOT, 1);
+        multiply(k, GATE_SLOT + gate, gate, H_SLOT, 1, &next);
 }
 
 OPTIONAL(a, bias, final)

@@ -10,20 +10,44 @@
 #include "prefetch_for_write.h"
 #include "microkernel.h"
 
-/* A matrix that is needed soon. Each tile prefetches the next `pace` of its cache lines. */
 typedef struct {
-    const char *row;
-    i64 rows, row_bytes, stride_bytes, at, pace;
+    const float *row;
+    i64 rows, columns, stride;
+} strided;
+
+/* Matrices that are needed soon. Each tile prefetches the next `pace` of their cache lines into L2. */
+#define MOST_UPCOMING 6
+typedef struct {
+    i64 count, lines, pace;
+    i64 done, column; /* how far the prefetches have come */
+    strided matrix[MOST_UPCOMING];
 } upcoming;
 
+#define LINE_FLOATS (LINE_BYTES / 4)
+
+INLINE void expect_nothing(upcoming *u) { u->count = u->lines = u->done = u->column = 0; }
+
+INLINE void expect(upcoming *u, strided m) {
+    if (m.rows <= 0 || m.columns <= 0) return;
+    m.columns += m.stride % LINE_FLOATS ? LINE_FLOATS - 1 : (i64)m.row / 4 % LINE_FLOATS; /* rows begin inside a line */
+    u->matrix[u->count++] = m;
+    u->lines += m.rows * ceil_div(m.columns, LINE_FLOATS);
+}
+
+/* Spread the prefetches over the tiles of a GEMM of `rows` x `vectors`. */
+INLINE void spread_over(upcoming *u, i64 rows, i64 vectors) {
+    u->pace = ceil_div(u->lines, greater(1, rows * vectors / (MOST_ROWS(PANEL_VECTORS) * PANEL_VECTORS) - u->count + 1));
+}
+
 INLINE void prefetch_some(upcoming *u) {
-    const char *row = u->row;
-    i64 at = u->at, rows = u->rows;
-    for (i64 left = u->pace; left && rows; left--) {
-        __builtin_prefetch(row + at, 0, 2);
-        if ((at += LINE_BYTES) >= u->row_bytes) at = 0, row += u->stride_bytes, rows--;
+    if (u->done == u->count) return;
+    strided m = u->matrix[u->done];
+    i64 column = u->column;
+    for (i64 left = u->pace; left && m.rows; left--) {
+        __builtin_prefetch(m.row + column, 0, 2);
+        if ((column += LINE_FLOATS) >= m.columns) column = 0, m.row += m.stride, m.rows--;
     }
-    u->row = row, u->at = at, u->rows = rows;
+    u->matrix[u->done] = m, u->column = column, u->done += !m.rows;
 }
 
 typedef struct {
@@ -32,7 +56,7 @@ typedef struct {
     float *c;
     const float *addend; /* c itself, or one row for all: a bias or zeros */
     i64 rows, depth, row_stride, c_stride, addend_stride, last_lanes;
-    upcoming next;
+    upcoming *next;
 } panel_gemm;
 
 /* The tile that begins at row `first`. `rows` is even: if only `real` = rows - 1 exist, the last one is
@@ -82,11 +106,13 @@ INLINE void multiply_tile(const int rows, const int vectors, const panel_gemm *t
 EACH_SHAPE(DEFINE)
 static void (*const tiles[5][5])(const panel_gemm *, i64, i64) = {EACH_SHAPE(ENTRY)};
 
+static const float zeros[PANEL_VECTORS * LANES] __attribute__((aligned(64)));
+
 static void multiply_panel(panel_gemm *t, i64 vectors) {
     static const i64 most_rows[] = {0, MOST_ROWS(1), MOST_ROWS(2), MOST_ROWS(3), MOST_ROWS(4)};
     for (i64 first = 0; first < t->rows; first += most_rows[vectors]) {
         const i64 rows = lesser(t->rows - first, most_rows[vectors]);
-        prefetch_some(&t->next);
+        prefetch_some(t->next);
         tiles[vectors][(rows + 1) / 2](t, first, rows);
     }
 }
