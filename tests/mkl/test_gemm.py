@@ -18,6 +18,7 @@ from tests.mkl.support import assert_close, run_kernel, start
 OURS = ("blocked_gemm", "dot_products")
 SIZES = [(1, 1, 1), (3, 37, 70), (7, 700, 90), (64, 101, 600), (131, 10, 37), (150, 203, 530)]
 SIZES += [(21, 40, 2051)]  # so deep that threads share the depth
+SIZES += [(67, 29, 520), (301, 5, 256)]  # dot products with many rows
 
 
 def value(*shape):
@@ -60,6 +61,21 @@ def test_gemms_match_the_reference(isa, threads, l2_kb, monkeypatch):
         expected = reference.interpret(node.members, known)
         for y, got in zip(node.outputs, run_kernel(backend, node, kernel, arrays), strict=True):
             assert_close(1.0 * got, expected[y], f"{node.members[0]} by {kernel.name}", 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "name"),
+    [
+        ((8, 900, 77), "dot_products"),
+        ((67, 29, 520), "dot_products"),
+        ((67, 29, 521), "blocked_gemm"),
+        ((67, 290, 520), "blocked_gemm"),
+    ],
+)
+def test_few_rows_or_few_deep_columns_are_not_packed(sizes, name, monkeypatch):
+    linear = next(node for node in gemm_nodes(*sizes) if node.op == "linear")
+    backend = start("avx2", monkeypatch, threads=2)
+    assert backend.kernel_for(linear, (CONTIGUOUS,) * 3).name == name
 
 
 @pytest.mark.parametrize("threads", [1, 3])

@@ -1,4 +1,4 @@
-"""How `c/matmul.c` divides a GEMM over the threads and the caches, from its shape alone."""
+"""How our dense GEMMs are divided over the threads and the caches, from their shapes alone."""
 
 from __future__ import annotations
 
@@ -18,6 +18,13 @@ COPY_CYCLES, TRANSPOSE_CYCLES, THREADS_CYCLES = 5, 8, 8000
 # The optimizer gives each thread a range of a layer's units. If another thread reads their weights,
 # the next update must fetch each vector back from that core's cache.
 COHERENCE_CYCLES = 20
+
+FEW_ROWS = 8  # never pay for packing
+PARALLEL_WEIGHTS = 1 << 15
+# With more rows, dot products win if the depth outweighs the sums across lanes, a tile still fits
+# in L1, and a packed A would serve too few columns. This was measured with AVX2. Wider vectors
+# would ask twice as much of L2.
+DOT_DEPTHS, DEPTH_PER_COLUMN, MOST_DOT_LANES = range(256, 1025), 12, 8
 
 
 class Matrix(NamedTuple):
@@ -75,6 +82,28 @@ def schedule(a: Matrix, b: Matrix, depth: int, lanes: int, threads: int) -> Sche
     best = min(options)[1]
     k_blocks = ceil_div(depth, best.k_block)
     return best._replace(depth_tasks=parts_for(k_blocks, best.depth_tasks, k_blocks))
+
+
+def dot_schedule(
+    a: Matrix, b: Matrix, depth: int, lanes: int, threads: int
+) -> dict[str, int] | None:
+    """The fields that `c/matmul_dots.c` needs, if that kernel applies and is the faster."""
+    if a.depth_stride != 1 or b.depth_stride != 1:
+        return None
+    if a.size <= FEW_ROWS:
+        is_shared = b.size * depth >= PARALLEL_WEIGHTS
+        down, across = 1, min(threads, ceil_div(b.size, lanes)) if is_shared else 1
+    elif depth in DOT_DEPTHS and depth % lanes == 0 and lanes <= MOST_DOT_LANES:
+        packed = schedule(a, b, depth, lanes, threads)
+        down, across = (packed.row_tasks, packed.column_tasks)[:: -1 if packed.transposed else 1]
+        down *= packed.depth_tasks
+        if depth * across < DEPTH_PER_COLUMN * b.size:
+            return None
+    else:
+        return None
+    group = 12  # vectors of columns that are whole tiles of 3 or of 4
+    groups = max(1, machine.l2_bytes() // 2 // (4 * lanes * group * depth))
+    return {"row_tasks": down, "column_tasks": across, "block_vectors": groups * group}
 
 
 def _costed(

@@ -12,6 +12,9 @@ INLINE range part_of(range whole, i64 part, i64 parts) {
     return (range){whole.first + first, share(whole.count, part + 1, parts) - first};
 }
 
+/* Up to `most` items, from `offset` on. */
+INLINE range piece_of(range whole, i64 offset, i64 most) { return (range){whole.first + offset, lesser(most, whole.count - offset)}; }
+
 typedef struct {
     const float *a, *b; /* (rows, depth) and (depth, columns); each has one stride of 1 */
     const float *bias;  /* along y's last axis */

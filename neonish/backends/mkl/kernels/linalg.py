@@ -18,16 +18,14 @@ from neonish.backends.mkl.elementwise_loop import ElementwiseLoop, strided_copy,
 from neonish.backends.mkl.epilogue import FUSED_DENSE, Epilogue
 from neonish.backends.mkl.kernels import KERNELS
 from neonish.backends.mkl.long_sums import LONGEST_LIBRARY_CHAIN
-from neonish.backends.mkl.matmul_schedule import Matrix, chunk_rows, schedule
+from neonish.backends.mkl.matmul_schedule import Matrix, chunk_rows, dot_schedule, schedule
 from neonish.backends.mkl.microkernel import DEPTH_STEP
 from neonish.backends.table import require
 from neonish.compiler.kernel import Call, Kernel, Operands
 from neonish.core.graph import Node
-from neonish.core.layout import CONTIGUOUS, Layouts, ceil_div, round_up
+from neonish.core.layout import CONTIGUOUS, Layouts, round_up
 
 THIN = 128
-MOST_DOT_ROWS = 8
-PARALLEL_WEIGHTS = 1 << 15
 
 
 class Gemm(NamedTuple):
@@ -50,6 +48,11 @@ class Gemm(NamedTuple):
         rows, columns = y.shape[-2:]
         count = math.prod(y.shape[:-2])
         return cls(count, rows, columns, a.size // (count * rows), **node.attrs)
+
+    def operands(self, b_is_weights: bool = False) -> tuple[Matrix, Matrix]:
+        M, N, K = self.M, self.N, self.K
+        a = Matrix(M, 1, M) if self.transpose_a else Matrix(M, K, 1)
+        return a, Matrix(N, K, 1, b_is_weights) if self.transpose_b else Matrix(N, 1, N)
 
     @property
     def is_too_deep_for_blas(self) -> bool:
@@ -84,7 +87,7 @@ def dense_gemm(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
     on Intel's CPUs for stacks and large GEMMs.
     """
     p = Gemm.of(node.members[0])
-    is_gemv = 1 in (p.M, p.N) and not _is_dot_products(p)
+    is_gemv = 1 in (p.M, p.N) and not dot_schedule(*p.operands(), p.K, backend.lanes, 1)
     is_thin = p.N <= THIN < max(p.M, p.K) or (p.transpose_b and p.M <= THIN)
     if not (node.body or len(node.inputs) == 3 or p.is_too_deep_for_blas):
         require(not is_gemv, "BLAS has a GEMV")
@@ -96,11 +99,6 @@ def _is_intel() -> bool:
     return "Intel" in machine.cpu_field("vendor_id")
 
 
-def _is_dot_products(p: Gemm) -> bool:
-    along_rows = (not p.transpose_a or p.M == 1) and (p.transpose_b or p.N == 1)
-    return along_rows and p.M <= MOST_DOT_ROWS
-
-
 @KERNELS.register("matmul", "linear", rank=2)
 def own_gemm(backend: MklBackend, node: Node, offered: Layouts, bf16: Bf16 | None = None) -> Kernel:
     """Our GEMM. Given `bf16`, it uses those instructions if that pays."""
@@ -108,16 +106,14 @@ def own_gemm(backend: MklBackend, node: Node, offered: Layouts, bf16: Bf16 | Non
     p = Gemm.of(gemm)
     stack_tasks = backend.threads if p.stack >= backend.threads else 1
     threads = backend.threads // stack_tasks  # for each GEMM
-    a = Matrix(p.M, 1, p.M) if p.transpose_a else Matrix(p.M, p.K, 1)
-    b = Matrix(p.N, p.K, 1, gemm.op == "linear") if p.transpose_b else Matrix(p.N, 1, p.N)
+    a, b = p.operands(b_is_weights=gemm.op == "linear")
     places = dict(zip(("a", "b", "bias"), map(node.inputs.index, gemm.inputs), strict=False))
     sizes = {"depth": p.K, "stack": p.stack, "stack_tasks": stack_tasks}
     rounds, sparse = False, []
 
-    if _is_dot_products(p):
+    if dots := dot_schedule(a, b, p.K, lanes, threads):
         entry, source, scratch_bytes = "dot_products", backend.source("matmul_dots.c"), 0
-        is_shared = p.N * p.K >= PARALLEL_WEIGHTS
-        sizes["column_tasks"] = min(threads, ceil_div(p.N, lanes)) if is_shared else 1
+        sizes |= dots
     else:
         plan = schedule(a, b, p.K, lanes, threads)
         if plan.transposed:
