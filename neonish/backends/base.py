@@ -60,6 +60,7 @@ class Backend(NeonFunctions, Revised, ABC):
     #: Whether `precision` applies to every GEMM and convolution. If not, only kernels that declare
     #: `rounds_operands` may be less precise than float32.
     lowers_every_gemm: ClassVar[bool] = True
+    is_synchronous: ClassVar[bool] = False  # True if a launch returns with its results on the host
     pins_batches: ClassVar[bool] = False  # whether to copy a batch into an `empty_batch`
     always_deterministic: ClassVar[bool] = True  # if False, only with `deterministic=True`
 

@@ -84,6 +84,8 @@ def view(buffer: Buffer, value: Value, layout: Layout = CONTIGUOUS) -> np.ndarra
 
 
 class HostBackend(Backend):
+    is_synchronous = True
+
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
         self._pool = _Pool()

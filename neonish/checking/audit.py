@@ -81,6 +81,13 @@ class Audit:
             self._latest = plan.graph
         return self._debt <= 0 or self._runs_to_second_pass <= 0
 
+    def seconds_until_due(self) -> float:
+        """After `is_due` has said no: for how long that stays so, for the same plan.
+
+        Until then, a caller may save up its calls of `elapse`.
+        """
+        return self._debt / self.share if self._runs_to_second_pass == math.inf else 0
+
     def run(
         self,
         plan: Plan,

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from neonish.backends.base import Pending
+from neonish.backends.host import view
 from neonish.checking.audit import DEFAULT_SHARE
 from neonish.checking.blame import Diagnosis, blame_backend, blame_nondeterminism, diagnose
 from neonish.checking.conversions import is_timing_conversions, run_and_time_conversions
@@ -85,8 +86,9 @@ class Guard:
             raise ValueError(f"on_fault is 'raise' or 'fallback', not {on_fault!r}")
         self.step, self.on_fault = step, on_fault
         self._share = DEFAULT_SHARE if audit is True or audit is np.True_ else float(audit)
-        step.audit.share, self._last_start = self._share or DEFAULT_SHARE, perf_counter()
+        step.audit.share, self._credited_until = self._share or DEFAULT_SHARE, perf_counter()
         self._alone = world().size == 1
+        self._most_ahead = MAX_STEPS_AHEAD if self._alone else _WORKERS_STEPS_AHEAD
         self._started: deque[_Started] = deque()
         self._done: list[Outcome] = []
         self._of_group: list[Outcome] = []  # of the batches whose update is still to come
@@ -94,41 +96,64 @@ class Guard:
         self._met: set[Hashable] = set()  # the shapes of their batches
         self._peak, self._margin, self._limit = -math.inf, math.nan, math.inf
         self._disabled: set[Hashable] = set()
-        self._program: Program | None = None  # the latest one, to which `_is_timed` refers
+        self._program: Program | None = None  # the latest one, to which the next two refer
+        self._is_timed = False
+        self._routine_until = -math.inf  # the time until which its steps need no audit or timing
         step.cost_limit.set(math.inf)
         step.halted.set(False)
 
     def submit(self, batch: Batch | Group, progress: Progress) -> list[Outcome]:
         """Start a step, and return the outcomes that have become known, oldest first."""
-        runs = _runs_of(batch, progress) if isinstance(batch, Group) else [_Work(batch, progress)]
-        for work in runs:
-            self._start(work)
-            self._collect(MAX_STEPS_AHEAD if self._alone else _WORKERS_STEPS_AHEAD)
+        if isinstance(batch, Group):
+            for work in _runs_of(batch, progress):
+                self._start(work, *self.step.prepare(*work))
+                self._collect(self._most_ahead)
+        else:
+            program, arrays = self.step.prepare(batch, progress)
+            if program is self._program and perf_counter() < self._routine_until:
+                # Nothing is in flight, and the report is there at once. A step evicts the
+                # interpreter from the caches, so each call saved here is worth 0.5 us.
+                report = program.run_once(arrays)
+                cost, is_halted, *parts = view(report.buffer, report.value).tolist()
+                if not is_halted:
+                    self._follow_cost(cost)
+                    return [Outcome(cost, global_samples(batch), tuple(parts))]
+                self._await(_Work(batch, progress), report)
+            else:
+                self._start(_Work(batch, progress), program, arrays)
+            self._collect(self._most_ahead)
         done, self._done = self._done, []
         return done
 
     def drain(self) -> list[Outcome]:
         """Wait for all the steps that were started. After an error, return those before it."""
+        if self._routine_until > self._credited_until:
+            self._credit_audit()
         self._collect(0)
         done, self._done = self._done, []
         return done
 
-    def _start(self, work: _Work) -> None:
-        program, arrays = self.step.prepare(*work)
+    def _start(self, work: _Work, program: Program, arrays: list[Any]) -> None:
+        self._routine_until = -math.inf
         if program is not self._program:
             self._program, self._is_timed = program, is_timing_conversions(program.plan)
-        before, self._last_start = self._last_start, perf_counter()
-        self.step.audit.elapse(self._last_start - before)
+        self._credit_audit()
         if self._share and self._is_audit_due(work, program):
             self._collect(0)
             report = self._run_audited(work).results[0]
-            self._last_start = perf_counter()
+            self._credited_until = perf_counter()
         elif self._is_timed:
             program.feed(arrays)
             run_and_time_conversions(program)
             report, self._is_timed = program.results[0], is_timing_conversions(program.plan)
         else:
             report = program.run_once(arrays)
+            if self._alone and self.step.backend.is_synchronous:
+                idle = self.step.audit.seconds_until_due() if self._share else math.inf
+                self._routine_until = self._credited_until + idle
+        self._await(work, report)
+
+    def _await(self, work: _Work, report: Tensor) -> None:
         self._started.append((work, self.step.backend.read_later(report), self._limit))
 
     def _collect(self, most_left: int) -> None:
@@ -148,7 +173,7 @@ class Guard:
                     error.row += sum(outcome.samples for outcome in self._of_group)
                 raise
             for work, _, _ in later:
-                self._start(work)
+                self._start(work, *self.step.prepare(*work))
 
     def _record(self, work: _Work, report: list[float]) -> None:
         cost = report[0]
@@ -160,6 +185,10 @@ class Guard:
             if work.part.is_last:
                 self._done.append(_mean(self._of_group))
                 self._of_group = []
+        self._follow_cost(cost)
+
+    def _follow_cost(self, cost: float) -> None:
+        """Move the limit above which a cost is a spike."""
         if not self._margin > 0:
             self._margin = SPIKE_MARGIN * abs(cost)
         self._peak = max(abs(cost), _PEAK_DECAY * self._peak)
@@ -172,6 +201,11 @@ class Guard:
         self.step.cost_limit.set(limit if limit < 1e38 else math.inf)
 
     # The audit
+
+    def _credit_audit(self) -> None:
+        """Add the time since the last call to the audit's budget."""
+        before, self._credited_until = self._credited_until, perf_counter()
+        self.step.audit.elapse(self._credited_until - before)
 
     def _is_audit_due(self, work: _Work, program: Program) -> bool:
         is_due = self._share == 1 or self.step.audit.is_due(program.plan)

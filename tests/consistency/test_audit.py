@@ -73,6 +73,25 @@ def test_the_rotation_reaches_a_late_fault_within_its_share_of_time(cpu, monkeyp
     assert 0.005 < in_rotation / now[0] < 0.02
 
 
+def test_many_short_fits_add_up_to_a_turn_of_the_rotation(cpu, monkeypatch):
+    """A step takes 10 ms on the clock, so that a turn is due after some 70 of them."""
+    now = [0.0]
+
+    def timed_step(y):
+        now[0] += 0.01
+        return y * (1.001 if now[0] > 0.2 else 1)
+
+    for module in ("checking.audit", "checking.inspection", "training.guard"):
+        monkeypatch.setattr(f"neonish.{module}.perf_counter", lambda: now[0])
+    planting.plant(cpu, "matmul", "fc1", "bprop", timed_step)
+    problem = planting.workload(cpu, "mlp", batches=10)
+    problem[3].learning_rate = 1e-3
+    with pytest.raises(NumericalError, match="fc1") as caught:
+        for epochs in range(1, 10):
+            fit(problem, epochs)
+    assert caught.value.blame == "backend" and caught.value.step > 60
+
+
 def test_the_audit_keeps_its_copies_in_spent_memory_and_restores_from_there(mkl, monkeypatch):
     problem = planting.workload(mkl, "mnist-cnn")
     monkeypatch.setattr(audits, "_LATE_BYTES", 1024)

@@ -25,6 +25,8 @@ def first_steps(count, samples=12):
 class SlowToReport(CpuBackend):
     """Like a GPU, it is several steps ahead of its reports."""
 
+    is_synchronous = False
+
     def read_later(self, tensor):
         pending = super().read_later(tensor)
         pending.ready = lambda: False
@@ -35,6 +37,15 @@ def lagging():
     backend = SlowToReport(rng_seed=0)
     set_default_backend(backend)
     return backend
+
+
+def test_a_step_long_after_the_audited_ones_is_guarded_too(make_backend):
+    make_backend()
+    problem = with_batches(small_problem(40), lambda batches: batches[8][0][3].fill(np.nan))
+    error, facts = failure(problem, audit=1e-6)
+    assert (facts[0], facts[3], error.row) == (8, "data", 3)
+    make_backend()
+    assert everything(problem[0]) == first_steps(8, samples=40)
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
