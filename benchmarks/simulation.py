@@ -1,7 +1,7 @@
 """A training step on more threads than this machine has, for `scaling --simulate`.
 
-The step is planned for that many threads, and runs on `serial_openmp.c`, which times each thread's
-share of each parallel region by itself. Between two barriers, the longest share counts.
+`fit` plans for that many threads, and runs on `serial_openmp.c`, which times each thread's share of
+each parallel region by itself. Between two barriers, the longest share counts. Python is serial.
 """
 
 import ctypes
@@ -12,6 +12,7 @@ import os
 import subprocess
 import sys
 from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,6 +24,7 @@ from neonish.backends.codegen.cache import cached_file
 SERIAL, FORK, CHUNK = -1, -2, -3  # of serial_openmp.c
 #: Assumed, for each level of a tree barrier: a cache line's trip to another core and back.
 BARRIER_US_PER_LEVEL = 0.5
+WARM_UP_STEPS = 5  # `fit` times the layout conversions of the first few
 
 
 class Cost(NamedTuple):
@@ -68,42 +70,55 @@ def record(name: str, threads: int, steps: int) -> dict[str, Cost]:
     from benchmarks.runners.ours import build
     from neonish.backends import gen_backend
     from neonish.backends.mkl.calls import NativeCall, address_of
-    from neonish.compiler.function import CompiledFunction
+    from neonish.data import ArrayIterator
     from neonish.layers import GeneralizedCost
-    from neonish.training.step import TrainingStep
     from neonish.transforms import CrossEntropyMulti
 
     runtime, backend = ctypes.CDLL(None), gen_backend("mkl", rng_seed=0, threads=threads)
     backend._mkl = backend._dnnl = None  # their threads spin-wait, which deadlocks here
-    x, labels = (batches[0] for batches in networks.find(name).random_batches())
+    names, choose = ["Python, and the start and end of the replay"], backend.kernel_for
+
+    def marked(bind, number):
+        begin, end = (NativeCall(address_of(runtime.begin_node), [n]) for n in (number, 0))
+        return lambda operands: [begin, *bind(operands), end]
+
+    def marked_kernel(node, offered):
+        kernel, number = choose(node, offered), len(names)
+        names.append(_describe(node, kernel))
+        if packing := kernel.packing:
+            packing = replace(packing, bind=marked(packing.bind, number))
+        return replace(kernel, bind=marked(kernel.bind, number), packing=packing)
+
+    network, timed = networks.find(name), []
+    x, labels = (batches[0] for batches in network.random_batches())
+
+    class Timed(ArrayIterator):
+        def batches(self, epoch=None, start=0):
+            (batch,) = super().batches()
+            yield from [batch] * WARM_UP_STEPS
+            for _ in range(steps):
+                runtime.begin_step()
+                yield batch
+                runtime.begin_node(0)
+                count = ctypes.c_long.in_dll(runtime, "stretch_count").value
+                first = ctypes.POINTER(ctypes.c_long).in_dll(runtime, "stretches")
+                timed.append(np.ctypeslib.as_array(first, (count, 4)).copy())
+
+    data = Timed(x, labels, nclass=network.classes, batch_size=len(x))
     model, optimizer = build(name)
-    step = TrainingStep(model, GeneralizedCost(CrossEntropyMulti()), optimizer, backend)
-    function = CompiledFunction(step.compute, backend)
-    program, arrays = function.prepare(x, labels.astype(np.int32), None, None)
-
-    names, calls = ["feed and replay"], []
-    for one in program.plan.launchers:
-        calls += [NativeCall(address_of(runtime.begin_node), [len(names)]), *one.calls]
-        ops = "+".join(dict.fromkeys(m.op for m in one.node.members if m.op != "full"))
-        ops = "update" if one.node.origin.phase == "update" and one.node.body else ops
-        shapes = (" ".join(str(list(v.shape)) for v in side) for side in _largest(one.node))
-        names.append(f"{ops} [{one.kernel.name}] {' -> '.join(shapes)}")
-    replay = backend.sequence([*calls, NativeCall(address_of(runtime.begin_node), [0])])
-
-    def timed_step() -> np.ndarray:
-        runtime.begin_step()
-        program.feed(arrays)
-        program.plan.prepare()
-        replay()
-        runtime.begin_node(0)
-        count = ctypes.c_long.in_dll(runtime, "stretch_count").value
-        first = ctypes.POINTER(ctypes.c_long).in_dll(runtime, "stretches")
-        return np.ctypeslib.as_array(first, (count, 4)).copy()
-
-    timed_step()
+    model.initialize(data)
+    backend.kernel_for = marked_kernel
+    model.fit(data, GeneralizedCost(CrossEntropyMulti()), optimizer, 1, audit=False)
     # Noise would always lengthen the longest share, so each counts with its best time.
-    best = np.min([timed_step() for _ in range(steps)], axis=0)
+    best = np.min(timed, axis=0)
     return {f"{i} {names[i]}": cost for i, cost in sorted(costs_by_node(best, threads).items())}
+
+
+def _describe(node, kernel) -> str:
+    ops = "+".join(dict.fromkeys(m.op for m in node.members if m.op != "full"))
+    ops = "update" if node.origin.phase == "update" and node.body else ops
+    shapes = (" ".join(str(list(v.shape)) for v in side) for side in _largest(node))
+    return f"{ops} [{kernel.name}] {' -> '.join(shapes)}"
 
 
 def _largest(node):
