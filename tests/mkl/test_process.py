@@ -119,6 +119,16 @@ def test_default_threads_respect_affinity_and_quota(monkeypatch, allowed, quota,
     assert machine.default_threads() == threads
 
 
+@pytest.mark.parametrize("shift", [2, 300_016, 300_019])
+def test_a_large_tensor_is_copied_whole_even_onto_itself(shift):
+    backend, count = start(threads=3), 300_003
+    expected = np.arange(700_000, dtype=np.float32)
+    tensor = backend.array(expected)
+    backend.copy(*(tensor.buffer.part(4 * first, 4 * count) for first in (shift, 0)), 4 * count)
+    expected[shift : shift + count] = np.arange(count)
+    np.testing.assert_array_equal(tensor.get(), expected)
+
+
 @pytest.mark.parametrize("has_chiplets", [False, True])
 @pytest.mark.parametrize(("stride", "offset"), [(1, 0), (2, 0), (1, 1)])
 def test_threads_share_the_copy_of_a_large_batch(monkeypatch, has_chiplets, stride, offset):

@@ -34,6 +34,7 @@ from neonish.errors import BackendUnavailable, SlowPathWarning
 T = TypeVar("T")
 
 SHARED_COPY_BYTES = 1 << 17  # from here on, all threads copy a batch
+SHARED_TENSOR_COPY_BYTES = 1 << 20  # and a tensor, for which they may have to wake up
 
 _COST_OF_MISSING = {
     "the C compiler": "elementwise work, max pooling, costs and updates run on NumPy, and "
@@ -180,6 +181,17 @@ class MklBackend(HostBackend):
     def own_threads(self) -> AbstractContextManager[None]:
         """A block in which OpenMP has this backend's thread count, which oneDNN plans for."""
         return libraries.openmp().threads(self.threads) if self._dnnl else nullcontext()
+
+    def copy(self, target: Buffer, source: Buffer, nbytes: int) -> None:
+        if (
+            SHARED_TENSOR_COPY_BYTES <= nbytes <= abs(target.address - source.address)
+            and self.threads > 1
+            and self._toolchain
+            and not libraries.openmp().broken_by_fork
+        ):
+            self._copy_batch(target.address, source.address, nbytes, self.threads, self._streams)
+        else:
+            super().copy(target, source, nbytes)
 
     def feed(self, buffer: Buffer, value: Value, array: np.ndarray) -> None:
         if (
