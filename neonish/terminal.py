@@ -3,11 +3,17 @@
 from __future__ import annotations
 
 import re
+import sys
 from typing import Any, TextIO
 
 # Control characters, line separators, bidirectional overrides, and the surrogates that stand for
 # the bytes of a file name that is not UTF-8.
 _UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def in_notebook() -> bool:
+    """True if output goes to a Jupyter cell, which can redraw a line as a terminal does."""
+    return type(sys.stdout).__module__.startswith("ipykernel.")
 
 
 def printable(text: object, keep: str = "") -> str:

@@ -14,6 +14,7 @@ from tqdm import tqdm
 
 from neonish.callbacks.base import Callback, Frequency
 from neonish.callbacks.recording import COST_WINDOW
+from neonish.terminal import in_notebook
 
 if TYPE_CHECKING:
     from neonish.models.model import Model
@@ -24,11 +25,6 @@ NOTABLE_WAIT = 0.1  # of an epoch's time
 
 class _Line(tqdm):
     monitor_interval = 0  # no thread: the loop redraws it, and data workers may be forked
-
-
-def in_notebook() -> bool:
-    """True if output goes to a Jupyter cell, which can redraw a line as a terminal does."""
-    return type(sys.stdout).__module__.startswith("ipykernel.")
 
 
 class LiveLineCallback(Callback):

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from neonish.callbacks import Callbacks
-from neonish.callbacks.progress import LiveLineCallback, in_notebook
+from neonish.callbacks.progress import LiveLineCallback
 from neonish.data import DataIterator, as_iterator
 from neonish.data.weights import with_weights
 from neonish.formats.checkpoint import stored_graph
@@ -14,6 +14,7 @@ from neonish.layers import GeneralizedCost
 from neonish.layers.weights import widen
 from neonish.models.adapters import scaled_cost
 from neonish.optimizers import Optimizer
+from neonish.terminal import in_notebook
 from neonish.training.loop import Hooks
 from neonish.training.step import TrainingStep
 

@@ -14,7 +14,7 @@ import numpy as np
 from neonish import ops
 from neonish.callbacks import Callback, Callbacks
 from neonish.callbacks.evaluation import PatienceCallback
-from neonish.callbacks.progress import LiveLineCallback, in_notebook
+from neonish.callbacks.progress import LiveLineCallback
 from neonish.data import LoadedData
 from neonish.data.catalog import CATALOG
 from neonish.initializers import Constant, Gaussian
@@ -45,6 +45,7 @@ from neonish.optimizers import (
     Schedule,
     WarmupSchedule,
 )
+from neonish.terminal import in_notebook
 from neonish.transforms import CrossEntropyMulti, DiceLoss, MeanSquared
 
 MOMENTUM = 0.9

@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 import sys
+import threading
 import warnings
 
 import numpy as np
@@ -164,3 +165,19 @@ def test_clangs_openmp_calls_are_translated(tmp_path):
             assert (visits[:5] == 1).all() and (visits[5] == threads).all()
             shares = np.array_split(owner, threads)
             assert all((share == thread).all() for thread, share in enumerate(shares))
+
+
+@pytest.mark.parametrize("is_terminal", [False, True])
+def test_a_user_at_a_terminal_is_told_once_of_compilation(
+    is_terminal, monkeypatch, tmp_path, caplog
+):
+    isa = start().isa
+    monkeypatch.setenv("NEONISH_CACHE", str(tmp_path))
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: is_terminal)
+    for expected in (is_terminal, 0):  # from a cold cache, and from a warm one
+        caplog.clear()
+        monkeypatch.setattr(toolchain, "LOADED", {})
+        monkeypatch.setattr(toolchain, "_announced", threading.Lock())
+        for variant in range(2):
+            toolchain.start_toolchain(isa, toolchain.source("peak.c", VARIANT=variant))
+        assert caplog.text.count("Compiling kernels") == expected

@@ -7,6 +7,8 @@ import os
 import platform
 import re
 import shlex
+import sys
+import threading
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
@@ -16,6 +18,8 @@ from typing import NamedTuple
 from neonish.backends.codegen.cache import any_variant, cached_file
 from neonish.backends.mkl.compilers import BundledCompiler, CompileError, Compiler, find_compilers
 from neonish.backends.mkl.machine import Isa, default_threads
+from neonish.log import logger
+from neonish.terminal import in_notebook
 
 C_FOLDER = Path(__file__).with_name("c")
 
@@ -53,6 +57,16 @@ def expanded(file: str) -> str:
 
 #: The libraries in this process, which all toolchains with the same settings share.
 LOADED: dict[tuple[Compiler | None, bool, Isa], dict[Source, ctypes.CDLL]] = {}
+
+
+_announced = threading.Lock()  # taken for good by the first compilation
+
+
+def _announce_compilation() -> None:
+    """Tell a user who is watching why nothing happens for some seconds, once in a process."""
+    is_watched = in_notebook() or (sys.stderr is not None and sys.stderr.isatty())
+    if is_watched and _announced.acquire(blocking=False):
+        logger.display("Compiling kernels for this CPU. Later runs find them in the cache.")
 
 
 class Toolchain:
@@ -115,6 +129,7 @@ class Toolchain:
             )
 
         def compile_to(path: Path) -> None:
+            _announce_compilation()
             try:
                 compiler.build(source.text(), [*self.flags, f"-I{C_FOLDER}"], path)
             except CompileError as error:
