@@ -43,6 +43,7 @@ def kernel(what, name, layer, phase, op, spoil=None, dirty=False, batch_size=4, 
         wrong = spoil() if spoil is p.stale else spoil
         hit = p.plant(backend, op, layer, phase, wrong, **options)
         fault = first_fault(backend, name, dirty=dirty, batch_size=batch_size)
+        assert hit, f"the plan of {name} no longer has a {op} in {layer} ({phase}) to spoil"
         return fault, layer or hit[0].origin.layers[0]
 
     return Planted(what, name, layer, phase, catch)
@@ -128,7 +129,7 @@ FAULTS = [
     kernel("a fused dense gradient, by 1.001, at batch 32", "mlp", "fc1_Rectlin", "bprop", "relu_grad", MILLE, batch_size=32),
     kernel("max pooling picks the first cell", "gtsrb", "p2", "bprop", "max_pool_index", np.zeros_like),
     kernel("max pooling's gradient, by 1.001", "mnist-cnn", "p2", "bprop", "max_pool_grad", MILLE),
-    kernel("the average's gradient loses its edge", "gtsrb", "mean", "bprop", "avg_pool_grad", EDGE),
+    kernel("the average's gradient loses its edge", "gtsrb", "mean", "bprop", "broadcast_to", EDGE),
     kernel("dropout's gradient is off by 10%", "gtsrb", "drop", "bprop", "dropout", TENTH),
     kernel("batch norm's input gradient, by 1.001", "resnet20", "s3b2_c1_bnorm", "bprop", "batch_norm_input_grad", MILLE),
     kernel("gamma's gradient loses a channel", "resnet20", "s1b0_c2_bnorm", "bprop", "batch_norm_param_grads", ROW),
