@@ -1,6 +1,7 @@
 """A pytest plugin: under `--strict-skips`, as in CI, a skip fails unless it is listed here."""
 
 import re
+import sys
 
 import pytest
 
@@ -35,4 +36,10 @@ def pytest_runtest_makereport(item):
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_make_collect_report(collector):
-    return _judged((yield), collector.config)
+    known = set(sys.modules)
+    report = yield
+    if report.skipped:  # pytest leaves the module half run, and another that imports it would fail
+        for name in set(sys.modules) - known:
+            if getattr(sys.modules[name], "__file__", None) == str(collector.path):
+                del sys.modules[name]
+    return _judged(report, collector.config)

@@ -31,3 +31,12 @@ def test_a_skip_that_is_not_listed_fails(tmp_path):
     command = [sys.executable, "-m", "pytest", "-q", *options, tmp_path]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=300)
     assert done.returncode == 1 and "1 failed, 1 skipped, 1 xfailed, 2 errors" in done.stdout
+
+
+def test_a_module_that_imports_a_skipped_one_is_skipped_too(tmp_path):
+    (tmp_path / "test_first.py").write_text("import pytest; x = pytest.importorskip('no_such_one')")
+    (tmp_path / "test_second.py").write_text("from test_first import x")
+    options = "-p", "tests.skips", "--import-mode=importlib", "-o", f"pythonpath={tmp_path}"
+    command = [sys.executable, "-m", "pytest", "-q", *options, tmp_path]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=300)
+    assert "2 skipped in" in done.stdout, done.stdout
