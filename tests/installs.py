@@ -32,6 +32,18 @@ y.sum().backward()
 torch.testing.assert_close(y, module(x))
 torch.testing.assert_close(module.weight.grad, torch.full((3, 4), 2.0))
 """
+_LOAD_CUDA = """
+import subprocess, sys
+from cuda.pathfinder import load_nvidia_dynamic_lib
+from neonish.backends.gpu import nvrtc, requirements
+requirements.require_packages()
+assert nvrtc.version() == "13.0"
+for name in "cudnn", "cublasLt", "nccl":
+    assert load_nvidia_dynamic_lib(name).abs_path.startswith(sys.prefix)
+done = subprocess.run(["neonish", "train", "-b", "gpu", "-e", "1"], capture_output=True, text=True)
+refused = "cannot start: there is no NVIDIA driver" in done.stderr
+assert not done.returncode or (refused and "Traceback" not in done.stderr), done.stderr
+"""
 _CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 #: For each extra, Python's arguments for a job that needs it. The first training leaves run.h5.
 JOBS = {
@@ -42,6 +54,7 @@ JOBS = {
     "sklearn": ("-c", _ESTIMATE),
     "pretrained": ("-m", "neonish", "generate", _CHAT_MODEL, "Hello", "-n", "4"),
     "torch": ("-c", _COMPILE),
+    "gpu": ("-c", _LOAD_CUDA),
 }
 
 
@@ -81,12 +94,15 @@ class Environment:
 
 
 def check(environment, wheel, extras):
+    folder = environment.folder
     for name, source in (("a wheel", wheel), ("a git URL", f"git+{ROOT.as_uri()}@{commit()}")):
         environment.pip("uninstall", "--yes", "neonish")
         environment.pip("install", "--no-compile", source)
         print(f"ok: {name} trains on {environment.train()}", flush=True)
     plain = environment.packages()
     for extra in extras:
+        if extra == "gpu":  # the documented way for a machine without a CUDA toolkit
+            output("make", "-C", folder / "clone", "pycuda", f"VENV={folder}/venv")
         environment.pip("install", "--no-compile", f"{wheel}[{extra}]")
         environment.run(*JOBS[extra])
         environment.pip("uninstall", "--yes", *(environment.packages() - plain))
