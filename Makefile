@@ -6,7 +6,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: train test test-installs test-aarch64 sanitize lint bench peers pycuda clean
+.PHONY: train test test-installs test-aarch64 test-avx512 sanitize lint bench peers pycuda clean
 
 train: $(VENV)/.installed
 	$(BIN)/python train.py $(ARGS)
@@ -24,6 +24,12 @@ test-installs:
 # Training and the op suite under QEMU. The script lists the Debian packages that it needs.
 test-aarch64:
 	PYTHON=$(PYTHON) .ci/aarch64 $(ARGS)
+
+# The kernels' tests with the vector width and the tile shapes of AVX-512, on any CPU with AVX2.
+KERNEL_TESTS := tests/ops/test_backends.py tests/mkl tests/generation/test_gemv.py \
+	tests/generation/test_int8.py tests/generation/test_tokens.py
+test-avx512:
+	NEONISH_ISA=emulated-avx512 $(MAKE) test ARGS='--backends mkl $(KERNEL_TESTS) $(ARGS)'
 
 # The C kernels of mkl under AddressSanitizer and UBSan. It needs GCC.
 sanitize: $(VENV)/.installed-test

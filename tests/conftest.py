@@ -12,7 +12,7 @@ from neonish import BackendUnavailable, logger
 from neonish.backends import cleanup_backend, create_backend
 from neonish.backends.mkl.libraries import HAVE_WHEELS
 from neonish.core.context import set_default_backend
-from tests.mkl.portability import build_new_files_with_the_bundled_compiler
+from tests.mkl.portability import build_new_files_for_other_machines
 
 pytest_plugins = ["tests.skips"]
 
@@ -136,9 +136,9 @@ def _nothing_outlasts_a_test():
 
 
 @pytest.fixture(autouse=True)
-def _kernels_need_no_system_compiler():
+def _kernels_compile_for_other_machines():
     yield
-    build_new_files_with_the_bundled_compiler()
+    build_new_files_for_other_machines()
 
 
 @pytest.fixture

@@ -28,6 +28,10 @@ TESTS = [
     "tests/mkl/test_gemm.py",
     "tests/mkl/test_attention.py",
     "tests/mkl/test_convolutions.py",
+    "tests/mkl/test_bf16.py",
+    "tests/generation/test_gemv.py",
+    "tests/generation/test_int8.py",
+    "tests/generation/test_tokens.py",
     "tests/mkl/test_long_sums.py::test_the_general_weight_gradient_in_each_layout",
 ]
 # Checks that are calls, in code that is not optimised, compile several times faster.
@@ -87,7 +91,8 @@ def overwritten_slack():
 @pytest.fixture(autouse=True)
 def _separate_blocks(monkeypatch):
     monkeypatch.setattr(MklBackend, "allocate", allocate)
-    monkeypatch.setattr("tests.mkl.portability.bundled_compiler", lambda: None)  # FLAGS are GCC's
+    # FLAGS are GCC's.
+    monkeypatch.setattr("tests.mkl.portability._build_for_other_machines", lambda *_: None)
     # The tests' own guards would take the place of the red zones.
     monkeypatch.setattr("tests.ops.harness.guarded_memory", nullcontext)
     monkeypatch.setattr("tests.mkl.support.FENCE_BYTES", 0)

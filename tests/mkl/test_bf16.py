@@ -39,7 +39,7 @@ SETS += ["bochs-amx", "bochs-avx512"] if bochs.COMMAND else []
 @pytest.fixture(params=SETS)
 def backend(request, monkeypatch, tmp_path):
     if request.param.startswith("bochs-"):
-        return bochs.BochsBackend(request.param.removeprefix("bochs-"), tmp_path)
+        return bochs.BochsBackend(tmp_path, request.param.removeprefix("bochs-"))
     monkeypatch.setenv("NEONISH_BF16", request.param)
     return start(precision="bf16", rng_seed=0)
 

@@ -84,7 +84,7 @@ def choose_bf16(isa: Isa) -> Bf16:
         if not one.needs <= flags:
             cpu = machine.cpu_field("model name") or "this CPU"
             reason = f"{cpu} lacks {', '.join(sorted(one.needs - flags))}"
-        elif isa.lanes != LANES:
+        elif isa.name != "avx512":
             reason = f"the instruction set is held to {isa.name}"
         elif one.has_tiles and not _may_use_tiles():
             reason = f"Linux does not let this process use AMX ({os.strerror(ctypes.get_errno())})"

@@ -33,6 +33,8 @@ ISAS = {
     "avx512": _x86("avx512", 16, 32, _AVX512, "-mtune=skylake-avx512", "-mprefer-vector-width=512"),
     "avx2": _x86("avx2", 8, 16, _AVX2, "-mtune=skylake"),
     "baseline": Isa("baseline", 4, 32 if platform.machine() == "aarch64" else 16, frozenset(), ()),
+    # For tests: the vector width and the tile shapes of AVX-512, with two registers to a vector.
+    "emulated-avx512": _x86("emulated-avx512", 16, 32, _AVX2),
 }
 
 
@@ -44,13 +46,13 @@ def cpu_field(name: str) -> str:
 
 
 def usable_isas() -> dict[str, Isa]:
-    """The widest first. Under an emulator, /proc/cpuinfo may be that of the host."""
+    """The fastest first. Under an emulator, /proc/cpuinfo may be that of the host."""
     flags = set(cpu_field("flags").split() if platform.machine() == "x86_64" else ())
     return {name: isa for name, isa in ISAS.items() if isa.needs <= flags}
 
 
 def choose_isa() -> Isa:
-    """The widest instruction set of this CPU, or the one that `NEONISH_ISA` names."""
+    """The fastest instruction set of this CPU, or the one that `NEONISH_ISA` names."""
     usable = usable_isas()
     asked = os.environ.get("NEONISH_ISA", "").lower()
     if asked and asked not in usable:

@@ -1,6 +1,11 @@
-"""`mkl` with its kernels on an emulated Sapphire Rapids, which has AVX-512 BF16 and AMX.
+"""`mkl` with its kernels on an emulated Sapphire Rapids, which has AVX-512, its BF16 and AMX.
 
-    NEONISH_BOCHS=bochs pytest tests/mkl/test_bf16.py -k bochs
+    export NEONISH_BOCHS=bochs
+    pytest tests/mkl/test_bf16.py -k bochs
+    pytest -p tests.mkl.bochs tests/generation/test_gemv.py
+
+As a plugin, it takes the place of `mkl` in every test. The test's buffers must fit into 32 MiB, and
+its kernels must not call libm.
 
 It takes Bochs 3 and its terminal display (Debian 13: bochs, bochs-term). There is no operating
 system: kernels are linked statically, and all memory is one block that each launch loads and saves.
@@ -14,15 +19,18 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import pytest
 
 from neonish.backends.codegen.cache import cached_file
 from neonish.backends.mkl import machine
 from neonish.backends.mkl.backend import MklBackend
 from neonish.backends.mkl.bf16 import BY_NAME
 from neonish.backends.mkl.calls import NativeCall, pack_arguments
+from neonish.backends.mkl.elementwise_loop import ElementwiseLoop
 from neonish.backends.mkl.toolchain import C_FOLDER, Toolchain, expanded
 from neonish.core.buffer import Buffer
 from neonish.core.layout import Layout, round_up
+from tests.conftest import FACTORIES
 
 COMMAND = os.environ.get("NEONISH_BOCHS")
 HERE, GIB = Path(__file__).parent, 1 << 30
@@ -44,12 +52,15 @@ log: log
 
 
 class BochsBackend(MklBackend):
-    """The emulated machine has its memory both at address 0 and at the address that it has here."""
+    """The emulated machine has its memory both at address 0 and at the address that it has here.
 
-    def __init__(self, instructions, folder):
+    `bf16` names a set of instructions. Without one, the precision is float32.
+    """
+
+    def __init__(self, folder, bf16=None):
         with mock.patch.dict(os.environ, NEONISH_BF16="emulated-amx"):
-            super().__init__(precision="bf16", threads=2, rng_seed=0)
-        self.isa, self.bf16 = machine.ISAS["avx512"], BY_NAME[instructions]
+            super().__init__(precision="bf16" if bf16 else "fp32", threads=2, rng_seed=0)
+        self.isa, self.bf16 = machine.ISAS["avx512"], bf16 and BY_NAME[bf16]
         self.lanes, self.blocked = 16, Layout("blocked", 16)
         self._mkl = self._dnnl = None
         self._folder, self._symbols, self._end = folder, {}, FIRST_FREE
@@ -76,7 +87,7 @@ class BochsBackend(MklBackend):
         return Buffer(self._base + start, nbytes, self._memory)
 
     def _placed(self, data):
-        address = self.allocate(len(data)).address
+        address = BochsBackend.allocate(self, len(data)).address  # without a test's guard bytes
         ctypes.memmove(address, data, len(data))
         return address
 
@@ -106,7 +117,13 @@ class BochsBackend(MklBackend):
 
     def call(self, source, entry, keep=None, /, **arguments):
         moved = {table.ctypes.data: self._placed(table.tobytes()) for table in _arrays_in(keep)}
-        arguments = {k: moved.get(v, v) if type(v) is int else v for k, v in arguments.items()}
+
+        def relocated(value):
+            if isinstance(value, (list, tuple)):
+                return list(map(relocated, value))
+            return moved.get(value, value) if type(value) is int else value
+
+        arguments = {name: relocated(value) for name, value in arguments.items()}
         struct = self._placed(bytes(pack_arguments(source, entry, arguments)))
         return NativeCall(self.symbol(source, entry), [struct])
 
@@ -135,9 +152,19 @@ class BochsBackend(MklBackend):
         return run
 
 
+@pytest.fixture(autouse=True)
+def _in_place_of_mkl(monkeypatch, tmp_path_factory):
+    def start(**options):
+        return BochsBackend(tmp_path_factory.mktemp("bochs"))
+
+    monkeypatch.setitem(FACTORIES, "mkl", start)
+
+
 def _arrays_in(kept):
     if isinstance(kept, np.ndarray):
         yield kept
+    elif isinstance(kept, ElementwiseLoop):
+        yield kept._outer_strides
     elif isinstance(kept, (dict, tuple, list)):
         for item in kept.values() if isinstance(kept, dict) else kept:
             yield from _arrays_in(item)

@@ -57,7 +57,7 @@ static activations prepare(const gemv_args *a, char *scratch) {
 
 /* a[2 i] * b[2 i] + a[2 i + 1] * b[2 i + 1] */
 INLINE vi multiply_pairs(shorts a, shorts b) {
-#if defined __x86_64__ && LANES > 4
+#if ONE_AVX_REGISTER
     vi sums;
     __asm__("vpmaddwd %2, %1, %0" : "=v"(sums) : "v"(a), "v"(b));
     return sums;

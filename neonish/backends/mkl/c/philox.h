@@ -8,10 +8,10 @@ typedef unsigned long long wide __attribute__((vector_size(4 * LANES)));
 #define STREAMS 4 /* independent vectors in flight, to hide the multiplier's latency */
 
 INLINE wide low_product(wide a, unsigned b) {
-#if LANES == 16 && !defined __clang__
+#if LANES == 16 && ONE_AVX_REGISTER && !defined __clang__
     typedef long long signed_wide __attribute__((vector_size(64)));
     return (wide)__builtin_ia32_pmuludq512_mask((vi)a, (vi)(b + (wide){0}), (signed_wide){0}, -1);
-#elif LANES == 8 && defined __AVX2__
+#elif LANES == 8
     return (wide)__builtin_ia32_pmuludq256((vi)a, (vi)(b + (wide){0}));
 #else
     return (a & 0xffffffff) * b;

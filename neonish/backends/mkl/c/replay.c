@@ -100,7 +100,7 @@ i64 replay(const step *steps, int count, int threads, int (*set_mkl_threads)(int
 typedef float chunk __attribute__((vector_size(4 * LANES), aligned(1), may_alias));
 
 /* Non-temporal stores, which bypass the caches, and the fence that makes them visible. */
-#if defined __x86_64__ && LANES > 4
+#if ONE_AVX_REGISTER
 #define STREAM(to, value) __asm__("vmovntps %1, %0" : "=m"(to) : "v"(value))
 #define FENCE() __builtin_ia32_sfence()
 #else

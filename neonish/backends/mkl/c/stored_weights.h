@@ -15,7 +15,7 @@ typedef float weight;
 #endif
 
 /* `to` = the integers of `from`, each in a wider lane. GCC 12 would do half a vector at a time. */
-#if defined __x86_64__ && LANES > 4 && !defined __clang__
+#if ONE_AVX_REGISTER && !defined __clang__
 #define EXTEND(instruction, to, from) __asm__(instruction " %1, %0" : "=v"(to) : "m"(from))
 #else
 #define EXTEND(instruction, to, from) to = __builtin_convertvector(from, __typeof__(to))

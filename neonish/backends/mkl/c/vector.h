@@ -16,6 +16,10 @@ typedef double vd __attribute__((vector_size(8 * LANES), aligned(8), may_alias))
 typedef short vs __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
 typedef u8 vb __attribute__((vector_size(LANES), aligned(1), may_alias));
 
+/* True if a vector is one register of AVX2 or AVX-512, so that intrinsics and assembly can take it. The
+ * tests also build 16 lanes for AVX2. */
+#define ONE_AVX_REGISTER (LANES == 8 || (LANES == 16 && __AVX512F__))
+
 #define INLINE static inline __attribute__((always_inline))
 #define NOINLINE static __attribute__((noinline))
 #define UNROLL _Pragma("GCC unroll 64")
@@ -54,7 +58,7 @@ INLINE vf load_first(const float *p, i64 count) { return keep(first_lanes(count)
 
 INLINE void store_first(float *p, vf x, i64 count) {
     if (count >= LANES) store(p, x);
-#if LANES == 16
+#if LANES == 16 && ONE_AVX_REGISTER
     else __builtin_ia32_storeups512_mask(p, x, (1 << greater(count, 0)) - 1);
 #elif LANES == 8
     else __builtin_ia32_maskstoreps256((void *)p, first_lanes(count), x);
@@ -77,7 +81,7 @@ INLINE vf square_root(vf x) {
 
 /* GCC 12 converts between bytes and ints lane by lane, unless the conversion goes through shorts. */
 INLINE vi load_bytes(const u8 *p) {
-#if LANES == 16 && !defined __clang__
+#if LANES == 16 && ONE_AVX_REGISTER && !defined __clang__
     typedef char bytes __attribute__((vector_size(16), aligned(1), may_alias));
     return __builtin_ia32_pmovzxbd512_mask(*(const bytes *)p, (vi){0}, -1);
 #else
