@@ -221,6 +221,37 @@ def test_the_zeros_of_a_relu_are_skipped_but_a_nan_that_meets_them_is_not(monkey
         np.testing.assert_allclose(got.get(), expected, atol=1e-4)
 
 
+def is_sparse(method):
+    return method.name.startswith("sparse")
+
+
+def test_a_pooled_gradient_may_be_as_wide_as_16_bit_offsets_reach():
+    backend = start()
+    widest = (1 << 15) // (4 * backend.lanes) - 4
+    for width, has_method in (widest, True), (widest + 2, False):
+        shape = (1, 9, 4, width, 5, 3, {"padding": 1})
+        nodes = convolution_nodes(backend, shape, TAILS["relu-pool"])
+        (problem,) = (p for p, *_ in map(read, nodes) if p.is_weight_grad)
+        assert any(sparse_methods(problem, target_of(backend))) == has_method
+        check_methods(backend, shape, TAILS["relu-pool"], is_sparse)
+
+
+@pytest.mark.parametrize("shape", ["3x3-padded", "grey"])
+def test_a_nan_that_meets_only_the_zeros_of_a_pooled_gradient_is_not_skipped(shape):
+    backend, tried = start(), 0
+    for node in convolution_nodes(backend, SHAPES[shape], TAILS["relu-pool"]):
+        problem, pointers, _ = read(node)
+        dense = pointers["x" if problem.is_weight_grad else "w"]
+        inputs = [np.zeros(v.shape, v.dtype) for v in node.inputs]
+        inputs[node.inputs.index(dense)][-1, -1, 1, 1] = np.inf
+        expected = np.isnan(reference.evaluate(node, inputs, widen=True)[0])
+        for method in filter(is_sparse, methods_for(backend, problem)):
+            got = run_kernel(backend, node, convolution(backend, node, method), inputs)[0]
+            assert expected.any() and np.isnan(got[expected]).all()
+            tried += 1
+    assert tried
+
+
 def test_a_wrong_transform_is_noticed():
     backend = start()
     node = convolution_nodes(backend, SHAPES["3x3-padded"], TAILS["none"])[0]

@@ -32,6 +32,7 @@ typedef struct {
     i64 phases_down, phases_across;
     const i64 *segment_taps; /* grouped: for each phase */
     i64 group, strip_width, strip_vectors;
+    const void *lane_orders; /* sparse: for `compress` */
 
     /* A prologue is a fused image kernel that computes x, or for the weight gradient dy, just before
      * those rows are gathered. The first n bands need n * band_step + band_lead rows. An epilogue stores
@@ -56,7 +57,7 @@ typedef struct {
     i64 shared_at;  /* if not 0, a weight gradient's threads share the sites of x, at that place in `partial` */
     i64 filters_at; /* if not 0, a chunk's filters are packed there just before their GEMM, and not by `pack` */
 
-    OPTIONAL(x_index, y, y_index, bias, tap_table, phase_starts, segment_taps, method, multiply)
+    OPTIONAL(x_index, y, y_index, bias, tap_table, phase_starts, segment_taps, lane_orders, method, multiply)
     OPTIONAL(prologue, prologue_args, prologue_images, epilogue, epilogue_args, epilogue_images)
 } conv_args;
 

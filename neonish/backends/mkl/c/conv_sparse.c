@@ -1,106 +1,92 @@
-/* The gradients of a convolution that was followed by 2x2 max pooling (see conv.h).
+/* The input gradient of a convolution that was followed by 2x2 max pooling, as a method of conv.c. There
+ * x is dy, and the filters are transposed.
  *
- * Three quarters of dy are zeros, and after a ReLU many more. So dy is turned into lists of its
- * other values, one list for each filter and strip of rows. A vector holds channels of x, and each
- * entry costs one FMA for each tap, on a padded strip of x or dx that stays in L1:
+ * Three quarters of dy are zeros, and after a ReLU many more, so each pixel visits only the filters whose
+ * value is not. A vector holds channels of dx, and each value costs one FMA for each of TAPS x TAPS taps:
  *
- *     dw[filter][tap] += value * x[place + tap]      with dw in registers
- *     dx[place + tap] += value * w[filter][tap]      with w in registers
+ *     dx[pixel + tap] += dy[filter][pixel] * w[filter][tap]     with the sums in registers
  *
- * That saves as much as Winograd's tiles, needs no transforms, and works on the filters as they are.
- * TAPS is the filter's side, and PASS_ROWS how many of its rows the registers hold.
- * A site, and a band, is one sample.
+ * That saves more than Winograd's tiles do for a small filter, and needs no transforms. But each FMA loads
+ * its own vector of w, so the filters are taken in chunks of up to MOST_FILTERS, which stay in L1.
+ *
+ * A site, and a band, is one sample: [chunk][pooling window]. A panel is one vector of channels, packed as
+ * [filter][tap], and its results are each sample's padded dx.
  */
+#include "bit_masks.h"
 #include "conv.h"
 
+/* A chunk's values in one pooling window, and for each of the four pixels those that belong to it. */
 typedef struct {
-    int place; /* in bytes, from the strip's corner */
-    float value;
-} entry;
+    mask of_pixel[2][2];
+    float values[MOST_FILTERS];
+} window;
 
-/* One sample's lists. Each begins with an entry whose `place` is its length. */
-typedef struct {
-    i64 pooled_height, pooled_width, strip_rows, strips, capacity; /* `strip_rows` are pooled rows */
-    i64 padded_width;
-} geometry;
+#define CHUNK_FILTERS (a->chunk_blocks * LANES)
+#define WINDOWS (a->height * a->width / 4)
+#define EACH_TAP UNROLL for (int r = 0; r < TAPS; r++) UNROLL for (int s = 0; s < TAPS; s++)
 
-INLINE geometry geometry_of(const conv_args *a, i64 height, i64 width) {
-    const i64 rows = a->band_rows;
-    return (geometry){height / 2, width / 2, rows, ceil_div(height / 2, rows), rows * (width / 2) + 2, width + TAPS - 1};
-}
-
-/* A pooled pixel's entry for each filter, and how much it adds to the list: nothing, if it is 0. */
-typedef struct {
-    entry entries[LANES];
-    unsigned bytes[LANES];
-} candidates;
-
-/* The lists of `lanes` filters, from `first_lane` on, for one strip. Even columns come before odd
- * ones, so that an entry seldom has to wait for the dx that its predecessor is writing. */
-static void make_lists(geometry g, image dy, i64 strip, i64 first_lane, i64 lanes, entry *lists, vf *spare) {
-    const i64 first_row = strip * g.strip_rows, rows = lesser(g.strip_rows, g.pooled_height - first_row);
-    candidates *const begin = (candidates *)spare, *end = begin;
-    for (i64 parity = 0; parity < 2; parity++)
-        for (i64 row = 0; row < rows; row++)
-            for (i64 column = parity; column < g.pooled_width; column += 2, end++) {
-                const i64 at = (first_row + row) * g.pooled_width + column;
+static void gather(const conv_args *restrict a, run r, i64 first, i64 count, float *sites, vf *spare) {
+    window *to = (window *)(sites + r.site * a->site_stride);
+    const i64 windows = WINDOWS;
+    for (i64 filter = 0; filter < count; filter += CHUNK_FILTERS) {
+        const image dy = x_plane(a, r.sample, filter / LANES);
+        const i64 filters = lesser(CHUNK_FILTERS, count - filter);
+        for (i64 i = 0; i < windows; i++, to++) {
+            mask nonzero = 0, lower = 0, right = 0;
+            for (i64 k = 0, at = i; k < filters; k += LANES, at += windows) {
                 const vi cell = load_bytes(dy.index + at * LANES);
-                const vi pixel = (int)(2 * row * g.padded_width + 2 * column) + (((cell & 2) != 0) & (int)g.padded_width) + (cell & 1);
-                interleave((vf)(pixel * (int)sizeof(vf)), dy.data[at], (vf *)end->entries);
-                *(vi *)end->bytes = (dy.data[at] != 0) & (int)sizeof(entry);
+                nonzero |= nonzero_lanes(dy.data[at]) << k, lower |= signs_of(cell << 30) << k, right |= signs_of(cell << 31) << k;
+                store(to->values + k, dy.data[at]);
             }
-    for (i64 lane = first_lane; lane < first_lane + lanes; lane++, lists += g.capacity) {
-        char *next = (char *)(lists + 1);
-#pragma GCC unroll 4
-        for (const candidates *c = begin; c != end; next += c++->bytes[lane]) *(entry *)next = c->entries[lane];
-        lists->place = (entry *)next - lists - 1;
+            UNROLL for (int cell = 0; cell < 4; cell++)
+                to->of_pixel[cell / 2][cell % 2] = nonzero & (cell / 2 ? lower : ~lower) & (cell % 2 ? right : ~right);
+        }
     }
 }
 
-#define EACH_ENTRY(list) for (const entry *e = (list) + 1, *end = e + (list)->place; e != end; e++)
-
-#define EACH_PASS UNROLL for (int top = 0; top < TAPS; top += PASS_ROWS)
-#define EACH_ROW UNROLL for (int r = 0; r < TAPS; r++) if (r >= top && r < top + PASS_ROWS)
-#define EACH_TAP EACH_ROW UNROLL for (int s = 0; s < TAPS; s++)
-
-/* The rows of an entry's window. */
-INLINE void find_window(const vf *corner, const entry *e, i64 padded_width, int top, vf *rows[TAPS]) {
-    EACH_ROW {
-        rows[r] = (vf *)((char *)(corner + r * padded_width) + e->place);
-        OPAQUE(rows[r]);
-    }
+/* The sums slide along the row with the pixel. This adds their first column, which is complete, to dx. */
+INLINE void slide(reg sum[TAPS][TAPS], vf *dx, i64 padded_width) {
+    UNROLL for (int r = 0; r < TAPS; r++) dx[r * padded_width] += sum[r][0];
+    EACH_TAP sum[r][s] = s + 1 < TAPS ? sum[r][s + 1] : (reg){0};
 }
 
-/* The input gradient, as a method of conv.c. There x is dy, and the filters are transposed. */
-
-static void gather(const conv_args *a, run r, i64 first, i64 count, float *sites, vf *spare) {
-    const geometry g = geometry_of(a, a->height, a->width);
-    entry *lists = (entry *)(sites + r.site * a->site_stride);
-    for (i64 k = 0; k < count; k += LANES)
-        for (i64 strip = 0; strip < g.strips; strip++)
-            make_lists(g, x_plane(a, r.sample, k / LANES), strip, 0, lesser(LANES, count - k), lists + (strip * count + k) * g.capacity, spare);
+/* The upper or the lower `width` pixels of a row of windows. A mask is loaded one pixel ahead, since the
+ * loop before it mostly ends in a mispredicted branch. */
+INLINE void add_row(const window *windows, i64 width, i64 lower, const vf *filters, vf *dx) {
+    reg sum[TAPS][TAPS];
+    EACH_TAP sum[r][s] = (reg){0};
+    mask next = windows->of_pixel[lower][0];
+    OPAQUE(filters);
+    for (const window *w = windows; w != windows + width / 2; w++)
+        UNROLL for (int right = 0; right < 2; right++) {
+            mask bits = next;
+            next = w[right].of_pixel[lower][!right], OPAQUE(next);
+            for (; bits; bits &= bits - 1) {
+                const i64 k = lowest_bit(bits);
+                const reg value = splat(w->values[k]);
+                const vf *filter = filters + k * TAPS * TAPS;
+                OPAQUE(filter);
+                EACH_TAP sum[r][s] += value * (reg)filter[r * TAPS + s];
+            }
+            slide(sum, dx++, width + TAPS - 1);
+        }
+    UNROLL for (int i = 1; i < TAPS; i++) slide(sum, dx++, width + TAPS - 1);
 }
 
-/* A panel is one vector wide. Its results are each sample's padded dx. */
 static i64 multiply_panel(const conv_args *a, const float *sites, i64 count, const vf *filters, i64 vectors, vf *results, prefetch_queue *later) {
-    const geometry g = geometry_of(a, a->height, a->width);
-    const i64 filter_count = a->channels, pixels = (a->height + TAPS - 1) * g.padded_width;
-    const vf poison = nan_unless_finite(filters, TAPS * TAPS * filter_count, 1);
-    for (i64 sample = 0; sample < count; sample++, results += pixels) {
-        const entry *list = (const entry *)(sites + sample * a->site_stride);
-        for (i64 i = 0; i < pixels; i++) results[i] = poison;
-        for (i64 strip = 0; strip < g.strips; strip++)
-            for (i64 k = 0; k < filter_count; k++, list += g.capacity)
-                EACH_PASS {
-                    reg w[TAPS][TAPS];
-                    EACH_TAP w[r][s] = filters[(r * TAPS + s) * filter_count + k];
-                    EACH_ENTRY(list) {
-                        vf value = splat(e->value), *dx[TAPS];
-                        find_window(results + 2 * strip * g.strip_rows * g.padded_width, e, g.padded_width, top, dx);
-                        EACH_TAP dx[r][s] += value * w[r][s];
-                    }
-                }
-    }
+    const i64 height = a->height, width = a->width, padded_width = width + TAPS - 1, pixels = (height + TAPS - 1) * padded_width;
+    const i64 panel_vectors = a->channels * TAPS * TAPS;
+    const vf poison = nan_unless_finite(filters, panel_vectors, 1);
+    byte_range next_panel = range_of(filters + panel_vectors, panel_vectors);
+    for (i64 i = 0; i < count * pixels; i++) results[i] = poison;
+    for (i64 chunk = 0; chunk * CHUNK_FILTERS < a->channels; chunk++, filters += CHUNK_FILTERS * TAPS * TAPS)
+        for (i64 sample = 0; sample < count; sample++) {
+            const window *windows = (const window *)(sites + sample * a->site_stride) + chunk * WINDOWS;
+            for (i64 row = 0; row < height; row++) {
+                fetch_from(&next_panel, a->prefetch), fetch_some(later, width);
+                add_row(windows + row / 2 * (width / 2), width, row % 2, filters, results + sample * pixels + row * padded_width);
+            }
+        }
     return 0;
 }
 
@@ -114,69 +100,10 @@ static void finish_sites(const conv_args *a, const finisher *f, run r, vf *resul
     }
 }
 
+/* `to` is one vector into its panel for each filter before these. */
 static void pack_filters(const conv_args *a, const vf *g, i64 count, i64 vectors, vf *to) {
-    for (i64 c = 0; c < count; c++)
-        for (i64 tap = 0; tap < TAPS * TAPS; tap++) to[tap * a->channels + c] = *g++;
+    const i64 first = (to - (vf *)a->packed) % (a->channels * TAPS * TAPS);
+    __builtin_memcpy(to - first + first * TAPS * TAPS, g, count * TAPS * TAPS * sizeof(vf));
 }
 
 const method the_method = {gather, 0, multiply_panel, finish_sites, pack_filters, 0};
-
-/* The weight gradient. A task owns some of the filters (`panel_parts`) and some of the samples
- * (`band_parts`). The sums are [part of the samples][block of channels][filter][tap]. */
-
-static void add_strip(geometry g, const entry *list, i64 filters, const vf *x, vf poison, vf *dw) {
-    for (i64 k = 0; k < filters; k++, list += g.capacity, dw += TAPS * TAPS)
-        EACH_PASS {
-            reg sum[TAPS][TAPS];
-            EACH_TAP sum[r][s] = poison, __builtin_prefetch(dw + r * TAPS + s, 1);
-            EACH_ENTRY(list) {
-                vf value = splat(e->value), *window[TAPS];
-                find_window(x, e, g.padded_width, top, window);
-                EACH_TAP sum[r][s] += (reg)value * (reg)window[r][s];
-            }
-            EACH_TAP dw[r * TAPS + s] += sum[r][s];
-        }
-}
-
-void weight_gradient(const conv_args *a) {
-    const geometry g = geometry_of(a, a->out_height, a->out_width);
-    const i64 blocks = ceil_div(a->channels, LANES), part_vectors = blocks * a->filters * TAPS * TAPS;
-#pragma omp parallel
-    {
-        entry *lists = (entry *)((vf *)a->workspace + omp_get_thread_num() * a->workspace_vectors);
-        vf *spare = (vf *)lists + a->spare_at;
-#pragma omp for schedule(static)
-        for (i64 task = 0; task < a->band_parts * a->panel_parts; task++) {
-            const i64 part = task / a->panel_parts, first = share(a->filters, task % a->panel_parts, a->panel_parts);
-            const i64 filters = share(a->filters, task % a->panel_parts + 1, a->panel_parts) - first;
-            vf *dw = (vf *)a->partial + part * part_vectors + first * TAPS * TAPS;
-            for (i64 b = 0; b < blocks; b++) __builtin_memset(dw + b * a->filters * TAPS * TAPS, 0, filters * TAPS * TAPS * sizeof(vf));
-
-            for (i64 sample = share(a->samples, part, a->band_parts); sample < share(a->samples, part + 1, a->band_parts); sample++)
-                for (i64 strip = 0; strip < g.strips; strip++) {
-                    for (i64 k = first, lanes; k < first + filters; k += lanes) {
-                        lanes = lesser(LANES - k % LANES, first + filters - k);
-                        make_lists(g, y_plane(a, sample, k / LANES), strip, k % LANES, lanes, lists + (k - first) * g.capacity, spare);
-                    }
-                    const i64 top = 2 * strip * g.strip_rows, rows = lesser(2 * g.strip_rows, a->out_height - top) + TAPS - 1;
-                    for (i64 b = 0; b < blocks; b++) {
-                        for (i64 row = 0; row < rows; row++)
-                            copy_padded(x_plane(a, sample, b), top + row - a->top, -a->left, g.padded_width, spare + row * g.padded_width);
-                        const vf poison = nan_unless_finite(spare, rows * g.padded_width, 1);
-                        add_strip(g, lists, filters, spare, poison, dw + b * a->filters * TAPS * TAPS);
-                    }
-                }
-        }
-#pragma omp for schedule(static)
-        for (i64 task = 0; task < a->filters * blocks; task++) {
-            const i64 k = task / blocks, c = task % blocks * LANES;
-            vf *sums = (vf *)a->partial + (task % blocks * a->filters + k) * TAPS * TAPS;
-            for (i64 tap = 0; tap < TAPS * TAPS; tap++) {
-                EACH_PAIR(a->band_parts) sums[to * part_vectors + tap] += sums[from * part_vectors + tap];
-                const vf total = sums[tap];
-                for (i64 lane = 0; lane < lesser(LANES, a->channels - c); lane++)
-                    a->w[(k * a->channels + c + lane) * TAPS * TAPS + tap] = total[lane];
-            }
-        }
-    }
-}

@@ -5,31 +5,11 @@
  * enough for that: B is taken K_BLOCK rows at a time. ADJACENT says that A's row stride is 1; else its
  * depth stride is.
  */
+#include "bit_masks.h"
 #include "microkernel.h"
 
 #define K_BLOCK 64
 #define GROUP 16 /* rows whose masks are found together, ahead of the branches that depend on them */
-
-typedef unsigned long long mask;
-
-INLINE mask nonzero_lanes(vf x) {
-#if LANES == 8
-    return __builtin_ia32_movmskps256((reg)(x != 0));
-#else
-    mask bits = 0;
-    for (int i = 0; i < LANES; i++) bits |= (mask)(x[i] != 0) << i;
-    return bits;
-#endif
-}
-
-INLINE i64 lowest_bit(mask bits) {
-#ifdef __x86_64__ /* without BMI the builtin is BSF, which is microcoded on AMD's CPUs */
-    __asm__("rep bsf %0, %0" : "+r"(bits) : : "cc");
-    return bits;
-#else
-    return __builtin_ctzll(bits);
-#endif
-}
 
 /* Bit k of a row's mask says that its element k is not zero. */
 static void find_nonzeros(const gemm *p, const float *a, i64 rows, i64 depth, mask masks[GROUP]) {

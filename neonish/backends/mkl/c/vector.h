@@ -84,6 +84,10 @@ INLINE vi load_bytes(const u8 *p) {
 #if LANES == 16 && ONE_AVX_REGISTER && !defined __clang__
     typedef char bytes __attribute__((vector_size(16), aligned(1), may_alias));
     return __builtin_ia32_pmovzxbd512_mask(*(const bytes *)p, (vi){0}, -1);
+#elif LANES == 8 && !defined __clang__
+    vi x;
+    __asm__("vpmovzxbd %1, %0" : "=x"(x) : "m"(*(const vb *)p));
+    return x;
 #else
     return __builtin_convertvector(__builtin_convertvector(*(const vb *)p, vs), vi);
 #endif

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 from neonish.backends.mkl.conv.methods import WORTHWHILE_RUN, Method, direct_method, sizes
 from neonish.backends.mkl.conv.problem import Problem
 from neonish.backends.mkl.conv.schedule import (
     BYTES_PER_CYCLE,
     L2_SHARE,
+    PACKING_CYCLES,
     STRIP_BYTES,
     Schedule,
     Target,
@@ -17,90 +19,141 @@ from neonish.backends.mkl.conv.schedule import (
 from neonish.backends.mkl.long_sums import parts_for
 from neonish.core.layout import ceil_div, round_up
 
-DENSITY = 0.6  # the share of a pooled gradient that is assumed not to be zero
-LOAD_CYCLES, STORE_CYCLES = 0.6, 1.3  # for each tap: of a weight gradient, of an input gradient
+DENSITY = 0.65  # the share of a pooled gradient that is assumed not to be zero
+LOAD_CYCLES = 0.6  # for an FMA that loads its own vector
 PATCH_CYCLES = 7  # to transpose a vector of a first layer's patch
-ENTRY_CYCLES, LIST_CYCLES = 2, 25  # to make an entry; to start and to leave a list
+ENTRY_CYCLES, LIST_CYCLES = 1.5, 12  # to make an entry; to start and to leave a list
+MASK_BITS = 64
+#: For each mask of 8 bits, the positions of those that are set, a byte each.
+_LANE_ORDERS = [
+    int.from_bytes(bytes(i for i in range(8) if mask >> i & 1), "little") for mask in range(256)
+]
 
 
 def sparse_methods(p: Problem, target: Target) -> Iterator[Method]:
-    taps = p.taps[0]
-    is_pooled = p.y_is_pooled if p.is_weight_grad else p.x_is_pooled
-    if not is_pooled or p.taps != (taps, taps) or taps > 7 or not p.stride == p.dilation == (1, 1):
+    taps, vector_bytes = p.taps[0], 4 * target.lanes
+    if p.taps != (taps, taps) or not p.stride == p.dilation == (1, 1):
         return
-    height, width = p.out_size if p.is_weight_grad else p.size
-    rows_that_fit = STRIP_BYTES // (4 * target.lanes * (width + taps - 1)) - (taps - 1)
-    strips = ceil_div(height // 2, max(rows_that_fit // 2, 1))
-    passes = ceil_div(taps, (target.registers - 2) // taps)
-    geometry = {
-        "top": p.padding[0],
-        "left": p.padding[1],
-        "band_rows": ceil_div(height // 2, strips),
+    common: dict[str, Any] = {
+        "arguments": sizes(p, p.size, p.out_size) | {"top": p.padding[0], "left": p.padding[1]},
+        "bands": 1,
+        "band_sites": 1,
+        "depth_taps": taps**2,
+        "tile": max(2, taps),
     }
-    yield Method(
-        "sparse",
-        "conv_sparse.c",
-        {"TAPS": taps, "PASS_ROWS": ceil_div(taps, passes), "WORTHWHILE_RUN": WORTHWHILE_RUN},
-        sizes(p, p.size, p.out_size) | geometry,
-        bands=1,
-        band_sites=1,
-        depth_taps=taps**2,
-        tile=max(2, *p.taps),
-        has_loops=p.is_weight_grad,
-        planner=_schedule,
-    )
-
-
-def _schedule(p: Problem, method: Method, target: Target) -> Schedule:
-    lanes, threads, taps = target.lanes, target.threads, p.taps[0]
-    vector_bytes, strip_rows = 4 * lanes, method.arguments["band_rows"]
-    (height, width), filters, channels = (
-        (p.out_size, p.filters, p.channels) if p.is_weight_grad else (p.size, p.channels, p.filters)
-    )
-    blocks, strips = ceil_div(channels, lanes), ceil_div(height // 2, strip_rows)
-    list_bytes, filter_vectors = 8 * (strip_rows * width // 2 + 2), filters * taps**2
-    padded_pixels = (height + taps - 1) * (width + taps - 1)
-    spare_vectors = (2 * strip_rows + taps) * (width + taps) + WORTHWHILE_RUN + p.out_size[1]
-
-    # Cycles for one sample: to list a filter, to apply it to a block, and for a block itself.
-    entries, per_tap = height * width / 4, LOAD_CYCLES if p.is_weight_grad else STORE_CYCLES
-    listing = entries * ENTRY_CYCLES
-    applying = entries * DENSITY * (taps**2 * per_tap + 1) + strips * (LIST_CYCLES + 3 * taps**2)
-    per_block = padded_pixels * (4 + vector_bytes / BYTES_PER_CYCLE)
-
-    def cycles(parts: int) -> float:
-        own_filters = ceil_div(filters, parts) if p.is_weight_grad else filters
-        own_blocks = blocks if p.is_weight_grad else ceil_div(blocks, parts)
-        sample_parts = min(threads // parts, p.samples)
-        sample = own_filters * (listing + own_blocks * applying) + own_blocks * per_block
-        merging = 2 * sample_parts * blocks * filter_vectors * p.is_weight_grad
-        return (
-            ceil_div(p.samples, sample_parts) * sample
-            + merging * vector_bytes / BYTES_PER_CYCLE / threads
+    if p.x_is_pooled and taps <= 3:  # with more, Winograd's tiles save more
+        filters = STRIP_BYTES // (vector_bytes * taps**2) // target.lanes * target.lanes
+        macros = {"MOST_FILTERS": min(filters, MASK_BITS), "WORTHWHILE_RUN": WORTHWHILE_RUN}
+        macros |= {"TAPS": taps}
+        yield Method("sparse", "conv_sparse.c", macros, planner=_schedule_input_gradient, **common)
+    has_16_bit_places = 2 * (p.out_size[1] + taps) * vector_bytes <= 1 << 16
+    if p.is_weight_grad and p.y_is_pooled and taps <= 7 and has_16_bit_places:
+        passes = ceil_div(taps, (target.registers - 4) // taps)
+        yield Method(
+            "sparse",
+            "conv_sparse_weight_gradient.c",
+            {"TAPS": taps, "PASS_ROWS": ceil_div(taps, passes)},
+            has_loops=True,
+            planner=_schedule_weight_gradient,
+            tables={"lane_orders": _LANE_ORDERS},
+            **common,
         )
 
-    parts = min(range(1, min(threads, filters if p.is_weight_grad else blocks) + 1), key=cycles)
-    sample_parts = min(threads // parts, p.samples)
-    if p.is_weight_grad:
-        sample_parts = parts_for(p.samples * strips, sample_parts, p.samples)
-    arguments = {"bands": 1, "band_sites": 1, "band_parts": sample_parts, "panel_parts": parts}
-    if p.is_weight_grad:
-        spare_at = ceil_div(filters * list_bytes, vector_bytes)
-    else:  # a unit of several samples reads each block's filters from L2 more than once
-        site_vectors = ceil_div(strips * filters * list_bytes, vector_bytes)
-        room = int(L2_SHARE * target.l2_bytes) // vector_bytes
-        unit = min(max(room // (site_vectors + padded_pixels), 1), p.samples)
-        spare_at = unit * (site_vectors + padded_pixels)
-        arguments |= {"panels": blocks, "unit_bands": unit, "site_stride": site_vectors * lanes}
-        arguments |= {"results_at": unit * site_vectors}
-    arguments |= {"spare_at": spare_at, "workspace_vectors": spare_at + spare_vectors}
-    filter_bytes = blocks * filter_vectors * vector_bytes
+
+def _list_cycles(candidates: float, taps: int, passes: int = 1) -> float:
+    """To apply the values that are not zero, of so many, to one block of channels."""
+    value = max(taps * LOAD_CYCLES, 4 * passes)  # each sum waits for its last FMA
+    return candidates * DENSITY * value + passes * LIST_CYCLES
+
+
+def _schedule_input_gradient(p: Problem, method: Method, target: Target) -> Schedule:
+    lanes, threads, vector_bytes = target.lanes, target.threads, 4 * target.lanes
+    (height, width), filters, margin = p.size, p.channels, p.taps[0] - 1
+    blocks, chunks = ceil_div(p.filters, lanes), ceil_div(filters, method.macros["MOST_FILTERS"])
+    window_bytes, windows = 32 + 4 * method.macros["MOST_FILTERS"], height * width // 4
+    site_vectors = ceil_div(chunks * windows * window_bytes, vector_bytes)
+    padded_pixels, panel_vectors = (height + margin) * (width + margin), filters * method.depth_taps
+
+    gathering = windows * ceil_div(filters, lanes) * (6 + vector_bytes / BYTES_PER_CYCLE)
+    for_pixel = chunks * _list_cycles(filters / chunks / 4, method.depth_taps)
+    applying = height * width * for_pixel + 4 * padded_pixels
+
+    def cycles(panel_parts: int) -> float:
+        samples = ceil_div(p.samples, threads // panel_parts)
+        return samples * (gathering + ceil_div(blocks, panel_parts) * applying)
+
+    panel_parts = min(range(1, min(threads, blocks) + 1), key=cycles)
+    band_parts = min(threads // panel_parts, p.samples)
+    room = int(L2_SHARE * target.l2_bytes) // vector_bytes
+    unit = min(max(room // (site_vectors + padded_pixels), 1), ceil_div(p.samples, band_parts))
+    spare_at = unit * (site_vectors + padded_pixels)
+    workspace_vectors = spare_at + WORTHWHILE_RUN + p.out_size[1]
+    packing = blocks * panel_vectors * (PACKING_CYCLES + vector_bytes / BYTES_PER_CYCLE) / threads
     return Schedule(
-        cycles(parts),
-        arguments,
-        threads * arguments["workspace_vectors"] * vector_bytes,
-        sample_parts * filter_bytes * p.is_weight_grad,
-        filter_bytes,
+        cycles(panel_parts) + packing,
+        {
+            "bands": 1,
+            "band_sites": 1,
+            "band_parts": band_parts,
+            "panel_parts": panel_parts,
+            "panels": blocks,
+            "unit_bands": unit,
+            "chunk_blocks": ceil_div(filters, chunks * lanes),
+            "prefetch": ceil_div(panel_vectors * vector_bytes, 64 * chunks * unit * height),
+            "site_stride": site_vectors * lanes,
+            "results_at": unit * site_vectors,
+            "spare_at": spare_at,
+            "workspace_vectors": workspace_vectors,
+        },
+        threads * workspace_vectors * vector_bytes,
+        0,
+        blocks * panel_vectors * vector_bytes,
+    )
+
+
+def _schedule_weight_gradient(p: Problem, method: Method, target: Target) -> Schedule:
+    lanes, threads, vector_bytes = target.lanes, target.threads, 4 * target.lanes
+    (height, width), margin, room = p.out_size, p.taps[0] - 1, STRIP_BYTES // vector_bytes
+    sample_bands = ceil_div(height // 2, max((room // (width + margin) - margin) // 2, 1))
+    band_rows, bands = ceil_div(height // 2, sample_bands), p.samples * sample_bands
+    strip_vectors = (2 * band_rows + margin) * (width + margin)
+    unit = min(max(room // strip_vectors, 1), bands)
+    windows, units = unit * band_rows * width // 2, ceil_div(bands, unit)
+    blocks = ceil_div(p.channels, lanes)
+    sums = blocks * p.filters * method.depth_taps
+
+    passes = ceil_div(p.taps[0], method.macros["PASS_ROWS"])
+    for_block = _list_cycles(windows, method.depth_taps, passes) + method.depth_taps
+    for_filter = windows * ENTRY_CYCLES + blocks * for_block
+
+    def cycles(panel_parts: int) -> float:
+        band_parts = min(threads // panel_parts, bands)
+        for_unit = ceil_div(p.filters, panel_parts) * for_filter + 4 * blocks * unit * strip_vectors
+        merging = (2 * band_parts * vector_bytes / BYTES_PER_CYCLE + lanes) * sums / threads
+        return ceil_div(bands, band_parts) / unit * for_unit + merging
+
+    panel_parts = min(range(1, min(threads, p.filters) + 1), key=cycles)
+    band_parts = parts_for(units, min(threads // panel_parts, bands), bands)
+    lists_at = max(unit * strip_vectors, 2 * round_up(windows, lanes))
+    entries = round_up(windows, 4) * ceil_div(p.filters, panel_parts) + lanes
+    workspace_vectors = round_up(lists_at + ceil_div(6 * entries + 4 * p.filters, vector_bytes), 2)
+    return Schedule(
+        cycles(panel_parts),
+        {
+            "bands": sample_bands,
+            "band_rows": band_rows,
+            "band_sites": 1,
+            "band_parts": band_parts,
+            "panel_parts": panel_parts,
+            "unit_bands": unit,
+            "prefetch": ceil_div(STRIP_BYTES * panel_parts, 32 * p.filters),
+            "site_stride": entries,
+            "results_at": lists_at,
+            "workspace_vectors": workspace_vectors,
+        },
+        threads * workspace_vectors * vector_bytes,
+        band_parts * sums * vector_bytes,
+        0,
     )
 
 
