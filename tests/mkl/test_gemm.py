@@ -79,22 +79,24 @@ def test_few_rows_or_few_deep_columns_are_not_packed(sizes, name, monkeypatch):
 
 
 @pytest.mark.parametrize("threads", [1, 3])
-@pytest.mark.parametrize("transpose_a", [False, True])
-def test_the_zeros_of_a_are_skipped_and_still_meet_a_nan(threads, transpose_a, monkeypatch):
+@pytest.mark.parametrize("flags", [(False, False), (True, False), (False, True)])
+def test_the_zeros_of_a_are_skipped_and_still_meet_a_nan(threads, flags, monkeypatch):
+    transpose_a, transpose_b = flags
     backend, rng = start("avx2", monkeypatch, threads=threads), np.random.default_rng(0)
     monkeypatch.setattr(machine, "l2_bytes", lambda: 256 * 1024)
     M, N, K = 301, 424, 330
     a = np.maximum(rng.standard_normal((K, M) if transpose_a else (M, K), np.float32) - 0.5, 0)
     b, residual = rng.standard_normal((K, N), np.float32), rng.standard_normal((M, N), np.float32)
     b[5, 7] = np.nan
-    inputs = tuple(value(*x.shape) for x in (a, b, residual))
-    attrs = {"transpose_a": transpose_a, "transpose_b": False}
+    arrays = [a, b.T.copy() if transpose_b else b, residual]
+    inputs = tuple(value(*x.shape) for x in arrays)
+    attrs = {"transpose_a": transpose_a, "transpose_b": transpose_b}
     gemm = Node("matmul", inputs[:2], (value(M, N),), attrs)
     add = Node("add", (gemm.output, inputs[2]), (value(M, N),))
     node = Node(FUSED_DENSE, inputs, add.outputs, body=(gemm, add))
     kernel = backend.kernel_for(node, (CONTIGUOUS,) * 3)
     assert "sparse_microkernel.c" in [source.file for source in kernel.sources]
-    (got,) = run_kernel(backend, node, kernel, [a, b, residual])
+    (got,) = run_kernel(backend, node, kernel, arrays)
     expected = (a.T if transpose_a else a).astype(np.float64) @ b + residual
     assert np.isnan(got[:, 7]).all()
     assert_close(np.delete(got, 7, 1), np.delete(expected, 7, 1), "a sparse GEMM", 1e-6)

@@ -19,6 +19,12 @@ COPY_CYCLES, TRANSPOSE_CYCLES, THREADS_CYCLES = 5, 8, 8000
 # the next update must fetch each vector back from that core's cache.
 COHERENCE_CYCLES = 20
 
+# Skipping A's zeros multiplies the time of the arithmetic by SPARSE_BASE + SPARSE_SLOPE * density.
+SPARSE_BASE, SPARSE_SLOPE = 0.25, 1.1
+MOST_ZEROS = 0.75  # a GEMM that would need more seldom meets them
+SAMPLING_MARGIN = 0.07
+SPARSE_CHUNK_ROWS = 144  # an odd number of cache lines, so that a copy uses all sets of L1
+
 FEW_ROWS = 8  # never pay for packing
 PARALLEL_WEIGHTS = 1 << 15
 # With more rows, dot products win if the depth outweighs the sums across lanes, a tile still fits
@@ -35,6 +41,11 @@ class Matrix(NamedTuple):
     depth_stride: int
     is_weights: bool = False  # of `size` units
 
+    @property
+    def is_copied(self) -> bool:
+        """As A, it is if its rows are adjacent."""
+        return self.depth_stride != 1
+
 
 class Schedule(NamedTuple):
     """The fields of `matmul_args` that have these names."""
@@ -47,41 +58,55 @@ class Schedule(NamedTuple):
     block_rows: int
     block_vectors: int
     k_block: int
-
-    def can_skip_zeros(self, columns: int, lanes: int) -> bool:
-        """With AVX2, L1 can feed each FMA a vector of its own. Eight sums fill the pipelines."""
-        is_large = self.block_vectors >= 8 and self.block_rows >= 32
-        return lanes == 8 and is_large and not self.transposed and columns % lanes == 0
+    least_zeros: float = 0
 
     def scratch_floats(self, lanes: int, result_size: int) -> int:
         tasks = self.row_tasks * self.column_tasks * self.depth_tasks
         return tasks * self.task_vectors * lanes + (self.depth_tasks - 1) * result_size
 
 
-def chunk_rows(lanes: int) -> int:
+def chunk_rows(lanes: int, is_sparse: bool) -> int:
     """Of A, at a time: whole vectors, and whole tiles of 4, 6 or 8 rows."""
-    return max(24, 3 * lanes)
+    return SPARSE_CHUNK_ROWS if is_sparse else max(24, 3 * lanes)
 
 
 def schedule(a: Matrix, b: Matrix, depth: int, lanes: int, threads: int) -> Schedule:
-    """The cheapest way to compute a b, or else b^T a^T and store it transposed.
+    """The cheapest way to compute a b, or else b^T a^T and store it transposed."""
+    return _cheapest(a, b, depth, lanes, threads)[1]
 
-    A large depth is cut into more tasks than the threads need, for accuracy.
+
+def sparse_schedule(a: Matrix, b: Matrix, depth: int, lanes: int, threads: int) -> Schedule | None:
+    """How to skip the zeros of `a`, if that can pay, and from what share of zeros it does.
+
+    Only with AVX2 can L1 feed each FMA a vector of its own. Eight sums fill the pipelines.
     """
+    if lanes != 8 or b.size % lanes or depth < lanes:
+        return None
+    (empty, _), (full, plan) = (_cheapest(a, b, depth, lanes, threads, d) for d in (0.0, 1.0))
+    dense, _ = _cheapest(a, b, depth, lanes, threads)
+    least_zeros = (full - dense) / (full - empty) + SAMPLING_MARGIN
+    is_large = plan.block_vectors >= 8 and plan.block_rows >= 32
+    pays = is_large and least_zeros <= MOST_ZEROS
+    return plan._replace(least_zeros=least_zeros) if pays else None
+
+
+def _cheapest(
+    a: Matrix, b: Matrix, depth: int, lanes: int, threads: int, density: float | None = None
+) -> tuple[float, Schedule]:
+    """A large depth is cut into more tasks than the threads need, for accuracy."""
     most_deep = max(1, min(threads, depth // LEAST_K_BLOCK))
     splits = {(1, 1, 1)} | {
         (down, threads // deep // down, deep)
         for deep in range(1, most_deep + 1)
         for down in range(1, threads // deep + 1)
     }
-    options = (
-        _costed(*operands, depth, lanes, transposed, *split)
-        for transposed, operands in ((False, (a, b)), (True, (b, a)))
+    cycles, best = min(
+        _costed(*((b, a) if transposed else (a, b)), depth, lanes, transposed, split, density)
+        for transposed in ((False, True) if density is None else (False,))
         for split in splits
     )
-    best = min(options)[1]
     k_blocks = ceil_div(depth, best.k_block)
-    return best._replace(depth_tasks=parts_for(k_blocks, best.depth_tasks, k_blocks))
+    return cycles, best._replace(depth_tasks=parts_for(k_blocks, best.depth_tasks, k_blocks))
 
 
 def dot_schedule(
@@ -112,12 +137,12 @@ def _costed(
     depth: int,
     lanes: int,
     transposed: bool,
-    down: int,
-    across: int,
-    deep: int,
+    split: tuple[int, int, int],
+    density: float | None,
 ) -> tuple[float, Schedule]:
-    """The cycles of the largest task, with the work cut `down` x `across` x `deep` times."""
-    all_vectors, copies_a = ceil_div(b.size, lanes), a.depth_stride != 1
+    """The cycles of the largest task. Given A's `density`, its zeros are skipped."""
+    down, across, deep = split
+    all_vectors, copies_a = ceil_div(b.size, lanes), a.is_copied
     down, across = min(down, a.size), min(across, all_vectors)
     rows, vectors = ceil_div(a.size, down), ceil_div(all_vectors, across)
     depth = ceil_div(depth, deep)
@@ -128,7 +153,7 @@ def _costed(
     )
     k_block = _evenly(depth, most_k_block)
     block_vectors = _evenly(vectors, max(1, room // k_block))
-    chunk = chunk_rows(lanes)
+    chunk = chunk_rows(lanes, density is not None)
     most_rows = rows if k_block == depth or not transposed else 4 * room // block_vectors
     block_rows = _evenly(rows, max(chunk, most_rows))
     sums = (chunk if k_block == depth else block_rows) + lanes
@@ -136,6 +161,8 @@ def _costed(
     task_vectors = (k_block + sums * transposed) * block_vectors + copy * copies_a
 
     multiplying = depth * max(rows * max(vectors, 1.6) / 2, 4)  # loads, and then latency, limit it
+    if density is not None:
+        multiplying *= SPARSE_BASE + SPARSE_SLOPE * density
     packing = depth * vectors * (COPY_CYCLES if b.stride == 1 else TRANSPOSE_CYCLES)
     reading = depth * rows / lanes * COPY_CYCLES
     storing = round_up(rows, lanes if transposed else 1) * vectors

@@ -70,6 +70,8 @@ NOINLINE void finish_transposed(matmul_args m, const vf *sums, range rows, range
 
 #if BF16
 #include "bf16_block.h"
+#elif SPARSE
+#include "sparse_block.h"
 #else
 /* One chunk of A times one panel of B, which `t` has, added to `sums` or else to y. */
 INLINE void add_to_result(const matmul_args *m, panel_gemm *t, range chunk, range panel, range depth, vf *sums) {
@@ -117,37 +119,6 @@ static void run_block(const matmul_args *m, range rows, range vectors, vf *packe
 }
 #endif
 
-/* ---- If a ReLU has made about half of A zero, the kernel of sparse_microkernel.c takes over. */
-
-#define SAMPLES 32     /* vectors, along the diagonal of a task's part of A */
-#define LEAST_ZEROS 0.45 /* of the sample; with fewer, the dense tiles are faster */
-
-static int is_sparse(const matmul_args *m, range rows) {
-    const i64 height = rows.count - ADJACENT * (LANES - 1), depth = m->depth - !ADJACENT * (LANES - 1);
-    if (height <= 0 || depth <= 0) return 0;
-    vf zeros = {0};
-    for (i64 i = 0; i < SAMPLES; i++)
-        zeros += keep(load(corner_of_a(m, rows.first + share(height, i, SAMPLES), share(depth, i, SAMPLES))) == 0, splat(1));
-    return sum_lanes(zeros) >= LEAST_ZEROS * SAMPLES * LANES;
-}
-
-/* Like `run_block`, for a y that is not transposed, has no bias, and whose rows are whole vectors. */
-static void run_sparse_block(const matmul_args *m, range rows, range vectors, vf *packed) {
-    const i64 panels = ceil_div(vectors.count, WIDEST_SPARSE_PANEL);
-    gemm p = {.rows = rows.count, .a_row_stride = m->row_stride, .a_depth_stride = m->a_depth_stride,
-                 .c_row_stride = m->columns / LANES, .c_vector_stride = 1};
-    for (i64 k = 0; k < m->depth; k += m->k_block, p.accumulate = 1) {
-        p.a = corner_of_a(m, rows.first, k), p.depth = lesser(m->k_block, m->depth - k);
-        pack(m, (range){k, p.depth}, vectors, WIDEST_SPARSE_PANEL, packed);
-        p.b = packed, p.c = (vf *)(m->y + rows.first * m->columns) + vectors.first;
-        for (i64 i = 0; i < panels; i++, p.b += p.vectors * p.depth, p.c += p.vectors) {
-            p.vectors = (vectors.count + i) / panels;
-            ((microkernel *)m->sparse_multiply)(&p);
-        }
-    }
-    run_epilogue(m, rows, columns_in(vectors, m->columns));
-}
-
 /* The GEMM over one part of the depth. All parts but the first write to the end of the scratch. */
 INLINE matmul_args part_of_depth(matmul_args m, i64 part, float *partial) {
     const range depth = part_of((range){0, m.depth}, part, m.depth_tasks);
@@ -185,12 +156,15 @@ static void multiply_matrices(const matmul_args *m) {
         const range rows = part_of((range){0, m->rows}, task % pieces / m->column_tasks, m->row_tasks);
         const range vectors = part_of((range){0, ceil_div(m->columns, LANES)}, task % m->column_tasks, m->column_tasks);
         const i64 down = ceil_div(rows.count, m->block_rows), across = ceil_div(vectors.count, m->block_vectors);
-        const int skips_zeros = m->sparse_multiply && is_sparse(&part, rows);
         for (i64 i = 0; i < down * across; i++)
-            (skips_zeros ? run_sparse_block : run_block)(&part, part_of(rows, i / across, down), part_of(vectors, i % across, across),
-                                                         (vf *)m->scratch + task * m->task_vectors);
+            run_block(&part, part_of(rows, i / across, down), part_of(vectors, i % across, across), (vf *)m->scratch + task * m->task_vectors);
     }
     if (m->depth_tasks > 1) add_parts(m, partial);
 }
 
-void blocked_gemm(const matmul_args *m) { each_of_stack(m, multiply_matrices); }
+void blocked_gemm(const matmul_args *m) {
+#if SPARSE
+    if (share_of_zeros(m) < m->least_zeros) return ((void (*)(const void *))m->dense)(m->dense_args);
+#endif
+    each_of_stack(m, multiply_matrices);
+}

@@ -21,14 +21,15 @@ typedef struct {
     float *y;           /* (rows, columns), or if `transposed` (columns, rows) */
     void *scratch;
     const void *epilogue, *epilogue_args;
-    const void *sparse_multiply; /* if A's zeros may be skipped */
+    const void *sparse_multiply, *dense, *dense_args; /* see sparse_block.h */
+    double least_zeros;
     i64 rows, columns, depth, transposed;
     i64 row_stride, a_depth_stride, column_stride, b_depth_stride;
     i64 row_tasks, column_tasks, depth_tasks;
     i64 task_vectors; /* each task's share of the scratch */
     i64 block_rows, block_vectors, k_block;
     i64 stack, stack_tasks, scratch_floats; /* of contiguous matrices; each of these tasks has its scratch */
-    OPTIONAL(bias, epilogue, epilogue_args, sparse_multiply)
+    OPTIONAL(bias, epilogue, epilogue_args, sparse_multiply, dense, dense_args)
 } matmul_args;
 
 /* The columns that some vectors hold, of `columns` in all. */

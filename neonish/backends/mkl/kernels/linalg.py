@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,8 +18,16 @@ from neonish.backends.mkl.elementwise_loop import ElementwiseLoop, strided_copy,
 from neonish.backends.mkl.epilogue import FUSED_DENSE, Epilogue
 from neonish.backends.mkl.kernels import KERNELS
 from neonish.backends.mkl.long_sums import LONGEST_LIBRARY_CHAIN
-from neonish.backends.mkl.matmul_schedule import Matrix, chunk_rows, dot_schedule, schedule
+from neonish.backends.mkl.matmul_schedule import (
+    Matrix,
+    Schedule,
+    chunk_rows,
+    dot_schedule,
+    schedule,
+    sparse_schedule,
+)
 from neonish.backends.mkl.microkernel import DEPTH_STEP
+from neonish.backends.mkl.toolchain import Source
 from neonish.backends.table import require
 from neonish.compiler.kernel import Call, Kernel, Operands
 from neonish.core.graph import Node
@@ -99,47 +107,77 @@ def _is_intel() -> bool:
     return "Intel" in machine.cpu_field("vendor_id")
 
 
+class _Variant(NamedTuple):
+    """An entry point that computes the GEMM. `places` are its operands' among the node's inputs."""
+
+    entry: str
+    source: Source
+    places: dict[str, int]
+    sizes: dict[str, Any]
+
+
 @KERNELS.register("matmul", "linear", rank=2)
 def own_gemm(backend: MklBackend, node: Node, offered: Layouts, bf16: Bf16 | None = None) -> Kernel:
     """Our GEMM. Given `bf16`, it uses those instructions if that pays."""
     gemm, epilogue, lanes = node.members[0], Epilogue(backend, node), backend.lanes
     p = Gemm.of(gemm)
     stack_tasks = backend.threads if p.stack >= backend.threads else 1
-    threads = backend.threads // stack_tasks  # for each GEMM
     a, b = p.operands(b_is_weights=gemm.op == "linear")
+    problem = a, b, p.K, lanes, backend.threads // stack_tasks
     places = dict(zip(("a", "b", "bias"), map(node.inputs.index, gemm.inputs), strict=False))
-    sizes = {"depth": p.K, "stack": p.stack, "stack_tasks": stack_tasks}
-    rounds, sparse = False, []
+    stack = {"depth": p.K, "stack": p.stack, "stack_tasks": stack_tasks}
 
-    if dots := dot_schedule(a, b, p.K, lanes, threads):
-        entry, source, scratch_bytes = "dot_products", backend.source("matmul_dots.c"), 0
-        sizes |= dots
+    def blocked(plan: Schedule, **macros: object) -> _Variant:
+        left, right = (b, a) if plan.transposed else (a, b)
+        swapped = {"a": places["b"], "b": places["a"]} if plan.transposed else {}
+        chunk = chunk_rows(lanes, "SPARSE" in macros)
+        source = backend.source("matmul.c", ADJACENT=left.is_copied, CHUNK_ROWS=chunk, **macros)
+        scratch = {"scratch_floats": round_up(plan.scratch_floats(lanes, p.M * p.N), 16)}
+        sizes = _strides(left, right) | plan._asdict() | scratch
+        return _Variant("blocked_gemm", source, places | swapped, sizes)
+
+    rounds, sparse, microkernels = False, None, []
+    if dots := dot_schedule(*problem):
+        source = backend.source("matmul_dots.c")
+        dense = _Variant("dot_products", source, places, _strides(a, b) | dots)
     else:
-        plan = schedule(a, b, p.K, lanes, threads)
-        if plan.transposed:
-            a, b, places["a"], places["b"] = b, a, places["b"], places["a"]
-        macros = {"ADJACENT": a.depth_stride != 1, "CHUNK_ROWS": chunk_rows(lanes)}
+        plan = schedule(*problem)
         block = plan.block_rows, plan.block_vectors, plan.k_block
-        if bf16 and (rounds := bf16.pays(*block, a.depth_stride != 1)):
-            macros |= bf16.macros
-        elif "bias" not in places and plan.can_skip_zeros(b.size, lanes):
-            sparse = [backend.source("sparse_microkernel.c", ADJACENT=a.depth_stride != 1)]
-        entry, source = "blocked_gemm", backend.source("matmul.c", **macros)
-        scratch_floats = round_up(plan.scratch_floats(lanes, p.M * p.N), 16)
-        scratch_bytes = 4 * stack_tasks * scratch_floats
-        sizes.update(plan._asdict(), scratch_floats=scratch_floats)
-    sizes.update(rows=a.size, row_stride=a.stride, a_depth_stride=a.depth_stride)
-    sizes.update(columns=b.size, column_stride=b.stride, b_depth_stride=b.depth_stride)
+        rounds = bool(bf16 and bf16.pays(*block, (b if plan.transposed else a).is_copied))
+        dense = blocked(plan, **bf16.macros if bf16 and rounds else {})
+        if not (rounds or "bias" in places) and (skipping := sparse_schedule(*problem)):
+            sparse = blocked(skipping, SPARSE=1)
+            microkernels = [backend.source("sparse_microkernel.c", ADJACENT=a.is_copied)]
 
     def bind(o: Operands) -> list[Call]:
-        pointers, keep = epilogue.bind(o)
-        pointers.update(("sparse_multiply", backend.symbol(one, "multiply")) for one in sparse)
-        memory = {role: o.inputs[place] for role, place in places.items()}
-        memory.update(y=epilogue.result(o), scratch=o.scratch)
-        return [backend.call(source, entry, keep, **memory, **pointers, **sizes)]
+        shared, keep = epilogue.bind(o)
 
-    name, sources = entry + ":bf16" * rounds, [source, *sparse, *epilogue.sources]
-    return Kernel(name, bind, scratch_bytes=scratch_bytes, sources=sources, rounds_operands=rounds)
+        def call(one: _Variant, keep: object, **more: int) -> NativeCall:
+            memory = {role: o.inputs[place] for role, place in one.places.items()}
+            memory.update(y=epilogue.result(o), scratch=o.scratch)
+            fields = memory | shared | stack | one.sizes | more
+            return backend.call(one.source, one.entry, keep, **fields)
+
+        first = call(dense, keep)
+        if not sparse:
+            return [first]
+        multiply = backend.symbol(microkernels[0], "multiply")
+        otherwise = {"dense": first.function, "dense_args": first.arguments[0]}
+        return [call(sparse, first, sparse_multiply=multiply, **otherwise)]
+
+    variants = [dense, sparse] if sparse else [dense]
+    return Kernel(
+        dense.entry + ":bf16" * rounds,
+        bind,
+        scratch_bytes=4 * stack_tasks * max(v.sizes.get("scratch_floats", 0) for v in variants),
+        sources=[*(one.source for one in variants), *microkernels, *epilogue.sources],
+        rounds_operands=rounds,
+    )
+
+
+def _strides(a: Matrix, b: Matrix) -> dict[str, Any]:
+    rows = {"rows": a.size, "row_stride": a.stride, "a_depth_stride": a.depth_stride}
+    return rows | {"columns": b.size, "column_stride": b.stride, "b_depth_stride": b.depth_stride}
 
 
 @KERNELS.register("matmul", "linear")
