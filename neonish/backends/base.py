@@ -153,8 +153,10 @@ class Backend(NeonFunctions, Revised, ABC):
         """`write`, for a batch that goes into a plan."""
         self.write(buffer, value, array)
 
-    def read_in_place(self, launchers: Sequence[Launcher], argument: Tensor) -> InPlaceInput | None:
-        """A replay of `launchers` that reads `argument` without a copy, if that is possible."""
+    def read_in_place(
+        self, launchers: Sequence[Launcher], arguments: Sequence[Tensor]
+    ) -> InPlaceInput | None:
+        """A replay of `launchers` that reads the first argument without a copy, if possible."""
         return None
 
     def empty_batch(

@@ -71,7 +71,8 @@ class Stage(NamedTuple):
 class InPlaceInput(NamedTuple):
     """A replay that reads a plan's first argument from the caller's array, not from the arena."""
 
-    point_at: Callable[[np.ndarray], bool]  # False if this array has to be copied after all
+    #: Points at the first argument and copies the others. False if all must be copied after all.
+    feed: Callable[[Sequence[np.ndarray | Tensor]], bool]
     replay: Call
 
 
@@ -86,10 +87,10 @@ class _Binding:
 
     @cached_property
     def in_place(self) -> InPlaceInput | None:
-        (launchers, (first, *_), outputs, _), *later_stages = self.stages
-        if later_stages or any(output.buffer is first.buffer for output in outputs):
+        (launchers, inputs, outputs, _), *later_stages = self.stages
+        if later_stages or any(output.buffer is inputs[0].buffer for output in outputs):
             return None
-        return first.backend.read_in_place(launchers, first)
+        return inputs[0].backend.read_in_place(launchers, inputs)
 
 
 class Plan:
@@ -161,14 +162,9 @@ class Plan:
 
     def feed(self, arrays: Sequence[np.ndarray | Tensor], stage: int = 0) -> None:
         """Copy a stage's inputs into the arena."""
-        self._copy_in((self._binding or self._bind()).stages[stage].inputs, arrays, 0)
-
-    def _copy_in(
-        self, targets: Sequence[Tensor], arrays: Sequence[np.ndarray | Tensor], first: int
-    ) -> None:
-        backend = self.backend
+        backend, targets = self.backend, (self._binding or self._bind()).stages[stage].inputs
         assert len(targets) == len(arrays)
-        for i in range(first, len(targets)):  # in a fraction of the time of a strict `zip`
+        for i in range(len(targets)):  # in a fraction of the time of a strict `zip`
             buffer, value, source = targets[i].buffer, targets[i].value, arrays[i]
             if type(source) is np.ndarray:
                 backend.feed(buffer, value, source)
@@ -196,15 +192,15 @@ class Plan:
 
     def run_on(self, arrays: Sequence[np.ndarray | Tensor]) -> list[Tensor]:
         """`feed` and `run`, which may leave an argument out of the arena. Returns the outputs."""
-        binding, first = self._binding or self._bind(), arrays[0]
-        stage, in_place = binding.stages[0], binding.in_place
-        if in_place and not (type(first) is np.ndarray and in_place.point_at(first)):
-            in_place = None
-        self._copy_in(stage.inputs, arrays, 1 if in_place else 0)
-        self.prepare()
-        (in_place or stage).replay()
-        self.mark_state_written()
-        return stage.outputs
+        binding = self._binding or self._bind()
+        if (in_place := binding.in_place) and in_place.feed(arrays):
+            self.prepare()
+            in_place.replay()
+            self.mark_state_written()
+        else:
+            self.feed(arrays)
+            self.run()
+        return binding.stages[0].outputs
 
     def mark_state_written(self) -> None:
         """Invalidate what other plans have derived from the state."""

@@ -65,6 +65,15 @@ def test_a_batch_is_copied_only_if_it_has_to_be(arrange, is_copied):
         assert feed.called == is_copied
 
 
+def test_a_further_argument_may_be_an_array_or_a_tensor():
+    x = placed(np.ones((64, 700), np.float32), gap_bytes=64)
+    with start() as backend:
+        program = CompiledFunction(ops.matmul, backend).run(0 * x, np.zeros((700, 9), np.float32))
+        for value, kind in ((1, np.asarray), (2, backend.array)):
+            w = kind(np.full((700, 9), value, np.float32))
+            assert (program.run_once([x, w]).get() == 700 * value).all()
+
+
 def test_a_kernel_that_reads_from_python_gets_a_copy():
     x = placed(np.ones((64, 700), np.float32), gap_bytes=64)
     with start() as backend:

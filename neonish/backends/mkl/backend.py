@@ -206,9 +206,12 @@ class MklBackend(HostBackend):
         else:
             view(buffer, value)[...] = array
 
-    def read_in_place(self, launchers: Sequence[Launcher], argument: Tensor) -> InPlaceInput | None:
-        is_large = argument.value.nbytes() >= SHARED_COPY_BYTES
-        return in_place.read_in_place(self, launchers, argument) if is_large else None
+    def read_in_place(
+        self, launchers: Sequence[Launcher], arguments: Sequence[Tensor]
+    ) -> InPlaceInput | None:
+        if arguments[0].value.nbytes() < SHARED_COPY_BYTES:
+            return None
+        return in_place.read_in_place(self, launchers, *arguments)
 
     def passes(self) -> Sequence[Callable[[Graph], Graph]]:
         return fusions.passes(self) if self._toolchain else ()

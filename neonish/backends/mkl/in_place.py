@@ -9,8 +9,8 @@ from __future__ import annotations
 
 import ctypes
 import mmap
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -23,9 +23,11 @@ from neonish.core.tensor import Tensor
 if TYPE_CHECKING:
     from neonish.backends.mkl.backend import MklBackend
 
+_from_buffer: Callable[[Any], ctypes.c_char] = ctypes.c_char.from_buffer
+
 
 def read_in_place(
-    backend: MklBackend, launchers: Sequence[Launcher], argument: Tensor
+    backend: MklBackend, launchers: Sequence[Launcher], argument: Tensor, *others: Tensor
 ) -> InPlaceInput | None:
     shape, dtype, nbytes = argument.shape, argument.dtype, argument.value.nbytes()
     batch = Relocatable(nbytes)
@@ -36,19 +38,28 @@ def read_in_place(
     except Unsupported:
         return None
 
-    def point_at(array: np.ndarray) -> bool:
+    copied = [(i, other.buffer, other.value) for i, other in enumerate(others, start=1)]
+
+    def feed(arrays: Sequence[np.ndarray | Tensor]) -> bool:
+        array = arrays[0]
         # `carray` is contiguous, aligned and writable. Only the fast `from_buffer` needs writable.
-        if not array.flags.carray or array.shape != shape or array.dtype != dtype:
+        if type(array) is not np.ndarray or not array.flags.carray:
             return False
-        address = ctypes.addressof(ctypes.c_char.from_buffer(array.data))
+        if array.shape != shape or array.dtype != dtype:
+            return False
+        address = ctypes.addressof(_from_buffer(array))
         # Kernels may read a little past the end, which is safe within the last page.
         if -(address + nbytes) % mmap.PAGESIZE < ALIGNMENT_BYTES:
             return False
         for struct, field in batch.fields:
             setattr(struct, field, address)
+        for i, buffer, value in copied:
+            if type(other := arrays[i]) is not np.ndarray:
+                return False
+            backend.feed(buffer, value, other)
         return True
 
-    return InPlaceInput(point_at, backend.sequence(calls))
+    return InPlaceInput(feed, backend.sequence(calls))
 
 
 def _calls_reading(batch: Relocatable, argument: Tensor, launcher: Launcher) -> Sequence[Call]:
