@@ -6,13 +6,14 @@ typedef unsigned long long mask;
 
 /* Bit i is the sign of lane i, and so the result of a comparison. */
 INLINE mask signs_of(vi x) {
-#if LANES == 16
+#if LANES == 16 && ONE_AVX_REGISTER
     return __builtin_ia32_cvtd2mask512(x);
 #elif LANES == 8
     return __builtin_ia32_movmskps256((reg)x);
 #else
-    x = (x < 0) & (vi){1, 2, 4, 8};
-    return x[0] + x[1] + x[2] + x[3];
+    int bits = 0;
+    UNROLL for (int i = 0; i < LANES; i++) bits += (x[i] >> 31) & (1 << i);
+    return bits;
 #endif
 }
 
@@ -29,7 +30,7 @@ INLINE i64 lowest_bit(mask bits) {
 
 /* The lanes of x that are in `kept`, followed by any others. AVX2 has to look up their order. */
 INLINE vf compress(vf x, mask kept, const u8 orders[][8]) {
-#if LANES == 16
+#if LANES == 16 && ONE_AVX_REGISTER
     return __builtin_ia32_compresssf512_mask(x, x, kept);
 #elif LANES == 8
     return __builtin_ia32_permvarsf256(x, load_bytes(orders[kept]));
