@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from neonish.compiler.fusion import Test
@@ -11,6 +12,7 @@ from neonish.core.layout import Shape
 from neonish.ops.attention import ATTENTION, ATTENTION_GRAD
 
 _HEADS_AND_STEPS = (0, 2, 1, 3)
+_MOVES = "slice", "concatenate", "reshape"
 
 
 def fold_transposes(graph: Graph, allowed: Test) -> Graph:
@@ -29,6 +31,11 @@ def fold_transposes(graph: Graph, allowed: Test) -> Graph:
             folder.add_gemm(node, len(readers) == 1 and _swaps_last_axes(readers[0]))
         elif node.op in (ATTENTION, ATTENTION_GRAD) and node.attrs["heads_first"]:
             folder.add_attention(node)
+        elif node.op in _MOVES and all(
+            x not in results and all(reader.op == node.op for reader in consumers[x])
+            for x in original.inputs
+        ):
+            folder.add_move(node)
         else:
             folder.nodes.append(node)
     return drop_dead_nodes(graph.rewritten(folder.nodes, folder.renamed))
@@ -42,8 +49,21 @@ def _swaps_last_axes(node: Node) -> bool:
     return node.op == "transpose" and node.attrs["axes"] == _last_axes_swapped(node.output.ndim)
 
 
-def _permuted(x: Value, axes: Shape) -> Value:
+def _permuted(x: Value, axes: Sequence[int]) -> Value:
     return Value(tuple(x.shape[axis] for axis in axes), x.dtype)
+
+
+def _order_after(node: Node, axes: Shape) -> Shape | None:
+    """The transposition of a node's output that stands for `axes` on its inputs.
+
+    A reshape has one only if it drops or adds a leading axis of size 1, as unbinding does.
+    """
+    x, y = node.inputs[0].shape, node.output.shape
+    if node.op != "reshape":
+        return axes
+    if x == (1, *y):
+        return tuple(axis - (axis > axes[0]) for axis in axes[1:])
+    return (0, *(axis + 1 for axis in axes)) if y == (1, *x) else None
 
 
 class _Folder:
@@ -80,6 +100,26 @@ class _Folder:
         self.nodes.append(replace(node, inputs=(a, b), outputs=(y,), attrs=attrs))
         if is_transposed_next:
             self.transposed(y, swap, node.origin, node.output)
+
+    def add_move(self, node: Node) -> None:
+        """Move transposes past a node that only picks or joins, as from a projection of q, k and v
+        together to the attention. Nothing else needs them, so this adds no work."""
+        sources = [self._transposes[x] for x in node.inputs if x in self._transposes]
+        orders = {source.attrs["axes"] for source in sources}
+        is_uniform = len(sources) == len(node.inputs) and len(orders) == 1
+        axes = _order_after(node, *orders) if is_uniform else None
+        if not axes or axes[-1] != len(axes) - 1:  # or the node would copy single elements
+            self.nodes.append(node)
+            return
+        back = sorted(range(len(axes)), key=axes.__getitem__)
+        attrs = {
+            key: axes[given] if key == "axis" else tuple(given[axis] for axis in back)
+            for key, given in node.attrs.items()
+        }
+        inputs, y = tuple(source.inputs[0] for source in sources), _permuted(node.output, back)
+        self.nodes.append(replace(node, inputs=inputs, outputs=(y,), attrs=attrs))
+        if self.transposed(y, axes, node.origin, node.output) is y:
+            self.renamed[node.output] = y
 
     def add_attention(self, node: Node) -> None:
         """It can take q, k and v as a projection leaves them, with the steps before the heads."""

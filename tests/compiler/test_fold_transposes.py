@@ -17,6 +17,16 @@ def attention(*qkv):
     return ops.scaled_dot_product_attention(*heads, is_causal=True).transpose(HEADS)
 
 
+def packed_attention(qkv):
+    """As in timm's vision transformers."""
+    q, k, v = qkv.transpose(2, 0, 3, 1, 4)
+    return ops.scaled_dot_product_attention(q, k, v).transpose(HEADS)
+
+
+def joined(a, b):
+    return ops.concatenate([a.transpose(1, 0, 2), b.transpose(1, 0, 2)]).transpose(1, 0, 2)
+
+
 @pytest.mark.parametrize(
     ("function", "shapes", "left"),
     [
@@ -26,6 +36,10 @@ def attention(*qkv):
         (lambda a, b: (a @ b.transpose(0, 2, 1)).transpose(0, 2, 1), [(2, 3, 4), (2, 5, 4)], 0),
         (lambda a, b: a.transpose(1, 0, 2) @ b, [(3, 2, 4), (2, 4, 5)], 2),
         (attention, [(2, 5, 3, 4)] * 3, 0),
+        (packed_attention, [(2, 5, 3, 2, 4)], 1),
+        (joined, [(2, 3, 4), (2, 5, 4)], 0),
+        (lambda x: x.transpose(2, 0, 1, 3)[3:0:-2, 1:].transpose(1, 2, 0, 3), [(3, 2, 5, 4)], 2),
+        (lambda x: x.transpose(1, 0, 2)[1], [(2, 3, 4)], 1),
     ],
 )
 def test_transposes_are_folded(function, shapes, left):
