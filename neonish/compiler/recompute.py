@@ -13,15 +13,27 @@ LEAST_BYTES = 256 << 20
 #: A plan that pauses holds its arena beside its caller's memory, once for each call that waits.
 LEAST_PAUSED_BYTES = 16 << 20
 
+_CHEAP, _REARRANGING = ("layer_norm", "gelu"), ("reshape", "transpose")
 
-def recompute_norms(graph: Graph, allowed: Test) -> Graph:
-    """Repeat each batch norm and its activation just before the first gradient that reads that.
 
-    The batch norm's own gradient needs its input anyway, so this keeps one image instead of two.
+def recompute_activations(graph: Graph, allowed: Test) -> Graph:
+    """Repeat cheap nodes just before the first gradient that reads their results.
+
+    A norm's or a GELU's own gradient needs its input anyway, so this keeps one tensor, not two.
     """
-    chains = _chains(graph, allowed)
-    least = LEAST_PAUSED_BYTES if any(n.op == "pause" for n in graph.nodes) else LEAST_BYTES
-    if sum(y.nbytes() for y, node in chains.items() if node.op == "batch_norm") < least:
+    pauses = any(node.op == "pause" for node in graph.nodes)
+    chains = _batch_norm_chains(graph, allowed)
+    if _bytes_of(chains, "batch_norm") < (LEAST_PAUSED_BYTES if pauses else LEAST_BYTES):
+        chains = {}
+    if pauses:
+        # The gradients move into the memory that activations leave, and may need all of it.
+        others, gradient_bytes = (
+            _other_chains(graph, allowed),
+            sum(map(Value.nbytes, graph.outputs)),
+        )
+        if _bytes_of(others, *_CHEAP, "concatenate") >= max(LEAST_PAUSED_BYTES, gradient_bytes):
+            chains |= others
+    if not chains:
         return graph
     # What lies within a chain is never stored, or is left to the fusions to repeat.
     forward = (node for node in graph.nodes if node.origin.phase == "fprop")
@@ -44,7 +56,29 @@ def recompute_norms(graph: Graph, allowed: Test) -> Graph:
     return graph.rewritten(nodes)
 
 
-def _chains(graph: Graph, allowed: Test) -> dict[Value, Node]:
+def _bytes_of(chains: dict[Value, Node], *ops: str) -> int:
+    return sum(y.nbytes() for y, node in chains.items() if node.op in ops)
+
+
+def _other_chains(graph: Graph, allowed: Test) -> dict[Value, Node]:
+    """Layer norms, GELUs and growing concatenations, and the nodes that rearrange their results."""
+    consumers = graph.consumers()
+
+    def grows(node: Node) -> bool:
+        """As in a DenseNet, whose concatenations share all their parts but the newest."""
+        joins = (sum(one.op == node.op for one in consumers[x]) for x in node.inputs[:-1])
+        return node.op == "concatenate" and min(joins, default=0) > 1
+
+    chains: dict[Value, Node] = {}
+    for node in graph.nodes:
+        if node.origin.phase == "fprop" and allowed(node):
+            is_first = chains.keys().isdisjoint(node.inputs)
+            if (node.op in _CHEAP or grows(node)) if is_first else node.op in _REARRANGING:
+                chains[node.output] = node
+    return chains
+
+
+def _batch_norm_chains(graph: Graph, allowed: Test) -> dict[Value, Node]:
     """Each batch norm of training, and the elementwise nodes that depend on no other image."""
     chains: dict[Value, Node] = {}
     norms: dict[Value, Value] = {}  # for each value of a chain, the first

@@ -16,9 +16,12 @@ def save_slopes(graph: Graph, allowed: Test) -> Graph:
     consumers = graph.consumers()
     replaced: dict[Node, list[Node]] = {}
     for gelu in graph.nodes:
-        if gelu.op != "gelu" or len(readers := consumers[gelu.inputs[0]]) != 2:
+        if gelu.op != "gelu":
             continue
-        x, gradient = gelu.inputs[0], readers[1]
+        x = gelu.inputs[0]
+        *forward, gradient = consumers[x]  # a GELU that is recomputed is there twice
+        if forward[-1:] != [gelu] or any(node.op != "gelu" for node in forward):
+            continue
         if gradient.op != "gelu_grad" or gradient.inputs[0] is x or gradient.attrs != gelu.attrs:
             continue
         if allowed(gelu) and allowed(gradient):

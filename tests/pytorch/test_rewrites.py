@@ -102,6 +102,15 @@ def test_group_norm_upsampling_and_joins_stay_blocked(plans):
     assert not [shape for shape in converted if shape[1] >= 16 and shape[2] > 1]
 
 
+@pytest.mark.parametrize(
+    ("settings", "height", "is_gemm"),
+    [({}, 16, True), ({"bias": False}, 8, True), ({}, 17, False), ({"padding": 4}, 16, False)],
+)
+def test_patches_are_embedded_by_a_gemm(plans, settings, height, is_gemm):
+    agree(nn.Conv2d(3, 5, (8, 10), (8, 10), **settings), step_on(2, 3, height, 30))
+    assert bool(members(plans, "conv2d")) != is_gemm
+
+
 class Gated(nn.Module):
     def __init__(self):
         super().__init__()
@@ -112,11 +121,34 @@ class Gated(nn.Module):
         return y * y.mean((2, 3), keepdim=True).sigmoid()
 
 
-def test_activations_of_batch_norms_are_recomputed_in_less_memory(plans, monkeypatch):
+class Mlp(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.LayerNorm(16), nn.Linear(16, 32), nn.GELU())
+        self.last = nn.Linear(32, 16)
+
+    def forward(self, x):
+        return x + self.last(self.layers(x))
+
+
+class Dense(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.convs = nn.ModuleList(nn.Conv2d(16 * i, 16, 1) for i in range(1, 9))
+
+    def forward(self, x):
+        features = [x]
+        for conv in self.convs:
+            features.append(conv(torch.cat(features, 1)))
+        return features[-1]
+
+
+@pytest.mark.parametrize(("block", "count"), [(Gated, 6), (Mlp, 6), (Dense, 2)])
+def test_activations_are_recomputed_in_less_memory(plans, monkeypatch, block, count):
     from neonish.compiler import recompute
 
     for least in (1 << 40, 0):
         monkeypatch.setattr(recompute, "LEAST_PAUSED_BYTES", least)
-        module = nn.Sequential(*(Gated() for _ in range(6)), nn.AdaptiveAvgPool2d(1))
+        module = nn.Sequential(*(block() for _ in range(count)), nn.AdaptiveAvgPool2d(1))
         agree(module, step_on(4, 16, 16, 16), backend=start_backend("mkl"))
     assert plans[-1].arena_bytes < 0.7 * plans[0].arena_bytes

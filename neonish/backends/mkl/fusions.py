@@ -21,7 +21,7 @@ from neonish.compiler.fuse_row_updates import fuse_row_updates
 from neonish.compiler.fusion import Test
 from neonish.compiler.passes import Pass, configured
 from neonish.compiler.pool_gradients import shrink_pool_gradients
-from neonish.compiler.recompute import recompute_norms
+from neonish.compiler.recompute import recompute_activations
 from neonish.compiler.rows import Rows
 from neonish.compiler.save_slopes import save_slopes
 from neonish.core.graph import Graph, Node, Value
@@ -41,7 +41,7 @@ def passes(backend: MklBackend) -> list[Pass]:
         configured(fold_transposes, fusible),
         configured(shrink_pool_gradients, fusible),
         conv_fusions.put_weight_gradients_first,
-        configured(recompute_norms, fusible),
+        configured(recompute_activations, fusible),
         configured(single_pixels_as_dense, fusible),
         configured(broadcast_mean_gradients, fusible),
         configured(widen_weights_late, fusible),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from functools import partial
 from typing import Any
 
@@ -23,6 +24,8 @@ from neonish.pytorch.table.entries import (
     translates,
 )
 
+_LEAST_PATCH = 64  # pixels. Smaller windows are left to the convolutions, which copy nothing
+
 
 def _addmm(x: Tensor, a: Tensor, b: Tensor, beta: float, alpha: float) -> Tensor:
     require(is_float(x.dtype), "integers")
@@ -42,14 +45,27 @@ def _convolution(
     output_padding: Ints,
     groups: int,
 ) -> Tensor:
-    ndim = weight.ndim - 2
+    ndim, window = weight.ndim - 2, weight.shape[2:]
+    is_plain = groups == 1 and not any(padding) and set(dilation) == {1} and not transposed
+    is_large = ndim == 2 and math.prod(window) >= _LEAST_PATCH and x.size
+    if is_plain and is_large and window == tuple(stride) and not np.mod(x.shape[2:], window).any():
+        return _embed_patches(x, weight, bias)
     if not transposed:
         return getattr(ops, f"conv{ndim}d")(x, weight, bias, stride, padding, dilation, groups)
     if ndim == 1:
-        window = (1, *stride), (0, *padding), (1, *dilation), True, (0, *output_padding)
-        return _convolution(x[:, :, None], weight[:, :, None], bias, *window, groups)[:, :, 0]
+        planar = (1, *stride), (0, *padding), (1, *dilation), True, (0, *output_padding)
+        return _convolution(x[:, :, None], weight[:, :, None], bias, *planar, groups)[:, :, 0]
     convolve = getattr(ops, f"conv_transpose{ndim}d")
     return convolve(x, weight, bias, stride, padding, output_padding, groups, dilation)
+
+
+def _embed_patches(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """A convolution whose windows tile the image, as in a vision transformer, is one GEMM."""
+    (count, channels, height, width), (tall, wide) = x.shape, weight.shape[2:]
+    rows, columns = height // tall, width // wide
+    patches = x.reshape(count, channels, rows, tall, columns, wide).transpose(0, 2, 4, 1, 3, 5)
+    y = ops.linear(patches.reshape(count, rows, columns, -1), ops.flatten(weight), bias)
+    return y.transpose(0, 3, 1, 2)
 
 
 def batch_norm_with_update(
