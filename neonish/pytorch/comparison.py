@@ -12,10 +12,10 @@ their activations, and of a large result only a *sketch*, a random projection, i
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from contextlib import ExitStack, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -44,6 +44,14 @@ _STEP_TOLERANCE = 1e-4
 _SKETCH = 4, 4099  # its shape. A prime width lines up with no axis of a tensor
 
 
+class _Nudge(NamedTuple):
+    size: float  # relative to each element. Its sign is that of the noise
+    spares_weights: bool = False  # that is, the parameters that have several axes
+
+
+_NO_NUDGE = _Nudge(0)
+
+
 class OurNoise(TorchDispatchMode):
     """Has PyTorch's random ops draw what their translations would."""
 
@@ -59,7 +67,7 @@ class OurNoise(TorchDispatchMode):
         if variant not in RANDOM or kwargs.get("generator") is not None:
             return op(*args, **kwargs)
         with torch.random.fork_rng(devices=[]):
-            y = op(*args, **kwargs)
+            y = args[0] if op._schema.is_mutable else op(*args, **kwargs)
         args, kwargs = mapped(torch.Tensor, _as_constant, (with_defaults(op, args), kwargs))
         step = Step(variant, args, kwargs, grad_enabled=False)
         step.outputs = [Ref(tuple(y.shape), torch.float32, ())]
@@ -82,14 +90,14 @@ def compare(
 ) -> None:
     """Raise a `NumericalError` if the two differ. No input changes, nor does the generator."""
     graph = ours.graph
-    tolerance, nudge = _FULL_PRECISION if backend.precision == "fp32" else _LOW_PRECISION
+    tolerance, size = _FULL_PRECISION if backend.precision == "fp32" else _LOW_PRECISION
 
-    def run(function: Function, nudge: float = 0) -> Results:
+    def run(function: Function, nudge: _Nudge = _NO_NUDGE, skipped: Container[str] = ()) -> Results:
         noise = OurNoise(backend) if any(step.draws for step in graph.steps) else nullcontext()
         ours.plans.arenas.trim()
         try:
             with torch.random.fork_rng(devices=[]), noise:
-                return _results(function, graph, inputs, nudge, names, has_backward)
+                return _results(function, graph, inputs, nudge, names, has_backward, skipped)
         finally:
             trim_heap()
 
@@ -103,31 +111,41 @@ def compare(
     with nullcontext() if is_finite else unchecked():  # the guard checks the real call
         found = run(ours)
     errors = {name: _distance(found.get(name), y) for name, y in expected.items()}
-    allowed = {name: tolerance * _size(y) for name, y in expected.items()}
     del found
-    for sign in (1, -1):  # one of the two crosses any kink that rounding can cross
-        if all(errors[name] <= allowed[name] for name in errors):
-            return
-        moved = run(theirs, sign * nudge)
-        for name, y in expected.items():
-            allowed[name] += _MARGIN * min(_distance(moved.get(name), y), _size(y) or math.inf)
+    passed = {name for name, y in expected.items() if errors[name] <= tolerance * _size(y)}
+    # The first attempt saves copying the weights. Of the second's two signs, one crosses any kink
+    # that rounding can cross.
+    for nudges in ([_Nudge(size, spares_weights=True)], [_Nudge(size), _Nudge(-size)]):
+        allowed = {name: tolerance * _size(y) for name, y in expected.items()}
+        for nudge in nudges:
+            if len(passed) == len(expected):
+                return
+            moved = run(theirs, nudge, passed)
+            for name in expected.keys() - passed:
+                change = _distance(moved.get(name), expected[name])
+                if change < math.inf or not nudge.spares_weights:
+                    allowed[name] += _MARGIN * min(change, _size(expected[name]) or math.inf)
+                if errors[name] <= allowed[name]:
+                    passed.add(name)
     for name, error in errors.items():
-        if not error <= allowed[name]:
+        if name not in passed:
             share = error / (_size(expected[name]) or 1)
             problem = f"{who}: {name} differs from PyTorch's, by {share:.2g} of its norm."
             raise _blamed(problem, graph, inputs, backend)
 
 
-def _nudged(inputs: Sequence[torch.Tensor], nudge: float) -> list[torch.Tensor]:
+def _nudged(inputs: Sequence[torch.Tensor], nudge: _Nudge) -> list[torch.Tensor]:
     """New leaves, so that no hook runs. Whole numbers may be masks, and are not moved."""
     leaves = []
     for i, x in enumerate(inputs):
-        leaf = x.detach()
-        if nudge and x.is_floating_point():
+        leaf, axes = x.detach(), x.ndim if isinstance(x, torch.nn.Parameter) else 0
+        if nudge.size and x.is_floating_point() and not (nudge.spares_weights and axes > 1):
             moved = torch.empty_like(leaf)
             is_whole = torch.round(leaf, out=moved) == leaf
-            moved.normal_(1, abs(nudge), generator=torch.Generator().manual_seed(i))
-            moved = moved if nudge > 0 else moved.neg_().add_(2)
+            if nudge.spares_weights and axes and x.requires_grad:  # a new norm's weight is all ones
+                is_whole.zero_()
+            moved.normal_(1, abs(nudge.size), generator=torch.Generator().manual_seed(i))
+            moved = moved if nudge.size > 0 else moved.neg_().add_(2)
             leaf = moved.masked_fill_(is_whole, 1).mul_(leaf)
         leaves.append(leaf.requires_grad_() if x.requires_grad else leaf)
     return leaves
@@ -142,10 +160,12 @@ def _results(
     function: Function,
     graph: Graph,
     given: Sequence[torch.Tensor],
-    nudge: float,
+    nudge: _Nudge,
     names: Sequence[str],
     has_backward: bool,
+    skipped: Container[str],
 ) -> Results:
+    """By name. The gradients that are `skipped` are not computed."""
     leaves, is_grad_enabled = _nudged(given, nudge), torch.is_grad_enabled()
 
     def forward() -> dict[str, torch.Tensor]:
@@ -161,9 +181,8 @@ def _results(
 
     found = forward() if isinstance(function, Executable) else rematerialized(forward, leaves)
     results: Results = {name: _sketch(y.detach()) for name, y in found.items()}
-    wanted = {
-        f"the gradient of {n}": x for n, x in zip(names, leaves, strict=True) if x.requires_grad
-    }
+    named = zip((f"the gradient of {name}" for name in names), leaves, strict=True)
+    wanted = {name: x for name, x in named if x.requires_grad and name not in skipped}
     live = {i: y for i, y in enumerate(found.values()) if y.requires_grad}
     if live and wanted and has_backward:
         results |= dict.fromkeys(wanted)

@@ -555,6 +555,22 @@ def test_a_gradient_that_cancels_to_zero_is_no_wrong_translation():
     agree(Lambda(lambda m, x: (y := m.a(x)) - y.mean(0)), one_step)
 
 
+def test_rounding_is_explained_without_a_copy_of_the_weights(monkeypatch):
+    from neonish.pytorch import comparison
+
+    copied, nudged = set(), comparison._nudged
+
+    def noting(inputs, nudge):
+        leaves = nudged(inputs, nudge)
+        pairs = zip(inputs, leaves, strict=True)
+        copied.update(x.shape for x, leaf in pairs if x.data_ptr() != leaf.data_ptr())
+        return leaves
+
+    monkeypatch.setattr(comparison, "_nudged", noting)
+    compiled(Lambda(lambda m, x: (y := m.a(x)) - y.mean(0)))(torch.randn(99, 4))
+    assert copied == {(4,), (99, 4)}
+
+
 def test_a_weight_that_is_read_detached_may_not_change_before_backward():
     module = Lambda(lambda m, x: (m.a(x) @ m.b.weight.detach(), m.b(x)))
     y, _ = compiled(module)(torch.randn(3, 4))
