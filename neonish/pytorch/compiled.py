@@ -68,7 +68,9 @@ class Options:
 
 @cache
 def _backend(name: str, precision: str, threads: int) -> Backend:
-    return create_backend(name, precision=precision, threads=threads if name == "mkl" else None)
+    # Most models need neither oneMKL nor oneDNN, which take 23 MB beside PyTorch's own copies.
+    options = {"threads": threads, "on_demand": True} if name == "mkl" else {}
+    return create_backend(name, precision=precision, **options)
 
 
 class _Interpreter(torch.fx.Interpreter):
@@ -151,13 +153,14 @@ class CompiledGraph:
             if getattr(node.meta.get("example_value"), "dtype", None) == torch.float64
             and any(user.target == "item" for user in node.users)
         }
+        self._positions: list[int] | None = None  # of the tensors, which Dynamo's guards fix
         self._latest: tuple[Hashable, Executable | None] = (), None
 
     def __call__(self, *args: Any) -> Any:
-        positions = [
-            i for i, x in enumerate(args) if isinstance(x, torch.Tensor) and i not in self._numbers
-        ]
-        inputs = [args[i] for i in positions]
+        if (positions := self._positions) is None:
+            tensors = (i for i, x in enumerate(args) if isinstance(x, torch.Tensor))
+            positions = self._positions = [i for i in tensors if i not in self._numbers]
+        inputs = args if len(positions) == len(args) else [args[i] for i in positions]
         key, (latest_key, executable), is_new = self._key(args, inputs), self._latest, False
         if key != latest_key:
             with self._lock:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import itertools
 import mmap
 from collections.abc import Sequence
 from contextlib import suppress
@@ -19,6 +20,7 @@ from neonish.compiler.kernel import Call
 from neonish.compiler.plan import Stage
 from neonish.core.buffer import Buffer
 from neonish.core.graph import Value
+from neonish.core.layout import Shape
 from neonish.core.tensor import Tensor
 from neonish.pytorch.table import our_dtype
 
@@ -68,6 +70,10 @@ class Ports:
     def __init__(self, backend: Backend, tensors: Sequence[Tensor]) -> None:
         self._backend, self._tensors = backend, tensors
         self._is_on_host = isinstance(backend, HostBackend)
+        # What `lend` was last asked for, the buffers that it lent, and where in the arena they lie.
+        self._lent: Sequence[bool] = ()
+        self._parts: dict[int, Buffer] = {}
+        self._places: list[tuple[int, Shape, np.dtype, int]] = []
 
     @cached_property
     def _views(self) -> list[torch.Tensor]:
@@ -97,13 +103,16 @@ class Ports:
         tensors: list[torch.Tensor | None] = [None] * len(wanted)
         if not self._is_on_host:
             return Loan(tensors, None, [])
-        whole, parts = view(arena.part(0, arena.nbytes), Value((arena.nbytes,), _BYTE)), {}
-        for i, y in enumerate(self._tensors[: len(wanted)]):
-            buffer, value = y.buffer, y.value
-            if wanted[i] and buffer.owner is arena.owner and buffer.address not in parts:
-                parts[buffer.address], offset = buffer, buffer.address - arena.address
-                tensors[i] = torch.from_numpy(np.ndarray(value.shape, value.dtype, whole, offset))
-        return Loan(tensors, whole, list(parts.values()))
+        if wanted != self._lent:
+            self._lent, self._parts, self._places = wanted, {}, []
+            for i, y in itertools.compress(enumerate(self._tensors), wanted):
+                if y.buffer.owner is arena.owner and y.buffer.address not in self._parts:
+                    self._parts[y.buffer.address] = y.buffer
+                    self._places.append((i, y.shape, y.dtype, y.buffer.address - arena.address))
+        whole = view(arena.part(0, arena.nbytes), Value((arena.nbytes,), _BYTE))
+        for i, shape, dtype, offset in self._places:
+            tensors[i] = torch.from_numpy(np.ndarray(shape, dtype, whole, offset))
+        return Loan(tensors, whole, list(self._parts.values()))
 
 
 class Loan(NamedTuple):

@@ -95,6 +95,15 @@ def test_it_runs_on_the_rest_and_says_so_once(without, parts):
             assert_close(ours.get(), wanted.get(), str(parts))
 
 
+def test_on_demand_a_library_is_looked_for_when_a_kernel_needs_it(without):
+    without("oneDNN")
+    backend = create_backend("mkl", on_demand=True)
+    with backend, warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        ops.conv3d(backend.ones((1, 2, 3, 3, 3)), backend.ones((2, 2, 2, 2, 2)))
+    assert any("runs without oneDNN" in str(warning.message) for warning in caught)
+
+
 def test_on_arm_only_the_op_that_needs_a_library_warns(without, monkeypatch):
     without("oneMKL", "oneDNN")
     monkeypatch.setattr(libraries, "HAVE_WHEELS", False)

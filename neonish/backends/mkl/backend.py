@@ -9,7 +9,8 @@ import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import cached_property
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -74,7 +75,7 @@ class MklBackend(HostBackend):
     """Uses whichever of oneMKL, oneDNN and a C compiler it finds, and warns once of the others.
 
     A kernel's factory asks for one through `need_compiler`, `need_dnnl` or `need_mkl`, which
-    decline the node if it is not there.
+    decline the node if it is not there. With `on_demand`, the two libraries are loaded only then.
     """
 
     name = "mkl"
@@ -82,7 +83,7 @@ class MklBackend(HostBackend):
     precisions = ("fp32", "bf16")
     lowers_every_gemm = False
 
-    def __init__(self, threads: int | None = None, **options: Any) -> None:
+    def __init__(self, threads: int | None = None, on_demand: bool = False, **options: Any) -> None:
         super().__init__(threads=_available_threads(threads), **options)
         self.isa = machine.choose_isa()
         self.lanes = self.isa.lanes
@@ -91,9 +92,10 @@ class MklBackend(HostBackend):
         self.blocked = Layout("blocked", self.lanes)
         self._optimised: WeakKeyDictionary[Graph, Graph] = WeakKeyDictionary()
         self.missing: dict[str, str] = {}
-        limit = self.isa.name if os.environ.get("NEONISH_ISA") else None
-        self._mkl = self._optional("oneMKL", lambda: libraries.load_mkl(limit))
-        self._dnnl = self._optional("oneDNN", lambda: dnnl.load(limit))
+        self._isa_limit = self.isa.name if os.environ.get("NEONISH_ISA") else None
+        self._set_mkl_threads = None
+        if not on_demand:
+            _ = self._mkl, self._dnnl
         self._toolchain = self._optional("the C compiler", self._start_toolchain)
         if not self._toolchain and not self._dnnl:
             causes = ". ".join(f"{part}: {cause}" for part, cause in self.missing.items())
@@ -105,7 +107,16 @@ class MklBackend(HostBackend):
         # On ARM, NumPy's own build rounds in another way.
         if self._toolchain and self._toolchain.can_load(source("normal.c")) and self.lanes > 4:
             self.rng = NativeNormals(self)
-        self._set_mkl_threads = self._mkl.library.MKL_Set_Num_Threads_Local if self._mkl else None
+
+    @cached_property
+    def _mkl(self) -> libraries.Mkl | None:
+        if found := self._optional("oneMKL", lambda: libraries.load_mkl(self._isa_limit)):
+            self._set_mkl_threads = found.library.MKL_Set_Num_Threads_Local
+        return found
+
+    @cached_property
+    def _dnnl(self) -> dnnl.Dnnl | None:
+        return self._optional("oneDNN", lambda: dnnl.load(self._isa_limit))
 
     def _optional(self, part: str, load: Callable[[], T]) -> T | None:
         try:
@@ -150,6 +161,7 @@ class MklBackend(HostBackend):
 
     def _need(self, found: T | None, part: str) -> T:
         if found is None:
+            self._say_what_is_missing()
             raise Unsupported(f"{part} is missing")
         return found
 
@@ -180,7 +192,7 @@ class MklBackend(HostBackend):
 
     def own_threads(self) -> AbstractContextManager[None]:
         """A block in which OpenMP has this backend's thread count, which oneDNN plans for."""
-        return libraries.openmp().threads(self.threads) if self._dnnl else nullcontext()
+        return libraries.openmp().threads(self.threads)
 
     def copy(self, target: Buffer, source: Buffer, nbytes: int) -> None:
         if (
