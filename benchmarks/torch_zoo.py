@@ -1,8 +1,9 @@
 """A training step of PyTorch's models under `torch.compile(backend="neonish")`, with PyTorch's SGD.
 
-The peers are eager PyTorch in both layouts, and Inductor. Each contender imports its libraries
-once, and forks a process for each model. First steps are taken one at a time, with whatever the
-compilers have cached, or with --cold from empty caches. It needs timm and transformers.
+The peers are eager PyTorch in both layouts, and Inductor. All contenders import the same libraries,
+have the same settings of malloc, and fork a process for each model. First steps are taken one at a
+time, with whatever the compilers have cached, or with --cold from empty caches. It needs timm and
+transformers.
 """
 
 import statistics
@@ -39,7 +40,7 @@ def main() -> None:
             who: Contender(
                 "torch_zoo:train_each",
                 {"names": models_of(who, args.models), "caches": caches, **own},
-                {} if who == OURS else MALLOC,
+                MALLOC,
             )
             for who, own in settings.items()
             if models_of(who, args.models)
@@ -62,7 +63,8 @@ def race(name: str, processes: dict[str, harness.Process], args) -> dict:
         process.wait()
         timed[who]["first_step_s"] = first[who]
     best, speedup = harness.versus(timed)
-    ours, peak = timed[OURS], timed.get("torch", {}).get("peak_mb", "")
+    eager = (one["peak_mb"] for who, one in timed.items() if who.startswith("torch"))
+    ours, peak = timed[OURS], min(eager, default="")
     firsts = first[OURS], first.get("inductor", "")
     harness.print_row(
         name, ours["ms"], best, timed[best]["ms"], speedup, ours["peak_mb"], peak, *firsts

@@ -1,12 +1,18 @@
-"""Training steps of PyTorch's models: eager, under Inductor, or under neonish."""
+"""Training steps of PyTorch's models: eager, under Inductor, or under neonish.
+
+All have the same imports, so those count towards nobody's first step and everybody's memory.
+"""
 
 import importlib
 import os
 import sys
 
 import torch
-import torch._dynamo  # which PyTorch's optimizers import in any case
+import torch._dynamo.repro.after_dynamo  # which `torch.compile` imports when it is first called
+import torch._inductor.compile_fx
 
+import neonish.backends.mkl.backend
+import neonish.pytorch.compiled
 from benchmarks import torch_models
 
 
@@ -38,9 +44,8 @@ def train(turns, name, threads, compiler=None, channels_last=False):
         problem.inputs["x"] = problem.inputs["x"].contiguous(memory_format=torch.channels_last)
     optimizer = torch.optim.SGD(module.parameters(), 0.001, momentum=0.9, fused=True)
     if compiler == "neonish":
-        from neonish.pytorch import compile_graph
-
-        module = torch.compile(module, backend=compile_graph, options={"strict": True})
+        backend = neonish.pytorch.compile_graph
+        module = torch.compile(module, backend=backend, options={"strict": True})
     else:
         torch.set_flush_denormal(True)
         module = torch.compile(module) if compiler else module
