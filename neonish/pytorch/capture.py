@@ -358,7 +358,8 @@ class Recorder(TorchDispatchMode):
         x, weight, bias, mean, var, _, momentum, eps, _ = args
         args = x, weight, bias, mean, var, momentum, eps
         step = self._step(batch_norm_with_update, args, {})
-        y, *_ = self._finish(step, batch_norm_with_update(*args))
+        # On fake tensors the op itself would be decomposed, in most of the time of a capture.
+        y, *_ = self._finish(step, [torch.empty_like(like) for like in (x, mean, var)])
         for running, new in zip((mean, var), step.outputs[1:], strict=True):
             new.is_tracked = False
             self._write(self._variable(running), new)

@@ -66,8 +66,15 @@ class OurNoise(TorchDispatchMode):
             return expand(self, op, args, kwargs)  # under inference_mode, dropout arrives whole
         if variant not in RANDOM or kwargs.get("generator") is not None:
             return op(*args, **kwargs)
-        with torch.random.fork_rng(devices=[]):
-            y = args[0] if op._schema.is_mutable else op(*args, **kwargs)
+        if op._schema.is_mutable:  # of its target, only the shape is read
+            y = args[0]
+            args = (
+                Ref(tuple(y.shape), torch.float32, (), constant=torch.zeros((), device="cpu")),
+                *args[1:],
+            )
+        else:
+            with torch.random.fork_rng(devices=[]):
+                y = op(*args, **kwargs)
         args, kwargs = mapped(torch.Tensor, _as_constant, (with_defaults(op, args), kwargs))
         step = Step(variant, args, kwargs, grad_enabled=False)
         step.outputs = [Ref(tuple(y.shape), torch.float32, ())]
