@@ -51,13 +51,11 @@ static void gather_gradients(const conv_args *a, unit u, panel p, vf *own) {
 
 static void add_gemms(const conv_args *a, task t, unit u, panel p, const float *sites, const vf *own, prefetch_queue *later) {
     const i64 depth = DEPTH_TAPS * t.count;
-    vf *to = sums_of(a, t, p);
-    for (i64 point = 0; point < POINTS; point++)
-        multiply_in_steps(a->multiply, (gemm){
-            .a = sites + point * a->point_stride, .a_row_stride = a->depth_stride, .a_depth_stride = a->site_stride,
-            .b = own + a->results_at + point * GRADIENT_POINT_STRIDE,
-            .c = to + point * depth * p.vectors, .c_row_stride = p.vectors, .c_vector_stride = 1,
-            .rows = depth, .depth = UNIT_SITES, .vectors = p.vectors, .accumulate = u.number > 0, .later = later}, 0);
+    multiply_in_steps(a->multiply, (gemm){
+        .a = sites, .a_row_stride = a->depth_stride, .a_depth_stride = a->site_stride, .a_step = a->point_stride,
+        .b = own + a->results_at, .b_step = GRADIENT_POINT_STRIDE,
+        .c = sums_of(a, t, p), .c_row_stride = p.vectors, .c_vector_stride = 1, .c_step = depth * p.vectors,
+        .rows = depth, .depth = UNIT_SITES, .vectors = p.vectors, .repeats = POINTS - 1, .accumulate = u.number > 0, .later = later}, 0);
 }
 
 static void add_unit(const conv_args *a, task t, unit u, vf *own) {

@@ -95,22 +95,23 @@ INLINE void transform_line(const int is_x, const conv_args *a, image plane, i64 
     UNROLL for (int i = 0; i < height; i++)
         rows[i] = row_of(plane, PIXEL(DOWN, line, i) - top, half[columns] + i * plane.width);
 
-    for (i64 j = 0; j < columns; j++) {
-        vf x[SPAN_DOWN], y[SPAN_DOWN] = {0};
-        if (j >= begin && j < end) {
-            UNROLL for (int i = 0; i < height; i++) x[i] = rows[i][j - left];
-            if (is_x) INPUT_DOWN else OUTPUT_GRADIENT_DOWN
-        }
+    for (i64 j = 0; j < begin + columns - end; j++) /* the padding on both sides */
+        UNROLL for (int i = 0; i < SPAN_DOWN; i++) half[j < begin ? j : j - begin + end][i] = (vf){0};
+    for (i64 j = begin; j < end; j++) {
+        vf x[SPAN_DOWN], y[SPAN_DOWN];
+        UNROLL for (int i = 0; i < height; i++) x[i] = rows[i][j - left];
+        if (is_x) INPUT_DOWN else OUTPUT_GRADIENT_DOWN
         UNROLL for (int i = 0; i < SPAN_DOWN; i++) half[j][i] = y[i];
     }
-    for (int i = 0; i < SPAN_DOWN; i++)
-        for (i64 tile = 0; tile < tiles; tile++) {
-            vf x[SPAN_ACROSS], y[SPAN_ACROSS]; /* strided stores would wait for their lines one after the other */
-            UNROLL for (int j = 0; j < SPAN_ACROSS; j++) __builtin_prefetch(to + (tile + 1) * site_stride + (i * SPAN_ACROSS + j) * point_stride, 1);
+    for (i64 tile = 0; tile < tiles; tile++) {
+        float *at = to + tile * site_stride;
+        for (int i = 0; i < SPAN_DOWN; i++) {
+            vf x[SPAN_ACROSS], y[SPAN_ACROSS];
             UNROLL for (int j = 0; j < width; j++) x[j] = half[PIXEL(ACROSS, tile, j)][i];
             if (is_x) INPUT_ACROSS else OUTPUT_GRADIENT_ACROSS
-            UNROLL for (int j = 0; j < SPAN_ACROSS; j++) store(to + tile * site_stride + (i * SPAN_ACROSS + j) * point_stride, y[j]);
+            UNROLL for (int j = 0; j < SPAN_ACROSS; j++, at += point_stride) OPAQUE(at), store(at, y[j]);
         }
+    }
 }
 
 NOINLINE void transform_gradient_line(const conv_args *a, image plane, i64 line, float *to, i64 site_stride, i64 point_stride, vf *spare) {
@@ -138,12 +139,11 @@ static void gather_gradient(const conv_args *a, run r, i64 block, vf *to, i64 st
 /* The results are [vector][point][site]. Returns the stride of the first of those axes. */
 static i64 multiply_panel(const conv_args *a, const float *sites, i64 count, const vf *filters, i64 vectors, vf *results, prefetch_queue *later) {
     const i64 vector_stride = POINTS * POINT_VECTORS(count) | 1;
-    for (i64 point = 0; point < POINTS; point++)
-        multiply_in_steps(a->multiply, (gemm){
-            .a = sites + point * a->point_stride, .a_row_stride = a->site_stride, .a_depth_stride = 1,
-            .b = filters + point * a->channels * vectors,
-            .c = results + point * POINT_VECTORS(count), .c_row_stride = 1, .c_vector_stride = vector_stride,
-            .rows = count, .depth = a->channels, .vectors = vectors, .accumulate = a->accumulate, .later = later}, a->prefetch);
+    multiply_in_steps(a->multiply, (gemm){
+        .a = sites, .a_row_stride = a->site_stride, .a_depth_stride = 1, .a_step = a->point_stride,
+        .b = filters, .b_step = a->channels * vectors,
+        .c = results, .c_row_stride = 1, .c_vector_stride = vector_stride, .c_step = POINT_VECTORS(count),
+        .rows = count, .depth = a->channels, .vectors = vectors, .repeats = POINTS - 1, .accumulate = a->accumulate, .later = later}, a->prefetch);
     return vector_stride;
 }
 

@@ -30,20 +30,28 @@ typedef struct {
     i64 rows, depth, vectors;
     i64 a_row_stride, a_depth_stride, c_row_stride, c_vector_stride;
     i64 accumulate;
+    /* So many further GEMMs of the same shape, each these steps from the last. Only microkernel.c has them. */
+    i64 repeats, a_step, b_step, c_step;
     byte_range next_b;     /* prefetched during the GEMM */
     prefetch_queue *later; /* prefetched after `next_b`; may be null */
 } gemm;
 
 typedef void microkernel(const gemm *);
 
-/* Run a GEMM in K blocks of about DEPTH_STEP, which keep B in the nearest caches and the rounding errors
- * small. With `prefetch`, each step fetches the memory that follows its part of B. */
-INLINE void multiply_in_steps(microkernel *multiply, gemm p, i64 prefetch) {
-    i64 left = p.depth;
-    do {
-        p.depth = left < DEPTH_STEP * 3 / 2 ? left : DEPTH_STEP;
-        if (prefetch) p.next_b = range_of(p.b + p.depth * p.vectors, p.depth * p.vectors);
-        multiply(&p);
-        p.a += p.depth * p.a_depth_stride, p.b += p.depth * p.vectors, p.accumulate = 1;
-    } while (left -= p.depth);
+/* Run GEMMs in K blocks of about DEPTH_STEP, which keep B in the nearest caches and the rounding errors
+ * small. Shallow ones take a single call. With `prefetch`, each block fetches the memory that follows
+ * its part of B. */
+INLINE void multiply_in_steps(microkernel *multiply, gemm all, i64 prefetch) {
+    const i64 is_shallow = all.depth < DEPTH_STEP * 3 / 2;
+    for (i64 i = 0; i <= (is_shallow ? 0 : all.repeats); i++, all.a += all.a_step, all.b += all.b_step, all.c += all.c_step) {
+        gemm p = all;
+        p.repeats *= is_shallow;
+        i64 left = all.depth;
+        do {
+            p.depth = left < DEPTH_STEP * 3 / 2 ? left : DEPTH_STEP;
+            if (prefetch) p.next_b = range_of(p.b + p.depth * p.vectors, p.depth * p.vectors);
+            multiply(&p);
+            p.a += p.depth * p.a_depth_stride, p.b += p.depth * p.vectors, p.accumulate = 1;
+        } while (left -= p.depth);
+    }
 }
