@@ -16,6 +16,7 @@ from neonish.backends.mkl.conv.methods import direct_method, winograd_methods
 from neonish.backends.mkl.conv.problem import CONV_OPS, prologue_of, read
 from neonish.backends.mkl.conv.sparse import sparse_methods, sparse_planar_methods
 from neonish.backends.mkl.kernels.conv import convolution, target_of
+from neonish.checking.audit import run_audited
 from neonish.compiler.function import CompiledFunction
 from neonish.compiler.plan import optimise
 from neonish.core.trace import trace
@@ -33,6 +34,8 @@ SHAPES = {
     "1x7": (2, 17, 6, 19, 18, (1, 7), {"padding": (0, 3), "dilation": (2, 1)}),
     "3x1": (3, 9, 13, 5, 20, (3, 1), {"padding": 1}),
     "5x3-dilated": (2, 9, 23, 16, 17, (5, 3), {"padding": (4, 1), "dilation": (3, 2)}),
+    "3x3-strided": (3, 19, 21, 18, 17, 3, {"stride": 2, "padding": 1}),
+    "5x4-strided": (2, 9, 20, 17, 10, (5, 4), {"stride": (3, 1), "padding": (0, 4)}),
     "stride-4": (2, 3, 23, 90, 5, 11, {"stride": 4}),
     "first-layer": (3, 3, 21, 38, 20, 7, {"stride": 2, "padding": 3}),
     "grey": (5, 1, 14, 19, 21, 3, {"dilation": (2, 1)}),
@@ -149,6 +152,7 @@ def test_a_tiny_cache_splits_the_work_further(shape, monkeypatch):
 @pytest.mark.parametrize("threads", [1, 3])
 def test_many_filters_for_few_tiles_are_transformed_a_chunk_at_a_time(threads, monkeypatch):
     monkeypatch.setattr(machine, "l2_bytes", lambda: 256 * 1024)
+    monkeypatch.setattr(schedule, "L3_SHARE_BYTES", 256 * 1024)
     backend, shape = start(threads=threads), (2, 150, 7, 7, 203, 3, {"padding": 1})
     for node in convolution_nodes(backend, shape, TAILS["none"]):
         problem = read(node)[0]
@@ -184,7 +188,7 @@ def nodes_with_prologues(backend, shape):
 @pytest.mark.parametrize("shape", SHAPES)
 def test_a_convolution_makes_each_row_of_its_input_in_time(shape, threads, monkeypatch):
     monkeypatch.setattr(schedule, "MOST_SITES", 1)  # so that each band is a unit
-    monkeypatch.setattr(schedule, "MOST_TILES", 1)
+    monkeypatch.setattr(schedule, "UNIT_TILES", 1)
     if threads != 2:
         monkeypatch.setattr(schedule, "MOST_SHARED_TILES", 0)
     backend, rng = start(threads=threads), np.random.RandomState(0)
@@ -252,6 +256,26 @@ def test_a_nan_that_meets_only_the_zeros_of_a_pooled_gradient_is_not_skipped(sha
     assert tried
 
 
+@pytest.mark.parametrize("taps", [3, 5])
+def test_lone_spikes_in_a_strided_winograd_tile_stay_inside_the_audits_bounds(taps, monkeypatch):
+    def step(x, weight, dy):
+        x.attach_grad()
+        weight.attach_grad()
+        with autograd.record():
+            y = ops.conv2d(x, weight, stride=2, padding=taps // 2)
+        return y, *autograd.gradients(y, [x, weight], dy)
+
+    rng = np.random.default_rng(0)
+    x, dy = (rng.standard_normal((8, 32, n, n), "f4") for n in (48, 24))
+    for image in (x, dy):
+        image *= np.where(rng.random((8, 1, *image.shape[2:])) < 0.005, 1e3, 1e-3)
+    weight = rng.standard_normal((32, 32, taps, taps), "f4")
+    backend = start("avx2", monkeypatch, threads=2)
+    program, arrays = CompiledFunction(step, backend).prepare(x, weight, dy)
+    assert sum("winograd" in one.kernel.name for one in program.plan.launchers) == 3
+    run_audited(program, arrays)
+
+
 def test_a_wrong_transform_is_noticed():
     backend = start()
     node = convolution_nodes(backend, SHAPES["3x3-padded"], TAILS["none"])[0]
@@ -263,11 +287,12 @@ def test_a_wrong_transform_is_noticed():
         assert_close(got, reference.evaluate(node, inputs, widen=True)[0], "shifted")
 
 
-@pytest.mark.parametrize("span", winograd.POINTS)
-@pytest.mark.parametrize("taps", [2, 3])
-def test_the_transforms_are_exact_in_rational_numbers(span, taps):
-    tile = span - taps + 1
-    a, g, b_transposed = (np.array(matrix) for matrix in winograd.matrices(tile, taps))
-    d = np.array([Fraction(i * i - 3) for i in range(span)])
+@pytest.mark.parametrize("points", winograd.POINTS)
+@pytest.mark.parametrize(("taps", "stride"), [(2, 1), (3, 1), (3, 2), (4, 2), (6, 2), (5, 3)])
+def test_the_transforms_are_exact_in_rational_numbers(points, taps, stride):
+    tile = points - len(range(0, taps, stride)) + 1
+    a, g, b_transposed = (np.array(matrix) for matrix in winograd.matrices(tile, taps, stride))
+    d = np.array([Fraction(i * i - 3) for i in range(len(b_transposed))])
     f = np.array([Fraction(7 - 5 * i * i) for i in range(taps)])
-    assert list(a.T @ ((g @ f) * (b_transposed @ d))) == [d[i : i + taps] @ f for i in range(tile)]
+    expected = [d[i * stride : i * stride + taps] @ f for i in range(tile)]
+    assert list(a.T @ ((g @ f) * (b_transposed @ d))) == expected

@@ -1,7 +1,7 @@
-/* Winograd's convolution, for stride 1 (see conv.h).
+/* Winograd's convolution (see conv.h).
  *
- * Along each axis, DOWN and ACROSS, a filter has TAPS taps that are DILATION apart, and a site is a
- * tile of TILE outputs. With the SPAN x SPAN inputs d under it, and a filter g,
+ * Along each axis, DOWN and ACROSS, a filter has TAPS taps and either a STRIDE or a DILATION, and a site
+ * is a tile of TILE outputs. With the window d of SPAN x SPAN inputs under it, and a filter g,
  *
  *     y  = A^T [ sum over channels of (G g G^T) * (B^T d B) ] A
  *     dg = G^T [ sum over tiles of (A dy A^T) * (B^T d B) ] G
@@ -16,22 +16,25 @@
  *
  *     dd = B [ sum over filters of (G g G^T) * (A dy A^T) ] B^T
  *
- * That takes fewer tiles where dy is the smaller image. The dd overlap, so a band is a whole sample.
+ * That takes fewer tiles where dy is the smaller image, and is the only form for a stride. The dd overlap,
+ * so a band is a whole sample.
  */
 #include "conv.h"
 
-#define SPAN_DOWN (TILE_DOWN + TAPS_DOWN - 1)
-#define SPAN_ACROSS (TILE_ACROSS + TAPS_ACROSS - 1)
+#define SPAN_DOWN ((TILE_DOWN - 1) * STRIDE_DOWN + TAPS_DOWN)
+#define SPAN_ACROSS ((TILE_ACROSS - 1) * STRIDE_ACROSS + TAPS_ACROSS)
 #define TAPS (TAPS_DOWN * TAPS_ACROSS)
 #define POINTS (SPAN_DOWN * SPAN_ACROSS)
 #define POINT_VECTORS(sites) ((sites) | 1) /* odd, so that points do not fall on the same cache sets */
 
-/* Where the `i`th pixel of a tile is, along an axis. A dilated convolution is DILATION undilated ones on
- * interleaved pixels, so DILATION tiles in a row interleave too. */
-#define PIXEL(axis, tile, i) (((tile) / DILATION_##axis * TILE_##axis + (i)) * DILATION_##axis + (tile) % DILATION_##axis)
+/* Where the `i`th pixel of a tile or of its window is, along an axis. A dilated convolution is DILATION
+ * undilated ones on interleaved pixels, so DILATION tiles in a row interleave too. */
+enum { TILE, WINDOW };
+#define PIXEL(axis, of_window, tile, i) \
+    (((tile) / DILATION_##axis * TILE_##axis * ((of_window) ? STRIDE_##axis : 1) + (i)) * DILATION_##axis + (tile) % DILATION_##axis)
 
-/* The columns under a line of tiles that have `size` pixels. */
-#define COLUMNS(size) (LINE_TILES * TILE_ACROSS + ((size) - TILE_ACROSS) * DILATION_ACROSS)
+/* The columns under a line of tiles, or of their windows. */
+#define COLUMNS(of_window) (PIXEL(ACROSS, of_window, LINE_TILES - 1, ((of_window) ? SPAN_ACROSS : TILE_ACROSS) - 1) + 1)
 
 /* Between the two halves of a transform, a line is a `column` for each column of pixels. */
 typedef vf column[SPAN_DOWN];
@@ -88,12 +91,12 @@ static void unpack_filters(const conv_args *a, vf *g, i64 channels, const vf *fr
 INLINE void transform_line(const int is_x, const conv_args *a, image plane, i64 line, float *to, i64 site_stride,
                            i64 point_stride, vf *spare) {
     const int height = is_x ? SPAN_DOWN : TILE_DOWN, width = is_x ? SPAN_ACROSS : TILE_ACROSS;
-    const i64 top = is_x ? a->top : 0, left = is_x ? a->left : 0, tiles = LINE_TILES, columns = COLUMNS(width);
+    const i64 top = is_x ? a->top : 0, left = is_x ? a->left : 0, tiles = LINE_TILES, columns = COLUMNS(is_x);
     const i64 begin = lesser(columns, greater(0, left)), end = greater(begin, lesser(columns, plane.width + left));
     column *half = (column *)spare;
     const vf *rows[SPAN_DOWN];
     UNROLL for (int i = 0; i < height; i++)
-        rows[i] = row_of(plane, PIXEL(DOWN, line, i) - top, half[columns] + i * plane.width);
+        rows[i] = row_of(plane, PIXEL(DOWN, is_x, line, i) - top, half[columns] + i * plane.width);
 
     for (i64 j = 0; j < begin + columns - end; j++) /* the padding on both sides */
         UNROLL for (int i = 0; i < SPAN_DOWN; i++) half[j < begin ? j : j - begin + end][i] = (vf){0};
@@ -107,7 +110,7 @@ INLINE void transform_line(const int is_x, const conv_args *a, image plane, i64 
         float *at = to + tile * site_stride;
         for (int i = 0; i < SPAN_DOWN; i++) {
             vf x[SPAN_ACROSS], y[SPAN_ACROSS];
-            UNROLL for (int j = 0; j < width; j++) x[j] = half[PIXEL(ACROSS, tile, j)][i];
+            UNROLL for (int j = 0; j < width; j++) x[j] = half[PIXEL(ACROSS, is_x, tile, j)][i];
             if (is_x) INPUT_ACROSS else OUTPUT_GRADIENT_ACROSS
             UNROLL for (int j = 0; j < SPAN_ACROSS; j++, at += point_stride) OPAQUE(at), store(at, y[j]);
         }
@@ -150,7 +153,7 @@ static i64 multiply_panel(const conv_args *a, const float *sites, i64 count, con
 #if OVERLAP_ADD
 
 static void finish_sites(const conv_args *a, const finisher *f, run r, vf *results, i64 count, vf *spare) {
-    const i64 height = a->out_height, width = a->out_width, tiles = LINE_TILES, columns = COLUMNS(SPAN_ACROSS);
+    const i64 height = a->out_height, width = a->out_width, tiles = LINE_TILES, columns = COLUMNS(WINDOW);
     column *half = (column *)spare;
     vf *raw = half[columns];
     const vf *from = results + r.site;
@@ -163,8 +166,8 @@ static void finish_sites(const conv_args *a, const finisher *f, run r, vf *resul
                 vf y[SPAN_ACROSS];
                 INPUT_GRADIENT_ACROSS
                 UNROLL for (int j = 0; j < SPAN_ACROSS; j++) {
-                    if (j < TAPS_ACROSS - 1 && tile >= DILATION_ACROSS) y[j] += half[PIXEL(ACROSS, tile, j)][i];
-                    half[PIXEL(ACROSS, tile, j)][i] = y[j];
+                    if (j < TAPS_ACROSS - STRIDE_ACROSS && tile >= DILATION_ACROSS) y[j] += half[PIXEL(ACROSS, WINDOW, tile, j)][i];
+                    half[PIXEL(ACROSS, WINDOW, tile, j)][i] = y[j];
                 }
             }
         const i64 top = a->top;
@@ -173,7 +176,7 @@ static void finish_sites(const conv_args *a, const finisher *f, run r, vf *resul
             vf y[SPAN_DOWN];
             INPUT_GRADIENT_DOWN
             UNROLL for (int i = 0; i < SPAN_DOWN; i++) {
-                const i64 row = PIXEL(DOWN, line, i) - top;
+                const i64 row = PIXEL(DOWN, WINDOW, line, i) - top;
                 if (row >= 0 && row < height) raw[row * width + j] += y[i];
             }
         }
@@ -187,7 +190,7 @@ static void finish_sites(const conv_args *a, const finisher *f, run r, vf *resul
 static void finish_sites(const conv_args *a, const finisher *f, run r, vf *results, i64 count, vf *spare) {
     const i64 width = a->out_width, tiles = LINE_TILES;
     column *half = (column *)spare;
-    vf *raw = half[COLUMNS(TILE_ACROSS)];
+    vf *raw = half[COLUMNS(TILE)];
     const vf *from = results + r.site;
     i64 first_row = r.band * a->band_rows * TILE_DOWN;
     EACH_LINE(r) {
@@ -197,13 +200,13 @@ static void finish_sites(const conv_args *a, const finisher *f, run r, vf *resul
                 UNROLL for (int j = 0; j < SPAN_ACROSS; j++) x[j] = from[(i * SPAN_ACROSS + j) * POINT_VECTORS(count)];
                 vf y[TILE_ACROSS];
                 OUTPUT_ACROSS
-                UNROLL for (int j = 0; j < TILE_ACROSS; j++) half[PIXEL(ACROSS, tile, j)][i] = y[j];
+                UNROLL for (int j = 0; j < TILE_ACROSS; j++) half[PIXEL(ACROSS, TILE, tile, j)][i] = y[j];
             }
         for (i64 j = 0; j < width; j++) {
             const vf *x = half[j];
             vf y[TILE_DOWN];
             OUTPUT_DOWN
-            UNROLL for (int i = 0; i < TILE_DOWN; i++) raw[(PIXEL(DOWN, line, i) - first_row) * width + j] = y[i];
+            UNROLL for (int i = 0; i < TILE_DOWN; i++) raw[(PIXEL(DOWN, TILE, line, i) - first_row) * width + j] = y[i];
         }
         const i64 rows = lesser((line + 1) * TILE_DOWN, a->out_height) - first_row;
         const int ends_band = (line + 1) % a->band_rows == 0, ends_run = site + tiles == r.bands * a->band_sites;

@@ -17,6 +17,7 @@ WORTHWHILE_RUN = 96  # vectors that the epilogue takes at a time, if it can
 WIDEST_SPARSE_PANEL = 12  # as in microkernel.h
 SPARSE_TIME_SHARE = 0.75  # measured on Zen 3 with half of x zero; with a quarter it is 1
 LARGEST_TILE = 5  # with 6, the rounding error comes too close to the checker's bound
+LARGEST_SPAN = 11  # of a strided tile's window; more points no longer fit into the caches
 
 
 @dataclass(frozen=True)
@@ -68,35 +69,49 @@ class _Axis(NamedTuple):
 
     tile: int
     taps: int
+    stride: int
     dilation: int
+
+    @classmethod
+    def on_points(cls, points: int, taps: int, stride: int, dilation: int) -> _Axis | None:
+        """The tile whose longest phase has so many points, if there is one."""
+        if taps == 1 == stride:
+            return cls(1, 1, 1, 1)
+        tile = points - ceil_div(taps, stride) + 1
+        axis = cls(tile, taps, stride, dilation)
+        fits = 2 <= tile <= LARGEST_TILE and axis.span <= LARGEST_SPAN
+        shortest = tile + taps // stride - 1
+        has_points = taps < 2 * stride or shortest in winograd.POINTS
+        return axis if fits and has_points and taps > stride and 1 in (stride, dilation) else None
 
     @property
     def span(self) -> int:
-        return self.tile + self.taps - 1
+        return (self.tile - 1) * self.stride + self.taps
 
     @property
     def margin(self) -> int:
-        """By how many pixels a window reaches past its first."""
-        return (self.taps - 1) * self.dilation
+        """By how many pixels the windows of neighbouring tiles overlap."""
+        return (self.taps - self.stride) * self.dilation
 
     def tiles(self, pixels: int) -> int:
         return round_up(ceil_div(pixels, self.tile), self.dilation)
 
     def macros(self, name: str) -> dict[str, Any]:
-        own = self._asdict() | winograd.transforms(self.tile, self.taps)
+        own = self._asdict() | winograd.transforms(self.tile, self.taps, self.stride)
         return {f"{key.upper()}_{name}": value for key, value in own.items()}
 
 
 def winograd_methods(p: Problem) -> Iterator[Method]:
-    if p.stride != (1, 1) or p.taps == (1, 1):
+    if p.taps == (1, 1):
         return
-    for span in winograd.POINTS:
+    for points in winograd.POINTS:
         down, across = (
-            _Axis(span - taps + 1, taps, dilation) if taps > 1 else _Axis(1, 1, 1)
-            for taps, dilation in zip(p.taps, p.dilation, strict=True)
+            _Axis.on_points(points, *axis)
+            for axis in zip(p.taps, p.stride, p.dilation, strict=True)
         )
-        if all(axis.taps == 1 or 2 <= axis.tile <= LARGEST_TILE for axis in (down, across)):
-            yield _winograd(p, down, across, overlap_add=False)
+        if down and across:
+            if not p.transposed or p.stride == (1, 1):
+                yield _winograd(p, down, across, overlap_add=False)
             if p.transposed:
                 yield _winograd(p, down, across, overlap_add=True)
 
@@ -113,8 +128,9 @@ def _winograd(p: Problem, down: _Axis, across: _Axis, overlap_add: bool) -> Meth
         splits_windows = down.tile * down.dilation % 2 and p.y_is_pooled and not p.is_weight_grad
         band_rows = down.dilation * (2 if splits_windows else 1)
         raw_vectors = WORTHWHILE_RUN + band_rows * down.tile * p.out_size[1]
-    columns = line_sites * across.tile + across.margin
-    points, mean_span = down.span * across.span, (down.span + across.span) / 2
+    columns = line_sites * across.tile * across.stride + across.margin
+    points = down.span * across.span
+    mean_span = (down.span / down.stride + across.span / across.stride) / 2  # of a phase
     return Method(
         f"winograd:F({down.tile}x{across.tile},{down.taps}x{across.taps})" + "^T" * overlap_add,
         "conv_winograd.c",
@@ -128,10 +144,10 @@ def _winograd(p: Problem, down: _Axis, across: _Axis, overlap_add: bool) -> Meth
         points=points,
         site_results=points,
         spare_vectors=(columns + max(p.size[1], p.out_size[1])) * down.span + raw_vectors,
-        gather_cycles=(mean_span + 1) * points,
-        finish_cycles=(mean_span + 2 * overlap_add) * points,
+        gather_cycles=(mean_span + 1) / 2 * points,
+        finish_cycles=(mean_span / 2 + overlap_add) * points,
         tile=max(down.span, across.span),
-        band_step=band_rows * down.tile,
+        band_step=band_rows * down.tile * (1 if p.is_weight_grad else down.stride),
         band_lead=0 if p.is_weight_grad else max(down.margin - top, 0),
     )
 

@@ -18,6 +18,8 @@ from neonish.core.layout import ceil_div, round_up
 
 FMA_CYCLES = 0.56  # two a cycle, less the loop's overhead
 BYTES_PER_CYCLE = 5  # that one core gets from beyond its L2
+L3_BYTES_PER_CYCLE = 25  # for scratch memory that spills from L2: its streams overlap the FMAs
+L3_SHARE_BYTES = 3 << 20  # how much scratch memory a thread can expect to stay in L3
 BLOCK_CYCLES = 1.5  # for each vector of a GEMM's result: the loop's ends, and the store
 CALL_CYCLES = 60  # for each GEMM
 L2_SHARE = 0.5  # what a unit may fill: images stream through, and a sibling thread may share it
@@ -30,7 +32,9 @@ MOST_SITES = 384  # a larger unit gains nothing
 STREAMED_SITES = 64  # at least, where each unit fetches all filters from beyond L2
 SHORT_SITE_BYTES = 512  # up to here, the sites of a microkernel block map to different cache sets
 MOST_CHUNK_CHANNELS = 192  # a weight gradient's GEMM reads across them, a site at a time
-MOST_TILES, STREAMED_TILES = 48, 32  # the same for Winograd's sites, which are many points each
+UNIT_TILES = (
+    24  # of Winograd's sites, which are many points each; twice as many for a weight gradient
+)
 
 
 class Target(NamedTuple):
@@ -89,15 +93,24 @@ class _Planner:
         self.pixels_per_site = p.out_size[0] * p.out_size[1] / (method.bands * method.band_sites)
 
     def _unit_bands(self, room_bytes: float, site_bytes: int, bands: int, least_sites: int) -> int:
-        most_sites = MOST_TILES if self.method.points > 1 else MOST_SITES
-        fitting = int(min(room_bytes // site_bytes, most_sites)) // self.method.band_sites
-        most = max(fitting, round(least_sites / self.method.band_sites), 1)
-        return ceil_div(bands, ceil_div(bands, most))
+        band_sites = self.method.band_sites
+        if self.method.points > 1:  # short GEMMs would cost more than spilling from L2 does
+            most = round(UNIT_TILES * (1 + self.p.is_weight_grad) / band_sites)
+        else:
+            fitting = int(min(room_bytes // site_bytes, MOST_SITES)) // band_sites
+            most = max(fitting, round(least_sites / band_sites))
+        return ceil_div(bands, ceil_div(bands, max(most, 1)))
+
+    def _trip_cycles(self, scratch_bytes: float) -> float:
+        """To read or write a vector of scratch memory that is too large for L2."""
+        in_l3 = min(1, L3_SHARE_BYTES / scratch_bytes)
+        return self.vector_bytes * (in_l3 / L3_BYTES_PER_CYCLE + (1 - in_l3) / BYTES_PER_CYCLE)
 
     def _spill_cycles(self, site_bytes: int, unit_sites: int) -> float:
-        """For each site, where even the smallest unit is too large to stay in L2."""
+        """For each site, where a unit is too large to stay in L2."""
         excess = (unit_sites * site_bytes - self.budget) / self.target.l2_bytes
-        return min(max(excess, 0), 1) * site_bytes / BYTES_PER_CYCLE
+        vectors = min(max(excess, 0), 1) * site_bytes / self.vector_bytes
+        return 2 * vectors * self._trip_cycles(unit_sites * site_bytes)
 
     def convolutions(self) -> Iterator[tuple[float, _Division]]:
         p, m, threads = self.p, self.method, self.target.threads
@@ -105,7 +118,8 @@ class _Planner:
             4 * self.depth * p.channels + m.site_results * self.panel_vectors * self.vector_bytes
         )
         packed_vectors = self.depth * p.channels * self.filter_blocks
-        packing = packed_vectors * (PACKING_CYCLES + self.fetch_cycles) / threads
+        storing = self._trip_cycles(packed_vectors * self.vector_bytes / threads)
+        packing = packed_vectors * (PACKING_CYCLES + storing) / threads
         for panel_parts in (n for n in _even_splits(self.panels) if n <= threads):
             band_parts = min(threads // panel_parts, self.bands)
             bands = ceil_div(self.bands, band_parts)
@@ -117,12 +131,13 @@ class _Planner:
                 self.budget if streamed else room,
                 site_bytes,
                 bands,
-                (STREAMED_TILES if m.points > 1 else STREAMED_SITES) if streamed else 12,
+                STREAMED_SITES if streamed else 12,
             )
             unit_sites = unit_bands * m.band_sites
             multiply = filter_vectors * FMA_CYCLES * m.time_share
             if streamed:  # each unit fetches the filters, which prefetching partly hides
-                fetch = filter_vectors * self.fetch_cycles / unit_sites
+                trip = self._trip_cycles(filter_vectors * self.vector_bytes)
+                fetch = filter_vectors * trip / unit_sites
                 multiply = max(multiply, fetch) + 0.3 * min(multiply, fetch)
             site = (
                 multiply
@@ -185,11 +200,12 @@ class _Planner:
                     steps = max(1, round(unit_sites / DEPTH_STEP))
                     band_parts = parts_for(units * steps, wanted, units)
                     bands = ceil_div(self.bands, band_parts)
-                    per_sum = 2 * BLOCK_CYCLES + 2 * self.fetch_cycles * spilled
+                    trip = self._trip_cycles(rows * blocks * self.vector_bytes) * spilled
+                    per_sum = 2 * (BLOCK_CYCLES + trip)
                     site = (
                         rows * blocks * (FMA_CYCLES * m.time_share + per_sum / unit_sites)
                         + chunk_blocks * (m.gather_cycles + fetch * (not m.planar))
-                        + blocks * (m.points * 5 + fetch / (4 if p.y_is_pooled else 1))
+                        + blocks * (m.points * 3 + fetch / (4 if p.y_is_pooled else 1))
                         + self._spill_cycles(site_bytes, unit_sites)
                     )
                     rounds = ceil_div(blocks_of_work * band_parts, threads)
@@ -210,7 +226,7 @@ class _Planner:
         cycles = (
             self.depth * self.p.channels * blocks * (sites * FMA_CYCLES + BLOCK_CYCLES + 8)
             + sites * self.channel_blocks * (m.gather_cycles + 2 * fetch) / threads
-            + sites * blocks * (m.points * 5 + fetch)
+            + sites * blocks * (m.points * 3 + fetch)
         )
         return cycles, _Division(1, self.panels, chunk_blocks, self.bands, shares_sites=True)
 

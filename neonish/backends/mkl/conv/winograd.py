@@ -7,6 +7,11 @@ With infinity as the last point, that gives y = A^T [(G g) * (B^T d)]:
 - A and G evaluate at each point p, so their rows are its powers;
 - row p of B^T holds the coefficients of the product of (x - q) over the other finite points;
 - Lagrange's denominators go into G, which is applied least often.
+
+With a stride, the taps fall into phases by their remainders. Each phase is a correlation of
+stride 1 with its own share of the inputs, so it has points of its own, and the results add up.
+There are still as many points as inputs: four outputs of three taps at stride 2 take nine
+multiplications instead of twelve.
 """
 
 from __future__ import annotations
@@ -43,10 +48,12 @@ def _with_roots(roots: list[Fraction], length: int) -> list[Fraction]:
     return coefficients
 
 
-def matrices(tile: int, taps: int) -> tuple[Matrix, Matrix, Matrix]:
-    """A (span x tile), G (span x taps) and B^T (span x span)."""
+def _of_one_phase(tile: int, taps: int) -> tuple[Matrix, Matrix, Matrix]:
+    if taps == 1:  # there is nothing to save
+        identity = [[Fraction(i == j) for j in range(tile)] for i in range(tile)]
+        return identity, [[Fraction(1)]] * tile, identity
     span = tile + taps - 1
-    points = POINTS[span] if span > 1 else ()
+    points = POINTS[span]
 
     def evaluation(size: int) -> Matrix:
         at_infinity = [Fraction(power == size - 1) for power in range(size)]
@@ -58,6 +65,21 @@ def matrices(tile: int, taps: int) -> tuple[Matrix, Matrix, Matrix]:
     return evaluation(tile), g, [_with_roots(roots, span) for roots in (*others, list(points))]
 
 
+def matrices(tile: int, taps: int, stride: int = 1) -> tuple[Matrix, Matrix, Matrix]:
+    """A (span x tile), G (span x taps) and B^T (span x span), for at least `stride` taps."""
+
+    def spread(row: list[Fraction], phase: int, length: int) -> list[Fraction]:
+        return [row[i // stride] if i % stride == phase else Fraction(0) for i in range(length)]
+
+    a, g, b_transposed = [], [], []
+    for phase in range(stride):
+        own_a, own_g, own_b = _of_one_phase(tile, len(range(phase, taps, stride)))
+        a += own_a
+        g += [spread(row, phase, taps) for row in own_g]
+        b_transposed += [spread(row, phase, (tile - 1) * stride + taps) for row in own_b]
+    return a, g, b_transposed
+
+
 def _transposed(matrix: Matrix) -> Matrix:
     return [list(column) for column in zip(*matrix, strict=True)]
 
@@ -67,7 +89,7 @@ def _mirrored(matrix: Matrix) -> list[tuple[int, int]]:
     return [
         (i, j)
         for i, j in itertools.pairwise(range(len(matrix)))
-        if list(map(abs, matrix[i])) == list(map(abs, matrix[j]))
+        if matrix[i] != matrix[j] and list(map(abs, matrix[i])) == list(map(abs, matrix[j]))
     ]
 
 
@@ -112,9 +134,9 @@ def _statement(matrix: Matrix) -> str:
 
 
 @cache
-def transforms(tile: int, taps: int) -> dict[str, str]:
+def transforms(tile: int, taps: int, stride: int) -> dict[str, str]:
     """The macros of conv_winograd.c, for one axis."""
-    a, g, b_transposed = matrices(tile, taps)
+    a, g, b_transposed = matrices(tile, taps, stride)
     return {
         "INPUT": _statement(b_transposed),
         "FILTER": _statement(g),
