@@ -13,6 +13,7 @@ from neonish.backends.mkl.conv import schedule, winograd
 from neonish.backends.mkl.conv.fusions import FUSED_CONV
 from neonish.backends.mkl.conv.grouped import grouped_method
 from neonish.backends.mkl.conv.methods import direct_method, winograd_methods
+from neonish.backends.mkl.conv.planar import planar_methods
 from neonish.backends.mkl.conv.problem import CONV_OPS, prologue_of, read
 from neonish.backends.mkl.conv.sparse import sparse_methods, sparse_planar_methods
 from neonish.backends.mkl.kernels.conv import convolution, target_of
@@ -38,6 +39,8 @@ SHAPES = {
     "5x4-strided": (2, 9, 20, 17, 10, (5, 4), {"stride": (3, 1), "padding": (0, 4)}),
     "stride-4": (2, 3, 23, 90, 5, 11, {"stride": 4}),
     "first-layer": (3, 3, 21, 38, 20, 7, {"stride": 2, "padding": 3}),
+    "first-layer-oblong": (2, 2, 17, 30, 50, (6, 2), {"stride": (1, 3), "padding": (3, 9)}),
+    "first-layer-patches": (7, 3, 12, 20, 9, 4, {"stride": 4}),
     "grey": (5, 1, 14, 19, 21, 3, {"dilation": (2, 1)}),
     "strided-dilated": (2, 18, 12, 15, 33, 3, {"stride": (3, 2), "dilation": (1, 2), "padding": 2}),
     "1x1": (5, 70, 7, 7, 130, 1, {}),
@@ -71,7 +74,7 @@ def methods_for(backend, problem):
     methods.append(replace(methods[0], name="direct:nonzeros", sparse_panel=12))
     if problem.channels <= 8 and not problem.transposed:
         methods.append(direct_method(problem, True, backend.lanes))
-        methods += sparse_planar_methods(problem, target)
+        methods += *planar_methods(problem), *sparse_planar_methods(problem, target)
     return methods
 
 
@@ -240,10 +243,9 @@ def test_a_pooled_gradient_may_be_as_wide_as_16_bit_offsets_reach():
         check_methods(backend, shape, TAILS["relu-pool"], is_sparse)
 
 
-@pytest.mark.parametrize("shape", ["3x3-padded", "grey"])
-def test_a_nan_that_meets_only_the_zeros_of_a_pooled_gradient_is_not_skipped(shape):
+def test_a_nan_that_meets_only_the_zeros_of_a_pooled_gradient_is_not_skipped():
     backend, tried = start(), 0
-    for node in convolution_nodes(backend, SHAPES[shape], TAILS["relu-pool"]):
+    for node in convolution_nodes(backend, SHAPES["3x3-large"], TAILS["relu-pool"]):
         problem, pointers, _ = read(node)
         dense = pointers["x" if problem.is_weight_grad else "w"]
         inputs = [np.zeros(v.shape, v.dtype) for v in node.inputs]
@@ -253,7 +255,7 @@ def test_a_nan_that_meets_only_the_zeros_of_a_pooled_gradient_is_not_skipped(sha
             got = run_kernel(backend, node, convolution(backend, node, method), inputs)[0]
             assert expected.any() and np.isnan(got[expected]).all()
             tried += 1
-    assert tried
+    assert tried == 3
 
 
 @pytest.mark.parametrize("taps", [3, 5])

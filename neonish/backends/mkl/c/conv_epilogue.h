@@ -9,20 +9,20 @@ typedef struct {
     i64 block, part;
 } epilogue;
 
+/* Where `later` takes the place of `first` as the maximum. The first of equals stays, and so does a NaN. */
+INLINE vi beats(vf later, vf first) { return ~(later <= first) & (first == first); }
+
 /* Adding a bias and ReLU are monotonic, so they can be applied after the maximum. */
 INLINE void finish_pooled(const vf *raw, i64 rows, i64 width, vf bias, int rectify, vi real, vf *y, u8 *index) {
-    for (i64 row = 0, out = 0; row < rows; row += 2)
-        for (i64 column = 0; column < width; column += 2, out++) {
-            vf best = raw[row * width + column];
-            vi where = {0};
-            UNROLL for (int cell = 1; cell < 4; cell++) {
-                const vf value = raw[(row + cell / 2) * width + column + cell % 2];
-                const vi wins = ~(value <= best) & (best == best); /* the first NaN stays */
-                best = choose(wins, value, best), where = (wins & cell) | (~wins & where);
-            }
-            best += bias;
-            y[out] = keep(real, rectify ? relu(best) : best);
-            if (index) store_bytes(index + out * LANES, where & real);
+    const vf least = splat(rectify ? 0 : -INFINITY);
+    for (i64 row = 0, out = 0; row < rows; row += 2, raw += width)
+        for (const vf *end = raw + width; raw != end; raw += 2, out++) {
+            const vi upper_right = beats(raw[1], raw[0]), lower_right = beats(raw[width + 1], raw[width]);
+            const vf upper = choose(upper_right, raw[1], raw[0]), lower = choose(lower_right, raw[width + 1], raw[width]);
+            const vi is_lower = beats(lower, upper);
+            const vf best = choose(is_lower, lower, upper) + bias;
+            y[out] = keep(real & ~(best < least), best);
+            if (index) store_bytes(index + out * LANES, real & -(vi)choose(is_lower, (vf)(lower_right - 2), (vf)upper_right));
         }
 }
 

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
-from neonish.backends.mkl.conv.methods import WORTHWHILE_RUN, Method, direct_method, sizes
+from neonish.backends.mkl.conv.methods import WORTHWHILE_RUN, Method, sizes
 from neonish.backends.mkl.conv.problem import Problem
 from neonish.backends.mkl.conv.schedule import (
     BYTES_PER_CYCLE,
@@ -16,12 +15,12 @@ from neonish.backends.mkl.conv.schedule import (
     Schedule,
     Target,
 )
-from neonish.backends.mkl.long_sums import parts_for
+from neonish.backends.mkl.long_sums import LONGEST_CHAIN, parts_for
 from neonish.core.layout import ceil_div, round_up
 
 DENSITY = 0.65  # the share of a pooled gradient that is assumed not to be zero
 LOAD_CYCLES = 0.6  # for an FMA that loads its own vector
-PATCH_CYCLES = 7  # to transpose a vector of a first layer's patch
+COPY_CYCLES = 2  # for a row of a first layer's patch
 ENTRY_CYCLES, LIST_CYCLES = 1.5, 12  # to make an entry; to start and to leave a list
 MASK_BITS = 64
 #: For each mask of 8 bits, the positions of those that are set, a byte each.
@@ -160,13 +159,18 @@ def _schedule_weight_gradient(p: Problem, method: Method, target: Target) -> Sch
 def sparse_planar_methods(p: Problem, target: Target) -> Iterator[Method]:
     """conv_sparse_planar.c, if the sums of one filter fit into the registers."""
     vectors = ceil_div(p.channels * p.taps[0] * p.taps[1], target.lanes)
-    if p.is_weight_grad and p.y_is_pooled and vectors <= target.registers - 2:
-        forward = direct_method(replace(p, op="conv2d"), True, target.lanes)  # which gathers alike
-        yield replace(
-            forward,
-            name="sparse:planar",
-            file="conv_sparse_planar.c",
-            macros=forward.macros | {"VECTORS": vectors},
+    fits = vectors <= target.registers - 2 and p.dilation == (1, 1)
+    if p.is_weight_grad and p.y_is_pooled and fits:
+        yield Method(
+            "sparse:planar",
+            "conv_sparse_planar.c",
+            {"ROWS": p.taps[0], "COLUMNS": p.taps[1], "VECTORS": vectors},
+            sizes(p, p.size, p.out_size)
+            | {"top": p.padding[0], "left": p.padding[1]}
+            | {"stride_down": p.stride[0], "stride_across": p.stride[1]},
+            bands=p.out_size[0] // 2,
+            band_sites=p.out_size[1] // 2,
+            planar=True,
             tile=max(2, *p.taps),
             has_loops=True,
             planner=_schedule_planar,
@@ -175,34 +179,32 @@ def sparse_planar_methods(p: Problem, target: Target) -> Iterator[Method]:
 
 def _schedule_planar(p: Problem, method: Method, target: Target) -> Schedule:
     lanes, vectors, vector_bytes = target.lanes, method.macros["VECTORS"], 4 * target.lanes
-    most_bands = max(STRIP_BYTES // (method.band_sites * vectors * vector_bytes), 1)
-    unit_bands = ceil_div(method.bands, ceil_div(method.bands, most_bands))
-    sites, units = unit_bands * method.band_sites, p.samples * ceil_div(method.bands, unit_bands)
-    parts = parts_for(units, min(target.threads, p.samples * method.bands), units)
-    row_vectors = ceil_div(sites, lanes) + 1 | 1
-    results_at = method.depth_taps * p.channels * row_vectors
-    spare_at = results_at + sites * vectors
-    spare_vectors = method.spare_vectors + method.spare_vectors_per_band * unit_bands + sites // 4
-    task_vectors = round_up(p.filters, lanes) * vectors
+    bands, row_vectors = p.samples * method.bands, ceil_div(p.size[1] + 2 * p.padding[1], lanes) + 1
+    band_bytes = 2 * p.stride[0] * p.channels * row_vectors * vector_bytes
+    unit_bands = min(max(int(L2_SHARE / 2 * target.l2_bytes) // band_bytes, 1), method.bands)
+    windows = min(STRIP_BYTES // (4 * vectors * vector_bytes), LONGEST_CHAIN)
+    pieces = ceil_div(bands, unit_bands) * ceil_div(unit_bands * method.band_sites, windows)
+    parts = parts_for(pieces, min(target.threads, bands), bands)
+    spare_at, task_vectors = 4 * windows * vectors + 1, round_up(p.filters, lanes) * vectors
+    rows = (2 * unit_bands - 1) * p.stride[0] + p.taps[0]
+    workspace_vectors = round_up(spare_at + p.channels * rows * row_vectors, 2)
 
-    making = method.gather_cycles + vectors * PATCH_CYCLES
-    applying = p.filters * (vectors * (1 + 32 / sites) + 2) * LOAD_CYCLES / 4
+    making = 4 * (p.channels * p.taps[0] * COPY_CYCLES + vectors)
+    applying = p.filters * (vectors * (1 + 2 / windows) + 2) * LOAD_CYCLES
     return Schedule(
-        ceil_div(p.samples * method.bands, target.threads)
-        * method.band_sites
-        * (making + applying),
+        ceil_div(bands, target.threads) * method.band_sites * (making + applying),
         {
             "bands": method.bands,
-            "band_sites": method.band_sites,
+            "band_sites": windows,
             "band_parts": parts,
             "unit_bands": unit_bands,
-            "depth_stride": row_vectors * lanes,
-            "results_at": results_at,
+            "strip_width": row_vectors * lanes,
+            "prefetch": ceil_div(windows, 4),
             "spare_at": spare_at,
             "task_vectors": task_vectors,
-            "workspace_vectors": spare_at + spare_vectors,
+            "workspace_vectors": workspace_vectors,
         },
-        target.threads * (spare_at + spare_vectors) * vector_bytes,
+        target.threads * workspace_vectors * vector_bytes,
         parts * task_vectors * vector_bytes,
         0,
     )

@@ -19,6 +19,7 @@ from neonish.backends.mkl.conv.methods import (
     winograd_methods,
     zero_skipping_methods,
 )
+from neonish.backends.mkl.conv.planar import planar_methods
 from neonish.backends.mkl.conv.problem import CONV_OPS, convolution_of, has_own_kernel, read
 from neonish.backends.mkl.conv.schedule import Target, schedule
 from neonish.backends.mkl.conv.sparse import sparse_methods, sparse_planar_methods
@@ -73,8 +74,10 @@ def by_estimated_cost(backend: MklBackend, node: Node, offered: Layouts) -> Iter
     )
     planar = is_contiguous and problem.channels <= MOST_PLANAR_CHANNELS and not problem.transposed
     direct = direct_method(problem, planar, backend.lanes)
-    if planar:
-        methods = [direct, *sparse_planar_methods(problem, target)]
+    if backend.bf16 and backend.bf16.is_forced:
+        methods = [direct]
+    elif planar:
+        methods = [direct, *planar_methods(problem), *sparse_planar_methods(problem, target)]
     else:
         methods = [direct, *winograd_methods(problem), *sparse_methods(problem, target)]
         methods += zero_skipping_methods(problem, direct, backend.lanes)
