@@ -5,7 +5,8 @@ from __future__ import annotations
 import threading
 from collections.abc import Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import TYPE_CHECKING, Any, Literal
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from neonish.core.graph import Origin
 from neonish.errors import Phase
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from neonish.backends.base import Backend
     from neonish.core.trace import Trace
 
+T = TypeVar("T")
 Stream = Literal["training", "inference"]
 
 
@@ -46,6 +48,16 @@ def scoped(**changes: Any) -> Iterator[None]:
         yield
     finally:
         vars(context).update(before)
+
+
+@contextmanager
+def holding(variable: ContextVar[Any], value: T) -> Iterator[T]:
+    """Give a context variable this value for the length of a block."""
+    token = variable.set(value)
+    try:
+        yield value
+    finally:
+        variable.reset(token)
 
 
 def attributed_to(layer: str | None, phase: Phase | None = None) -> AbstractContextManager[None]:

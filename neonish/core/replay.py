@@ -6,13 +6,13 @@ such state declares it during tracing. Outside a trace these calls record nothin
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from neonish.core.context import context
+from neonish.core.context import context, holding
 from neonish.workers import world
 
 T = TypeVar("T")
@@ -33,13 +33,8 @@ class Notes:
 _notes: ContextVar[Notes | None] = ContextVar("notes", default=None)
 
 
-@contextmanager
-def taking(notes: Notes) -> Iterator[Notes]:
-    token = _notes.set(notes)
-    try:
-        yield notes
-    finally:
-        _notes.reset(token)
+def taking(notes: Notes) -> AbstractContextManager[Notes]:
+    return holding(_notes, notes)
 
 
 def current() -> Notes:

@@ -21,6 +21,7 @@ from typing import IO
 
 import webencodings
 
+from neonish.core.context import holding
 from neonish.data import limits
 from neonish.files import compressed
 from neonish.files.compressed import COMPRESSIONS
@@ -61,15 +62,9 @@ def some(items: Sequence[object], most: int = 3) -> str:
 _noted: ContextVar[list[str] | None] = ContextVar("files_read", default=None)
 
 
-@contextmanager
-def files_read() -> Iterator[list[str]]:
+def files_read() -> AbstractContextManager[list[str]]:
     """Collect the absolute paths of the data files that are read in a block."""
-    paths: list[str] = []
-    token = _noted.set(paths)
-    try:
-        yield paths
-    finally:
-        _noted.reset(token)
+    return holding(_noted, [])
 
 
 def note_read(*paths: str | os.PathLike[str]) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from types import MappingProxyType
 from typing import Any, ClassVar
@@ -15,7 +15,7 @@ from neonish.aliases import UnsupportedAttribute
 from neonish.core import tree
 from neonish.core.annotations import inherit_lengths
 from neonish.core.configurable import Configurable
-from neonish.core.context import Stream, attributed_to, context, scoped
+from neonish.core.context import Stream, attributed_to, context, holding, scoped
 from neonish.core.layout import Shape
 from neonish.core.locks import fork_safe_lock
 from neonish.core.optimizer_state import state_of
@@ -35,15 +35,9 @@ _stream_turns: WeakKeyDictionary[Layer, Any] = WeakKeyDictionary()
 _used: ContextVar[dict[Tensor, None] | None] = ContextVar("used_parameters", default=None)
 
 
-@contextmanager
-def tapped() -> Iterator[dict[str, Any]]:
+def tapped() -> AbstractContextManager[dict[str, Any]]:
     """Collect the outputs of the layers that are called in a block, by name."""
-    outputs: dict[str, Any] = {}
-    token = _taps.set(outputs)
-    try:
-        yield outputs
-    finally:
-        _taps.reset(token)
+    return holding(_taps, {})
 
 
 @contextmanager
@@ -67,11 +61,8 @@ def _first_call(root: Layer, arguments: Any) -> Iterator[None]:
     with scoped(trace=None):
         separate_streams(root)
     used: dict[Tensor, None] = {}
-    token = _used.set(used)
-    try:
+    with holding(_used, used):
         yield
-    finally:
-        _used.reset(token)
     lent = members(enumerate(arguments), Layer).values()  # type: ignore[arg-type]
     borrowed = {param for layer in lent for param in layer.parameters().existing()}
     refuse_unregistered(root, [param for param in used if param not in borrowed])

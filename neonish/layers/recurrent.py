@@ -5,8 +5,8 @@ from __future__ import annotations
 import itertools
 import math
 import numbers
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Any
 
@@ -14,7 +14,7 @@ import numpy as np
 
 from neonish import ops
 from neonish.aliases import neon_names
-from neonish.core.context import Stream, context, scoped
+from neonish.core.context import Stream, context, holding, scoped
 from neonish.core.layout import Shape
 from neonish.core.tensor import Tensor
 from neonish.initializers import GlorotUniform
@@ -29,17 +29,12 @@ States = dict["Recurrent", Tensor]
 _states: ContextVar[States | None] = ContextVar("recurrent_states", default=None)
 
 
-@contextmanager
-def recurrent_states(states: States) -> Iterator[States]:
+def recurrent_states(states: States) -> AbstractContextManager[States]:
     """In a block, layers start from their entry in `states`, and store their final state there.
 
     Unlike the state that a layer carries between batches, these pass gradients.
     """
-    token = _states.set(states)
-    try:
-        yield states
-    finally:
-        _states.reset(token)
+    return holding(_states, states)
 
 
 class Recurrent(Layer):
