@@ -3,6 +3,8 @@
 The header is a few lines of text in HDF5's 512-byte user block: the format version, the file's
 length, and the SHA-256 of the rest. It is verified first, so the HDF5 library never has to parse a
 damaged file.
+
+An array of bfloat16 is stored as its bits, in uint16, and the manifest lists it under "bfloat16".
 """
 
 from __future__ import annotations
@@ -18,19 +20,19 @@ from typing import Any, BinaryIO
 import h5py
 import numpy as np
 
-from neonish.core.dtypes import is_numeric, storable
+from neonish.core.dtypes import bfloat16, is_bfloat16, is_numeric
 from neonish.core.tensor import Tensor
 from neonish.files.atomic import replacing
 from neonish.files.hdf5 import NotInFile, find_within
-from neonish.layers.weights import values_of
 
-VERSION = 2
+VERSION = 3
 HEADER_BYTES = 512
 MAGIC = b"neonish checkpoint\n"
 HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
 _VERSION_LINE = re.compile(re.escape(MAGIC) + rb"format version (\d{1,9})\n")
 _HEADER = re.compile(_VERSION_LINE.pattern + rb"bytes (\d{1,19})\nsha256 ([0-9a-f]{64})\n\0+")
 _BLOCK_BYTES = 1 << 20
+_LARGE_BYTES = 1 << 16  # a larger array stays in the file until it is needed
 
 Path = str | os.PathLike[str]
 
@@ -44,7 +46,8 @@ def has_header(path: Path) -> bool:
 
 def write(path: Path, manifest: Mapping[str, Any], arrays: Mapping[str, Any]) -> None:
     """Write atomically, one array or tensor at a time. Their names are HDF5 paths."""
-    text = json.dumps({**manifest, "arrays": list(arrays)}).encode()
+    halves = [name for name, array in arrays.items() if is_bfloat16(array.dtype)]
+    text = json.dumps({**manifest, "arrays": list(arrays), "bfloat16": halves}).encode()
     with replacing(path) as temporary:
         with _Output(temporary, "w+") as output:
             with h5py.File(output, "w", userblock_size=HEADER_BYTES) as file:
@@ -89,8 +92,9 @@ class _Output(io.FileIO):
 
 def _on_the_host(array: Any) -> np.ndarray:
     if isinstance(array, Tensor):
-        array = values_of(array)
-    return storable(np.asarray(array))
+        array = array.backend.borrow(array.buffer, array.value, array.layout)
+    array = np.asarray(array)
+    return array.view(np.uint16) if is_bfloat16(array.dtype) else array
 
 
 def _header(checksum: str, size: int) -> bytes:
@@ -108,9 +112,9 @@ def _checksum(source: BinaryIO) -> str:
 class StoredArray:
     """A large array, which stays in its file until NumPy asks for it."""
 
-    def __init__(self, source: io.BufferedReader, dataset: h5py.Dataset, offset: int) -> None:
-        self.shape, self.dtype, self.size = dataset.shape, dataset.dtype, dataset.size
-        self._source, self._offset = source, offset
+    def __init__(self, source: io.BufferedReader, dataset: h5py.Dataset, dtype: np.dtype) -> None:
+        self.shape, self.dtype, self.size = dataset.shape, dtype, dataset.size
+        self._source, self._offset = source, dataset.id.get_offset()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self._values(0, self.size).reshape(self.shape), dtype)
@@ -148,13 +152,17 @@ def read(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
             if file.attrs.get("format_version", version) != version:
                 raise ValueError("its header has been altered, and names another format version")
             manifest, left = json.loads(_dataset(file, "manifest", size)[()].tobytes()), size
+            halves = set(manifest.pop("bfloat16", ()))
             for name in dict.fromkeys(manifest.pop("arrays")):
                 dataset = _dataset(file, name, left)
+                if name in halves and dataset.dtype != np.uint16:
+                    raise ValueError(f"{name} does not hold the bits of bfloat16")
+                dtype = bfloat16() if name in halves else dataset.dtype
                 left, offset = left - dataset.nbytes, dataset.id.get_offset()
-                can_wait = offset and _BLOCK_BYTES < dataset.nbytes <= size - offset
-                arrays[name] = (
-                    StoredArray(source, dataset, offset) if can_wait else np.asarray(dataset[()])
-                )
+                if offset and _LARGE_BYTES < dataset.nbytes <= size - offset:
+                    arrays[name] = StoredArray(source, dataset, dtype)
+                else:
+                    arrays[name] = np.asarray(dataset[()]).view(dtype)
     except (OSError, ValueError, TypeError, KeyError, AttributeError, RuntimeError) as error:
         raise ValueError(f"{path} is not a valid checkpoint: {error}") from None
     return manifest, arrays

@@ -17,7 +17,7 @@ import numpy as np
 from neonish.core import tree
 from neonish.core.context import context, scoped
 from neonish.core.dispatch import apply_many
-from neonish.core.dtypes import INT32, INT64, is_float
+from neonish.core.dtypes import INT32, INT64, is_bfloat16, is_float
 from neonish.core.graph import Origin, Value
 from neonish.core.layout import Shape
 from neonish.core.op import OPS
@@ -143,7 +143,10 @@ class GraphLayer(Layer):
         self._tensors: dict[str, Tensor] = {}
 
     def build(self, in_shape: Any) -> None:
-        self._tensors = {name: self.be.array(array) for name, array in self._graph.arrays.items()}
+        self._tensors = {
+            name: self.be.array(array, array.dtype if is_bfloat16(array.dtype) else None)
+            for name, array in self._graph.arrays.items()
+        }
 
     def tensors(self) -> dict[str, Tensor]:
         return self._tensors

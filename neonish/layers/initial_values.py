@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from neonish.core.context import holding
 from neonish.core.graph import Value
 from neonish.core.layout import Shape
 from neonish.core.tensor import Tensor
@@ -29,24 +30,19 @@ _matrix_type: ContextVar[np.dtype | None] = ContextVar("matrix_type", default=No
 @contextmanager
 def parameters_within(values: int) -> Iterator[None]:
     """In a block whose sizes come from a file, refuse a parameter of more than `values`."""
-    token = _most_values.set(values)
-    try:
+    with holding(_most_values, values):
         yield
-    finally:
-        _most_values.reset(token)
 
 
 @contextmanager
-def without_initial_values() -> Iterator[None]:
+def without_initial_values(matrices: np.dtype | None = None) -> Iterator[None]:
     """Have the library's layers start at zero and draw nothing, since weights will be loaded.
 
     A custom layer still gets its values, since it may keep them where loading does not reach.
+    Given a type of `matrices`, a transformer's have it, and are left uninitialised.
     """
-    token = _skipped.set(True)
-    try:
+    with holding(_skipped, True), holding(_matrix_type, matrices):
         yield
-    finally:
-        _skipped.reset(token)
 
 
 @contextmanager
@@ -55,12 +51,8 @@ def left_unwritten(matrices: np.dtype | None = None) -> Iterator[None]:
 
     A transformer's matrices get the type `matrices`, by default the backend's.
     """
-    unwritten, typed = _unwritten.set(True), _matrix_type.set(matrices)
-    try:
+    with holding(_unwritten, True), holding(_matrix_type, matrices):
         yield
-    finally:
-        _unwritten.reset(unwritten)
-        _matrix_type.reset(typed)
 
 
 def matrix_type() -> np.dtype | None:

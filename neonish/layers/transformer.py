@@ -93,8 +93,9 @@ class TransformerPart(Layer):
 
     def matrix(self, rows: int, columns: int) -> Tensor:
         init = Gaussian(0, 0.02) if self.init is None else self.init
-        shape = rows, columns
-        return self._parameter_of(shape, initial_blocks(self, shape, init), matrix_type())
+        shape, stored = (rows, columns), matrix_type()
+        blocks = initial_blocks(self, shape, init)
+        return self._parameter_of(shape, blocks if stored is None else (), stored)
 
     def projection(self, name: str, outputs: int, inputs: int) -> tuple[Tensor, Tensor | None]:
         weight = self.matrix(outputs, inputs)

@@ -31,6 +31,7 @@ from neonish.layers.weights import (
     store_as_int8,
     values_of,
 )
+from neonish.ops.quantized import quantized
 from neonish.ops.sequences import real_steps, without_padding
 
 
@@ -313,4 +314,5 @@ def quantize(root: Layer) -> None:
     """Round the matrices of the transformer layers below `root` to int8. Adapters are left out."""
     for layer, name in list(matrices(root)):
         if isinstance(layer, TransformerPart) and reads_adapters(layer):
-            store_as_int8(weight := getattr(layer, name), values_of(weight))
+            weight = getattr(layer, name)
+            store_as_int8(weight, *quantized(values_of(weight)))

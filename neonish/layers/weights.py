@@ -10,10 +10,10 @@ import numpy as np
 
 from neonish import ops
 from neonish.core.context import context, scoped
-from neonish.core.dtypes import is_bfloat16
+from neonish.core.dtypes import is_bfloat16, storable
 from neonish.core.tensor import Tensor
 from neonish.ops.indexing import as_indices, take_rows
-from neonish.ops.quantized import dequantize, dequantized, quantized
+from neonish.ops.quantized import dequantize, dequantized
 
 if TYPE_CHECKING:
     from neonish.layers.base import Layer
@@ -117,9 +117,15 @@ def values_of(tensor: Tensor) -> np.ndarray:
     return array if tensor.scales is None else dequantized(array, tensor.scales.get())
 
 
-def store_as_int8(weight: Tensor, values: np.ndarray) -> None:
-    """Give a matrix these values, rounded to int8. Those that were int8 before are kept exactly."""
-    codes, scales = quantized(values)
+def set_values(tensor: Tensor, values: np.ndarray) -> None:
+    """`tensor.set`. Weights in bfloat16 or int8 are widened first, unless they stay as they are."""
+    if not (stored_type(tensor) and np.array_equal(storable(values_of(tensor)), storable(values))):
+        widen([tensor])
+        tensor.set(values)
+
+
+def store_as_int8(weight: Tensor, codes: np.ndarray, scales: np.ndarray) -> None:
+    """Give a matrix the values that `quantized` has made."""
     stored = weight.backend.array(codes)
     stored.scales = weight.backend.array(scales, scales.dtype)
     weight.take_storage(stored)

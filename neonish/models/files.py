@@ -26,6 +26,7 @@ class NeonModel:
     description: Mapping[str, Any]
     source: str = "the description"  # what messages call it
     has_weights = False  # unknown, since a description may come without them
+    matrix_type = None
 
     def build(self, classes: Iterable[Any], has_own_forward: bool) -> tuple[Layer, None, None]:
         with reported_as(f"{self.source} cannot be loaded"):

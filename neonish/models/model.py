@@ -108,7 +108,7 @@ class Model(Displayed, Layer):
         name_layers(self)
         # Skip initialisation if the file fills every weight. Custom code may have unsaved layers.
         is_filled = saved and saved.has_weights and self.is_plain_model and not classes
-        with without_initial_values() if is_filled else nullcontext():
+        with without_initial_values(saved.matrix_type) if saved and is_filled else nullcontext():
             if dataset is not None:
                 self.initialize(dataset)
             if saved:

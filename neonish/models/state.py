@@ -14,7 +14,7 @@ from neonish.core.tensor import Tensor
 from neonish.distributed.shards import own_part, whole
 from neonish.files.safetensors import read_safetensors, write_safetensors
 from neonish.formats.checkpoint.saving import is_weight
-from neonish.layers.weights import stored_type, values_of, widen
+from neonish.layers.weights import set_values, stored_type, values_of
 
 if TYPE_CHECKING:
     from neonish.models.model import Model
@@ -93,8 +93,7 @@ def load_state_dict(
         report = "".join(listed(title, lines) for title, lines in problems.items() if lines)
         raise ValueError(f"the weights do not fit the model, which is unchanged{report}")
     for _, tensor, array in shared:
-        widen([tensor])
-        tensor.set(own_part(tensor, array))
+        set_values(tensor, own_part(tensor, array))
     return missing, unexpected
 
 

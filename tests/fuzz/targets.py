@@ -27,6 +27,7 @@ from neonish.core import tree
 from neonish.data import cifar, load, pack
 from neonish.files import pickles
 from neonish.formats import checksummed
+from neonish.formats.checkpoint import Checkpoint
 from neonish.models import Model
 from tests.data import test_array_files as arrays
 from tests.data import test_tables as tables
@@ -74,19 +75,20 @@ def _open_model(path, **options):
 
 @cache
 def _checkpoints():
-    """With a custom layer and its graph; and with convolutions, branches and recurrences."""
+    """With a custom layer and its graph; with convolutions, branches and recurrences; in int8."""
     found = [checksummed.read(CHECKPOINT)]
     with TemporaryDirectory() as folder, create_backend("cpu", rng_seed=0):
         for name in ("conv_batchnorm", "mergebroadcast_depth", "lookup_lstm_stateful"):
             Model(GOLDEN / f"{name}.end.prm").save_params(Path(folder) / name)
             found.append(checksummed.read(Path(folder) / name))
-    return found
+    int8 = Checkpoint.read(CHECKPOINT.with_name("version2-int8.h5"))
+    return [*found, (int8.manifest, int8.arrays)]
 
 
 def checkpoint(folder, rng):
     """Mostly with a valid checksum, since otherwise only the checksum would be tested."""
     path, how = folder / "model.h5", rng.random()
-    manifest, stored = _checkpoints()[rng.choice((0, 0, 0, 1, 2, 3))]
+    manifest, stored = _checkpoints()[rng.choice((0, 0, 0, 1, 2, 3, 4))]
     if how < 0.05:
         _put(path, mutations.of_bytes(CHECKPOINT.read_bytes(), rng))
     elif how < 0.8:

@@ -1,6 +1,8 @@
 """Weights in int8 and bfloat16: their arithmetic, their memory, and their way through files."""
 
 import copy
+import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,7 +10,8 @@ import pytest
 from neonish import hybridize, ops
 from neonish.backends import create_backend
 from neonish.data import ArrayIterator
-from neonish.layers import GeneralizedCost
+from neonish.layers import GPT, GeneralizedCost, Layer
+from neonish.layers.transformer_stacks import quantize
 from neonish.models import Model, add_lora, generate, merge_lora, pretrained
 from neonish.ops.quantized import dequantize, dequantized, quantized
 from neonish.optimizers import Adam
@@ -16,6 +19,7 @@ from neonish.transforms import CrossEntropyMulti
 from tests.pretrained import tiny
 
 IDS = np.random.default_rng(0).integers(3, 23, (2, 9))
+FILES = Path(__file__).parents[1] / "runs" / "files"
 
 
 @pytest.fixture(scope="module")
@@ -81,6 +85,77 @@ def test_checkpoints_and_copies_keep_the_type(cpu, folder, tmp_path, weights, ki
         np.testing.assert_array_equal(twin.get_outputs(IDS), model.get_outputs(IDS))
     wanted = model.get_outputs(IDS)
     np.testing.assert_array_equal(model.to(create_backend("cpu")).get_outputs(IDS), wanted)
+
+
+@pytest.mark.parametrize(("weights", "bytes_each"), [(None, 2), ("int8", 1.04)])
+def test_a_checkpoint_is_no_larger_than_the_weights(cpu, tmp_path, weights, bytes_each):
+    sizes = {"hidden_size": 256, "intermediate_size": 512, "vocab_size": 1000}
+    tiny.write(tmp_path, "LlamaForCausalLM", tiny.torch.bfloat16, **sizes)
+    model, path = pretrained(tmp_path, weights=weights), tmp_path / "run.h5"
+    model.save_params(path)
+    count = sum(param.size for param in model.parameters())
+    assert path.stat().st_size < 1.1 * bytes_each * count
+    tracemalloc.start()
+    try:
+        Model(path)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < (bytes_each + 3) * count  # the file's small arrays are read at once
+
+
+class Doubled(Layer):
+    def forward(self, x):
+        return 2 * x
+
+
+@pytest.mark.parametrize("weights", [None, "int8"])
+def test_a_stored_graph_predicts_as_its_model(backend, folder, tmp_path, weights):
+    model = Model([pretrained(folder, weights=weights).layers, Doubled()], (9,))
+    model.save_params(path := tmp_path / "run.h5")
+    Model(path).save_params(path)
+    tiny.assert_close(Model(path).get_outputs(IDS), model.get_outputs(IDS))
+
+
+def test_int8_weights_load_into_a_layer_that_reads_them_as_floats(cpu, tmp_path):
+    class Own(GPT):
+        def forward(self, x):
+            return self.features(x) @ self.W.T
+
+    model, other = (Model([kind(23, 8, 1, 1, 9)], (9,)) for kind in (GPT, Own))
+    quantize(model)
+    model.save_params(tmp_path / "run.h5")
+    other.load_params(tmp_path / "run.h5")
+    tiny.assert_close(other.get_outputs(IDS), model.get_outputs(IDS))
+
+
+@pytest.mark.parametrize("is_saved_again", [False, True])
+@pytest.mark.parametrize("classes", [[], [Doubled]])
+def test_int8_files_of_version_2_predict(cpu, tmp_path, classes, is_saved_again):
+    model = Model(FILES / "version2-int8.h5", classes=classes)
+    if is_saved_again:
+        model.save_params(tmp_path / "run.h5")
+        model = Model(tmp_path / "run.h5", classes=classes)
+    tiny.assert_close(model.get_outputs(IDS)[:, -1], np.array(model.metadata["outputs"]))
+    assert "int8" in types_of(model)
+
+
+def test_a_bfloat16_file_of_version_2_predicts_and_resumes(cpu):
+    model = Model(FILES / "version2-bfloat16.h5")
+    tiny.assert_close(model.get_outputs(IDS)[:, -1], np.array(model.metadata["outputs"]))
+    costs = model.fit(ArrayIterator(IDS, IDS, 23), num_epochs=4).costs
+    np.testing.assert_allclose(costs, model.metadata["later_costs"], 1e-5)
+    assert model.named_tensors()["decoder.W"].dtype.name == "bfloat16"
+
+
+@pytest.mark.parametrize(("weights", "kind"), [(None, "bfloat16"), ("int8", "int8")])
+def test_a_state_dict_widens_only_what_it_changes(cpu, folder, weights, kind):
+    model = pretrained(folder, weights=weights)
+    state = model.state_dict()
+    state["decoder.W"] += 1e-4
+    model.load_state_dict(state)
+    assert types_of(model) == {kind, "float32"}
+    np.testing.assert_array_equal(model.state_dict()["decoder.W"], state["decoder.W"])
 
 
 def test_adapters_apply_beside_int8_weights(backend, folder):

@@ -207,8 +207,8 @@ def test_a_full_disk_leaves_the_previous_file_whole(trained, path, monkeypatch):
         (lambda data: data + b"\0", "checksum does not match"),
         (lambda data: data[:-9] + b"!" + data[-8:], "checksum does not match"),
         (lambda data: b"c" + data[1:], "header is damaged"),
-        (lambda data: data.replace(b"version 2", b"version 3", 1), "version 3, which is newer"),
-        (lambda data: data.replace(b"version 2", b"version 1", 1), "header has been altered"),
+        (lambda data: data.replace(b"version 3", b"version 4", 1), "version 4, which is newer"),
+        (lambda data: data.replace(b"version 3", b"version 2", 1), "header has been altered"),
         (lambda data: data[512:], "another kind of HDF5"),
         (lambda data: b"label,x\n1,2\n", "is not a neonish checkpoint"),
     ],
@@ -262,7 +262,7 @@ def test_only_plain_arrays_inside_the_file_are_read(path, tmp_path, kind):
 
 def test_the_weights_can_be_read_with_h5py_alone(trained, path):
     with h5py.File(path) as file:
-        assert file.attrs["format_version"] == 2
+        assert file.attrs["format_version"] == 3
         np.testing.assert_array_equal(file["weights/fc/W"], trained.state_dict()["fc.W"])
 
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from neonish.core.dtypes import bfloat16
 from neonish.files.damage import most_values, reported_as
 from neonish.formats import checksummed
 from neonish.formats.checkpoint.loading import (
@@ -20,7 +21,7 @@ from neonish.formats.checkpoint.loading import (
     read_states,
     take_caffe_flags,
 )
-from neonish.formats.checkpoint.migration import migrated
+from neonish.formats.checkpoint.migration import migrate
 from neonish.formats.checkpoint.pairing import pair_layers, require_same_ties, tie_as_saved
 from neonish.formats.checkpoint.recovery import unlisted_weights
 from neonish.formats.checkpoint.saving import Snapshot, json_metadata
@@ -50,7 +51,8 @@ class Checkpoint:
     def read(cls, path: checksummed.Path) -> Checkpoint:
         manifest, arrays = checksummed.read(path)
         with reported_as(f"{path} is not a valid checkpoint"):
-            return cls(migrated(manifest), arrays, str(path))
+            migrate(manifest, arrays)
+        return cls(manifest, arrays, str(path))
 
     def write(self, path: checksummed.Path) -> None:
         checksummed.write(path, self.manifest, self.arrays)
@@ -75,6 +77,13 @@ class Checkpoint:
     @property
     def has_weights(self) -> bool:
         return self.in_shape is not None
+
+    @property
+    def matrix_type(self) -> np.dtype | None:
+        """What to make its matrices in: bfloat16 if some are in that type or in int8."""
+        with self._reading():
+            items = [item for entry in self.manifest["tensors"] for item in entry["of"].values()]
+            return bfloat16() if any(item.get("dtype") for item in items) else None
 
     def journal(self) -> Journal:
         with self._reading():

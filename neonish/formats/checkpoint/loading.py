@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from neonish.core.layout import CONTIGUOUS
+from neonish.core.dtypes import is_bfloat16
+from neonish.core.layout import CONTIGUOUS, ceil_div
 from neonish.core.optimizer_state import Record, State, offer
 from neonish.core.tensor import Tensor
 from neonish.data.iterator import shard_rows
@@ -19,6 +20,7 @@ from neonish.layers import Layer
 from neonish.layers.initial_values import write_blocks
 from neonish.layers.transformer import TransformerPart
 from neonish.layers.weights import reads_adapters, store_as_int8, stored_type, widen
+from neonish.ops.quantized import GROUP, dequantized
 from neonish.training.history import Epoch, Journal, RandomState
 from neonish.workers import world
 
@@ -85,6 +87,11 @@ class SavedLayer:
         self.values = {name: arrays[key] for name, key in self.keys.items()}
         self.frozen = {name: bool(item["frozen"]) for name, item in entry["of"].items()}
         self.dtypes = {name: item.get("dtype") for name, item in entry["of"].items()}
+        self.scales = {
+            name: _scales(arrays[item["scales"]], self.values[name])
+            for name, item in entry["of"].items()
+            if self.dtypes[name] == "int8"
+        }
         self.states = {
             name: [
                 (records[state["optimizer"]], {k: arrays[v] for k, v in state["arrays"].items()})
@@ -111,25 +118,32 @@ class SavedLayer:
         """Give a newly built layer's matrices their saved type, and optionally `frozen`."""
         for name, tensor in self.weights_of(layer).items():
             is_matrix = isinstance(layer, TransformerPart) and tensor.ndim == 2
-            if self.dtypes[name] == "bfloat16" and is_matrix:
+            if self.dtypes[name] == "bfloat16" and is_matrix and not stored_type(tensor):
                 tensor.take_storage(tensor.backend.empty(tensor.shape, "bfloat16"))
             if with_frozen:
                 tensor.frozen = self.frozen[name]
 
     def load_into(self, layer: Layer, with_states: bool) -> None:
         for name, tensor in self.weights_of(layer).items():
-            if self.dtypes[name] == "int8" and reads_adapters(layer) and tensor.ndim == 2:
-                store_as_int8(tensor, np.asarray(self.values[name]))
-            else:
-                if self.dtypes[name] != stored_type(tensor) and tensor.grad_mode:
-                    widen([tensor])
-                _fill(tensor, self.values[name])
+            self._load_weight(layer, name, tensor)
             if with_states:
                 tensor.frozen = self.frozen[name]
             if with_states and tensor.grad_mode:
                 offer(tensor, *(_state(tensor, *saved) for saved in self.states[name]))
         if with_states:
             self._load_run_state(layer)
+
+    def _load_weight(self, layer: Layer, name: str, tensor: Tensor) -> None:
+        values = self.values[name]
+        if name in self.scales:
+            codes, scales = np.asarray(values), np.asarray(self.scales[name])
+            if reads_adapters(layer):
+                store_as_int8(tensor, codes, scales)
+                return
+            values = dequantized(codes, scales)
+        if tensor.grad_mode and (name in self.scales or self.dtypes[name] != stored_type(tensor)):
+            widen([tensor])
+        _fill(tensor, values)
 
     def _load_run_state(self, layer: Layer) -> None:
         tensors = layer.tensors()
@@ -143,6 +157,14 @@ class SavedLayer:
                 setattr(layer, name, backend.array(values[rows]))
             elif name in tensors:
                 tensors[name].set(0)
+
+
+def _scales(scales: Any, codes: Any) -> Any:
+    rows, columns = codes.shape
+    fits = codes.dtype == np.int8 and scales.shape == (rows, ceil_div(columns, GROUP))
+    if not (fits and is_bfloat16(scales.dtype)):
+        raise ValueError(f"the int8 weights of {codes.shape} do not fit their scales")
+    return scales
 
 
 def _fill(tensor: Tensor, values: Any) -> None:

@@ -92,8 +92,12 @@ class Snapshot:
                     "frozen": tensor.frozen,
                     "states": self._optimizer_states(tensor, layer.label, name),
                 }
-                if kind := stored_type(tensor):  # the file has its values in float32
+                if kind := stored_type(tensor):
                     tensors[name]["dtype"] = kind
+                if tensor.scales is not None:
+                    tensors[name]["scales"] = self._store(
+                        tensor.scales, "scales", layer.label, name
+                    )
         kind = type(layer).__name__
         about = {"name": layer.label, "class": kind, "path": path, "has_params": layer.has_params}
         return about | {"of": tensors}

@@ -14,10 +14,10 @@ from typing import Any
 
 import numpy as np
 
-from neonish.core.dtypes import is_float, storable
+from neonish.core.dtypes import is_float
 from neonish.files.safetensors import read_safetensors, write_safetensors
 from neonish.layers.lora import LoRA
-from neonish.layers.weights import values_of, widen
+from neonish.layers.weights import set_values
 from neonish.models.hub.families import GPT2
 from neonish.models.hub.info import PretrainedInfo
 from neonish.models.hub.naming import Entry, entries, head_of, spellings
@@ -236,9 +236,7 @@ def load_lora(model: Model, name: Location, revision: str | None = None) -> Mode
     tensors = model.named_tensors()
     for entry, array in whole.items():
         for key, rows in zip(entry.keys, entry.split(array), strict=True):
-            if not np.array_equal(storable(values_of(tensors[key])), rows):
-                widen([tensors[key]])
-                tensors[key].set(rows)
+            set_values(tensors[key], rows)
     if classes:
         model.metadata["classes"] = classes
     return model
