@@ -173,6 +173,12 @@ def test_a_large_window_says_once_that_it_moves(cpu):
         ({"top_k": 0}, "top_k must be at least 1"),
         ({"temperature": np.nan}, "temperature must be"),
         ({"repetition_penalty": 0}, "repetition_penalty must be"),
+        ({"temperature": None}, "temperature must be at least 0, not None"),
+        ({"repetition_penalty": None}, "repetition_penalty must be"),
+        ({"top_p": "0.9"}, "top_p must be .* not '0.9'"),
+        ({"seed": "a"}, "seed must be"),
+        ({"seed": -1}, "seed must be"),
+        ({"stop": b"."}, "stop takes token ids"),
         ({"stop": "."}, "stop takes token ids"),
     ],
 )

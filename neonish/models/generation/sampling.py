@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-import numbers
 from dataclasses import dataclass
+from numbers import Integral, Real
 
 import numpy as np
 
@@ -19,15 +19,16 @@ class Sampling:
     top_p: float | None
 
     def __post_init__(self) -> None:
-        k, p = self.top_k, self.top_p
+        r, t, k, p = self.repetition_penalty, self.temperature, self.top_k, self.top_p
         for name, is_valid, expected in (
-            ("repetition_penalty", 0 < self.repetition_penalty < math.inf, "a number above 0"),
-            ("temperature", self.temperature >= 0, "at least 0"),
-            ("top_k", k is None or (isinstance(k, numbers.Integral) and k >= 1), "at least 1"),
-            ("top_p", p is None or 0 < p <= 1, "above 0 and at most 1"),
+            ("repetition_penalty", isinstance(r, Real) and 0 < r < math.inf, "a number above 0"),
+            ("temperature", isinstance(t, Real) and t >= 0, "at least 0"),
+            ("top_k", k is None or (isinstance(k, Integral) and k >= 1), "at least 1"),
+            ("top_p", p is None or (isinstance(p, Real) and 0 < p <= 1), "above 0 and at most 1"),
         ):
             if not is_valid:
-                raise ValueError(f"generate: {name} must be {expected}, not {getattr(self, name)}")
+                given = getattr(self, name)
+                raise ValueError(f"generate: {name} must be {expected}, not {given!r}")
 
     def draw(self, logits: np.ndarray, earlier: list[int], rng: np.random.Generator) -> int:
         """A token to follow the `earlier` ones. The largest of `logits` is finite."""

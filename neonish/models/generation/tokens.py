@@ -54,7 +54,11 @@ def generate(
     sampling = Sampling(repetition_penalty, temperature, top_k, top_p)
     if not isinstance(count, numbers.Integral) or count < 0:
         raise ValueError(f"generate: count is a whole number of tokens, not {count!r}")
-    steps = _steps(model, decoder, texts, int(count), sampling, end_tokens(decoder, stop), seed)
+    try:
+        rng = np.random.default_rng(seed)
+    except (TypeError, ValueError):
+        raise ValueError(f"generate: seed must be a whole number from 0, not {seed!r}") from None
+    steps = _steps(model, decoder, texts, int(count), sampling, end_tokens(decoder, stop), rng)
     return steps if is_batch else (token for (token,) in steps)
 
 
@@ -71,7 +75,7 @@ def decoder_of(model: Model) -> TransformerDecoder:
 def end_tokens(decoder: TransformerDecoder, stop: int | Iterable[int] | None) -> frozenset[int]:
     given = decoder.end_tokens if stop is None else stop
     ids = list(given) if isinstance(given, Iterable) else [given]
-    if not all(isinstance(one, numbers.Integral) for one in ids):
+    if isinstance(given, (str, bytes)) or not all(isinstance(one, numbers.Integral) for one in ids):
         raise ValueError(f"generate: stop takes token ids, not {stop!r}")
     return frozenset(map(int, ids))
 
@@ -104,10 +108,10 @@ def _steps(
     count: int,
     sampling: Sampling,
     stop: frozenset[int],
-    seed: int | None,
+    rng: np.random.Generator,
 ) -> Iterator[list[int | None]]:
     texts: list[list[int] | None] = list(prompts)
-    rng, length = np.random.default_rng(seed), max(map(len, prompts)) + count - 1
+    length = max(map(len, prompts)) + count - 1
     with model.inference().decoding.steps(decoder, len(texts), length) as next_logits:
         for step in range(count):
             _warn_if_window_moves(decoder.max_length, texts, step)
