@@ -22,14 +22,19 @@ def printable(text: object, keep: str = "") -> str:
 
 
 class PrintableStream:
-    """A text stream that passes everything through `printable`, except newlines and tabs."""
+    """A text stream that passes everything through `printable`, except newlines and tabs.
+
+    What the stream's encoding lacks is spelt out too, as Python does on standard error.
+    """
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
 
     def write(self, text: str) -> int:
         rest = text.lstrip("\r")  # which a progress bar starts with, to redraw its line
-        self._stream.write(text[: len(text) - len(rest)] + printable(rest, keep="\n\t"))
+        shown = text[: len(text) - len(rest)] + printable(rest, keep="\n\t")
+        encoding = getattr(self._stream, "encoding", None) or "utf-8"
+        self._stream.write(shown.encode(encoding, "backslashreplace").decode(encoding))
         return len(text)
 
     def __getattr__(self, name: str) -> Any:

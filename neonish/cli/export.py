@@ -19,7 +19,6 @@ from neonish.formats.onnx import export_onnx
 from neonish.models import Model, merge_lora, save_lora, save_pretrained
 from neonish.models.hub import PretrainedInfo
 from neonish.models.recipes import has_lora
-from neonish.terminal import printable
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -86,7 +85,7 @@ def _write_folder(args: argparse.Namespace) -> int:
     if args.json:
         options.print_json({"path": args.output, "files": files})
     else:
-        print(printable(f"Wrote {args.output}, which holds {', '.join(files)}"))
+        print(f"Wrote {args.output}, which holds {', '.join(files)}")
     return 0
 
 
