@@ -15,6 +15,7 @@ import copy
 import sys
 from contextlib import redirect_stdout
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -75,7 +76,9 @@ def data_to_score(args: argparse.Namespace, model: Model, file: str) -> LoadedDa
     if not args.data:
         raise ValueError(f"{file} does not say what data it was trained on: give --data")
     known = (
-        model.metadata if model.metadata.get("preprocessing") else _identity_metadata(model, file)
+        model.metadata
+        if model.metadata.get("preprocessing")
+        else _implied_metadata(model, file, args.data)
     )
     asked, stored = data_options.given_options(args), data_options_of(run, file, given)
     if "validation" in asked or (given and not is_trained_on(given, run, file)):
@@ -97,9 +100,9 @@ def data_to_score(args: argparse.Namespace, model: Model, file: str) -> LoadedDa
     return data
 
 
-def _identity_metadata(model: Model, file: str) -> dict[str, Any]:
-    """Metadata for a model that was trained on bare arrays: no scaling, and numbered classes."""
-    prep = Predictor(model, f"the model in {file}").prep
+def _implied_metadata(model: Model, file: str, data: str) -> dict[str, Any]:
+    """For a published model, or one trained on bare arrays: how `predict` would read the data."""
+    prep = Predictor(model, f"the model in {file}").preprocessing_for(Path(data))
     last = [layer for layer in model.walk() if not layer.sublayers()][-1]
     transform, count = last.transform if isinstance(last, Activation) else None, model.out_shape[-1]
     has_classes = isinstance(transform, Softmax if count > 1 else Logistic)

@@ -12,10 +12,12 @@ from __future__ import annotations
 
 import argparse
 import os
+import re
 import sys
 from typing import Any
 
 from neonish.cli import options
+from neonish.data.files import decode_text
 from neonish.layers.transformer_stacks import quantize
 from neonish.layers.weights import widen
 from neonish.models import Model, generate_text, pretrained
@@ -26,6 +28,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add, whole, number = parser.add_argument, options.whole_number, options.non_negative
     add("model", type=options.path, help="a repository on the hub, its folder, or a checkpoint")
     add("prompt", help="the text; - reads it from standard input")
+    add("--encoding", metavar="NAME", help="of standard input, such as cp1252 (default: UTF-8)")
     add("-n", "--tokens", type=whole(1), default=200, metavar="N", help="at most (default: 200)")
     chat = parser.add_mutually_exclusive_group().add_argument
     chat("--system", metavar="TEXT", help="the system message of a chat")
@@ -42,7 +45,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    text = _prompt(args.prompt)
+    text = _prompt(args.prompt, args.encoding)
     options.start_backend(args)
     model = _model(args)
     info = PretrainedInfo.of(model)
@@ -69,17 +72,16 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _prompt(given: str) -> str:
-    data = sys.stdin.buffer.read() if given == "-" else os.fsencode(given)
-    try:
-        text = data.decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"the prompt is not UTF-8 text: {error}") from None
+def _prompt(given: str, encoding: str | None) -> str:
     if given == "-":  # without the line end that an editor or `echo` adds
-        text = text.replace("\r\n", "\n").removesuffix("\n")
-    if not text:
+        given = decode_text(sys.stdin.buffer.read(), "standard input", encoding).removesuffix("\n")
+    elif encoding:
+        raise ValueError("--encoding is for a prompt on standard input: give - as the prompt")
+    elif re.search("[\udc80-\udcff]", given):  # how Python keeps the bytes that it cannot decode
+        raise ValueError(f"the prompt is not text in {sys.getfilesystemencoding()}")
+    if not given:
         raise ValueError("the prompt is empty")
-    return text
+    return given
 
 
 def _model(args: argparse.Namespace) -> Model:

@@ -17,7 +17,7 @@ from neonish.distributed import sync_batch_norm
 from neonish.formats.checkpoint import stored_graph
 from neonish.layers import GeneralizedCost
 from neonish.models import Model, finetune, freeze, recipes
-from neonish.models.hub import PretrainedInfo
+from neonish.models.hub import PretrainedInfo, Repository
 from neonish.models.recipes import Recipe
 from neonish.models.workloads import WORKLOADS, find_workload
 from neonish.optimizers import Optimizer
@@ -258,12 +258,12 @@ def _fine_tuning(
     args: argparse.Namespace, wanted: dict[str, Any]
 ) -> tuple[LoadedData, Model, dict[str, Any]]:
     name = args.pretrained = args.pretrained or args.model or "resnet18"
-    info = PretrainedInfo.read(name, args.revision)
-    wanted = finetune.data_options(info, wanted)
+    repository = Repository(name, args.revision)
+    wanted = finetune.data_options(PretrainedInfo.read(repository), wanted)
     if "tokenizer" in wanted and not args.data:
         raise ValueError(f"{name} takes texts: give a file of them as --data")
     data = load_data(args, wanted, {})
-    model = finetune.model_for(name, data, info.revision, args.lora, args.freeze)
+    model = finetune.model_for(repository, data, args.lora, args.freeze)
     args.model = args.model or name
     args.batch_size = args.batch_size or recipes.fine_tuning_batch_size(data)
     wanted.pop("tokenizer", None)  # the preprocessing has it

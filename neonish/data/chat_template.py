@@ -1,7 +1,6 @@
 """A model's chat template: the Jinja text that turns a conversation into the model's prompt.
 
-A template comes with a downloaded model, so it runs in Jinja's sandbox. The dialect is that of
-transformers: the same whitespace rules, `tojson`, `raise_exception` and `strftime_now`.
+A template comes with a downloaded model, so it runs in a sandbox: see `template_process`.
 """
 
 from __future__ import annotations
@@ -9,77 +8,117 @@ from __future__ import annotations
 import copy
 import json
 import re
+import signal
+import subprocess
+import sys
 from collections.abc import Mapping, Sequence
-from datetime import datetime
+from contextlib import suppress
 from functools import lru_cache
-from typing import Any, NoReturn
+from typing import Any
 
+from neonish.data import template_process
+from neonish.data.tokenizer import require_whole_characters, tokenizers_library
 from neonish.extras import require_extra
 
 Message = Mapping[str, Any]  # with a "role" and its "content"
 
-_MOST_CHARACTERS = 1 << 26
+#: What a template may use to write one conversation. Published ones take milliseconds.
+MOST_CPU_SECONDS, MOST_MEMORY_BYTES = 10.0, 1 << 30
 _BREAK = "\ufdd0"  # a noncharacter, which Unicode reserves for a program's internal use
 
 
-def render_chat(
-    template: str, messages: Sequence[Message], add_generation_prompt: bool, **variables: Any
-) -> str:
-    """The text of a conversation. With `add_generation_prompt`, it ends where an answer begins.
+class ChatTemplate:
+    """A template that writes conversations within a `with` block.
 
-    `variables` are what else the template may name, such as `bos_token`.
+    `variables` are what else it may name, such as `bos_token`.
     """
-    _check(messages)
-    given = {"tools": None, "documents": None, **variables, "messages": list(messages)}
-    given["add_generation_prompt"] = add_generation_prompt
-    environment, parts, length = _environment(), [], 0
-    try:
-        for part in _compiled(environment, template).generate(given):
-            parts.append(part)
-            if (length := length + len(part)) > _MOST_CHARACTERS:
-                _raise_exception(f"it writes over {_MOST_CHARACTERS:,} characters")
-    except Exception as error:  # a template can raise whatever Python's operators do
-        raise ValueError(f"the chat template fails: {error}") from error
-    return "".join(parts)
 
+    def __init__(self, source: str, **variables: Any) -> None:
+        require_extra("jinja2", "pretrained", "a chat template")
+        self._source, self._variables = source, {"documents": None, **variables}
 
-def encode_chat(
-    tokenizer: Any,
-    template: str,
-    messages: Sequence[Message],
-    add_generation_prompt: bool,
-    **variables: Any,
-) -> tuple[list[int], list[bool]]:
-    """A conversation's token ids, and for each whether it belongs to an answer of the assistant.
+    def __enter__(self) -> ChatTemplate:
+        setup = template_process.Setup(
+            path=list(map(str, sys.path)),
+            template=self._source,
+            seconds=MOST_CPU_SECONDS,
+            memory_bytes=MOST_MEMORY_BYTES,
+        )
+        self._process: Any = subprocess.Popen(
+            [sys.executable, "-I", "-S", template_process.__file__],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            encoding="ascii",
+        )
+        self._send(setup)
+        return self
 
-    With `add_generation_prompt` it is all a prompt, and has no answers. `tokenizer` is a
-    `tokenizers.Tokenizer`. Only the template writes special tokens: a message that spells one out,
-    such as "<|im_end|>", is encoded as text and cannot end its turn.
-    """
-    _check(messages)
-    escaped = [{**one, "content": _escaped(tokenizer, one["content"])} for one in messages]
-    if escaped != list(messages):
-        tokenizer = _without_breaks(tokenizer)
-    text = render_chat(template, escaped, add_generation_prompt, **variables)
-    answers = []
-    for i, message in enumerate(escaped):
-        if message["role"] == "assistant" and not add_generation_prompt:
-            before = render_chat(template, escaped[:i], True, **variables) if i else ""
-            through = render_chat(template, escaped[: i + 1], False, **variables)
-            if not (through.startswith(before) and text.startswith(through)):
-                raise ValueError(
-                    f"the chat template rewrites earlier turns, so the answer in message {i} "
-                    "cannot be told from its prompt"
-                )
-            answers.append(range(len(before), len(through)))
-    encoded = tokenizer.encode(text, add_special_tokens=False)
-    return encoded.ids, [any(end - 1 in span for span in answers) for _, end in encoded.offsets]
+    def __exit__(self, *exception: object) -> None:
+        self._process.kill()
+        with suppress(BrokenPipeError):  # of a request that it never read
+            self._process.__exit__(None, None, None)
+
+    def render(
+        self, messages: Sequence[Message], add_generation_prompt: bool, tools: Any = None
+    ) -> str:
+        """The text of a conversation. `add_generation_prompt` adds the start of an answer."""
+        _check(messages)
+        given = {"messages": list(map(dict, messages)), "tools": tools}
+        self._send(self._variables | given | {"add_generation_prompt": add_generation_prompt})
+        line = self._process.stdout.readline()
+        reply = json.loads(line) if line.endswith("\n") else {"error": self._cause_of_exit()}
+        if "error" in reply:
+            raise ValueError(f"the chat template fails: {reply['error']}")
+        return str(reply["text"])
+
+    def encode(
+        self,
+        tokenizer: Any,
+        messages: Sequence[Message],
+        add_generation_prompt: bool,
+        tools: Any = None,
+    ) -> tuple[list[int], list[bool]]:
+        """A conversation's token ids, and for each whether it is in an answer of the assistant.
+
+        With `add_generation_prompt` it is all a prompt, and has no answers. Nor is the first
+        message one. `tokenizer` is a `tokenizers.Tokenizer`. Only the template writes special
+        tokens: a message that spells one out, such as "<|im_end|>", is encoded as text and cannot
+        end its turn.
+        """
+        _check(messages)
+        escaped = [{**one, "content": _escaped(tokenizer, one["content"])} for one in messages]
+        if escaped != list(messages):
+            tokenizer = _without_breaks(tokenizer)
+        text, answers = self.render(escaped, add_generation_prompt, tools), []
+        require_whole_characters(text, "the conversation")
+        for i, message in enumerate(escaped):
+            if i and message["role"] == "assistant" and not add_generation_prompt:
+                before = self.render(escaped[:i], True, tools)
+                through = self.render(escaped[: i + 1], False, tools)
+                if not (through.startswith(before) and text.startswith(through)):
+                    raise ValueError(
+                        f"the chat template rewrites earlier turns, so the answer in message "
+                        f"{i + 1} cannot be told from its prompt"
+                    )
+                answers.append(range(len(before), len(through)))
+        encoded = tokenizer.encode(text, add_special_tokens=False)
+        return encoded.ids, [any(end - 1 in span for span in answers) for _, end in encoded.offsets]
+
+    def _send(self, request: Mapping[str, Any]) -> None:
+        with suppress(BrokenPipeError):  # the missing reply is reported
+            print(json.dumps(request), file=self._process.stdin, flush=True)
+
+    def _cause_of_exit(self) -> str:
+        if (status := self._process.wait()) == -signal.SIGPROF:
+            return f"it runs for over {MOST_CPU_SECONDS:g} seconds"
+        return f"its process has ended with the status {status}"
 
 
 def _check(messages: Sequence[Message]) -> None:
     if isinstance(messages, (str, Mapping)) or not len(messages):
         raise ValueError(f"a conversation is a list of at least one message, not {messages!r:.80}")
-    for i, message in enumerate(messages):
+    for i, message in enumerate(messages, start=1):
         is_mapping = isinstance(message, Mapping)
         if not is_mapping or not all(isinstance(message.get(k), str) for k in ("role", "content")):
             raise ValueError(
@@ -100,38 +139,11 @@ def _special_tokens(tokenizer: Any) -> re.Pattern[str]:
 
 @lru_cache(maxsize=4)
 def _without_breaks(tokenizer: Any) -> Any:
-    """A copy that drops the breaks as it normalises, which is after it has matched added tokens."""
-    from tokenizers import normalizers
-
-    clone = copy.deepcopy(tokenizer)
-    steps = [normalizers.Replace(_BREAK, ""), *filter(None, [clone.normalizer])]
-    clone.normalizer = normalizers.Sequence(steps)
+    """A copy that matches the special tokens first, and then drops the breaks as it normalises."""
+    clone, library = copy.deepcopy(tokenizer), tokenizers_library()
+    special = [token for token in clone.get_added_tokens_decoder().values() if token.special]
+    states = (token.__getstate__() | {"normalized": False} for token in special)
+    clone.add_special_tokens([library.AddedToken(**state) for state in states])
+    steps = [library.normalizers.Replace(_BREAK, ""), *filter(None, [clone.normalizer])]
+    clone.normalizer = library.normalizers.Sequence(steps)
     return clone
-
-
-def _raise_exception(message: str) -> NoReturn:
-    raise ValueError(message)
-
-
-def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Unlike Jinja's own filter, this neither escapes HTML nor sorts keys."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
-
-
-@lru_cache(maxsize=1)
-def _environment() -> Any:
-    sandbox = require_extra("jinja2.sandbox", "pretrained", "a chat template")
-    environment = sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
-    environment.filters["tojson"] = _to_json
-    environment.globals["raise_exception"] = _raise_exception
-    environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
-    return environment
-
-
-@lru_cache(maxsize=16)
-def _compiled(environment: Any, template: str) -> Any:
-    """transformers' `generation` tag marks the answers, and writes its body as it is."""
-    standard = re.sub(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})", r"\1with\2", template)
-    return environment.from_string(standard)

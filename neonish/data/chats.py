@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from neonish.data.chat_template import encode_chat
+from neonish.data.chat_template import ChatTemplate
 from neonish.data.files import plain_name, read_text, some, warn
 from neonish.data.options import Options
 from neonish.data.ragged import RaggedRows
 from neonish.data.source import Part, RawData
-from neonish.data.tokenizer import Tokenizer, Tokens
+from neonish.data.tokenizer import Tokenizer, Tokens, parse_tokenizer
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 _FORMS = (
@@ -35,8 +35,14 @@ class Chat:
     is_completion: bool = False  # it was given as a prompt and its completion
 
     def __str__(self) -> str:
-        """The roles and contents, from which the chat's checksum is computed."""
-        return "\0".join(f"{one['role']}\0{one['content']}" for one in self.messages)
+        """The roles, contents and tools, from which the chat's checksum is computed."""
+        texts = [f"{one['role']}\0{one['content']}" for one in self.messages]
+        return "\0".join([*texts, *map(json.dumps, self.tool_use().values())])
+
+    def tool_use(self) -> dict[str, Any]:
+        """Its tools and its calls of them, if any, by the names that a template reads."""
+        calls = [one["tool_calls"] for one in self.messages if one.get("tool_calls")]
+        return {key: used for key, used in (("tools", self.tools), ("tool_calls", calls)) if used}
 
 
 def is_chat_file(path: Path) -> bool:
@@ -81,39 +87,47 @@ def _chat(line: str, place: str) -> Chat:
         ]
     if not isinstance(messages, list):
         raise ValueError(f"{place} has {some(list(row), 6) or 'no keys'}, and a chat is {_FORMS}")
-    for number, message in enumerate(messages, start=1):
-        _check_message(message, f"{place}, message {number}")
+    messages = [_message(one, f"{place}, message {i}") for i, one in enumerate(messages, start=1)]
+    if system := row.get("system"):
+        messages.insert(0, _message({"role": "system", "content": system}, f"{place}, system"))
     if not any(message["role"] == "assistant" for message in messages[1:]):
         raise ValueError(f"{place} has no answer to learn: no assistant's message follows another")
-    return Chat(messages, place, row.get("tools"), is_completion)
+    return Chat(messages, place, row.get("tools"), is_completion and not system)
 
 
-def _check_message(message: Any, place: str) -> None:
+def _message(message: Any, place: str) -> dict[str, Any]:
     if not isinstance(message, dict) or message.get("role") not in ROLES:
         raise ValueError(f"{place} needs a role among {', '.join(ROLES)}, and is {message!r:.80}")
+    if message.get("tool_calls") and message.get("content") is None:
+        message = message | {"content": ""}
     if not isinstance(content := message.get("content"), str):
         raise ValueError(f"{place} needs a text as its content, not {content!r:.60}")
     if message.get("weight") not in (None, 1):
         raise ValueError(f"{place} has a weight, and every answer counts alike: remove it")
+    return message
 
 
 def encode_chats(tokenizer: Tokenizer, chats: Sequence[Chat]) -> Tokens:
     """Each chat's tokens but the last, and as `answers` those that follow them."""
-    parsed, longest = tokenizer.parsed(), tokenizer.max_length
-    template = tokenizer.chat_template or _completion_template(tokenizer, parsed, chats)
+    parsed, longest = parse_tokenizer(tokenizer.definition), tokenizer.max_length
+    source = tokenizer.chat_template or _completion_template(tokenizer, parsed, chats)
     inputs, targets, cut = [], [], 0
-    for chat in chats:
-        variables = {**tokenizer.special_tokens, "tools": chat.tools}
-        try:
-            ids, is_answer = encode_chat(parsed, template, chat.messages, False, **variables)
-        except ValueError as error:
-            raise ValueError(f"{chat.place}: {error}") from None
-        if not any(is_answer[1:longest]):
-            raise ValueError(f"{chat.place} has no answer within its first {longest} tokens")
-        cut += any(is_answer[longest:])
-        end = np.flatnonzero(is_answer[:longest])[-1]  # what follows the last answer is not read
-        inputs.append(np.array(ids[:end], np.int32))
-        targets.append(np.where(is_answer, ids, -1)[1 : end + 1].astype(np.int32))
+    with ChatTemplate(source, **tokenizer.special_tokens) as template:
+        for chat in chats:
+            if lost := next((key for key in chat.tool_use() if key not in source), None):
+                raise ValueError(
+                    f"{chat.place} has {lost}, which the model's chat template does not write"
+                )
+            try:
+                ids, is_answer = template.encode(parsed, chat.messages, False, chat.tools)
+            except ValueError as error:
+                raise ValueError(f"{chat.place}: {error}") from None
+            if not any(is_answer[1:longest]):
+                raise ValueError(f"{chat.place} has no answer within its first {longest} tokens")
+            cut += any(is_answer[longest:])
+            end = np.flatnonzero(is_answer[:longest])[-1]  # nothing after the last answer is read
+            inputs.append(np.array(ids[:end], np.int32))
+            targets.append(np.where(is_answer, ids, -1)[1 : end + 1].astype(np.int32))
     if cut:
         warn(f"{cut:,} of {len(chats):,} chats were cut to {longest} tokens")
     tokens = Tokens(inputs)

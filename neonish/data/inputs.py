@@ -53,6 +53,7 @@ class Inputs(DataIterator):
     """The samples of several files, one after the other. `names` says what each one is."""
 
     _origin: Origin
+    _prep: Preprocessing  # what they were prepared with
     _files: Sequence[str] = ()  # the images among the samples
     _times: np.ndarray | None = None  # for time series: the times that each sample forecasts
     _given: Sequence[Any] = ()  # each piece's samples as they came
@@ -151,7 +152,7 @@ def inputs_for(
         samples, how = _prepare(prep, given, where, workers)
         iterators.append(prep.iterator(samples, **how, workers=workers, batch_size=batch_size))
     inputs = Inputs(iterators, [name for _, names in pieces for name in names])
-    inputs._given = [given for given, _ in pieces]
+    inputs._prep, inputs._given = prep, [given for given, _ in pieces]
     inputs._files = [path for x, _ in pieces if isinstance(x, PictureFiles) for path in x.paths]
     if times := [x.horizon_times() for x, _ in pieces if isinstance(x, Series)]:
         inputs._times = np.concatenate(times)

@@ -38,6 +38,7 @@ class Tokenizer:
         token_types: the model is told which text of a pair each token is from.
         generates: it is a language model's, and so can be trained on chats.
         special_tokens: by their roles, such as `eos_token`. A chat template may use them.
+        truncation_side: the end that a long text loses, or the longer text of a pair.
     """
 
     definition: str = field(repr=False)
@@ -46,9 +47,11 @@ class Tokenizer:
     generates: bool = False
     chat_template: str | None = None
     special_tokens: dict[str, Any] = field(default_factory=dict)
+    truncation_side: str = "right"
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self)
+        """Without the usual side, so that it equals what checkpoints of version 2 hold."""
+        return {k: v for k, v in asdict(self).items() if (k, v) != ("truncation_side", "right")}
 
     def limited_to(self, max_length: int | None) -> Tokenizer:
         if max_length and max_length > self.max_length:
@@ -57,22 +60,11 @@ class Tokenizer:
             )
         return replace(self, max_length=int(max_length or self.max_length))
 
-    def parsed(self) -> Any:
-        """A new `tokenizers.Tokenizer`, which neither pads nor truncates."""
-        tokenizers = require_extra("tokenizers", "pretrained", "a pretrained model's tokenizer")
-        try:
-            parsed = tokenizers.Tokenizer.from_str(self.definition)
-        except Exception as error:  # it raises nothing more specific
-            raise ValueError(f"the model's tokenizer cannot be read: {error}") from None
-        parsed.no_padding()
-        parsed.no_truncation()
-        return parsed
-
     @cached_property
     def _truncating(self) -> Any:
         """Set up once and then only read, so that threads can share it."""
-        parsed = self.parsed()
-        parsed.enable_truncation(self.max_length)  # a pair loses the end of its longer text
+        parsed = parse_tokenizer(self.definition)
+        parsed.enable_truncation(self.max_length, direction=self.truncation_side)
         return parsed
 
     def encode(self, texts: Sequence[Text]) -> Tokens:
@@ -85,8 +77,7 @@ class Tokenizer:
                 f"{special} special tokens"
             )
         for number, text in enumerate(texts):
-            if found := _SURROGATE.search("".join(text) if is_pair else str(text)):
-                raise ValueError(f"sample {number} has {found[0]!a}, which is half of a character")
+            require_whole_characters("".join(text) if is_pair else str(text), f"sample {number}")
         ids: list[np.ndarray] = []
         types, cut = [], 0
         for first in range(0, len(texts), _TEXTS_AT_ONCE):
@@ -102,6 +93,27 @@ class Tokenizer:
         tokens = Tokens(ids)
         tokens.types = RaggedRows(types) if types else None
         return tokens
+
+
+def tokenizers_library() -> Any:
+    return require_extra("tokenizers", "pretrained", "a pretrained model's tokenizer")
+
+
+def parse_tokenizer(definition: str) -> Any:
+    """The `tokenizers.Tokenizer` of a tokenizer.json, set to neither pad nor truncate."""
+    library = tokenizers_library()
+    try:
+        parsed = library.Tokenizer.from_str(definition)
+    except Exception as error:  # it raises nothing more specific
+        raise ValueError(f"the model's tokenizer cannot be read: {error}") from None
+    parsed.no_padding()
+    parsed.no_truncation()
+    return parsed
+
+
+def require_whole_characters(text: str, who: str) -> None:
+    if found := _SURROGATE.search(text):
+        raise ValueError(f"{who} has {found[0]!a}, which is half of a character")
 
 
 def are_pairs(texts: Sequence[Any]) -> bool:

@@ -8,9 +8,10 @@ from typing import Any
 
 from neonish.callbacks import Callback
 from neonish.data import LoadedData, load
-from neonish.layers import BatchNorm, Bias, Layer
+from neonish.layers import BatchNorm, Bias, Layer, TransformerDecoder
 from neonish.models import recipes
-from neonish.models.hub import Location, PretrainedInfo, pretrained
+from neonish.models.hub import Location, PretrainedInfo, Repository, pretrained
+from neonish.models.hub.naming import trunk_of
 from neonish.models.input_options import options_for
 from neonish.models.lora import add_lora
 from neonish.models.model import Model
@@ -46,9 +47,9 @@ def fine_tune(
     if isinstance(data, LoadedData):
         raise TypeError("fine_tune reads the data itself: give it the path or the frame")
     training = {key: options.pop(key) for key in _TRAINING_OPTIONS if key in options}
-    info = PretrainedInfo.read(name, revision)
-    loaded = load(data, **data_options(info, options))
-    model = model_for(name, loaded, info.revision, lora, "" if freeze is True else freeze or None)
+    repository = Repository(name, revision)
+    loaded = load(data, **data_options(PretrainedInfo.read(repository), options))
+    model = model_for(repository, loaded, lora, "" if freeze is True else freeze or None)
     return recipes.train(loaded, model, callbacks=callbacks, **training)
 
 
@@ -59,13 +60,14 @@ def data_options(info: PretrainedInfo, given: dict[str, Any]) -> dict[str, Any]:
 
 
 def model_for(
-    name: Location,
+    source: Location | Repository,
     data: LoadedData,
-    revision: str | None = None,
     lora: int | None = None,
     frozen_up_to: str | None = None,
 ) -> Model:
     """The pretrained model with a head for the data. `frozen_up_to=""` trains only the head."""
+    repository = Repository.of(source)
+    name = repository.name
     if data.has_masks:
         raise ValueError(f"{name} gives one label for an image, and {data.name} has masks")
     if lora is not None and frozen_up_to is not None:
@@ -77,9 +79,12 @@ def model_for(
     else:
         outputs = len(data.classes or ()) or next(data.train.batches())[1][0].size
     softmax = data.kind == "chat" or bool(data.classes)
-    model = pretrained(name, outputs, softmax, data.shape, revision=revision)
-    if data.kind == "chat" and len(model.out_shape) != 2:
-        raise ValueError(f"{name} has a head of classes, and chats need one that predicts tokens")
+    model = pretrained(repository, outputs, softmax, data.shape)
+    if data.kind == "chat":
+        decoder = trunk_of(model)
+        if not isinstance(decoder, TransformerDecoder) or decoder.output != "logits":
+            raise ValueError(f"{name} has no head that predicts tokens, which chats need")
+        _stop_where_answers_end(model, decoder, data)
     model.initialize(data.train)  # adds a `Rescale` for real targets
     if lora is not None:
         add_lora(model, lora)
@@ -88,10 +93,24 @@ def model_for(
     return model
 
 
+def _stop_where_answers_end(model: Model, decoder: TransformerDecoder, data: LoadedData) -> None:
+    """A base model's template may end a turn with a token at which its config does not stop."""
+    info, (_, answers) = PretrainedInfo.of(model), next(data.train.batches())
+    assert info
+    added = info.tokenizer().get_added_tokens_decoder()
+    learned = answers.targets[answers.weights > 0].tolist()
+    special = [token for token in learned if token in added and added[token].special]
+    if special and set(special).isdisjoint(info.end_tokens):
+        info.add_end_token(special[-1])
+        info.attach(model)
+        decoder.end_tokens = info.end_tokens
+
+
 def freeze(model: Model, layer: str | None = None) -> list[Layer]:
     """Train only what follows the named layer, or by default only the head. Returns those layers.
 
-    A layer's sublayers, and its bias or batch norm, are frozen with it. A frozen batch norm keeps
+    The head is the last layer with weights, and any other that `pretrained` has made anew. A
+    layer's sublayers, and its bias or batch norm, are frozen with it. A frozen batch norm keeps
     to its running statistics, and the backward pass stops at the first layer that trains.
     """
     if not model.is_built:
@@ -99,7 +118,8 @@ def freeze(model: Model, layer: str | None = None) -> list[Layer]:
     layers = model.walk()
     if layer is None:
         mains = (i for i, one in enumerate(layers) if one.has_params and not _is_bias_or_norm(one))
-        boundary = max(mains, default=0)
+        new = (i for i, one in enumerate(layers) if one.label in recipes.new_layers(model))
+        boundary = min([max(mains, default=0), *new])
     else:
         own = [one for one in layers if one.name in (layer, f"{layer}_bias", f"{layer}_bnorm")]
         if not own:

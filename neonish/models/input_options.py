@@ -10,8 +10,9 @@ from neonish.data.fitting import border_colour
 from neonish.data.options import parse_size
 from neonish.data.preprocessing import VERSION, Preprocessing, PublishedTexts
 from neonish.data.tokenizer import Tokenizer
-from neonish.models.hub import Location, PretrainedInfo, timm_recipe
-from neonish.models.resnet import RESNETS
+from neonish.models.hub import Location, PretrainedInfo
+from neonish.models.hub.resnet import timm_recipe
+from neonish.models.hub.settings import refuse_unsupported
 
 _RESAMPLING = {0: "nearest", 2: "bilinear", 3: "bicubic"}  # by Pillow's numbers
 #: What transformers' ViTImageProcessor does where its file is silent. These are not ImageNet's.
@@ -89,19 +90,19 @@ def published_images(info: PretrainedInfo) -> Preprocessing:
 
 def _tokenizer(info: PretrainedInfo) -> Tokenizer:
     generates = info.kind == "decoder"
-    return Tokenizer(
-        info.tokenizer().to_str(),
-        info.max_length,
-        info.takes_token_types,
-        generates,
-        info.chat_template if generates else None,
-        info.special_tokens,
-    )
+    side = info.json("tokenizer_config.json").get("truncation_side") or "right"
+    refuse_unsupported(info.name, {"truncation_side": side}, {"truncation_side": ["left", "right"]})
+    template = info.chat_template if generates else None
+    parsed, limit, types = info.tokenizer(), info.max_length, info.takes_token_types
+    special = info.special_tokens
+    if generates and not template:  # to end completions with. GPT-2 has only their ids
+        for role in ("bos_token", "eos_token"):
+            if (number := info.settings[f"{role}_id"]) in range(parsed.get_vocab_size()):
+                special.setdefault(role, parsed.id_to_token(number))
+    return Tokenizer(parsed.to_str(), limit, types, generates, template, special, side)
 
 
 def _for_resnet(info: PretrainedInfo, size: tuple[int, int] | None) -> dict[str, Any]:
-    if str(info.config["architecture"]) not in RESNETS:
-        raise ValueError(f"{info.name} is not an image classifier that pretrained() knows")
     if size and size[0] != size[1]:
         raise ValueError(
             f"a pretrained model takes square images: --image-size N, not {size[0]}x{size[1]}"

@@ -79,31 +79,29 @@ class Predictor:
     """A model's stored preprocessing, parsed once. It is read-only, so threads can share it."""
 
     def __init__(self, model: Model, who: str = "the model") -> None:
-        self._who, self._shape = who, model.in_shape
-        self._stored = copy.deepcopy(model.metadata.get("preprocessing"))
-        self._columns = copy.deepcopy(model.metadata.get("frame_columns"))
-        if isinstance(self._stored, dict) and self._stored.get("kind") in ("character", "chat"):
+        self._who, self._made_from = who, copy.deepcopy(_input_records(model))
+        _, stored, frame_columns, _ = self._made_from
+        if isinstance(stored, dict) and stored.get("kind") in ("character", "chat"):
             raise ValueError(
                 f"{who} is a language model: see `neonish generate` and neonish.models.generate"
             )
         self._published = None if record_of(model) else _published(model)
         if record_of(model):
-            self.prep = Preprocessing.from_json(self._stored)
+            self._prep = Preprocessing.from_json(stored)
         elif self._published and isinstance(model.in_shape, list):
-            self.prep = self._published
+            self._prep = self._published
         elif isinstance(shape := model.in_shape, tuple):  # it takes its inputs as they are
             kind = {1: "vector", 2: "sequence"}.get(len(shape), "volume")
-            columns = (self._columns or {}).get("inputs") or []
-            self.prep = Preprocessing(
+            columns = (frame_columns or {}).get("inputs") or []
+            self._prep = Preprocessing(
                 kind, shape, columns=columns if (len(columns),) == shape else None
             )
         else:
             raise ValueError(f"{who} is untrained, or has several inputs")
-        self.legend: Legend | None = self.prep.legend or legend_of_model(model)
+        self.legend: Legend | None = self._prep.legend or legend_of_model(model)
 
     def suits(self, model: Model) -> bool:
-        records = map(model.metadata.get, ("preprocessing", "frame_columns"))
-        return (*records, model.in_shape) == (self._stored, self._columns, self._shape)
+        return _input_records(model) == self._made_from
 
     def predict(self, model: Model, raw: Any, options: Mapping[str, Any]) -> Any:
         inputs = self.inputs(model, raw, options)
@@ -111,12 +109,16 @@ class Predictor:
             return Segmentation._joined(list(self.segmentations(model, inputs)), inputs._files)
         return self.prediction(model, inputs)
 
+    def preprocessing_for(self, raw: Any) -> Preprocessing:
+        """The model's own, or its publisher's unless `raw` holds token ids or float pixels."""
+        published = self._published
+        return published if published and not _is_prepared(raw, published) else self._prep
+
     def inputs(self, model: Model, raw: Any, options: Mapping[str, Any]) -> Inputs:
         if unknown := [name for name in options if name not in _OPTIONS]:
             raise TypeError(f"predict has no option {unknown[0]!r}, only {', '.join(_OPTIONS)}")
-        published = self._published
-        prep = published if published and not _is_prepared(raw, published) else self.prep
-        if prep is published and len(model.out_shape) != 1:
+        prep = self.preprocessing_for(raw)
+        if prep is self._published and len(model.out_shape) != 1:
             raise ValueError(
                 f"{self._who} has an output for each token, and predict needs a head for whole "
                 f"{prep.kind}s: see get_outputs, generate_text or fine_tune"
@@ -137,7 +139,7 @@ class Predictor:
         for x, _ in inputs.batches():
             own = slice(done, done := done + len(x))
             outputs = self._outputs(model, [x], inputs.names[own])
-            found = pixel_probabilities(self._who, outputs, len(classes), self.prep.shape[1:])
+            found = pixel_probabilities(self._who, outputs, len(classes), inputs._prep.shape[1:])
             yield Segmentation(found, inputs.names[own], classes, sizes[own], self.legend)
 
     def _outputs(self, model: Model, batches: Iterable[Any], names: list[str]) -> np.ndarray:
@@ -152,7 +154,7 @@ class Predictor:
         return outputs
 
     def prediction(self, model: Model, inputs: Inputs) -> Prediction:
-        prep = self.prep
+        prep = inputs._prep
         if not record_of(model):
             for_inference(model, inputs)  # checks the range of the pixels
         served, restored = inputs._sorted_by_length()
@@ -178,16 +180,23 @@ class Predictor:
         return list(map(str, names)) if names else None
 
 
+def _input_records(model: Model) -> tuple[Any, ...]:
+    """All that training or loading may change about how the model's inputs are prepared."""
+    keys = "preprocessing", "frame_columns", "pixel_range"
+    return (model.in_shape, *map(model.metadata.get, keys))
+
+
 def _published(model: Model) -> Preprocessing | None:
     """For a model from `pretrained`: how its publisher prepares texts or images."""
     # These import `Model`.
     from neonish.models.hub import PretrainedInfo
+    from neonish.models.hub.tokenizer_files import has_tokenizer
     from neonish.models.input_options import published_images, published_texts
 
     info = PretrainedInfo.of(model)
     if info and info.kind in ("vision", "resnet") and "pixel_range" not in model.metadata:
         return published_images(info)
-    return published_texts(info) if info and info.has_tokenizer else None
+    return published_texts(info) if info and has_tokenizer(info) else None
 
 
 def _is_prepared(raw: Any, published: Preprocessing) -> bool:

@@ -171,6 +171,12 @@ def has_lora(model: Model) -> bool:
     return any(layer.lora_adapters for layer in model.walk())
 
 
+def new_layers(model: Model) -> set[str]:
+    """The labels of the layers that `pretrained` has made anew for a head."""
+    info = PretrainedInfo.of(model)
+    return {key.rpartition(".")[0] for key in info.new_weights} if info else set()
+
+
 def fine_tuning_recipe(model: Model) -> Recipe:
     """For a model from `pretrained`, by what trains in it.
 
@@ -178,7 +184,8 @@ def fine_tuning_recipe(model: Model) -> Recipe:
     proportion to the width. Adapters start at zero, and take ten times the rate.
     """
     info, trained = PretrainedInfo.of(model), [p for p in model.parameters() if not p.frozen]
-    is_head_only = len({str(param.layer).removesuffix("_bias") for param in trained}) == 1
+    layers = {str(param.layer).removesuffix("_bias") for param in trained}
+    is_head_only = len(layers) == 1 or layers <= new_layers(model)
     if not info or info.kind == "resnet":
         return Recipe("adam", 0.005 if is_head_only else 0.001, epochs=4)
     rate = 5e-5 * min(768 / info.settings.size("hidden_size"), 4)

@@ -6,7 +6,7 @@ import json
 import pytest
 
 from neonish.data import DataWarning, load
-from tests.finetuning.samples import chat, for_decoder, for_encoder, words_of, write_lines
+from tests.finetuning.samples import TEMPLATE, chat, for_decoder, for_encoder, words_of, write_lines
 
 CHATS = [chat("the film", "good", "the plot", "very bad", "so"), chat("a <end> film", "good")]
 
@@ -42,6 +42,40 @@ def test_a_file_as_people_save_it(tmp_path):
     text = "".join(f"\ufeff{json.dumps(row | {'id': 7})}\r\n \r\n" for row in CHATS)
     (tmp_path / "Chats.JSONL.gz").write_bytes(gzip.compress(text.encode()))
     assert lessons(tmp_path / "Chats.JSONL.gz") == expected
+
+
+def test_a_system_prompt_beside_the_messages_is_their_first(tmp_path):
+    rows = [chat("a", "good"), {"prompt": "so", "completion": "bad"}]
+    path = write_lines(tmp_path / "chats.jsonl", [row | {"system": "very"} for row in rows])
+    assert [read[:25] for read, _ in lessons(path)] == ["system : very <end> user "] * 2
+
+
+def test_a_greeting_of_the_assistant_is_no_answer(tmp_path):
+    messages = [{"role": "assistant", "content": "so"}, *chat("a", "good")["messages"]]
+    ((_, asked),) = lessons(write_lines(tmp_path / "chats.jsonl", [{"messages": messages}]))
+    assert asked == "good <end>"
+
+
+def calling(name):
+    call = {"role": "assistant", "content": None, "tool_calls": [{"function": {"name": name}}]}
+    return {"messages": [{"role": "user", "content": "a"}, call]}
+
+
+def test_tool_calls_are_learned_and_tell_chats_apart(tmp_path):
+    calls = "{% for c in m.tool_calls %}{{ c.function.name }}{% endfor %} {{ eos_token }}"
+    tokenizer = for_decoder(template=TEMPLATE.replace("{{ eos_token }}", calls))
+    path = write_lines(tmp_path / "train.jsonl", [calling("film")])
+    assert lessons(path, tokenizer) == [("user : a <end> assistant : film", "film <end>")]
+    write_lines(tmp_path / "valid.jsonl", [calling("plot")])
+    assert load(tmp_path, tokenizer=tokenizer).validation.ndata == 1
+
+
+@pytest.mark.parametrize(
+    ("row", "key"), [(calling("film"), "tool_calls"), (CHATS[1] | {"tools": [{}]}, "tools")]
+)
+def test_tools_that_the_template_would_drop_are_refused(tmp_path, row, key):
+    with pytest.raises(ValueError, match=f"line 1 has {key}, which the model's chat template"):
+        lessons(write_lines(tmp_path / "chats.jsonl", [row]))
 
 
 def test_a_folder_of_parts(tmp_path):

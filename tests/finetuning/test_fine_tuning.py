@@ -12,6 +12,7 @@ from PIL import Image
 from neonish.data import load, read_inputs
 from neonish.models import Model, fine_tune, image_options, pretrained, text_options, train
 from neonish.models.finetune import model_for
+from neonish.models.hub import PretrainedInfo
 from neonish.models.recipes import cost_for, fine_tuning_batch_size, fine_tuning_recipe
 from neonish.optimizers import AdamW
 from tests.conftest import start_default
@@ -241,6 +242,38 @@ def test_the_recipe_follows_the_width_and_what_trains(cpu):
     assert fine_tuning_batch_size(data) == 32
     data.preprocessing["shape"] = [512]
     assert fine_tuning_batch_size(data) == 16
+
+
+def test_a_frozen_trunk_leaves_all_of_a_new_head_to_train(cpu):
+    published("DistilBertModel", n_layers=1)
+    model = fine_tune("base", reviews(20), freeze=True, epochs=0)
+    trained = {str(param.layer) for param in model.parameters() if not param.frozen}
+    assert trained == {"pooler", "pooler_bias", "classifier", "classifier_bias"}
+    assert fine_tuning_recipe(model).lr == 5e-3
+
+
+CHATS = [chat(" ".join(["a"] * n), "good") for n in range(1, 11)]
+
+
+def test_lora_leaves_its_base_in_bfloat16(cpu):
+    published("LlamaForCausalLM", dtype=torch.bfloat16)
+    model = fine_tune("base", write_lines(Path("chats.jsonl"), CHATS), lora=2, epochs=1)
+    assert {p.dtype.name for p in model.parameters() if p.frozen and p.ndim == 2} == {"bfloat16"}
+
+
+def test_generation_stops_at_the_token_that_ended_the_answers(cpu):
+    published("LlamaForCausalLM")  # as in many base models, the template ends a turn with another
+    fine_tune("base", write_lines(Path("chats.jsonl"), CHATS), epochs=0).save_params("run.h5")
+    model = Model("run.h5")
+    assert model.layers.layers[0].end_tokens == PretrainedInfo.of(model).end_tokens == (2, 4)
+
+
+def test_completions_end_with_the_configs_token_if_the_tokenizer_names_none(cpu):
+    tiny.write("base", "GPT2LMHeadModel", eos_token_id=4)  # GPT-2 is published so
+    samples.library_tokenizer(bert=False).save("base/tokenizer.json")
+    path = write_lines(Path("pairs.jsonl"), [{"prompt": "a film", "completion": " is bad"}])
+    ((_, t),) = load(path, validation=0, **text_options("base")).train.batches()
+    assert samples.words_of(t.targets[t.weights == 1]) == "is bad <end>"
 
 
 def test_a_published_head_keeps_the_order_of_its_classes(cpu):

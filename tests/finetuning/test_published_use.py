@@ -10,6 +10,7 @@ from PIL import Image
 
 from neonish import Sequences
 from neonish.data import DataWarning, load
+from neonish.layers import GeneralizedCost
 from neonish.models import (
     Model,
     add_lora,
@@ -19,6 +20,8 @@ from neonish.models import (
     save_pretrained,
     tokenizer_of,
 )
+from neonish.optimizers import Adam
+from neonish.transforms import CrossEntropyMulti
 from tests.conftest import start_default
 from tests.finetuning.samples import reviews
 from tests.finetuning.test_fine_tuning import fine_tuned, published, run, table
@@ -61,6 +64,35 @@ def test_a_published_classifier_prepares_images_as_its_processor_does():
     model, expected = pretrained("base"), reference(**prepared).logits.detach().softmax(1)
     for given in (image, "photo.png", [Path("photo.png")], pixels, prepared.pixel_values.numpy()):
         tiny.assert_close(model.predict(given).probabilities, expected)
+
+
+@pytest.mark.parametrize("kind", ["texts", "images"])
+def test_eval_prepares_data_for_a_published_classifier_as_predict_does(kind):
+    names, labels = {"id2label": {0: "y", 1: "n"}}, [0, 1, 0, 1]
+    if kind == "texts":
+        published("BertForSequenceClassification", **names)
+        raw = ["a good film", "so bad", "the plot was good", "very bad plot"]
+        data = table({"text": raw, "label": list("ynyn")})
+    else:
+        tiny.write("base", "ViTForImageClassification", image_size=8, **names)
+        data, raw = "photos", [Path(f"photos/{name}/{i}.png") for i, name in enumerate("ynyn")]
+        for i, path in enumerate(raw):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            Image.fromarray(
+                np.random.default_rng(i).integers(256, size=(8, 8, 3), dtype="u1")
+            ).save(path)
+    (model := pretrained("base")).save_params("run.h5")
+    expected = -np.log(model.predict(raw).probabilities[range(4), labels]).mean()
+    assert run("eval", "run.h5", "--data", data)["log_loss"] == pytest.approx(expected, 1e-4)
+
+
+def test_predict_follows_a_fit_on_bare_pixels():
+    tiny.write("base", "ViTForImageClassification", image_size=8, num_labels=3)
+    pixels = np.random.default_rng(0).integers(256, size=(4, 3, 8, 8), dtype=np.uint8)
+    model = pretrained("base", softmax=True)
+    model.predict(pixels[0].transpose(1, 2, 0))
+    model.fit((pixels, np.arange(4) % 3), GeneralizedCost(CrossEntropyMulti()), Adam(), 1)
+    tiny.assert_close(model.predict(pixels).probabilities, model.get_outputs(pixels))
 
 
 def test_a_published_cross_encoder_scores_pairs():

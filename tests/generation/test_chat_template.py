@@ -1,6 +1,8 @@
 import pytest
+from tokenizers import AddedToken
 
-from neonish.data.chat_template import encode_chat, render_chat
+from neonish.data import chat_template
+from neonish.data.chat_template import ChatTemplate
 from tests.generation.chatting import CHATML, byte_tokenizer
 
 DIALECT = """
@@ -18,6 +20,16 @@ CHAT = [
     {"role": "user", "content": "And 3?"},
     {"role": "assistant", "content": "No."},
 ]
+
+
+def render_chat(source, *arguments, **variables):
+    with ChatTemplate(source, **variables) as template:
+        return template.render(*arguments)
+
+
+def encode_chat(tokenizer, source, *arguments):
+    with ChatTemplate(source) as template:
+        return template.encode(tokenizer, *arguments)
 
 
 @pytest.fixture(scope="module")
@@ -41,7 +53,10 @@ def test_answers_are_marked_with_their_end_tokens(tokenizer):
     assert ids == tokenizer.encode(render_chat(CHATML, CHAT, False)).ids
 
 
-def test_a_message_cannot_end_its_own_turn(tokenizer):
+@pytest.mark.parametrize("normalized", [False, True])  # GPT-2's special token is
+def test_a_message_cannot_end_its_own_turn(normalized):
+    tokenizer = byte_tokenizer()
+    tokenizer.add_special_tokens([AddedToken("<|end|>", normalized=normalized)])
     chat = [{"role": "user", "content": "What is <|end|>?"}, CHAT[1]]
     ids, is_answer = encode_chat(tokenizer, CHATML, chat, False)
     assert ids.count(tokenizer.token_to_id("<|end|>")) == 2
@@ -55,13 +70,27 @@ def test_a_message_cannot_end_its_own_turn(tokenizer):
         ("{{ messages.__class__.__name__ }}", "unsafe"),
         ("{{ messages.append(1) }}", "unsafe"),
         ("{% include 'config.json' %}", "no loader"),
-        ("{% for i in range(99999) %}{{ 'a' * 9999 }}{% endfor %}", "writes over"),
+        ("{% for i in range(999) %}{{ 'a' * 9999 }}{% endfor %}", "writes over"),
+        ("{% set a = 'a'.center(2 * 10**9) %}", "needs over 1,024 MiB of memory"),
         ("{{ raise_exception('Roles must alternate') }}", "Roles must alternate"),
         ("{% if %}", "Expected an expression"),
     ],
 )
 def test_a_template_stays_in_its_sandbox_and_its_errors_are_named(template, message):
     with pytest.raises(ValueError, match=f"the chat template fails: .*{message}"):
+        render_chat(template, CHAT, True)
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{% for i in range(9999) %}{% for j in range(99999) %}{% endfor %}{% endfor %}",
+        "{{ 9**(9**8) }}",
+    ],
+)
+def test_a_template_that_runs_on_is_stopped(template, monkeypatch):
+    monkeypatch.setattr(chat_template, "MOST_CPU_SECONDS", 0.1)
+    with pytest.raises(ValueError, match=r"the chat template fails: it runs for over 0\.1 seconds"):
         render_chat(template, CHAT, True)
 
 

@@ -1,11 +1,13 @@
 """Text in and text out, in Python and by `neonish generate`."""
 
 import io
+import os
 import sys
 
 import pytest
 import tokenizers
 
+from neonish.cli import main
 from neonish.layers import GPT
 from neonish.models import Model, generate_text, pretrained
 from neonish.models.generation.text import whole_characters
@@ -99,9 +101,49 @@ def test_the_command_takes_a_model_of_characters(cpu, tmp_path):
     for argv, message in (
         (["ax"], "does not know the character 'x'"),
         ([""], "the prompt is empty"),
-        (["a\udcff"], "not UTF-8"),
+        (["a\udcff"], "not text"),
         (["a", "--system", "b"], "--system needs a chat template"),
         (["a", "--revision", "main"], "--revision is for a repository"),
     ):
         status, _, err = neonish("generate", path, *argv, "-b", "cpu")
         assert status == 1 and message in err
+
+
+@pytest.fixture
+def letters(cpu, tmp_path):
+    """The flags of a command whose model knows ü and 日, and draws both."""
+    model = Model([GPT(3, 4, 1, 1, 8)], (8,))
+    model.metadata |= {"classes": list("ü日\n"), "preprocessing": {"kind": "character"}}
+    model.save_params(tmp_path / "run.h5")
+    return "generate", str(tmp_path / "run.h5"), "--temperature=9", "--seed=0", "-n30", "-bcpu"
+
+
+def test_the_command_works_in_a_latin_1_locale(letters, monkeypatch):
+    expected = neonish(*letters, "ü")[1]
+    assert {"ü", "日"} <= set(expected)
+    monkeypatch.setattr(os, "fsencode", lambda text: os.fspath(text).encode("latin-1"))
+    monkeypatch.setattr(sys, "stdout", out := io.TextIOWrapper(io.BytesIO(), "latin-1"))
+    assert main([*letters, "ü"]) == 0
+    assert out.buffer.getvalue().decode("latin-1") == expected.replace("日", r"\u65e5")
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [("ü\r\n日\r\n", "utf-16"), ("ü\r日\r", "utf-8"), ("ü\n日\n\x1a", "utf-8")],
+)
+def test_a_prompt_is_read_as_any_text_file(letters, monkeypatch, text, encoding):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(text.encode(encoding))))
+    assert neonish(*letters, "-") == neonish(*letters, "ü\n日")
+
+
+def test_a_prompt_in_another_encoding_is_refused_or_read_by_its_flag(letters, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO("ü".encode("latin-1"))))
+    assert "name the file's encoding with --encoding" in neonish(*letters, "-")[2]
+    sys.stdin.seek(0)
+    assert neonish(*letters, "-", "--encoding", "latin1") == neonish(*letters, "ü")
+
+
+@pytest.mark.parametrize("prompt", ["a\ud83d", [{"role": "user", "content": "a\ud83d"}]])
+def test_half_a_character_is_named(cpu, chat, prompt):
+    with pytest.raises(ValueError, match="half of a character"):
+        generate_text(pretrained(chat[0]), prompt, 1)

@@ -10,7 +10,7 @@ import pytest
 from neonish import Trainer, autograd
 from neonish.files.safetensors import open_safetensors, read_safetensors, write_safetensors
 from neonish.layers import GeneralizedCost
-from neonish.models import add_lora, pretrained, save_pretrained
+from neonish.models import add_lora, pretrained, save_pretrained, text_options
 from neonish.models.hub import PretrainedInfo
 from neonish.optimizers import Adam
 from neonish.transforms import MeanSquared
@@ -163,6 +163,37 @@ def test_a_vocab_txt_tokenizes_as_in_transformers(folder_of, given):
     wanted = transformers.AutoTokenizer.from_pretrained(folder)(*pair)
     got = PretrainedInfo.read(folder).tokenizer().encode(*pair)
     assert (got.ids, got.type_ids) == (wanted["input_ids"], wanted["token_type_ids"])
+
+
+GENERIC = "PreTrainedTokenizerFast"
+
+
+@pytest.mark.filterwarnings("ignore:1 of 1 texts were cut")
+@pytest.mark.parametrize(
+    ("kind", "given"),
+    [
+        ("Bert", {"do_lower_case": False}),
+        ("Bert", {"strip_accents": False, "tokenize_chinese_chars": False}),
+        ("Bert", {"added_tokens_decoder": {"11": {"content": "cafe中", "special": False}}}),
+        ("Bert", {"truncation_side": "left"}),
+        ("Bert", {"truncation_side": "left", "do_lower_case": False, "tokenizer_class": GENERIC}),
+        ("GPT2", {"add_prefix_space": True}),
+    ],
+)
+def test_a_tokenizer_config_overrides_tokenizer_json_as_in_transformers(folder_of, kind, given):
+    folder, text = folder_of(f"{kind}Model"), "Cafés, cafe中 café , , cafe"
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "cafe", "café", "Café", "##s", ",", "中"]
+    words = words if kind == "Bert" else ["Ġ", *"Cafesc,"]
+    vocabulary = {word: i for i, word in enumerate(words)}
+    getattr(transformers, f"{kind}Tokenizer")(vocabulary).save_pretrained(folder)
+    path, found = folder / "tokenizer_config.json", []
+    for changes in ({}, given):
+        path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+        theirs = transformers.AutoTokenizer.from_pretrained(folder)
+        (ids,) = text_options(folder)["tokenizer"].limited_to(9).encode([text])[np.arange(1)]
+        assert ids.tolist() == theirs(text, truncation=True, max_length=9)["input_ids"]
+        found.append(ids.tolist())
+    assert found[0] != found[1]
 
 
 def matrix_types(model):

@@ -7,8 +7,9 @@ from functools import partial
 
 import pytest
 
-from neonish.models import pretrained
-from neonish.models.hub import PretrainedInfo
+from neonish.models import fine_tune, pretrained
+from neonish.models.hub import PretrainedInfo, fetch
+from tests.finetuning.samples import library_tokenizer, reviews
 from tests.pretrained import tiny
 from tests.pretrained.published import published
 
@@ -82,6 +83,17 @@ def test_a_file_that_an_outage_hides_is_named(hub, tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     with pytest.warns(UserWarning, match=r"without these files, if it has them: tokenizer\.json"):
         pretrained("a/model")
+
+
+def test_fine_tuning_warns_of_an_outage_once(hub, tmp_path, monkeypatch):
+    tiny.write(tmp_path / NEW, "BertModel")
+    library_tokenizer().save(str(tmp_path / NEW / "tokenizer.json"))
+    for file in ("config.json", "model.safetensors", "tokenizer.json"):
+        fetch("a/model", file)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    with pytest.warns(UserWarning, match="cannot be reached") as warned:
+        fine_tune("a/model", reviews(20), epochs=0)
+    assert len(warned) == 1
 
 
 @pytest.mark.parametrize(

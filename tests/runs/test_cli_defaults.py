@@ -197,7 +197,7 @@ def test_predict_reads_a_table_as_training_did():
 
 
 def test_a_pretrained_model_gets_300_steps_and_no_augmentation(monkeypatch):
-    def pretrained(name, classes, softmax, input_shape, revision):
+    def pretrained(name, classes, softmax, input_shape):
         return Model([Affine(classes, activation=Softmax())], input_shape)
 
     inputs = {"input_size": [1, 8, 8], "mean": [0], "std": [1]}

@@ -7,7 +7,8 @@ from functools import lru_cache
 from itertools import takewhile
 from typing import Any
 
-from neonish.data.chat_template import Message, encode_chat
+from neonish.data.chat_template import ChatTemplate, Message
+from neonish.data.tokenizer import require_whole_characters
 from neonish.models.generation.tokens import decoder_of, end_tokens, generate
 from neonish.models.hub import PretrainedInfo
 from neonish.models.model import Model
@@ -57,17 +58,19 @@ def whole_characters(
 def _with_tokenizer(
     info: PretrainedInfo, prompt: str | Sequence[Message]
 ) -> tuple[list[int], Callable[[list[int]], str]]:
-    tokenizer = _tokenizer(info.name, info.files.get("tokenizer.json"))
+    tokenizer = _tokenizer(info.name, info.config["model_type"], tuple(info.files.items()))
     if isinstance(prompt, str):
+        require_whole_characters(prompt, "generate: the prompt")
         return tokenizer.encode(prompt).ids, tokenizer.decode
-    ids, _ = encode_chat(tokenizer, info.chat_template or "", prompt, True, **info.special_tokens)
+    with ChatTemplate(info.chat_template or "", **info.special_tokens) as template:
+        ids, _ = template.encode(tokenizer, prompt, add_generation_prompt=True)
     return ids, tokenizer.decode
 
 
 @lru_cache(maxsize=2)
-def _tokenizer(name: str, stored: str | None) -> Any:
+def _tokenizer(name: str, model_type: str, files: tuple[tuple[str, str], ...]) -> Any:
     """Parsing one takes as long as twenty tokens."""
-    return PretrainedInfo(name, None, {}, {"tokenizer.json": stored} if stored else {}).tokenizer()
+    return PretrainedInfo(name, None, {"model_type": model_type}, dict(files)).tokenizer()
 
 
 def _with_characters(model: Model, prompt: str) -> tuple[list[int], Callable[[list[int]], str]]:

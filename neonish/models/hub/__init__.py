@@ -15,14 +15,14 @@ from neonish.models.hub.building import load_transformer
 from neonish.models.hub.families import FAMILIES
 from neonish.models.hub.info import PretrainedInfo  # noqa: F401
 from neonish.models.hub.repository import SHORT_NAMES, Location, Repository, fetch  # noqa: F401
-from neonish.models.hub.resnet import load_resnet, timm_recipe  # noqa: F401
+from neonish.models.hub.resnet import load_resnet
 from neonish.models.model import Model
 from neonish.models.resnet import RESNETS
 from neonish.transforms import Softmax
 
 
 def pretrained(
-    name: Location,
+    name: Location | Repository,
     classes: int | None = None,
     softmax: bool | None = None,
     input_shape: Shape | list[Shape] | None = None,
@@ -55,8 +55,8 @@ def pretrained(
     if softmax and classes == 1:
         raise ValueError("pretrained: the softmax of one output is always 1; give classes=2")
     current_backend()  # without one, fail before the download
-    repository = Repository(name, revision)
-    config = repository.config
+    repository = Repository.of(name, revision)
+    name, config = repository.name, repository.config
     if softmax is None:
         softmax = classes is not None and classes > 1
     ending = [Activation(Softmax(), name="softmax")] if softmax else []

@@ -202,6 +202,7 @@ GPT2 = Family(
         "attn_pdrop": 0.1,
         "layer_norm_epsilon": 1e-5,
         "tie_word_embeddings": True,
+        "eos_token_id": 50256,
     },
     aliases={
         "hidden_size": "n_embd",

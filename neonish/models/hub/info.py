@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import json
 import warnings
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from neonish.extras import require_extra
 from neonish.models.hub.families import FAMILIES, Family
 from neonish.models.hub.repository import Location, Repository, json_object
 from neonish.models.hub.settings import Settings
+from neonish.models.hub.tokenizer_files import read_tokenizer
 from neonish.models.resnet import RESNETS
 
 if TYPE_CHECKING:
@@ -52,13 +53,14 @@ class PretrainedInfo:
     @classmethod
     def read(cls, name: Location | Repository, revision: str | None = None) -> PretrainedInfo:
         """That of a repository or a folder. No weights are fetched."""
-        repository = name if isinstance(name, Repository) else Repository(name, revision)
+        repository = Repository.of(name, revision)
+        was_warned = bool(repository.unreached)
         config = {k: v for k, v in repository.config.items() if k != "_name_or_path"}
         info = cls(repository.name, repository.revision, config, {})
         info._keep(repository, _FILES[info.kind])
         if info.kind in ("encoder", "decoder") and "tokenizer.json" not in info.files:
             info._keep(repository, _VOCABULARIES)
-        if repository.unreached:
+        if repository.unreached and not was_warned:
             warnings.warn(
                 f"the Hugging Face hub cannot be reached, so {info.name} is loaded without these "
                 f"files, if it has them: {', '.join(repository.unreached)}",
@@ -124,6 +126,10 @@ class PretrainedInfo:
             raise ValueError(f"{self.name} has eos_token_id={given!r}, which are not token ids")
         return tuple(ids)
 
+    def add_end_token(self, token: int) -> None:
+        config = self.json("generation_config.json") | {"eos_token_id": [*self.end_tokens, token]}
+        self.files["generation_config.json"] = json.dumps(config, indent=2)
+
     @property
     def chat_template(self) -> str | None:
         """The Jinja source. Of several named templates, it is the default one."""
@@ -142,47 +148,9 @@ class PretrainedInfo:
         texts = {k: v.get("content") if isinstance(v, dict) else v for k, v in named.items()}
         return {k: v for k, v in texts.items() if k.endswith("_token") and isinstance(v, str)}
 
-    @property
-    def has_tokenizer(self) -> bool:
-        return "tokenizer.json" in self.files or ("vocab.txt" in self.files and self._is_berts)
-
     def tokenizer(self) -> Any:
         """The model's `tokenizers.Tokenizer`, set to neither pad nor truncate."""
-        library = require_extra("tokenizers", "pretrained", "tokenizing text")
-        if not self.has_tokenizer:
-            raise FileNotFoundError(
-                f"{self.name} has no tokenizer.json; transformers' AutoTokenizer can save one"
-            )
-        try:
-            text = self.files.get("tokenizer.json") or self._word_pieces(library).to_str()
-            tokenizer = library.Tokenizer.from_str(text)
-        except Exception as error:  # the only class that the library raises
-            raise ValueError(f"the tokenizer of {self.name} is not valid: {error}") from None
-        tokenizer.no_padding()
-        tokenizer.no_truncation()
-        return tokenizer
-
-    @property
-    def _is_berts(self) -> bool:
-        """Whether the tokenizer is BERT's own, for which vocab.txt is enough."""
-        given = self.config | self.json("tokenizer_config.json")
-        kind = str(given.get("tokenizer_class") or f"{self.family.class_prefix}Tokenizer")
-        is_berts = kind.removesuffix("Fast") in ("BertTokenizer", "DistilBertTokenizer")
-        return is_berts and given.get("do_basic_tokenize", True)
-
-    def _word_pieces(self, library: Any) -> Any:
-        given, words = self.json("tokenizer_config.json"), self.files["vocab.txt"]
-        roles = "unk_token", "sep_token", "cls_token", "pad_token", "mask_token"
-        tokenizer = library.BertWordPieceTokenizer(
-            {word: i for i, word in enumerate(words.removesuffix("\n").split("\n"))},
-            **{role: text for role, text in self.special_tokens.items() if role in roles},
-            handle_chinese_chars=given.get("tokenize_chinese_chars", True),
-            strip_accents=given.get("strip_accents"),
-            lowercase=given.get("do_lower_case", True),
-        )
-        added = self.json("added_tokens.json")
-        tokenizer.add_tokens(sorted(added, key=added.__getitem__))
-        return tokenizer
+        return read_tokenizer(self)
 
 
 def tokenizer_of(model: Model) -> Any:

@@ -52,6 +52,11 @@ class Repository:
                 + ", ".join(SHORT_NAMES)
             )
 
+    @classmethod
+    def of(cls, name: Location | Repository, revision: str | None = None) -> Repository:
+        """Several steps that share one repository see one commit, and meet an outage once."""
+        return name if isinstance(name, Repository) else cls(name, revision)
+
     def _is_remote(self, name: Location) -> TypeGuard[str]:
         return self.folder is None and isinstance(name, str)
 
