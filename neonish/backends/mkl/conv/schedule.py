@@ -31,7 +31,7 @@ STRIP_BYTES = 20 * 1024  # of L1, for the methods that keep a strip of an image 
 MOST_SITES = 384  # a larger unit gains nothing
 STREAMED_SITES = 64  # at least, where each unit fetches all filters from beyond L2
 SHORT_SITE_BYTES = 512  # up to here, the sites of a microkernel block map to different cache sets
-MOST_CHUNK_CHANNELS = 192  # a weight gradient's GEMM reads across them, a site at a time
+MOST_CHUNK_CHANNELS = 256  # a weight gradient's GEMM reads across them, a site at a time
 UNIT_TILES = (
     24  # of Winograd's sites, which are many points each; twice as many for a weight gradient
 )
@@ -131,7 +131,7 @@ class _Planner:
                 self.budget if streamed else room,
                 site_bytes,
                 bands,
-                STREAMED_SITES if streamed else 12,
+                STREAMED_SITES * (3 if m.sparse_panel else 1) if streamed else 12,
             )
             unit_sites = unit_bands * m.band_sites
             multiply = filter_vectors * FMA_CYCLES * m.time_share
@@ -191,10 +191,7 @@ class _Planner:
                     min(n, self.bands) for n in (1, threads, max(1, threads // blocks_of_work))
                 }:
                     unit_bands = self._unit_bands(
-                        self.budget if spilled else room,
-                        site_bytes,
-                        ceil_div(self.bands, wanted),
-                        16,
+                        self.budget / 4, site_bytes, ceil_div(self.bands, wanted), DEPTH_STEP
                     )
                     unit_sites, units = unit_bands * m.band_sites, ceil_div(self.bands, unit_bands)
                     steps = max(1, round(unit_sites / DEPTH_STEP))
