@@ -55,7 +55,8 @@ static void add_gemms(const conv_args *a, task t, unit u, panel p, const float *
         .a = sites, .a_row_stride = a->depth_stride, .a_depth_stride = a->site_stride, .a_step = a->point_stride,
         .b = own + a->results_at, .b_step = GRADIENT_POINT_STRIDE,
         .c = sums_of(a, t, p), .c_row_stride = p.vectors, .c_vector_stride = 1, .c_step = depth * p.vectors,
-        .rows = depth, .depth = UNIT_SITES, .vectors = p.vectors, .repeats = POINTS - 1, .accumulate = u.number > 0, .later = later}, 0);
+        .rows = depth, .depth = UNIT_SITES, .vectors = p.vectors, .repeats = POINTS - 1, .accumulate = u.number > 0,
+        .later = later, .of_a = nonzeros_of(a, own)}, 0);
 }
 
 static void add_unit(const conv_args *a, task t, unit u, vf *own) {
@@ -64,6 +65,7 @@ static void add_unit(const conv_args *a, task t, unit u, vf *own) {
         prefetch_queue later;
         gather_gradients(a, u, panel_at(a, i), own);
         look_ahead_of_sums(&later, a, t, u, i);
+        if (a->nonzeros_at) *nonzeros_of(a, own) = (nonzeros){.are_known = i > FIRST_PANEL(t.panel_part)};
         add_gemms(a, t, u, panel_at(a, i), (float *)own, own, &later);
     }
 }

@@ -23,6 +23,13 @@
 #define FMA(sum, a, b) (sum += (a) * (b))
 #endif
 
+/* Where sparse_microkernel.c keeps its masks of A's nonzeros, for GEMMs that meet the same A again in
+ * the same order. */
+typedef struct {
+    i64 are_known, next;
+    unsigned long long masks[];
+} nonzeros;
+
 typedef struct {
     const float *a; /* (rows, depth); one of its strides is 1 */
     const vf *b;    /* [depth][vectors] */
@@ -34,6 +41,7 @@ typedef struct {
     i64 repeats, a_step, b_step, c_step;
     byte_range next_b;     /* prefetched during the GEMM */
     prefetch_queue *later; /* prefetched after `next_b`; may be null */
+    nonzeros *of_a;        /* may be null */
 } gemm;
 
 typedef void microkernel(const gemm *);

@@ -27,25 +27,29 @@ static void find_nonzeros(const gemm *p, const float *a, i64 rows, i64 depth, ma
     }
 }
 
+/* This also brings B into L1. */
+INLINE int is_finite(const int vectors, const vf *b, i64 depth) {
+    reg zeros[WIDEST_SPARSE_PANEL] = {0};
+    for (i64 k = 0; k < depth; k++)
+        UNROLL for (int v = 0; v < vectors; v++) zeros[v] += (reg)b[k * vectors + v] * 0;
+    UNROLL for (int v = 1; v < vectors; v++) zeros[0] += zeros[v];
+    return !nonzero_lanes(zeros[0]);
+}
+
 INLINE void multiply_k_block(const int vectors, gemm *restrict p, const float *a, const vf *b, i64 depth, i64 pace) {
     const i64 step = ADJACENT ? p->a_depth_stride : 1, vector_stride = p->c_vector_stride;
-    /* 0 * NaN is NaN, so the sums start as NaN where a column of B is not finite. */
-    reg start[WIDEST_SPARSE_PANEL];
-    UNROLL for (int v = 0; v < vectors; v++) start[v] = (reg){0};
-    for (i64 k = 0; k < depth; k++)
-        UNROLL for (int v = 0; v < vectors; v++) start[v] += (reg)b[k * vectors + v] * 0;
-    __asm__ volatile("" : : "r"(start) : "memory");
-
+    const mask visited_anyway = is_finite(vectors, b, depth) ? 0 : ~0ull >> (K_BLOCK - depth); /* 0 * NaN is NaN */
     for (i64 first = 0; first < p->rows; first += GROUP) {
         const i64 rows = lesser(GROUP, p->rows - first);
-        mask masks[GROUP];
-        find_nonzeros(p, a, rows, depth, masks);
+        mask own[GROUP], *masks = own;
+        if (p->of_a) masks = p->of_a->masks + p->of_a->next, p->of_a->next += rows;
+        if (!p->of_a || !p->of_a->are_known) find_nonzeros(p, a, rows, depth, masks);
         for (i64 i = 0; i < rows; i++, a += p->a_row_stride) {
             reg sum[WIDEST_SPARSE_PANEL];
-            UNROLL for (int v = 0; v < vectors; v++) sum[v] = start[v];
+            UNROLL for (int v = 0; v < vectors; v++) sum[v] = (reg){0};
             if (p->next_b.at < p->next_b.end) fetch_from(&p->next_b, pace);
             if (p->later) fetch_some(p->later, vectors);
-            for (mask bits = masks[i]; bits; bits &= bits - 1) {
+            for (mask bits = masks[i] | visited_anyway; bits; bits &= bits - 1) {
                 const i64 k = lowest_bit(bits);
                 const reg factor = splat(a[k * step]);
                 const vf *row = b + k * vectors;

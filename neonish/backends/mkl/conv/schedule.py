@@ -248,7 +248,10 @@ class _Planner:
         filters_at = results_at + self.panel_vectors * ((sites + 1) * m.site_results + 1) + m.points
         spare_at = filters_at + division.packs_late * self.depth * channels * self.panel_vectors
         spare_vectors = m.spare_vectors + m.spare_vectors_per_band * division.unit_bands
-        workspace_vectors = round_up(spare_at + spare_vectors, 2)
+        nonzeros_at = spare_at + spare_vectors
+        masks = sites * depth // 64 + sites * m.site_results + depth + 2 * lanes  # at most
+        mask_vectors = ceil_div(8 * masks, self.vector_bytes) if m.sparse_panel else 0
+        workspace_vectors = round_up(nonzeros_at + mask_vectors, 2)
         task_blocks = ceil_div(self.panels, division.panel_parts) * self.panel_vectors
         task_vectors = self.depth * channels * task_blocks
         tasks = division.band_parts * ceil_div(p.channels, channels) * division.panel_parts
@@ -261,6 +264,7 @@ class _Planner:
                 **{name: getattr(division, name) for name in division._fields[:-2]},
                 "shared_at": shared_at,
                 "filters_at": filters_at * division.packs_late,
+                "nonzeros_at": nonzeros_at if m.sparse_panel else 0,
                 "bands": m.bands,
                 "band_sites": m.band_sites,
                 "panels": self.panels,
