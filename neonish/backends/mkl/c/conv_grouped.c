@@ -38,11 +38,15 @@ void pack(const conv_args *a) {
 }
 
 /* A unit's bands are alike: each makes `rows` rows from `row` on. */
-typedef struct { i64 sample, bands, line, row, rows; } extent;
+typedef struct {
+    i64 sample, bands, line, row, rows;
+    real_rows real;
+} extent;
 
 INLINE extent extent_of(const conv_args *a, unit u) {
-    const i64 line = u.first % a->bands * a->band_rows, row = line * a->phases_down;
-    return (extent){u.first / a->bands, u.end - u.first, line, row, lesser(a->band_rows * a->phases_down, a->out_height - row)};
+    const i64 line = u.first % a->bands * a->band_rows, row = line * a->phases_down, above = a->top - line * a->stride_down;
+    const real_rows real = {above * a->strip_width, (above + a->height) * a->strip_width};
+    return (extent){u.first / a->bands, u.end - u.first, line, row, lesser(a->band_rows * a->phases_down, a->out_height - row), real};
 }
 
 /* The padding of a strip is written once, unless its rows differ from band to band. */
@@ -99,7 +103,7 @@ void convolve(const conv_args *a) {
                     for (i64 block = blocks.first; block < blocks.first + blocks.vectors; block++) {
                         const vf *filters = (const vf *)a->packed + block * BLOCK_VECTORS;
                         for (i64 band = 0; band < e.bands; band++)
-                            TILES->convolve_band(a, strips + band * a->strip_vectors, filters, e.rows, raw + band * e.rows * a->out_width, &later);
+                            TILES->convolve_band(a, strips + band * a->strip_vectors, e.real, filters, e.rows, raw + band * e.rows * a->out_width, &later);
                         const epilogue then = epilogue_for(a, block, part);
                         finish(&then.base, e.sample, e.row, e.bands * e.rows, raw);
                     }
@@ -117,7 +121,7 @@ static void add_long_band(const conv_args *a, const vf *strip, const vf *dy, i64
     for (i64 row = 0; row < rows; row++)
         for (i64 left = 0; left < width; left += LONGEST_CHAIN) {
             const vf *x = strip + row * a->stride_down * a->strip_width + left * a->stride_across;
-            TILES->add_bands(a, x, dy + row * width + left, 0, 1, 1, lesser(LONGEST_CHAIN, width - left), part, later);
+            TILES->add_bands(a, x, (real_rows){0, a->strip_vectors}, dy + row * width + left, 0, 1, 1, lesser(LONGEST_CHAIN, width - left), part, later);
             for (i64 tap = 0; tap < taps; tap++) total[tap] += TO_DOUBLE(part[tap]), part[tap] = (vf){0};
         }
     for (i64 tap = 0; tap < taps; tap++) dw[tap] += TO_FLOAT(total[tap]);
@@ -141,7 +145,7 @@ static void add_unit(const conv_args *a, extent e, i64 block, vf *strips, vf *dw
     for (i64 shift = SHIFTS - 1; shift >= 0; shift--) {
         if (a->group > 1) TILES->rotate(copy, e.bands * pixels);
         if (pixels > 2 * LONGEST_CHAIN) add_long_band(a, strips, dy, e.rows, dw + shift * a->depth_taps, later);
-        else TILES->add_bands(a, strips, dy, stride, e.bands, e.rows, width, dw + shift * a->depth_taps, later);
+        else TILES->add_bands(a, strips, e.real, dy, stride, e.bands, e.rows, width, dw + shift * a->depth_taps, later);
     }
 }
 

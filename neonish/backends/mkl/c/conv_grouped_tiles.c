@@ -7,6 +7,9 @@
  */
 #include "conv_grouped.h"
 
+/* Where a tap's block of the group begins in a strip. */
+#define BLOCK_OF(tap) (GROUP_BLOCKS > 1 ? table[3 * (tap) + 1] * (a->strip_vectors / GROUP_BLOCKS) : 0)
+
 INLINE vf rotated(vf x) { return SHUFFLE(x, x, ROTATION); }
 
 /* Defines `j`, each pixel of x under `sites` sites, and the `tap` by which site `i` sees it. */
@@ -30,7 +33,7 @@ INLINE void add_taps(const int length, const vf *x, i64 line_stride, const vf *f
     }
 }
 
-INLINE void convolve_phase(const int length, const conv_args *a, const vf *strip, const vf *filters, i64 phase, i64 lines,
+INLINE void convolve_phase(const int length, const conv_args *a, const vf *strip, real_rows real, const vf *filters, i64 phase, i64 lines,
                            i64 sites, vf *raw, prefetch_queue *later) {
     const i64 first_tap = a->phase_starts[phase], end_tap = a->phase_starts[phase + 1], *table = a->tap_table;
     const i64 line_stride = a->stride_down * a->strip_width, raw_stride = a->phases_down * a->out_width;
@@ -41,8 +44,9 @@ INLINE void convolve_phase(const int length, const conv_args *a, const vf *strip
             for (i64 shift = SHIFTS - 1; shift >= 0; shift--) {
                 if (SHIFTS > 1) EACH_SUM sum[line][i] = rotated(sum[line][i]);
                 for (i64 first = first_tap; first < end_tap; first += length) {
-                    const vf *x = strip + top * line_stride + left * STEP + table[3 * first + 2];
-                    const vf *w = filters + shift * a->depth_taps + first;
+                    const i64 at = top * line_stride + table[3 * first + 2];
+                    if (at + (TILE_LINES - 1) * line_stride < real.begin || at >= real.end) continue;
+                    const vf *x = strip + BLOCK_OF(first) + at + left * STEP, *w = filters + shift * a->depth_taps + first;
                     UNROLL for (int tap = 0; tap < length; tap += PASS_TAPS)
                         add_taps(lesser(PASS_TAPS, length - tap), x + tap, line_stride, w + tap, sum);
                 }
@@ -52,15 +56,15 @@ INLINE void convolve_phase(const int length, const conv_args *a, const vf *strip
         }
 }
 
-static void convolve_band(const conv_args *a, const vf *strip, const vf *filters, i64 rows, vf *raw, prefetch_queue *later) {
+static void convolve_band(const conv_args *a, const vf *strip, real_rows real, const vf *filters, i64 rows, vf *raw, prefetch_queue *later) {
     for (i64 down = 0, phase = 0; down < a->phases_down; down++)
         for (i64 across = 0; across < PHASES_ACROSS; across++, phase++) {
             const i64 lines = a->phases_down == 1 ? rows : ceil_div(rows - down, a->phases_down);
             const i64 sites = ceil_div(a->out_width - across, PHASES_ACROSS);
             vf *corner = raw + down * a->out_width + across;
             if (SHORT_SEGMENT == LONG_SEGMENT || a->segment_taps[phase] == LONG_SEGMENT)
-                convolve_phase(LONG_SEGMENT, a, strip, filters, phase, lines, sites, corner, later);
-            else convolve_phase(SHORT_SEGMENT, a, strip, filters, phase, lines, sites, corner, later);
+                convolve_phase(LONG_SEGMENT, a, strip, real, filters, phase, lines, sites, corner, later);
+            else convolve_phase(SHORT_SEGMENT, a, strip, real, filters, phase, lines, sites, corner, later);
         }
 }
 
@@ -74,15 +78,16 @@ static void convolve_band(const conv_args *a, const vf *strip, const vf *filters
         EACH_PRODUCT(sites) FMA(sum[i % SETS][tap], gradient[i], pixel);        \
     }
 
-static void add_bands(const conv_args *a, const vf *strip, const vf *dy, i64 dy_stride, i64 bands, i64 rows, i64 columns, vf *dw, prefetch_queue *later) {
+static void add_bands(const conv_args *a, const vf *strip, real_rows real, const vf *dy, i64 dy_stride, i64 bands, i64 rows, i64 columns, vf *dw, prefetch_queue *later) {
     enum { length = LONG_SEGMENT };
-    const i64 line_stride = a->stride_down * a->strip_width, width = a->out_width;
+    const i64 line_stride = a->stride_down * a->strip_width, width = a->out_width, *table = a->tap_table;
     for (i64 first = 0; first < a->depth_taps; first += length) {
         reg sum[SETS][length] = {0}, gradient[TILE_SITES];
         for (i64 band = 0; band < bands; band++) {
-            const vf *corner = strip + band * a->strip_vectors + a->tap_table[3 * first + 2];
-            for (i64 row = 0; row < rows; row++) {
-                const vf *x = corner + row * line_stride, *from = dy + band * dy_stride + row * width, *end = from + columns;
+            const vf *corner = strip + band * a->strip_vectors + BLOCK_OF(first);
+            for (i64 row = 0, at = table[3 * first + 2]; row < rows && at < real.end; row++, at += line_stride) {
+                if (at < real.begin) continue;
+                const vf *x = corner + at, *from = dy + band * dy_stride + row * width, *end = from + columns;
                 fetch_some(later, a->prefetch);
                 for (; end - from >= TILE_SITES; from += TILE_SITES, x += TILE_SITES * STEP) ADD_TILE(TILE_SITES)
                 for (; from != end; from++, x += STEP) ADD_TILE(1)

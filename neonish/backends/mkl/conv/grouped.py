@@ -58,6 +58,7 @@ def grouped_method(p: Problem, target: Target) -> Method:
         loops_file="conv_grouped.c",
         macros={
             "SHIFTS": shifts,
+            "GROUP_BLOCKS": blocks,
             "ROTATION": ", ".join(map(str, rotation)),
             "STEP": step,
             "PHASES_ACROSS": given["phases_across"],
@@ -81,8 +82,7 @@ def grouped_method(p: Problem, target: Target) -> Method:
                 number
                 for phase, block in itertools.product(phases, range(blocks))
                 for row, column, place in phase
-                for offset in [block * plane_vectors + (row - up) * strip_width + column - back]
-                for number in (place, block, offset)
+                for number in (place, block, (row - up) * strip_width + column - back)
             ],
             "phase_starts": [blocks * start for start in direct.tables["phase_starts"]],
             "segment_taps": segments,
