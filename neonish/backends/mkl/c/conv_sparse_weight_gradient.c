@@ -1,7 +1,7 @@
 /* The weight gradient of a convolution that was followed by 2x2 max pooling (see conv.h).
  *
  * As in conv_sparse.c, only the values of dy that are not zero are multiplied. A vector holds channels of
- * x, and each value costs one FMA for each of TAPS x TAPS taps, in *passes* of PASS_ROWS rows:
+ * x, and each value costs one FMA for each of TAPS x TAPS taps, in *passes* of PASS_TAPS:
  *
  *     dw[filter][tap] += dy[filter][pixel] * x[pixel + tap]     with the sums in registers
  *
@@ -20,9 +20,8 @@
 #define STRIP_WIDTH (a->out_width + TAPS - 1)
 #define STRIP_VECTORS ((2 * a->band_rows + TAPS - 1) * STRIP_WIDTH)
 
-/* Define `r` and `s`, a tap's row and column in the pass that begins at row `top`. */
-#define EACH_ROW UNROLL for (int r = 0; r < PASS_ROWS; r++) if (top + r < TAPS)
-#define EACH_TAP EACH_ROW UNROLL for (int s = 0; s < TAPS; s++)
+/* Defines `t`, each tap of the pass that begins at tap `first`. */
+#define EACH_TAP UNROLL for (int t = 0; t < PASS_TAPS; t++) if (first + t < TAPS * TAPS)
 
 /* The lists follow one another. Each is padded with zeros to whole *quads* of entries. Loads are what
  * limits this kernel, and one load fetches a quad's places and another its values. */
@@ -106,25 +105,26 @@ NOINLINE void add_unit(const conv_args *a, lists l, i64 filters, const vf *strip
     const i64 width = STRIP_WIDTH, pace = a->prefetch;
     for (i64 k = 0, begin = 0; k < filters; begin = l.ends[k++], dw += TAPS * TAPS) {
         fetch_some(later, pace);
-        UNROLL for (int top = 0; top < TAPS; top += PASS_ROWS) {
-            reg sum[PASS_ROWS][TAPS], values[4];
-            const char *corner = (const char *)(strips + top * width);
+        UNROLL for (int first = 0; first < TAPS * TAPS; first += PASS_TAPS) {
+            reg sum[PASS_TAPS], values[4];
+            const char *corner = (const char *)(strips + first / TAPS * width);
             OPAQUE(corner);
-            EACH_TAP sum[r][s] = *poison, __builtin_prefetch(dw + (top + r) * TAPS + s, 1);
+            EACH_TAP sum[t] = *poison, __builtin_prefetch(dw + first + t, 1);
             for (i64 n = begin, end = l.ends[k]; n != end; n += 4) {
                 unsigned long long places;
                 __builtin_memcpy(&places, l.places + n, sizeof places);
                 splat_quad(l.values + n, values);
                 UNROLL for (int i = 0; i < 4; i++, places >>= 16) {
-                    const vf *x = (const vf *)(corner + (unsigned short)places);
-                    EACH_ROW {
-                        OPAQUE(x);
-                        UNROLL for (int s = 0; s < TAPS; s++) sum[r][s] += values[i] * (reg)x[s];
-                        x += width;
+                    const vf *row = (const vf *)(corner + (unsigned short)places);
+                    EACH_TAP {
+                        const int column = (first + t) % TAPS;
+                        if (t && !column) row += width;
+                        if (!t || !column) OPAQUE(row);
+                        sum[t] += values[i] * (reg)row[column];
                     }
                 }
             }
-            EACH_TAP dw[(top + r) * TAPS + s] += sum[r][s];
+            EACH_TAP dw[first + t] += sum[t];
         }
     }
 }

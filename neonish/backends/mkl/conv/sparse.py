@@ -47,11 +47,11 @@ def sparse_methods(p: Problem, target: Target) -> Iterator[Method]:
         yield Method("sparse", "conv_sparse.c", macros, planner=_schedule_input_gradient, **common)
     has_16_bit_places = 2 * (p.out_size[1] + taps) * vector_bytes <= 1 << 16
     if p.is_weight_grad and p.y_is_pooled and taps <= 7 and has_16_bit_places:
-        passes = ceil_div(taps, (target.registers - 4) // taps)
+        passes = ceil_div(taps**2, target.registers - 4)
         yield Method(
             "sparse",
             "conv_sparse_weight_gradient.c",
-            {"TAPS": taps, "PASS_ROWS": ceil_div(taps, passes)},
+            {"TAPS": taps, "PASS_TAPS": ceil_div(taps**2, passes)},
             has_loops=True,
             planner=_schedule_weight_gradient,
             tables={"lane_orders": _LANE_ORDERS},
@@ -121,7 +121,7 @@ def _schedule_weight_gradient(p: Problem, method: Method, target: Target) -> Sch
     blocks = ceil_div(p.channels, lanes)
     sums = blocks * p.filters * method.depth_taps
 
-    passes = ceil_div(p.taps[0], method.macros["PASS_ROWS"])
+    passes = ceil_div(method.depth_taps, method.macros["PASS_TAPS"])
     for_block = _list_cycles(windows, method.depth_taps, passes) + method.depth_taps
     for_filter = windows * ENTRY_CYCLES + blocks * for_block
 
