@@ -55,7 +55,7 @@ def test_the_wheel_is_whole_and_agrees_with_the_scripts(tmp_path):
         assert wanted.items() <= tested.items() or extra == "torch"  # which `peers` pins
 
     offered = set(distribution.metadata.get_all("Provides-Extra"))
-    assert set(JOBS) == set(EXTRAS) == offered - {"gpu", "test", "peers", "lint"}
+    assert set(JOBS) == {*EXTRAS, "gpu"} == offered - {"test", "peers", "lint"}
 
     script, needed = (ROOT / "prepare_mkl.sh").read_text(), requirements(distribution)
     assert set(needed) <= set(re.findall(r"[\w-]+", script))
