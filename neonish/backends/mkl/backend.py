@@ -93,7 +93,7 @@ class MklBackend(HostBackend):
         self._optimised: WeakKeyDictionary[Graph, Graph] = WeakKeyDictionary()
         self.missing: dict[str, str] = {}
         self._isa_limit = self.isa.name if os.environ.get("NEONISH_ISA") else None
-        self._set_mkl_threads = None
+        self._set_mkl_threads: Any = None
         if not on_demand:
             _ = self._mkl, self._dnnl
         self._toolchain = self._optional("the C compiler", self._start_toolchain)
