@@ -132,6 +132,8 @@ def freeze(model: Model, layer: str | None = None) -> list[Layer]:
     for position, one in enumerate(layers):
         for tensor in one.tensors().values():
             tensor.frozen = bool(tensor.grad_mode) and position < boundary
+        if isinstance(one, TransformerDecoder) and hasattr(one, "W_head"):  # it follows the norm
+            one.W_head.frozen = layers.index(one.norm) < boundary
     return training
 
 

@@ -11,7 +11,7 @@ from PIL import Image
 
 from neonish.data import load, read_inputs
 from neonish.models import Model, fine_tune, image_options, pretrained, text_options, train
-from neonish.models.finetune import model_for
+from neonish.models.finetune import freeze, model_for
 from neonish.models.hub import PretrainedInfo
 from neonish.models.recipes import cost_for, fine_tuning_batch_size, fine_tuning_recipe
 from neonish.optimizers import AdamW
@@ -250,6 +250,14 @@ def test_a_frozen_trunk_leaves_all_of_a_new_head_to_train(cpu):
     trained = {str(param.layer) for param in model.parameters() if not param.frozen}
     assert trained == {"pooler", "pooler_bias", "classifier", "classifier_bias"}
     assert fine_tuning_recipe(model).lr == 5e-3
+
+
+@pytest.mark.parametrize(("tied", "trains"), [(True, set()), (False, {"decoder.W_head"})])
+def test_an_output_matrix_of_its_own_follows_the_frozen_blocks(cpu, tied, trains):
+    published("LlamaForCausalLM", tie_word_embeddings=tied)
+    freeze(model := pretrained("base"), "decoder_block0")
+    found = {key for key, tensor in model.named_tensors().items() if tensor.requires_grad}
+    assert found == {"decoder_norm.gamma", *trains}
 
 
 CHATS = [chat(" ".join(["a"] * n), "good") for n in range(1, 11)]

@@ -165,6 +165,13 @@ def test_a_vocab_txt_tokenizes_as_in_transformers(folder_of, given):
     assert (got.ids, got.type_ids) == (wanted["input_ids"], wanted["token_type_ids"])
 
 
+def test_adapters_beside_a_model_are_not_left_out_silently(folder_of):
+    folder = folder_of("BertModel")
+    (folder / "adapter_config.json").write_text("{}")
+    with pytest.warns(UserWarning, match="also holds adapters, which are left out"):
+        pretrained(folder)
+
+
 GENERIC = "PreTrainedTokenizerFast"
 
 

@@ -6,6 +6,7 @@ Only JSON, text and safetensors files are read, and none of them holds code that
 from __future__ import annotations
 
 import numbers
+import warnings
 
 from neonish.core.context import current_backend
 from neonish.core.layout import Shape
@@ -14,7 +15,7 @@ from neonish.layers.transformer_stacks import quantize
 from neonish.models.hub.building import load_transformer
 from neonish.models.hub.families import FAMILIES
 from neonish.models.hub.info import PretrainedInfo  # noqa: F401
-from neonish.models.hub.repository import SHORT_NAMES, Location, Repository, fetch  # noqa: F401
+from neonish.models.hub.repository import ADAPTER_CONFIG, SHORT_NAMES, Location, Repository, fetch  # noqa: F401
 from neonish.models.hub.resnet import load_resnet
 from neonish.models.model import Model
 from neonish.models.resnet import RESNETS
@@ -57,6 +58,10 @@ def pretrained(
     current_backend()  # without one, fail before the download
     repository = Repository.of(name, revision)
     name, config = repository.name, repository.config
+    if repository.folder and repository.optional(ADAPTER_CONFIG):  # transformers would add them
+        warnings.warn(
+            f"{name} also holds adapters, which are left out: see load_lora", stacklevel=2
+        )
     if softmax is None:
         softmax = classes is not None and classes > 1
     ending = [Activation(Softmax(), name="softmax")] if softmax else []
