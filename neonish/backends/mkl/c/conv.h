@@ -107,14 +107,6 @@ INLINE void copy_padded(image p, i64 row, i64 left, i64 count, vf *to) {
     for (i64 i = end; i < count; i++) to[i] = (vf){0};
 }
 
-/* 0 * NaN is NaN. So a kernel that skips the zeros of dy starts its sums from this vector, which is NaN
- * in the lanes where x is not finite and 0 elsewhere. */
-INLINE vf nan_unless_finite(const vf *x, i64 count, i64 stride) {
-    vi bits = {0};
-    for (i64 i = 0; i < count * stride; i += stride) bits |= (vi)(x[i] - x[i]);
-    return (vf)bits;
-}
-
 /* Those of the sites that begin a workspace, or null. */
 INLINE nonzeros *nonzeros_of(const conv_args *a, const void *sites) { return a->nonzeros_at ? (nonzeros *)((vf *)sites + a->nonzeros_at) : 0; }
 

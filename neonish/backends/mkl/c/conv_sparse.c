@@ -73,10 +73,18 @@ INLINE void add_row(const window *windows, i64 width, i64 lower, const vf *filte
     UNROLL for (int i = 1; i < TAPS; i++) slide(sum, dx++, width + TAPS - 1);
 }
 
+/* 0 * NaN is NaN. So dx starts as NaN in the lanes where a filter is not finite, and elsewhere as 0. */
+static vf poison_of(const vf *filters, i64 count) {
+    reg sum[TAPS][TAPS] = {0}, total = {0};
+    for (; count--; filters += TAPS * TAPS) EACH_TAP sum[r][s] += (reg)filters[r * TAPS + s] * 0;
+    EACH_TAP total += sum[r][s];
+    return total;
+}
+
 static i64 multiply_panel(const conv_args *a, const float *sites, i64 count, const vf *filters, i64 vectors, vf *results, prefetch_queue *later) {
     const i64 height = a->height, width = a->width, padded_width = width + TAPS - 1, pixels = (height + TAPS - 1) * padded_width;
     const i64 panel_vectors = a->channels * TAPS * TAPS;
-    const vf poison = nan_unless_finite(filters, panel_vectors, 1);
+    const vf poison = poison_of(filters, a->channels);
     byte_range next_panel = range_of(filters + panel_vectors, panel_vectors);
     for (i64 i = 0; i < count * pixels; i++) results[i] = poison;
     for (i64 chunk = 0; chunk * CHUNK_FILTERS < a->channels; chunk++, filters += CHUNK_FILTERS * TAPS * TAPS)

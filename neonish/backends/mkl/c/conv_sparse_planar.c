@@ -62,7 +62,7 @@ INLINE void add_group(const window *w, i64 count, const float *dy, const u8 *ind
 
 /* The windows from `first` on of a sample, for all filters. It prefetches as many again. */
 NOINLINE void add_windows(const conv_args *restrict a, i64 sample, i64 first, i64 count, const window *windows, vf *dw) {
-    reg poison[VECTORS] = {0}; /* as from `nan_unless_finite` */
+    reg poison[VECTORS] = {0}; /* a NaN of x must reach dw from a pixel that is skipped, too */
     for (const window *w = windows; w != windows + count; w++)
         for (int cell = 0; cell < 4; cell++)
             UNROLL for (int v = 0; v < VECTORS; v++) poison[v] += (reg)w->of_pixel[cell][v] * 0;

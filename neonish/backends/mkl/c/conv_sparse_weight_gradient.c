@@ -86,7 +86,7 @@ NOINLINE void make_lists(const conv_args *restrict a, unit u, i64 first, i64 end
     }
 }
 
-/* Returns `nan_unless_finite` of the strips. */
+/* 0 * NaN is NaN. So the sums start from the result, which is NaN where x is not finite, and elsewhere 0. */
 static vf fill_strips(const conv_args *restrict a, unit u, i64 block, vf *strips) {
     vi poison = {0};
     EACH_BAND {
