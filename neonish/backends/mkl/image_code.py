@@ -269,16 +269,19 @@ class ImageCode:
             projected = self._apply("subtract", shifted, self._apply("multiply", centred, slope))
             self._apply("multiply", scale, projected, member.output)
 
-    def _keep_terms(self, terms: Value) -> int:
-        """Begin another sum, and return its number."""
+    def _begin_sum(self, terms: Value) -> int:
+        """Sum `terms` over each stretch and each chunk, and return the sum's number."""
         j, self._sums = self._sums, self._sums + 1
-        self._c["BEFORE_STRETCH"].append(f"float *terms{j} = TERMS({j});")
-        self._stores.append((terms, f"terms{j}[i] = {{}};"))
+        self._c["BEFORE_STRETCH"].append(f"floats sum{j} = {{0}};")
+        self._c["BEFORE_PIXEL"].append(f"floats term{j};")
+        self._stores.append((terms, f"term{j}.lane[lane] = {{}};"))
+        self._c["AFTER_PIXEL"].append(f"sum{j}.vector += term{j}.vector;")
+        self._c["AFTER_STRETCH"].append(f"of_chunk[{j}] += sum{j}.vector;")
         return j
 
     def _sum_channels(self, terms: Value, y: Value, factor: str = "1") -> None:
-        j = self._keep_terms(terms)
-        self._c["AFTER_CHUNK"].append(f"TOTAL({j})->first += TO_DOUBLE(sum_of(terms[{j}], kept));")
+        j = self._begin_sum(terms)
+        self._c["AFTER_CHUNK"].append(f"TOTAL({j})->first += TO_DOUBLE(of_chunk[{j}]);")
         total = f"merged_sum(TOTAL({j}), parts, stride) * {factor}"
         self._c["FINISH"].append(f"STORE({self._position(y)}, {total})")
 
@@ -286,8 +289,11 @@ class ImageCode:
         first = self._operand(member.inputs[0])
         self._summed.update(member.outputs)
         if member.op == "batch_moments":
-            j = self._keep_terms(first)
-            self._c["AFTER_CHUNK"].append(f"add_moments(TOTAL({j}), terms[{j}], kept);")
+            j = self._begin_sum(first)
+            self._c["AFTER_PIXEL"].append(f"KEEP_TERM({j})")
+            self._c["AFTER_CHUNK"].append(
+                f"add_moments(TOTAL({j}), terms[{j}], kept, of_chunk[{j}]);"
+            )
             self._c["FINISH"].append(f"merge_parts(TOTAL({j}), parts, stride);")
             for y, which in zip(member.outputs, ("mean", "variance"), strict=True):
                 if y in self._outputs:
@@ -300,7 +306,7 @@ class ImageCode:
             if dbias in self._outputs:
                 self._sum_channels(first, dbias)
         elif sums_each_plane(member):
-            j, output = self._keep_terms(first), self._position(member.output)
+            j, output = self._begin_sum(first), self._position(member.output)
             self._c["AFTER_STRETCH"].append(f"ADD_TO_PLANE({j}, {output})")
         else:
             self._sum_channels(first, member.output)

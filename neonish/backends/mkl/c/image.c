@@ -2,13 +2,14 @@
  * ops, batch norms, and sums over the pixels (see ../image_code.py).
  *
  * A *chunk* is a few pixels of one block of channels, and a *stretch* is a chunk's part in one sample.
- * The terms of a sum are kept for one chunk, and then added up in L1. The generator supplies:
+ * A sum stays in a register for one chunk. Moments also keep their terms, for a second pass in L1. The
+ * generator supplies:
  *
  *   OPERANDS, CONSTANTS, NORMS, SUMS   how many there are
  *   BEFORE_RUN       declares the constants, and what is the same for a whole channel
  *   BEFORE_STRETCH   declares the pointers to the images, and what is the same for a whole plane
  *   BEFORE_PIXEL, ELEMENT, AFTER_PIXEL   load, compute and store element `i`, which is in `lane`
- *   AFTER_STRETCH    adds to the sums of a plane
+ *   AFTER_STRETCH    adds to the sums of a plane or of a chunk
  *   AFTER_CHUNK      adds to the sums of a channel
  *   FINISH           stores those
  *
@@ -42,20 +43,20 @@ typedef union { int lane[LANES]; vi vector; } ints;
 #define PLANE(j) (OPERAND(j) + sample * a->channels + block * LANES)
 #define IMAGE(type, j) ((type *)a->data[j] + ((sample * BLOCKS + block) * pixels + pixel) * LANES)
 #define RAW ((float *)(raw + at - first))
-#define TERMS(j) ((float *)(terms[j] + kept))
+#define KEEP_TERM(j) store((float *)(terms[j] + kept) + vector, term##j.vector);
 #define TOTAL(j) (a->partial + (part * BLOCKS + block) * SUMS + (j))
 #define INVERSE_DEVIATION(var, norm) (1 / square_root(CHANNELS(var) + (float)a->eps[norm]))
 #define ZERO_PADDED(x) from_bits(to_bits(x) & is_real.lane[lane])
 
-#define ADD_TO_PLANE(j, output)                               \
-    of_plane[j] += TO_DOUBLE(sum_of(terms[j] + kept, count)); \
+#define ADD_TO_PLANE(j, output)              \
+    of_plane[j] += TO_DOUBLE(sum##j.vector); \
     if (pixel + count == pixels) store_first(PLANE(output), TO_FLOAT(of_plane[j]), LEFT), of_plane[j] = (vd){0};
 
 NOINLINE void run(const void *args, i64 part, i64 block, i64 first, i64 end, vf *raw) {
     const image_args *a = args;
     const i64 pixels = a->pixels;
     const ints is_real = {.vector = first_lanes(LEFT)};
-    reg terms[SUMS + 1][CHUNK];
+    reg terms[SUMS + 1][CHUNK], of_chunk[SUMS + 1] = {0};
     vd of_plane[SUMS + 1] = {0};
     BEFORE_RUN
     for (i64 at = first, sample = first / pixels, pixel = first % pixels, kept = 0, count; at < end; at += count) {
@@ -74,6 +75,7 @@ NOINLINE void run(const void *args, i64 part, i64 block, i64 first, i64 end, vf 
         if ((pixel += count) == pixels) pixel = 0, sample++;
         if (SUMS && ((kept += count) == CHUNK || at + count == end)) {
             AFTER_CHUNK
+            UNROLL for (int j = 0; j < SUMS; j++) of_chunk[j] = (reg){0};
             kept = 0;
         }
     }

@@ -12,15 +12,6 @@ typedef struct {
     i64 count, unused[7];
 } sums;
 
-INLINE vf sum_of(const reg *x, i64 count) {
-    reg total[4] = {0};
-    i64 i = 0;
-    for (; i + 4 <= count; i += 4)
-        UNROLL for (int j = 0; j < 4; j++) total[j] += x[i + j];
-    for (; i < count; i++) total[0] += x[i];
-    return (total[0] + total[1]) + (total[2] + total[3]);
-}
-
 /* Chan, Golub and LeVeque's rule for the moments of two sets together. */
 static void merge_moments(sums *s, const sums *other) {
     if (!other->count) return;
@@ -31,9 +22,9 @@ static void merge_moments(sums *s, const sums *other) {
     s->count += other->count;
 }
 
-/* In two passes, so that a large mean does no harm. */
-static void add_moments(sums *s, const reg *x, i64 count) {
-    const reg near = sum_of(x, count) * (1.0f / count);
+/* Of `count` terms with this sum. They are read a second time, so that a large mean does no harm. */
+static void add_moments(sums *s, const reg *x, i64 count, reg sum) {
+    const reg near = sum * (1.0f / count);
     reg drift[4] = {0}, square[4] = {0};
     i64 i = 0;
     for (; i + 4 <= count; i += 4)
