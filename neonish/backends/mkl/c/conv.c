@@ -100,7 +100,7 @@ void convolve(const conv_args *a) {
                 const i64 vector_stride = a->filters_at ? pack_and_multiply(a, i, sites, own)
                                                         : METHOD->multiply_panel(a, (float *)own, sites, filters, p.vectors, results, &later);
                 for (i64 v = 0; v < p.vectors; v++) {
-                    const epilogue e = epilogue_for(a, p.first + v, part);
+                    const epilogue e = epilogue_for(a, p.first + v, part, &later);
                     EACH_RUN(u.first, u.end) METHOD->finish_sites(a, &e.base, r, results + v * vector_stride, sites, spare);
                 }
             }

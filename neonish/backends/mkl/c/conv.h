@@ -117,6 +117,7 @@ typedef struct { i64 sample, band, bands, site; } run;
  * They may go on into the next samples. */
 typedef struct finisher {
     void (*finish)(const struct finisher *, i64 sample, i64 first_row, i64 rows, vf *raw);
+    prefetch_queue *later; /* what the GEMM had no time to prefetch */
 } finisher;
 
 /* The stages that a convolution algorithm exports as `the_method`. Each is a library of its own, so that

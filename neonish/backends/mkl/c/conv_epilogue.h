@@ -41,7 +41,9 @@ static void finish(const finisher *base, i64 sample, i64 row, i64 rows, vf *raw)
     }
 }
 
-INLINE epilogue epilogue_for(const conv_args *a, i64 block, i64 part) { return (epilogue){{finish}, a, block, part}; }
+INLINE epilogue epilogue_for(const conv_args *a, i64 block, i64 part, prefetch_queue *later) {
+    return (epilogue){{finish, later}, a, block, part};
+}
 
 INLINE void begin_sums(const conv_args *a, i64 parts) {
     if (a->epilogue) a->epilogue->begin(a->epilogue_args, parts);

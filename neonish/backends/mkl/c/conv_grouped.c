@@ -104,7 +104,7 @@ void convolve(const conv_args *a) {
                         const vf *filters = (const vf *)a->packed + block * BLOCK_VECTORS;
                         for (i64 band = 0; band < e.bands; band++)
                             TILES->convolve_band(a, strips + band * a->strip_vectors, e.real, filters, e.rows, raw + band * e.rows * a->out_width, &later);
-                        const epilogue then = epilogue_for(a, block, part);
+                        const epilogue then = epilogue_for(a, block, part, 0);
                         finish(&then.base, e.sample, e.row, e.bands * e.rows, raw);
                     }
                 }

@@ -33,6 +33,9 @@ enum { TILE, WINDOW };
 #define PIXEL(axis, of_window, tile, i) \
     (((tile) / DILATION_##axis * TILE_##axis * ((of_window) ? STRIDE_##axis : 1) + (i)) * DILATION_##axis + (tile) % DILATION_##axis)
 
+/* True for a pixel of a window that an earlier window has too. */
+#define OVERLAPS(axis, tile, i) ((i) < TAPS_##axis - STRIDE_##axis && (tile) >= DILATION_##axis)
+
 /* The columns under a line of tiles, or of their windows. */
 #define COLUMNS(of_window) (PIXEL(ACROSS, of_window, LINE_TILES - 1, ((of_window) ? SPAN_ACROSS : TILE_ACROSS) - 1) + 1)
 
@@ -150,34 +153,46 @@ static i64 multiply_panel(const conv_args *a, const float *sites, i64 count, con
     return vector_stride;
 }
 
+/* The first half of the inverse transform of a line, whose first tile's results are at `from`. */
+INLINE void transform_across(const conv_args *a, const finisher *f, const vf *from, i64 point_stride, column *half) {
+    for (i64 tile = 0, tiles = LINE_TILES; tile < tiles; tile++, from++) {
+        fetch_some(f->later, POINTS / 8);
+        for (int i = 0; i < SPAN_DOWN; i++) {
+            vf x[SPAN_ACROSS], y[SPAN_ACROSS];
+            UNROLL for (int j = 0; j < SPAN_ACROSS; j++) x[j] = from[(i * SPAN_ACROSS + j) * point_stride];
+            if (OVERLAP_ADD) INPUT_GRADIENT_ACROSS else OUTPUT_ACROSS
+            UNROLL for (int j = 0; j < (OVERLAP_ADD ? SPAN_ACROSS : TILE_ACROSS); j++) {
+                vf *to = &half[PIXEL(ACROSS, OVERLAP_ADD, tile, j)][i];
+                if (OVERLAP_ADD && OVERLAPS(ACROSS, tile, j)) y[j] += *to;
+                *to = y[j];
+            }
+        }
+    }
+}
+
 #if OVERLAP_ADD
 
+/* A run is one sample. Rows of the padding go to a row after the image. */
 static void finish_sites(const conv_args *a, const finisher *f, run r, vf *results, i64 count, vf *spare) {
-    const i64 height = a->out_height, width = a->out_width, tiles = LINE_TILES, columns = COLUMNS(WINDOW);
+    const i64 height = a->out_height, width = a->out_width, columns = lesser(width, COLUMNS(WINDOW) - a->left);
     column *half = (column *)spare;
-    vf *raw = half[columns];
-    const vf *from = results + r.site;
-    for (i64 i = 0; i < height * width; i++) raw[i] = (vf){0};
-    EACH_LINE(r) { /* a run is one sample */
-        for (i64 tile = 0; tile < tiles; tile++, from++)
-            for (int i = 0; i < SPAN_DOWN; i++) {
-                vf x[SPAN_ACROSS];
-                UNROLL for (int j = 0; j < SPAN_ACROSS; j++) x[j] = from[(i * SPAN_ACROSS + j) * POINT_VECTORS(count)];
-                vf y[SPAN_ACROSS];
-                INPUT_GRADIENT_ACROSS
-                UNROLL for (int j = 0; j < SPAN_ACROSS; j++) {
-                    if (j < TAPS_ACROSS - STRIDE_ACROSS && tile >= DILATION_ACROSS) y[j] += half[PIXEL(ACROSS, WINDOW, tile, j)][i];
-                    half[PIXEL(ACROSS, WINDOW, tile, j)][i] = y[j];
-                }
-            }
-        const i64 top = a->top;
-        for (i64 j = 0; j < lesser(width, columns - a->left); j++) {
-            const vf *x = half[a->left + j];
+    vf *raw = half[COLUMNS(WINDOW)];
+    if (columns < width || PIXEL(DOWN, WINDOW, a->band_rows - 1, SPAN_DOWN - 1) - a->top < height - 1) /* pixels outside all windows */
+        __builtin_memset(raw, 0, height * width * sizeof(vf));
+    EACH_LINE(r) {
+        transform_across(a, f, results + r.site + site, POINT_VECTORS(count), half);
+        vf *rows[SPAN_DOWN];
+        UNROLL for (int i = 0; i < SPAN_DOWN; i++) {
+            const i64 row = PIXEL(DOWN, WINDOW, line, i) - a->top;
+            rows[i] = raw + (row < 0 ? height : lesser(row, height)) * width;
+        }
+        for (i64 j = 0, left = a->left; j < columns; j++) {
+            const vf *x = half[left + j];
             vf y[SPAN_DOWN];
             INPUT_GRADIENT_DOWN
             UNROLL for (int i = 0; i < SPAN_DOWN; i++) {
-                const i64 row = PIXEL(DOWN, WINDOW, line, i) - top;
-                if (row >= 0 && row < height) raw[row * width + j] += y[i];
+                if (OVERLAPS(DOWN, line, i)) y[i] += rows[i][j];
+                rows[i][j] = y[i];
             }
         }
     }
@@ -191,17 +206,9 @@ static void finish_sites(const conv_args *a, const finisher *f, run r, vf *resul
     const i64 width = a->out_width, tiles = LINE_TILES;
     column *half = (column *)spare;
     vf *raw = half[COLUMNS(TILE)];
-    const vf *from = results + r.site;
     i64 first_row = r.band * a->band_rows * TILE_DOWN;
     EACH_LINE(r) {
-        for (i64 tile = 0; tile < tiles; tile++, from++)
-            for (int i = 0; i < SPAN_DOWN; i++) {
-                vf x[SPAN_ACROSS];
-                UNROLL for (int j = 0; j < SPAN_ACROSS; j++) x[j] = from[(i * SPAN_ACROSS + j) * POINT_VECTORS(count)];
-                vf y[TILE_ACROSS];
-                OUTPUT_ACROSS
-                UNROLL for (int j = 0; j < TILE_ACROSS; j++) half[PIXEL(ACROSS, TILE, tile, j)][i] = y[j];
-            }
+        transform_across(a, f, results + r.site + site, POINT_VECTORS(count), half);
         for (i64 j = 0; j < width; j++) {
             const vf *x = half[j];
             vf y[TILE_DOWN];
