@@ -45,22 +45,28 @@ def _convolution(
     output_padding: Ints,
     groups: int,
 ) -> Tensor:
-    ndim, window = weight.ndim - 2, weight.shape[2:]
-    is_plain = groups == 1 and not any(padding) and set(dilation) == {1} and not transposed
-    is_large = ndim == 2 and math.prod(window) >= _LEAST_PATCH and x.size
-    if is_plain and is_large and window == tuple(stride) and not np.mod(x.shape[2:], window).any():
+    ndim = weight.ndim - 2
+    is_dense = groups == 1 and not any(padding) and set(dilation) == {1} and not transposed
+    if is_dense and _takes_patches(x, weight.shape[2:], stride):
         return _embed_patches(x, weight, bias)
     if not transposed:
         return getattr(ops, f"conv{ndim}d")(x, weight, bias, stride, padding, dilation, groups)
     if ndim == 1:
-        planar = (1, *stride), (0, *padding), (1, *dilation), True, (0, *output_padding)
-        return _convolution(x[:, :, None], weight[:, :, None], bias, *planar, groups)[:, :, 0]
+        window = (1, *stride), (0, *padding), (1, *dilation), True, (0, *output_padding)
+        return _convolution(x[:, :, None], weight[:, :, None], bias, *window, groups)[:, :, 0]
     convolve = getattr(ops, f"conv_transpose{ndim}d")
     return convolve(x, weight, bias, stride, padding, output_padding, groups, dilation)
 
 
+def _takes_patches(x: Tensor, window: Ints, stride: Ints) -> bool:
+    """True if large windows tile the images exactly, as in a vision transformer."""
+    is_large = x.ndim == 4 and x.size > 0 and math.prod(window) >= _LEAST_PATCH
+    is_tiled = is_large and tuple(window) == tuple(stride) and not np.mod(x.shape[2:], window).any()
+    return is_tiled and is_float(x.dtype)
+
+
 def _embed_patches(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """A convolution whose windows tile the image, as in a vision transformer, is one GEMM."""
+    """Such a convolution is one GEMM."""
     (count, channels, height, width), (tall, wide) = x.shape, weight.shape[2:]
     rows, columns = height // tall, width // wide
     patches = x.reshape(count, channels, rows, tall, columns, wide).transpose(0, 2, 4, 1, 3, 5)
