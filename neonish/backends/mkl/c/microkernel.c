@@ -31,15 +31,19 @@ INLINE cursor next_to_fetch(gemm *p) {
 /* Three rows share a pointer, since an address can add one or two strides to it. */
 #define ELEMENT(i, k) (ADJACENT ? a[0][(k) * stride + (i)] : a[(i) / 3][(i) % 3 * stride + (k)])
 
-#define STEP(k)                                                                  \
-    UNROLL for (int v = 0; v < vectors; v++) row[v] = *b++;                      \
-    UNROLL for (int i = 0; i < rows; i++) {                                      \
-        const reg factor = splat(ELEMENT(i, k));                                 \
-        UNROLL for (int v = 0; v < vectors; v++) FMA(sum[i][v], factor, row[v]); \
+/* Sums that `begin` are plain products. On AMD's CPUs an FMA cannot issue together with a store, and a
+ * multiplication can, so that step hides the last block's stores. */
+#define STEP(k, begin)                                          \
+    UNROLL for (int v = 0; v < vectors; v++) row[v] = *b++;     \
+    UNROLL for (int i = 0; i < rows; i++) {                     \
+        const reg factor = splat(ELEMENT(i, k));                \
+        UNROLL for (int v = 0; v < vectors; v++)                \
+            if (begin) MULTIPLY(sum[i][v], factor, row[v]);     \
+            else FMA(sum[i][v], factor, row[v]);                \
     }
 
-#define STEPS(count)                                                                               \
-    UNROLL for (int k = 0; k < count; k++) { STEP(k) }                                             \
+#define STEPS(count, begin)                                                                        \
+    UNROLL for (int k = 0; k < count; k++) { STEP(k, begin && !k) }                                \
     UNROLL for (int k = 0; k < count; k += 2) __builtin_prefetch(ahead.at + k * ahead.pace, 0, 2); \
     ahead.at += count * ahead.pace;                                                                \
     UNROLL for (int i = 0; i < pointers; i++) a[i] += count * (ADJACENT ? stride : 1), OPAQUE(a[i]);
@@ -54,8 +58,11 @@ INLINE void block(const int rows, const int vectors, gemm *p, const float *first
     reg sum[8][PANEL_VECTORS] = {0}, row[PANEL_VECTORS];
     cursor ahead = next_to_fetch(p);
     i64 left = p->depth;
-    for (; IS_UNROLLED && left >= 4; left -= 4) { STEPS(4) }
-    for (; left; left--) { STEPS(1) }
+    if (IS_UNROLLED && left >= 4) {
+        STEPS(4, 1)
+        for (left -= 4; left >= 4; left -= 4) { STEPS(4, 0) }
+    }
+    for (; left; left--) { STEPS(1, 0) }
 
     const i64 row_stride = p->c_row_stride, vector_stride = p->c_vector_stride;
     const vf *before = c;

@@ -16,11 +16,13 @@
  * from one another, which takes more instructions and more registers. */
 #define OPAQUE(value) ({ __asm__ volatile("" : "+r"(value)); })
 
-/* sum += a * b. A block of AVX2 has every register in use, and GCC would spill or copy some sums. */
+/* sum += a * b, and product = a * b. A block of AVX2 has every register in use, and GCC would spill or copy some sums. */
 #if LANES == 8
 #define FMA(sum, a, b) __asm__("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b))
+#define MULTIPLY(product, a, b) __asm__ volatile("vmulps %2, %1, %0" : "=x"(product) : "x"(a), "x"(b))
 #else
 #define FMA(sum, a, b) (sum += (a) * (b))
+#define MULTIPLY(product, a, b) (product = (a) * (b))
 #endif
 
 /* Where sparse_microkernel.c keeps its masks of A's nonzeros, for GEMMs that meet the same A again in
