@@ -51,14 +51,14 @@ def test_batch_norm_runs_inside_the_convolutions(mkl):
     assert found.count(("convert",)) == 1  # into the classifier; its gradient is broadcast
 
 
-def test_zeros_are_expected_after_a_relu_unless_an_identity_shortcut_fills_them(mkl):
+def test_zeros_are_expected_after_a_relu_and_fewer_after_an_identity_shortcut(mkl):
     def blocks(x, w):
         first = ops.relu(ops.conv2d(x, w))
         return ops.conv2d(ops.relu(ops.conv2d(first, w) + first), w)
 
     graph = trace(mkl, blocks, np.ones((1, 2, 3, 3), "f4"), np.ones((2, 2, 1, 1), "f4")).graph
-    hints = [node.attrs.get("x_is_rectified", False) for node in optimise(graph, mkl).nodes]
-    assert hints == [False, True, False]
+    hints = [node.attrs.get("x_zeros", 0) for node in optimise(graph, mkl).nodes]
+    assert hints == pytest.approx([0, 0.5, 0.35], abs=0.01)
 
 
 def test_an_overridden_op_is_not_fused(mkl):

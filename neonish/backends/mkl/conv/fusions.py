@@ -7,6 +7,7 @@ so none makes a cycle.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
 
@@ -42,10 +43,10 @@ def fuse_convolutions(graph: Graph, fusible: Test, lanes: int) -> Graph:
     graph = _fused(graph, _epilogues(graph, takes_part))
     graph = _fused(graph, _poolings(graph, takes_part, fusible))
     graph = _fused(graph, _prologues(graph, takes_part))
-    rectified = _rectified(graph)
+    zeros = _shares_of_zeros(graph)
     trained = {_filters(m) for n in graph.nodes for m in n.members if m.op == "conv_weight_grad"}
     return graph.rewritten(
-        _with_hints(n, rectified, trained) if takes_part(n) else n for n in graph.nodes
+        _with_hints(n, zeros, trained) if takes_part(n) else n for n in graph.nodes
     )
 
 
@@ -151,22 +152,26 @@ def _prologues(graph: Graph, takes_part: Test) -> Iterable[Sequence[Node]]:
             yield source, node
 
 
-def _rectified(graph: Graph) -> set[Value]:
-    """The values that have the zeros of a ReLU. After an identity shortcut, few may be left."""
-    found: set[Value] = set()
-    raised: set[Value] = set()  # by an addend that is never negative
-    never_negative: set[Value] = set()
+def _shares_of_zeros(graph: Graph) -> dict[Value, float]:
+    """The expected share of zeros in each value that has those of a ReLU.
+
+    It is a half, and less after each identity shortcut, which adds what is never negative. As in a
+    random walk that is held above zero, it falls with the root of the number of ReLUs.
+    """
+    relus: dict[Value, int] = {}  # how many lie behind a ReLU's result, or behind a sum with one
+    zeros: dict[Value, float] = {}
     for member in (member for node in graph.nodes for member in node.members):
-        if member.op == "add" and not never_negative.isdisjoint(member.inputs):
-            raised.add(member.output)
+        behind = max((relus.get(x, 0) for x in member.inputs), default=0)
+        if member.op == "add":
+            relus[member.output] = behind
         elif member.op == "relu":
-            never_negative.add(member.output)
-            found.update(() if member.inputs[0] in raised else member.outputs)
-        elif member.op == "relu_grad" or (
-            member.op in ("multiply", "dropout") and not found.isdisjoint(member.inputs)
-        ):
-            found.add(member.output)
-    return found
+            relus[member.output] = behind + 1
+            zeros[member.output] = 0.5 / math.sqrt(behind + 1)
+        elif member.op == "relu_grad":
+            zeros[member.output] = 0.5
+        elif member.op in ("multiply", "dropout"):
+            zeros[member.output] = max(zeros.get(x, 0) for x in member.inputs)
+    return zeros
 
 
 def _filters(conv: Node) -> Hashable:
@@ -174,10 +179,10 @@ def _filters(conv: Node) -> Hashable:
     return conv.origin.layers, conv_values(conv)[1].shape
 
 
-def _with_hints(node: Node, rectified: set[Value], trained: set[Hashable]) -> Node:
+def _with_hints(node: Node, zeros: dict[Value, float], trained: set[Hashable]) -> Node:
     """Add the hints that affect the choice of a method, and make a prologue's result an output."""
     conv = convolution_of(node)
-    hints = {"x_is_rectified": conv.inputs[0] in rectified, "is_trained": _filters(conv) in trained}
+    hints = {"x_zeros": zeros.get(conv.inputs[0], 0), "is_trained": _filters(conv) in trained}
     if any(hints.values()):
         node = replace(node, op=FUSED_CONV, attrs=hints, body=node.members)
     made = (x for member in prologue_of(node) for x in member.outputs if x in conv.inputs)

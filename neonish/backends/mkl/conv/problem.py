@@ -44,7 +44,7 @@ class Problem:
     x_is_pooled: bool = False
     y_is_pooled: bool = False
     is_trained: bool = False  # so that the filters change at every step
-    x_is_rectified: bool = False  # so that about half of it is zero
+    x_zeros: float = 0  # the share of x that a ReLU is expected to have made zero
 
     @property
     def transposed(self) -> bool:
