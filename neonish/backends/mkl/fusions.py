@@ -15,6 +15,7 @@ from neonish.backends.mkl.row_reduction import can_be_member
 from neonish.backends.mkl.widening import widen_weights_late
 from neonish.compiler import fuse_rows as rows
 from neonish.compiler.fold_transposes import fold_transposes
+from neonish.compiler.fuse_copies import fuse_copies
 from neonish.compiler.fuse_elementwise import fuse_elementwise
 from neonish.compiler.fuse_norms_and_pools import fuse_pools
 from neonish.compiler.fuse_row_updates import fuse_row_updates
@@ -54,6 +55,7 @@ def passes(backend: MklBackend) -> list[Pass]:
         configured(fuse_elementwise, is_elementwise, siblings=True),
         configured(fuse_dense_layers, fusible),
         configured(fuse_row_updates, fusible),
+        configured(fuse_copies, fusible),
     ]
 
 

@@ -1,4 +1,4 @@
-"""Transposes, slices, joins and changes of layout: all are strided copies."""
+"""Transposes, slices, joins and changes of layout: strided copies, or fused a gather of rows."""
 
 from __future__ import annotations
 
@@ -6,11 +6,17 @@ import ctypes
 import math
 from collections.abc import Sequence
 
+import numpy as np
+
+from neonish.backends import reference
+from neonish.backends.codegen.expressions import C_TYPES
 from neonish.backends.codegen.loops import dense_strides
 from neonish.backends.mkl.backend import MklBackend
 from neonish.backends.mkl.calls import NativeCall, address_of
 from neonish.backends.mkl.elementwise_loop import ElementwiseLoop, strided_copy, zero_fill
 from neonish.backends.mkl.kernels import KERNELS
+from neonish.backends.table import require
+from neonish.compiler.fuse_copies import FUSED_COPY, row_length
 from neonish.compiler.kernel import Call, Kernel, Operands
 from neonish.core.graph import Node, Value
 from neonish.core.layout import CONTIGUOUS, Layout, Layouts, Shape, round_up
@@ -103,6 +109,35 @@ def concatenate(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
         pieces.append((loop, [(i, 0), (len(node.inputs), first)]))
         first += shape[axis] * strides[axis]
     return _kernel("strided_copy", node, pieces, (layout,) * len(offered), (layout,))
+
+
+@KERNELS.register(FUSED_COPY)
+def gather_rows(backend: MklBackend, node: Node, offered: Layouts) -> Kernel:
+    """Where each row comes from is found by running the body on the rows' numbers."""
+    require(offered[0] == CONTIGUOUS, "an image is moved in its own layout")
+    (x,), length = node.inputs, row_length(node.body)
+
+    def in_rows(sizes: Shape) -> Shape:
+        return *sizes[:-1], sizes[-1] // length
+
+    numbers = {x: np.arange(x.size // length).reshape(in_rows(x.shape))}
+    for member in node.body:
+        scaled = {
+            key: in_rows(member.attrs[key]) for key in member.attrs.keys() & {"shape", "start"}
+        }
+        move = reference.functions()[member.op]
+        numbers[member.output] = move(
+            *map(numbers.get, member.inputs), **{**member.attrs, **scaled}
+        )
+    rows = np.ascontiguousarray(numbers[node.output], np.int64)
+    source = backend.source("indexing.c", INDEX=C_TYPES["int64"])
+    sizes = {"outer": 1, "length": x.size // length, "inner": length, "count": rows.size}
+
+    def bind(o: Operands) -> list[Call]:
+        memory = {"table": o.inputs[0], "picked": o.outputs[0], "indices": rows.ctypes.data}
+        return [backend.call(source, "take", rows, itemsize=x.dtype.itemsize, **memory, **sizes)]
+
+    return Kernel("gather_rows", bind, sources=[source])
 
 
 def _block_strides(layout: Layout, shape: Shape, block: int) -> Shape:
