@@ -59,17 +59,6 @@ static void add_gemms(const conv_args *a, task t, unit u, panel p, const float *
         .later = later, .of_a = nonzeros_of(a, own)}, 0);
 }
 
-static void add_unit(const conv_args *a, task t, unit u, vf *own) {
-    EACH_RUN(u.first, u.end) METHOD->gather(a, r, t.first, t.count, (float *)own, own + a->spare_at);
-    EACH_PANEL(t.panel_part) {
-        prefetch_queue later;
-        gather_gradients(a, u, panel_at(a, i), own);
-        look_ahead_of_sums(&later, a, t, u, i);
-        if (a->nonzeros_at) *nonzeros_of(a, own) = (nonzeros){.are_known = i > FIRST_PANEL(t.panel_part)};
-        add_gemms(a, t, u, panel_at(a, i), (float *)own, own, &later);
-    }
-}
-
 /* This many channels are stored together, so that dw is written in runs of a few cache lines. */
 #define STORED_CHANNELS (LANES * ceil_div(8, a->taps))
 
@@ -86,6 +75,21 @@ static void store_sums(const conv_args *a, task t, i64 i, i64 channel) {
     for (i64 v = 0, filter = p.first * LANES; v < p.vectors; v++, filter += LANES) {
         METHOD->unpack_filters(a, g, count, total + v, stride, p.vectors);
         store_transposed(g, count * a->taps, a->w + filter * filter_size + (t.first + channel) * a->taps, filter_size, a->filters - filter);
+    }
+}
+
+/* A task that has all of the bands stores a panel as soon as its sums are complete. */
+static void add_unit(const conv_args *a, task t, unit u, vf *own) {
+    const int completes = a->band_parts == 1 && u.end == u.next_end;
+    EACH_RUN(u.first, u.end) METHOD->gather(a, r, t.first, t.count, (float *)own, own + a->spare_at);
+    EACH_PANEL(t.panel_part) {
+        prefetch_queue later;
+        gather_gradients(a, u, panel_at(a, i), own);
+        look_ahead_of_sums(&later, a, t, u, i);
+        if (completes) will_touch_filters(&later, a, panel_at(a, i), t.first);
+        if (a->nonzeros_at) *nonzeros_of(a, own) = (nonzeros){.are_known = i > FIRST_PANEL(t.panel_part)};
+        add_gemms(a, t, u, panel_at(a, i), (float *)own, own, &later);
+        for (i64 c = 0; completes && c < t.count; c += STORED_CHANNELS) store_sums(a, t, i, c);
     }
 }
 
@@ -128,8 +132,6 @@ void weight_gradient(const conv_args *a) {
         for (i64 number = 0; number < a->band_parts * tasks_of_a_part; number++) {
             const task t = task_at(a, number);
             EACH_UNIT(t.band_part) add_unit(a, t, u, OWN_WORKSPACE);
-            if (a->band_parts == 1) EACH_PANEL(t.panel_part)
-                for (i64 c = 0; c < t.count; c += STORED_CHANNELS) store_sums(a, t, i, c);
         }
         if (a->band_parts > 1) {
 #pragma omp for schedule(static) nowait
