@@ -3,7 +3,7 @@
  * Each is a GEMM, like im2col but on a part of the image at a time. Its rows are *sites*: output pixels
  * (conv_direct.c) or tiles of them (conv_winograd.c). Its columns are filters, in *panels* of a few
  * vectors. A *band* is a line or more of sites across an image, and a thread takes a *unit* of bands at
- * a time through three stages, all within its L2 cache (conv.c, conv_weight_gradient.c). A *tap* is one
+ * a time through three stages, mostly within its L2 (conv.c, conv_weight_gradient.c). A *tap* is one
  * position in a filter's window, and a *chunk* is a range of the input channels.
  *
  *     image --gather--> sites --multiply by the packed filters--> results --finish--> image

@@ -1,7 +1,7 @@
 /* The loops of a weight gradient (see conv.h), around the stages of its method.
  *
  * It is the GEMM of the sites of x, transposed, with those of dy. A task owns a chunk of the channels,
- * some panels and a part of the bands, and its sums stay in its L2. They are
+ * some panels and a part of the bands, and its sums stay in its L2 or L3. They are
  * [panel][point][tap][channel of the chunk][vector of the panel].
  */
 #include "conv_parts.h"

@@ -21,9 +21,8 @@ BYTES_PER_CYCLE = 5  # that one core gets from beyond its L2
 L3_BYTES_PER_CYCLE = 25  # for scratch memory that spills from L2: its streams overlap the FMAs
 L3_SHARE_BYTES = 3 << 20  # how much scratch memory a thread can expect to stay in L3
 BLOCK_CYCLES = 1.5  # for each vector of a GEMM's result: the loop's ends, and the store
-CALL_CYCLES = 60  # for each GEMM
 L2_SHARE = 0.5  # what a unit may fill: images stream through, and a sibling thread may share it
-L2_SHARE_FOR_SUMS = 0.7  # a weight gradient's, which repeats its transforms if it has less
+L2_SHARE_FOR_SUMS = 0.7  # a weight gradient's, whose sums stay there from unit to unit
 MOST_SHARED_TILES = 160  # up to here, a weight gradient may take all of them as one unit
 L2_SHARE_FOR_CHUNKS = 0.5  # for each of two buffers, where filters are packed late
 PACKING_CYCLES = 4  # for each vector of packed filters, while those stay in the cache
@@ -32,9 +31,7 @@ MOST_SITES = 384  # a larger unit gains nothing
 STREAMED_SITES = 64  # at least, where each unit fetches all filters from beyond L2
 SHORT_SITE_BYTES = 512  # up to here, the sites of a microkernel block map to different cache sets
 MOST_CHUNK_CHANNELS = 256  # a weight gradient's GEMM reads across them, a site at a time
-UNIT_TILES = (
-    24  # of Winograd's sites, which are many points each; twice as many for a weight gradient
-)
+UNIT_TILES = 24  # Winograd's sites are many points each; a weight gradient takes twice as many
 
 
 class Target(NamedTuple):
@@ -127,12 +124,11 @@ class _Planner:
             filter_vectors = self.depth * p.channels * blocks
             room = self.budget - filter_vectors * self.vector_bytes
             streamed = room < 12 * site_bytes
-            unit_bands = self._unit_bands(
-                self.budget if streamed else room,
-                site_bytes,
-                bands,
-                STREAMED_SITES * (3 if m.sparse_panel else 1) if streamed else 12,
-            )
+            if streamed:  # a wide panel takes longer to fetch
+                least = STREAMED_SITES * (3 if m.sparse_panel else 1)
+                unit_bands = self._unit_bands(self.budget, site_bytes, bands, least)
+            else:
+                unit_bands = self._unit_bands(room, site_bytes, bands, 12)
             unit_sites = unit_bands * m.band_sites
             multiply = filter_vectors * FMA_CYCLES * m.time_share
             if streamed:  # each unit fetches the filters, which prefetching partly hides
@@ -141,7 +137,7 @@ class _Planner:
                 multiply = max(multiply, fetch) + 0.3 * min(multiply, fetch)
             site = (
                 multiply
-                + m.points * blocks * (BLOCK_CYCLES + CALL_CYCLES / unit_sites / self.panel_vectors)
+                + m.points * blocks * BLOCK_CYCLES
                 + self.channel_blocks * (m.gather_cycles + self.pixels_per_site * self.fetch_cycles)
                 + blocks * m.finish_cycles
                 + self._spill_cycles(site_bytes, unit_sites)
