@@ -58,7 +58,8 @@ def measure(name: str, seconds: float) -> dict[str, float]:
 
     def bare() -> None:
         found, arrays = step.prepare(batch, Progress(0, next(count)))
-        found.run_once(arrays).get()
+        report = found.run_once(arrays)
+        backend.borrow(report.buffer, report.value).tolist()
 
     def replay(some):
         run = backend.sequence([call for launcher in some for call in launcher.calls])
