@@ -18,6 +18,7 @@ import zlib
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cached_property
 from types import TracebackType
 from typing import Any, TypeVar
 
@@ -25,6 +26,7 @@ import numpy as np
 
 from neonish.workers.base import WorkerError, World
 from neonish.workers.cpus import allowed_cpus, cpu_quotas
+from neonish.workers.shared_memory import BUFFER_BYTES, SharedWindow
 
 T = TypeVar("T")
 
@@ -67,6 +69,18 @@ class MpiWorld(World):
 
     def meet(self, purpose: str) -> None:
         self.collective(purpose, lambda: None)
+
+    def add_up(self, array: np.ndarray) -> None:
+        """Sum a flat array over the ranks, in place. This is a `call` for `collective`."""
+        if array.nbytes >= BUFFER_BYTES and self._shared_window:
+            self._shared_window.all_reduce(array)
+        else:
+            self.comm.Allreduce(self.mpi.IN_PLACE, array)
+
+    @cached_property
+    def _shared_window(self) -> SharedWindow | None:
+        local = self.comm.Split_type(self.mpi.COMM_TYPE_SHARED)
+        return SharedWindow(self.mpi, local) if local.size == self.size else None
 
     def collective(self, purpose: str, call: Callable[[], T]) -> T:
         """Make a call on `comm`, once every rank has come with the same `purpose`."""

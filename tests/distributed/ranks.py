@@ -368,6 +368,24 @@ def collectives_in_a_plan(folder):
 
 
 @check
+def large_tensors_are_summed_in_shared_memory(folder):
+    """In several pieces, the last of which has fewer elements than there are ranks."""
+    backend, workers = start(), world()
+    shared = workers._shared_window
+    for dtype in (np.float32, np.int64):
+        count = 2 * workers.size * shared._slot_bytes // np.dtype(dtype).itemsize + 1
+        xs = np.random.RandomState(0).randint(1000, size=(workers.size, count)).astype(dtype)
+        with mock.patch.object(shared, "all_reduce", wraps=shared.all_reduce) as used:
+            (total,) = collective.all_reduce(backend.array(xs[workers.rank], dtype))
+        assert used.called
+        np.testing.assert_array_equal(total.get(), xs.sum(0))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        (total,) = collective.all_reduce(backend.array(np.full(1 << 19, 3e38), np.float32))
+    assert np.isposinf(total.get()).all()
+
+
+@check
 def ranks_that_are_out_of_step_are_told(folder):
     with pytest.raises(WorkerError, match="rank 0 is at 'barrier' and rank 1 at 'broadcast'"):
         world().broadcast(1) if world().rank else world().barrier()

@@ -15,7 +15,11 @@ CONVNETS = "fit_with_dropout_and_shuffling", "fit_with_synchronised_batch_norm"
 JOBS = {
     ("cpu", 3): tuple(CHECKS),
     ("cpu", 4): (*CONVNETS, "fit_with_a_sharded_table"),
-    ("mkl", 2): (*CONVNETS, "buckets_leave_during_the_backward_pass"),
+    ("mkl", 2): (
+        *CONVNETS,
+        "buckets_leave_during_the_backward_pass",
+        "large_tensors_are_summed_in_shared_memory",
+    ),
     ("gpu", 2): (*CONVNETS, "collectives_in_a_plan", "fit_with_a_sharded_table"),
     ("emulated-own-cards", 2): ("collectives_in_a_plan",),
     ("emulated-one-card", 2): ("collectives_in_a_plan",),

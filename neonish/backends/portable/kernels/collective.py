@@ -78,8 +78,7 @@ def all_reduce_start(backend: Backend, node: Node, offered: tuple[Layout, ...]) 
             for slot, part in copies:
                 backend.copy(slot, part, slot.nbytes)
             array = _on_host(backend, bucket, node.output)
-            add_up = partial(workers.comm.Allreduce, workers.mpi.IN_PLACE, array)
-            _started[bucket.address] = run(purpose, add_up), array
+            _started[bucket.address] = run(purpose, partial(workers.add_up, array)), array
 
         return [call]
 
