@@ -246,7 +246,8 @@ def test_the_choice_of_instructions(monkeypatch, flags, isa, is_allowed, outcome
 
 
 @pytest.mark.parametrize(("name", "word"), [("avx512", "vdpbf16ps"), ("amx", "tdpbf16ps")])
-def test_the_real_instructions_compile_with_no_sum_spilled(emulated, name, word):
+def test_the_real_instructions_compile_with_no_sum_spilled(emulated, monkeypatch, name, word):
+    monkeypatch.delenv("NEONISH_CFLAGS", raising=False)  # a sanitizer's flags spill every sum
     toolchain = Toolchain(emulated.need_compiler().compiler, machine.ISAS["avx512"])
     library = toolchain._file(source("bf16_microkernel.c", **bf16.BY_NAME[name].macros))
     command = ["objdump", "-d", "--no-show-raw-insn", library]

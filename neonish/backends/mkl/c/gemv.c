@@ -49,7 +49,10 @@ static activations prepare(const gemv_args *a, char *scratch) {
             const float gain = 32767 / largest;
             if (count < GROUP) __builtin_memset(x.codes + at, 0, GROUP * sizeof(short));
 #pragma omp simd
-            for (i64 i = 0; i < count; i++) x.codes[at + i] = (int)__builtin_rintf(from[i] * gain);
+            for (i64 i = 0; i < count; i++) {
+                const float code = __builtin_rintf(from[i] * gain);
+                x.codes[at + i] = (int)(code == code ? code : 0); /* C cannot convert a NaN, so the step carries it */
+            }
             x.steps[at / GROUP] = largest / 32767 + zero_if_finite;
         }
     return x;
