@@ -124,6 +124,10 @@ def _by_letters(request: Request) -> Part:
 
 def _slice(request: Request) -> Part:
     attrs, region = request.node.attrs, request.region
+    if not all(region):  # a concatenation needs nothing of this part
+        shape, zeros, ones = shape_of(region), (0,) * len(region), (1,) * len(region)
+        copying = {"start": zeros, "step": ones, "shape": shape}
+        return Part((tuple(map(range, shape)),), (region,), copying)
     ends = [
         (start + span[0] * step, start + span[-1] * step)
         for span, start, step in zip(region, attrs["start"], attrs["step"], strict=True)

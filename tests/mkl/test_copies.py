@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from neonish import ops
-from neonish.checking.audit import run_audited
+from neonish.checking.audit import Audit, run_audited
+from neonish.checking.inspection import Snapshot
 from neonish.compiler.function import CompiledFunction
 
 
@@ -40,3 +41,14 @@ def test_rows_are_copied_once(mkl, function, kernels, dtype):
     run_audited(program, arrays)
     np.testing.assert_array_equal(program.results[0].get(), function(np, x))
     assert [one.kernel.name for one in program.plan.launchers] == kernels
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda x: ops.roll(x, (3, 3), (1, 2)), lambda x: ops.concatenate([x[:, ::-1], x], 2)],
+)
+def test_a_sample_that_needs_nothing_of_one_slice_is_audited(mkl, function):
+    x = np.arange(2 * 40 * 60 * 96, dtype=np.float32).reshape(2, 40, 60, 96)
+    program, arrays = CompiledFunction(function, mkl).prepare(x)
+    program.feed(arrays)
+    assert Audit(quick=True).run(program.plan, 0, Snapshot()) is None
