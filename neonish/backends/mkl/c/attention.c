@@ -6,6 +6,7 @@
  * whole vectors, and their number to whole tiles, so that the GEMMs have no edges.
  */
 #include "functions.h"
+#include "register_tile.h"
 #include "transposed.h"
 #if DROPOUT
 #include "random.c"
@@ -107,15 +108,9 @@ NOINLINE void unpack(float *tensor, head_view view, i64 first, i64 count, const 
 INLINE void multiply_panel(const int vectors, float *c, const float *a, i64 down, i64 along, const float *b,
                            i64 stride, i64 rows, i64 depth, int add) {
     for (i64 row = 0; row < rows; row += TILE_ROWS, a += TILE_ROWS * down, c += TILE_ROWS * stride) {
-        reg sums[TILE_ROWS][3] = {0}, line[3];
-#pragma GCC unroll 2
-        for (i64 j = 0; j < depth; j++) {
-            UNROLL for (int v = 0; v < vectors; v++) line[v] = load(b + j * stride + v * LANES);
-            UNROLL for (int i = 0; i < TILE_ROWS; i++) {
-                const reg x = splat(a[i * down + j * along]);
-                UNROLL for (int v = 0; v < vectors; v++) sums[i][v] += x * line[v];
-            }
-        }
+        tile_sums sums;
+        const tile_operands o = {{a}, (const vf *)b, TILE_ROWS, down, along, stride / LANES, .is_often_shallow = 1};
+        multiply_in_registers(TILE_ROWS, vectors, o, depth, sums);
         UNROLL for (int i = 0; i < TILE_ROWS; i++)
             UNROLL for (int v = 0; v < vectors; v++) {
                 float *to = c + i * stride + v * LANES;

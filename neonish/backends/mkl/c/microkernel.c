@@ -1,11 +1,10 @@
 /* The GEMM microkernel behind microkernel.h. It is a library of its own, which other kernels call
  * through a pointer, so that its many shapes are compiled once.
  *
- * A block keeps `rows` x `vectors` sums in registers. At each step of the depth it loads one row of
- * B, broadcasts one column of A, and prefetches a little of what is needed later. ADJACENT says
- * that A's row stride is 1; else its depth stride is.
+ * A block is one register tile, which prefetches a little of what is needed later at each step. ADJACENT
+ * says that A's row stride is 1; else its depth stride is.
  */
-#include "microkernel.h"
+#include "register_tile.h"
 
 /* Where a block prefetches, and how many bytes further at each step. The next part of B is prefetched
  * first. */
@@ -29,40 +28,13 @@ INLINE cursor next_to_fetch(gemm *p) {
 }
 
 /* Three rows share a pointer, since an address can add one or two strides to it. */
-#define ELEMENT(i, k) (ADJACENT ? a[0][(k) * stride + (i)] : a[(i) / 3][(i) % 3 * stride + (k)])
-
-/* Sums that `begin` are plain products. On AMD's CPUs an FMA cannot issue together with a store, and a
- * multiplication can, so that step hides the last block's stores. */
-#define STEP(k, begin)                                          \
-    UNROLL for (int v = 0; v < vectors; v++) row[v] = *b++;     \
-    UNROLL for (int i = 0; i < rows; i++) {                     \
-        const reg factor = splat(ELEMENT(i, k));                \
-        UNROLL for (int v = 0; v < vectors; v++)                \
-            if (begin) MULTIPLY(sum[i][v], factor, row[v]);     \
-            else FMA(sum[i][v], factor, row[v]);                \
-    }
-
-#define STEPS(count, begin)                                                                        \
-    UNROLL for (int k = 0; k < count; k++) { STEP(k, begin && !k) }                                \
-    UNROLL for (int k = 0; k < count; k += 2) __builtin_prefetch(ahead.at + k * ahead.pace, 0, 2); \
-    ahead.at += count * ahead.pace;                                                                \
-    UNROLL for (int i = 0; i < pointers; i++) a[i] += count * (ADJACENT ? stride : 1), OPAQUE(a[i]);
-
-/* With few FMAs in a step, the loop's own instructions count. */
-#define IS_UNROLLED (rows * vectors >= 8 && rows * vectors <= 12)
-
-INLINE void block(const int rows, const int vectors, gemm *p, const float *first, const vf *b, vf *c) {
-    const int pointers = ADJACENT ? 1 : (rows + 2) / 3;
-    const i64 stride = ADJACENT ? p->a_depth_stride : p->a_row_stride;
-    const float *a[3] = {first, first + 3 * stride, first + 6 * stride};
-    reg sum[8][PANEL_VECTORS] = {0}, row[PANEL_VECTORS];
-    cursor ahead = next_to_fetch(p);
-    i64 left = p->depth;
-    if (IS_UNROLLED && left >= 4) {
-        STEPS(4, 1)
-        for (left -= 4; left >= 4; left -= 4) { STEPS(4, 0) }
-    }
-    for (; left; left--) { STEPS(1, 0) }
+INLINE void block(const int rows, const int vectors, gemm *p, const float *a, const vf *b, vf *c) {
+    const i64 down = ADJACENT ? 1 : p->a_row_stride, along = ADJACENT ? p->a_depth_stride : 1;
+    const cursor ahead = next_to_fetch(p);
+    const tile_operands o = {{a, a + 3 * down, a + 6 * down}, b, .rows_per_pointer = ADJACENT ? rows : 3,
+                             down, along, vectors, ahead.at, ahead.pace, .prefetches = 1, .is_often_shallow = 1};
+    tile_sums sum;
+    multiply_in_registers(rows, vectors, o, p->depth, sum);
 
     const i64 row_stride = p->c_row_stride, vector_stride = p->c_vector_stride;
     const vf *before = c;

@@ -1,14 +1,14 @@
 /* The microkernel of dense GEMMs: C = A B + addend, for some rows of A and one packed panel of B.
  *
- * A tile keeps its sums in registers. At each step of the depth it loads one row of the panel and
- * broadcasts one column of A. Unlike the convolutions' blocks in microkernel.c, it stores into a C of
- * any width, since a copy in between would cost a GEMM of small depth a fifth of its time.
+ * Unlike the convolutions' blocks in microkernel.c, a tile stores into a C of any width, since a copy
+ * in between would cost a GEMM of small depth a fifth of its time. Winograd's shallow GEMMs could not
+ * afford those instructions.
  *
  * The includer defines A_STEP, the stride of A's depth. Unless that is 1, A's rows are adjacent.
  */
 #pragma once
 #include "prefetch_for_write.h"
-#include "microkernel.h"
+#include "register_tile.h"
 
 typedef struct {
     const float *row;
@@ -62,29 +62,16 @@ typedef struct {
 /* The tile that begins at row `first`. `rows` is even: if only `real` = rows - 1 exist, the last one is
  * computed twice. */
 INLINE void multiply_tile(const int rows, const int vectors, const panel_gemm *t, i64 first, i64 real) {
-    const int pointers = A_STEP == 1 ? rows : 1;
-    reg sum[8][PANEL_VECTORS], row[PANEL_VECTORS];
-    const float *a[8];
-    const vf *b = t->b;
+    tile_operands o = {.b = t->b, .rows_per_pointer = A_STEP == 1 ? 1 : rows, 1, A_STEP, vectors};
     float *c = t->c + first * t->c_stride;
     UNROLL for (int i = 0; i < rows; i++, c += t->c_stride) {
-        a[i] = t->a + (first + (i < rows - 1 ? i : real - 1)) * t->row_stride;
-        UNROLL for (int v = 0; v < vectors; v++) sum[i][v] = (reg){0};
+        o.a[i] = t->a + (first + (i < rows - 1 ? i : real - 1)) * t->row_stride;
         OPAQUE(c);
         prefetch_for_write(c, vectors * sizeof(vf));
         prefetch_for_write(c + vectors * LANES - 1, 1);
     }
-#define STEP(k)                                                                   \
-    UNROLL for (int v = 0; v < vectors; v++) row[v] = *b++;                       \
-    UNROLL for (int i = 0; i < rows; i++) {                                       \
-        const reg factor = splat(A_STEP == 1 ? a[i][k] : a[0][(k) * A_STEP + i]); \
-        UNROLL for (int v = 0; v < vectors; v++) sum[i][v] += factor * row[v];    \
-    }
-#define ADVANCE(steps) UNROLL for (int i = 0; i < pointers; i++) a[i] += (steps) * A_STEP, OPAQUE(a[i]);
-    i64 left = t->depth;
-    if (rows * vectors == 12 && REGISTERS < 32) /* unrolled, or instruction decoding would be the bottleneck */
-        for (; left >= 4; left -= 4) { STEP(0) STEP(1) STEP(2) STEP(3) ADVANCE(4) }
-    for (; left; left--) { STEP(0) ADVANCE(1) }
+    tile_sums sum;
+    multiply_in_registers(rows, vectors, o, t->depth, sum);
 
     const i64 stride = t->c_stride, addend_stride = t->addend_stride, last_lanes = t->last_lanes;
     const float *addend = t->addend + first * addend_stride;
