@@ -19,6 +19,7 @@ from neonish.backends.mkl.epilogue import FUSED_DENSE, Epilogue
 from neonish.backends.mkl.kernels import KERNELS
 from neonish.backends.mkl.long_sums import LONGEST_LIBRARY_CHAIN
 from neonish.backends.mkl.matmul_schedule import (
+    FEW_ROWS,
     Matrix,
     Schedule,
     chunk_rows,
@@ -137,7 +138,7 @@ def own_gemm(backend: MklBackend, node: Node, offered: Layouts, bf16: Bf16 | Non
         return _Variant("blocked_gemm", source, places | swapped, sizes)
 
     rounds, sparse, microkernels = False, None, []
-    if dots := dot_schedule(*problem):
+    if (a.size <= FEW_ROWS or not bf16) and (dots := dot_schedule(*problem)):
         source = backend.source("matmul_dots.c")
         dense = _Variant("dot_products", source, places, _strides(a, b) | dots)
     else:
