@@ -36,6 +36,7 @@ def fit(layer, epochs=1):
     return model.fit((X, 0 * X), GeneralizedCost(SumSquared()), still, epochs)
 
 
+FLOAT32_INTEGERS = 2**24
 NOISE = {
     "self.be.rng": lambda self, x: x + self.be.rng.normal(size=x.shape),
     "x.backend.rng": lambda self, x: x + x.backend.rng.normal(),
@@ -47,9 +48,7 @@ NOISE = {
     "TICKS": lambda self, x: x * (next(TICKS) >= 0),
     "CYCLE": lambda self, x: x * next(CYCLE),
     "LAZY": lambda self, x: x * next(LAZY),
-    "time.perf_counter_ns": lambda self, x: (
-        x * (time.perf_counter_ns() % 2**24)
-    ),  # exact as float32
+    "time.perf_counter_ns": lambda self, x: x * (time.perf_counter_ns() % FLOAT32_INTEGERS),
     "os.urandom": lambda self, x: x + np.frombuffer(os.urandom(8), np.uint8),
 }
 

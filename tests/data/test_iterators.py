@@ -197,6 +197,6 @@ def test_memory_is_used_again_but_not_while_a_view_of_it_lives():
 
 def test_workers_stay_a_bounded_way_ahead():
     asked = []
-    results = in_order((asked.append(n) or (lambda n=n: n) for n in range(100)), workers=2)
+    results = in_order((asked.append(n) or (lambda n=n: n) for n in range(100)), threads=2)
     assert [next(results), next(results)] == [0, 1]
     assert len(asked) == 2 + 2 + SPARE_JOBS

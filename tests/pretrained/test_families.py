@@ -191,7 +191,7 @@ def test_a_new_head_replaces_the_classifier_alone(cpu, tmp_path, kind, new):
     deviations = {key: values.std() for key, values in model.state_dict().items()}
     assert {key[:-2] for key, found in deviations.items() if 0.01 < found < 0.03} == new
     assert "classes" not in model.metadata
-    assert freeze(model)[0].name == "classifier"
+    assert {layer.name.removesuffix("_bias") for layer in freeze(model)} == new
 
 
 @pytest.mark.parametrize("kind", [*MAIN, "GPT2ForSequenceClassification"])
