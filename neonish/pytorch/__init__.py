@@ -4,7 +4,8 @@ This is the only package that imports PyTorch, and it does so when one of the tw
 
 - `capture` runs PyTorch code on fake tensors, and records a functional graph of ATen ops;
 - `table` translates each of those into our ops, and `graph` runs them, here or in PyTorch;
-- `execution` cuts a graph into `segment`s: plans under PyTorch's autograd, on shared `memory`;
+- `execution` cuts a graph into `segment`s: plans under PyTorch's autograd, on shared `memory`,
+  which `checkpointing` frees for `torch.utils.checkpoint`;
 - `compiled` does so for `torch.compile`, and `comparison` checks its first call against PyTorch;
 - `model` makes a `Model` of a module.
 """
@@ -28,7 +29,7 @@ def compile_graph(
     Options:
         backend: "mkl" (the default), "cpu", "gpu", or a backend from `gen_backend`.
         precision: as in `gen_backend`.
-        strict: make it an error if anything has to run in PyTorch.
+        strict: make it an error if any part of a graph has to run in PyTorch.
     """
     from neonish.pytorch.compiled import CompiledGraph, Options
 

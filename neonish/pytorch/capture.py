@@ -4,8 +4,8 @@ The recorder sits below autograd, where ops such as `linear` and attention arriv
 the grad mode of each call can still be read. An op that is not in the table is expanded if it can
 be, and otherwise marked to run in PyTorch.
 
-An in-place op becomes its out-of-place variant. Writing to a view gives its base a new value, and
-the other views of that base are taken again when they are next read.
+An op that is in-place or has `out=` becomes its functional variant. Writing to a view gives its
+base a new value, and the other views of that base are taken again when they are next read.
 """
 
 from __future__ import annotations
@@ -18,7 +18,6 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch._decomp import decomposition_table
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import (
     TorchDispatchMode,
@@ -65,15 +64,15 @@ def expand(mode: TorchDispatchMode, op: Any, args: Any, kwargs: Any) -> Any:
 
 @cache
 def functional_variant(op: Any) -> Any:
-    """The op that returns what the in-place `op` leaves in its first argument, if there is one."""
+    """The op that returns what `op` leaves in its first argument or in `out`, if there is one."""
 
     def signature(one: Any) -> list[tuple[str, str]]:
-        return [(argument.name, str(argument.type)) for argument in one._schema.arguments]
+        return [(x.name, str(x.type)) for x in one._schema.arguments if x.name != "out"]
 
-    name = op.overloadpacket.__name__
-    if op in _IRREGULAR_VARIANTS or op.namespace != "aten" or not name.endswith("_"):
+    name, has_out = op.overloadpacket.__name__, op._schema.arguments[-1].name == "out"
+    if op in _IRREGULAR_VARIANTS or op.namespace != "aten" or not (has_out or name.endswith("_")):
         return _IRREGULAR_VARIANTS.get(op)
-    packet = getattr(aten, name[:-1], None)
+    packet = getattr(aten, name if has_out else name[:-1], None)
     variants = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
     fitting = (one for one in variants if signature(one) == signature(op))
     return next((one for one in fitting if not one._schema.is_mutable), None)
@@ -162,25 +161,32 @@ class Recorder(TorchDispatchMode):
             return expand(self, op, args, kwargs)
         if _is_constant(step) and not any("Tensor" in str(r.type) for r in op._schema.returns):
             return _evaluate(step)
+        if op is aten._local_scalar_dense.default:
+            raise Unsupported(f"Python reads the value of a tensor, by {step.describe()}")
         made = op(*args, **kwargs)
         if op._schema.returns and not any(True for _ in each(torch.Tensor, made)):
             return made  # a size, say
         if op.is_view:
             return self._take_view(step, self._variable(args[0]), made)
         self._translate(step, made)
+        if step.lacking and op in DECOMPOSED and self._decompose(op, args, kwargs, made):
+            return made
         if step.lacking and is_composite(op):
             return expand(self, op, args, kwargs)
-        if step.lacking and op in DECOMPOSED:
-            start = len(self._steps)
-            with self:
-                parts = decomposition_table[op](*args, **kwargs)
-            if not any(one.lacking for one in self._steps[start:]):
-                refs = map(self._read, map(self._variable, each(torch.Tensor, parts)))
-                for tensor, ref in zip(each(torch.Tensor, made), refs, strict=True):
-                    self._bind(tensor, _Variable(ref, Ref.like(tensor)))
-                return made
-            del self._steps[start:]
         return self._finish(step, made)
+
+    def _decompose(self, op: Any, args: Any, kwargs: Any, made: Any) -> bool:
+        """Record the parts of `op` as the source of `made`, if all of them can be translated."""
+        start = len(self._steps)
+        with self:
+            parts = DECOMPOSED[op](*args, **kwargs)
+        if parts is NotImplemented or any(one.lacking for one in self._steps[start:]):
+            del self._steps[start:]
+            return False
+        refs = map(self._read, map(self._variable, each(torch.Tensor, parts)))
+        for tensor, ref in zip(each(torch.Tensor, made), refs, strict=True):
+            self._bind(tensor, _Variable(ref, Ref.like(tensor)))
+        return True
 
     # Steps
 
@@ -333,25 +339,30 @@ class Recorder(TorchDispatchMode):
         variant = functional_variant(op)
         if variant is None and is_composite(op):
             return expand(self, op, args, kwargs)
-        if variant is None or not isinstance(args[0], torch.Tensor):
+        others = {name: value for name, value in kwargs.items() if name != "out"}
+        tensor = kwargs["out"] if "out" in kwargs else args[0]
+        if variant is None or not isinstance(tensor, torch.Tensor):
             raise Unsupported(f"{op} changes its arguments")
-        target = self._variable(args[0])
+        target = self._variable(tensor)
         if target.base in self._foreign:
             raise Unsupported(f"{op} changes a tensor that is not among the inputs")
         with self:
-            result = variant(*with_defaults(op, args), **kwargs).to(args[0].dtype)
+            result = variant(*with_defaults(op, args), **others)
+            if "out" in kwargs and result.dtype != tensor.dtype:  # which it may then compute in
+                raise Unsupported(f"{op} has an `out` of another type")
+            result = result.to(tensor.dtype)
         if torch.Tag.inplace_view in op.tags:
             if target in self._inputs or not variant.is_view:
                 raise Unsupported(f"{op} changes the shape or the memory of a tensor")
-            self._bind(args[0], self._variable(result))
+            self._bind(tensor, self._variable(result))
             return op(*args, **kwargs)
-        if result is not args[0]:
+        if result is not tensor:
             if target.base.ref.is_tracked and not torch.is_grad_enabled():
                 raise Unsupported(f"{op} changes a tensor that needs a gradient, under no_grad")
-            if result.shape != args[0].shape:
+            if result.shape != tensor.shape:
                 raise Unsupported(f"the result of {op} does not fit its target")
             self._write(target, self._read(self._variable(result)))
-        return args[0]
+        return tensor
 
     def _batch_norm(self, *args: Any) -> torch.Tensor:
         """Its schema does not say that it changes the running statistics."""

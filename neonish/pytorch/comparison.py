@@ -18,6 +18,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+from torch.autograd.graph import saved_tensors_hooks
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from neonish.backends import Backend, create_backend
@@ -66,6 +67,8 @@ class OurNoise(TorchDispatchMode):
             return expand(self, op, args, kwargs)  # under inference_mode, dropout arrives whole
         if variant not in RANDOM or kwargs.get("generator") is not None:
             return op(*args, **kwargs)
+        if (out := kwargs.pop("out", None)) is not None:
+            return out.copy_(self.__torch_dispatch__(variant, types, args, kwargs))
         if op._schema.is_mutable:  # of its target, only the shape is read
             y = args[0]
             args = (
@@ -103,7 +106,7 @@ def compare(
         noise = OurNoise(backend) if any(step.draws for step in graph.steps) else nullcontext()
         ours.plans.arenas.trim()
         try:
-            with torch.random.fork_rng(devices=[]), noise:
+            with torch.random.fork_rng(devices=[]), noise, _outside_checkpoints():
                 return _results(function, graph, inputs, nudge, names, has_backward, skipped)
         finally:
             trim_heap()
@@ -139,6 +142,11 @@ def compare(
             share = error / (_size(expected[name]) or 1)
             problem = f"{who}: {name} differs from PyTorch's, by {share:.2g} of its norm."
             raise _blamed(problem, graph, inputs, backend)
+
+
+def _outside_checkpoints() -> saved_tensors_hooks:
+    """Keep what is saved from the hooks of the caller, which may count it."""
+    return saved_tensors_hooks(torch.Tensor.detach, lambda x: x)
 
 
 def _nudged(inputs: Sequence[torch.Tensor], nudge: _Nudge) -> list[torch.Tensor]:
@@ -250,7 +258,7 @@ def _blamed(
     def tensor_of(ref: Ref) -> torch.Tensor:
         return values[ref] if ref.constant is None else ref.constant
 
-    with torch.random.fork_rng(devices=[]), unchecked():
+    with torch.random.fork_rng(devices=[]), unchecked(), _outside_checkpoints():
         for step in graph.steps:
             if not step.lacking and (phase := _wrong_phase(step, tensor_of, exact)):
                 what = "result" if phase == "fprop" else "gradient"

@@ -29,6 +29,7 @@ from neonish.core.locks import fork_safe_lock
 from neonish.core.validity import RETRACES_TO_WARN
 from neonish.errors import SlowPathWarning
 from neonish.pytorch.capture import Recorder, refuse_exotic
+from neonish.pytorch.checkpointing import has_other_hooks
 from neonish.pytorch.comparison import compare
 from neonish.pytorch.execution import Executable
 from neonish.pytorch.graph import Graph, Ref, refuse_fallbacks
@@ -157,6 +158,9 @@ class CompiledGraph:
         self._latest: tuple[Hashable, Executable | None] = (), None
 
     def __call__(self, *args: Any) -> Any:
+        if has_other_hooks():
+            self._leave_to_pytorch("it is under hooks on saved tensors, which a plan has none of")
+            return self._module(*args)
         if (positions := self._positions) is None:
             tensors = (i for i, x in enumerate(args) if isinstance(x, torch.Tensor))
             positions = self._positions = [i for i in tensors if i not in self._numbers]

@@ -37,6 +37,7 @@ from neonish.imperative.two_part import (
     TwoPartProgram,
     trace_backward,
 )
+from neonish.pytorch.checkpointing import call_of, is_checkpointed, token_for
 from neonish.pytorch.graph import Ref, Step, Values
 from neonish.pytorch.memory import borrowed, copy_all, ports_of, to_torch
 from neonish.pytorch.slice_hoisting import hoist_slices
@@ -311,7 +312,9 @@ class NeonishCall(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, run: _Run, inputs: Any, targets: Any, *differentiated: Any) -> Any:
         outputs, live = run.forward(inputs, targets)
-        ctx.run = run
+        ctx.run = None if is_checkpointed() else run
+        if not ctx.run:
+            ctx.save_for_backward(token_for(run))
         ctx.mark_non_differentiable(*(y for i, y in enumerate(outputs) if i not in live))
         ctx.set_materialize_grads(False)
         return tuple(outputs)
@@ -319,9 +322,10 @@ class NeonishCall(torch.autograd.Function):
     @staticmethod
     @torch.compiler.disable
     def backward(ctx: Any, *heads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        run = ctx.run or call_of(*ctx.saved_tensors)
         if torch.is_grad_enabled():
             raise NotImplementedError(
-                f"{ctx.run.segment.plans.checks.name} has no second derivative: for "
+                f"{run.segment.plans.checks.name} has no second derivative: for "
                 "create_graph=True, call the module itself"
             )
-        return None, None, None, *ctx.run.backward(heads)
+        return None, None, None, *run.backward(heads)

@@ -351,6 +351,64 @@ def test_checkpointing_repeats_the_forward_mask():
         assert 0 in y and x.grad.equal(y)
 
 
+def test_a_checkpoint_around_a_compiled_block_frees_its_arena_and_runs_it_again():
+    from torch.utils.checkpoint import checkpoint
+
+    from neonish.imperative.two_part import PausedCall
+
+    def use(function, module):
+        y = torch.randn(6, 4, requires_grad=True)
+        for _ in range(3):
+            y = checkpoint(function, y, use_reentrant=False)
+        gc.collect()
+        waiting = [one for one in gc.get_objects() if type(one) is PausedCall]
+        y.sin().sum().backward(retain_graph=True)
+        y.cos().sum().backward()
+        return y, len(waiting)
+
+    agree(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Tanh()), use)
+
+
+def test_other_hooks_on_saved_tensors_get_what_pytorch_would_save():
+    def use(function, module):
+        packed = []
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda x: packed.append(x.shape) or x.detach().half(), torch.Tensor.float
+        ):
+            y = function(torch.randn(6, 4))
+        y.sum().backward()
+        return y, packed
+
+    with pytest.warns(SlowPathWarning, match="saved tensors"):
+        agree(nn.Sequential(nn.Linear(4, 4), nn.Tanh()), use, strict=False)
+
+
+@pytest.mark.parametrize("wrap", [nn.utils.spectral_norm, nn.utils.parametrizations.spectral_norm])
+def test_spectral_norm_updates_its_vectors(wrap):
+    def use(function, module):
+        for _ in range(2):
+            function(torch.randn(2, 3, 4, 4)).sin().sum().backward()
+
+    agree(nn.Sequential(wrap(nn.Conv2d(3, 4, 3))), use)
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda x, t: F.binary_cross_entropy(x.sigmoid(), t),
+        lambda x, t: F.binary_cross_entropy_with_logits(x, t, pos_weight=t[0] + 1),
+        lambda x, t: F.kl_div(x.log_softmax(1), t, reduction="batchmean"),
+    ],
+)
+def test_losses_agree_where_they_saturate(loss):
+    def gradient(function):
+        x = torch.tensor([[-200.0, -30, -17, 0, 17, 200]] * 3, requires_grad=True)
+        y = function(x, torch.tensor([[0.0], [0.3], [1]]).expand(3, 6))
+        return y, torch.autograd.grad(y, x)
+
+    close(gradient(compiled(loss)), gradient(loss))
+
+
 def test_a_write_to_aliased_inputs_is_left_to_pytorch():
     def function(a, b):
         a.add_(1)

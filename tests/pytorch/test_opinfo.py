@@ -17,7 +17,9 @@ NAMES = (
     "matmul baddbmm nn.functional.conv2d nn.functional.conv_transpose1d nn.functional.batch_norm "
     "nn.functional.instance_norm nn.functional.group_norm nn.functional.max_pool2d "
     "nn.functional.avg_pool2d nn.functional.interpolate.bilinear nn.functional.embedding "
-    "nn.functional.cross_entropy nn.functional.scaled_dot_product_attention nn.functional.dropout"
+    "nn.functional.cross_entropy nn.functional.scaled_dot_product_attention nn.functional.dropout "
+    "nn.functional.binary_cross_entropy nn.functional.binary_cross_entropy_with_logits "
+    "nn.functional.logsigmoid nn.functional.kl_div xlogy vdot"
 )
 
 

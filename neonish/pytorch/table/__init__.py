@@ -9,14 +9,17 @@ An op that is not here is expanded, if PyTorch itself defines it by other ops or
 """
 
 # ruff: noqa: F401 (each family adds its entries, and the rest is for the front end to import)
-from neonish.pytorch.table import elementwise, reductions, shapes
-from neonish.pytorch.table.entries import TABLE, our_dtype, overloads
+from torch._decomp import decomposition_table
+
+from neonish.pytorch.table import elementwise, losses, recurrent, reductions, shapes
+from neonish.pytorch.table.entries import DECOMPOSED, TABLE, our_dtype, overloads
 from neonish.pytorch.table.layers import batch_norm_with_update
 from neonish.pytorch.table.noise import RANDOM, draws
 
-#: Ops for which `torch._decomp` has a formula whose gradient is PyTorch's too.
-DECOMPOSED = frozenset(
-    overloads(
+# For these, `torch._decomp` has a formula whose gradient is PyTorch's too.
+DECOMPOSED.update(
+    (op, decomposition_table[op])
+    for op in overloads(
         "addcmul addcdiv lerp.Scalar lerp.Tensor glu celu im2col pixel_unshuffle channel_shuffle "
         "mse_loss smooth_l1_loss huber_loss nll_loss_forward nll_loss2d_forward "
         "_weight_norm_interface"

@@ -79,6 +79,10 @@ def _clamp(x: Tensor, low: Any, high: Any) -> Tensor:
     return y if len(bounds) == 1 else ops.where(low == high, ops.clip(x, low, high), y)
 
 
+def _xlogy(x: Tensor, y: Tensor) -> Tensor:
+    return x * ops.log(ops.where((x == 0) & ((y <= 0) | (y == math.inf)), 1, y))
+
+
 def _prelu(x: Tensor, weight: Tensor) -> Tensor:
     return ops.where(x > 0, x, x * weight)
 
@@ -119,6 +123,8 @@ add_all(
         "reciprocal": lambda x: 1 / x,
         "log2": lambda x: ops.log(x) / math.log(2),
         "log10": lambda x: ops.log(x) / math.log(10),
+        "xlogy.Tensor": _xlogy,
+        "log_sigmoid": lambda x: -ops.softplus(-x),
         "floor": _whole_or(ops.floor),
         "ceil": _whole_or(ops.ceil),
         "round": _whole_or(ops.rint),

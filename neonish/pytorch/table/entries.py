@@ -17,6 +17,8 @@ Translation = Callable[..., Any]
 Ints = Sequence[int]
 
 TABLE: dict[Any, Translation] = {}
+#: Ops in terms of other ATen ops. A function may decline with `NotImplemented`.
+DECOMPOSED: dict[Any, Callable[..., Any]] = {}
 _EXACT_TYPES = {
     getattr(torch, name): np.dtype(name)
     for name in ("bool", "uint8", "int8", "int16", "int32", "int64")

@@ -1,4 +1,4 @@
-"""GEMMs, convolutions, norms, pooling and costs."""
+"""GEMMs, convolutions, norms and pooling."""
 
 from __future__ import annotations
 
@@ -163,22 +163,10 @@ def _resize(mode: str, x: Tensor, size: Ints | None, *rest: Any) -> Tensor:
     return ops.interpolate(x, size, factors, mode, *corners)
 
 
-@translates("cross_entropy_loss")
-def _cross_entropy(
-    x: Tensor, target: Tensor, weight: Any, reduction: int, ignored: int, smoothing: float
-) -> Tensor:
-    kind = ("none", "mean", "sum")[reduction]
-    if kind != "mean" or is_float(target.dtype):
-        return ops.cross_entropy(x, target, weight, ignored, kind, smoothing)
-    counted = target != ignored  # if none is, the mean is NaN
-    shares = counted if weight is None else counted * weight[ops.where(counted, target, 0)]
-    return ops.cross_entropy(x, target, weight, ignored, "sum", smoothing) / shares.sum()
-
-
 add_all(
     {
         "linear": ops.linear,
-        "matmul mm bmm mv dot": ops.matmul,
+        "matmul mm bmm mv dot vdot": ops.matmul,
         "addmm baddbmm addmv": _addmm,
         "layer_norm": lambda x, shape, weight, bias, eps, cudnn_enabled: ops.layer_norm(
             x, shape, weight, bias, eps
