@@ -18,6 +18,7 @@ from neonish.backends.mkl.conv.problem import CONV_OPS, prologue_of, read
 from neonish.backends.mkl.conv.sparse import sparse_methods, sparse_planar_methods
 from neonish.backends.mkl.kernels.conv import convolution, target_of
 from neonish.checking.audit import run_audited
+from neonish.backends.mkl.microkernel import widest_sparse_panel
 from neonish.compiler.function import CompiledFunction
 from neonish.compiler.plan import optimise
 from neonish.core.trace import trace
@@ -71,7 +72,8 @@ def methods_for(backend, problem):
         return [grouped_method(problem, target)]
     methods = [direct_method(problem, False, backend.lanes), *winograd_methods(problem)]
     methods += sparse_methods(problem, target)
-    methods.append(replace(methods[0], name="direct:nonzeros", sparse_panel=12))
+    widest = widest_sparse_panel(backend.lanes)
+    methods.append(replace(methods[0], name="direct:nonzeros", sparse_panel=widest))
     if problem.channels <= 8 and not problem.transposed:
         methods.append(direct_method(problem, True, backend.lanes))
         methods += *planar_methods(problem), *sparse_planar_methods(problem, target)

@@ -61,10 +61,19 @@ def choose_isa() -> Isa:
 
 
 @cache
+def _cache_bytes(index: int) -> int:
+    size = read_system_file(f"/sys/devices/system/cpu/cpu0/cache/index{index}/size")
+    return int(found[1]) * 1024 if (found := re.match(r"(\d+)K", size)) else 0
+
+
+def l1_bytes() -> int:
+    """The size of one core's first-level data cache."""
+    return _cache_bytes(0) or 32 * 1024
+
+
 def l2_bytes() -> int:
     """The size of one core's second-level cache."""
-    found = re.match(r"(\d+)K", read_system_file("/sys/devices/system/cpu/cpu0/cache/index2/size"))
-    return int(found[1]) * 1024 if found else 512 * 1024
+    return _cache_bytes(2) or 512 * 1024
 
 
 def has_chiplets() -> bool:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from neonish.backends.mkl import machine
 from neonish.backends.mkl.long_sums import parts_for
+from neonish.backends.mkl.microkernel import skipping_zeros_pays
 from neonish.core.layout import ceil_div, round_up
 
 MOST_K_BLOCK = 512  # bounds the rounding error of one running sum
@@ -28,9 +29,8 @@ SPARSE_CHUNK_ROWS = 144  # an odd number of cache lines, so that a copy uses all
 FEW_ROWS = 8  # never pay for packing
 PARALLEL_WEIGHTS = 1 << 15
 # With more rows, dot products win if the depth outweighs the sums across lanes, a tile still fits
-# in L1, and a packed A would serve too few columns. This was measured with AVX2. Wider vectors
-# would ask twice as much of L2.
-DOT_DEPTHS, DEPTH_PER_COLUMN, MOST_DOT_LANES = range(256, 1025), 12, 8
+# in L1, and a packed A would serve too few columns.
+DOT_DEPTHS, DEPTH_PER_COLUMN = range(256, 1025), 12
 
 
 class Matrix(NamedTuple):
@@ -78,9 +78,9 @@ def schedule(a: Matrix, b: Matrix, depth: int, lanes: int, threads: int) -> Sche
 def sparse_schedule(a: Matrix, b: Matrix, depth: int, lanes: int, threads: int) -> Schedule | None:
     """How to skip the zeros of `a`, if that can pay, and from what share of zeros it does.
 
-    Only with AVX2 can L1 feed each FMA a vector of its own. Eight sums fill the pipelines.
+    Eight sums fill the pipelines.
     """
-    if lanes != 8 or b.size % lanes or depth < lanes:
+    if not skipping_zeros_pays(lanes) or b.size % lanes or depth < lanes:
         return None
     (empty, _), (full, plan) = (_cheapest(a, b, depth, lanes, threads, d) for d in (0.0, 1.0))
     dense, _ = _cheapest(a, b, depth, lanes, threads)
@@ -118,7 +118,7 @@ def dot_schedule(
     if a.size <= FEW_ROWS:
         is_shared = b.size * depth >= PARALLEL_WEIGHTS
         down, across = 1, min(threads, ceil_div(b.size, lanes)) if is_shared else 1
-    elif depth in DOT_DEPTHS and depth % lanes == 0 and lanes <= MOST_DOT_LANES:
+    elif depth in DOT_DEPTHS and depth % lanes == 0:
         packed = schedule(a, b, depth, lanes, threads)
         down, across = (packed.row_tasks, packed.column_tasks)[:: -1 if packed.transposed else 1]
         down *= packed.depth_tasks

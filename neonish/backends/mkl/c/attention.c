@@ -124,7 +124,7 @@ INLINE void multiply(float *c, const float *a, i64 down, i64 along, const float 
                      i64 depth, i64 vectors, int add) {
 #if BF16
     return round_and_multiply((operand){a, rows, depth, down, along}, (operand){b, vectors * LANES, depth, 1, stride},
-                              (bf16_gemm){.c = c, .addend = add ? c : 0, .c_row_stride = stride, .vector_stride = LANES});
+                              (bf16_gemm){.c = c, .addend = add ? c : 0, .c_row_stride = stride, .vector_stride = LANES}, 0);
 #endif
     for (i64 width; vectors; vectors -= width, b += width * LANES, c += width * LANES) {
         width = vectors == 4 ? 2 : lesser(vectors, 3);

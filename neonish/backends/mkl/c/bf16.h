@@ -9,7 +9,7 @@
  */
 #pragma once
 #include "bf16_instructions.h"
-#include "prefetch_queue.h"
+#include "microkernel.h"
 
 #define BF16_VECTORS 4 /* of B and C, at most, in one call of `multiply_rounded` */
 
@@ -169,13 +169,14 @@ NOINLINE void multiply_rounded(bf16_gemm *p) {
 #define ROUNDED_ROWS 96
 #define ROUNDED_DEPTH 192
 
-/* Round A and B on the stack, a part at a time, and multiply them. `p` says where the result goes. */
-NOINLINE void round_and_multiply(operand a, operand b, bf16_gemm p) {
+/* Round A and B on the stack, a part at a time, and multiply them. `p` says where the result goes. If there is
+ * a memo, A is rounded into that. */
+NOINLINE void round_and_multiply(operand a, operand b, bf16_gemm p, memo *kept) {
     pairs of_a[ROUNDED_ROWS * ROUNDED_DEPTH / 2 / LANES] __attribute__((aligned(64)));
     pairs of_b[BF16_VECTORS * ROUNDED_DEPTH / 2] __attribute__((aligned(64)));
     float *const c = p.c;
     const int accumulates = p.addend != 0;
-    p.a = of_a, p.b = of_b, p.last_lanes = LANES, p.addend_row_stride = p.c_row_stride;
+    p.b = of_b, p.last_lanes = LANES, p.addend_row_stride = p.c_row_stride;
     for (i64 column = 0; column < b.lines; column += BF16_VECTORS * LANES)
         for (i64 k = 0; !k || k < a.depth; k += ROUNDED_DEPTH) {
             p.vectors = lesser(BF16_VECTORS, (b.lines - column) / LANES), p.depth = lesser(ROUNDED_DEPTH, a.depth - k);
@@ -183,7 +184,10 @@ NOINLINE void round_and_multiply(operand a, operand b, bf16_gemm p) {
             for (i64 row = 0; row < a.lines; row += ROUNDED_ROWS) {
                 p.rows = lesser(ROUNDED_ROWS, a.lines - row);
                 p.c = c + row * p.c_row_stride + column / LANES * p.vector_stride, p.addend = accumulates || k ? p.c : 0;
-                round_a((operand){a.at + row * a.line_stride + k * a.depth_stride, p.rows, p.depth, a.line_stride, a.depth_stride}, of_a);
+                pairs *rounded = kept ? next_of(kept, whole_tiles(p.rows) * whole_tiles(pairs_in(p.depth)) * 4) : of_a;
+                if (!kept || !kept->is_filled)
+                    round_a((operand){a.at + row * a.line_stride + k * a.depth_stride, p.rows, p.depth, a.line_stride, a.depth_stride}, rounded);
+                p.a = rounded;
                 multiply_rounded(&p);
             }
         }

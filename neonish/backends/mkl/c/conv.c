@@ -95,7 +95,7 @@ void convolve(const conv_args *a) {
             EACH_PANEL(panel_part) {
                 const panel p = panel_at(a, i);
                 const vf *filters = (const vf *)a->packed + p.first * POINTS * DEPTH_TAPS * a->channels;
-                if (a->nonzeros_at) *nonzeros_of(a, own) = (nonzeros){.are_known = i > first_panel};
+                if (a->memo_at) *memo_of(a, own) = (memo){.is_filled = i > first_panel};
                 look_ahead(&later, a, u, p, i - first_panel, FIRST_PANEL(panel_part + 1) - first_panel);
                 const i64 vector_stride = a->filters_at ? pack_and_multiply(a, i, sites, own)
                                                         : METHOD->multiply_panel(a, (float *)own, sites, filters, p.vectors, results, &later);

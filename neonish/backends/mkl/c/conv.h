@@ -56,7 +56,7 @@ typedef struct {
     i64 workspace_vectors, results_at, spare_at; /* the size of a thread's workspace, and offsets into it */
     i64 shared_at;  /* if not 0, a weight gradient's threads share the sites of x, at that place in `partial` */
     i64 filters_at; /* if not 0, a chunk's filters are packed there just before their GEMM, and not by `pack` */
-    i64 nonzeros_at; /* if not 0, the first panel's GEMM notes there which of the sites' elements are not zero */
+    i64 memo_at;    /* if not 0, the first panel's GEMM leaves its memo of the sites there */
 
     OPTIONAL(x_index, y, y_index, bias, tap_table, phase_starts, segment_taps, lane_orders, method, multiply)
     OPTIONAL(prologue, prologue_args, prologue_images, epilogue, epilogue_args, epilogue_images)
@@ -107,8 +107,8 @@ INLINE void copy_padded(image p, i64 row, i64 left, i64 count, vf *to) {
     for (i64 i = end; i < count; i++) to[i] = (vf){0};
 }
 
-/* Those of the sites that begin a workspace, or null. */
-INLINE nonzeros *nonzeros_of(const conv_args *a, const void *sites) { return a->nonzeros_at ? (nonzeros *)((vf *)sites + a->nonzeros_at) : 0; }
+/* That of the sites that begin a workspace, or null. */
+INLINE memo *memo_of(const conv_args *a, const void *sites) { return a->memo_at ? (memo *)((vf *)sites + a->memo_at) : 0; }
 
 /* Consecutive bands of one sample, and the first of their sites within the unit. */
 typedef struct { i64 sample, band, bands, site; } run;

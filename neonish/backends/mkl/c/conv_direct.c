@@ -125,7 +125,7 @@ static i64 multiply_panel(const conv_args *a, const float *sites, i64 count, con
             .b = filters + first * vectors,
             .c = results + phase * count, .c_row_stride = 1, .c_vector_stride = vector_stride,
             .rows = count, .depth = a->phase_starts[phase + 1] * a->channels - first, .vectors = vectors,
-            .later = later, .of_a = nonzeros_of(a, sites)}, a->prefetch);
+            .later = later, .of_a = memo_of(a, sites)}, a->prefetch);
     }
     return vector_stride;
 }

@@ -56,7 +56,7 @@ static void add_gemms(const conv_args *a, task t, unit u, panel p, const float *
         .b = own + a->results_at, .b_step = GRADIENT_POINT_STRIDE,
         .c = sums_of(a, t, p), .c_row_stride = p.vectors, .c_vector_stride = 1, .c_step = depth * p.vectors,
         .rows = depth, .depth = UNIT_SITES, .vectors = p.vectors, .repeats = POINTS - 1, .accumulate = u.number > 0,
-        .later = later, .of_a = nonzeros_of(a, own)}, 0);
+        .later = later, .of_a = memo_of(a, own)}, 0);
 }
 
 /* This many channels are stored together, so that dw is written in runs of a few cache lines. */
@@ -87,7 +87,7 @@ static void add_unit(const conv_args *a, task t, unit u, vf *own) {
         gather_gradients(a, u, panel_at(a, i), own);
         look_ahead_of_sums(&later, a, t, u, i);
         if (completes) will_touch_filters(&later, a, panel_at(a, i), t.first);
-        if (a->nonzeros_at) *nonzeros_of(a, own) = (nonzeros){.are_known = i > FIRST_PANEL(t.panel_part)};
+        if (a->memo_at) *memo_of(a, own) = (memo){.is_filled = i > FIRST_PANEL(t.panel_part)};
         add_gemms(a, t, u, panel_at(a, i), (float *)own, own, &later);
         for (i64 c = 0; completes && c < t.count; c += STORED_CHANNELS) store_sums(a, t, i, c);
     }

@@ -8,7 +8,7 @@
 #define PANEL_VECTORS (REGISTERS >= 32 ? 4 : 3)
 #define MOST_ROWS(vectors) (REGISTERS >= 32 ? ((vectors) == 4 ? 6 : 8) : (vectors) == 1 ? 8 : 12 / (vectors))
 
-#define WIDEST_SPARSE_PANEL 12 /* see sparse_microkernel.c */
+#define WIDEST_SPARSE_PANEL (LANES == 16 ? 8 : 12) /* see sparse_microkernel.c */
 
 #define DEPTH_STEP 128
 
@@ -25,12 +25,14 @@
 #define MULTIPLY(product, a, b) (product = (a) * (b))
 #endif
 
-/* Where sparse_microkernel.c keeps its masks of A's nonzeros, for GEMMs that meet the same A again in
- * the same order. */
+/* What a microkernel derives from A, kept for later GEMMs that meet the same A in the same order: the masks
+ * of sparse_microkernel.c, or the rounded elements of bf16_microkernel.c. */
 typedef struct {
-    i64 are_known, next;
-    unsigned long long masks[];
-} nonzeros;
+    i64 is_filled, used;
+    char bytes[] __attribute__((aligned(4 * LANES)));
+} memo;
+
+INLINE void *next_of(memo *m, i64 bytes) { return m->bytes + (m->used += bytes) - bytes; }
 
 typedef struct {
     const float *a; /* (rows, depth); one of its strides is 1 */
@@ -43,7 +45,7 @@ typedef struct {
     i64 repeats, a_step, b_step, c_step;
     byte_range next_b;     /* prefetched during the GEMM */
     prefetch_queue *later; /* prefetched after `next_b`; may be null */
-    nonzeros *of_a;        /* may be null */
+    memo *of_a;            /* may be null */
 } gemm;
 
 typedef void microkernel(const gemm *);

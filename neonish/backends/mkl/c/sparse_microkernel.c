@@ -1,6 +1,6 @@
 /* A microkernel (see microkernel.h) for an A in which many elements are zero, as after a ReLU.
  *
- * It takes one row of A at a time, with up to twelve vectors of sums in registers, and visits only the
+ * It takes one row of A at a time, with a whole panel of sums in registers, and visits only the
  * nonzero elements, by their bits in a mask. So every FMA loads its own vector of B, and only L1 is fast
  * enough for that: B is taken K_BLOCK rows at a time. ADJACENT says that A's row stride is 1; else its
  * depth stride is.
@@ -41,9 +41,8 @@ INLINE void multiply_k_block(const int vectors, gemm *restrict p, const float *a
     const mask visited_anyway = is_finite(vectors, b, depth) ? 0 : ~0ull >> (K_BLOCK - depth); /* 0 * NaN is NaN */
     for (i64 first = 0; first < p->rows; first += GROUP) {
         const i64 rows = lesser(GROUP, p->rows - first);
-        mask own[GROUP], *masks = own;
-        if (p->of_a) masks = p->of_a->masks + p->of_a->next, p->of_a->next += rows;
-        if (!p->of_a || !p->of_a->are_known) find_nonzeros(p, a, rows, depth, masks);
+        mask own[GROUP], *masks = p->of_a ? next_of(p->of_a, rows * sizeof(mask)) : own;
+        if (!p->of_a || !p->of_a->is_filled) find_nonzeros(p, a, rows, depth, masks);
         for (i64 i = 0; i < rows; i++, a += p->a_row_stride) {
             reg sum[WIDEST_SPARSE_PANEL];
             UNROLL for (int v = 0; v < vectors; v++) sum[v] = (reg){0};
@@ -70,12 +69,14 @@ INLINE void multiply_k_block(const int vectors, gemm *restrict p, const float *a
 }
 
 #define EACH_WIDTH(F) F(1) F(2) F(3) F(4) F(5) F(6) F(7) F(8) F(9) F(10) F(11) F(12)
-#define DEFINE(vectors) \
-    static void k_block_##vectors(gemm *p, const float *a, const vf *b, i64 depth, i64 pace) { multiply_k_block(vectors, p, a, b, depth, pace); }
+#define DEFINE(vectors)                                                                            \
+    static void k_block_##vectors(gemm *p, const float *a, const vf *b, i64 depth, i64 pace) { \
+        if (vectors <= WIDEST_SPARSE_PANEL) multiply_k_block(vectors, p, a, b, depth, pace);       \
+    }
 #define ENTRY(vectors) k_block_##vectors,
 
 EACH_WIDTH(DEFINE)
-static void (*const k_blocks[WIDEST_SPARSE_PANEL])(gemm *, const float *, const vf *, i64, i64) = {EACH_WIDTH(ENTRY)};
+static void (*const k_blocks[])(gemm *, const float *, const vf *, i64, i64) = {EACH_WIDTH(ENTRY)};
 
 void multiply(const gemm *whole) {
     gemm p = *whole;

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 from neonish.backends.mkl.bf16 import Bf16
 from neonish.backends.mkl.conv import winograd
 from neonish.backends.mkl.conv.problem import Pair, Problem
+from neonish.backends.mkl.microkernel import skipping_zeros_pays, widest_sparse_panel
 from neonish.core.layout import ceil_div, round_up
 
 WORTHWHILE_RUN = 96  # vectors that the epilogue takes at a time, if it can
-WIDEST_SPARSE_PANEL = 12  # as in microkernel.h
 SPARSE_OVERHEAD, SPARSE_SLOPE = 0.17, 1.16  # of the dense time, by the share of nonzeros, on Zen 3
 LARGEST_TILE = 5  # with 6, the rounding error comes too close to the checker's bound
 LARGEST_SPAN = 11  # of a strided tile's window; more points no longer fit into the caches
@@ -215,11 +215,11 @@ def direct_method(p: Problem, planar: bool, lanes: int) -> Method:
 
 
 def zero_skipping_methods(p: Problem, direct: Method, lanes: int) -> Iterator[Method]:
-    """The direct method on sparse_microkernel.c. With AVX2, L1 can feed each FMA its own vector."""
-    vectors = ceil_div(p.filters, lanes)
-    if p.x_zeros and lanes == 8 and vectors >= 8:
-        width = vectors / ceil_div(vectors, WIDEST_SPARSE_PANEL)
+    """The direct method on sparse_microkernel.c."""
+    vectors, widest = ceil_div(p.filters, lanes), widest_sparse_panel(lanes)
+    if p.x_zeros and vectors >= 8 and skipping_zeros_pays(lanes):
+        width = vectors / ceil_div(vectors, widest)
         share = SPARSE_OVERHEAD + SPARSE_SLOPE * (1 - p.x_zeros)
         share *= max(1, 8 / width)  # fewer sums expose the FMA's latency
         name = f"{direct.name}:nonzeros"
-        yield replace(direct, name=name, sparse_panel=WIDEST_SPARSE_PANEL, time_share=share)
+        yield replace(direct, name=name, sparse_panel=widest, time_share=share)

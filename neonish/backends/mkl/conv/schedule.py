@@ -13,7 +13,7 @@ from typing import NamedTuple
 from neonish.backends.mkl.conv.methods import Method
 from neonish.backends.mkl.conv.problem import Problem
 from neonish.backends.mkl.long_sums import parts_for
-from neonish.backends.mkl.microkernel import DEPTH_STEP
+from neonish.backends.mkl.microkernel import DEPTH_STEP, SPARSE_K_BLOCK
 from neonish.core.layout import ceil_div, round_up
 
 FMA_CYCLES = 0.56  # two a cycle, less the loop's overhead
@@ -223,6 +223,17 @@ class _Planner:
         )
         return cycles, _Division(1, self.panels, chunk_blocks, self.bands, shares_sites=True)
 
+    def _memo_vectors(self, sites: int, window: int, panel_parts: int) -> int:
+        """A bound on microkernel.h's `memo` of a unit. Only a second panel could use one."""
+        m, lanes = self.method, self.target.lanes
+        if not (m.sparse_panel or m.bf16) or self.panels == panel_parts:
+            return 0
+        rows, depth = (window, sites) if self.p.is_weight_grad else (sites, window)
+        if m.bf16:  # a vector for each tile of a row
+            return 1 + round_up(rows, lanes) * (depth // (2 * lanes) + m.site_results)
+        masks = rows * (depth // SPARSE_K_BLOCK + m.site_results) + lanes
+        return 1 + ceil_div(8 * masks, self.vector_bytes)
+
     def complete(self, cycles: float, division: _Division) -> Schedule:
         """Lay out a thread's workspace. Odd strides, in vectors, spread over the cache's sets."""
         p, m, lanes = self.p, self.method, self.target.lanes
@@ -244,10 +255,9 @@ class _Planner:
         filters_at = results_at + self.panel_vectors * ((sites + 1) * m.site_results + 1) + m.points
         spare_at = filters_at + division.packs_late * self.depth * channels * self.panel_vectors
         spare_vectors = m.spare_vectors + m.spare_vectors_per_band * division.unit_bands
-        nonzeros_at = spare_at + spare_vectors
-        masks = sites * depth // 64 + sites * m.site_results + depth + 2 * lanes  # at most
-        mask_vectors = ceil_div(8 * masks, self.vector_bytes) if m.sparse_panel else 0
-        workspace_vectors = round_up(nonzeros_at + mask_vectors, 2)
+        memo_at = spare_at + spare_vectors
+        memo_vectors = self._memo_vectors(sites, depth, division.panel_parts)
+        workspace_vectors = round_up(memo_at + memo_vectors, 2)
         task_blocks = ceil_div(self.panels, division.panel_parts) * self.panel_vectors
         task_vectors = self.depth * channels * task_blocks
         tasks = division.band_parts * ceil_div(p.channels, channels) * division.panel_parts
@@ -260,7 +270,7 @@ class _Planner:
                 **{name: getattr(division, name) for name in division._fields[:-2]},
                 "shared_at": shared_at,
                 "filters_at": filters_at * division.packs_late,
-                "nonzeros_at": nonzeros_at if m.sparse_panel else 0,
+                "memo_at": memo_at if memo_vectors else 0,
                 "bands": m.bands,
                 "band_sites": m.band_sites,
                 "panels": self.panels,
