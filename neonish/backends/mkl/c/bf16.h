@@ -71,21 +71,6 @@ typedef struct {
     prefetch_queue *later;                              /* prefetched after `urgent`; may be null */
 } bf16_gemm;
 
-/* Called once for every LANES pairs of the depth. It prefetches about as many cache lines as memory can
- * deliver in that time. */
-INLINE void prefetch_lines(bf16_gemm *p) {
-    prefetch_queue *l = p->later;
-    byte_range *s = &p->urgent;
-    if (s->at >= s->end) {
-        if (!l || l->next == l->count) return;
-        s = l->ranges + l->next;
-        l->next += s->end - s->at <= LANES * LINE_BYTES;
-    }
-    const char *at = s->at, *end = at + lesser(s->end - at, LANES * LINE_BYTES);
-    for (; at < end; at += LINE_BYTES) __builtin_prefetch(at, 0, 2);
-    s->at = end;
-}
-
 INLINE void store_sum(const bf16_gemm *p, i64 row, i64 v, vf sum) {
     if (p->addend) sum += load(p->addend + row * p->addend_row_stride + v * p->vector_stride);
     store_first(p->c + row * p->c_row_stride + v * p->vector_stride, sum, v < p->vectors - 1 ? LANES : p->last_lanes);
@@ -102,8 +87,9 @@ INLINE void dot_rows(const int rows, const int vectors, bf16_gemm *p, i64 first)
     reg sum[8][BF16_VECTORS];
     UNROLL for (int i = 0; i < rows; i++) UNROLL for (int v = 0; v < vectors; v++) sum[i][v] = (reg){0};
     for (i64 left = half; left > 0; left -= LANES, a += whole_tiles(p->rows)) {
-        prefetch_lines(p);
+        cursor ahead = next_to_fetch(&p->urgent, p->later, lesser(left, LANES));
         for (const unsigned *word = (const unsigned *)a, *end = word + lesser(left, LANES); word != end; word++, b++) {
+            __builtin_prefetch(ahead.at, 0, 2), ahead.at += ahead.pace;
             pairs of_b[BF16_VECTORS];
             UNROLL for (int v = 0; v < vectors; v++) of_b[v] = b[v * b_stride];
             UNROLL for (int i = 0; i < rows; i++) {
@@ -149,7 +135,8 @@ NOINLINE void multiply_rounded(bf16_gemm *p) {
                 if (is_tall) { TILE_LOAD(5, a + LANES); TILE_DOT(1, 5, 6); }
                 if (is_wide) { TILE_LOAD(7, b + depth + k); TILE_DOT(2, 4, 7); }
                 if (is_tall && is_wide) TILE_DOT(3, 5, 7);
-                prefetch_lines(p);
+                if (p->urgent.at < p->urgent.end) fetch_from(&p->urgent, LANES);
+                else if (p->later) fetch_some(p->later, LANES);
             }
             vf sums[2][2 * LANES] __attribute__((aligned(64)));
             TILE_STORE(0, sums[0]);

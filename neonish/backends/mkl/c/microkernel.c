@@ -6,31 +6,10 @@
  */
 #include "register_tile.h"
 
-/* Where a block prefetches, and how many bytes further at each step. The next part of B is prefetched
- * first. */
-typedef struct {
-    const char *at;
-    i64 pace;
-} cursor;
-
-INLINE cursor advance(byte_range *s, i64 pace, i64 depth) {
-    s->at += pace * depth;
-    return (cursor){s->at - pace * depth, pace};
-}
-
-INLINE cursor next_to_fetch(gemm *p) {
-    if (p->next_b.at < p->next_b.end) return advance(&p->next_b, LINE_BYTES / 2, p->depth);
-    prefetch_queue *l = p->later;
-    if (!l || l->next == l->count) return (cursor){(const char *)p, 0};
-    const cursor c = advance(l->ranges + l->next, LINE_BYTES / 2, p->depth);
-    l->next += l->ranges[l->next].at >= l->ranges[l->next].end;
-    return c;
-}
-
 /* Three rows share a pointer, since an address can add one or two strides to it. */
 INLINE void block(const int rows, const int vectors, gemm *p, const float *a, const vf *b, vf *c) {
     const i64 down = ADJACENT ? 1 : p->a_row_stride, along = ADJACENT ? p->a_depth_stride : 1;
-    const cursor ahead = next_to_fetch(p);
+    const cursor ahead = next_to_fetch(&p->next_b, p->later, p->depth);
     const tile_operands o = {{a, a + 3 * down, a + 6 * down}, b, .rows_per_pointer = ADJACENT ? rows : 3,
                              down, along, vectors, ahead.at, ahead.pace, .prefetches = 1, .is_often_shallow = 1};
     tile_sums sum;

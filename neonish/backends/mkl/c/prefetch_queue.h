@@ -22,6 +22,29 @@ INLINE void enqueue_prefetch(prefetch_queue *l, const vf *at, i64 vectors) {
     if (l->count < MOST_RANGES) l->ranges[l->count++] = range_of(at, vectors);
 }
 
+/* Where an inner loop prefetches, and how many bytes further at each of its steps. */
+typedef struct {
+    const char *at;
+    i64 pace;
+} cursor;
+
+#define STEPS_PER_LINE (LANES == 16 ? 1 : 2)
+
+INLINE cursor advance(byte_range *s, i64 steps) {
+    const cursor c = {s->at, LINE_BYTES / STEPS_PER_LINE};
+    s->at += c.pace * steps;
+    return c;
+}
+
+/* The cursor for so many steps: in `urgent`, or when that is done in the queue, which may be null. */
+INLINE cursor next_to_fetch(byte_range *urgent, prefetch_queue *l, i64 steps) {
+    if (urgent->at < urgent->end) return advance(urgent, steps);
+    if (!l || l->next == l->count) return (cursor){(const char *)urgent, 0};
+    const cursor c = advance(l->ranges + l->next, steps);
+    l->next += l->ranges[l->next].at >= l->ranges[l->next].end;
+    return c;
+}
+
 /* For a kernel that has no time to prefetch in its inner loop: up to `lines` lines at once. */
 INLINE void fetch_from(byte_range *s, i64 lines) {
     const char *at = s->at, *end = at + lesser(lines * LINE_BYTES, s->end - at);

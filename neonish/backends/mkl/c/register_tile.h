@@ -38,7 +38,8 @@ INLINE void multiply_in_registers(const int rows, const int vectors, const tile_
                 else FIRST(sum[i][v], factor, row[v]);                                                     \
         }                                                                                                  \
     }                                                                                                      \
-    UNROLL for (int k = 0; k < count * o.prefetches; k += 2) __builtin_prefetch(ahead + k * o.pace, 0, 2); \
+    UNROLL for (int k = 0; k < count * o.prefetches; k += STEPS_PER_LINE)                                  \
+        __builtin_prefetch(ahead + k * o.pace, 0, 2);                                                      \
     ahead += count * o.pace;                                                                               \
     UNROLL for (int i = 0; i < pointers; i++) a[i] += count * o.depth_stride, OPAQUE(a[i]);
 
