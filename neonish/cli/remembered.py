@@ -26,6 +26,7 @@ _PREPARATION = ("image_size", "resize", "channels", "standardize", "max_length",
 def record(args: argparse.Namespace, data_options: dict[str, Any]) -> dict[str, Any]:
     """`metadata["run"]`. Its only paths are the data's, relative to the checkpoint's folder."""
     run = {name: getattr(args, name) for name in (*_KEPT_FLAGS, "datatype", "data")}
+    run["precision"] = "fp16" if args.datatype == "f16" else args.precision
     for name in ("model", "pretrained"):
         if run[name] and os.path.exists(model_source.file_of(run[name])):
             run[name] = _without_folders(run[name])
@@ -55,8 +56,9 @@ def inherit(
     for name in _KEPT_FLAGS:
         if getattr(args, name) is None:
             setattr(args, name, run.get(name))
-    if run.get("datatype") == "f64":  # the one backend flag kept: float32 would round the weights
-        args.datatype = args.datatype or "f64"
+    if args.datatype is None:  # of the backend's flags, only those that change the arithmetic stay
+        args.datatype = "f64" if run.get("datatype") == "f64" else None
+        args.precision = args.precision or run.get("precision")
     kept = data_options_of(run, source, args.data)
     inherit_data(args, run, source)
     return kept | wanted

@@ -254,6 +254,11 @@ def _blamed(
     exact = create_backend("cpu", datatype="float64")
     layer = phase = None
     cause = "Each op alone is translated correctly, so the fault is in how they were put together."
+    if backend.precision != "fp32":
+        cause = (
+            "Each op alone is translated correctly, so the likely cause is rounding to "
+            f"{backend.precision}. Standardise the inputs, or use the precision fp32."
+        )
 
     def tensor_of(ref: Ref) -> torch.Tensor:
         return values[ref] if ref.constant is None else ref.constant

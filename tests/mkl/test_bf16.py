@@ -205,6 +205,23 @@ def test_the_command_line_trains_and_checks_in_it(monkeypatch, capsys):
     assert "bf16" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize(("flags", "shown"), [([], "bf16"), (["--precision", "fp32"], "float32")])
+def test_a_resumed_run_keeps_its_precision(monkeypatch, capsys, tmp_path, flags, shown):
+    monkeypatch.setenv("NEONISH_BF16", "emulated-avx512")
+    command = ["train", "-b", "mkl", "-s", str(tmp_path / "run.h5")]
+    assert not main([*command, "--model", "mlp", "--precision", "bf16", "-e", "1"])
+    capsys.readouterr()
+    assert not main([*command, "--resume", "-e", "2", *flags])
+    (line,) = (x for x in capsys.readouterr().out.splitlines() if x.startswith("Backend"))
+    assert line.endswith(shown)
+
+
+def test_tuning_does_not_swap_the_kernels_that_the_start_tests(monkeypatch):
+    monkeypatch.setenv("NEONISH_BF16", "emulated-avx512")  # which float32 beats
+    monkeypatch.setattr(known_answers, "_passed", set())
+    assert create_backend("mkl", precision="bf16", tune=True).tune
+
+
 def test_torch_compile_takes_it_as_an_option(monkeypatch):
     torch = pytest.importorskip("torch")
     monkeypatch.setenv("NEONISH_BF16", "emulated-avx512")
@@ -214,6 +231,16 @@ def test_torch_compile_takes_it_as_an_option(monkeypatch):
     y = torch.compile(module, backend="neonish", options=options)(x)
     y.sum().backward()
     assert y.dtype == torch.float32 and (y == 256).all() and (module.weight.grad == 256).all()
+
+
+def test_a_difference_from_pytorch_names_the_rounding(monkeypatch):
+    torch = pytest.importorskip("torch")
+    monkeypatch.setenv("NEONISH_BF16", "emulated-avx512")
+    torch.manual_seed(0)
+    module = torch.nn.Sequential(torch.nn.Linear(256, 128), torch.nn.BatchNorm1d(128))
+    fast = torch.compile(module, backend="neonish", options={"precision": "bf16"})
+    with pytest.raises(NumericalError, match="rounding to bf16"):
+        fast(torch.randn(256, 256) + 2000)
 
 
 def test_the_start_refuses_instructions_that_round_wrongly(emulated, monkeypatch):

@@ -183,12 +183,13 @@ class MklBackend(HostBackend):
 
     @contextmanager
     def lowering_all(self) -> Iterator[None]:
-        usual, chosen = self.bf16, self._chosen
-        self.bf16, self._chosen = usual and usual._replace(is_forced=True), OrderedDict()
+        usual = self.bf16, self.tune, self._chosen
+        self.bf16 = self.bf16 and self.bf16._replace(is_forced=True)
+        self.tune, self._chosen = False, OrderedDict()  # a float32 kernel could win the timing
         try:
             yield
         finally:
-            self.bf16, self._chosen = usual, chosen
+            self.bf16, self.tune, self._chosen = usual
 
     def own_threads(self) -> AbstractContextManager[None]:
         """A block in which OpenMP has this backend's thread count, which oneDNN plans for."""

@@ -19,8 +19,8 @@ from neonish.errors import BackendUnavailable
 LANES = 16
 #: c/bf16_block.h relies on this minimum. It also keeps outer products, such as RoPE's, exact.
 LEAST_DEPTH = 16
-#: Use bf16 only below this share of float32's time. The estimate is not measured, so a small gain
-#: is not worth the risk of a loss.
+#: Use bf16 only below this share of float32's time. The estimate comes from peak rates, so a small
+#: gain is not worth the risk of a loss.
 WORTHWHILE = 0.8
 #: The cost of rounding one vector, in FMAs (two a cycle): a load from L2, and half a conversion and
 #: a store. A transposition adds two shuffles.
