@@ -21,7 +21,7 @@ from neonish.backends.host_kernel import host_kernel, override_kernel
 from neonish.backends.neon_functions import NeonFunctions
 from neonish.backends.table import KernelTable
 from neonish.backends.tuning import fastest
-from neonish.compiler.kernel import Call, Kernel, Operands, Unsupported
+from neonish.compiler.kernel import Call, Kernel, Unsupported
 from neonish.core import dlpack
 from neonish.core.buffer import Buffer
 from neonish.core.context import context
@@ -402,11 +402,10 @@ class Backend(NeonFunctions, Revised, ABC):
         kernel = self.kernel_for(node, tuple([tensor.layout for tensor in inputs]))
         inputs = list(map(self.convert, inputs, kernel.input_layouts))
         outputs = tuple(map(self._new, node.outputs, kernel.output_layouts))
-        operands = Operands(
+        operands = kernel.operands(
             [tensor.buffer for tensor in inputs],
             [tensor.buffer for tensor in outputs],
-            self.allocate(kernel.scratch_bytes) if kernel.scratch_bytes else _NOTHING,
-            self.allocate(kernel.packing.nbytes) if kernel.packing else _NOTHING,
+            lambda nbytes: self.allocate(nbytes) if nbytes else _NOTHING,
         )
         if self._built.get(id(kernel)) is not kernel:
             self.build([kernel])

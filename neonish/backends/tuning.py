@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from neonish.backends.codegen.cache import cached_file
-from neonish.compiler.kernel import Call, Kernel, Operands
+from neonish.compiler.kernel import Call, Kernel
+from neonish.core.buffer import Buffer
 from neonish.core.graph import Node, Value
 from neonish.core.layout import Layouts
 
@@ -53,14 +54,13 @@ def _conversions(backend: Backend, node: Node, offered: Layouts, kernel: Kernel)
 
 def _calls(backend: Backend, node: Node, kernel: Kernel) -> list[Call]:
     """The kernel's calls, on zeros of its own."""
-    sizes = (
-        *map(Value.nbytes, node.inputs, kernel.input_layouts),
-        *map(Value.nbytes, node.outputs, kernel.output_layouts),
-        kernel.scratch_bytes,
-        kernel.packing.nbytes if kernel.packing else 0,
-    )
-    *buffers, scratch, packed = (backend.zeros(size, np.uint8).buffer for size in sizes)
-    operands = Operands(buffers[: len(node.inputs)], buffers[len(node.inputs) :], scratch, packed)
+
+    def zeros(nbytes: int) -> Buffer:
+        return backend.zeros(nbytes, np.uint8).buffer
+
+    inputs = map(Value.nbytes, node.inputs, kernel.input_layouts)
+    outputs = map(Value.nbytes, node.outputs, kernel.output_layouts)
+    operands = kernel.operands([*map(zeros, inputs)], [*map(zeros, outputs)], zeros)
     backend.build([kernel])
     # The last call only keeps the memory alive for as long as the others.
     return [*kernel.calls(operands), lambda: operands]

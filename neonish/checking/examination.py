@@ -166,7 +166,7 @@ class _Examination:
         between = set(nodes[made_at + 1 : nodes.index(reader)])
         for other in (one for one in self.plan.launchers if one.node in between):
             operands = other.operands
-            theirs = *operands.outputs, operands.scratch, operands.packed
+            theirs = *operands.outputs, operands.scratch, operands.thread_scratch, operands.packed
             if any(overlap(buffer, self.plan.buffer(value)) for buffer in theirs):
                 culprit = other.node.origin.describe(other.node.op)
                 return f"by {culprit}, to which the arena plan gives the same memory"

@@ -23,6 +23,7 @@ class Operands(NamedTuple):
     inputs: Sequence[Buffer]
     outputs: Sequence[Buffer]
     scratch: Buffer
+    thread_scratch: Buffer
     packed: Buffer
 
 
@@ -60,6 +61,17 @@ class Kernel:
     foldable: bool = True  # False: run it every time, rather than keep a result that is constant
     rounds_operands: bool = False  # of its GEMMs, from float32 to the nearest bfloat16
     slow_because: str | None = None  # a reason for a SlowPathWarning
+    #: More scratch, for all threads together, of which each takes an equal part. A plan gives all
+    #: its kernels the same, so that a thread never has to win its part from another core's cache.
+    thread_scratch_bytes: int = 0
+
+    def operands(
+        self, inputs: Sequence[Buffer], outputs: Sequence[Buffer], allocate: Callable[[int], Buffer]
+    ) -> Operands:
+        """For a node that runs by itself, with new memory for all but its inputs and outputs."""
+        packed_bytes = self.packing.nbytes if self.packing else 0
+        sizes = self.scratch_bytes, self.thread_scratch_bytes, packed_bytes
+        return Operands(inputs, outputs, *map(allocate, sizes))
 
     def calls(self, operands: Operands) -> list[Call]:
         """Both stages, for a node that runs by itself."""

@@ -284,7 +284,8 @@ class Plan:
         end = len(self.graph.nodes)
         last_read = last_reads(self.graph, self._roots)
         made_at = dict.fromkeys(self.graph.inputs, 0)
-        lifetimes: dict[Hashable, Lifetime] = {}
+        thread_bytes = max((one.thread_scratch_bytes for one in self._kernels.values()), default=0)
+        lifetimes: dict[Hashable, Lifetime] = {"thread scratch": Lifetime(0, end, thread_bytes)}
         for i, node in enumerate(self.graph.nodes):
             if kernel := self._kernels.get(node):
                 made_at.update(dict.fromkeys(node.outputs, i))
@@ -335,6 +336,7 @@ class Plan:
             [memory[self._roots[value]] for value in node.inputs],
             [memory[self._roots[value]] for value in node.outputs],
             memory["scratch", node],
+            memory["thread scratch"],
             memory["packed", node],
         )
         packing = list(kernel.packing.bind(operands)) if kernel.packing else []

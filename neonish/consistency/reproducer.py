@@ -25,7 +25,7 @@ from neonish.checking.inspection import Inspection, calls_of
 from neonish.checking.reference_check import ReferenceCheck
 from neonish.checking.regions import crop
 from neonish.checking.rounding import Arithmetic
-from neonish.compiler.kernel import Kernel, Operands
+from neonish.compiler.kernel import Kernel
 from neonish.compiler.plan import Launcher
 from neonish.consistency.report import Report
 from neonish.core.dtypes import as_dtype, storable
@@ -161,11 +161,10 @@ def _run(backend: Backend, kernel: Kernel, case: _Case) -> Fault | None:
         return [backend.allocate(v.nbytes(one)) for v, one in zip(values, layouts, strict=True)]
 
     node, packing = case.node, kernel.packing
-    operands = Operands(
+    operands = kernel.operands(
         allocated(node.inputs, kernel.input_layouts),
         allocated(node.outputs, kernel.output_layouts),
-        backend.allocate(kernel.scratch_bytes),
-        backend.allocate(packing.nbytes if packing else 0),
+        backend.allocate,
     )
     for buffer, value, layout in zip(
         operands.inputs, node.inputs, kernel.input_layouts, strict=True

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from neonish.backends.mkl import machine
-from neonish.compiler.kernel import Operands
 from tests.conftest import start_backend
 
 FENCE_BYTES, FENCE = 4096, 0xFF  # as floats these are NaN, so reading them shows as well
@@ -30,11 +29,10 @@ def run_kernel(backend, node, kernel, arrays):
 
     inputs = list(zip(node.inputs, kernel.input_layouts, strict=True))
     outputs = list(zip(node.outputs, kernel.output_layouts, strict=True))
-    operands = Operands(
+    operands = kernel.operands(
         [fenced(value.nbytes(layout)) for value, layout in inputs],
         [fenced(value.nbytes(layout)) for value, layout in outputs],
-        fenced(kernel.scratch_bytes),
-        fenced(kernel.packing.nbytes if kernel.packing else 0),
+        fenced,
     )
     for buffer, (value, layout), array in zip(operands.inputs, inputs, arrays, strict=True):
         backend.write(buffer, value, array, layout)

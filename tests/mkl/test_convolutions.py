@@ -17,8 +17,8 @@ from neonish.backends.mkl.conv.planar import planar_methods
 from neonish.backends.mkl.conv.problem import CONV_OPS, prologue_of, read
 from neonish.backends.mkl.conv.sparse import sparse_methods, sparse_planar_methods
 from neonish.backends.mkl.kernels.conv import convolution, target_of
-from neonish.checking.audit import run_audited
 from neonish.backends.mkl.microkernel import widest_sparse_panel
+from neonish.checking.audit import run_audited
 from neonish.compiler.function import CompiledFunction
 from neonish.compiler.plan import optimise
 from neonish.core.trace import trace

@@ -171,7 +171,9 @@ def test_kernels_with_one_format_can_use_each_others_packed_weights(options):
                     backend.zeros(size, np.uint8) for size in (kernel.scratch_bytes, packing.nbytes)
                 )
                 unused = scratch.buffer
-                operands = Operands([unused, weights.buffer], [unused], unused, packed.buffer)
+                operands = Operands(
+                    [unused, weights.buffer], [unused], unused, unused, packed.buffer
+                )
                 backend.launch(packing.bind(operands))
                 shared += packing.format in packings
                 first = packings.setdefault(packing.format, packed.get())

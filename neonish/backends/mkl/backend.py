@@ -181,6 +181,10 @@ class MklBackend(HostBackend):
         packed = pack_arguments(source, entry, arguments)
         return NativeCall(self.symbol(source, entry), [ctypes.addressof(packed)], (packed, keep))
 
+    def thread_bytes(self, thread_scratch: Buffer) -> int:
+        """How far apart the threads' parts of `Operands.thread_scratch` are: whole cache lines."""
+        return thread_scratch.nbytes // self.threads // 64 * 64
+
     @contextmanager
     def lowering_all(self) -> Iterator[None]:
         usual = self.bf16, self.tune, self._chosen

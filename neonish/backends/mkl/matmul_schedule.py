@@ -48,7 +48,7 @@ class Matrix(NamedTuple):
 
 
 class Schedule(NamedTuple):
-    """The fields of `matmul_args` that have these names."""
+    """The fields of `matmul_args` that have these names, and the size of a thread's scratch."""
 
     transposed: bool
     row_tasks: int
@@ -59,10 +59,6 @@ class Schedule(NamedTuple):
     block_vectors: int
     k_block: int
     least_zeros: float = 0
-
-    def scratch_floats(self, lanes: int, result_size: int) -> int:
-        tasks = self.row_tasks * self.column_tasks * self.depth_tasks
-        return tasks * self.task_vectors * lanes + (self.depth_tasks - 1) * result_size
 
 
 def chunk_rows(lanes: int, is_sparse: bool) -> int:

@@ -23,10 +23,11 @@
 typedef struct {
     const float *q, *k, *v, *dy, *mask;
     const i64 *state, *first_row;
-    float *y, *dq, *dk, *dv, *scratch; /* scratch: `part_floats` for each of `parts` */
+    float *y, *dq, *dk, *dv;
+    void *scratch; /* `thread_bytes` for each of `parts` */
     i64 batch, heads, queries, keys, key_size, value_size;
     i64 mask_strides[4];
-    i64 heads_first, is_causal, threshold, parts, part_floats;
+    i64 heads_first, is_causal, threshold, parts, thread_bytes;
     double scale, boost; /* boost: what dropout multiplies by */
     OPTIONAL(mask, state, first_row)
 } attention_args;
@@ -55,7 +56,7 @@ INLINE i64 padded(i64 count) { return ceil_div(count, LANES) * LANES; }
 static workspace workspace_of(const attention_args *a, i64 part) {
     workspace w = {padded(a->key_size), padded(a->value_size)};
     const i64 keys = padded(a->keys), widest = greater(w.key_width, w.value_width);
-    float *next = a->scratch + part * a->part_floats;
+    float *next = a->scratch + part * a->thread_bytes;
 #define TAKE(floats) ((next += (floats)) - (floats))
     w.k = TAKE(keys * w.key_width), w.v = TAKE(keys * w.value_width);
     w.dk = TAKE(keys * w.key_width), w.dv = TAKE(keys * w.value_width);

@@ -84,7 +84,7 @@ void convolve(const conv_args *a) {
     begin_sums(a, parts);
 #pragma omp parallel for schedule(static) if (parts > 1)
     for (i64 part = 0; part < parts; part++) {
-        vf *own = (vf *)a->workspace + part * a->workspace_vectors;
+        vf *own = own_workspace(a);
         vf *results = own + a->results_at, *spare = own + a->spare_at;
         const i64 panel_part = part % a->panel_parts, first_panel = FIRST_PANEL(panel_part);
         prefetch_queue later;

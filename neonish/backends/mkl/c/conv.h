@@ -53,7 +53,7 @@ typedef struct {
     i64 site_stride, depth_stride, point_stride; /* of the gathered sites, in floats */
     i64 prefetch, accumulate; /* for a GEMM: prefetch the filters; add to the results of earlier chunks */
     void *method, *multiply, *partial, *workspace;
-    i64 workspace_vectors, results_at, spare_at; /* the size of a thread's workspace, and offsets into it */
+    i64 workspace_bytes, results_at, spare_at; /* the size of a thread's workspace, and offsets into it in vectors */
     i64 shared_at;  /* if not 0, a weight gradient's threads share the sites of x, at that place in `partial` */
     i64 filters_at; /* if not 0, a chunk's filters are packed there just before their GEMM, and not by `pack` */
     i64 memo_at;    /* if not 0, the first panel's GEMM leaves its memo of the sites there */
@@ -61,6 +61,8 @@ typedef struct {
     OPTIONAL(x_index, y, y_index, bias, tap_table, phase_starts, segment_taps, lane_orders, method, multiply)
     OPTIONAL(prologue, prologue_args, prologue_images, epilogue, epilogue_args, epilogue_images)
 } conv_args;
+
+INLINE vf *own_workspace(const conv_args *a) { return a->workspace + omp_get_thread_num() * a->workspace_bytes; }
 
 typedef struct {
     const vf *data;

@@ -51,7 +51,7 @@ INLINE extent extent_of(const conv_args *a, unit u) {
 
 /* The padding of a strip is written once, unless its rows differ from band to band. */
 static vf *clear_strips(const conv_args *a) {
-    vf *strips = (vf *)a->workspace + omp_get_thread_num() * a->workspace_vectors;
+    vf *strips = own_workspace(a);
     return __builtin_memset(strips, 0, a->results_at * sizeof(vf));
 }
 

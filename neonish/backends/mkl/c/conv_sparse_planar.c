@@ -80,7 +80,7 @@ NOINLINE void add_windows(const conv_args *restrict a, i64 sample, i64 first, i6
 void weight_gradient(const conv_args *a) {
 #pragma omp parallel for schedule(static)
     for (i64 part = 0; part < a->band_parts; part++) {
-        vf *own = (vf *)a->workspace + omp_get_thread_num() * a->workspace_vectors;
+        vf *own = own_workspace(a);
         window *windows = __builtin_memset(own, 0, a->spare_at * sizeof(vf));
         vf *dw = __builtin_memset((vf *)a->partial + part * a->task_vectors, 0, a->task_vectors * sizeof(vf));
         float *x = (float *)(own + a->spare_at);

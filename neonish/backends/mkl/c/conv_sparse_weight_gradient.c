@@ -143,7 +143,7 @@ void weight_gradient(const conv_args *a) {
     const i64 block_vectors = a->filters * TAPS * TAPS, part_vectors = BLOCKS * block_vectors;
 #pragma omp parallel
     {
-        vf *strips = (vf *)a->workspace + omp_get_thread_num() * a->workspace_vectors;
+        vf *strips = own_workspace(a);
         float *values = (float *)(strips + a->results_at);
         int *ends = (int *)(values + a->site_stride);
         const lists l = {ends, (unsigned short *)(ends + a->filters), values};

@@ -93,7 +93,6 @@ static void add_unit(const conv_args *a, task t, unit u, vf *own) {
     }
 }
 
-#define OWN_WORKSPACE ((vf *)a->workspace + omp_get_thread_num() * a->workspace_vectors)
 #define SHARED_SITES(chunk) ((float *)((vf *)a->partial + a->shared_at) + (chunk) * POINTS * a->point_stride)
 
 /* With few sites, all bands are one unit and each panel is a part, so that nothing is gathered twice. */
@@ -101,7 +100,7 @@ static void from_shared_sites(const conv_args *a) {
     const unit u = unit_at(a, 0, 0);
 #pragma omp parallel
     {
-        vf *own = OWN_WORKSPACE;
+        vf *own = own_workspace(a);
 #pragma omp for schedule(static)
         for (i64 chunk = 0; chunk < CHUNKS; chunk++) {
             const task t = task_at(a, chunk * a->panels);
@@ -128,10 +127,10 @@ void weight_gradient(const conv_args *a) {
     const i64 most_panels = ceil_div(a->panels, a->panel_parts);
 #pragma omp parallel
     {
-#pragma omp for schedule(dynamic)
+#pragma omp for schedule(static) /* so that a thread has the samples that it had in the layers before */
         for (i64 number = 0; number < a->band_parts * tasks_of_a_part; number++) {
             const task t = task_at(a, number);
-            EACH_UNIT(t.band_part) add_unit(a, t, u, OWN_WORKSPACE);
+            EACH_UNIT(t.band_part) add_unit(a, t, u, own_workspace(a));
         }
         if (a->band_parts > 1) {
 #pragma omp for schedule(static) nowait

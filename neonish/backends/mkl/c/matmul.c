@@ -119,17 +119,18 @@ static void run_block(const matmul_args *m, range rows, range vectors, vf *packe
 }
 #endif
 
-/* The GEMM over one part of the depth. All parts but the first write to the end of the scratch. */
-INLINE matmul_args part_of_depth(matmul_args m, i64 part, float *partial) {
+/* The GEMM over one part of the depth. All parts but the first write to `partial`. */
+INLINE matmul_args part_of_depth(matmul_args m, i64 part) {
     const range depth = part_of((range){0, m.depth}, part, m.depth_tasks);
     m.a += depth.first * m.a_depth_stride, m.b += depth.first * m.b_depth_stride, m.depth = depth.count;
     if (m.depth_tasks > 1) m.epilogue = m.bias = 0; /* they are applied to the total */
-    if (part) m.y = partial + (part - 1) * m.rows * m.columns;
+    if (part) m.y = m.partial + (part - 1) * m.rows * m.columns;
     return m;
 }
 
 /* Add the other parts of the depth to y, and finish it. */
-static void add_parts(const matmul_args *m, float *partial) {
+static void add_parts(const matmul_args *m) {
+    const float *partial = m->partial;
     const i64 size = m->rows * m->columns, width = m->transposed ? m->rows : m->columns;
 #pragma omp parallel for schedule(static) if (size >= PARALLEL_ELEMENTS / 4)
     for (i64 row = 0; row < size / width; row++) {
@@ -149,17 +150,16 @@ static void add_parts(const matmul_args *m, float *partial) {
 
 static void multiply_matrices(const matmul_args *m) {
     const i64 pieces = m->row_tasks * m->column_tasks, tasks = pieces * m->depth_tasks;
-    float *partial = (float *)((vf *)m->scratch + tasks * m->task_vectors);
-#pragma omp parallel for schedule(static) if (tasks > 1)
+#pragma omp parallel for schedule(static) if (tasks > 1 && m->stack_tasks == 1)
     for (i64 task = 0; task < tasks; task++) {
-        const matmul_args part = part_of_depth(*m, task / pieces, partial);
+        const matmul_args part = part_of_depth(*m, task / pieces);
         const range rows = part_of((range){0, m->rows}, task % pieces / m->column_tasks, m->row_tasks);
         const range vectors = part_of((range){0, ceil_div(m->columns, LANES)}, task % m->column_tasks, m->column_tasks);
         const i64 down = ceil_div(rows.count, m->block_rows), across = ceil_div(vectors.count, m->block_vectors);
         for (i64 i = 0; i < down * across; i++)
-            run_block(&part, part_of(rows, i / across, down), part_of(vectors, i % across, across), (vf *)m->scratch + task * m->task_vectors);
+            run_block(&part, part_of(rows, i / across, down), part_of(vectors, i % across, across), m->scratch + omp_get_thread_num() * m->thread_bytes);
     }
-    if (m->depth_tasks > 1) add_parts(m, partial);
+    if (m->depth_tasks > 1) add_parts(m);
 }
 
 void blocked_gemm(const matmul_args *m) {

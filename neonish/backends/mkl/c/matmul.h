@@ -19,16 +19,17 @@ typedef struct {
     const float *a, *b; /* (rows, depth) and (depth, columns); each has one stride of 1 */
     const float *bias;  /* along y's last axis */
     float *y;           /* (rows, columns), or if `transposed` (columns, rows) */
-    void *scratch;
+    void *scratch;      /* `thread_bytes` for each thread */
+    float *partial;     /* the results of the further parts of the depth, for each of `stack_tasks` */
     const void *epilogue, *epilogue_args;
     const void *sparse_multiply, *dense, *dense_args; /* see sparse_block.h */
     double least_zeros;
     i64 rows, columns, depth, transposed;
     i64 row_stride, a_depth_stride, column_stride, b_depth_stride;
     i64 row_tasks, column_tasks, depth_tasks;
-    i64 task_vectors; /* each task's share of the scratch */
     i64 block_rows, block_vectors, k_block;
-    i64 stack, stack_tasks, scratch_floats; /* of contiguous matrices; each of these tasks has its scratch */
+    i64 stack, stack_tasks; /* of contiguous matrices */
+    i64 thread_bytes;
     OPTIONAL(bias, epilogue, epilogue_args, sparse_multiply, dense, dense_args)
 } matmul_args;
 
@@ -55,7 +56,8 @@ INLINE void each_of_stack(const matmul_args *m, void (*multiply)(const matmul_ar
     for (i64 i = 0; i < m->stack; i++) {
         matmul_args one = *m;
         one.a += i * m->rows * m->depth, one.b += i * m->depth * m->columns, one.y += i * m->rows * m->columns;
-        one.scratch = (float *)m->scratch + omp_get_thread_num() * m->scratch_floats;
+        one.scratch += omp_get_thread_num() * m->thread_bytes;
+        one.partial += omp_get_thread_num() * greater(m->depth_tasks - 1, 0) * m->rows * m->columns;
         multiply(&one);
     }
 }

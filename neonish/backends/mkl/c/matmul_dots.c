@@ -96,5 +96,5 @@ static void multiply_matrices(const matmul_args *m) {
     }
 }
 
-OPTIONAL(scratch)
+OPTIONAL(scratch, partial)
 void dot_products(const matmul_args *m) { each_of_stack(m, multiply_matrices); }

@@ -110,7 +110,7 @@ def _schedule(p: Problem, method: Method, target: Target) -> Schedule:
 
     results_at = unit_bands * given["strip_vectors"]
     spare_at = results_at + unit_bands * band_pixels
-    workspace_vectors = round_up(spare_at + max(given["width"], 3 * method.depth_taps), 2)
+    workspace_vectors = spare_at + max(given["width"], 3 * method.depth_taps)
     if p.is_weight_grad:  # which prefetches at each row of each segment
         fmas = given["out_width"] * method.macros["LONG_SEGMENT"]
     else:  # at each tile
@@ -126,9 +126,8 @@ def _schedule(p: Problem, method: Method, target: Target) -> Schedule:
             "prefetch": ceil_div(fmas, _FMAS_PER_PREFETCH),
             "results_at": results_at,
             "spare_at": spare_at,
-            "workspace_vectors": workspace_vectors,
         },
-        threads * workspace_vectors * vector_bytes,
+        workspace_vectors * vector_bytes,
         parts * filter_vectors * vector_bytes * p.is_weight_grad,
         filter_vectors * vector_bytes,
     )

@@ -52,7 +52,7 @@ def _schedule(p: Problem, method: Method, target: Target) -> Schedule:
     unit = max(STRIP_BYTES // (vector_bytes * result_vectors), 1)
 
     spare_at = unit * (band_vectors + result_vectors) + PANEL_VECTORS
-    workspace_vectors = round_up(spare_at + ceil_div(p.size[1], lanes) + 1, 2)
+    workspace_vectors = spare_at + ceil_div(p.size[1], lanes) + 1
     filter_vectors = method.depth_taps * p.channels * blocks
     sums = 2 * tile_sites * blocks / panels  # fewer than 8 wait for their last FMA
     multiplying = sites * filter_vectors * FMA_CYCLES * max(8 / sums, 1) / panel_parts
@@ -69,9 +69,8 @@ def _schedule(p: Problem, method: Method, target: Target) -> Schedule:
             "prefetch": ceil_div(2 * tile_sites * PANEL_VECTORS * vector_bytes, 64),
             "results_at": unit * band_vectors,
             "spare_at": spare_at,
-            "workspace_vectors": workspace_vectors,
         },
-        target.threads * workspace_vectors * vector_bytes,
+        workspace_vectors * vector_bytes,
         0,
         filter_vectors * vector_bytes,
     )

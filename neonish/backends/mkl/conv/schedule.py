@@ -46,7 +46,7 @@ class Target(NamedTuple):
 class Schedule:
     cycles: float
     arguments: dict[str, int]  # of conv.h
-    workspace_bytes: int
+    workspace_bytes: int  # of each thread
     partial_bytes: int  # the weight gradient's sums
     packed_bytes: int
 
@@ -257,7 +257,7 @@ class _Planner:
         spare_vectors = m.spare_vectors + m.spare_vectors_per_band * division.unit_bands
         memo_at = spare_at + spare_vectors
         memo_vectors = self._memo_vectors(sites, depth, division.panel_parts)
-        workspace_vectors = round_up(memo_at + memo_vectors, 2)
+        workspace_vectors = memo_at + memo_vectors
         task_blocks = ceil_div(self.panels, division.panel_parts) * self.panel_vectors
         task_vectors = self.depth * channels * task_blocks
         tasks = division.band_parts * ceil_div(p.channels, channels) * division.panel_parts
@@ -278,11 +278,10 @@ class _Planner:
                 "depth_stride": depth_stride,
                 "point_stride": point_vectors * lanes,
                 "task_vectors": task_vectors,
-                "workspace_vectors": workspace_vectors,
                 "results_at": results_at,
                 "spare_at": spare_at,
             },
-            self.target.threads * workspace_vectors * self.vector_bytes,
+            workspace_vectors * self.vector_bytes,
             sums * self.vector_bytes if p.is_weight_grad else 0,
             0
             if division.packs_late

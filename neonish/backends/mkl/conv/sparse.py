@@ -102,9 +102,8 @@ def _schedule_input_gradient(p: Problem, method: Method, target: Target) -> Sche
             "site_stride": site_vectors * lanes,
             "results_at": unit * site_vectors,
             "spare_at": spare_at,
-            "workspace_vectors": workspace_vectors,
         },
-        threads * workspace_vectors * vector_bytes,
+        workspace_vectors * vector_bytes,
         0,
         blocks * panel_vectors * vector_bytes,
     )
@@ -135,7 +134,7 @@ def _schedule_weight_gradient(p: Problem, method: Method, target: Target) -> Sch
     band_parts = parts_for(units, min(threads // panel_parts, bands), bands)
     lists_at = max(unit * strip_vectors, 2 * round_up(windows, lanes))
     entries = round_up(windows, 4) * ceil_div(p.filters, panel_parts) + lanes
-    workspace_vectors = round_up(lists_at + ceil_div(6 * entries + 4 * p.filters, vector_bytes), 2)
+    workspace_vectors = lists_at + ceil_div(6 * entries + 4 * p.filters, vector_bytes)
     return Schedule(
         cycles(panel_parts),
         {
@@ -148,9 +147,8 @@ def _schedule_weight_gradient(p: Problem, method: Method, target: Target) -> Sch
             "prefetch": ceil_div(STRIP_BYTES * panel_parts, 32 * p.filters),
             "site_stride": entries,
             "results_at": lists_at,
-            "workspace_vectors": workspace_vectors,
         },
-        threads * workspace_vectors * vector_bytes,
+        workspace_vectors * vector_bytes,
         band_parts * sums * vector_bytes,
         0,
     )
@@ -187,7 +185,7 @@ def _schedule_planar(p: Problem, method: Method, target: Target) -> Schedule:
     parts = parts_for(pieces, min(target.threads, bands), bands)
     spare_at, task_vectors = 4 * windows * vectors + 1, round_up(p.filters, lanes) * vectors
     rows = (2 * unit_bands - 1) * p.stride[0] + p.taps[0]
-    workspace_vectors = round_up(spare_at + p.channels * rows * row_vectors, 2)
+    workspace_vectors = spare_at + p.channels * rows * row_vectors
 
     making = 4 * (p.channels * p.taps[0] * COPY_CYCLES + vectors)
     applying = p.filters * (vectors * (1 + 2 / windows) + 2) * LOAD_CYCLES
@@ -202,9 +200,8 @@ def _schedule_planar(p: Problem, method: Method, target: Target) -> Schedule:
             "prefetch": ceil_div(windows, 4),
             "spare_at": spare_at,
             "task_vectors": task_vectors,
-            "workspace_vectors": workspace_vectors,
         },
-        target.threads * workspace_vectors * vector_bytes,
+        workspace_vectors * vector_bytes,
         parts * task_vectors * vector_bytes,
         0,
     )

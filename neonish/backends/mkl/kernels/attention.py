@@ -39,16 +39,17 @@ def attention(
     entry = "attention_grad" if node.op == ATTENTION_GRAD else "attention"
     parts = min(backend.threads, sizes.batch * sizes.heads)
     part_floats = round_up(_workspace_floats(sizes, backend.lanes), 16)
-    settings = kernel_settings(node) | {"parts": parts, "part_floats": part_floats}
+    settings = kernel_settings(node) | {"parts": parts}
 
     def bind(o: Operands) -> list[Call]:
         buffers = dict(zip(names, (*o.inputs, *o.outputs), strict=True))
-        return [backend.call(source, entry, scratch=o.scratch, **buffers, **settings)]
+        own = {"scratch": o.thread_scratch, "thread_bytes": backend.thread_bytes(o.thread_scratch)}
+        return [backend.call(source, entry, **buffers, **own, **settings)]
 
     return Kernel(
         "blocked_attention" + ":bf16" * bool(bf16),
         bind,
-        scratch_bytes=4 * parts * part_floats,
+        thread_scratch_bytes=4 * backend.threads * part_floats,
         sources=[source],
         rounds_operands=bool(bf16),
     )

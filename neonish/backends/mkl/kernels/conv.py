@@ -31,7 +31,7 @@ from neonish.backends.table import require
 from neonish.compiler.kernel import Call, Kernel, Operands, Packing
 from neonish.core.buffer import Buffer
 from neonish.core.graph import Node, Value
-from neonish.core.layout import CONTIGUOUS, Layouts
+from neonish.core.layout import CONTIGUOUS, Layouts, round_up
 
 MOST_PLANAR_CHANNELS = 8
 MOST_FASTER_CANDIDATES = 3
@@ -107,7 +107,8 @@ def convolution(backend: MklBackend, node: Node, method: Method) -> Kernel:
         binder.convolve,
         layouts[: len(node.inputs)],
         layouts[len(node.inputs) :],
-        scratch_bytes=plan.workspace_bytes + binder.partial_bytes,
+        scratch_bytes=binder.partial_bytes,
+        thread_scratch_bytes=backend.threads * round_up(plan.workspace_bytes, 64),
         packing=packing if plan.packed_bytes and not problem.is_weight_grad else None,
         in_place=_in_place(node, binder.stages),
         sources=binder.sources,
@@ -185,8 +186,9 @@ class _Binder:
             **self._constants,
             **{name: buffers[value] for name, value in self.pointers.items()},
             **{name: self._backend.symbol(*link) for name, link in self._links.items()},
-            "workspace": o.scratch,
-            "partial": o.scratch.part(self.plan.workspace_bytes, self.partial_bytes),
+            "workspace": o.thread_scratch,
+            "workspace_bytes": self._backend.thread_bytes(o.thread_scratch),
+            "partial": o.scratch,
             "packed": o.packed,
         }
 

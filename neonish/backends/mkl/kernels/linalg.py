@@ -115,6 +115,8 @@ class _Variant(NamedTuple):
     source: Source
     places: dict[str, int]
     sizes: dict[str, Any]
+    partial_bytes: int = 0
+    thread_bytes: int = 0
 
 
 @KERNELS.register("matmul", "linear", rank=2)
@@ -133,9 +135,10 @@ def own_gemm(backend: MklBackend, node: Node, offered: Layouts, bf16: Bf16 | Non
         swapped = {"a": places["b"], "b": places["a"]} if plan.transposed else {}
         chunk = chunk_rows(lanes, "SPARSE" in macros)
         source = backend.source("matmul.c", ADJACENT=left.is_copied, CHUNK_ROWS=chunk, **macros)
-        scratch = {"scratch_floats": round_up(plan.scratch_floats(lanes, p.M * p.N), 16)}
-        sizes = _strides(left, right) | plan._asdict() | scratch
-        return _Variant("blocked_gemm", source, places | swapped, sizes)
+        sizes = _strides(left, right) | plan._asdict()
+        partial_bytes = 4 * stack_tasks * (plan.depth_tasks - 1) * p.M * p.N
+        own_bytes = round_up(4 * lanes * sizes.pop("task_vectors"), 64)
+        return _Variant("blocked_gemm", source, places | swapped, sizes, partial_bytes, own_bytes)
 
     rounds, sparse, microkernels = False, None, []
     if (a.size <= FEW_ROWS or not bf16) and (dots := dot_schedule(*problem)):
@@ -155,7 +158,8 @@ def own_gemm(backend: MklBackend, node: Node, offered: Layouts, bf16: Bf16 | Non
 
         def call(one: _Variant, keep: object, **more: int) -> NativeCall:
             memory = {role: o.inputs[place] for role, place in one.places.items()}
-            memory.update(y=epilogue.result(o), scratch=o.scratch)
+            memory.update(y=epilogue.result(o), scratch=o.thread_scratch, partial=o.scratch)
+            more["thread_bytes"] = backend.thread_bytes(o.thread_scratch)
             fields = memory | shared | stack | one.sizes | more
             return backend.call(one.source, one.entry, keep, **fields)
 
@@ -170,7 +174,8 @@ def own_gemm(backend: MklBackend, node: Node, offered: Layouts, bf16: Bf16 | Non
     return Kernel(
         dense.entry + ":bf16" * rounds,
         bind,
-        scratch_bytes=4 * stack_tasks * max(v.sizes.get("scratch_floats", 0) for v in variants),
+        scratch_bytes=max(one.partial_bytes for one in variants),
+        thread_scratch_bytes=backend.threads * max(one.thread_bytes for one in variants),
         sources=[*(one.source for one in variants), *microkernels, *epilogue.sources],
         rounds_operands=rounds,
     )
