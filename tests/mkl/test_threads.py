@@ -8,9 +8,12 @@ import sys
 import numpy as np
 import pytest
 
+from neonish import ops
 from neonish.backends.known_answers import first_wrong_answer, threaded_questions
 from neonish.backends.mkl import libraries
+from neonish.checking.inspection import overlap
 from neonish.cli import doctor
+from neonish.compiler.function import CompiledFunction
 from tests.mkl.support import start
 
 ANSWERS = """
@@ -89,3 +92,20 @@ def test_doctor_notices_the_share_of_a_thread_that_never_came(monkeypatch):
     found = doctor.examine("mkl")
     assert found["status"] == "broken"
     assert "on 2 threads, linear gives" in found["details"]["why"]
+
+
+def test_all_kernels_of_a_plan_have_the_same_thread_scratch_and_nothing_else_does():
+    def network(x, filters, weights):
+        return ops.linear(ops.flatten(ops.relu(ops.conv2d(x, filters))), weights)
+
+    shapes = (16, 24, 6, 6), (32, 24, 3, 3), (300, 512)
+    arrays = [np.ones(shape, np.float32) for shape in shapes]
+    program = CompiledFunction(network, start(threads=2)).run(*arrays)
+    launchers = program.plan.launchers
+    assert len({one.kernel.thread_scratch_bytes for one in launchers} - {0}) == 2
+    shared = launchers[0].operands.thread_scratch
+    for one in launchers:
+        inputs, outputs, scratch, own, packed = one.operands
+        assert own.address == shared.address and own.nbytes >= one.kernel.thread_scratch_bytes
+        assert not any(overlap(other, shared) for other in (*inputs, *outputs, scratch, packed))
+    assert (program.results[0].get() == 24 * 9 * 512).all()
