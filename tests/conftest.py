@@ -109,12 +109,13 @@ _unavailable = {}
 
 def start_backend(name, **options):
     """A new backend, which is not made the default. Skips the test if it cannot start."""
-    if name not in _unavailable:
+    key = name, options.get("precision")  # a machine may lack only the instructions for that
+    if key not in _unavailable:
         try:
             return (FACTORIES | EMULATED)[name](**{"rng_seed": 0, **options})
         except BackendUnavailable as error:
-            _unavailable[name] = f"{name} is unavailable: {error}"
-    pytest.skip(_unavailable[name])
+            _unavailable[key] = f"{name} is unavailable: {error}"
+    pytest.skip(_unavailable[key])
 
 
 def start_default(name, **options):

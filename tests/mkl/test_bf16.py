@@ -31,7 +31,7 @@ from tests.mkl import bochs
 from tests.mkl.support import assert_close, run_kernel, start
 from tests.mkl.test_convolutions import SHAPES, TAILS, convolution_nodes
 
-FLAGS = set(machine.cpu_field("flags").split())
+FLAGS = set(machine.cpu_field("flags").split() if machine.choose_isa().name == "avx512" else ())
 SETS = [name for name, one in bf16.BY_NAME.items() if one.needs <= FLAGS]
 SETS += ["bochs-amx", "bochs-avx512"] if bochs.COMMAND else []
 
