@@ -26,7 +26,6 @@ _PREPARATION = ("image_size", "resize", "channels", "standardize", "max_length",
 def record(args: argparse.Namespace, data_options: dict[str, Any]) -> dict[str, Any]:
     """`metadata["run"]`. Its only paths are the data's, relative to the checkpoint's folder."""
     run = {name: getattr(args, name) for name in (*_KEPT_FLAGS, "datatype", "data")}
-    run["precision"] = "fp16" if args.datatype == "f16" else args.precision
     for name in ("model", "pretrained"):
         if run[name] and os.path.exists(model_source.file_of(run[name])):
             run[name] = _without_folders(run[name])

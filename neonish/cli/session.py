@@ -124,7 +124,10 @@ def prepare(args: argparse.Namespace) -> Session:
 
     if not has_function:
         args.data = args.data or "digits"
-    kept = remembered.record(args, wanted) | {"backend": backend.name}
+    kept = remembered.record(args, wanted) | {
+        "backend": backend.name,
+        "precision": backend.precision,
+    }
     if not recipe:
         del kept["optimizer"]
     if data.kind != "given":

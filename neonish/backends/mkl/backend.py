@@ -28,7 +28,7 @@ from neonish.compiler.kernel import Call, Kernel, Unsupported
 from neonish.compiler.plan import InPlaceInput, Launcher, optimise
 from neonish.core.buffer import Buffer
 from neonish.core.graph import Graph, Node, Value
-from neonish.core.layout import Layout
+from neonish.core.layout import Layout, round_up
 from neonish.core.tensor import Tensor
 from neonish.errors import BackendUnavailable, SlowPathWarning
 
@@ -180,6 +180,10 @@ class MklBackend(HostBackend):
         """A call of `void entry(const T *a)`, with T's fields by name. A buffer is a pointer."""
         packed = pack_arguments(source, entry, arguments)
         return NativeCall(self.symbol(source, entry), [ctypes.addressof(packed)], (packed, keep))
+
+    def for_each_thread(self, nbytes: int) -> int:
+        """The `Kernel.thread_scratch_bytes` that gives every thread at least `nbytes`."""
+        return self.threads * round_up(nbytes, 64)
 
     def thread_bytes(self, thread_scratch: Buffer) -> int:
         """How far apart the threads' parts of `Operands.thread_scratch` are: whole cache lines."""

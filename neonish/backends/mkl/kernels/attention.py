@@ -38,7 +38,6 @@ def attention(
     source = backend.source("attention.c", DROPOUT="state" in names, **bf16.macros if bf16 else {})
     entry = "attention_grad" if node.op == ATTENTION_GRAD else "attention"
     parts = min(backend.threads, sizes.batch * sizes.heads)
-    part_floats = round_up(_workspace_floats(sizes, backend.lanes), 16)
     settings = kernel_settings(node) | {"parts": parts}
 
     def bind(o: Operands) -> list[Call]:
@@ -49,7 +48,7 @@ def attention(
     return Kernel(
         "blocked_attention" + ":bf16" * bool(bf16),
         bind,
-        thread_scratch_bytes=4 * backend.threads * part_floats,
+        thread_scratch_bytes=backend.for_each_thread(4 * _workspace_floats(sizes, backend.lanes)),
         sources=[source],
         rounds_operands=bool(bf16),
     )

@@ -31,7 +31,7 @@ from neonish.backends.table import require
 from neonish.compiler.kernel import Call, Kernel, Operands, Packing
 from neonish.core.buffer import Buffer
 from neonish.core.graph import Node, Value
-from neonish.core.layout import CONTIGUOUS, Layouts, round_up
+from neonish.core.layout import CONTIGUOUS, Layouts
 
 MOST_PLANAR_CHANNELS = 8
 MOST_FASTER_CANDIDATES = 3
@@ -108,7 +108,7 @@ def convolution(backend: MklBackend, node: Node, method: Method) -> Kernel:
         layouts[: len(node.inputs)],
         layouts[len(node.inputs) :],
         scratch_bytes=binder.partial_bytes,
-        thread_scratch_bytes=backend.threads * round_up(plan.workspace_bytes, 64),
+        thread_scratch_bytes=backend.for_each_thread(plan.workspace_bytes),
         packing=packing if plan.packed_bytes and not problem.is_weight_grad else None,
         in_place=_in_place(node, binder.stages),
         sources=binder.sources,

@@ -32,7 +32,7 @@ from neonish.backends.mkl.toolchain import Source
 from neonish.backends.table import require
 from neonish.compiler.kernel import Call, Kernel, Operands
 from neonish.core.graph import Node
-from neonish.core.layout import CONTIGUOUS, Layouts, round_up
+from neonish.core.layout import CONTIGUOUS, Layouts
 
 THIN = 128
 
@@ -137,7 +137,7 @@ def own_gemm(backend: MklBackend, node: Node, offered: Layouts, bf16: Bf16 | Non
         source = backend.source("matmul.c", ADJACENT=left.is_copied, CHUNK_ROWS=chunk, **macros)
         sizes = _strides(left, right) | plan._asdict()
         partial_bytes = 4 * stack_tasks * (plan.depth_tasks - 1) * p.M * p.N
-        own_bytes = round_up(4 * lanes * sizes.pop("task_vectors"), 64)
+        own_bytes = 4 * lanes * sizes.pop("task_vectors")
         return _Variant("blocked_gemm", source, places | swapped, sizes, partial_bytes, own_bytes)
 
     rounds, sparse, microkernels = False, None, []
@@ -175,7 +175,7 @@ def own_gemm(backend: MklBackend, node: Node, offered: Layouts, bf16: Bf16 | Non
         dense.entry + ":bf16" * rounds,
         bind,
         scratch_bytes=max(one.partial_bytes for one in variants),
-        thread_scratch_bytes=backend.threads * max(one.thread_bytes for one in variants),
+        thread_scratch_bytes=backend.for_each_thread(max(one.thread_bytes for one in variants)),
         sources=[*(one.source for one in variants), *microkernels, *epilogue.sources],
         rounds_operands=rounds,
     )
